@@ -1,0 +1,129 @@
+//! What a node and its runner process say to each other: one JSON value a line, over the
+//! runner's standard input and output. The runner exits when its input closes.
+
+use std::net::SocketAddr;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::generation::{GenerationEvent, GenerationRequest};
+
+/// How often a runner sends `FromRunner::Heartbeat`, from its start to its exit.
+pub const HEARTBEAT_PERIOD: Duration = Duration::from_secs(1);
+
+/// Names a request on one pipe. The node chooses it and never uses it twice.
+pub type RequestId = u64;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ToRunner {
+    /// The first message, sent once.
+    Start(Box<RunnerSpec>),
+    /// For rank 0 only, once every rank is ready. The card's sampling defaults and a seed are
+    /// already filled in.
+    Generate { id: RequestId, request: Box<GenerationRequest> },
+    /// No further event is promised for the request.
+    Cancel { id: RequestId },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RunnerSpec {
+    /// The same on every rank, and different for every placement.
+    pub group: String,
+    pub model_dir: PathBuf,
+    pub rank: usize,
+    pub world_size: usize,
+    pub split: Split,
+    /// Unset when `world_size` is 1.
+    pub ring: Option<Ring>,
+    pub settings: EngineSettings,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Split {
+    /// This rank's layers. Rank 0 holds the first ones.
+    Pipeline { layers: Range<usize> },
+    /// Every rank's relative share of each layer, by rank.
+    Tensor { shares: Vec<u32> },
+}
+
+/// Where this rank meets its neighbours. Each rank uses two ports: the one given, for our own
+/// link, and the next one up, for MLX's ring.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ring {
+    /// By rank: this rank's listening address, its neighbours' addresses, and exo's
+    /// placeholder for the others.
+    pub hosts: Vec<SocketAddr>,
+    pub cluster_key: Option<String>,
+    pub jaccl: Option<Jaccl>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Jaccl {
+    /// Entry `[i][j]` is rank i's RDMA interface towards rank j.
+    pub devices: Vec<Vec<Option<String>>>,
+    pub coordinator: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct EngineSettings {
+    /// CPU threads; unset means as many as the process may use.
+    pub threads: Option<usize>,
+    /// Requests that share a step; the rest wait.
+    pub max_concurrent_requests: usize,
+    /// Bytes that this rank may use for weights, cache and scratch together.
+    pub memory_budget: Option<u64>,
+    /// Overrides the choice of `MLX_METAL_FAST_SYNCH`.
+    pub fast_synch: Option<bool>,
+}
+
+impl Default for EngineSettings {
+    fn default() -> Self {
+        Self { threads: None, max_concurrent_requests: 8, memory_budget: None, fast_synch: None }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FromRunner {
+    Phase(Phase),
+    Event {
+        id: RequestId,
+        event: GenerationEvent,
+    },
+    Heartbeat(Heartbeat),
+    /// The last message before the runner exits. A `permanent` failure, such as a broken
+    /// checkpoint or a missing MLX, would recur and is not to be retried.
+    Failed {
+        message: String,
+        permanent: bool,
+    },
+}
+
+/// In order; a lone rank skips the first two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    Connecting,
+    Connected,
+    Loading { layers_loaded: usize, total_layers: usize },
+    Loaded,
+    WarmingUp,
+    Ready,
+}
+
+/// Sent by a thread that MLX cannot block, so its absence means that the process is frozen.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Heartbeat {
+    /// How long work has been pending with no step completing; 0 when idle. On rank 0 this
+    /// covers the whole ring.
+    pub stalled_ms: u64,
+    /// The slowest step so far, by which the node scales its deadline.
+    pub slowest_step_ms: u64,
+    /// Resident bytes of the process.
+    pub memory_bytes: u64,
+}
