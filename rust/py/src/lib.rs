@@ -1,1 +1,44 @@
+//! `exo_rs._native`: thin Python wrappers over the other crates. The only user of PyO3, and the
+//! home of no logic.
+//!
+//! Wrappers fail through [`error`], wait through [`runtime`], which releases the GIL, and pass
+//! structured data through [`json`]. Classes declare `module = "exo_rs"`, which re-exports them.
 
+pub mod error;
+mod exit;
+pub mod json;
+mod logging;
+pub mod runtime;
+
+use pyo3::prelude::*;
+use pyo3::types::PyCFunction;
+use pyo3_stub_gen::{StubGenConfig, StubInfo};
+
+/// The module that Python programs import.
+const PACKAGE: &str = "exo_rs";
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    logging::install();
+    exit::register(module)?;
+    error::register(module)?;
+    module.setattr("__version__", env!("CARGO_PKG_VERSION"))?;
+    add_private(module, wrap_pyfunction!(_stub, module)?)?;
+    Ok(())
+}
+
+/// Adds a function to `exo_rs._native` without exporting it from `exo_rs`.
+fn add_private(module: &Bound<'_, PyModule>, function: Bound<'_, PyCFunction>) -> PyResult<()> {
+    module.setattr(function.getattr("__name__")?.extract::<String>()?, function)
+}
+
+/// The text of this module's type stub.
+#[pyfunction]
+fn _stub() -> PyResult<String> {
+    let info =
+        StubInfo::from_project_root(PACKAGE.into(), ".".into(), false, StubGenConfig::default())
+            .map_err(|cause| error::Kind::Internal.raise(cause))?;
+    let generated: String =
+        info.modules.values().map(|module| module.format_with_config(false)).collect();
+    Ok(format!("{generated}__version__: builtins.str\n\n{}", error::stub()))
+}
