@@ -1,0 +1,117 @@
+//! Which of a repository's files are the model's weights.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use serde_json::Value;
+
+use super::CheckpointError;
+use super::config::{parse_json, read_bounded};
+
+pub const INDEX_FILE: &str = "model.safetensors.index.json";
+const SUFFIX: &str = ".safetensors";
+/// Weights that sit beside a model's own: LoRA adapters, Mistral's native copy, training state.
+const STRAY_PREFIXES: [&str; 4] = [".", "adapter", "consolidated", "optimizer"];
+/// Components that come before a layer's number in a tensor's name.
+const LAYER_LISTS: [&str; 3] = ["layers", "h", "blocks"];
+/// Parts of a name that mark layers other than the language model's.
+const OTHER_TOWERS: [&str; 5] = ["vision", "visual", "audio", "projector", "mtp"];
+
+/// The weight files of a model, whether or not all are present.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct WeightFiles {
+    pub files: BTreeSet<String>,
+    /// Tensor name to file name; empty without a usable index.
+    pub index: BTreeMap<String, String>,
+}
+
+impl WeightFiles {
+    pub fn in_folder(dir: &Path) -> Result<Self, CheckpointError> {
+        let names: Vec<String> = std::fs::read_dir(dir)
+            .map_err(CheckpointError::io(dir))?
+            .filter_map(|entry| entry.ok()?.file_name().into_string().ok())
+            .collect();
+        let index_path = dir.join(INDEX_FILE);
+        let index = index_path.exists().then(|| read_bounded(&index_path)).transpose()?;
+        Self::choose(names.iter().map(String::as_str), index.as_deref())
+            .map_err(CheckpointError::broken(&index_path))
+    }
+
+    /// Chooses among `names`, given the text of the index if there is one. Fails only for a
+    /// broken index.
+    pub fn choose<'a>(
+        names: impl IntoIterator<Item = &'a str>,
+        index: Option<&[u8]>,
+    ) -> Result<Self, String> {
+        let present: BTreeSet<&str> =
+            names.into_iter().filter(|name| name.ends_with(SUFFIX)).collect();
+        let by_name = Self { files: choose_by_name(&present), index: BTreeMap::new() };
+        let Some(index) = index.map(parse_index).transpose()? else { return Ok(by_name) };
+        let files: BTreeSet<String> = index.values().cloned().collect();
+        // Converters often copy the original's index along, which then names none of their files.
+        let stale =
+            !by_name.files.is_empty() && !files.iter().any(|file| present.contains(file.as_str()));
+        Ok(if stale || files.is_empty() { by_name } else { Self { files, index } })
+    }
+}
+
+fn parse_index(text: &[u8]) -> Result<BTreeMap<String, String>, String> {
+    let Some(Value::Object(map)) = parse_json(text)?.get_mut("weight_map").map(Value::take) else {
+        return Err("it has no weight_map".into());
+    };
+    map.into_iter()
+        .map(|(tensor, file)| match file {
+            Value::String(file) if file.ends_with(SUFFIX) && !file.contains(['/', '\\', '\0']) => {
+                Ok((tensor, file))
+            }
+            _ => Err(format!(
+                "tensor {tensor} is in {file}, which is not a safetensors file beside the index"
+            )),
+        })
+        .collect()
+}
+
+fn choose_by_name(present: &BTreeSet<&str>) -> BTreeSet<String> {
+    let is_stray = |name: &str| {
+        name.contains('/')
+            || name.ends_with("adapters.safetensors")
+            || STRAY_PREFIXES.iter().any(|s| name.starts_with(s))
+    };
+    let candidates: Vec<&str> = present.iter().copied().filter(|name| !is_stray(name)).collect();
+    if candidates.contains(&"model.safetensors") {
+        return BTreeSet::from(["model.safetensors".to_owned()]);
+    }
+    let has_model_files = candidates.iter().any(|name| name.starts_with("model"));
+    let candidates =
+        candidates.into_iter().filter(|name| !has_model_files || name.starts_with("model"));
+    let series = candidates.clone().filter_map(series_of).collect::<BTreeSet<_>>();
+    // Of several series, as a second conversion into one folder leaves, a whole one wins.
+    let whole =
+        series.iter().find(|files| files.iter().all(|file| present.contains(file.as_str())));
+    whole.or(series.first()).cloned().unwrap_or_else(|| candidates.map(str::to_owned).collect())
+}
+
+/// All the files of the series that `model-00002-of-00003.safetensors` belongs to.
+fn series_of(name: &str) -> Option<BTreeSet<String>> {
+    let (numbered, total_text) = name.strip_suffix(SUFFIX)?.rsplit_once("-of-")?;
+    let (stem, number) = numbered.rsplit_once('-')?;
+    let total = total_text.parse::<u16>().ok().filter(|total| (1..=4096).contains(total))?;
+    let width = number.len();
+    let series: BTreeSet<String> =
+        (1..=total).map(|n| format!("{stem}-{n:0width$}-of-{total_text}{SUFFIX}")).collect();
+    series.contains(name).then_some(series)
+}
+
+/// The language model's layer that a tensor belongs to, such as 7 for `model.layers.7.mlp.up.weight`.
+pub fn layer_of(tensor: &str) -> Option<usize> {
+    let mut parts = tensor.split('.');
+    loop {
+        let part = parts.next()?;
+        if OTHER_TOWERS.iter().any(|tower| part.contains(tower)) {
+            return None;
+        }
+        if LAYER_LISTS.contains(&part) {
+            return parts.next()?.parse().ok();
+        }
+    }
+}

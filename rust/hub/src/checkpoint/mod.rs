@@ -1,0 +1,170 @@
+//! Reads what a model folder says about itself: `config.json` and the safetensors headers.
+
+mod config;
+mod header;
+mod layout;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Read};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+pub use config::{parse_config, parse_json, read_config, read_json};
+pub use header::{Dtype, HeaderEntry, PREFIX_BYTES, header_length, parse_header};
+pub use layout::{INDEX_FILE, WeightFiles, layer_of};
+
+#[derive(Debug, thiserror::Error)]
+pub enum CheckpointError {
+    #[error("cannot read {}: {source}", path.display())]
+    Io { path: PathBuf, source: io::Error },
+    #[error("{} is broken: {reason}", path.display())]
+    Broken { path: PathBuf, reason: String },
+    #[error("{} holds no safetensors weights (GGUF and PyTorch files are not supported)", dir.display())]
+    NoWeights { dir: PathBuf },
+    #[error("the checkpoint in {} has no tensor {name}", dir.display())]
+    MissingTensor { dir: PathBuf, name: String },
+    #[error("tensor {name} needs {}, which is missing", path.display())]
+    MissingShard { path: PathBuf, name: String },
+}
+
+impl CheckpointError {
+    fn io(path: &Path) -> impl Fn(io::Error) -> Self {
+        move |source| Self::Io { path: path.to_owned(), source }
+    }
+
+    fn broken(path: &Path) -> impl Fn(String) -> Self {
+        move |reason| Self::Broken { path: path.to_owned(), reason }
+    }
+}
+
+/// Where one tensor's little-endian, row-major data is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TensorInfo {
+    pub path: Arc<Path>,
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    /// From the start of the file; within it, and exactly as long as `shape` and `dtype` imply.
+    /// Not necessarily aligned.
+    pub bytes: Range<u64>,
+}
+
+/// The validated headers of a folder's weights. No file stays open.
+#[derive(Clone, Debug)]
+pub struct Checkpoint {
+    dir: PathBuf,
+    tensors: BTreeMap<String, TensorInfo>,
+    /// Tensors that the index places in a shard which is not here.
+    elsewhere: BTreeMap<String, PathBuf>,
+    absent_files: Vec<PathBuf>,
+    indexed: bool,
+}
+
+impl Checkpoint {
+    /// Reads one file or several shards, with or without an index. A shard may be absent, as on a
+    /// pipeline rank that fetched only its own; [`Self::tensor`] then fails for what it holds.
+    pub fn open(dir: impl AsRef<Path>) -> Result<Self, CheckpointError> {
+        let dir = dir.as_ref();
+        let weights = WeightFiles::in_folder(dir)?;
+        if weights.files.is_empty() {
+            return Err(CheckpointError::NoWeights { dir: dir.to_owned() });
+        }
+        let mut checkpoint = Self {
+            dir: dir.to_owned(),
+            tensors: BTreeMap::new(),
+            elsewhere: BTreeMap::new(),
+            absent_files: Vec::new(),
+            indexed: !weights.index.is_empty(),
+        };
+        for file in &weights.files {
+            let path: Arc<Path> = dir.join(file).into();
+            if path.exists() {
+                checkpoint.add_shard(&path, file, &weights)?;
+            } else {
+                checkpoint.absent_files.push(path.to_path_buf());
+            }
+        }
+        for (name, file) in weights.index {
+            let path = dir.join(file);
+            if !checkpoint.tensors.contains_key(&name) && checkpoint.absent_files.contains(&path) {
+                checkpoint.elsewhere.insert(name, path);
+            }
+        }
+        Ok(checkpoint)
+    }
+
+    fn add_shard(
+        &mut self,
+        path: &Arc<Path>,
+        file: &str,
+        weights: &WeightFiles,
+    ) -> Result<(), CheckpointError> {
+        for HeaderEntry { name, dtype, shape, bytes } in read_header(path)? {
+            if let Some(earlier) = self.tensors.get(&name) {
+                match weights.index.get(&name) {
+                    Some(chosen) if chosen == file => {}
+                    Some(_) => continue,
+                    None => {
+                        let reason = format!("tensor {name} is also in {}", earlier.path.display());
+                        return Err(CheckpointError::broken(path)(reason));
+                    }
+                }
+            }
+            self.tensors.insert(name, TensorInfo { path: Arc::clone(path), dtype, shape, bytes });
+        }
+        Ok(())
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    /// The error names the tensor, and the file too if the tensor is in an absent shard.
+    pub fn tensor(&self, name: &str) -> Result<&TensorInfo, CheckpointError> {
+        self.tensors.get(name).ok_or_else(|| {
+            // Without an index, any absent shard could be the one.
+            let suspect = self.absent_files.first().filter(|_| !self.indexed);
+            match self.elsewhere.get(name).or(suspect) {
+                Some(path) => {
+                    CheckpointError::MissingShard { path: path.clone(), name: name.to_owned() }
+                }
+                None => {
+                    CheckpointError::MissingTensor { dir: self.dir.clone(), name: name.to_owned() }
+                }
+            }
+        })
+    }
+
+    /// Whether the model has this tensor, counting those that the index places in absent shards.
+    pub fn contains(&self, name: &str) -> bool {
+        self.tensors.contains_key(name) || self.elsewhere.contains_key(name)
+    }
+
+    /// Every name for which [`Self::contains`] holds.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.tensors.keys().chain(self.elsewhere.keys()).map(String::as_str)
+    }
+
+    /// The tensors whose data is here, by name.
+    pub fn tensors(&self) -> impl Iterator<Item = (&str, &TensorInfo)> {
+        self.tensors.iter().map(|(name, info)| (name.as_str(), info))
+    }
+
+    /// The shards that the index or the numbering of the files calls for, but which are not here.
+    pub fn absent_files(&self) -> &[PathBuf] {
+        &self.absent_files
+    }
+}
+
+/// Reads and validates the header of one safetensors file.
+pub fn read_header(path: &Path) -> Result<Vec<HeaderEntry>, CheckpointError> {
+    let (io, broken) = (CheckpointError::io(path), CheckpointError::broken(path));
+    let mut file = File::open(path).map_err(&io)?;
+    let size = file.metadata().map_err(&io)?.len();
+    let mut prefix = Vec::new();
+    file.by_ref().take(PREFIX_BYTES).read_to_end(&mut prefix).map_err(&io)?;
+    let mut header = vec![0; header_length(&prefix, size).map_err(&broken)? as usize];
+    file.read_exact(&mut header).map_err(&io)?;
+    parse_header(&header, size).map_err(&broken)
+}
