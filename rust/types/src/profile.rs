@@ -1,0 +1,81 @@
+//! What placement needs to know about a checkpoint.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{MAX_LAYERS, ModelCard};
+
+/// Read from `config.json` and the safetensors headers. Sizes are bytes, as loaded.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ModelProfile {
+    /// One entry for each of the card's layers.
+    pub layers: Vec<LayerProfile>,
+    /// What only a pipeline's first rank holds: the token embedding.
+    pub embedding_bytes: u64,
+    /// What only its last rank holds: the final norm and the head, even if that is tied.
+    pub head_bytes: u64,
+    /// Bytes counted in both of the above, which a rank that has both ends holds once.
+    pub tied_bytes: u64,
+    /// The layers at which a later rank may start, ascending. Unset means at any.
+    pub cuts: Option<Vec<usize>>,
+    /// 0 when unknown.
+    pub context_length: u32,
+    /// Into how many equal parts a layer can be split between ranks, usually its KV heads.
+    /// 0 means that it cannot be.
+    pub tensor_units: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct LayerProfile {
+    pub bytes: u64,
+    /// Read for each token: less than `bytes` where only some experts are used.
+    pub active_bytes: u64,
+    pub kv_bytes_per_token: u64,
+    /// The most tokens that the cache keeps, for a sliding window.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub window: Option<u32>,
+}
+
+impl ModelProfile {
+    /// Even layers with a 16-bit cache, from the card alone.
+    pub fn estimate(card: &ModelCard) -> Self {
+        const HEAD_DIM: u64 = 128;
+        // Cards of latent-attention models list 64 or more heads that are never cached as such.
+        const MOST_CACHED_HEADS: u32 = 8;
+        const KEY_AND_VALUE_BYTES: u64 = 2 * 2;
+
+        let count = card.n_layers.clamp(1, MAX_LAYERS) as u64;
+        let total = card.storage_size.in_bytes;
+        let heads = card.num_key_value_heads.unwrap_or(MOST_CACHED_HEADS).min(MOST_CACHED_HEADS);
+        let kv_width = (u64::from(heads) * HEAD_DIM).min(card.hidden_size.into());
+        let layer = |index| {
+            let bytes = total / count + u64::from(index < total % count);
+            let kv_bytes_per_token = kv_width * KEY_AND_VALUE_BYTES;
+            LayerProfile { bytes, active_bytes: bytes, kv_bytes_per_token, window: None }
+        };
+        // Without a head count, any even split of the hidden size is taken to be possible.
+        let units = card.num_key_value_heads.unwrap_or(card.hidden_size);
+        Self {
+            layers: (0..count).map(layer).collect(),
+            context_length: card.context_length,
+            tensor_units: if card.supports_tensor { units } else { 0 },
+            ..Self::default()
+        }
+    }
+
+    pub(crate) fn fault(&self, n_layers: usize) -> Option<String> {
+        let legal = |cuts: &Vec<usize>| {
+            cuts.is_sorted_by(|a, b| a < b) && cuts.iter().all(|cut| (1..n_layers).contains(cut))
+        };
+        if self.layers.len() != n_layers {
+            Some(format!("its profile has {} layers, not {n_layers}", self.layers.len()))
+        } else if !self.cuts.as_ref().is_none_or(legal) {
+            Some("its profile's cuts must ascend and lie between layers".into())
+        } else if self.tied_bytes > self.embedding_bytes.min(self.head_bytes) {
+            Some("its profile's tied bytes exceed the embedding or the head".into())
+        } else {
+            None
+        }
+    }
+}
