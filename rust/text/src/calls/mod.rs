@@ -1,0 +1,223 @@
+//! The formats in which models write tool calls, and their parsers.
+
+mod cursor;
+mod gemma;
+mod json;
+mod tagged;
+mod tools;
+
+use exo_types::generation::ToolCall;
+use serde_json::Value;
+
+use self::cursor::Cursor;
+pub use self::tools::Tools;
+
+/// A broken call may be read to the end of the reply before it fails, so only this many are tried.
+const MAX_BROKEN_CALLS: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CallFormat {
+    /// Qwen's and Hermes', and what a model with no format of its own is taught.
+    Json,
+    /// Qwen3-Coder, Qwen3.5, Nemotron 3, Step.
+    Xml,
+    Glm,
+    MiniMax,
+    Gemma,
+    Kimi,
+    DeepSeekV31,
+    DeepSeekV32,
+    DeepSeekV4,
+    /// Llama-Nemotron and Nemotron Nano v2.
+    Nemotron,
+    Mistral,
+    Llama,
+    /// gpt-oss, whose calls are messages; see `reply::harmony`.
+    Harmony,
+}
+
+/// The text around the arguments of a call, for decoding that must produce one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ForcedCall {
+    pub open: String,
+    pub close: String,
+    /// Whether one JSON object goes between the two, rather than the format's own notation.
+    pub json_arguments: bool,
+}
+
+/// A call as the model wrote it, before its tool's schema is applied.
+struct RawCall {
+    id: Option<String>,
+    name: String,
+    arguments: Vec<(String, Argument)>,
+}
+
+enum Argument {
+    Typed(Value),
+    /// The format writes `007` the same way whether it is a string or a number.
+    Untyped(String),
+}
+
+impl CallFormat {
+    /// The formats that a template is tested for, the least distinctive last.
+    pub const DETECTABLE: [Self; 12] = [
+        Self::Json,
+        Self::Xml,
+        Self::Glm,
+        Self::MiniMax,
+        Self::Gemma,
+        Self::Kimi,
+        Self::DeepSeekV31,
+        Self::DeepSeekV32,
+        Self::DeepSeekV4,
+        Self::Nemotron,
+        Self::Mistral,
+        Self::Llama,
+    ];
+
+    /// The markers that start a block of calls.
+    pub fn openers(self) -> &'static [&'static str] {
+        match self {
+            Self::Json | Self::Glm => &["<tool_call>"],
+            // Qwen3-Coder often leaves out the outer tag.
+            Self::Xml => &["<tool_call>", "<function="],
+            Self::MiniMax => &["<minimax:tool_call>"],
+            Self::Gemma => &["<|tool_call>"],
+            Self::Kimi => &["<|tool_calls_section_begin|>"],
+            Self::DeepSeekV31 => &["<｜tool▁calls▁begin｜>"],
+            Self::DeepSeekV32 => &["<｜DSML｜function_calls>"],
+            Self::DeepSeekV4 => &["<｜DSML｜tool_calls>"],
+            Self::Nemotron => &["<TOOLCALL>"],
+            Self::Mistral => &["[TOOL_CALLS]"],
+            Self::Llama => &["<|python_tag|>"],
+            Self::Harmony => &[],
+        }
+    }
+
+    fn closer(self) -> &'static str {
+        match self {
+            Self::Json | Self::Xml | Self::Glm => "</tool_call>",
+            Self::MiniMax => "</minimax:tool_call>",
+            Self::Gemma => "<tool_call|>",
+            Self::Kimi => "<|tool_calls_section_end|>",
+            Self::DeepSeekV31 => "<｜tool▁calls▁end｜>",
+            Self::DeepSeekV32 => "</｜DSML｜function_calls>",
+            Self::DeepSeekV4 => "</｜DSML｜tool_calls>",
+            Self::Nemotron => "</TOOLCALL>",
+            Self::Harmony => "<|call|>",
+            Self::Mistral | Self::Llama => "",
+        }
+    }
+
+    /// Whether a reply that is just a JSON object may be a call.
+    pub fn is_bare_json(self) -> bool {
+        self == Self::Llama
+    }
+
+    /// Tokens with which the model hands the turn to a tool or the user.
+    pub fn turn_endings(self) -> &'static [&'static str] {
+        match self {
+            Self::Glm => &["<|observation|>", "<|user|>"],
+            Self::Gemma => &["<|tool_response>"],
+            Self::Llama => &["<|eom_id|>"],
+            Self::Harmony => &["<|call|>", "<|return|>"],
+            _ => &[],
+        }
+    }
+
+    pub fn forced(self, name: &str) -> ForcedCall {
+        let quoted = Value::from(name);
+        let object = |key: &str| format!("{{\"name\": {quoted}, \"{key}\": ");
+        let (open, close, json_arguments) = match self {
+            Self::Json => (format!("\n{}", object("arguments")), "}\n", true),
+            Self::Nemotron | Self::Mistral => (format!("[{}", object("arguments")), "}]", true),
+            Self::Llama => (object("parameters"), "}", true),
+            Self::Xml => (format!("\n<function={name}>\n"), "</function>\n", false),
+            Self::Glm => (name.to_owned(), "", false),
+            Self::MiniMax => (format!("\n<invoke name=\"{name}\">\n"), "</invoke>\n", false),
+            Self::Gemma => (format!("call:{name}{{"), "}", false),
+            Self::Kimi => (
+                format!("<|tool_call_begin|>functions.{name}:0<|tool_call_argument_begin|>"),
+                "<|tool_call_end|>",
+                true,
+            ),
+            Self::DeepSeekV31 => {
+                (format!("<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>"), "<｜tool▁call▁end｜>", true)
+            }
+            Self::DeepSeekV32 | Self::DeepSeekV4 => {
+                (format!("\n<｜DSML｜invoke name=\"{name}\">\n"), "</｜DSML｜invoke>\n", false)
+            }
+            Self::Harmony => (
+                format!("<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>"),
+                "",
+                true,
+            ),
+        };
+        let opener = self.openers().first().filter(|_| !self.is_bare_json()).unwrap_or(&"");
+        let (open, close) = (format!("{opener}{open}"), format!("{close}{}", self.closer()));
+        ForcedCall { open, close, json_arguments }
+    }
+
+    /// Separates the calls in `text` from the rest of it, broken calls included. `ended` says
+    /// that the model chose to stop here, which excuses a missing last marker.
+    pub fn extract(self, text: &str, tools: &Tools, ended: bool) -> (String, Vec<ToolCall>) {
+        let (mut kept, mut calls) = (String::new(), Vec::new());
+        let (mut copied, mut searched, mut broken) = (0, 0, 0);
+        while let Some(start) = self.next_opener(text, searched)
+            && broken < MAX_BROKEN_CALLS
+        {
+            let mut cursor = Cursor::new(&text[start..]);
+            if let Some(block) = self.block(&mut cursor, tools, ended) {
+                calls.extend(block.into_iter().map(|call| tools.typed(call)));
+                kept.push_str(text[copied..start].trim_end());
+                copied = text.len() - cursor.rest().len();
+                searched = copied;
+            } else {
+                // The `<function=` of a broken block must not be read as a call of its own.
+                let opener = self.openers().iter().find(|o| text[start..].starts_with(**o));
+                let after = &text[start + opener.map_or(1, |opener| opener.len())..];
+                let after = after.trim_start().strip_prefix("<function=").unwrap_or(after);
+                (searched, broken) = (text.len() - after.len(), broken + 1);
+            }
+        }
+        let rest = &text[copied..];
+        kept.push_str(if calls.is_empty() { rest } else { rest.trim_end() });
+        (kept, calls)
+    }
+
+    fn next_opener(self, text: &str, from: usize) -> Option<usize> {
+        if self.is_bare_json() && from == 0 && text.trim_start().starts_with('{') {
+            return text.find('{');
+        }
+        let opens =
+            |at: &usize| self.openers().iter().any(|opener| text[*at..].starts_with(opener));
+        text[from..].char_indices().map(|(offset, _)| from + offset).find(opens)
+    }
+
+    fn block(self, cursor: &mut Cursor, tools: &Tools, ended: bool) -> Option<Vec<RawCall>> {
+        let opened = cursor.eat(self.openers().first()?);
+        let calls = match self {
+            Self::Json | Self::Nemotron => json::objects(cursor)?,
+            Self::Mistral => json::mistral(cursor)?,
+            // With no marker of its own, only the name tells a call from an answer in JSON.
+            Self::Llama => json::objects(cursor)
+                .filter(|calls| calls.iter().all(|call| tools.offers(&call.name)))?,
+            Self::Kimi => json::kimi(cursor)?,
+            Self::DeepSeekV31 => json::deepseek(cursor)?,
+            Self::Xml => tagged::XML.calls(cursor)?,
+            Self::MiniMax => tagged::MINIMAX.calls(cursor)?,
+            Self::DeepSeekV32 | Self::DeepSeekV4 => tagged::DSML.calls(cursor)?,
+            Self::Glm => vec![tagged::glm(cursor)?],
+            Self::Gemma => vec![gemma::call(cursor)?],
+            Self::Harmony => return None,
+        };
+        let closed = cursor.eat(self.closer()) || !opened || (ended && cursor.is_done());
+        let named = calls.iter().all(|call| tools.offers(&call.name) || is_name(&call.name));
+        (closed && named && !calls.is_empty()).then_some(calls)
+    }
+}
+
+/// A tool that was not offered is still a call, so that the client can tell the model so.
+fn is_name(text: &str) -> bool {
+    !text.is_empty() && text.chars().all(|c| c.is_alphanumeric() || "_-.:/".contains(c))
+}

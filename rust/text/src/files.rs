@@ -1,0 +1,177 @@
+//! What a model's folder says about its text: special tokens, stop tokens and chat templates.
+
+use std::fmt::Display;
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Map, Value};
+
+/// The largest published tokenizers are about 35 MB.
+const MAX_FILE_BYTES: u64 = 256 << 20;
+
+/// A file of the model is missing or cannot be understood.
+#[derive(Debug, thiserror::Error)]
+#[error("{}: {reason}", path.display())]
+pub struct TextError {
+    pub path: PathBuf,
+    pub reason: String,
+}
+
+impl TextError {
+    pub(crate) fn new(path: &Path, reason: impl Display) -> Self {
+        Self { path: path.to_owned(), reason: reason.to_string() }
+    }
+}
+
+/// A text file without its byte-order mark, or `None` if there is no such file.
+pub fn read(path: &Path) -> Result<Option<String>, TextError> {
+    let metadata = match fs::metadata(path) {
+        Ok(metadata) => metadata,
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        Err(error) => return Err(TextError::new(path, error)),
+    };
+    if !metadata.is_file() {
+        return Err(TextError::new(path, "not a regular file"));
+    }
+    if metadata.len() > MAX_FILE_BYTES {
+        let reason = format!("has {} bytes; the limit is {MAX_FILE_BYTES}", metadata.len());
+        return Err(TextError::new(path, reason));
+    }
+    let mut text = fs::read_to_string(path).map_err(|error| TextError::new(path, error))?;
+    if text.starts_with('\u{feff}') {
+        text.remove(0);
+    }
+    Ok(Some(text))
+}
+
+/// A JSON object, or null if there is no such file.
+fn read_json(path: &Path) -> Result<Value, TextError> {
+    let Some(text) = read(path)? else { return Ok(Value::Null) };
+    let parsed = serde_json::from_str(&text)
+        .or_else(|error| serde_json::from_str(&without_non_finite(&text)).map_err(|_| error));
+    parsed.map(Value::Object).map_err(|error| TextError::new(path, error))
+}
+
+/// Python writes `Infinity` and `NaN` into configs (Nemotron's `time_step_limit`); JSON has neither.
+fn without_non_finite(text: &str) -> String {
+    let (mut quoted, mut escaped) = (false, false);
+    let pieces = text.split_inclusive(['"', '\\']).map(|piece| {
+        let cleaned = match quoted {
+            true => piece.to_owned(),
+            false => piece.replace("Infinity", "0").replace("NaN", "0"),
+        };
+        let ends_literally = escaped && piece.len() == 1;
+        quoted ^= piece.ends_with('"') && !ends_literally;
+        escaped = piece.ends_with('\\') && !ends_literally;
+        cleaned
+    });
+    pieces.collect()
+}
+
+pub struct TemplateSource {
+    pub path: PathBuf,
+    pub text: String,
+}
+
+pub struct ModelFiles {
+    pub dir: PathBuf,
+    config: Value,
+    generation: Value,
+    tokenizer: Value,
+    /// `bos_token` and its like, as templates see them.
+    pub special_tokens: Map<String, Value>,
+}
+
+impl ModelFiles {
+    pub fn read(dir: &Path) -> Result<Self, TextError> {
+        let tokenizer = read_json(&dir.join("tokenizer_config.json"))?;
+        let legacy = read_json(&dir.join("special_tokens_map.json"))?;
+        let special_tokens = [&legacy, &tokenizer["extra_special_tokens"], &tokenizer]
+            .into_iter()
+            .filter_map(Value::as_object)
+            .flatten()
+            .filter(|(name, _)| name.ends_with("_token"))
+            .filter_map(|(name, token)| {
+                let text = token.as_str().or(token["content"].as_str())?;
+                Some((name.clone(), text.into()))
+            })
+            .collect();
+        Ok(Self {
+            dir: dir.to_owned(),
+            config: read_json(&dir.join("config.json"))?,
+            generation: read_json(&dir.join("generation_config.json"))?,
+            tokenizer,
+            special_tokens,
+        })
+    }
+
+    pub fn model_type(&self) -> Option<&str> {
+        self.config["model_type"].as_str()
+    }
+
+    pub fn special_token(&self, name: &str) -> Option<&str> {
+        self.special_tokens.get(name)?.as_str()
+    }
+
+    /// The rows of the model's embedding, which may be padded past the tokenizer's vocabulary.
+    pub fn embedding_rows(&self) -> Option<usize> {
+        let rows = self.config["text_config"]["vocab_size"].as_u64();
+        rows.or(self.config["vocab_size"].as_u64())?.try_into().ok()
+    }
+
+    pub fn eos_ids(&self) -> impl Iterator<Item = u32> {
+        [&self.config, &self.config["text_config"], &self.generation]
+            .into_iter()
+            .flat_map(|config| match &config["eos_token_id"] {
+                Value::Array(ids) => ids.as_slice(),
+                id => std::slice::from_ref(id),
+            })
+            .filter_map(|id| id.as_u64()?.try_into().ok())
+    }
+
+    /// The added tokens that `tokenizer_config.json` lists, by rising id.
+    pub fn added_tokens(&self) -> Vec<(u32, &str)> {
+        let listed = self.tokenizer["added_tokens_decoder"].as_object().into_iter().flatten();
+        let mut tokens: Vec<_> = listed
+            .filter_map(|(id, token)| Some((id.parse().ok()?, token["content"].as_str()?)))
+            .collect();
+        tokens.sort_unstable();
+        tokens
+    }
+
+    /// The chat template called `name`; a model with only one calls it `default`.
+    pub fn template(&self, name: &str) -> Result<Option<TemplateSource>, TextError> {
+        let path = match name {
+            "default" => self.dir.join("chat_template.jinja"),
+            _ => self.dir.join(format!("additional_chat_templates/{name}.jinja")),
+        };
+        if let Some(text) = read(&path)? {
+            return Ok(Some(TemplateSource { path, text }));
+        }
+        let path = self.dir.join("tokenizer_config.json");
+        if let Some(source) = embedded_template(&self.tokenizer, path, name)? {
+            return Ok(Some(source));
+        }
+        let path = self.dir.join("chat_template.json");
+        embedded_template(&read_json(&path)?, path, name)
+    }
+}
+
+fn embedded_template(
+    config: &Value,
+    path: PathBuf,
+    name: &str,
+) -> Result<Option<TemplateSource>, TextError> {
+    let text = match &config["chat_template"] {
+        Value::Null => None,
+        Value::String(text) => (name == "default").then_some(text.as_str()),
+        Value::Array(named) => named
+            .iter()
+            .find(|entry| entry["name"] == name)
+            .and_then(|entry| entry["template"].as_str()),
+        Value::Object(named) => named.get(name).and_then(Value::as_str),
+        _ => return Err(TextError::new(&path, "chat_template must be a string or a list")),
+    };
+    Ok(text.map(|text| TemplateSource { path, text: text.to_owned() }))
+}

@@ -1,0 +1,128 @@
+//! Turns a chat into the text of a prompt, and says how to read the reply to it.
+
+mod adapt;
+mod conversation;
+mod deepseek;
+mod jinja;
+mod template;
+mod typescript;
+
+use exo_types::generation::{Chat, GenerationError};
+
+use self::adapt::Abilities;
+use self::conversation::{Conversation, Message};
+use self::deepseek::DeepSeek;
+use self::template::Template;
+use crate::calls::{CallFormat, Tools};
+use crate::files::{ModelFiles, TextError};
+use crate::reply::{Markers, Opening, Syntax};
+
+/// A base model has no format, and a few models have a second one for chats with tools.
+pub struct ChatFormats {
+    default: Option<Format>,
+    with_tools: Option<Format>,
+}
+
+enum Format {
+    Template(Box<Template>),
+    DeepSeek(DeepSeek),
+}
+
+impl ChatFormats {
+    pub fn load(files: &ModelFiles, has_token: impl Fn(&str) -> bool) -> Result<Self, TextError> {
+        let source = files.template("default")?;
+        // V3.2-Exp has V3.2's architecture, but V3.1's vocabulary and template.
+        let encoding = files.model_type().and_then(DeepSeek::for_model_type);
+        if let Some(encoding) = encoding.filter(|_| source.is_none() || has_token("｜DSML｜")) {
+            return Ok(Self { default: Some(Format::DeepSeek(encoding)), with_tools: None });
+        }
+        let compile = |source| {
+            Template::new(source, &files.special_tokens).map(Box::new).map(Format::Template)
+        };
+        Ok(Self {
+            default: source.map(compile).transpose()?,
+            with_tools: files.template("tool_use")?.map(compile).transpose()?,
+        })
+    }
+
+    /// Texts whose first token, if it is a special one, ends the model's turn.
+    pub fn turn_endings(&self) -> Vec<String> {
+        let mut endings = Vec::new();
+        for format in self.default.iter().chain(&self.with_tools) {
+            endings.extend(match format {
+                Format::Template(template) => template.turn_ending(),
+                Format::DeepSeek(_) => Some(deepseek::EOS.to_owned()),
+            });
+            let handovers = format.abilities().calls.map_or(&[][..], CallFormat::turn_endings);
+            endings.extend(handovers.iter().map(|&ending| ending.to_owned()));
+        }
+        endings
+    }
+
+    pub fn render(&self, chat: &Chat) -> Result<(String, Syntax), GenerationError> {
+        let refuse = |message: String| GenerationError::invalid("messages", message);
+        let mut conversation = Conversation::new(chat)?;
+        let with_tools = self.with_tools.as_ref().filter(|_| !chat.tools.is_empty());
+        let format = with_tools.or(self.default.as_ref()).ok_or_else(|| {
+            refuse("this model has no chat template; send it a text prompt instead".into())
+        })?;
+        let tools = Tools::new(&conversation.tools);
+        let unfinished = conversation.take_unfinished();
+        let abilities = format.abilities();
+        adapt::adapt(&mut conversation, &abilities);
+        let (mut text, reasoning) = match format {
+            Format::DeepSeek(encoding) => (encoding.render(conversation), Markers::THINK),
+            Format::Template(template) => {
+                let text = template.render(&conversation, true).map_err(|reason| {
+                    refuse(format!("the model's chat template refused this chat: {reason}"))
+                })?;
+                (text, template.reasoning)
+            }
+        };
+        let opening = continue_turn(&mut text, &unfinished.unwrap_or_default(), reasoning);
+        let calls = abilities.calls.unwrap_or(CallFormat::Json);
+        Ok((text, Syntax { reasoning, calls, tools, opening }))
+    }
+}
+
+impl Format {
+    fn abilities(&self) -> Abilities {
+        match self {
+            Self::Template(template) => template.abilities,
+            Self::DeepSeek(encoding) => encoding.abilities(),
+        }
+    }
+}
+
+/// Appends what the assistant has already said to a prompt that opens its turn.
+fn continue_turn(prompt: &mut String, said: &Message, markers: Markers) -> Opening {
+    let mut is_open = prompt.trim_end().ends_with(markers.open);
+    let on_own_lines = is_open && prompt.ends_with('\n');
+    let reasoning = said.reasoning.as_deref().unwrap_or_default();
+    if !reasoning.is_empty() {
+        if !is_open {
+            prompt.push_str(markers.open);
+        }
+        prompt.push_str(reasoning);
+        is_open = true;
+    }
+    if said.content.is_empty() {
+        return match (is_open, reasoning.is_empty()) {
+            (true, true) => Opening::Reasoning,
+            (true, false) => Opening::MidReasoning,
+            (false, _) => Opening::Turn,
+        };
+    }
+    // The content may bring its own markers.
+    let opened = said.content.trim_start().strip_prefix(markers.open);
+    let closed = said.content.contains(markers.close);
+    if is_open && opened.is_none() && !closed {
+        let (before, after) = if on_own_lines { ("\n", "\n\n") } else { ("", "") };
+        prompt.extend([before, markers.close, after]);
+    }
+    if markers == Markers::HARMONY && opened.is_none() {
+        prompt.push_str("<|channel|>final<|message|>");
+    }
+    prompt.push_str(opened.filter(|_| is_open).unwrap_or(&said.content));
+    if opened.is_some() && !closed { Opening::MidReasoning } else { Opening::MidText }
+}

@@ -1,0 +1,169 @@
+//! A model's own chat template, and what it can do, learned by rendering small conversations.
+
+use serde_json::{Map, Value, json};
+
+use super::adapt::Abilities;
+use super::conversation::{Call, Conversation, Message, Role};
+use super::jinja::Jinja;
+use super::typescript;
+use crate::calls::{CallFormat, Tools};
+use crate::files::{TemplateSource, TextError};
+use crate::reply::Markers;
+
+const PROBE_TOOL: &str = "probe_tool";
+const PROBE_DESCRIPTION: &str = "probe description";
+const PROBE_RESULT: &str = "probe result";
+
+pub struct Template {
+    jinja: Jinja,
+    special_tokens: Map<String, Value>,
+    /// Kimi K2.5 expects its tokenizer class to declare the tools, in TypeScript.
+    wants_typescript: bool,
+    pub reasoning: Markers,
+    pub abilities: Abilities,
+}
+
+impl Template {
+    pub fn new(
+        source: TemplateSource,
+        special_tokens: &Map<String, Value>,
+    ) -> Result<Self, TextError> {
+        let TemplateSource { path, mut text } = source;
+        let reasoning = if text.contains("<|channel|>") && text.contains("<|message|>") {
+            // The template hides long item types as `any[]` and fails on an enum whose default
+            // is not a string. OpenAI's own renderer does neither.
+            text = text
+                .replace(" or inner_type|length > 50", "")
+                .replace("\" + param_spec.default }}", "\" ~ param_spec.default }}");
+            Markers::HARMONY
+        } else if text.contains("<|channel>") {
+            Markers::GEMMA
+        } else {
+            Markers::THINK
+        };
+        let mut template = Self {
+            jinja: Jinja::compile(&text).map_err(|error| TextError::new(&path, error))?,
+            special_tokens: special_tokens.clone(),
+            wants_typescript: text.contains("tools_ts_str"),
+            reasoning,
+            abilities: Abilities::default(),
+        };
+        template.learn_roles();
+        template.learn_tools(text.contains("<|start_header_id|>"));
+        Ok(template)
+    }
+
+    pub fn render(&self, conversation: &Conversation, open_turn: bool) -> Result<String, String> {
+        let as_text = self.abilities.arguments_as_text;
+        let messages: Vec<_> = conversation.messages.iter().map(|m| m.to_json(as_text)).collect();
+        let mut variables = Value::from(self.special_tokens.clone());
+        variables["messages"] = messages.into();
+        variables["tools"] = json!(Some(&conversation.tools).filter(|tools| !tools.is_empty()));
+        variables["documents"] = Value::Null;
+        variables["add_generation_prompt"] = open_turn.into();
+        if let Some(thinking) = conversation.thinking {
+            variables["enable_thinking"] = thinking.into();
+            variables["thinking"] = thinking.into();
+        }
+        if let Some(effort) = &conversation.effort {
+            variables["reasoning_effort"] = effort.as_str().into();
+        }
+        if self.wants_typescript && !conversation.tools.is_empty() {
+            variables["tools"].sort_all_objects();
+            variables["tools_ts_str"] = typescript::declare(&variables["tools"]).into();
+        }
+        self.jinja.render(&variables)
+    }
+
+    /// What the template writes after the assistant's last word.
+    pub fn turn_ending(&self) -> Option<String> {
+        let text = self.render(&probe(&[Role::User, Role::Assistant]), false).ok()?;
+        Some(text.rsplit_once(&probe_text(1))?.1.trim_start().to_owned())
+    }
+
+    fn learn_roles(&mut self) {
+        use Role::{Assistant, System, User};
+        self.abilities.system = self.keeps_in_order(&[System, User]);
+        self.abilities.later_system = self.keeps_in_order(&[User, Assistant, System, User]);
+        self.abilities.repeated_roles = self.keeps_in_order(&[User, User]);
+    }
+
+    fn keeps_in_order(&self, roles: &[Role]) -> bool {
+        let text = self.render(&probe(roles), true).unwrap_or_default();
+        let places: Option<Vec<_>> = (0..roles.len()).map(|i| text.find(&probe_text(i))).collect();
+        places.is_some_and(|places| places.is_sorted())
+    }
+
+    /// The template's format is the one whose parser reads back a call that the template wrote.
+    fn learn_tools(&mut self, has_llama_headers: bool) {
+        let formats = match self.reasoning {
+            Markers::HARMONY => &[CallFormat::Harmony][..],
+            _ => &CallFormat::DETECTABLE,
+        };
+        for arguments_as_text in [false, true] {
+            self.abilities.arguments_as_text = arguments_as_text;
+            for &format in formats.iter().filter(|f| has_llama_headers || !f.is_bare_json()) {
+                let Some(text) = self.round_trip(format, 1) else { continue };
+                self.abilities.calls = Some(format);
+                self.abilities.declares_tools = text.contains(PROBE_DESCRIPTION);
+                self.abilities.parallel_calls = self.round_trip(format, 2).is_some();
+                return;
+            }
+        }
+    }
+
+    /// Renders a turn with `count` calls, and returns the text if all of them survive in it.
+    fn round_trip(&self, format: CallFormat, count: usize) -> Option<String> {
+        let mut conversation = tool_probe(count);
+        super::adapt::for_format(&mut conversation, format);
+        let text = self.render(&conversation, true).ok()?;
+        let tools = Tools::new(&conversation.tools);
+        let turn = text.rsplit_once(&probe_text(0))?.1;
+        let survives = |index: usize| {
+            let arguments = format!("{{\"key\": \"value {index}\"}}");
+            let parses = |text: &str| {
+                let (_, calls) = format.extract(text, &tools, false);
+                calls.iter().any(|call| call.name == PROBE_TOOL && call.arguments == arguments)
+            };
+            match format {
+                CallFormat::Harmony => turn.contains(&format!("value {index}")),
+                CallFormat::Llama => turn.match_indices('{').any(|(at, _)| parses(&turn[at..])),
+                _ => parses(turn),
+            }
+        };
+        ((0..count).all(survives) && turn.contains(PROBE_RESULT)).then_some(text)
+    }
+}
+
+fn probe_text(index: usize) -> String {
+    format!("probe message {index}")
+}
+
+fn probe(roles: &[Role]) -> Conversation {
+    let messages = roles.iter().enumerate().map(|(i, &role)| Message::new(role, probe_text(i)));
+    Conversation { messages: messages.collect(), ..Conversation::default() }
+}
+
+fn tool_probe(count: usize) -> Conversation {
+    let mut conversation = probe(&[Role::User]);
+    conversation.tools.push(json!({"type": "function", "function": {
+        "name": PROBE_TOOL,
+        "description": PROBE_DESCRIPTION,
+        "parameters": {
+            "type": "object",
+            "properties": {"key": {"type": "string", "description": "A key."}},
+            "required": ["key"],
+        },
+    }}));
+    let id = |index| Some(format!("call{index}"));
+    let calls = (0..count).map(|index| {
+        let arguments = json!({"key": format!("value {index}")});
+        Call { id: id(index), name: PROBE_TOOL.into(), arguments }
+    });
+    let results = (0..count)
+        .map(|index| Message { call_id: id(index), ..Message::new(Role::Tool, PROBE_RESULT) });
+    let turn = Message { calls: calls.collect(), ..Message::new(Role::Assistant, "") };
+    conversation.messages.push(turn);
+    conversation.messages.extend(results);
+    conversation
+}

@@ -1,0 +1,193 @@
+//! Turns sampled tokens into text, reasoning and tool calls.
+//!
+//! Bytes become characters, which pass the stop strings and then a parser one at a time. The
+//! result therefore depends on the text alone, not on how tokens cut it.
+
+mod harmony;
+mod scanner;
+mod sections;
+
+use std::sync::Arc;
+
+use exo_types::generation::ToolCall;
+
+use self::harmony::Harmony;
+use self::scanner::Scanner;
+use self::sections::Sections;
+use crate::Prepared;
+use crate::calls::{CallFormat, Tools};
+use crate::vocabulary::Vocabulary;
+
+/// What one token released.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Piece {
+    pub text: String,
+    pub reasoning: String,
+    /// The stop string that this token completed. The reply is over: call [`Reply::finish`].
+    pub stop_sequence: Option<String>,
+}
+
+/// What was still held back when the reply ended.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Tail {
+    pub text: String,
+    pub reasoning: String,
+    pub tool_calls: Vec<ToolCall>,
+}
+
+/// The markers around a model's reasoning.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Markers {
+    pub open: &'static str,
+    pub close: &'static str,
+}
+
+impl Markers {
+    pub const THINK: Self = Self { open: "<think>", close: "</think>" };
+    pub const GEMMA: Self = Self { open: "<|channel>thought", close: "<channel|>" };
+    pub const HARMONY: Self =
+        Self { open: "<|channel|>analysis<|message|>", close: "<|end|><|start|>assistant" };
+}
+
+/// Where the prompt leaves the model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Opening {
+    Turn,
+    /// Just after the marker that opens reasoning.
+    Reasoning,
+    MidReasoning,
+    MidText,
+}
+
+/// How to read the reply to one chat.
+#[derive(Debug)]
+pub struct Syntax {
+    pub reasoning: Markers,
+    pub calls: CallFormat,
+    pub tools: Tools,
+    pub opening: Opening,
+}
+
+enum Parser {
+    Plain,
+    Sections(Sections),
+    Harmony(Harmony),
+}
+
+/// The reader of one reply. It is a function of the tokens pushed, so replaying them on another
+/// machine gives the same pieces.
+pub struct Reply {
+    vocabulary: Arc<Vocabulary>,
+    stop_tokens: Arc<[u32]>,
+    strip_space: bool,
+    /// The first bytes of a character whose others are yet to come.
+    partial: Vec<u8>,
+    stops: Scanner,
+    parser: Parser,
+    reasoning_tokens: u32,
+    saw_stop_token: bool,
+    saw_stop_string: bool,
+}
+
+impl Reply {
+    /// With `raw`, reasoning and tool calls stay in the text, markers and all.
+    pub fn new(prompt: &Prepared, stop: &[String], raw: bool) -> Self {
+        let parser = match prompt.syntax.clone().filter(|_| !raw) {
+            None => Parser::Plain,
+            Some(syntax) if syntax.calls == CallFormat::Harmony => {
+                Parser::Harmony(Harmony::new(syntax))
+            }
+            Some(syntax) => Parser::Sections(Sections::new(syntax)),
+        };
+        let opening = prompt.syntax.as_ref().map(|syntax| syntax.opening);
+        Self {
+            vocabulary: prompt.vocabulary.clone(),
+            stop_tokens: prompt.stop_tokens.clone(),
+            strip_space: prompt.vocabulary.strips_leading_space && opening == Some(Opening::Turn),
+            partial: Vec::new(),
+            stops: Scanner::new(stop),
+            parser,
+            reasoning_tokens: 0,
+            saw_stop_token: false,
+            saw_stop_string: false,
+        }
+    }
+
+    /// Takes the next token. Push a stop token too: it has no text, but tells a call that the
+    /// model left unclosed from one that was cut off.
+    pub fn push(&mut self, token: u32) -> Piece {
+        let mut piece = Piece::default();
+        if self.saw_stop_string {
+            return piece;
+        }
+        self.saw_stop_token = self.stop_tokens.contains(&token);
+        if self.saw_stop_token {
+            return piece;
+        }
+        let was_reasoning = self.in_reasoning();
+        let mut released = String::new();
+        for character in self.whole_characters(token).chars() {
+            if std::mem::take(&mut self.strip_space) && character == ' ' {
+                continue;
+            }
+            if let Some(stop) = self.stops.push(character, &mut released) {
+                piece.stop_sequence = Some(stop.to_owned());
+                self.saw_stop_string = true;
+                break;
+            }
+        }
+        self.parse(&released, &mut piece);
+        let reasoned = was_reasoning || self.in_reasoning() || !piece.reasoning.is_empty();
+        self.reasoning_tokens += u32::from(reasoned);
+        piece
+    }
+
+    /// Ends the reply. A character that was cut off is dropped; a call that was is text.
+    pub fn finish(&mut self) -> Tail {
+        let mut piece = Piece::default();
+        let held = self.stops.take_held();
+        self.parse(&held, &mut piece);
+        let ended = self.saw_stop_token || self.saw_stop_string;
+        let tool_calls = match std::mem::replace(&mut self.parser, Parser::Plain) {
+            Parser::Plain => Vec::new(),
+            Parser::Sections(parser) => parser.finish(ended, &mut piece),
+            Parser::Harmony(parser) => parser.finish(&mut piece),
+        };
+        Tail { text: piece.text, reasoning: piece.reasoning, tool_calls }
+    }
+
+    /// Tokens spent on reasoning so far, its markers included.
+    pub fn reasoning_tokens(&self) -> u32 {
+        self.reasoning_tokens
+    }
+
+    /// Whether the next token belongs to the reasoning.
+    pub fn in_reasoning(&self) -> bool {
+        match &self.parser {
+            Parser::Plain => false,
+            Parser::Sections(parser) => parser.in_reasoning(),
+            Parser::Harmony(parser) => parser.in_reasoning(),
+        }
+    }
+
+    fn parse(&mut self, text: &str, piece: &mut Piece) {
+        match &mut self.parser {
+            Parser::Plain => piece.text.push_str(text),
+            Parser::Sections(parser) => text.chars().for_each(|c| parser.push(c, piece)),
+            Parser::Harmony(parser) => text.chars().for_each(|c| parser.push(c, piece)),
+        }
+    }
+
+    /// The characters that this token completes, with U+FFFD for bytes that can start none.
+    fn whole_characters(&mut self, token: u32) -> String {
+        self.partial.extend_from_slice(self.vocabulary.bytes(token));
+        let unfinished = match self.partial.utf8_chunks().last().map(|chunk| chunk.invalid()) {
+            Some(tail) if str::from_utf8(tail).is_err_and(|e| e.error_len().is_none()) => {
+                tail.len()
+            }
+            _ => 0,
+        };
+        let whole = self.partial.drain(..self.partial.len() - unfinished);
+        String::from_utf8_lossy(whole.as_slice()).into_owned()
+    }
+}

@@ -1,0 +1,155 @@
+//! The reply of most models: reasoning between two markers, then text, then tool calls.
+
+use std::mem::take;
+use std::sync::Arc;
+
+use exo_types::generation::ToolCall;
+
+use super::scanner::Scanner;
+use super::{Opening, Piece, Syntax};
+
+/// How far into a reply, past white space, its opening marker may lie.
+const MAX_LEAD_BYTES: usize = 64;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Section {
+    /// Nothing but white space and the start of a marker so far. Reasoning opens only here, so
+    /// an answer can mention `<think>`.
+    Lead {
+        in_reasoning: bool,
+    },
+    Reasoning,
+    /// A call inside reasoning: a draft if the reasoning closes later, and meant if it never does.
+    Draft,
+    Text,
+    /// Held to the end, since an argument may contain any marker.
+    Calls,
+}
+
+pub struct Sections {
+    syntax: Arc<Syntax>,
+    section: Section,
+    markers: Scanner,
+    held: String,
+    /// Line breaks next to a marker are layout, not content: dropped after one, and counted here
+    /// until it is known that none follows.
+    after_marker: bool,
+    line_breaks: usize,
+}
+
+impl Sections {
+    pub fn new(syntax: Arc<Syntax>) -> Self {
+        let opening = syntax.opening;
+        let mut parser = Self {
+            syntax,
+            section: Section::Text,
+            markers: Scanner::new(None::<&str>),
+            held: String::new(),
+            after_marker: opening == Opening::Reasoning,
+            line_breaks: 0,
+        };
+        parser.enter(match opening {
+            Opening::Turn => Section::Lead { in_reasoning: false },
+            Opening::Reasoning => Section::Lead { in_reasoning: true },
+            Opening::MidReasoning => Section::Reasoning,
+            Opening::MidText => Section::Text,
+        });
+        parser
+    }
+
+    pub fn in_reasoning(&self) -> bool {
+        use Section::*;
+        matches!(self.section, Lead { in_reasoning: true } | Reasoning | Draft)
+    }
+
+    pub fn push(&mut self, character: char, piece: &mut Piece) {
+        match self.section {
+            Section::Lead { .. } => return self.push_lead(character, piece),
+            Section::Calls => return self.held.push(character),
+            _ => {}
+        }
+        let mut released = String::new();
+        let marker = self.markers.push(character, &mut released).map(str::to_owned);
+        self.emit(&released, piece);
+        let Some(marker) = marker else { return };
+        if marker == self.syntax.reasoning.close {
+            piece.reasoning.push_str(take(&mut self.held).trim_end_matches('\n'));
+            (self.after_marker, self.line_breaks) = (true, 0);
+            self.enter(Section::Lead { in_reasoning: false });
+        } else {
+            self.held = "\n".repeat(take(&mut self.line_breaks)) + &marker;
+            self.enter(if self.in_reasoning() { Section::Draft } else { Section::Calls });
+        }
+    }
+
+    /// `ended` says that the model chose to stop, and was not cut off.
+    pub fn finish(mut self, ended: bool, piece: &mut Piece) -> Vec<ToolCall> {
+        if let Section::Lead { .. } = self.section {
+            self.leave_lead(piece);
+        }
+        let unmatched = self.markers.take_held();
+        self.emit(&unmatched, piece);
+        let Syntax { calls: format, tools, .. } = &*self.syntax;
+        let (text, calls) = format.extract(&self.held, tools, ended);
+        let line_breaks = "\n".repeat(self.line_breaks);
+        if !self.in_reasoning() {
+            piece.text.extend([line_breaks, text]);
+        } else if !ended || calls.is_empty() || !text.is_empty() {
+            piece.reasoning.extend([line_breaks, self.held]);
+            return Vec::new();
+        }
+        calls
+    }
+
+    fn enter(&mut self, section: Section) {
+        let close = [self.syntax.reasoning.close];
+        let calls = if self.syntax.tools.is_empty() { &[] } else { self.syntax.calls.openers() };
+        self.markers = match section {
+            Section::Reasoning => Scanner::new(close.iter().chain(calls)),
+            Section::Draft => Scanner::new(close),
+            _ => Scanner::new(calls),
+        };
+        self.section = section;
+    }
+
+    fn push_lead(&mut self, character: char, piece: &mut Piece) {
+        self.held.push(character);
+        let lead = self.held.trim_start();
+        let Syntax { reasoning, calls, tools, .. } = &*self.syntax;
+        if lead == reasoning.open || lead == reasoning.close {
+            self.section = Section::Lead { in_reasoning: lead == reasoning.open };
+            self.after_marker = true;
+            self.held.clear();
+        } else if lead == "{" && calls.is_bare_json() && !tools.is_empty() && !self.in_reasoning() {
+            self.section = Section::Calls;
+        } else if self.held.len() > MAX_LEAD_BYTES
+            || !(reasoning.open.starts_with(lead) || reasoning.close.starts_with(lead))
+        {
+            self.leave_lead(piece);
+        }
+    }
+
+    fn leave_lead(&mut self, piece: &mut Piece) {
+        self.enter(if self.in_reasoning() { Section::Reasoning } else { Section::Text });
+        take(&mut self.held).chars().for_each(|character| self.push(character, piece));
+    }
+
+    fn emit(&mut self, text: &str, piece: &mut Piece) {
+        let (out, marker_may_follow) = match self.section {
+            Section::Draft => return self.held.push_str(text),
+            Section::Reasoning => (&mut piece.reasoning, true),
+            _ => (&mut piece.text, !self.syntax.tools.is_empty()),
+        };
+        for character in text.chars() {
+            match character {
+                '\n' if self.after_marker => {}
+                '\n' if marker_may_follow => self.line_breaks += 1,
+                _ => {
+                    out.extend(std::iter::repeat_n('\n', take(&mut self.line_breaks)));
+                    out.push(character);
+                    self.after_marker = false;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! Loads a tokenizer from `tokenizer.json` or from Kimi's `tiktoken.model`.
+
+use std::path::Path;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use tokenizers::models::bpe::{BPE, Merges, Vocab};
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
+use tokenizers::pre_tokenizers::sequence::Sequence;
+use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
+use tokenizers::{AddedToken, SplitDelimiterBehavior, Tokenizer};
+
+use crate::files::{self, ModelFiles, TextError};
+use crate::vocabulary::{Vocabulary, char_of_byte};
+
+/// A tiktoken file holds only ranks; Kimi keeps this pattern in repository code.
+const KIMI_WORDS: &str = concat!(
+    r"[\p{Han}]+",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*",
+    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+",
+    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const KIMI_RESERVED_TOKENS: u32 = 256;
+
+pub fn load(model: &ModelFiles) -> Result<(Tokenizer, Vocabulary), TextError> {
+    let (json, tiktoken) = (model.dir.join("tokenizer.json"), model.dir.join("tiktoken.model"));
+    let added = model.added_tokens();
+    if let Some(text) = files::read(&json)? {
+        complete(Tokenizer::from_bytes(text), &added, &json)
+    } else if let Some(text) = files::read(&tiktoken)? {
+        complete(from_tiktoken(&text, &added), &added, &tiktoken)
+    } else {
+        Err(TextError::new(&json, "not found, and neither is tiktoken.model"))
+    }
+}
+
+fn complete(
+    tokenizer: tokenizers::Result<Tokenizer>,
+    added: &[(u32, &str)],
+    path: &Path,
+) -> Result<(Tokenizer, Vocabulary), TextError> {
+    let complete = || -> tokenizers::Result<_> {
+        let mut tokenizer = tokenizer?;
+        // Some files keep the settings of their training run, which would cut prompts short.
+        tokenizer.with_padding(None).with_truncation(None)?;
+        // transformers also adds the tokens that only tokenizer_config.json lists.
+        let missing: Vec<_> = added
+            .iter()
+            .filter(|(id, _)| tokenizer.id_to_token(*id).is_none())
+            .map(|(_, name)| AddedToken::from(*name, true))
+            .collect();
+        if !missing.is_empty() {
+            tokenizer.add_tokens(missing)?;
+        }
+        let vocabulary = Vocabulary::new(&tokenizer)?;
+        Ok((tokenizer, vocabulary))
+    };
+    complete().map_err(|error| TextError::new(path, error))
+}
+
+fn from_tiktoken(text: &str, added: &[(u32, &str)]) -> tokenizers::Result<Tokenizer> {
+    let mut ranks = Vocab::default();
+    for (index, line) in text.lines().enumerate().filter(|(_, line)| !line.is_empty()) {
+        let (name, rank) = tiktoken_entry(line)
+            .ok_or_else(|| format!("line {} is not a base64 token and its rank", index + 1))?;
+        ranks.insert(name, rank);
+    }
+    if let Some(byte) = (0..=255).find(|&b| !ranks.contains_key(&char_of_byte(b).to_string())) {
+        return Err(format!("there is no token for the byte {byte}").into());
+    }
+    let first_reserved = ranks.len() as u32;
+    if let Some(rank) = ranks.values().find(|&&rank| rank >= first_reserved) {
+        return Err(format!("rank {rank} is past its {first_reserved} tokens").into());
+    }
+    let merges = merges(&ranks);
+    let model = BPE::builder().vocab_and_merges(ranks, merges).ignore_merges(true).build()?;
+    let words = SplitPattern::Regex(KIMI_WORDS.into());
+    let words = Split::new(words, SplitDelimiterBehavior::Isolated, false)?;
+    let bytes = ByteLevel::new(false, false, false);
+    let mut tokenizer = Tokenizer::new(model);
+    tokenizer.with_pre_tokenizer(Some(Sequence::new(vec![words.into(), bytes.into()])));
+    tokenizer.with_decoder(Some(bytes));
+    tokenizer.add_tokens((first_reserved..first_reserved + KIMI_RESERVED_TOKENS).map(|id| {
+        match added.iter().find(|(listed, _)| *listed == id) {
+            Some((_, name)) => AddedToken::from(*name, true),
+            None => AddedToken::from(format!("<|reserved_token_{id}|>"), true),
+        }
+    }))?;
+    Ok(tokenizer)
+}
+
+fn tiktoken_entry(line: &str) -> Option<(String, u32)> {
+    let (token, rank) = line.split_once(' ')?;
+    let name = BASE64_STANDARD.decode(token).ok()?.into_iter().map(char_of_byte).collect();
+    Some((name, rank.trim().parse().ok()?))
+}
+
+/// tiktoken joins whichever neighbours make the lowest-ranked token, so every way to cut a token
+/// into two others is a merge of that token's rank.
+fn merges(ranks: &Vocab) -> Merges {
+    let mut tokens: Vec<_> = ranks.iter().collect();
+    tokens.sort_unstable_by_key(|(_, rank)| **rank);
+    tokens
+        .into_iter()
+        .flat_map(|(name, _)| name.char_indices().skip(1).map(|(cut, _)| name.split_at(cut)))
+        .filter(|(left, right)| ranks.contains_key(*left) && ranks.contains_key(*right))
+        .map(|(left, right)| (left.to_owned(), right.to_owned()))
+        .collect()
+}

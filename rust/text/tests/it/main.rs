@@ -1,0 +1,5 @@
+mod calls;
+mod files;
+mod fixtures;
+mod prompts;
+mod replies;
