@@ -1,0 +1,76 @@
+//! `exo_rs.Tokenizer`: a model's text side, without its weights.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use exo_text::TextModel;
+use exo_types::generation::Chat;
+use pyo3::prelude::*;
+use pyo3_stub_gen::derive::{gen_stub_pyclass, gen_stub_pymethods};
+use serde_json::Value;
+
+use crate::error::{Error, Kind};
+use crate::json::Json;
+use crate::runtime::blocking;
+
+/// A model's tokenizer and chat template. It needs neither weights nor MLX.
+#[gen_stub_pyclass]
+#[pyclass(frozen, module = "exo_rs")]
+struct Tokenizer(Arc<TextModel>);
+
+#[gen_stub_pymethods]
+#[pymethods]
+impl Tokenizer {
+    /// Reads the tokenizer and chat template in a model's folder.
+    #[staticmethod]
+    fn load(py: Python<'_>, folder: PathBuf) -> PyResult<Self> {
+        let model = blocking(py, move || TextModel::load(folder))?;
+        Ok(Self(Arc::new(model.map_err(|cause| Kind::Unavailable.raise(cause))?)))
+    }
+
+    /// The prompt that a node makes of these messages and tools, which are in OpenAI's form.
+    #[pyo3(signature = (messages, *, tools=None, enable_thinking=None, reasoning_effort=None))]
+    fn render(
+        &self,
+        py: Python<'_>,
+        messages: Json<Vec<Value>>,
+        tools: Option<Json<Vec<Value>>>,
+        enable_thinking: Option<bool>,
+        reasoning_effort: Option<String>,
+    ) -> PyResult<String> {
+        let tools = tools.map(|tools| tools.0).unwrap_or_default();
+        let chat = Chat { messages: messages.0, tools, enable_thinking, reasoning_effort };
+        let model = self.0.clone();
+        Ok(blocking(py, move || model.render(&chat))?.map_err(Error::from)?)
+    }
+
+    /// The ids of a text. A rendered prompt already has its special tokens; plain text may need
+    /// `add_special_tokens` for its BOS.
+    #[pyo3(signature = (text, *, add_special_tokens=false))]
+    fn encode(&self, py: Python<'_>, text: String, add_special_tokens: bool) -> PyResult<Vec<u32>> {
+        let model = self.0.clone();
+        Ok(blocking(py, move || model.encode(&text, add_special_tokens))?.map_err(Error::from)?)
+    }
+
+    /// The text of these ids, special tokens included.
+    fn decode(&self, py: Python<'_>, tokens: Vec<u32>) -> PyResult<String> {
+        let model = self.0.clone();
+        blocking(py, move || model.decode(&tokens))
+    }
+
+    /// The ids that end a reply.
+    #[getter]
+    fn stop_tokens(&self) -> Vec<u32> {
+        self.0.stop_tokens().to_vec()
+    }
+
+    /// One more than the highest id.
+    #[getter]
+    fn vocab_size(&self) -> usize {
+        self.0.vocab_size()
+    }
+}
+
+pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<Tokenizer>()
+}
