@@ -9,6 +9,8 @@ use crate::{Memory, ModelId, ModelProfile};
 
 /// Bounds the work that a card can ask of placement. Real models have about a hundred.
 pub const MAX_LAYERS: usize = 4096;
+/// 256 TiB.
+pub const MAX_MODEL_BYTES: u64 = 1 << 48;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ModelCard {
@@ -92,6 +94,8 @@ impl ModelCard {
     pub fn validate(&self) -> Result<(), InvalidCard> {
         let reason = if !(1..=MAX_LAYERS).contains(&self.n_layers) {
             Some(format!("n_layers must be between 1 and {MAX_LAYERS}, not {}", self.n_layers))
+        } else if self.storage_size.in_bytes > MAX_MODEL_BYTES {
+            Some(format!("storage_size must be at most {}", Memory::from(MAX_MODEL_BYTES)))
         } else if self.hidden_size == 0 {
             Some("hidden_size must be positive".into())
         } else if self.num_key_value_heads == Some(0) {

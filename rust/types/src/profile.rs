@@ -2,7 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{MAX_LAYERS, ModelCard};
+use crate::{MAX_LAYERS, MAX_MODEL_BYTES, ModelCard};
+
+/// Of one layer. With the card's limits, this keeps every sum of sizes within 64 bits.
+const MAX_KV_BYTES_PER_TOKEN: u64 = 1 << 26;
 
 /// Read from `config.json` and the safetensors headers. Sizes are bytes, as loaded.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,10 +57,12 @@ impl ModelProfile {
             let kv_bytes_per_token = kv_width * KEY_AND_VALUE_BYTES;
             LayerProfile { bytes, active_bytes: bytes, kv_bytes_per_token, window: None }
         };
-        // Without a head count, any even split of the hidden size is taken to be possible.
-        let units = card.num_key_value_heads.unwrap_or(card.hidden_size);
+        let units = card.num_key_value_heads.unwrap_or(1);
+        // Gemma 4's later layers may read the caches of earlier ones; only its config says which.
+        let cuts = card.base_model.starts_with("Gemma 4").then(Vec::new);
         Self {
             layers: (0..count).map(layer).collect(),
+            cuts,
             context_length: card.context_length,
             tensor_units: if card.supports_tensor { units } else { 0 },
             ..Self::default()
@@ -68,10 +73,18 @@ impl ModelProfile {
         let legal = |cuts: &Vec<usize>| {
             cuts.is_sorted_by(|a, b| a < b) && cuts.iter().all(|cut| (1..n_layers).contains(cut))
         };
+        let too_large = |layer: &LayerProfile| {
+            layer.bytes.max(layer.active_bytes) > MAX_MODEL_BYTES
+                || layer.kv_bytes_per_token > MAX_KV_BYTES_PER_TOKEN
+        };
         if self.layers.len() != n_layers {
             Some(format!("its profile has {} layers, not {n_layers}", self.layers.len()))
         } else if !self.cuts.as_ref().is_none_or(legal) {
             Some("its profile's cuts must ascend and lie between layers".into())
+        } else if self.layers.iter().any(too_large)
+            || self.embedding_bytes.max(self.head_bytes) > MAX_MODEL_BYTES
+        {
+            Some("its profile has sizes that no model has".into())
         } else if self.tied_bytes > self.embedding_bytes.min(self.head_bytes) {
             Some("its profile's tied bytes exceed the embedding or the head".into())
         } else {

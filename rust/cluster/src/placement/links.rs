@@ -1,0 +1,108 @@
+//! The addresses at which one node reaches another, and what sending there costs.
+
+use std::net::IpAddr;
+
+use exo_types::{Edge, InterfaceType, NodeId, State};
+
+/// Addresses are compared on a message of this size, so that both latency and bandwidth count.
+const TYPICAL_MESSAGE_BYTES: f64 = 256.0 * 1024.0;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Speed {
+    /// Seconds, one way.
+    latency: f64,
+    bytes_per_second: f64,
+}
+
+impl Speed {
+    pub const RDMA: Self = Self { latency: 10e-6, bytes_per_second: 6e9 };
+
+    /// For a link that is not measured yet. The order is exo's priority of ring addresses.
+    fn assumed(interface: InterfaceType) -> Self {
+        let (latency, bytes_per_second) = match interface {
+            InterfaceType::Thunderbolt => (100e-6, 2e9),
+            InterfaceType::MaybeEthernet => (200e-6, 250e6),
+            InterfaceType::Ethernet => (250e-6, 110e6),
+            InterfaceType::Wifi => (2e-3, 40e6),
+            InterfaceType::Unknown => (2.5e-3, 40e6),
+        };
+        Self { latency, bytes_per_second }
+    }
+
+    pub fn seconds(self, bytes: f64) -> f64 {
+        self.latency + bytes / self.bytes_per_second
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Route {
+    pub ip: IpAddr,
+    pub speed: Speed,
+    interface: InterfaceType,
+}
+
+/// A node as the far end of routes.
+pub(super) struct Sink<'a> {
+    state: &'a State,
+    node: &'a NodeId,
+    interfaces: Vec<(IpAddr, InterfaceType)>,
+}
+
+impl<'a> Sink<'a> {
+    pub fn new(state: &'a State, node: &'a NodeId) -> Self {
+        let interfaces = state.node_network.get(node).into_iter().flat_map(|net| &net.interfaces);
+        let interfaces = interfaces.filter_map(|each| Some((each.ip()?, each.interface_type)));
+        Self { state, node, interfaces: interfaces.collect() }
+    }
+
+    /// The fastest IPv4 route, or failing that the fastest IPv6 one.
+    pub fn best_route(&self, source: &NodeId) -> Option<Route> {
+        let cost = |route: &Route| route.speed.seconds(TYPICAL_MESSAGE_BYTES);
+        self.routes(source)
+            .min_by(|a, b| a.ip.is_ipv6().cmp(&b.ip.is_ipv6()).then(cost(a).total_cmp(&cost(b))))
+    }
+
+    /// JACCL's coordinator only sets the group up, so it stays off the cables that carry RDMA.
+    pub fn coordinator_ip(&self, source: &NodeId) -> Option<IpAddr> {
+        let priority = |route: &Route| match route.interface {
+            InterfaceType::Ethernet => 0,
+            InterfaceType::Wifi => 1,
+            InterfaceType::Unknown => 2,
+            InterfaceType::MaybeEthernet => 3,
+            InterfaceType::Thunderbolt => 4,
+        };
+        let routes = self.routes(source).filter(|route| route.ip.is_ipv4());
+        routes.min_by_key(priority).map(|route| route.ip)
+    }
+
+    pub fn routes(&self, source: &NodeId) -> impl Iterator<Item = Route> {
+        let measurements = self.state.node_links.get(source).map_or(&[][..], Vec::as_slice);
+        let ips = self.state.topology.edges(source, self.node).iter().filter_map(Edge::ip);
+        // A link-local IPv6 address is useless without its zone, which a host list cannot hold.
+        let ips = ips.filter(|ip| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()));
+        ips.map(move |ip| {
+            let interface = self.interfaces.iter().find(|(own, _)| *own == ip);
+            let interface = interface.map_or(InterfaceType::Unknown, |&(_, kind)| kind);
+            let mut speed = Speed::assumed(interface);
+            if let Some(link) = measurements.iter().find(|l| l.ip == ip && l.sink == *self.node) {
+                speed.latency = link.round_trip_us as f64 / 2e6;
+                if let Some(measured) = link.bytes_per_second {
+                    speed.bytes_per_second = measured.max(1) as f64;
+                }
+            }
+            Route { ip, speed, interface }
+        })
+    }
+}
+
+/// The source's interfaces that lead to the sink.
+pub(super) fn rdma_interfaces<'a>(
+    state: &'a State,
+    source: &NodeId,
+    sink: &NodeId,
+) -> impl Iterator<Item = &'a String> + use<'a> {
+    state.topology.edges(source, sink).iter().filter_map(|edge| match edge {
+        Edge::Rdma { source_rdma_iface, .. } => Some(source_rdma_iface),
+        Edge::Socket { .. } => None,
+    })
+}

@@ -1,0 +1,271 @@
+//! The memory that a share of a model takes, and the bytes that it reads for each token.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use exo_types::{
+    LayerProfile, Memory, ModelCard, ModelProfile, ModelTask, Shard, ShardKind, Sharding,
+};
+
+use super::{PlacementError, Refusal};
+
+/// The context that ranks keep room for, when they have it.
+pub(super) const ROOMY_CONTEXT: u32 = 8192;
+/// A model is spread over more nodes rather than given less context than this.
+const WORKING_CONTEXT: u32 = 2048;
+/// With less than this, a model does not fit.
+const LEAST_CONTEXT: u32 = 256;
+/// For a model that states no limit.
+const LONGEST_CONTEXT: u32 = 1 << 24;
+
+/// Prompts are processed in chunks of about this many tokens.
+const SCRATCH_TOKENS: u32 = 512;
+/// About sixteen 32-bit copies of a token's hidden state are alive at once.
+const SCRATCH_BYTES_PER_VALUE: u64 = 64;
+/// Past this many units, only equal tensor shares are tried.
+const MAX_UNEVEN_UNITS: u32 = 1024;
+
+/// What one rank holds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Share {
+    Layers(Range<usize>),
+    /// `units` of every layer's `of`, and both ends of the model.
+    Tensor {
+        units: u32,
+        of: u32,
+    },
+}
+
+pub(super) struct Model {
+    pub card: Arc<ModelCard>,
+    pub profile: Arc<ModelProfile>,
+    /// Where a rank's layers may start or end: 0, the legal cuts, and the layer count.
+    pub bounds: Vec<usize>,
+    /// The contexts to keep room for, best first.
+    pub tiers: Vec<u32>,
+    weights: Sums,
+    active: Sums,
+    /// For each of the contexts that a search asks about again and again.
+    caches: Vec<(u32, Sums)>,
+}
+
+/// Running totals over the layers.
+struct Sums(Vec<u64>);
+
+impl Sums {
+    fn new(profile: &ModelProfile, bytes: impl Fn(&LayerProfile) -> u64) -> Self {
+        let totals = profile.layers.iter().scan(0, |total, layer| {
+            *total += bytes(layer);
+            Some(*total)
+        });
+        Self(std::iter::once(0).chain(totals).collect())
+    }
+
+    fn of(&self, layers: &Range<usize>) -> u64 {
+        self.0[layers.end] - self.0[layers.start]
+    }
+}
+
+fn cache_bytes(layer: &LayerProfile, context: u32) -> u64 {
+    layer.kv_bytes_per_token * u64::from(layer.window.unwrap_or(context).min(context))
+}
+
+impl Model {
+    pub fn new(card: &Arc<ModelCard>) -> Result<Self, PlacementError> {
+        card.validate().map_err(|error| Refusal::Invalid.because(error.to_string()))?;
+        if !card.tasks.contains(&ModelTask::TextGeneration) {
+            let id = &card.model_id;
+            return Err(Refusal::Unsupported.because(format!("{id} is not a text model")));
+        }
+        let profile = card.profile_or_estimate();
+        let cuts = profile.cuts.clone().unwrap_or_else(|| (1..card.n_layers).collect());
+        let mut model = Self {
+            bounds: [vec![0], cuts, vec![card.n_layers]].concat(),
+            tiers: Vec::new(),
+            weights: Sums::new(&profile, |layer| layer.bytes),
+            active: Sums::new(&profile, |layer| layer.active_bytes),
+            caches: Vec::new(),
+            card: Arc::clone(card),
+            profile,
+        };
+        model.tiers = [WORKING_CONTEXT, LEAST_CONTEXT].map(|n| model.context_up_to(n)).into();
+        if card.profile.is_none() {
+            // The cache's size is then a guess, which is no ground for a refusal.
+            model.tiers.push(0);
+        }
+        model.tiers.dedup();
+        let contexts = model.tiers.iter().copied().chain([model.context_up_to(ROOMY_CONTEXT)]);
+        let sums = |context| Sums::new(&model.profile, |layer| cache_bytes(layer, context));
+        model.caches = contexts.map(|context| (context, sums(context))).collect();
+        Ok(model)
+    }
+
+    pub fn check_sharding(&self, sharding: Sharding) -> Result<(), PlacementError> {
+        if sharding == Sharding::Tensor
+            && !(self.card.supports_tensor && self.profile.tensor_units > 0)
+        {
+            let id = &self.card.model_id;
+            let message = format!("{id} does not support tensor parallelism; use Pipeline");
+            return Err(Refusal::Unsupported.because(message));
+        }
+        Ok(())
+    }
+
+    pub fn whole(&self) -> Share {
+        Share::Layers(0..self.card.n_layers)
+    }
+
+    /// The model's own limit, if that is less.
+    pub fn context_up_to(&self, tokens: u32) -> u32 {
+        let limits = [self.profile.context_length, self.card.context_length];
+        limits.into_iter().find(|&limit| limit > 0).unwrap_or(tokens).min(tokens)
+    }
+
+    pub fn least_context(&self) -> u32 {
+        self.tiers.last().copied().unwrap_or(0)
+    }
+
+    /// Into how many parts each layer is cut for this many ranks, if it can be.
+    pub fn tensor_units(&self, ranks: usize) -> Option<u32> {
+        let ranks = u32::try_from(ranks).ok()?;
+        let units = self.profile.tensor_units;
+        if self.card.profile.is_none() && units == 1 {
+            // The card gives no heads to count, or one KV head that all ranks share.
+            self.card.hidden_size.is_multiple_of(ranks).then_some(ranks)
+        } else if units > MAX_UNEVEN_UNITS {
+            units.is_multiple_of(ranks).then_some(ranks)
+        } else {
+            (units >= ranks).then_some(units)
+        }
+    }
+
+    pub fn can_split(&self, sharding: Sharding, ranks: usize) -> bool {
+        match sharding {
+            Sharding::Pipeline => ranks < self.bounds.len(),
+            Sharding::Tensor => self.tensor_units(ranks).is_some(),
+        }
+    }
+
+    pub fn weights(&self, share: &Share) -> u64 {
+        let ModelProfile { embedding_bytes, head_bytes, tied_bytes, .. } = *self.profile;
+        let (first, last) = self.ends(share);
+        let ends = u64::from(first) * embedding_bytes + u64::from(last) * head_bytes;
+        self.portion(share, |layers| self.weights.of(layers)) + ends
+            - u64::from(first && last) * tied_bytes
+    }
+
+    pub fn cache(&self, share: &Share, context: u32) -> u64 {
+        let sums = self.caches.iter().find(|(known, _)| *known == context);
+        let bytes = |layers: &Range<usize>| match sums {
+            Some((_, sums)) => sums.of(layers),
+            None => {
+                self.profile.layers[layers.clone()].iter().map(|l| cache_bytes(l, context)).sum()
+            }
+        };
+        match share {
+            Share::Tensor { .. } if self.card.num_key_value_heads == Some(1) => {
+                self.portion(&self.whole(), bytes)
+            }
+            _ => self.portion(share, bytes),
+        }
+    }
+
+    pub fn scratch(&self, context: u32) -> u64 {
+        let values = u64::from(context.min(SCRATCH_TOKENS)) * u64::from(self.card.hidden_size);
+        values * SCRATCH_BYTES_PER_VALUE
+    }
+
+    pub fn need(&self, share: &Share, context: u32) -> u64 {
+        self.weights(share) + self.cache(share, context) + self.scratch(context)
+    }
+
+    pub fn reservation(&self, share: &Share, context: u32) -> Memory {
+        self.need(share, context.min(ROOMY_CONTEXT)).into()
+    }
+
+    /// The longest context with which the share fits.
+    pub fn context_within(&self, share: &Share, budget: u64) -> u32 {
+        let (mut fits, mut most) = (0, self.context_up_to(LONGEST_CONTEXT));
+        while fits < most {
+            let middle = (fits + most).div_ceil(2);
+            if self.need(share, middle) <= budget {
+                fits = middle;
+            } else {
+                most = middle - 1;
+            }
+        }
+        fits
+    }
+
+    /// A token reads one row of the embedding, which is nothing, and all of the head.
+    pub fn active_bytes(&self, share: &Share) -> u64 {
+        let head = u64::from(self.ends(share).1) * self.profile.head_bytes;
+        self.portion(share, |layers| self.active.of(layers)) + head
+    }
+
+    /// One token's hidden state, unrounded.
+    pub fn activation_bytes(&self) -> f64 {
+        f64::from(self.card.hidden_size) * 4.0
+    }
+
+    fn ends(&self, share: &Share) -> (bool, bool) {
+        match share {
+            Share::Layers(layers) => (layers.start == 0, layers.end == self.card.n_layers),
+            Share::Tensor { .. } => (true, true),
+        }
+    }
+
+    fn portion(&self, share: &Share, bytes: impl Fn(&Range<usize>) -> u64) -> u64 {
+        match *share {
+            Share::Layers(ref layers) => bytes(layers),
+            Share::Tensor { units, of } => {
+                bytes(&(0..self.card.n_layers)).div_ceil(of.into()) * u64::from(units)
+            }
+        }
+    }
+
+    pub fn shard(&self, shares: &[Share], rank: usize) -> Shard {
+        let (layers, kind) = match &shares[rank] {
+            Share::Layers(layers) => (layers.clone(), ShardKind::Pipeline),
+            own => {
+                let units = |share: &Share| match *share {
+                    Share::Tensor { units, .. } => units,
+                    Share::Layers(_) => 0,
+                };
+                let is_uneven = shares.iter().any(|share| share != own);
+                let tensor_shares = is_uneven.then(|| shares.iter().map(units).collect());
+                (0..self.card.n_layers, ShardKind::Tensor { tensor_shares })
+            }
+        };
+        Shard::new(Arc::clone(&self.card), rank, shares.len(), layers, kind)
+    }
+
+    /// The inverse of [`Self::shard`]; unset if the model cannot be cut like that.
+    pub fn share_of(&self, shard: &Shard) -> Option<Share> {
+        let layers = shard.layers();
+        let tensor_shares = match &shard.kind {
+            ShardKind::Pipeline => {
+                let is_bound = |layer| self.bounds.binary_search(layer).is_ok();
+                let is_legal = is_bound(&layers.start) && is_bound(&layers.end);
+                return (is_legal && !layers.is_empty()).then_some(Share::Layers(layers));
+            }
+            ShardKind::Tensor { tensor_shares } if layers == (0..self.card.n_layers) => {
+                tensor_shares
+            }
+            _ => return None,
+        };
+        let of = self.tensor_units(shard.world_size).filter(|_| shard.world_size > 0)?;
+        let units = match tensor_shares {
+            Some(shares) => {
+                let total: u64 = shares.iter().copied().map(u64::from).sum();
+                let is_whole = shares.len() == shard.world_size && total == u64::from(of);
+                *shares.get(shard.device_rank).filter(|&&units| is_whole && units > 0)?
+            }
+            None => {
+                let ranks = u32::try_from(shard.world_size).ok()?;
+                of.is_multiple_of(ranks).then(|| of / ranks)?
+            }
+        };
+        Some(Share::Tensor { units, of })
+    }
+}
