@@ -77,7 +77,7 @@ impl<'a> Schema<'a> {
             let pointer = schema["$ref"].as_str().and_then(|target| target.strip_prefix('#'));
             alternatives.extend(pointer.and_then(|pointer| root.pointer(pointer)));
             for union in ["anyOf", "oneOf", "allOf"] {
-                alternatives.extend(listed(&schema[union]));
+                alternatives.extend(listed(&schema[union]).iter().take(MAX_ALTERNATIVES));
             }
             alternatives.truncate(MAX_ALTERNATIVES);
             unfolded += 1;

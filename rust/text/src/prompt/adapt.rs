@@ -1,7 +1,7 @@
 //! Reshapes a conversation where a template would otherwise refuse, drop or move part of it.
 //! A conversation that the template can render as it stands is left alone.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::mem::take;
 
 use serde_json::{Value, json};
@@ -22,6 +22,8 @@ pub struct Abilities {
     pub declares_tools: bool,
     pub parallel_calls: bool,
     pub arguments_as_text: bool,
+    /// Thinking is turned off by `/no_think` in a message, not by a variable.
+    pub no_think_command: bool,
 }
 
 pub fn adapt(conversation: &mut Conversation, can: &Abilities) {
@@ -37,6 +39,9 @@ pub fn adapt(conversation: &mut Conversation, can: &Abilities) {
     if !can.declares_tools && !conversation.tools.is_empty() {
         let tools = take(&mut conversation.tools);
         conversation.extend_system(&declare(&tools, can.calls.unwrap_or(CallFormat::Json)));
+    }
+    if can.no_think_command && conversation.thinking == Some(false) {
+        conversation.extend_system("/no_think");
     }
     for (index, message) in conversation.messages.iter_mut().enumerate() {
         let allowed = if index == 0 { can.system } else { can.later_system };
@@ -86,10 +91,8 @@ fn for_harmony(conversation: &mut Conversation) {
     }
     // The template has one place for both, and refuses a call that comes with both.
     for message in conversation.messages.iter_mut().filter(|message| !message.calls.is_empty()) {
-        let text = std::mem::replace(
-            &mut message.content,
-            take(&mut message.reasoning).unwrap_or_default(),
-        );
+        let text = take(&mut message.content);
+        message.content = take(&mut message.reasoning).unwrap_or_default();
         message.append("\n\n", &text);
     }
 }
@@ -133,7 +136,7 @@ fn one_call_a_message(messages: &mut Vec<Message>) {
             continue;
         }
         let calls = take(&mut message.calls);
-        let ids: std::collections::HashSet<_> = calls.iter().filter_map(|c| c.id.clone()).collect();
+        let ids: HashSet<_> = calls.iter().filter_map(|c| c.id.clone()).collect();
         for call in calls {
             let answers_another = |id: &String| ids.contains(id) && call.id.as_ref() != Some(id);
             let result = rest.next_if(|next| {

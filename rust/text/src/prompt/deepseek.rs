@@ -43,6 +43,7 @@ impl DeepSeek {
             declares_tools: true,
             parallel_calls: true,
             arguments_as_text: false,
+            no_think_command: false,
         }
     }
 

@@ -49,6 +49,8 @@ impl Template {
             abilities: Abilities::default(),
         };
         template.learn_roles();
+        template.abilities.no_think_command =
+            text.contains("/no_think") && template.ignores_thinking();
         template.learn_tools(text.contains("<|start_header_id|>"));
         Ok(template)
     }
@@ -86,6 +88,13 @@ impl Template {
         self.abilities.system = self.keeps_in_order(&[System, User]);
         self.abilities.later_system = self.keeps_in_order(&[User, Assistant, System, User]);
         self.abilities.repeated_roles = self.keeps_in_order(&[User, User]);
+    }
+
+    fn ignores_thinking(&self) -> bool {
+        let render = |thinking| {
+            self.render(&Conversation { thinking: Some(thinking), ..probe(&[Role::User]) }, true)
+        };
+        render(true) == render(false)
     }
 
     fn keeps_in_order(&self, roles: &[Role]) -> bool {

@@ -1,5 +1,7 @@
 //! Tool declarations in the TypeScript style that Kimi K2.5 and later are trained on.
 
+use std::collections::HashSet;
+
 use serde_json::Value;
 
 use crate::python;
@@ -20,8 +22,7 @@ fn function(function: &Value) -> Option<String> {
     let mut argument = writer.object(parameters, "")?;
     let mut out = String::new();
     if writer.is_recursive {
-        let fields = parameters["properties"].as_object().into_iter().flatten();
-        let fields = fields.map(|(name, _)| writer.field(parameters, name, STEP));
+        let fields = fields(parameters).into_iter().map(|field| writer.field(field, STEP));
         out += &format!("interface parameters {}\n", braces(fields.collect::<Option<_>>()?, ""));
         argument = "parameters".into();
     }
@@ -73,10 +74,9 @@ impl Writer<'_> {
 
     fn object(&mut self, schema: &Value, indent: &str) -> Option<String> {
         let inner = format!("{indent}{STEP}");
-        let fields = schema["properties"].as_object().into_iter().flatten();
-        let mut names: Vec<_> = fields.map(|(name, _)| name).collect();
-        names.sort_by_cached_key(|name| !is_required(schema, name));
-        let lines = names.into_iter().map(|name| self.field(schema, name, &inner));
+        let mut fields = fields(schema);
+        fields.sort_by_key(|field| field.optional);
+        let lines = fields.into_iter().map(|field| self.field(field, &inner));
         let mut lines = lines.collect::<Option<Vec<_>>>()?;
         match &schema["additionalProperties"] {
             Value::Null => {}
@@ -86,14 +86,14 @@ impl Writer<'_> {
         Some(braces(lines, indent))
     }
 
-    fn field(&mut self, object: &Value, name: &str, indent: &str) -> Option<String> {
-        let schema = &object["properties"][name];
+    fn field(&mut self, field: Field, indent: &str) -> Option<String> {
+        let Field { name, schema, optional } = field;
         let default = match &schema["default"] {
             Value::Null => String::new(),
             flag @ Value::Bool(_) => format!("{indent}// Default: {}\n", python::scalar(flag)),
             other => format!("{indent}// Default: {}\n", python::json(other)),
         };
-        let optional = if is_required(object, name) { "" } else { "?" };
+        let optional = if optional { "?" } else { "" };
         let (notes, kind) = (notes(schema, indent), self.of(schema, indent)?);
         Some(format!("{notes}{default}{indent}{name}{optional}: {kind}"))
     }
@@ -127,8 +127,19 @@ fn braces(lines: Vec<String>, indent: &str) -> String {
     if lines.is_empty() { "{}".into() } else { format!("{{\n{}\n{indent}}}", lines.join(",\n")) }
 }
 
-fn is_required(object: &Value, name: &str) -> bool {
-    object["required"].as_array().is_some_and(|names| names.iter().any(|listed| listed == name))
+struct Field<'a> {
+    name: &'a str,
+    schema: &'a Value,
+    optional: bool,
+}
+
+fn fields(object: &Value) -> Vec<Field<'_>> {
+    let required = object["required"].as_array().into_iter().flatten();
+    let required: HashSet<_> = required.filter_map(Value::as_str).collect();
+    let properties = object["properties"].as_object().into_iter().flatten();
+    properties
+        .map(|(name, schema)| Field { name, schema, optional: !required.contains(name.as_str()) })
+        .collect()
 }
 
 fn description(schema: &Value, indent: &str) -> String {

@@ -6,10 +6,12 @@ use std::sync::Arc;
 use exo_types::generation::ToolCall;
 
 use super::scanner::Scanner;
-use super::{Opening, Piece, Syntax};
+use super::{Markers, Opening, Piece, Syntax};
 
 /// How far into a reply, past white space, its opening marker may lie.
 const MAX_LEAD_BYTES: usize = 64;
+/// Gemma's template opens no turn after a call that came with text, so the model opens its own.
+const GEMMA_TURN: &str = "<|turn>model";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Section {
@@ -116,14 +118,16 @@ impl Sections {
         self.held.push(character);
         let lead = self.held.trim_start();
         let Syntax { reasoning, calls, tools, .. } = &*self.syntax;
-        if lead == reasoning.open || lead == reasoning.close {
+        let markers = [reasoning.open, reasoning.close, GEMMA_TURN];
+        let markers = if *reasoning == Markers::GEMMA { &markers[..] } else { &markers[..2] };
+        if markers.contains(&lead) {
             self.section = Section::Lead { in_reasoning: lead == reasoning.open };
             self.after_marker = true;
             self.held.clear();
         } else if lead == "{" && calls.is_bare_json() && !tools.is_empty() && !self.in_reasoning() {
             self.section = Section::Calls;
         } else if self.held.len() > MAX_LEAD_BYTES
-            || !(reasoning.open.starts_with(lead) || reasoning.close.starts_with(lead))
+            || !markers.iter().any(|marker| marker.starts_with(lead))
         {
             self.leave_lead(piece);
         }

@@ -85,6 +85,15 @@ fn kimi_sees_ids_in_its_own_style() {
 }
 
 #[test]
+fn thinking_is_turned_off_by_command_where_a_template_has_no_variable() {
+    let template = "{% for m in messages %}{{ m.content.replace('/no_think', '') }}{% endfor %}\
+        <think>{{ '</think>' if '/no_think' in messages[0].content }}";
+    let chat = Chat { enable_thinking: Some(false), ..question() };
+    assert_eq!(model(template).render(&chat).unwrap(), "Hi<think></think>");
+    assert_eq!(model(template).render(&question()).unwrap(), "Hi<think>");
+}
+
+#[test]
 fn a_final_assistant_message_is_continued() {
     let thinks = format!("{PLAIN}{{{{ '<think>\n' }}}}");
     for (template, said, ending, (reasoning, text)) in [

@@ -35,6 +35,7 @@ fn a_prompt_that_ends_with_the_opener_starts_in_reasoning() {
 fn gemma_reasons_in_a_thought_channel() {
     let template = format!("{PLAIN}{{# <|channel> #}}");
     assert_eq!(parts(&template, "<|channel>thought\nHm.\n<channel|>Yes."), pair("Hm.", "Yes."));
+    assert_eq!(parts(&template, "<|turn>model\nYes."), pair("", "Yes."));
 }
 
 #[test]
