@@ -1,0 +1,35 @@
+"""Puts the routes, the error handlers and the guard together."""
+
+from collections.abc import Sequence
+
+from fastapi import FastAPI
+from starlette.types import ASGIApp
+
+import exo_rs
+from exo.api import errors
+from exo.api.dialects import chat, claude, completions, ollama, ollama_models, responses
+from exo.api.guard import Guard
+from exo.api.routes import cluster, images, instances, models
+
+
+def create_app(
+    node: exo_rs.Node, *, api_host: str, api_key: str | None, origins: Sequence[str]
+) -> ASGIApp:
+    app = FastAPI(
+        title="exo",
+        version=exo_rs.__version__,
+        # FastAPI's telemetry can record request bodies, which hold prompts.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
+    app.state.node = node
+    app.state.conversations = responses.Conversations()
+    errors.install(app)
+    for module in (chat, completions, responses, claude, cluster, instances, models, images):
+        app.include_router(module.router)
+    for router in (ollama.router, ollama_models.router):
+        app.include_router(router, prefix="/ollama/api")
+        # Clients add /api or /v1 to base URLs that end in either.
+        for alias in ("/api", "/ollama/api/api", "/ollama/api/v1"):
+            app.include_router(router, prefix=alias, include_in_schema=False)
+    app.add_api_route("/ollama/", cluster.root, methods=["GET", "HEAD"], include_in_schema=False)
+    return Guard(app, api_host=api_host, api_key=api_key, origins=origins)

@@ -1,0 +1,107 @@
+"""OpenAI Completions: text or tokens, continued with no chat template."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from fastapi import Response
+
+from exo.api import generation
+from exo.api.dialects.openai import OpenAiRequest, OpenAiWriter
+from exo.api.errors import JsonObject, invalid
+from exo.api.reply import Choice, Reply
+from exo.api.routing import Count, Items, ThisNode, new_router
+
+#: OpenAI's default for this route alone.
+DEFAULT_MAX_TOKENS = 16
+
+router = new_router("OpenAI")
+
+
+class CompletionRequest(OpenAiRequest):
+    prompt: str | Items[Count] | Items[str] | Items[Items[Count]]
+    max_tokens: Count | None = DEFAULT_MAX_TOKENS
+    logprobs: Count | None = None
+    echo: bool | None = None
+    best_of: Count | None = None
+    suffix: str | None = None
+
+    def prompts(self) -> list[JsonObject]:
+        given = self.prompt
+        each = (
+            [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
+        )
+        if len(each) * (self.n or 1) > generation.MAX_CHOICES:
+            raise invalid("prompt", f"prompts times n must be at most {generation.MAX_CHOICES}")
+        return [{"text" if isinstance(one, str) else "tokens": one} for one in each]
+
+
+class CompletionWriter(OpenAiWriter):
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, request: CompletionRequest, echoes: list[str]) -> None:
+        super().__init__(request)
+        self._echoes = echoes
+        self._offsets: defaultdict[int, int] = defaultdict(int)
+
+    def _logprobs(self, choice: Choice, tokens: list[JsonObject]) -> JsonObject | None:
+        columns = defaultdict(list)
+        for logprobs in filter(None, (token["logprobs"] for token in tokens)):
+            chosen = logprobs["chosen"]
+            columns["tokens"].append(chosen["token"])
+            columns["token_logprobs"].append(chosen["logprob"])
+            columns["top_logprobs"].append(
+                {top["token"]: top["logprob"] for top in logprobs["top"]}
+            )
+            columns["text_offset"].append(self._offsets[choice.index])
+            self._offsets[choice.index] += len(chosen["token"])
+        return columns or None
+
+    def _written(
+        self, choice: Choice, text: str, tokens: list[JsonObject], reason: str | None = None
+    ) -> JsonObject:
+        logprobs = self._logprobs(choice, tokens)
+        return {"index": choice.index, "text": text, "logprobs": logprobs, "finish_reason": reason}
+
+    def whole(self, choices: list[Choice]) -> JsonObject:
+        written = [
+            self._written(choice, echo + choice.text, choice.tokens, choice.finish["reason"])
+            for choice, echo in zip(choices, self._echoes, strict=True)
+        ]
+        return self.body(choices, written)
+
+    def start(self, choice: Choice) -> Iterator[bytes]:
+        if echo := self._echoes[choice.index]:
+            yield self.chunk(self._written(choice, echo, []))
+
+    def token(self, choice: Choice, token: JsonObject) -> Iterator[bytes]:
+        if token["text"] or token["logprobs"]:
+            yield self.chunk(self._written(choice, token["text"], [token]))
+
+    def finish(self, choice: Choice) -> Iterator[bytes]:
+        yield self.chunk(self._written(choice, "", [], choice.finish["reason"]))
+
+
+@router.post("/v1/completions")
+@router.post("/ollama/v1/completions", include_in_schema=False)
+async def completions(body: CompletionRequest, node: ThisNode) -> Response:
+    """Continues text as it stands."""
+    prompts, count = body.prompts(), body.n or 1
+    of_tokens = any("tokens" in prompt for prompt in prompts)
+    generation.refuse_unsupported(
+        suffix=body.suffix,
+        best_of=body.best_of not in (None, count),
+        echo=body.echo and (of_tokens or body.logprobs is not None),
+    )
+    requests = []
+    for prompt in prompts:
+        request = generation.request(
+            body.model,
+            prompt,
+            body,
+            max_tokens=body.max_tokens,
+            stop=body.stop,
+            top_logprobs=body.logprobs,
+        )
+        requests += generation.choices(request, count)
+    echoes = [request["prompt"]["text"] if body.echo else "" for request in requests]
+    return Reply(node, requests, CompletionWriter(body, echoes), stream=body.stream)

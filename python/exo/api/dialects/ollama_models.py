@@ -1,0 +1,148 @@
+"""Ollama's routes for listing and downloading models."""
+
+import asyncio
+import hashlib
+import json
+import time
+from collections.abc import AsyncIterator
+
+from fastapi import Response
+from fastapi.responses import JSONResponse, StreamingResponse
+
+from exo import state
+from exo.api.dialects.ollama import NDJSON, line, model_name, timestamp
+from exo.api.errors import ApiError, JsonObject, invalid, ollama_error
+from exo.api.reply import STREAM_HEADERS
+from exo.api.routing import Body, ThisNode, new_router
+from exo_rs import Node
+
+#: Clients compare this with the versions in which Ollama gained the features that they use.
+VERSION = "1.0.0"
+PROGRESS_PERIOD_SECONDS = 0.2
+#: A download that is neither running nor done after this long has been cancelled.
+PULL_IDLE_SECONDS = 10
+
+router = new_router("Ollama")
+
+
+class Named(Body):
+    model: str | None = None
+    name: str | None = None
+
+    def chosen(self) -> str:
+        if not (name := self.model or self.name):
+            raise invalid("model", "model is required")
+        return model_name(name)
+
+
+class PullRequest(Named):
+    stream: bool | None = None
+
+
+def _details(card: JsonObject) -> JsonObject:
+    return {
+        "format": "safetensors",
+        "family": card["family"],
+        "families": [card["family"]] if card["family"] else [],
+        "parameter_size": "",
+        "quantization_level": card["quantization"],
+    }
+
+
+def _entry(card: JsonObject) -> JsonObject:
+    model_id = card["modelId"]
+    return {
+        "name": model_id,
+        "model": model_id,
+        "size": card["storageSize"]["inBytes"],
+        # Clients tell models apart by this.
+        "digest": hashlib.sha256(model_id.encode()).hexdigest(),
+        "details": _details(card),
+    }
+
+
+@router.get("/version")
+@router.head("/version", include_in_schema=False)
+async def version() -> JsonObject:
+    return {"version": VERSION}
+
+
+@router.get("/tags")
+async def tags(node: ThisNode) -> JsonObject:
+    """The models that are downloaded."""
+    cards = await node.models(downloaded=True)
+    return {"models": [_entry(card) | {"modified_at": timestamp()} for card in cards]}
+
+
+@router.get("/ps")
+async def ps(node: ThisNode) -> JsonObject:
+    """The models that have an instance."""
+    placed = state.assignments(json.loads(node.state_json())).values()
+    shards = {one["modelId"]: shard for one in placed for shard in one["runnerToShard"].values()}
+    return {"models": [_entry(state.card_of(shard)) for shard in shards.values()]}
+
+
+@router.post("/show")
+async def show(body: Named, node: ThisNode) -> JsonObject:
+    card = await node.resolve_model(body.chosen())
+    family = card["family"] or "unknown"
+    extras = [name for name in ("vision", "thinking") if name in card["capabilities"]]
+    return {
+        "modelfile": f"FROM {card['modelId']}",
+        "template": "{{ .Prompt }}",
+        "details": _details(card),
+        "model_info": {
+            "general.architecture": family,
+            "general.basename": card["modelId"],
+            f"{family}.context_length": card["contextLength"],
+            f"{family}.block_count": card["nLayers"],
+            f"{family}.embedding_length": card["hiddenSize"],
+        },
+        "capabilities": ["completion", "tools", *extras],
+    }
+
+
+async def _progress(node: Node, card: JsonObject) -> AsyncIterator[JsonObject]:
+    model_id = card["modelId"]
+    active = time.monotonic()
+    while True:
+        # Sleeping first lets the failure of an earlier attempt leave the state.
+        await asyncio.sleep(PROGRESS_PERIOD_SECONDS)
+        found = state.download(json.loads(node.state_json()), node.id, model_id)
+        kind, fields = found or ("DownloadPending", {})
+        if kind == "DownloadCompleted":
+            return
+        if kind == "DownloadFailed":
+            raise ApiError(502, fields["errorMessage"])
+        if kind == "DownloadOngoing":
+            active, progress = time.monotonic(), fields["downloadProgress"]
+            yield {
+                "status": f"pulling {model_id}",
+                "digest": _entry(card)["digest"],
+                "total": progress["total"]["inBytes"],
+                "completed": progress["downloaded"]["inBytes"],
+            }
+        elif time.monotonic() - active > PULL_IDLE_SECONDS:
+            raise ApiError(409, f"the download of {model_id} was cancelled")
+
+
+async def _progress_lines(node: Node, card: JsonObject) -> AsyncIterator[bytes]:
+    yield line({"status": "pulling manifest"})
+    try:
+        async for progress in _progress(node, card):
+            yield line(progress)
+        yield line({"status": "success"})
+    except ApiError as failure:
+        yield line(ollama_error(failure))
+
+
+@router.post("/pull")
+async def pull(body: PullRequest, node: ThisNode) -> Response:
+    """Downloads a model to this node. The download carries on if the client hangs up."""
+    card = await node.pull(body.chosen())
+    if body.stream is not False:
+        lines = _progress_lines(node, card)
+        return StreamingResponse(lines, headers=STREAM_HEADERS, media_type=NDJSON)
+    async for _ in _progress(node, card):
+        pass
+    return JSONResponse({"status": "success"})

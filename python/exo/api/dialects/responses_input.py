@@ -1,0 +1,208 @@
+"""Reads a request to OpenAI's Responses API as a chat prompt."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from exo.api import generation
+from exo.api.errors import JsonObject, invalid
+from exo.api.routing import Body, Count, Items
+
+#: A custom tool takes free text, which the model is asked to put in this one parameter.
+CUSTOM_INPUT = "input"
+
+#: For calls that OpenAI's servers or a client's built-in tools made: the fields with the arguments.
+_ARGUMENT_FIELDS = ("action", "operation", "query", "queries", "code", "prompt", "patch")
+
+
+class Item(Body, extra="allow"):
+    type: str = "message"
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | Items[JsonObject] | None = None
+    summary: Items[JsonObject] | None = None
+    id: str | None = None
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    arguments: str | JsonObject | None = None
+    input: str | None = None
+    output: Any = None
+
+
+class Tool(Body, extra="allow"):
+    type: str = "function"
+    name: str | None = None
+    description: str | None = None
+    parameters: JsonObject | None = None
+    function: "Tool | None" = None
+    tools: "Items[Tool] | None" = None
+
+
+class Reasoning(Body):
+    effort: generation.Effort | None = None
+
+
+class TextFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+
+
+class TextConfig(Body):
+    format: TextFormat | None = None
+
+
+class ResponsesRequest(generation.Sampling):
+    model: str
+    input: str | Items[Item] = []  # noqa: RUF012
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool | None = None
+    max_output_tokens: Count | None = None
+    stream: bool | None = None
+    tools: Items[Tool] | None = None
+    tool_choice: Literal["auto", "none", "required"] | Tool | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning: Reasoning | None = None
+    text: TextConfig | None = None
+    include: Items[str] | None = None
+    top_logprobs: Count | None = None
+    metadata: JsonObject | None = None
+    truncation: Literal["auto", "disabled"] | None = None
+    background: bool | None = None
+    conversation: Any = None
+    prompt: Any = None
+    enable_thinking: bool | None = None
+    stop: generation.Stop = None
+    chat_template_messages: Items[JsonObject] | None = None
+
+
+@dataclass(frozen=True)
+class ClientTool:
+    """A tool as the client knows it, and the plain function that the model is shown."""
+
+    name: str
+    namespace: str | None
+    custom: bool
+    definition: JsonObject
+
+
+def _flat_name(namespace: str | None, name: str) -> str:
+    return name if namespace is None else f"{namespace.removesuffix('__')}__{name}"
+
+
+def client_tools(tools: list[Tool], namespace: str | None = None) -> dict[str, ClientTool]:
+    """By the name that the model sees. Hosted tools, such as web search, are left out."""
+    found: dict[str, ClientTool] = {}
+    for tool in tools:
+        if tool.type == "namespace":
+            found |= client_tools(tool.tools or [], tool.name)
+        elif tool.type in ("function", "custom"):
+            custom, described = tool.type == "custom", tool.function or tool
+            if not described.name:
+                raise invalid("tools", f"a {tool.type} tool needs a name")
+            free_text = {
+                "properties": {CUSTOM_INPUT: {"type": "string"}},
+                "required": [CUSTOM_INPUT],
+            }
+            parameters = {"type": "object", **free_text} if custom else described.parameters
+            flat = _flat_name(namespace, described.name)
+            definition = generation.function_tool(flat, described.description, parameters)
+            found[flat] = ClientTool(described.name, namespace, custom, definition)
+    return found
+
+
+def _part(part: JsonObject) -> JsonObject:
+    kind = part.get("type")
+    if kind == "input_image" and isinstance(url := part.get("image_url"), str):
+        return generation.image_part(url)
+    text = part.get("refusal" if kind == "refusal" else "text")
+    if not isinstance(text, str):
+        raise invalid("input", f"a content part of type {kind!r} has no text that can be read")
+    return generation.text_part(text)
+
+
+def _call(item: Item) -> JsonObject:
+    extra = item.model_extra or {}
+    arguments = item.arguments
+    if item.type == "custom_tool_call":
+        arguments = {CUSTOM_INPUT: item.input or ""}
+    elif arguments is None:
+        arguments = {name: extra[name] for name in _ARGUMENT_FIELDS if name in extra}
+    name = _flat_name(item.namespace, item.name or item.type.removesuffix("_call"))
+    return generation.function_call(item.call_id or item.id or "", name, arguments)
+
+
+def _tool_message(item: Item) -> JsonObject:
+    output = (item.model_extra or {}) if item.output is None else item.output
+    call_id = item.call_id or item.id or ""
+    return {"role": "tool", "tool_call_id": call_id, "content": generation.tool_output(output)}
+
+
+def _fragments(item: Item) -> Iterator[JsonObject]:
+    if item.type == "message":
+        if item.role is None or item.content is None:
+            raise invalid("input", "a message needs a role and content")
+        content = item.content if isinstance(item.content, str) else list(map(_part, item.content))
+        yield {"role": item.role, "content": content}
+    elif item.type == "reasoning":
+        if text := generation.tool_output(item.content or item.summary or ""):
+            yield {"role": "assistant", "reasoning_content": text}
+    elif item.type.endswith("_output") or item.type == "mcp_approval_response":
+        yield _tool_message(item)
+    elif item.type.endswith("_call") or item.type == "mcp_approval_request":
+        yield {"role": "assistant", "tool_calls": [_call(item)]}
+        if item.output is not None:
+            yield _tool_message(item)
+    elif item.type in ("compaction", "mcp_list_tools"):
+        yield {"role": "system", "content": item.content or json.dumps(item.model_extra)}
+    elif item.type != "item_reference":
+        raise invalid("input", f"input items of type {item.type!r} are not supported")
+
+
+def messages(items: str | list[Item]) -> list[JsonObject]:
+    """An assistant's reasoning, text and calls are separate items, but one message."""
+    if isinstance(items, str):
+        return [{"role": "user", "content": items}]
+    joined: list[JsonObject] = []
+    for fragment in (fragment for item in items for fragment in _fragments(item)):
+        last = joined[-1] if joined else {}
+        if not fragment["role"] == last.get("role") == "assistant":
+            joined.append(fragment)
+        elif "tool_calls" in fragment:
+            last.setdefault("tool_calls", []).extend(fragment["tool_calls"])
+        elif "content" in fragment and "content" not in last:
+            last["content"] = fragment["content"]
+        else:
+            joined.append(fragment)
+    return joined
+
+
+def request(
+    body: ResponsesRequest, history: list[JsonObject], tools: dict[str, ClientTool]
+) -> JsonObject:
+    generation.refuse_unsupported(
+        text=body.text and body.text.format and body.text.format.type != "text",
+        truncation=body.truncation == "auto",
+        background=body.background,
+        conversation=body.conversation,
+        prompt=body.prompt,
+    )
+    lead = [{"role": "system", "content": body.instructions}] if body.instructions else []
+    choice = body.tool_choice
+    prompt = generation.chat(
+        body.chat_template_messages or (lead + history if history else []),
+        tools=[tool.definition for tool in tools.values()],
+        tool_choice="required" if isinstance(choice, Tool) else choice,
+        tool_name=(choice.function or choice).name if isinstance(choice, Tool) else None,
+        thinking=body.enable_thinking,
+        effort=body.reasoning.effort if body.reasoning else None,
+    )
+    logprobs = body.top_logprobs or "message.output_text.logprobs" in (body.include or ())
+    return generation.request(
+        body.model,
+        prompt,
+        body,
+        max_tokens=body.max_output_tokens,
+        stop=body.stop,
+        top_logprobs=body.top_logprobs or 0 if logprobs else None,
+    )

@@ -1,0 +1,260 @@
+"""Runs generation requests for one HTTP request, and sends what a dialect makes of their events."""
+
+import asyncio
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+
+from pydantic_core import to_json
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from exo.api.errors import CANCELLED, ApiError, JsonObject
+from exo_rs import Generation, Node
+
+#: A stream that has been silent for this long gets a keep-alive.
+KEEP_ALIVE_SECONDS = 10
+#: A stream's status waits this long for the model to take the request. Later failures are events.
+COMMIT_DEADLINE_SECONDS = 30
+#: A client that reads nothing for this long is dropped.
+SEND_DEADLINE_SECONDS = 300
+#: How often a waiting reply looks at the clock.
+TICK_SECONDS = 1
+
+SSE_KEEP_ALIVE = b": keep-alive\n\n"
+STREAM_HEADERS = {"Cache-Control": "no-cache", "Connection": "close", "X-Accel-Buffering": "no"}
+
+
+def sse(data: object, event: str | None = None) -> bytes:
+    name = b"" if event is None else b"event: %s\n" % event.encode()
+    return b"%sdata: %s\n\n" % (name, to_json(data))
+
+
+def token_logprobs(tokens: list[JsonObject]) -> list[JsonObject]:
+    """In the form that OpenAI and Ollama share."""
+    found = (token["logprobs"] for token in tokens if token["logprobs"])
+    return [logprobs["chosen"] | {"top_logprobs": logprobs["top"]} for logprobs in found]
+
+
+@dataclass
+class Choice:
+    """One reply, as far as it has come. Its tokens and finish are the node's events."""
+
+    index: int
+    prompt_tokens: int | None = None
+    tokens: list[JsonObject] = field(default_factory=list)
+    finish: JsonObject = field(default_factory=dict)
+
+    @property
+    def text(self) -> str:
+        return "".join(token["text"] for token in self.tokens)
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(token["reasoning"] for token in self.tokens)
+
+
+class Writer(ABC):
+    """A dialect's account of one reply. The methods that yield bytes serve its stream."""
+
+    media_type = "text/event-stream; charset=utf-8"
+
+    def __init__(self, model: str, *, parallel_calls: bool | None = None) -> None:
+        self.model = model
+        self.command_id = str(uuid.uuid4())
+        self.created = int(time.time())
+        self._max_calls = 1 if parallel_calls is False else None
+
+    def calls(self, choice: Choice, id_prefix: str) -> list[JsonObject]:
+        """The reply's tool calls, each with an id that is the same on every call of this."""
+        calls: list[JsonObject] = choice.finish["tool_calls"][: self._max_calls]
+        for call in calls:
+            call["id"] = call["id"] or id_prefix + uuid.uuid4().hex[:24]
+        return calls
+
+    def observe(self, choice: Choice) -> None:  # noqa: B027
+        """Called as a reply that is not streamed grows, and every tick."""
+
+    @abstractmethod
+    def whole(self, choices: list[Choice]) -> JsonObject: ...
+
+    def opening(self) -> bytes:
+        return SSE_KEEP_ALIVE
+
+    def keep_alive(self) -> bytes:
+        return SSE_KEEP_ALIVE
+
+    def start(self, choice: Choice) -> Iterator[bytes]:
+        yield from ()
+
+    def progress(self, event: JsonObject) -> Iterator[bytes]:
+        yield from ()
+
+    @abstractmethod
+    def token(self, choice: Choice, token: JsonObject) -> Iterator[bytes]: ...
+
+    @abstractmethod
+    def finish(self, choice: Choice) -> Iterator[bytes]: ...
+
+    def end(self, choices: list[Choice]) -> Iterator[bytes]:
+        yield from ()
+
+    @abstractmethod
+    def fail(self, error: ApiError) -> Iterator[bytes]: ...
+
+
+class _Events:
+    """The events of several generations, as they arrive. No other thread takes part, since a
+    hand-over through the GIL would cost more than all else that is done for a token."""
+
+    def __init__(self, cleanup: ExitStack, receive: Receive) -> None:
+        self._cleanup = cleanup
+        self._loop = asyncio.get_running_loop()
+        #: Each with its generation's index. The model's context bounds their number.
+        self._pending: list[tuple[int, JsonObject]] = []
+        self._wake = asyncio.Event()
+        self._hung_up = False
+        self._ticker = self._loop.call_later(TICK_SECONDS, self._tick)
+        cleanup.callback(lambda: self._ticker.cancel())
+        cleanup.callback(asyncio.create_task(self._watch_client(receive)).cancel)
+
+    def follow(self, index: int, generation: Generation) -> None:
+        self._cleanup.callback(generation.close)
+        self._loop.add_reader(generation.fileno(), self._collect, index, generation)
+        self._cleanup.callback(self._loop.remove_reader, generation.fileno())
+        self._collect(index, generation)
+
+    async def take(self) -> list[tuple[int, JsonObject]]:
+        """What has arrived, or nothing after a tick."""
+        await self._wake.wait()
+        if self._hung_up:
+            raise ApiError(CANCELLED, "the client hung up")
+        self._wake.clear()
+        events, self._pending = self._pending, []
+        return events
+
+    def _collect(self, index: int, generation: Generation) -> None:
+        for event in generation.poll():
+            self._pending.append((index, event))
+            self._wake.set()
+
+    def _tick(self) -> None:
+        self._ticker = self._loop.call_later(TICK_SECONDS, self._tick)
+        self._wake.set()
+
+    async def _watch_client(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._hung_up = True
+        self._wake.set()
+
+
+@contextmanager
+def _generating(
+    node: Node, requests: Sequence[JsonObject], command_id: str, receive: Receive
+) -> Iterator[_Events]:
+    """However this block ends, so do the generations."""
+    with ExitStack() as cleanup:
+        events = _Events(cleanup, receive)
+        for index, request in enumerate(requests):
+            own_id = f"{command_id}-{index}" if index else command_id
+            events.follow(index, node.generate(request, own_id))
+        yield events
+
+
+def _record(choice: Choice, event: JsonObject) -> None:
+    match event["type"]:
+        case "token":
+            choice.tokens.append(event)
+        case "started":
+            choice.prompt_tokens = event["prompt_tokens"]
+        case "finished":
+            choice.finish = event
+        case "failed":
+            raise ApiError.of_kind(event["kind"], event["message"], event["param"])
+
+
+async def count_tokens(node: Node, request: JsonObject, receive: Receive) -> int:
+    """The size of a request's prompt, as the model that would answer it counts."""
+    choice = Choice(0)
+    with _generating(node, [request], str(uuid.uuid4()), receive) as events:
+        while choice.prompt_tokens is None:
+            for _, event in await events.take():
+                _record(choice, event)
+    return choice.prompt_tokens
+
+
+class Reply(Response):
+    """The response to a generation route. A refusal or an early failure raises `ApiError` before
+    any status is sent, and a client that hangs up cancels the work."""
+
+    def __init__(
+        self, node: Node, requests: Sequence[JsonObject], writer: Writer, *, stream: bool | None
+    ) -> None:
+        super().__init__()
+        self._node = node
+        self._requests = requests
+        self._writer = writer
+        self._stream = stream
+        self._choices = [Choice(index) for index in range(len(requests))]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        command_id = self._writer.command_id
+        with _generating(self._node, self._requests, command_id, receive) as events:
+            if self._stream:
+                return await self._send_stream(events, send)
+            while not self._finished():
+                for index, event in await events.take():
+                    _record(self._choices[index], event)
+                self._writer.observe(self._choices[0])
+        body = to_json(self._writer.whole(self._choices))
+        await Response(body, media_type="application/json")(scope, receive, send)
+
+    def _finished(self) -> bool:
+        return all(choice.finish for choice in self._choices)
+
+    def _frames(self, events: list[tuple[int, JsonObject]]) -> Iterator[bytes]:
+        for index, event in events:
+            choice = self._choices[index]
+            _record(choice, event)
+            match event["type"]:
+                case "token":
+                    yield from self._writer.token(choice, event)
+                case "started":
+                    yield from self._writer.start(choice)
+                case "prefill_progress":
+                    yield from self._writer.progress(event)
+                case "finished":
+                    yield from self._writer.finish(choice)
+
+    async def _send_stream(self, events: _Events, send: Send) -> None:
+        frames = [self._writer.opening()]
+        deadline = time.monotonic() + COMMIT_DEADLINE_SECONDS
+        while any(c.prompt_tokens is None for c in self._choices) and time.monotonic() < deadline:
+            frames += self._frames(await events.take())
+        headers = STREAM_HEADERS | {"Content-Type": self._writer.media_type}
+        raw = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+        await send({"type": "http.response.start", "status": 200, "headers": raw})
+
+        try:
+            while not self._finished():
+                if frames:
+                    await _send_frames(send, frames, more=True)
+                    deadline = time.monotonic() + KEEP_ALIVE_SECONDS
+                frames += self._frames(await events.take())
+                if not frames and time.monotonic() >= deadline:
+                    frames.append(self._writer.keep_alive())
+            frames += self._writer.end(self._choices)
+        except ApiError as failure:
+            frames += self._writer.fail(failure)
+        await _send_frames(send, frames, more=False)
+
+
+async def _send_frames(send: Send, frames: list[bytes], *, more: bool) -> None:
+    body = b"".join(frames)
+    frames.clear()
+    async with asyncio.timeout(SEND_DEADLINE_SECONDS):
+        await send({"type": "http.response.body", "body": body, "more_body": more})

@@ -1,0 +1,1 @@
+"""The routes that describe and manage the cluster."""

@@ -1,0 +1,161 @@
+"""Placing and removing instances, and the links between them."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Annotated, Literal
+
+from fastapi import Query, Response
+from fastapi.responses import StreamingResponse
+from pydantic import BaseModel, Field
+
+from exo import state
+from exo.api.errors import ApiError, JsonObject, exo_error, invalid
+from exo.api.reply import KEEP_ALIVE_SECONDS, SSE_KEEP_ALIVE, STREAM_HEADERS, sse
+from exo.api.routing import Body, Items, ThisNode, new_router
+from exo_rs import ExoError, Node, NotFoundError
+
+MAX_MIN_NODES = 1024
+MAX_AWAIT_SECONDS = 300
+
+router = new_router("Instances")
+
+
+class PlacementOptions(BaseModel, defer_build=True):
+    sharding: Literal["Pipeline", "Tensor"] = "Pipeline"
+    instance_meta: Literal["MlxRing", "MlxJaccl"] = "MlxRing"
+    min_nodes: Annotated[int, Field(ge=1, le=MAX_MIN_NODES)] = 1
+
+    def options(self) -> JsonObject:
+        return self.model_dump(include=set(PlacementOptions.model_fields))
+
+
+class PlacementQuery(PlacementOptions):
+    model_id: str
+
+
+class PlaceBody(PlacementQuery, Body):
+    pass
+
+
+class CreateBody(PlacementOptions, Body):
+    """An instance from a preview, or the fields of `/place_instance`."""
+
+    instance: JsonObject | None = None
+    model_id: str | None = None
+
+
+class LinkBody(Body):
+    prefill_instances: Items[str]
+    decode_instances: Items[str]
+
+
+def _acknowledge(**fields: object) -> JsonObject:
+    return {"message": "Command received.", **fields}
+
+
+@router.post("/place_instance")
+async def place_instance(body: PlaceBody, node: ThisNode) -> JsonObject:
+    """Chooses nodes for a model. They download and load it after this has answered."""
+    return _acknowledge(**await node.place(body.model_id, **body.options()))
+
+
+@router.post("/instance")
+async def create_instance(body: CreateBody, node: ThisNode) -> JsonObject:
+    if body.instance is not None:
+        return _acknowledge(**await node.create_instance(body.instance))
+    if body.model_id is None:
+        raise invalid("instance", "the body needs an instance or a model_id")
+    return _acknowledge(**await node.place(body.model_id, **body.options()))
+
+
+@router.get("/instance/placement")
+async def placement(query: Annotated[PlacementQuery, Query()], node: ThisNode) -> JsonObject:
+    """The instance that `/place_instance` would create."""
+    return dict(await node.placement(query.model_id, **query.options()))
+
+
+@router.get("/instance/previews")
+async def previews(
+    model_id: str, node: ThisNode, node_ids: Annotated[list[str] | None, Query()] = None
+) -> JsonObject:
+    try:
+        return {"previews": await node.previews(model_id, node_ids)}
+    except NotFoundError as cause:
+        raise invalid("model_id", cause.message) from None
+
+
+async def _find_instance(node: Node, model: str) -> JsonObject | None:
+    with suppress(NotFoundError):
+        model = (await node.resolve_model(model))["modelId"]
+    for instance_id, placed in state.assignments(json.loads(node.state_json())).items():
+        if placed["modelId"] == model:
+            with suppress(NotFoundError):
+                return dict(node.instance(instance_id, snake_case=True))
+    return None
+
+
+async def _await_frames(node: Node, model: str, seconds: float) -> AsyncIterator[bytes]:
+    deadline = time.monotonic() + (seconds or float("inf"))
+    keep_alive = 0.0
+    try:
+        while (now := time.monotonic()) < deadline:
+            if now >= keep_alive:
+                keep_alive = now + KEEP_ALIVE_SECONDS
+                yield SSE_KEEP_ALIVE
+            version = node.version
+            if instance := await _find_instance(node, model):
+                yield sse({"type": "ready", "instance": instance})
+                return
+            with suppress(TimeoutError):
+                await asyncio.wait_for(node.changed(version), min(deadline, keep_alive) - now)
+        yield sse({"type": "timeout", "message": f"No instance found for model {model}"})
+    except ExoError as cause:
+        yield sse({"type": "error"} | exo_error(ApiError.of_kind(cause.kind, cause.message, None)))
+
+
+@router.get("/instance/await", response_class=StreamingResponse)
+async def await_instance(
+    model_id: str,
+    node: ThisNode,
+    timeout_seconds: Annotated[float, Query(ge=0, le=MAX_AWAIT_SECONDS)] = 0,
+) -> Response:
+    """Sends one event once the model has an instance. A timeout of 0 means none."""
+    frames = _await_frames(node, model_id, timeout_seconds)
+    return StreamingResponse(frames, headers=STREAM_HEADERS, media_type="text/event-stream")
+
+
+@router.get("/instance/{instance_id}")
+async def get_instance(instance_id: str, node: ThisNode) -> JsonObject:
+    return dict(node.instance(instance_id))
+
+
+@router.delete("/instance/{instance_id}")
+async def delete_instance(instance_id: str, node: ThisNode) -> JsonObject:
+    return _acknowledge(command_id=await node.delete_instance(instance_id), instance_id=instance_id)
+
+
+@router.get("/v1/instance-links")
+async def list_links(node: ThisNode) -> list[JsonObject]:
+    return list(node.instance_links())
+
+
+@router.post("/v1/instance-links")
+async def create_link(body: LinkBody, node: ThisNode) -> JsonObject:
+    command_id = await node.set_instance_link(body.prefill_instances, body.decode_instances)
+    return _acknowledge(command_id=command_id)
+
+
+@router.put("/v1/instance-links/{link_id}")
+async def replace_link(link_id: str, body: LinkBody, node: ThisNode) -> JsonObject:
+    command_id = await node.set_instance_link(
+        body.prefill_instances, body.decode_instances, link_id
+    )
+    return _acknowledge(command_id=command_id)
+
+
+@router.delete("/v1/instance-links/{link_id}")
+async def delete_link(link_id: str, node: ThisNode) -> JsonObject:
+    return _acknowledge(command_id=await node.delete_instance_link(link_id))

@@ -1,0 +1,119 @@
+"""The catalogue, custom cards and downloads."""
+
+import time
+from typing import Annotated
+
+from fastapi import Query
+from pydantic import ConfigDict
+from pydantic.alias_generators import to_camel
+
+from exo.api.errors import JsonObject, invalid
+from exo.api.routing import Body, ThisNode, new_router
+from exo_rs import NotFoundError
+
+MAX_SEARCH_RESULTS = 100
+
+_COPIED_FROM_CARD = {
+    name: to_camel(name)
+    for name in (
+        "context_length",
+        "supports_tensor",
+        "tasks",
+        "is_custom",
+        "family",
+        "quantization",
+        "base_model",
+        "capabilities",
+        "reasoning_dialect",
+    )
+}
+
+router = new_router("Models")
+
+
+class AddModelBody(Body):
+    model_id: str
+
+
+class DownloadBody(Body):
+    model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, extra="forbid")
+
+    target_node_id: str
+
+
+class StartDownloadBody(DownloadBody):
+    shard_metadata: JsonObject
+
+
+class CancelDownloadBody(DownloadBody):
+    model_id: str
+
+
+def _listing(card: JsonObject) -> JsonObject:
+    model_id = card["modelId"]
+    return {
+        "id": model_id,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "exo",
+        "hugging_face_id": model_id,
+        "name": model_id.rpartition("/")[2],
+        "description": "",
+        "tags": [],
+        "storage_size_megabytes": round(card["storageSize"]["inBytes"] / 2**20),
+    } | {name: card[key] for name, key in _COPIED_FROM_CARD.items()}
+
+
+@router.get("/models")
+@router.get("/v1/models")
+@router.get("/ollama/v1/models", include_in_schema=False)
+async def list_models(node: ThisNode, status: str | None = None) -> JsonObject:
+    """The known models, or with `status=downloaded` those that are complete on some node."""
+    if status not in (None, "downloaded"):
+        raise invalid("status", "status must be 'downloaded', or absent")
+    cards = await node.models(downloaded=status is not None)
+    return {"object": "list", "data": [_listing(card) for card in cards]}
+
+
+@router.get("/v1/models/{model:path}")
+async def get_model(model: str, node: ThisNode) -> JsonObject:
+    return _listing(await node.resolve_model(model))
+
+
+@router.post("/models/add")
+async def add_model(body: AddModelBody, node: ThisNode) -> JsonObject:
+    """Makes a card for a model on the Hub, without downloading it."""
+    try:
+        return _listing(await node.add_model(body.model_id))
+    except NotFoundError as cause:
+        raise invalid("model_id", cause.message) from None
+
+
+@router.delete("/models/custom/{model_id:path}")
+async def delete_custom_model(model_id: str, node: ThisNode) -> JsonObject:
+    await node.delete_custom_model(model_id)
+    return {"message": "Model card deleted", "model_id": model_id}
+
+
+@router.get("/models/search")
+async def search_models(
+    node: ThisNode,
+    query: str = "",
+    limit: Annotated[int, Query(ge=1, le=MAX_SEARCH_RESULTS)] = 20,
+) -> list[JsonObject]:
+    return list(await node.search_models(query, limit))
+
+
+@router.post("/download/start")
+async def start_download(body: StartDownloadBody, node: ThisNode) -> JsonObject:
+    return {"commandId": await node.start_download(body.target_node_id, body.shard_metadata)}
+
+
+@router.post("/download/cancel")
+async def cancel_download(body: CancelDownloadBody, node: ThisNode) -> JsonObject:
+    return {"commandId": await node.cancel_download(body.target_node_id, body.model_id)}
+
+
+@router.delete("/download/{node_id}/{model_id:path}")
+async def delete_download(node_id: str, model_id: str, node: ThisNode) -> JsonObject:
+    return {"commandId": await node.delete_download(node_id, model_id)}

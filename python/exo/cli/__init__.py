@@ -1,0 +1,33 @@
+"""The `exo` command. Each subcommand imports what it needs, so that a node starts quickly."""
+
+import os
+import signal
+import sys
+
+
+class CliError(Exception):
+    """A failure that is reported as one line, with exit status 1."""
+
+
+def main() -> None:
+    from exo.cli.arguments import parse
+    from exo_rs import ExoError
+
+    arguments = parse(sys.argv[1:])
+    try:
+        if arguments.command is None:
+            from exo.cli.serve import serve
+
+            serve(arguments)
+        else:
+            from exo.cli.commands import COMMANDS
+
+            COMMANDS[arguments.command](arguments)
+    except (CliError, ExoError) as error:
+        sys.exit(f"exo: {error}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:
+        # As in `exo run … | head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)

@@ -1,0 +1,158 @@
+"""The subcommands, which are clients of the local node."""
+
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from urllib.parse import quote
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    DownloadColumn,
+    Progress,
+    TextColumn,
+    TimeRemainingColumn,
+    TransferSpeedColumn,
+)
+from rich.table import Table
+
+from exo import state
+from exo.cli import CliError
+from exo.cli.chat import Chat, printable
+from exo.cli.client import ApiFailure, Client
+from exo.state import JsonObject
+
+
+@contextmanager
+def _node(arguments: Namespace) -> Iterator[Client]:
+    """A client of the running node, or of one that lasts as long as the block."""
+    client = Client(arguments)
+    with ExitStack() as cleanup:
+        if not client.is_up():
+            from exo.cli.serve import in_background
+
+            arguments.no_api = False
+            cleanup.enter_context(in_background(arguments))
+        yield client
+
+
+def _resolve(client: Client, name: str) -> str | None:
+    """The id of a known model."""
+    try:
+        return str(client.call("GET", f"/v1/models/{quote(name, errors='replace')}")["id"])
+    except ApiFailure as failure:
+        if failure.status == 404:
+            return None
+        raise
+
+
+def _download(client: Client, model: str) -> None:
+    console = Console(stderr=True)
+    name = TextColumn("{task.description}", markup=False)
+    columns = (name, BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())
+    with Progress(*columns, console=console) as bar:
+        task = None
+        for progress in client.stream("/api/pull", {"model": model}):
+            if "total" in progress:
+                task = bar.add_task(progress["status"]) if task is None else task
+                bar.update(task, total=progress["total"], completed=progress["completed"])
+        if task is not None:
+            bar.update(task, completed=bar.tasks[0].total)
+
+
+def _is_available(client: Client, model: str) -> bool:
+    """Whether the cluster has the model, or is fetching it for an instance."""
+    model_id = _resolve(client, model)
+    placed = state.assignments(client.call("GET", "/state")).values()
+    downloaded = client.call("GET", "/models?status=downloaded")["data"]
+    return model_id in [one["modelId"] for one in placed] + [one["id"] for one in downloaded]
+
+
+def run(arguments: Namespace) -> None:
+    interactive = sys.stdin.isatty()
+    piped = "" if interactive else sys.stdin.buffer.read().decode(errors="replace")
+    prompt = "\n\n".join(filter(None, [" ".join(arguments.prompt), piped.strip("\n")]))
+    if not prompt and not interactive:
+        raise CliError("there is no prompt; give one as an argument or on standard input")
+    with _node(arguments) as client:
+        if not _is_available(client, arguments.model):
+            _download(client, arguments.model)
+        chat = Chat(client, arguments)
+        if prompt:
+            chat.ask(prompt)
+        else:
+            chat.converse()
+
+
+def pull(arguments: Namespace) -> None:
+    with _node(arguments) as client:
+        if arguments.json:
+            for progress in client.stream("/api/pull", {"model": arguments.model}):
+                print(json.dumps(progress), flush=True)
+        else:
+            _download(client, arguments.model)
+            print(f"{_resolve(client, arguments.model) or arguments.model} is downloaded")
+
+
+def _status(cluster: JsonObject, placed: JsonObject) -> str:
+    runners = [cluster["runners"].get(runner) for runner in placed["runnerToShard"]]
+    statuses = dict(state.variant(runner or {"RunnerIdle": {}}) for runner in runners)
+    if failed := statuses.get("RunnerFailed"):
+        return f"failed: {failed['errorMessage']}"
+    if statuses.keys() <= {"RunnerReady", "RunnerRunning"}:
+        return "generating" if "RunnerRunning" in statuses else "ready"
+    downloads = (
+        state.download(cluster, node, placed["modelId"]) for node in placed["nodeToRunner"]
+    )
+    return "downloading" if any(d and d[0] == "DownloadOngoing" for d in downloads) else "loading"
+
+
+def _instances(client: Client) -> list[JsonObject]:
+    cluster = client.call("GET", "/state")
+    rows = [
+        (key, placed["modelId"], list(placed["nodeToRunner"]), _status(cluster, placed))
+        for key, placed in state.assignments(cluster).items()
+    ]
+    waiting = cluster.get("waitingInstances", {}).items()
+    rows += [(key, one["modelId"], [], f"waiting: {one['reason']}") for key, one in waiting]
+    return [dict(zip(("id", "model", "nodes", "status"), row, strict=True)) for row in rows]
+
+
+def ps(arguments: Namespace) -> None:
+    instances = _instances(Client(arguments))
+    if arguments.json:
+        return print(json.dumps(instances))
+    table = Table("ID", "MODEL", "NODES", "STATUS", box=None, pad_edge=False)
+    for column in table.columns:
+        column.overflow = "fold"
+    for one in instances:
+        cells = (one["id"][:8], one["model"], str(len(one["nodes"])), one["status"])
+        table.add_row(*map(printable, cells))
+    Console(markup=False, emoji=False, highlight=False).print(table)
+
+
+def stop(arguments: Namespace) -> None:
+    client, name = Client(arguments), arguments.model
+    instances = _instances(client)
+    chosen = [one for one in instances if name in (one["id"], one["id"][:8], one["model"])]
+    if not chosen:
+        model_id = _resolve(client, name)
+        chosen = [one for one in instances if one["model"] == model_id]
+    if not chosen:
+        raise CliError(f"{name!r} has no instance; `exo ps` lists them")
+    for one in chosen:
+        client.call("DELETE", f"/instance/{quote(one['id'], safe='')}")
+        if not arguments.json:
+            print(printable(f"stopped {one['model']} ({one['id'][:8]})"))
+    if arguments.json:
+        print(json.dumps([one["id"] for one in chosen]))
+
+
+COMMANDS: dict[str, Callable[[Namespace], None]] = {
+    "run": run,
+    "pull": pull,
+    "ps": ps,
+    "stop": stop,
+}

@@ -1,0 +1,34 @@
+"""`--legacy-daemon`: the double fork, for init systems that expect one."""
+
+import os
+import sys
+
+
+class Daemon:
+    """Detaches this process, which must not have started a thread. The command that the user ran
+    stays until `report` is called, so that its exit status says whether the node started."""
+
+    def __init__(self) -> None:
+        reader, writer = os.pipe()
+        if os.fork():
+            os.close(writer)
+            with os.fdopen(reader) as pipe:
+                verdict = pipe.readline()
+            if verdict != "\n":
+                print(f"exo: {verdict.strip() or 'the node died; see its log'}", file=sys.stderr)
+            # An ordinary exit would remove the pidfile, which is now the daemon's.
+            os._exit(0 if verdict == "\n" else 1)
+        os.close(reader)
+        os.setsid()
+        if os.fork():
+            os._exit(0)
+        null = os.open(os.devnull, os.O_RDWR)
+        for stream in range(3):
+            os.dup2(null, stream)
+        os.close(null)
+        self._pipe = os.fdopen(writer, "w")
+
+    def report(self, failure: str = "") -> None:
+        if not self._pipe.closed:
+            with self._pipe:
+                print(failure.replace("\n", " "), file=self._pipe)

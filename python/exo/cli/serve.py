@@ -1,0 +1,201 @@
+"""Runs a node and its API: as `exo` itself, or in the background of a subcommand."""
+
+import asyncio
+import errno
+import gc
+import importlib
+import logging
+import os
+import resource
+import signal
+import socket
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager, suppress
+from threading import Thread
+
+import uvloop
+
+import exo_rs
+from exo.cli import CliError, log
+from exo.cli.arguments import NODE_SETTINGS
+from exo.cli.daemon import Daemon
+from exo_rs import ExoError, Node, Pidfile, PidfileError, _mlx, _native
+
+#: In order of preference; macOS refuses the first.
+DESCRIPTOR_LIMITS = (65535, 10240)
+LISTEN_BACKLOG = 2048
+
+logger = logging.getLogger("exo")
+
+
+def _lock_home() -> Pidfile:
+    path, _ = _native._files()
+    try:
+        return Pidfile(path, 0o600)
+    except PidfileError as cause:
+        remedy = "a second node needs its own EXO_HOME, --api-port and --zenoh-port"
+        raise CliError(f"cannot use the home folder {path.parent}: {cause}; {remedy}") from None
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server(
+            (host, port), family=family, backlog=LISTEN_BACKLOG, dualstack_ipv6=host == "::"
+        )
+    except (OSError, ValueError, TypeError) as cause:
+        if isinstance(cause, OSError) and cause.errno == errno.EADDRINUSE:
+            message = f"port {port} is already in use; choose another with --api-port"
+            raise CliError(message) from None
+        raise CliError(f"cannot serve the API on {host}, port {port}: {cause}") from None
+
+
+def _raise_descriptor_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for limit in DESCRIPTOR_LIMITS:
+        with suppress(ValueError, OSError):
+            allowed = limit if hard == resource.RLIM_INFINITY else min(limit, hard)
+            return resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, allowed), hard))
+
+
+def _banner(node: Node, arguments: Namespace) -> list[str]:
+    settings, host = node.settings, arguments.api_host
+    url = f"http://{f'[{host}]' if ':' in host else host}:{arguments.api_port}"
+    clients = "needs the API key" if arguments.api_key else "no API key"
+    joining = (
+        "nodes need the cluster key, and links are encrypted"
+        if settings["cluster_key"]
+        else "any node on this network can join, unless you set --cluster-key"
+    )
+    return [
+        f"exo {exo_rs.__version__}, node {node.id}",
+        f"  API       {'off' if arguments.no_api else f'{url} ({clients})'}",
+        f"  Cluster   {settings['namespace']!r}: {joining}",
+        f"  Back end  {', '.join(settings['backends']) or 'none'}",
+        f"  Log       {_native._files()[1] / 'exo.log'}",
+    ]
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Imports make many objects and no garbage, so collecting during them only takes time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+async def _run(
+    arguments: Namespace,
+    listener: socket.socket | None,
+    stop: asyncio.Event,
+    started: Callable[[Node], None],
+) -> None:
+    settings = {name: getattr(arguments, name) for name in NODE_SETTINGS}
+    starting = asyncio.create_task(Node.start(**settings))
+    await asyncio.sleep(0)
+    if listener is not None:
+        # The node starts on its own threads meanwhile.
+        with _collector_paused():
+            api = importlib.import_module("exo.api.app")
+            server = importlib.import_module("exo.api.server")
+    async with await starting as node, asyncio.TaskGroup() as tasks:
+        if listener is not None:
+            app = api.create_app(
+                node,
+                api_host=arguments.api_host,
+                api_key=arguments.api_key,
+                origins=arguments.allow_origin,
+            )
+            tasks.create_task(server.serve(app, listener, stop))
+        started(node)
+        if node.settings["worker"] and (problem := _mlx.problem()):
+            logger.warning("this node cannot run models: %s", problem)
+        await stop.wait()
+        logger.info("stopping")
+        # This ends the replies in flight, for which the server is waiting.
+        await node.shutdown()
+
+
+def _prepare(arguments: Namespace, cleanup: ExitStack) -> tuple[Pidfile, socket.socket | None]:
+    """Claims the home folder and the API's port, before any slow work."""
+    pidfile = _lock_home()
+    cleanup.callback(pidfile.close)
+    _raise_descriptor_limit()
+    if arguments.no_api:
+        return pidfile, None
+    return pidfile, cleanup.enter_context(_listen(arguments.api_host, arguments.api_port))
+
+
+def _begin(arguments: Namespace, pidfile: Pidfile, *, quiet: bool) -> None:
+    try:
+        pidfile.write()
+    except PidfileError as cause:
+        raise CliError(cause) from None
+    level = logging.DEBUG if arguments.verbose else logging.WARNING if quiet else logging.INFO
+    log.configure(_native._files()[1], terminal_level=level)
+
+
+def _stop_on_signals(loop: asyncio.AbstractEventLoop, stop: asyncio.Event) -> None:
+    def first(*_: object) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: os._exit(1))
+        loop.call_soon_threadsafe(stop.set)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, first)
+
+
+def serve(arguments: Namespace) -> None:
+    """Runs until SIGINT or SIGTERM. A second signal exits at once."""
+    with ExitStack() as cleanup:
+        pidfile, listener = _prepare(arguments, cleanup)
+        daemon = Daemon() if arguments.legacy_daemon else None
+
+        def started(node: Node) -> None:
+            if not arguments.quiet:
+                print(*_banner(node, arguments), sep="\n", file=sys.stderr)
+            if daemon:
+                daemon.report()
+
+        try:
+            _begin(arguments, pidfile, quiet=arguments.quiet)
+            runner = cleanup.enter_context(asyncio.Runner(loop_factory=uvloop.new_event_loop))
+            stop = asyncio.Event()
+            _stop_on_signals(runner.get_loop(), stop)
+            runner.run(_run(arguments, listener, stop, started))
+        except (CliError, ExoError) as error:
+            if daemon:
+                daemon.report(str(error))
+            raise
+
+
+@contextmanager
+def in_background(arguments: Namespace) -> Iterator[None]:
+    """Runs a node for as long as the block. It is in this process, so it cannot be left behind."""
+    with ExitStack() as cleanup:
+        pidfile, listener = _prepare(arguments, cleanup)
+        _begin(arguments, pidfile, quiet=True)
+        loop, stop = uvloop.new_event_loop(), asyncio.Event()
+        cleanup.callback(loop.close)
+        ready: Future[Node] = Future()
+
+        def run() -> None:
+            try:
+                loop.run_until_complete(_run(arguments, listener, stop, ready.set_result))
+            except Exception as error:
+                if ready.done():
+                    raise
+                ready.set_exception(error)
+
+        thread = Thread(target=run, name="exo-node", daemon=True)
+        thread.start()
+        cleanup.callback(thread.join)
+        cleanup.callback(loop.call_soon_threadsafe, stop.set)
+        ready.result()
+        yield

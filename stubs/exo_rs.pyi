@@ -1,0 +1,1 @@
+../python/exo_rs/_native.pyi

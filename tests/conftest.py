@@ -1,0 +1,60 @@
+from contextlib import closing
+
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+from support import models  # noqa: E402
+from support.hub import MockHub  # noqa: E402
+from support.nodes import Cluster  # noqa: E402
+from support.scripted import COMMAND as SCRIPTED_COMMAND  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def models_root(tmp_path_factory):
+    """The folder that holds the test model, which is downloaded the first time. Read only."""
+    root = models.models_root()
+    folder = root / models.folder_name(models.MODEL)
+    if not all((folder / name).is_file() for name in ("model.safetensors", "tokenizer.json")):
+        with closing(Cluster(tmp_path_factory.mktemp("download"))) as cluster:
+            online = {"EXO_OFFLINE": None, "EXO_DEFAULT_MODELS_DIR": root}
+            pulled = cluster.prepare(env=online).command("pull", models.MODEL)
+        assert pulled.returncode == 0, f"cannot download the test model: {pulled.stderr}"
+    return root
+
+
+@pytest.fixture(scope="session")
+def model_dir(models_root):
+    return models_root / models.folder_name(models.MODEL)
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    with closing(Cluster(tmp_path)) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def hub():
+    with closing(MockHub()) as hub:
+        yield hub
+
+
+@pytest.fixture(scope="session")
+def served(tmp_path_factory, models_root):
+    """One node with the test model loaded, shared by the tests that leave it as they found it."""
+    with closing(Cluster(tmp_path_factory.mktemp("served"))) as cluster:
+        node = cluster.start(models=models_root, env={"EXO_THREADS": None})
+        node.instance_id = node.place()
+        yield node
+        assert "Traceback" not in node.output()
+
+
+@pytest.fixture(scope="session")
+def scripted(tmp_path_factory, models_root):
+    """One node whose replies the test writes; see `support.scripted`."""
+    with closing(Cluster(tmp_path_factory.mktemp("scripted"))) as cluster:
+        node = cluster.prepare(models=models_root).start(command=SCRIPTED_COMMAND)
+        node.place()
+        yield node
+        assert "Traceback" not in node.output()

@@ -1,0 +1,90 @@
+"""A real node and API whose runner follows a script, for the replies that a small model will not
+give on demand: reasoning, tool calls, silence, and failures at a chosen point.
+
+A message made by `script` holds the events to send. Any other request is answered with itself,
+as JSON, which shows what a dialect made of its input.
+"""
+
+import json
+import sys
+import threading
+import time
+
+MARK = "SCRIPT "
+COMMAND = [sys.executable, "-P", __file__, "node"]
+KEEP_ALIVE_SECONDS = 0.5
+USAGE = {"prompt_tokens": 10, "cached_tokens": 4, "completion_tokens": 5, "reasoning_tokens": 2}
+STARTED = {"type": "started", "prompt_tokens": USAGE["prompt_tokens"]}
+
+
+def token(text="", reasoning=""):
+    return {"type": "token", "id": 7, "text": text, "reasoning": reasoning, "logprobs": None}
+
+
+def finished(reason="stop", calls=()):
+    return {
+        "type": "finished",
+        "reason": reason,
+        "stop_sequence": None,
+        "tool_calls": [{"name": name, "arguments": json.dumps(given)} for name, given in calls],
+        "usage": USAGE,
+        "stats": {"prompt_tps": 100.0, "generation_tps": 10.0, "peak_memory_bytes": 1},
+    }
+
+
+def failed(message):
+    return {"type": "failed", "kind": "internal", "message": message, "param": None}
+
+
+def script(*events):
+    return [{"role": "user", "content": MARK + json.dumps(events)}]
+
+
+_output = threading.Lock()
+
+
+def _send(message):
+    with _output:
+        print(json.dumps(message), flush=True)
+
+
+def _beat():
+    while True:
+        _send({"heartbeat": {"stalled_ms": 0, "slowest_step_ms": 0, "memory_bytes": 1}})
+        time.sleep(0.5)
+
+
+def _events(request):
+    last = request["prompt"].get("chat", {"messages": [{}]})["messages"][-1].get("content")
+    if isinstance(last, str) and last.startswith(MARK):
+        return json.loads(last.removeprefix(MARK))
+    return [STARTED, token(json.dumps(request)), finished()]
+
+
+def _runner():
+    threading.Thread(target=_beat, daemon=True).start()
+    for message in map(json.loads, sys.stdin):
+        if "start" in message:
+            for phase in ("loaded", "warming_up", "ready"):
+                _send({"phase": phase})
+        elif order := message.get("generate"):
+            for event in _events(order["request"]):
+                _send({"event": {"id": order["id"], "event": event}})
+
+
+def _node():
+    from functools import partial
+    from types import SimpleNamespace
+
+    import exo_rs
+    from exo.api import reply
+    from exo.cli import main, serve
+
+    runner = [sys.executable, "-P", __file__, "runner"]
+    serve.Node = SimpleNamespace(start=partial(exo_rs.Node.start, runner_command=runner))
+    reply.KEEP_ALIVE_SECONDS = KEEP_ALIVE_SECONDS
+    main()
+
+
+if __name__ == "__main__":
+    {"node": _node, "runner": _runner}[sys.argv.pop(1)]()

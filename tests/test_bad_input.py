@@ -1,0 +1,178 @@
+"""Bad requests get a 4xx that names the cause, and the model keeps serving."""
+
+import json
+import random
+
+import pytest
+
+from exo.api.routing import MAX_BODY_BYTES, MAX_BODY_CONTAINERS, MAX_BODY_DEPTH
+from support.models import ANSWER, MODEL, QUESTION
+
+CHAT = "/v1/chat/completions"
+GOOD = {"model": MODEL, "messages": QUESTION, "max_tokens": 1}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def still_serving(served):
+    runners = served.runner_pids()
+    yield
+    assert served.reply(QUESTION) == ANSWER
+    assert served.runner_pids() == runners
+
+
+def refusal(response, status=400):
+    assert response.status_code == status, response.text
+    assert len(response.content) < 4096
+    return response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"messages": []}, "messages"),
+        ({"messages": "hi"}, "messages"),
+        ({"messages": [{"role": "king", "content": "hi"}]}, "role"),
+        ({"messages": [{"role": "user", "content": 5}]}, "content"),
+        ({"messages": [{"role": "user", "content": [IMAGE]}]}, "image"),
+        ({"messages": QUESTION * 20_001}, "20000"),
+        ({"model": None}, "model"),
+        ({"max_tokens": "many"}, "max_tokens"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": -1}, "max_tokens"),
+        ({"max_tokens": 2**64}, "max_tokens"),
+        ({"temperature": -0.1}, "temperature"),
+        ({"temperature": "hot"}, "temperature"),
+        ({"top_p": 1.5}, "top_p"),
+        ({"top_k": -5}, "top_k"),
+        ({"min_p": 2}, "min_p"),
+        ({"presence_penalty": 3}, "presence_penalty"),
+        ({"repetition_penalty": 0}, "repetition_penalty"),
+        ({"seed": 2**70}, "seed"),
+        ({"n": 0}, "n:"),
+        ({"stop": [""]}, "stop"),
+        ({"stop": ["x"] * 65}, "stop"),
+        ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        ({"logit_bias": {"the": 1}}, "logit_bias"),
+        ({"logit_bias": {"99999999": 1}}, "logit_bias"),
+        ({"tools": [{"type": "function"}]}, "function"),
+        ({"modalities": ["audio"]}, "modalities"),
+    ],
+)
+def test_a_bad_field_is_named(served, fields, cause, stream):
+    assert cause in refusal(served.http.post(CHAT, json=GOOD | {"stream": stream} | fields))
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (b'{"model":', "not valid JSON"),
+        (b"\xff\xfe", "not valid JSON"),
+        (b'{"temperature": NaN}', "not valid JSON"),
+        (b'{"model": "\\ud800"}', "not valid JSON"),
+        (b"", "the body"),
+        (b"[]", "the body"),
+        (b"[" * (MAX_BODY_DEPTH + 1) + b"]" * (MAX_BODY_DEPTH + 1), "nested"),
+        (b"[" * 100_000, "nested"),
+        (b"[" + b"[]," * MAX_BODY_CONTAINERS + b"[]]", "arrays and objects"),
+    ],
+    ids=range(9),
+)
+def test_a_bad_body(served, body, cause):
+    assert cause in refusal(served.http.post(CHAT, content=body))
+
+
+def test_json_is_read_whatever_its_content_type(served):
+    form = {"Content-Type": "application/x-www-form-urlencoded"}
+    assert served.http.post(CHAT, content=json.dumps(GOOD), headers=form).status_code == 200
+
+
+@pytest.mark.parametrize("declared", [True, False])
+def test_a_body_past_the_limit(served, declared):
+    body = b" " * (MAX_BODY_BYTES + 1)
+    response = served.http.post(CHAT, content=body if declared else iter([body]))
+    assert str(MAX_BODY_BYTES) in refusal(response, 413)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prompt_past_the_context_names_both_sizes(served, stream):
+    messages = [{"role": "user", "content": "word " * 9000}]
+    response = served.http.post(CHAT, json=GOOD | {"messages": messages, "stream": stream})
+    assert "9031 tokens" in refusal(response) and "maximum context length is 819" in refusal(
+        response
+    )
+    assert response.json()["error"]["code"] == "context_length_exceeded"
+
+
+@pytest.mark.parametrize(
+    "name", ["../../etc", "/etc/passwd", "a/b/c", "a\0b", "", "x" * 100_000], ids=range(6)
+)
+def test_a_model_id_that_is_no_id(served, name):
+    responses = [served.http.post(CHAT, json=GOOD | {"model": name})]
+    for path in ("/place_instance", "/models/add"):
+        responses.append(served.http.post(path, json={"model_id": name}))
+    for response in responses:
+        assert response.status_code in (400, 404) and len(response.content) < 4096
+        assert "model" in response.json()["error"]["message"]
+
+
+def test_an_unknown_model_and_one_that_is_not_downloaded(served):
+    assert "nope/nope" in refusal(served.http.post(CHAT, json=GOOD | {"model": "nope/nope"}), 404)
+    absent = served.http.post(
+        CHAT, json=GOOD | {"model": "mlx-community/Llama-3.2-1B-Instruct-4bit"}
+    )
+    assert "not downloaded" in refusal(absent, 404)
+
+
+def test_management_routes_keep_exos_errors(served):
+    response = served.http.post("/place_instance", json={"model_id": MODEL, "min_nodes": "two"})
+    assert "min_nodes" in refusal(response, 422)
+    assert response.json()["detail"][0]["loc"] == ["body", "min_nodes"]
+    assert (
+        served.http.post("/place_instance", content=b"{").json()["detail"][0]["type"]
+        == "json_invalid"
+    )
+    assert served.http.get("/nowhere").json()["detail"] == "Not Found"
+    missing = served.http.get("/instance/nope").json()["error"]
+    assert (missing["type"], missing["code"]) == ("Not Found", 404)
+
+
+ODD_VALUES = [None, True, -1, 0, 2**40, 1.5, 1e308, "", "\0é", [], [[]], [{}], {}, {"type": 1}]
+TOOL_TURNS = [
+    {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]},
+    {"role": "tool", "content": "1"},
+]
+VALID_BODIES = {
+    CHAT: GOOD
+    | {"messages": QUESTION + TOOL_TURNS, "tools": [{"function": {"name": "f", "parameters": {}}}]},
+    "/v1/completions": {"model": MODEL, "prompt": [[1, 2]], "max_tokens": 1, "logprobs": 1},
+    "/v1/messages": GOOD | {"system": [{"type": "text", "text": "Hi"}], "stop_sequences": ["x"]},
+    "/v1/responses": {
+        "model": MODEL,
+        "max_output_tokens": 1,
+        "input": [{"role": "user", "content": [{"type": "input_text", "text": "Hi"}]}],
+        "tools": [{"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "c"}]}],
+    },
+    "/api/chat": {"model": MODEL, "messages": QUESTION + TOOL_TURNS, "options": {"top_k": 1}},
+    "/instance": {"instance": {"MlxRingInstance": {"instanceId": "i", "shardAssignments": {}}}},
+    "/download/start": {"targetNodeId": "n", "shardMetadata": {"PipelineShardMetadata": {}}},
+}
+
+
+def mutate(value, draw):
+    if not isinstance(value, dict | list) or not value or draw.random() < 0.15:
+        return draw.choice(ODD_VALUES)
+    changed = value.copy()
+    key = draw.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    changed[key] = mutate(value[key], draw)
+    return changed
+
+
+@pytest.mark.parametrize("path", VALID_BODIES)
+def test_no_mutation_of_a_request_gives_a_500(scripted, path):
+    draw = random.Random(path)
+    for _ in range(150):
+        body = mutate(VALID_BODIES[path], draw)
+        response = scripted.http.post(path, json=body)
+        assert response.status_code < 500, (body, response.text)

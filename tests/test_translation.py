@@ -1,0 +1,234 @@
+"""What each dialect makes of agents' requests, and of reasoning, tool calls and failures."""
+
+import json
+
+import anthropic
+import ollama
+import openai
+import pytest
+
+from support.models import MODEL
+from support.scripted import STARTED, failed, finished, script, token
+
+SCHEMA = {"type": "object", "properties": {"city": {"type": ["string", "null"]}}}
+FUNCTION = {"name": "weather", "parameters": SCHEMA}
+TOOL = {"type": "function", "function": FUNCTION}
+CALLS = [("weather", {"city": "Oslo"}), ("weather", {"city": "東京"})]
+SAID = [STARTED, token(reasoning="Hm"), token(reasoning="m."), token(), token("Let"), token(" me.")]
+CALLING = script(*SAID, finished("tool_calls", CALLS))
+FAILING = script(*SAID, failed("the engine broke"))
+
+
+@pytest.fixture(scope="module")
+def gpt(scripted):
+    with scripted.openai() as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def claude(scripted):
+    with anthropic.Anthropic(base_url=scripted.url, api_key="unused", max_retries=0) as client:
+        yield client.messages
+
+
+@pytest.fixture(scope="module")
+def llama(scripted):
+    return ollama.Client(scripted.url)
+
+
+def text_parts(*texts):
+    return [{"type": "text", "text": text} for text in texts]
+
+
+def call(call_id, name, arguments):
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def chat_of(echo):
+    return json.loads(echo)["prompt"]["chat"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_chat_calls(gpt, stream):
+    fields = {"model": MODEL, "messages": CALLING}
+    if stream:
+        with gpt.chat.completions.stream(**fields) as events:
+            (choice,) = events.get_final_completion().choices
+    else:
+        (choice,) = gpt.chat.completions.create(**fields).choices
+    message, calls = choice.message, choice.message.tool_calls
+    assert (message.reasoning_content, message.content) == ("Hmm.", "Let me.")
+    assert [(c.function.name, json.loads(c.function.arguments)) for c in calls] == CALLS
+    assert (len({c.id for c in calls}), choice.finish_reason) == (2, "tool_calls")
+
+
+def test_calls_can_be_limited_to_one(gpt):
+    reply = gpt.chat.completions.create(model=MODEL, messages=CALLING, parallel_tool_calls=False)
+    assert len(reply.choices[0].message.tool_calls) == 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_responses_calls(gpt, stream):
+    if stream:
+        with gpt.responses.stream(model=MODEL, input=CALLING) as events:
+            response = events.get_final_response()
+    else:
+        response = gpt.responses.create(model=MODEL, input=CALLING)
+    reasoning, _, *calls = response.output
+    assert (reasoning.summary[0].text, response.output_text) == ("Hmm.", "Let me.")
+    assert [(c.name, json.loads(c.arguments)) for c in calls] == CALLS
+    assert response.usage.output_tokens_details.reasoning_tokens == 2
+
+    result = {"type": "function_call_output", "call_id": calls[0].call_id, "output": "Rain"}
+    echo = gpt.responses.create(model=MODEL, input=[result], previous_response_id=response.id)
+    _, asked, answered = chat_of(echo.output_text)["messages"]
+    assert asked["tool_calls"][0]["id"] == answered["tool_call_id"]
+    assert answered["content"] == "Rain"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_claude_calls(claude, stream):
+    fields = {"model": MODEL, "messages": CALLING, "max_tokens": 99}
+    if stream:
+        with claude.stream(**fields) as events:
+            blocks = [(e.type, e.index) for e in events if e.type.startswith("content_block_st")]
+            message = events.get_final_message()
+        edges = ("content_block_start", "content_block_stop")
+        assert blocks == [(edge, index) for index in range(4) for edge in edges]
+    else:
+        message = claude.create(**fields)
+    thinking, text, *uses = message.content
+    assert (thinking.thinking, text.text, message.stop_reason) == ("Hmm.", "Let me.", "tool_use")
+    assert [(use.name, use.input) for use in uses] == CALLS
+    assert (message.usage.input_tokens, message.usage.cache_read_input_tokens) == (6, 4)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_ollama_calls(llama, stream):
+    reply = llama.chat(MODEL, CALLING, stream=stream)
+    messages = [part.message for part in (reply if stream else [reply])]
+    assert "".join(message.thinking or "" for message in messages) == "Hmm."
+    assert "".join(message.content for message in messages) == "Let me."
+    calls = [call.function for message in messages for call in message.tool_calls or ()]
+    assert [(call.name, call.arguments) for call in calls] == CALLS
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_failure_is_never_a_normal_ending(gpt, claude, llama, stream):
+    fields = {"model": MODEL, "stream": stream}
+    for error, ask in [
+        (openai.APIError, lambda: gpt.chat.completions.create(messages=FAILING, **fields)),
+        (openai.APIError, lambda: gpt.responses.create(input=FAILING, **fields)),
+        (anthropic.APIError, lambda: claude.create(messages=FAILING, max_tokens=9, **fields)),
+        (ollama.ResponseError, lambda: llama.chat(messages=FAILING, **fields)),
+    ]:
+        with pytest.raises(error, match="the engine broke"):
+            list(ask())
+
+
+def test_silence_is_filled_with_keep_alives(scripted):
+    body = {"model": MODEL, "messages": script(STARTED), "stream": True}
+    with scripted.http.stream("POST", "/v1/chat/completions", json=body) as response:
+        lines = filter(None, response.iter_lines())
+        assert [next(lines), next(lines)] == [": keep-alive"] * 2
+    with scripted.http.stream("POST", "/api/chat", json=body) as response:
+        part = json.loads(next(response.iter_lines()))
+        assert (part["message"]["content"], part["done"]) == ("", False)
+
+
+def test_chat_input(gpt):
+    messages = [
+        {"role": "user", "content": text_parts("a", "b")},
+        {"role": "assistant", "tool_calls": [call("1", "weather", "{}")]},
+        {"role": "tool", "tool_call_id": "1", "content": "Rain"},
+    ]
+
+    def sent(**fields):
+        reply = gpt.chat.completions.create(model=MODEL, messages=messages, tools=[TOOL], **fields)
+        return chat_of(reply.choices[0].message.content)
+
+    assert (sent()["messages"], sent()["tools"]) == (messages, [TOOL])
+    assert sent(tool_choice="none")["tools"] == []
+    assert sent(reasoning_effort="none")["enable_thinking"] is False
+    assert sent(extra_body={"enable_thinking": True})["reasoning_effort"] == "medium"
+
+
+def test_claude_codes_input(claude):
+    cached = {"cache_control": {"type": "ephemeral"}}
+    billing, rules = text_parts("x-anthropic-billing-header: cc_version=2; cch=9f;", "Be kind.")
+    use = {"type": "tool_use", "id": "1", "name": "weather", "input": {"city": "Oslo"}}
+    result = {"type": "tool_result", "tool_use_id": "1", "content": text_parts("Rain", "Wind")}
+    message = claude.create(
+        model=MODEL,
+        max_tokens=9,
+        system=[billing, rules | cached],
+        thinking={"type": "adaptive"},
+        tools=[
+            {"name": "weather", "input_schema": SCHEMA},
+            {"type": "web_search_20250305", "name": "web_search"},
+        ],
+        messages=[
+            {"role": "user", "content": "Hi"},
+            {"role": "assistant", "content": [use]},
+            {"role": "user", "content": [result, *text_parts("Thanks")]},
+            {"role": "system", "content": "It is noon."},
+        ],
+    )
+    chat = chat_of(message.content[0].text)
+    assert chat["messages"] == [
+        {"role": "system", "content": "Be kind."},
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "", "tool_calls": [call("1", "weather", use["input"])]},
+        {"role": "tool", "tool_call_id": "1", "content": "Rain\nWind"},
+        {"role": "user", "content": text_parts("Thanks")},
+        {"role": "system", "content": "It is noon."},
+    ]
+    assert (chat["tools"], chat["enable_thinking"]) == ([TOOL], True)
+
+
+CODEX_TOOLS = [
+    {"type": "web_search"},
+    {"type": "custom", "name": "apply_patch"},
+    {"type": "namespace", "name": "maps", "tools": [{"type": "function", **FUNCTION}]},
+]
+
+
+def test_codexs_input(gpt):
+    response = gpt.responses.create(
+        model=MODEL,
+        instructions="One",
+        tools=CODEX_TOOLS,
+        input=[
+            {"role": "developer", "content": "Two"},
+            {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
+            {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm"}]},
+            {"type": "custom_tool_call", "call_id": "1", "name": "apply_patch", "input": "+x"},
+            {"type": "custom_tool_call_output", "call_id": "1", "output": {"ok": True}},
+        ],
+    )
+    chat = chat_of(response.output_text)
+    assert [tool["function"]["name"] for tool in chat["tools"]] == ["apply_patch", "maps__weather"]
+    patch = call("1", "apply_patch", {"input": "+x"})
+    assert chat["messages"] == [
+        {"role": "system", "content": "One"},
+        {"role": "developer", "content": "Two"},
+        {"role": "user", "content": text_parts("Hi")},
+        {"role": "assistant", "reasoning_content": "Hm", "tool_calls": [patch]},
+        {"role": "tool", "tool_call_id": "1", "content": '{"ok": true}'},
+    ]
+
+
+def test_calls_return_to_codex_under_its_own_names(gpt):
+    calls = [("apply_patch", {"input": "+x"}), ("maps__weather", {})]
+    asked = script(STARTED, finished("tool_calls", calls))
+    patch, weather = gpt.responses.create(model=MODEL, input=asked, tools=CODEX_TOOLS).output
+    assert (patch.type, patch.name, patch.input) == ("custom_tool_call", "apply_patch", "+x")
+    assert (weather.type, weather.namespace, weather.name) == ("function_call", "maps", "weather")
+
+
+def test_ollamas_options(llama):
+    options = {"num_predict": -1, "repeat_penalty": 1.5, "repeat_last_n": -1, "num_ctx": 2048}
+    request = json.loads(llama.generate(MODEL, "Hi", options=options, think="low").response)
+    sampling = request["sampling"]
+    assert (sampling["repetition_penalty"], sampling["repetition_context_size"]) == (1.5, 0)
+    assert (request["max_tokens"], request["prompt"]["chat"]["reasoning_effort"]) == (None, "low")
