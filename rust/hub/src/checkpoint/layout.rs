@@ -12,10 +12,6 @@ pub const INDEX_FILE: &str = "model.safetensors.index.json";
 const SUFFIX: &str = ".safetensors";
 /// Weights that sit beside a model's own: LoRA adapters, Mistral's native copy, training state.
 const STRAY_PREFIXES: [&str; 4] = [".", "adapter", "consolidated", "optimizer"];
-/// Components that come before a layer's number in a tensor's name.
-const LAYER_LISTS: [&str; 3] = ["layers", "h", "blocks"];
-/// Parts of a name that mark layers other than the language model's.
-const OTHER_TOWERS: [&str; 5] = ["vision", "visual", "audio", "projector", "mtp"];
 
 /// The weight files of a model, whether or not all are present.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -100,18 +96,4 @@ fn series_of(name: &str) -> Option<BTreeSet<String>> {
     let series: BTreeSet<String> =
         (1..=total).map(|n| format!("{stem}-{n:0width$}-of-{total_text}{SUFFIX}")).collect();
     series.contains(name).then_some(series)
-}
-
-/// The language model's layer that a tensor belongs to, such as 7 for `model.layers.7.mlp.up.weight`.
-pub fn layer_of(tensor: &str) -> Option<usize> {
-    let mut parts = tensor.split('.');
-    loop {
-        let part = parts.next()?;
-        if OTHER_TOWERS.iter().any(|tower| part.contains(tower)) {
-            return None;
-        }
-        if LAYER_LISTS.contains(&part) {
-            return parts.next()?.parse().ok();
-        }
-    }
 }

@@ -3,6 +3,7 @@
 mod config;
 mod header;
 mod layout;
+mod role;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -13,7 +14,8 @@ use std::sync::Arc;
 
 pub use config::{parse_config, parse_json, read_config, read_json};
 pub use header::{Dtype, HeaderEntry, PREFIX_BYTES, header_length, parse_header};
-pub use layout::{INDEX_FILE, WeightFiles, layer_of};
+pub use layout::{INDEX_FILE, WeightFiles};
+pub use role::Role;
 
 #[derive(Debug, thiserror::Error)]
 pub enum CheckpointError {

@@ -1,0 +1,90 @@
+//! Cards in TOML: those built in, and those in a folder.
+
+use std::path::{Path, PathBuf};
+
+use exo_types::{ModelCard, ModelId};
+
+use crate::manifest::{file_size, names_in};
+use crate::{HubError, Result};
+
+/// File names and their contents.
+const BUNDLED: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/cards.rs"));
+/// Also ends a loop of links.
+const MAX_DEPTH: usize = 4;
+const MAX_CARD_BYTES: u64 = 1 << 20;
+
+#[derive(Clone, Debug, Default)]
+pub struct CardFiles {
+    pub cards: Vec<ModelCard>,
+    /// One for each file that was skipped, naming it and the line at fault.
+    pub warnings: Vec<String>,
+}
+
+impl CardFiles {
+    pub(super) fn bundled() -> Self {
+        Self::collect(BUNDLED.iter().map(|(name, text)| (PathBuf::from(name), parse(text))))
+    }
+
+    pub(super) fn in_folder(dir: &Path) -> Self {
+        Self::collect(card_paths(dir, MAX_DEPTH).into_iter().map(|path| {
+            let card = read(&path);
+            (path, card)
+        }))
+    }
+
+    fn collect(results: impl Iterator<Item = (PathBuf, Result<ModelCard, String>)>) -> Self {
+        let mut files = Self::default();
+        for (path, result) in results {
+            match result {
+                Ok(card) => files.cards.push(card),
+                Err(reason) => files
+                    .warnings
+                    .push(format!("skipped the model card {}: {reason}", path.display())),
+            }
+        }
+        files
+    }
+}
+
+/// Removes the files that describe `model`, whatever they are called. True if there were any.
+pub(super) fn remove(dir: &Path, model: &ModelId) -> Result<bool> {
+    let mut paths = card_paths(dir, MAX_DEPTH);
+    paths.retain(|path| read(path).is_ok_and(|card| card.model_id == *model));
+    paths.iter().try_for_each(|path| std::fs::remove_file(path).map_err(HubError::disk(path)))?;
+    Ok(!paths.is_empty())
+}
+
+fn card_paths(dir: &Path, depth: usize) -> Vec<PathBuf> {
+    let mut paths = Vec::new();
+    for path in names_in(dir).filter(|name| !name.starts_with('.')).map(|name| dir.join(name)) {
+        if path.is_dir() && depth > 0 {
+            paths.extend(card_paths(&path, depth - 1));
+        } else if path.extension().is_some_and(|extension| extension == "toml") {
+            paths.push(path);
+        }
+    }
+    paths.sort();
+    paths
+}
+
+fn read(path: &Path) -> Result<ModelCard, String> {
+    if file_size(path).is_none_or(|size| size > MAX_CARD_BYTES) {
+        return Err("it is not a file of 1 MiB or less".into());
+    }
+    parse(&std::fs::read_to_string(path).map_err(|error| error.to_string())?)
+}
+
+fn parse(text: &str) -> Result<ModelCard, String> {
+    let text = text.trim_start_matches('\u{feff}');
+    let at_line = |error: toml::de::Error| {
+        let before = text.bytes().take(error.span().map_or(0, |span| span.start));
+        format!("line {}: {}", before.filter(|byte| *byte == b'\n').count() + 1, error.message())
+    };
+    let table: serde_json::Value = toml::from_str(text).map_err(at_line)?;
+    // The strict reader refuses unknown keys and takes either style, but knows no line numbers.
+    let card: ModelCard = exo_types::json::from_value(&table).map_err(|error| {
+        toml::from_str::<ModelCard>(text).err().map_or_else(|| error.to_string(), at_line)
+    })?;
+    card.validate().map_err(|error| error.reason)?;
+    Ok(card)
+}

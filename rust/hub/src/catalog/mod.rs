@@ -1,0 +1,227 @@
+//! Which models there are, and what is known about each before it is loaded.
+
+mod derive;
+mod files;
+mod names;
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::time::Duration;
+
+use exo_types::{ModelCard, ModelId, ModelProfile, ModelTask};
+use futures::{StreamExt, TryStreamExt, stream};
+
+pub use files::CardFiles;
+
+use crate::checkpoint::{
+    Checkpoint, HeaderEntry, PREFIX_BYTES, header_length, parse_config, parse_header, read_config,
+};
+use crate::manifest::FileEntry;
+use crate::retry::Patience;
+use crate::{ErrorKind, Hub, HubError, Result, SearchResult, blocking};
+
+/// For reading every header of a repository; the largest have about two hundred.
+const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(60);
+const PARALLEL_HEADERS: usize = 16;
+
+impl Hub {
+    /// The catalogue: bundled cards, then `custom`, then the user's card files. The first card for
+    /// an id wins. Blocks for a few milliseconds.
+    pub fn cards(&self, custom: &[ModelCard]) -> Vec<ModelCard> {
+        let mut cards = self.all_cards(custom);
+        let images = self.config().list_image_models;
+        cards.retain(|card| images || card.tasks.contains(&ModelTask::TextGeneration));
+        cards
+    }
+
+    /// A card for each model that has a folder, complete or not: the catalogue's, or else one made
+    /// from its config. Blocks.
+    pub fn local_cards(&self, custom: &[ModelCard]) -> Vec<ModelCard> {
+        let known = self.all_cards(custom);
+        let from_config = |model: &ModelId| {
+            let holding = self.folders().holding(model)?;
+            let config = read_config(&holding.folder.dir).ok()?;
+            // Other programs fill the Hugging Face cache too, with encoders among other things.
+            let generates = config["architectures"][0].as_str().is_none_or(|name| {
+                name.ends_with("ForCausalLM") || name.ends_with("ForConditionalGeneration")
+            });
+            let card =
+                derive::card_from_config(model, &config, holding.total.max(holding.downloaded));
+            card.ok().filter(|_| generates || !holding.folder.read_only)
+        };
+        let card = |model: ModelId| {
+            known
+                .iter()
+                .find(|card| card.model_id == model)
+                .cloned()
+                .or_else(|| from_config(&model))
+        };
+        self.folders().models().into_iter().filter_map(card).collect()
+    }
+
+    /// The user's own cards, read afresh.
+    pub fn custom_card_files(&self) -> CardFiles {
+        let mut files = CardFiles::in_folder(&self.config().custom_cards_dir);
+        files.cards.iter_mut().for_each(|card| card.is_custom = true);
+        files
+    }
+
+    /// True if there was a file for this model.
+    pub fn remove_custom_card_file(&self, model: &ModelId) -> Result<bool> {
+        files::remove(&self.config().custom_cards_dir, model)
+    }
+
+    /// The card for an id or an unambiguous short name, from the catalogue or a local folder.
+    /// Makes no request. Blocks.
+    pub fn resolve(&self, name: &str, custom: &[ModelCard]) -> Result<ModelCard> {
+        let cards = self.all_cards(custom);
+        let model = self.identify(name, &cards)?;
+        match cards.into_iter().find(|card| card.model_id == model) {
+            Some(card) => Ok(card),
+            None => self.describe_local(&model)?.ok_or_else(|| self.unknown(name, custom)),
+        }
+    }
+
+    /// As [`Self::resolve`], but asks peers and then the Hub about a model that is not known here.
+    /// No weights are downloaded.
+    pub async fn card(&self, name: &str, custom: &[ModelCard]) -> Result<ModelCard> {
+        let (hub, owned_name, owned_custom) = (self.clone(), name.to_owned(), custom.to_vec());
+        let unknown = match blocking(move || hub.resolve(&owned_name, &owned_custom)).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => error,
+            known => return known,
+        };
+        let model = self.identify(name, &self.all_cards(custom)).map_err(|_| unknown)?;
+        self.describe(&model).await.map_err(|error| self.with_suggestion(error, name, custom))
+    }
+
+    /// Exact figures for placement, from a local folder, a peer or the headers on the Hub.
+    pub async fn profile(&self, model: &ModelId) -> Result<ModelProfile> {
+        Ok(ModelProfile::clone(&self.describe(model).await?.profile_or_estimate()))
+    }
+
+    pub async fn search(&self, query: &str, limit: usize) -> Result<Vec<SearchResult>> {
+        self.client("search the Hub").await?.search(query, limit).await
+    }
+
+    pub(crate) fn all_cards(&self, custom: &[ModelCard]) -> Vec<ModelCard> {
+        let bundled =
+            self.0.bundled.get_or_init(|| load_bundled(self.config().resources_dir.as_deref()));
+        let cards = bundled.iter().chain(custom).cloned().chain(self.custom_card_files().cards);
+        let mut seen = BTreeSet::new();
+        cards.filter(|card| seen.insert(card.model_id.clone())).collect()
+    }
+
+    fn known_ids(&self, cards: &[ModelCard]) -> BTreeSet<ModelId> {
+        cards.iter().map(|card| card.model_id.clone()).chain(self.folders().models()).collect()
+    }
+
+    /// A known model's id, or any well-formed `OWNER/NAME`.
+    pub(crate) fn identify(&self, name: &str, cards: &[ModelCard]) -> Result<ModelId> {
+        if let Some(model) = names::resolve(name, &self.known_ids(cards))? {
+            return Ok(model.clone());
+        }
+        let is_path = name.contains(['/', '\\']) || name.starts_with(['.', '~']) || name.is_empty();
+        match ModelId::new(name) {
+            Ok(model) if name.contains('/') => Ok(model),
+            Err(error) if is_path => Err(HubError::invalid(error.to_string())),
+            _ => Err(self.unknown(name, cards)),
+        }
+    }
+
+    fn unknown(&self, name: &str, custom: &[ModelCard]) -> HubError {
+        let error = HubError::not_found(format!(
+            "no model called {name:.200} is in the catalogue or on this machine"
+        ));
+        self.with_suggestion(error, name, custom)
+    }
+
+    pub(crate) fn with_suggestion(
+        &self,
+        error: HubError,
+        name: &str,
+        custom: &[ModelCard],
+    ) -> HubError {
+        let mut others = self.known_ids(&self.all_cards(custom));
+        if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Denied) || others.remove(name) {
+            return error;
+        }
+        HubError::new(error.kind(), format!("{error}{}", names::suggestion(name, &others)))
+    }
+
+    /// A card with a profile, if a folder here has the config and all the weights. Blocks.
+    pub(crate) fn describe_local(&self, model: &ModelId) -> Result<Option<ModelCard>> {
+        let Some(dir) = self.folders().with_all_weights(model) else { return Ok(None) };
+        let key =
+            (model.clone(), std::fs::metadata(&dir).and_then(|folder| folder.modified()).ok());
+        if let Some(card) = self.0.described.get(&key) {
+            return Ok(Some(card));
+        }
+        let checkpoint = Checkpoint::open(&dir)?;
+        let tensors = checkpoint.tensors().map(|(name, info)| HeaderEntry {
+            name: name.to_owned(),
+            dtype: info.dtype,
+            shape: info.shape.clone(),
+            bytes: info.bytes.clone(),
+        });
+        let card =
+            derive::card_with_profile(model, &read_config(&dir)?, &tensors.collect::<Vec<_>>())?;
+        self.0.described.insert(key, card.clone());
+        Ok(Some(card))
+    }
+
+    async fn describe(&self, model: &ModelId) -> Result<ModelCard> {
+        let (hub, id) = (self.clone(), model.clone());
+        let key = (model.clone(), None);
+        if let Some(card) =
+            blocking(move || hub.describe_local(&id)).await?.or_else(|| self.0.described.get(&key))
+        {
+            return Ok(card);
+        }
+        let card = match self.describe_by_peers(model).await {
+            Some(card) => card,
+            None => {
+                tokio::time::timeout(DESCRIBE_TIMEOUT, self.describe_by_hub(model)).await.map_err(
+                    |_| HubError::unavailable(format!("the Hub took too long to describe {model}")),
+                )??
+            }
+        };
+        self.0.described.insert(key, card.clone());
+        Ok(card)
+    }
+
+    async fn describe_by_hub(&self, model: &ModelId) -> Result<ModelCard> {
+        let remote = self.remote(model, Patience::Brief).await?;
+        let broken = |name: &str, reason| {
+            HubError::invalid(format!("{name} of {model} is broken: {reason}"))
+        };
+        let config = parse_config(&remote.documents["config.json"])
+            .map_err(|reason| broken("config.json", reason))?;
+        derive::card_from_config(model, &config, 0)?;
+        let client = self.client(&format!("look {model} up")).await?;
+        let header = async |file: FileEntry| {
+            let read = |bytes| client.read(model, &remote.revision, &file, bytes, Patience::Brief);
+            let prefix = read(0..PREFIX_BYTES.min(file.size)).await?;
+            let length =
+                header_length(&prefix, file.size).map_err(|reason| broken(&file.name, reason))?;
+            let json = read(PREFIX_BYTES..PREFIX_BYTES + length).await?;
+            parse_header(&json, file.size).map_err(|reason| broken(&file.name, reason))
+        };
+        let weights = remote.manifest.files.iter().filter(|file| file.is_weights());
+        let headers: Vec<_> = weights.cloned().map(header).collect();
+        let tensors = stream::iter(headers).buffer_unordered(PARALLEL_HEADERS).try_concat().await?;
+        derive::card_with_profile(model, &config, &tensors)
+    }
+}
+
+fn load_bundled(resources_dir: Option<&Path>) -> Vec<ModelCard> {
+    let mut files = resources_dir.map_or_else(CardFiles::bundled, CardFiles::in_folder);
+    if let Some(dir) = resources_dir.filter(|_| files.cards.is_empty()) {
+        files.warnings.push(format!(
+            "EXO_RESOURCES_DIR ({}) holds no cards; using the built-in ones",
+            dir.display()
+        ));
+        files.cards = CardFiles::bundled().cards;
+    }
+    files.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    files.cards
+}

@@ -1,0 +1,36 @@
+//! What part of a model a tensor is, going by its name.
+
+const LAYER_LISTS: [&str; 3] = ["layers", "h", "blocks"];
+const OTHER_TOWERS: [&str; 5] = ["vision", "visual", "audio", "projector", "mtp"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Embedding,
+    /// Such as 7 for `model.layers.7.mlp.up_proj.weight`.
+    Layer(usize),
+    FinalNorm,
+    Head,
+    /// Of a vision, audio or draft model beside the language model.
+    OtherTower,
+    Unknown,
+}
+
+impl Role {
+    pub fn of(tensor: &str) -> Self {
+        let mut parts = tensor.split('.');
+        while let Some(part) = parts.next() {
+            return match part {
+                _ if OTHER_TOWERS.iter().any(|tower| part.contains(tower)) => Self::OtherTower,
+                _ if LAYER_LISTS.contains(&part) => parts
+                    .next()
+                    .and_then(|number| number.parse().ok())
+                    .map_or(Self::Unknown, Self::Layer),
+                "embed_tokens" | "embeddings" | "wte" | "tok_embeddings" => Self::Embedding,
+                "norm" | "norm_f" | "ln_f" => Self::FinalNorm,
+                "lm_head" => Self::Head,
+                _ => continue,
+            };
+        }
+        Self::Unknown
+    }
+}

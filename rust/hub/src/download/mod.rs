@@ -1,0 +1,223 @@
+//! Brings a model's files here, from peers where possible and from the Hub otherwise.
+
+mod job;
+mod partial;
+mod plan;
+mod source;
+
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
+
+use exo_types::{DownloadProgress, ModelId};
+use futures::{StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
+
+pub(crate) use job::Job;
+pub(crate) use plan::Remote;
+
+use crate::folders::missing_files;
+use crate::manifest::FileEntry;
+use crate::peers::Peer;
+use crate::retry::{Failure, Patience};
+use crate::{ErrorKind, Hub, HubError, Need, Result, blocking, free_bytes};
+use job::Plan;
+use partial::Partial;
+use source::{Source, Strikes};
+
+const PARALLEL_FILES: usize = 8;
+/// How often the Hub may send a file with the wrong hash.
+const MAX_CORRUPT_COPIES: u32 = 3;
+
+impl Hub {
+    /// The model's folder, as soon as it holds what is needed. Dropping the future stops the
+    /// download, and the next call resumes it. Any number of calls and processes may overlap.
+    pub async fn download(&self, model: &ModelId, need: &Need) -> Result<PathBuf> {
+        let job = self.join_job(model);
+        let online = if self.config().offline {
+            Err(self.offline_error(model, need))
+        } else {
+            Ok(job.online.clone())
+        };
+        let session = Session { hub: self, model, job, online: Mutex::new(online) };
+        match self.present(model, need).await {
+            Some(dir) => Ok(dir),
+            None => session.run(need).await,
+        }
+    }
+
+    /// The model's folder, if it holds what is needed already.
+    pub async fn present(&self, model: &ModelId, need: &Need) -> Option<PathBuf> {
+        let (hub, model, need) = (self.clone(), model.clone(), need.clone());
+        blocking(move || hub.folders().find_for(&model, &need)).await.map(|folder| folder.dir)
+    }
+
+    /// Of the whole model, while some download of it runs. All zeros until its files are listed.
+    pub fn progress(&self, model: &ModelId) -> Option<DownloadProgress> {
+        Some(self.job(model)?.progress())
+    }
+
+    pub(crate) fn job(&self, model: &ModelId) -> Option<Arc<Job>> {
+        self.0.jobs.lock().get(model).and_then(Weak::upgrade)
+    }
+
+    fn join_job(&self, model: &ModelId) -> Arc<Job> {
+        let mut jobs = self.0.jobs.lock();
+        jobs.retain(|_, job| job.strong_count() > 0);
+        let job = jobs.get(model).and_then(Weak::upgrade).unwrap_or_default();
+        jobs.insert(model.clone(), Arc::downgrade(&job));
+        job
+    }
+
+    fn offline_error(&self, model: &ModelId, need: &Need) -> HubError {
+        let lack = self.folders().existing(model).into_iter().find_map(|folder| {
+            let file = missing_files(&folder.dir, need).into_iter().next()?;
+            Some(format!("{} is missing or incomplete", folder.dir.join(file).display()))
+        });
+        let lack = lack.unwrap_or_else(|| "it is not on this machine".into());
+        HubError::not_found(format!(
+            "cannot download {model} while offline (--offline or EXO_OFFLINE), and {lack}"
+        ))
+    }
+}
+
+/// One call of [`Hub::download`].
+struct Session<'a> {
+    hub: &'a Hub,
+    model: &'a ModelId,
+    job: Arc<Job>,
+    /// A share of [`Job::online`], or why only peers can help now.
+    online: Mutex<Result<Arc<()>>>,
+}
+
+impl Session<'_> {
+    async fn run(&self, need: &Need) -> Result<PathBuf> {
+        let plan = self.plan().await?;
+        if plan.manifest.revision.is_none() {
+            self.give_up_on_hub(HubError::unavailable(format!(
+                "the peer that had {} no longer offers it",
+                self.model
+            )));
+        }
+        // The small files come first: the index says which weights are needed, and a folder with
+        // all its weights then has everything.
+        let (weights, small): (Vec<_>, Vec<_>) =
+            plan.manifest.files.iter().partition(|file| file.is_weights());
+        self.obtain_all(plan, small).await?;
+        let (dir, need) = (plan.dir.clone(), need.clone());
+        let spare = blocking(move || need.spare_files(&dir)).await;
+        self.obtain_all(
+            plan,
+            weights.into_iter().filter(|file| !spare.contains(&file.name)).collect(),
+        )
+        .await?;
+        Ok(plan.dir.clone())
+    }
+
+    async fn obtain_all(&self, plan: &Plan, files: Vec<&FileEntry>) -> Result<()> {
+        let lacking: u64 = files.iter().map(|file| file.size - file.bytes_in(&plan.dir)).sum();
+        let free = free_bytes(&plan.dir);
+        if lacking > free {
+            let message = format!(
+                "not enough disk space for {}: it needs {} MB more in {}, which has {} MB free; \
+                 free some space or add a folder to EXO_MODELS_DIRS",
+                self.model,
+                lacking.div_ceil(1_000_000),
+                plan.dir.display(),
+                free / 1_000_000,
+            );
+            return Err(HubError::new(ErrorKind::Disk, message));
+        }
+        let transfers: Vec<_> = files.into_iter().map(|file| self.obtain(plan, file)).collect();
+        stream::iter(transfers).buffer_unordered(PARALLEL_FILES).try_collect().await
+    }
+
+    async fn obtain(&self, plan: &Plan, file: &FileEntry) -> Result<()> {
+        let Some(partial) = Partial::open(&plan.dir, file, &self.job).await? else { return Ok(()) };
+        if partial.length() == file.size
+            && file.hash.is_some()
+            && partial.finish(file.hash.as_ref()).await?
+        {
+            return Ok(());
+        }
+        let mut strikes = Strikes::default();
+        loop {
+            let start = partial.length();
+            match self.source(Some(file), &strikes).await? {
+                Source::Hub(_claim) => match self.fetch(plan, file, &partial).await {
+                    Err(error) if error.kind() != ErrorKind::Disk => self.give_up_on_hub(error),
+                    done => return done,
+                },
+                Source::Peer(peer) => match self.copy(&peer, file, &partial).await {
+                    Ok(true) => return Ok(()),
+                    Ok(false) if start == 0 => {
+                        tracing::warn!(
+                            "node {} has a different or damaged {} of {}",
+                            peer.id,
+                            file.name,
+                            self.model
+                        );
+                        strikes.rule_out(&peer);
+                    }
+                    // The fault may lie in the part that we had before.
+                    Ok(false) => strikes.add(&peer),
+                    Err(error) if error.kind() == ErrorKind::Disk => return Err(error),
+                    Err(_) if partial.length() > start => {}
+                    Err(_) => strikes.add(&peer),
+                },
+            }
+        }
+    }
+
+    /// False if the copy has the wrong hash.
+    async fn copy(&self, peer: &Peer, file: &FileEntry, partial: &Partial) -> Result<bool> {
+        let transfer = partial.append(peer.read(self.model, file, partial.length()));
+        let hash = async {
+            match &file.hash {
+                Some(known) => Ok(known.clone()),
+                None => peer.hash(self.model, file).await,
+            }
+        };
+        // Both run to their end, so that the writer has stopped before another source is tried.
+        let (transfer, hash) = tokio::join!(transfer, hash);
+        partial.finish(Some(&transfer.and(hash)?)).await
+    }
+
+    async fn fetch(&self, plan: &Plan, file: &FileEntry, partial: &Partial) -> Result<()> {
+        let client = self.hub.client(&format!("download {}", self.model)).await?;
+        let revision =
+            plan.manifest.revision.as_deref().expect("only a pinned download uses the Hub");
+        let mut retries = client.retries(Patience::Download);
+        for _ in 0..MAX_CORRUPT_COPIES {
+            while let start = partial.length()
+                && start < file.size
+            {
+                let attempt = async {
+                    let body = client.open(self.model, revision, file, start..file.size).await?;
+                    partial.append(body).await.map_err(Failure::from)
+                };
+                if let Err(failure) = attempt.await {
+                    if partial.length() > start {
+                        retries.reset();
+                    }
+                    retries.after(failure).await?;
+                }
+            }
+            if partial.finish(file.hash.as_ref()).await? {
+                return Ok(());
+            }
+        }
+        Err(HubError::invalid(format!(
+            "{} of {} failed its hash check {MAX_CORRUPT_COPIES} times; a mirror or proxy may be altering it",
+            file.name, self.model
+        )))
+    }
+
+    fn hub_failure(&self) -> Option<HubError> {
+        self.online.lock().as_ref().err().cloned()
+    }
+
+    /// A peer may still succeed, with a token or a route that this node lacks.
+    fn give_up_on_hub(&self, error: HubError) {
+        *self.online.lock() = Err(error);
+    }
+}

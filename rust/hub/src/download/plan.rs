@@ -1,0 +1,136 @@
+//! Pins a model's revision and chooses its folder.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::Path;
+use std::sync::Arc;
+
+use exo_types::ModelId;
+
+use super::Session;
+use super::job::{Claim, Plan};
+use super::partial::{Staging, set_aside};
+use super::source::{Source, Strikes};
+use crate::checkpoint::INDEX_FILE;
+use crate::hash::Hasher;
+use crate::manifest::{FileEntry, MANIFEST_FILE, Manifest, file_size};
+use crate::retry::Patience;
+use crate::{Hub, HubError, Result};
+
+/// A repository's `main`, as it was a moment ago.
+pub(crate) struct Remote {
+    pub revision: String,
+    pub manifest: Manifest,
+    /// `config.json`, and the index if there is one.
+    pub documents: BTreeMap<&'static str, Vec<u8>>,
+}
+
+impl Hub {
+    pub(crate) async fn remote(&self, model: &ModelId, patience: Patience) -> Result<Arc<Remote>> {
+        if let Some(remote) = self.0.remotes.get(model) {
+            return Ok(remote);
+        }
+        let client = self.client(&format!("look {model} up")).await?;
+        let revision = client.revision(model, patience).await?;
+        let listing = client.list(model, &revision, patience).await?;
+        let mut documents = BTreeMap::new();
+        for name in ["config.json", INDEX_FILE] {
+            if let Some(file) = listing.iter().find(|file| file.name == name) {
+                documents.insert(
+                    name,
+                    client.read(model, &revision, file, 0..file.size, patience).await?,
+                );
+            }
+        }
+        let manifest = Manifest::select(
+            Some(revision.clone()),
+            listing,
+            documents.get(INDEX_FILE).map(Vec::as_slice),
+        )
+        .map_err(|reason| HubError::invalid(format!("cannot use {model}: {reason}")))?;
+        let remote = Arc::new(Remote { revision, manifest, documents });
+        self.0.remotes.insert(model.clone(), remote.clone());
+        Ok(remote)
+    }
+}
+
+impl Session<'_> {
+    /// Keeps the revision of a download that has begun here, else takes a peer's, else the Hub's.
+    pub(super) async fn plan(&self) -> Result<&Plan> {
+        // It outlives the pinning, so that a peer finds either the claim or the plan.
+        let mut claim: Option<Claim> = None;
+        let pin = async {
+            if let Some((_, manifest)) = self.hub.folders().begun(self.model) {
+                return self.settle(manifest, &BTreeMap::new()).await;
+            }
+            let mut strikes = Strikes::default();
+            loop {
+                match self.source(None, &strikes).await? {
+                    Source::Peer(peer) => match peer.manifest(self.model).await {
+                        Ok(manifest) => return self.settle(manifest, &BTreeMap::new()).await,
+                        Err(_) => strikes.add(&peer),
+                    },
+                    Source::Hub(won) => match self.hub.remote(self.model, Patience::Download).await
+                    {
+                        Ok(remote) => {
+                            claim = Some(won);
+                            self.hub.0.remotes.remove(self.model);
+                            return self.settle(remote.manifest.clone(), &remote.documents).await;
+                        }
+                        Err(error) => self.give_up_on_hub(error),
+                    },
+                }
+            }
+        };
+        self.job.plan.get_or_try_init(|| pin).await
+    }
+
+    /// Stores the manifest, unless another process that shares the folder was first, and with it
+    /// the `documents` that have been fetched already.
+    async fn settle(
+        &self,
+        mut manifest: Manifest,
+        documents: &BTreeMap<&str, Vec<u8>>,
+    ) -> Result<Plan> {
+        let dir = self.hub.folders().destination(self.model, &manifest)?;
+        // Storing a peer's hand-made list would keep the Hub from finishing what that peer cannot.
+        if manifest.revision.is_some()
+            && let Some(staging) =
+                Staging::lock(&dir, MANIFEST_FILE, || Manifest::stored(&dir).is_some(), drop)
+                    .await?
+        {
+            for file in &manifest.files {
+                set_aside_if_foreign(&dir, file).await?;
+            }
+            for (name, contents) in documents {
+                if let Some(staging) =
+                    Staging::lock(&dir, name, || dir.join(name).exists(), drop).await?
+                {
+                    staging.put(contents.clone()).await?;
+                }
+            }
+            staging
+                .put(serde_json::to_vec_pretty(&manifest).expect("a manifest is plain data"))
+                .await?;
+        }
+        manifest = Manifest::stored(&dir).unwrap_or(manifest);
+        let plan = Plan { dir, manifest };
+        self.job.track(&plan);
+        Ok(plan)
+    }
+}
+
+/// Files that were there before the revision was pinned may be of another one.
+async fn set_aside_if_foreign(dir: &Path, file: &FileEntry) -> Result<()> {
+    let path = dir.join(&file.name);
+    if !file.is_in(dir) {
+        return Ok(());
+    }
+    if file_size(&path) == Some(file.size) {
+        let hash = async { Hasher::new(file).with_file(&File::open(&path)?, file.size).await };
+        if hash.await.is_ok_and(|hasher| hasher.agrees(file.hash.as_ref())) {
+            return Ok(());
+        }
+    }
+    set_aside(&path)
+}

@@ -1,0 +1,69 @@
+//! One blocking call from a name to a folder, for notebooks and scripts.
+
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use crate::{Dirs, DownloadProgress, ErrorKind, Hub, HubConfig, HubError, Need, Result};
+
+const REPORT_PERIOD: Duration = Duration::from_millis(100);
+
+/// [`Hub::fetch_blocking`] with the environment's settings; `offline` adds to `EXO_OFFLINE`.
+pub fn fetch_blocking(
+    name: &str,
+    offline: bool,
+    on_progress: impl FnMut(&DownloadProgress) -> ControlFlow<()>,
+) -> Result<PathBuf> {
+    Hub::new(HubConfig::from_env(&Dirs::from_env().data, offline)).fetch_blocking(name, on_progress)
+}
+
+impl Hub {
+    /// The folder for a Hub id, a short name or a path, after downloading it if need be.
+    ///
+    /// While it downloads, `on_progress` runs on this thread ten times a second. `Break` stops
+    /// with [`ErrorKind::Cancelled`] and keeps what has arrived. Not to be called from async code.
+    pub fn fetch_blocking(
+        &self,
+        name: &str,
+        mut on_progress: impl FnMut(&DownloadProgress) -> ControlFlow<()>,
+    ) -> Result<PathBuf> {
+        let in_home =
+            name.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
+        let path = in_home.unwrap_or_else(|| name.into());
+        let model = match self.identify(name, &self.all_cards(&[])) {
+            Ok(model) if !path.join("config.json").exists() => model,
+            _ if path.is_dir() => return Ok(path),
+            _ if is_clearly_path(&path) => {
+                return Err(HubError::not_found(format!("{} is not a folder", path.display())));
+            }
+            other => other?,
+        };
+        if let Some(folder) = self.folders().find(&model) {
+            return Ok(folder.dir);
+        }
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        let runtime = runtime
+            .map_err(|error| HubError::unavailable(format!("cannot start a download: {error}")))?;
+        let result = runtime.block_on(async {
+            let mut download = std::pin::pin!(self.download(&model, &Need::All));
+            loop {
+                if let Ok(result) = tokio::time::timeout(REPORT_PERIOD, &mut download).await {
+                    return result;
+                }
+                if on_progress(&self.progress(&model).unwrap_or_default()).is_break() {
+                    return Err(HubError::new(
+                        ErrorKind::Cancelled,
+                        format!("the download of {model} was cancelled"),
+                    ));
+                }
+            }
+        });
+        // A name lookup cannot be interrupted, and must not hold Ctrl-C up.
+        runtime.shutdown_timeout(REPORT_PERIOD);
+        result.map_err(|error| self.with_suggestion(error, name, &[]))
+    }
+}
+
+fn is_clearly_path(path: &Path) -> bool {
+    path.is_absolute() || path.starts_with(".") || path.starts_with("..") || path.exists()
+}

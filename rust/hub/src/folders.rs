@@ -1,0 +1,239 @@
+//! Where models live: exo's roots, and the Hugging Face cache.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use exo_types::ModelId;
+
+use crate::checkpoint::WeightFiles;
+use crate::manifest::{Manifest, file_size, is_plain_name, is_support_name, names_in};
+use crate::{ErrorKind, HubError, Need, Result};
+
+const TOKENIZERS: [&str; 5] =
+    ["tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json", "vocab.txt"];
+const CACHE_PREFIX: &str = "models--";
+
+/// The roots in which a model `OWNER/NAME` is the folder `OWNER--NAME`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Folders {
+    default_root: PathBuf,
+    writable: Vec<PathBuf>,
+    read_only: Vec<PathBuf>,
+    hf_cache: PathBuf,
+}
+
+/// A model's folder.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Located {
+    pub dir: PathBuf,
+    pub read_only: bool,
+}
+
+/// What this machine holds of a model, in bytes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Holding {
+    pub folder: Located,
+    pub complete: bool,
+    pub downloaded: u64,
+    /// 0 when unknown.
+    pub total: u64,
+}
+
+impl Folders {
+    /// A root that is listed as read-only is never written, whatever other list has it.
+    pub fn new(
+        default_root: PathBuf,
+        more: Vec<PathBuf>,
+        read_only: Vec<PathBuf>,
+        hf_cache: PathBuf,
+    ) -> Self {
+        let real = |path: &PathBuf| path.canonicalize().unwrap_or_else(|_| path.clone());
+        let mut seen: BTreeSet<PathBuf> = read_only.iter().map(real).collect();
+        let roots = std::iter::once(default_root.clone()).chain(more);
+        Self {
+            writable: roots.filter(|root| seen.insert(real(root))).collect(),
+            default_root,
+            read_only,
+            hf_cache,
+        }
+    }
+
+    /// It may not exist yet.
+    pub fn default_root(&self) -> &Path {
+        &self.default_root
+    }
+
+    /// The first folder that holds the whole model.
+    pub fn find(&self, model: &ModelId) -> Option<Located> {
+        self.find_for(model, &Need::All)
+    }
+
+    /// The first folder that holds what is needed.
+    pub fn find_for(&self, model: &ModelId, need: &Need) -> Option<Located> {
+        self.existing(model).into_iter().find(|folder| missing_files(&folder.dir, need).is_empty())
+    }
+
+    /// The whole model, or else a download of it that has begun.
+    pub fn holding(&self, model: &ModelId) -> Option<Holding> {
+        if let Some(folder) = self.find(model) {
+            let total =
+                Manifest::of_folder(&folder.dir).map_or(0, |manifest| manifest.total_bytes());
+            return Some(Holding { folder, complete: true, downloaded: total, total });
+        }
+        if let Some((folder, manifest)) = self.begun(model) {
+            let downloaded = manifest.files.iter().map(|file| file.bytes_in(&folder.dir)).sum();
+            return Some(Holding {
+                folder,
+                complete: false,
+                downloaded,
+                total: manifest.total_bytes(),
+            });
+        }
+        let folder = self.existing(model).into_iter().find(|folder| !folder.read_only)?;
+        let downloaded =
+            names_in(&folder.dir).filter_map(|name| file_size(&folder.dir.join(name))).sum();
+        Some(Holding { folder, complete: false, downloaded, total: 0 })
+    }
+
+    /// Every model that has a folder, complete or not.
+    pub fn models(&self) -> BTreeSet<ModelId> {
+        let cached = names_in(&self.hf_cache)
+            .filter_map(|name| Some(name.strip_prefix(CACHE_PREFIX)?.to_owned()));
+        let roots = self.read_only.iter().chain(&self.writable);
+        let own = roots.flat_map(|root| names_in(root)).filter(|name| name != "caches");
+        own.chain(cached).filter_map(|name| ModelId::from_folder_name(&name).ok()).collect()
+    }
+
+    /// Changes when a file or a model's folder appears or goes. Much cheaper than a scan.
+    pub fn stamp(&self) -> Vec<(PathBuf, Option<SystemTime>)> {
+        let folders = self.models().into_iter().flat_map(|model| self.existing(&model));
+        let modified = |dir: &Path| std::fs::metadata(dir).and_then(|dir| dir.modified()).ok();
+        folders.map(|Located { dir, .. }| (dir.clone(), modified(&dir))).collect()
+    }
+
+    /// Removes the model from every writable root. Fails if the only copy is read-only.
+    pub fn delete(&self, model: &ModelId) -> Result<()> {
+        let (kept, doomed): (Vec<_>, Vec<_>) =
+            self.existing(model).into_iter().partition(|folder| folder.read_only);
+        if let (Some(folder), []) = (kept.first(), &doomed[..]) {
+            let dir = folder.dir.display();
+            return Err(HubError::invalid(format!(
+                "{model} is in {dir}, which exo only reads; remove it there"
+            )));
+        }
+        doomed.iter().try_for_each(|Located { dir, .. }| match std::fs::remove_dir_all(dir) {
+            Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(HubError::new(
+                ErrorKind::Disk,
+                format!("cannot delete {}: {error}", dir.display()),
+            )),
+            _ => Ok(()),
+        })
+    }
+
+    /// The model's folders in search order, whatever they hold.
+    pub(crate) fn existing(&self, model: &ModelId) -> Vec<Located> {
+        let name = model.folder_name();
+        let read_only = self.read_only.iter().map(|root| (root.join(&name), true));
+        let writable = self.writable.iter().map(|root| (root.join(&name), false));
+        let cached = self.snapshots(&name).into_iter().map(|dir| (dir, true));
+        let folders = read_only.chain(writable).chain(cached).filter(|(dir, _)| dir.is_dir());
+        folders.map(|(dir, read_only)| Located { dir, read_only }).collect()
+    }
+
+    /// A folder that can describe the model, though it may lack a tokenizer.
+    pub(crate) fn with_all_weights(&self, model: &ModelId) -> Option<PathBuf> {
+        let essential = |name: &String| name == "config.json" || name.ends_with(".safetensors");
+        let mut dirs = self.existing(model).into_iter().map(|folder| folder.dir);
+        dirs.find(|dir| !missing_files(dir, &Need::All).iter().any(essential))
+    }
+
+    /// The cache's snapshot of `main`, or else those of revisions that were asked for by name.
+    fn snapshots(&self, name: &str) -> Vec<PathBuf> {
+        let repository = self.hf_cache.join(format!("{CACHE_PREFIX}{name}"));
+        let snapshots = repository.join("snapshots");
+        let revisions: BTreeSet<String> =
+            match std::fs::read_to_string(repository.join("refs/main")) {
+                Ok(main) => BTreeSet::from([main.trim().to_owned()]),
+                Err(_) => names_in(&snapshots).collect(),
+            };
+        revisions
+            .iter()
+            .filter(|name| is_plain_name(name))
+            .map(|name| snapshots.join(name))
+            .collect()
+    }
+
+    /// The first writable folder in which a download has pinned its revision.
+    pub(crate) fn begun(&self, model: &ModelId) -> Option<(Located, Manifest)> {
+        let mut writable = self.existing(model).into_iter().filter(|folder| !folder.read_only);
+        writable.find_map(|folder| Manifest::stored(&folder.dir).map(|manifest| (folder, manifest)))
+    }
+
+    /// Where to download: a folder that has a start and room for the rest, else the first root
+    /// with room for everything, else wherever there is most, which may do for one rank.
+    pub(crate) fn destination(&self, model: &ModelId, manifest: &Manifest) -> Result<PathBuf> {
+        // Another root that does not exist may be a drive that is not mounted.
+        let roots =
+            self.writable.iter().filter(|root| **root == self.default_root || root.is_dir());
+        let mut dirs: Vec<PathBuf> = roots.map(|root| root.join(model.folder_name())).collect();
+        dirs.sort_by_key(|dir| !dir.is_dir());
+        let lacking = |dir: &Path| {
+            manifest.files.iter().map(|file| file.size - file.bytes_in(dir)).sum::<u64>()
+        };
+        let shortfall = |dir: &PathBuf| lacking(dir).saturating_sub(free_bytes(dir));
+        let begun = dirs.first().filter(|dir| dir.is_dir());
+        let fitting = dirs.iter().find(|dir| shortfall(dir) == 0);
+        fitting
+            .or(begun)
+            .or_else(|| dirs.iter().min_by_key(|dir| shortfall(dir)))
+            .cloned()
+            .ok_or_else(|| {
+                HubError::new(
+                    ErrorKind::Disk,
+                    "every model folder is read-only; name a writable one in EXO_MODELS_DIRS",
+                )
+            })
+    }
+}
+
+/// The files that `dir` lacks. Their contents are not checked, so that a broken file is reported
+/// by name when it is loaded instead of being replaced behind the user's back.
+pub(crate) fn missing_files(dir: &Path, need: &Need) -> Vec<String> {
+    let absent = |name: &str| file_size(&dir.join(name)).is_none();
+    let mut missing: Vec<String> = match Manifest::stored(dir) {
+        Some(manifest) => manifest
+            .files
+            .into_iter()
+            .filter(|file| !file.is_in(dir))
+            .map(|file| file.name)
+            .collect(),
+        None => {
+            let weights = WeightFiles::in_folder(dir).unwrap_or_default().files;
+            let mut required = vec!["config.json"];
+            required.extend(TOKENIZERS.iter().all(|name| absent(name)).then_some(TOKENIZERS[0]));
+            required.extend(weights.is_empty().then_some("model.safetensors"));
+            required.extend(weights.iter().map(String::as_str));
+            let unfinished: Vec<String> = names_in(dir).collect();
+            required.extend(
+                unfinished
+                    .iter()
+                    .filter_map(|name| name.strip_suffix(".partial"))
+                    .filter(|name| is_support_name(name)),
+            );
+            required.into_iter().filter(|name| absent(name)).map(str::to_owned).collect()
+        }
+    };
+    if !missing.is_empty() {
+        let spare = need.spare_files(dir);
+        missing.retain(|name| !spare.contains(name));
+    }
+    missing
+}
+
+/// The room on the disk that holds, or would hold, `path`; unlimited if the disk does not say.
+pub fn free_bytes(path: &Path) -> u64 {
+    let disk = path.ancestors().find_map(|dir| rustix::fs::statvfs(dir).ok());
+    disk.filter(|disk| disk.f_blocks > 0)
+        .map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize))
+}

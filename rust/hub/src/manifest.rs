@@ -1,0 +1,221 @@
+//! The list of files that make up one revision of a model.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::checkpoint::{INDEX_FILE, WeightFiles};
+use crate::hash::FileHash;
+use crate::{HubError, Result};
+
+/// Kept in the model's folder, where it pins the revision across restarts.
+pub(crate) const MANIFEST_FILE: &str = ".exo-manifest.json";
+const FORMAT_VERSION: u32 = 1;
+/// Keeps a manifest within one message between peers.
+const MAX_FILES: usize = 2048;
+const MAX_NAME_BYTES: usize = 200;
+/// 16 TiB: no real file is larger, and sums of sizes cannot overflow.
+const MAX_FILE_BYTES: u64 = 1 << 44;
+
+/// How the names of a model's small files start, by extension.
+const SUPPORT_FILES: [(&str, &[&str]); 5] = [
+    (
+        "json",
+        &[
+            "config",
+            "tokenizer",
+            "vocab",
+            "added_tokens",
+            "special_tokens_map",
+            "chat_template",
+            "modules",
+            "tekken",
+        ],
+    ),
+    ("txt", &["merges", "vocab"]),
+    ("jinja", &[""]),
+    ("model", &[""]),
+    ("tiktoken", &[""]),
+];
+/// The folders in which a model keeps such files, besides its top level.
+pub(crate) const SUPPORT_FOLDERS: [&str; 2] = ["additional_chat_templates", "1_Pooling"];
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Manifest {
+    version: u32,
+    /// The Hub's commit. Unset for a folder that someone copied or edited, which only peers have.
+    pub revision: Option<String>,
+    pub files: Vec<FileEntry>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct FileEntry {
+    pub name: String,
+    pub size: u64,
+    pub hash: Option<FileHash>,
+}
+
+impl FileEntry {
+    pub fn is_weights(&self) -> bool {
+        is_weights_name(&self.name)
+    }
+
+    /// Whether nothing that is known tells the two apart.
+    pub fn may_equal(&self, other: &Self) -> bool {
+        let conflict =
+            matches!((&self.hash, &other.hash), (Some(ours), Some(theirs)) if ours != theirs);
+        self.name == other.name && self.size == other.size && !conflict
+    }
+
+    /// Whether `dir` holds this file. Small files may have any size, since users edit them.
+    pub fn is_in(&self, dir: &Path) -> bool {
+        file_size(&dir.join(&self.name)).is_some_and(|size| size == self.size || !self.is_weights())
+    }
+
+    /// How much of this file `dir` holds, finished or not.
+    pub fn bytes_in(&self, dir: &Path) -> u64 {
+        let size = || file_size(&partial_path(dir, &self.name)).unwrap_or(0).min(self.size);
+        if self.is_in(dir) { self.size } else { size() }
+    }
+}
+
+impl Manifest {
+    /// Picks the model's files out of a repository's `listing`, given the text of its index.
+    pub fn select(
+        revision: Option<String>,
+        mut listing: Vec<FileEntry>,
+        index: Option<&[u8]>,
+    ) -> Result<Self, String> {
+        let weights = WeightFiles::choose(listing.iter().map(|file| file.name.as_str()), index)
+            .map_err(|reason| format!("its {INDEX_FILE} is broken: {reason}"))?;
+        if let Some(absent) =
+            weights.files.iter().find(|name| !listing.iter().any(|file| file.name == **name))
+        {
+            return Err(format!("it lacks {absent}"));
+        }
+        listing.retain(|file| is_support_name(&file.name) || weights.files.contains(&file.name));
+        listing.sort_by(|a, b| a.name.cmp(&b.name));
+        listing.dedup_by(|a, b| a.name == b.name);
+        let manifest = Self { version: FORMAT_VERSION, revision, files: listing };
+        manifest.check()?;
+        Ok(manifest)
+    }
+
+    /// Must pass before a manifest from the Hub, a peer or the disk is used to form paths.
+    pub fn check(&self) -> Result<(), String> {
+        if self.version != FORMAT_VERSION {
+            return Err(format!(
+                "its list of files has format {}, not {FORMAT_VERSION}",
+                self.version
+            ));
+        }
+        if self.files.len() > MAX_FILES {
+            return Err(format!("it has more than {MAX_FILES} files"));
+        }
+        if let Some(revision) = self.revision.as_deref().filter(|revision| !is_plain_name(revision))
+        {
+            return Err(format!("{revision:?} is not a revision"));
+        }
+        // Names that differ only in case are one file on a Mac.
+        let mut seen = BTreeSet::new();
+        for file in &self.files {
+            if !is_model_file(&file.name)
+                || file.size > MAX_FILE_BYTES
+                || !seen.insert(file.name.to_lowercase())
+            {
+                return Err(format!("{:?} cannot be one of a model's files", file.name));
+            }
+        }
+        if !self.files.iter().any(FileEntry::is_weights) {
+            return Err(
+                "it has no safetensors weights (GGUF and PyTorch files are not supported)".into()
+            );
+        }
+        self.file("config.json").map(drop).ok_or_else(|| "it has no config.json".into())
+    }
+
+    /// The manifest stored in `dir`, unless it is absent or unusable.
+    pub fn stored(dir: &Path) -> Option<Self> {
+        let manifest: Self =
+            serde_json::from_slice(&std::fs::read(dir.join(MANIFEST_FILE)).ok()?).ok()?;
+        manifest.check().is_ok().then_some(manifest)
+    }
+
+    /// Describes the files in `dir` as they are: the stored manifest, unless a file was edited.
+    pub fn of_folder(dir: &Path) -> Result<Self> {
+        let unedited = |file: &FileEntry| {
+            file.is_weights()
+                || file_size(&dir.join(&file.name)).is_none_or(|size| size == file.size)
+        };
+        if let Some(stored) = Self::stored(dir).filter(|stored| stored.files.iter().all(unedited)) {
+            return Ok(stored);
+        }
+        let listing = model_files_in(dir).filter_map(|name| {
+            Some(FileEntry { size: file_size(&dir.join(&name))?, name, hash: None })
+        });
+        let index = std::fs::read(dir.join(INDEX_FILE)).ok();
+        Self::select(None, listing.collect(), index.as_deref())
+            .map_err(|reason| HubError::invalid(format!("cannot use {}: {reason}", dir.display())))
+    }
+
+    pub fn file(&self, name: &str) -> Option<&FileEntry> {
+        self.files.iter().find(|file| file.name == name)
+    }
+
+    pub fn total_bytes(&self) -> u64 {
+        self.files.iter().map(|file| file.size).sum()
+    }
+}
+
+pub(crate) fn partial_path(dir: &Path, name: &str) -> PathBuf {
+    dir.join(format!("{name}.partial"))
+}
+
+/// Follows links, as the Hugging Face cache needs.
+pub(crate) fn file_size(path: &Path) -> Option<u64> {
+    std::fs::metadata(path)
+        .ok()
+        .filter(|metadata| metadata.is_file())
+        .map(|metadata| metadata.len())
+}
+
+pub(crate) fn names_in(dir: &Path) -> impl Iterator<Item = String> + use<> {
+    let entries = std::fs::read_dir(dir).into_iter().flatten();
+    entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok())
+}
+
+fn model_files_in(dir: &Path) -> impl Iterator<Item = String> {
+    let nested = SUPPORT_FOLDERS
+        .iter()
+        .flat_map(|folder| names_in(&dir.join(folder)).map(move |name| format!("{folder}/{name}")));
+    names_in(dir).chain(nested).filter(|name| is_model_file(name))
+}
+
+/// The only names that are ever fetched, written or shown to a peer. None can leave its folder.
+pub(crate) fn is_model_file(name: &str) -> bool {
+    is_weights_name(name) || is_support_name(name)
+}
+
+fn is_weights_name(name: &str) -> bool {
+    is_plain_name(name) && name.ends_with(".safetensors")
+}
+
+pub(crate) fn is_support_name(path: &str) -> bool {
+    let name = match path.split_once('/') {
+        Some((folder, name)) if SUPPORT_FOLDERS.contains(&folder) => name,
+        _ => path,
+    };
+    let Some((stem, extension)) = name.rsplit_once('.').filter(|_| is_plain_name(name)) else {
+        return false;
+    };
+    let known = |(kind, stems): &(&str, &[&str])| {
+        *kind == extension && stems.iter().any(|s| stem.starts_with(s))
+    };
+    name == INDEX_FILE || name.ends_with("_config.json") || SUPPORT_FILES.iter().any(known)
+}
+
+pub(crate) fn is_plain_name(name: &str) -> bool {
+    let odd = |c: char| c.is_control() || matches!(c, '/' | '\\');
+    (1..=MAX_NAME_BYTES).contains(&name.len()) && !name.starts_with('.') && !name.contains(odd)
+}

@@ -1,0 +1,155 @@
+//! Answers peers. They name a model and one of its files, never a path, and nothing is written.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use exo_types::ModelId;
+use tokio::sync::mpsc::Sender;
+
+use super::{DATA_FRAME, KEEP_ALIVE_PERIOD, Question, REPLY_FRAME, Reply, Request, Stance};
+use crate::checkpoint::Checkpoint;
+use crate::hash::Hasher;
+use crate::manifest::{FileEntry, MANIFEST_FILE, Manifest, file_size, is_model_file, partial_path};
+use crate::{Hub, Located, blocking};
+
+const MAX_REQUEST_BYTES: usize = 4096;
+const CHUNK_BYTES: u64 = 512 << 10;
+/// How often to look for more of something that is still arriving from the Hub.
+const FOLLOW_POLL: Duration = Duration::from_millis(25);
+
+impl Hub {
+    /// Answers one request from a peer, and stops early if `frames` is closed.
+    pub async fn serve(&self, request: &[u8], frames: Sender<Bytes>) {
+        let keep_alive = async {
+            loop {
+                tokio::time::sleep(KEEP_ALIVE_PERIOD).await;
+                // A full queue says the same.
+                let _ = frames.try_send(Bytes::from_static(&[DATA_FRAME]));
+            }
+        };
+        let reply = tokio::select! {
+            reply = self.answer(request, &frames) => reply.unwrap_or(Reply::Refused),
+            () = frames.closed() => return,
+            () = keep_alive => return,
+        };
+        let mut frame = vec![REPLY_FRAME];
+        serde_json::to_writer(&mut frame, &reply).expect("a reply is plain data");
+        // The peer may have all it wanted and be gone.
+        let _ = frames.send(frame.into()).await;
+    }
+
+    async fn answer(&self, request: &[u8], frames: &Sender<Bytes>) -> Option<Reply> {
+        let request = Some(request).filter(|request| request.len() <= MAX_REQUEST_BYTES)?;
+        let Request { model, question } = serde_json::from_slice(request).ok()?;
+        match question {
+            Question::Card => {
+                let hub = self.clone();
+                Some(Reply::Card(blocking(move || hub.describe_local(&model)).await.ok()??.into()))
+            }
+            Question::Manifest => loop {
+                let stance = self.claim_on(&model, MANIFEST_FILE);
+                match self.offered_manifest(&model).await {
+                    None if stance == Stance::Fetching => tokio::time::sleep(FOLLOW_POLL).await,
+                    manifest => return manifest.map(Reply::Manifest),
+                }
+            },
+            // A claim ends only after its file is in place, so the claim is read first.
+            Question::Stance(None) => {
+                let stance = self.claim_on(&model, MANIFEST_FILE);
+                Some(Reply::Stance(
+                    self.offered_manifest(&model).await.map_or(stance, |_| Stance::Has),
+                ))
+            }
+            Question::Stance(Some(file)) => Some(Reply::Stance(self.offer(&model, &file).await.0)),
+            Question::Hash(file) => {
+                let (Stance::Has, Some(path)) = self.offer(&model, &file).await else {
+                    return None;
+                };
+                let hasher =
+                    Hasher::new(&file).with_file(&File::open(path).ok()?, file.size).await.ok()?;
+                Some(Reply::Hash(hasher.finish()))
+            }
+            Question::Read { file, offset } => self.send_file(&model, &file, offset, frames).await,
+        }
+    }
+
+    fn claim_on(&self, model: &ModelId, name: &str) -> Stance {
+        self.job(model).map_or(Stance::Lacks, |job| job.stance(name))
+    }
+
+    async fn offered_manifest(&self, model: &ModelId) -> Option<Manifest> {
+        let (hub, model) = (self.clone(), model.clone());
+        blocking(move || match hub.folders().find(&model) {
+            // Someone may still be copying files into a folder that no download has verified.
+            Some(Located { dir, .. }) => Manifest::of_folder(&dir)
+                .ok()
+                .filter(|own| own.revision.is_some() || Checkpoint::open(&dir).is_ok()),
+            None => hub.folders().begun(&model).map(|(_, manifest)| manifest),
+        })
+        .await
+    }
+
+    /// This node's stance towards a file, and where it is if it is here or arriving.
+    async fn offer(&self, model: &ModelId, file: &FileEntry) -> (Stance, Option<PathBuf>) {
+        if !is_model_file(&file.name) {
+            return (Stance::Lacks, None);
+        }
+        let stance = self.claim_on(model, &file.name);
+        let (hub, id, wanted) = (self.clone(), model.clone(), file.clone());
+        let whole = blocking(move || {
+            let dirs = hub.folders().existing(&id).into_iter().map(|folder| folder.dir);
+            let mut dirs =
+                dirs.filter(|dir| file_size(&dir.join(&wanted.name)) == Some(wanted.size));
+            let differs = |own: &FileEntry| own.size == wanted.size && !own.may_equal(&wanted);
+            let dir = dirs.find(|dir| {
+                Manifest::stored(dir).is_none_or(|own| !own.file(&wanted.name).is_some_and(differs))
+            });
+            dir.map(|dir| dir.join(&wanted.name))
+        });
+        if let Some(path) = whole.await {
+            return (Stance::Has, Some(path));
+        }
+        let job = self.job(model);
+        match job.as_ref().and_then(|job| job.plan.get()) {
+            Some(plan) if plan.manifest.file(&file.name).is_some_and(|own| own.may_equal(file)) => {
+                (stance, (stance == Stance::Fetching).then(|| partial_path(&plan.dir, &file.name)))
+            }
+            Some(_) => (Stance::Lacks, None),
+            None => (stance, None),
+        }
+    }
+
+    async fn send_file(
+        &self,
+        model: &ModelId,
+        entry: &FileEntry,
+        mut offset: u64,
+        frames: &Sender<Bytes>,
+    ) -> Option<Reply> {
+        // The handle stays good when a file that is arriving gets its final name.
+        let file = Arc::new(File::open(self.offer(model, entry).await.1?).ok()?);
+        while offset < entry.size {
+            let growing = self.claim_on(model, &entry.name) == Stance::Fetching;
+            let (file, length) = (file.clone(), CHUNK_BYTES.min(entry.size - offset) as usize);
+            let read = move || {
+                let mut frame = vec![DATA_FRAME; 1 + length];
+                let count = file.read_at(&mut frame[1..], offset).ok()?;
+                frame.truncate(1 + count);
+                Some(frame)
+            };
+            match blocking(read).await? {
+                frame if frame.len() > 1 => {
+                    offset += frame.len() as u64 - 1;
+                    frames.send(frame.into()).await.ok()?;
+                }
+                _ if growing => tokio::time::sleep(FOLLOW_POLL).await,
+                _ => return None,
+            }
+        }
+        Some(Reply::Sent)
+    }
+}

@@ -1,0 +1,209 @@
+use exo_hub::ErrorKind;
+use exo_types::{LayerProfile, ModelCard, ModelProfile, ModelTask};
+use serde_json::{Value, json};
+
+use crate::fixtures::*;
+use crate::mock_hub::MockHub;
+
+const CARD: &str = "model_id = \"me/mine\"\nn_layers = 2\nhidden_size = 8\nsupports_tensor = false\n\
+    tasks = [\"TextGeneration\"]\nbackends = [\"MlxCpu\"]\n[storage_size]\nin_bytes = 10\n";
+
+#[test]
+fn every_bundled_card_loads_and_image_models_are_listed_on_request() {
+    let count = names(concat!(env!("CARGO_MANIFEST_DIR"), "/../../model_cards").as_ref())
+        .iter()
+        .filter(|name| name.ends_with(".toml"))
+        .count();
+    assert_eq!(Machine::with(&[("EXO_ENABLE_IMAGE_MODELS", "true")]).hub.cards(&[]).len(), count);
+    assert!(
+        Machine::offline()
+            .hub
+            .cards(&[])
+            .iter()
+            .all(|card| card.tasks.contains(&ModelTask::TextGeneration))
+    );
+}
+
+#[test]
+fn a_resources_folder_replaces_the_bundled_cards() {
+    let machine = Machine::with(&[("EXO_RESOURCES_DIR", "resources")]);
+    write(&machine.path("resources"), &files(&[("inference_model_cards/a.toml", CARD.as_bytes())]));
+    let [card] = &machine.hub.cards(&[])[..] else { panic!("expected one card") };
+    assert_eq!((card.model_id.as_str(), card.is_custom), ("me/mine", false));
+}
+
+#[test]
+fn a_bad_custom_card_is_skipped_with_its_file_and_line() {
+    let machine = Machine::offline();
+    let cards = files(&[
+        ("nested/windows.toml", format!("\u{feff}{}", CARD.replace('\n', "\r\n")).as_bytes()),
+        ("a-syntax.toml", CARD.replace("= 8", "= = 8").as_bytes()),
+        ("b-type.toml", CARD.replace("= 2", "= \"two\"").as_bytes()),
+        ("c-zero.toml", CARD.replace("= 2", "= 0").as_bytes()),
+        ("d-path.toml", CARD.replace("me/mine", "../mine").as_bytes()),
+        ("e-unknown.toml", format!("colour = 1\n{CARD}").as_bytes()),
+        ("._windows.toml", b"\0"),
+    ]);
+    write(&machine.path("custom_model_cards"), &cards);
+    let found = machine.hub.custom_card_files();
+    let expected = [
+        ["a-syntax", "line 3"],
+        ["b-type", "line 2"],
+        ["c-zero", "n_layers"],
+        ["d-path", "line 1"],
+        ["e-unknown", "colour"],
+    ];
+    assert_eq!(found.warnings.len(), expected.len(), "{:?}", found.warnings);
+    found
+        .warnings
+        .iter()
+        .zip(expected)
+        .for_each(|(warning, words)| assert_says(Err::<(), _>(warning), &words));
+    let card = machine.hub.resolve("mine", &[]).unwrap();
+    assert!(card.is_custom);
+    assert!(machine.hub.remove_custom_card_file(&card.model_id).unwrap());
+    assert!(machine.hub.custom_card_files().cards.is_empty());
+}
+
+#[test]
+fn short_names_resolve_only_when_unambiguous() {
+    let hub = Machine::offline().hub;
+    for (name, id) in [
+        ("smollm2-135m", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+        ("smollm2:1.7b", "HuggingFaceTB/SmolLM2-1.7B-Instruct"),
+        ("huggingfacetb/smollm2-360m-instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"),
+        ("llama-3.2-1b", "mlx-community/Llama-3.2-1B-Instruct-4bit"),
+        ("llama-3.2-3b-8bit", "mlx-community/Llama-3.2-3B-Instruct-8bit"),
+    ] {
+        assert_eq!(hub.resolve(name, &[]).unwrap().model_id.as_str(), id);
+    }
+    assert_says(hub.resolve("smollm2", &[]), &["could mean", "135M", "1.7B"]);
+    assert_says(
+        hub.resolve("smolm2-135m", &[]),
+        &["Did you mean HuggingFaceTB/SmolLM2-135M-Instruct?"],
+    );
+    assert!(!hub.resolve("gpt-4o-mini", &[]).unwrap_err().to_string().contains("Did you mean"));
+    assert_eq!(
+        hub.resolve("someone/SmolLM2-135M-Instruct", &[]).unwrap_err().kind(),
+        ErrorKind::NotFound
+    );
+    for path in ["", "..", "../x", "/srv/model", "a/b/c", "~/model", "a\\b"] {
+        assert_eq!(hub.resolve(path, &[]).unwrap_err().kind(), ErrorKind::Invalid, "{path}");
+    }
+}
+
+fn assert_describes_sharded(card: &ModelCard) {
+    let bytes = 2 * LAYER_SIZE as u64;
+    assert_eq!((card.n_layers, card.hidden_size, card.context_length), (LAYERS, 64, 512));
+    assert_eq!(card.storage_size.in_bytes, 4 * bytes + 4128);
+    assert!(card.is_custom && card.supports_tensor && !card.trust_remote_code);
+    let layer = LayerProfile {
+        bytes,
+        active_bytes: bytes,
+        kv_bytes_per_token: 2 * 2 * 16 * 2,
+        window: None,
+    };
+    let (layers, cuts) = (vec![layer; LAYERS], None);
+    let expected = ModelProfile {
+        layers,
+        embedding_bytes: 2000,
+        head_bytes: 2128,
+        tied_bytes: 0,
+        cuts,
+        context_length: 512,
+        tensor_units: 2,
+    };
+    assert_eq!(card.profile.as_deref(), Some(&expected));
+}
+
+#[test]
+fn a_local_folder_gives_a_card_offline() {
+    let (machine, mut files) = (Machine::offline(), sharded(0));
+    files.remove(INDEX);
+    write(&machine.dir(), &files);
+    assert_describes_sharded(&machine.hub.resolve(MODEL, &[]).unwrap());
+    assert_eq!(machine.hub.local_cards(&[]).len(), 1);
+
+    let broken = Machine::offline();
+    files.get_mut(&shard(2)).unwrap().truncate(1000);
+    write(&broken.dir(), &files);
+    assert_says(broken.hub.resolve(MODEL, &[]), &[&shard(2), "truncated"]);
+}
+
+#[tokio::test]
+async fn the_hub_gives_a_card_from_headers_alone() {
+    for ignore_range in [false, true] {
+        let hub = MockHub::start(&sharded(0)).await;
+        hub.state().ignore_range = ignore_range;
+        let machine = Machine::online(&hub.url);
+        assert_describes_sharded(&machine.hub.card(MODEL, &[]).await.unwrap());
+        assert_eq!(machine.hub.profile(&model()).await.unwrap().layers.len(), LAYERS);
+        let header_end = sharded(0)[&shard(2)].len() - 2 * LAYER_SIZE - 1;
+        assert_eq!(
+            hub.ranges(&shard(2)),
+            ["bytes=0-7".to_owned(), format!("bytes=8-{header_end}")]
+        );
+        assert!(!machine.dir().exists());
+        assert_says(
+            machine.hub.card("acme/SmolLM2-135M-Instrcut", &[]).await,
+            &["not found", "Did you mean"],
+        );
+    }
+}
+
+fn profile_of(changes: Value, tensors: &[(&str, usize)]) -> ModelProfile {
+    let (machine, mut config) = (Machine::offline(), config());
+    config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    write(&machine.dir(), &single_file(&config, tensors));
+    ModelProfile::clone(&machine.hub.resolve(MODEL, &[]).unwrap().profile.unwrap())
+}
+
+#[test]
+fn profiles_know_ties_experts_and_kinds_of_cache() {
+    let embedding = [("model.embed_tokens.weight", 50)];
+    let kv = |profile: &ModelProfile| {
+        profile.layers.iter().map(|layer| layer.kv_bytes_per_token).collect::<Vec<_>>()
+    };
+    let tied = profile_of(json!({}), &embedding);
+    assert_eq!((tied.embedding_bytes, tied.head_bytes, tied.tied_bytes), (100, 100, 100));
+
+    let tensors = [
+        ("model.layers.0.mlp.switch_mlp.up.weight", 400),
+        ("model.layers.0.mlp.shared_experts.up.weight", 10),
+    ];
+    let moe = profile_of(json!({"n_routed_experts": 8, "num_experts_per_tok": 2}), &tensors);
+    assert_eq!((moe.layers[0].bytes, moe.layers[0].active_bytes), (820, 220));
+
+    let latent = profile_of(json!({"kv_lora_rank": 512, "qk_rope_head_dim": 64}), &embedding);
+    assert_eq!((kv(&latent), latent.tensor_units), (vec![1152; 4], 4));
+    assert_eq!(
+        kv(&profile_of(json!({"hybrid_override_pattern": "M*-M"}), &embedding)),
+        [0, 128, 0, 0]
+    );
+    assert_eq!(
+        kv(&profile_of(json!({"full_attention_interval": 2}), &embedding)),
+        [0, 128, 0, 128]
+    );
+
+    let types = ["full_attention", "sliding_attention", "full_attention", "sliding_attention"];
+    let shared = profile_of(
+        json!({"layer_types": types, "sliding_window": 9, "num_kv_shared_layers": 1}),
+        &embedding,
+    );
+    assert_eq!((kv(&shared), shared.cuts), (vec![128, 128, 128, 0], Some(vec![1])));
+    assert_eq!([shared.layers[0].window, shared.layers[1].window], [None, Some(9)]);
+}
+
+#[tokio::test]
+async fn search_falls_back_to_the_whole_hub_and_keeps_the_query_as_text() {
+    let hub = MockHub::start(&Files::new()).await;
+    let machine = Machine::online(&hub.url);
+    let results = machine.hub.search("a&author=b", 5).await.unwrap();
+    let expected = json!([{"id": MODEL, "author": "acme", "downloads": 7, "likes": 0, "last_modified": "today", "tags": []}]);
+    assert_eq!(json!(results), expected);
+    let targets: Vec<String> = hub.state().seen.iter().map(|seen| seen.target.clone()).collect();
+    assert!(
+        targets.len() == 2 && targets.iter().all(|target| target.contains("search=a%26author%3Db"))
+    );
+    assert_says(machine.hub.search("", 0).await, &["limit"]);
+}

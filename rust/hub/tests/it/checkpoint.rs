@@ -1,0 +1,143 @@
+use exo_hub::checkpoint::{
+    Checkpoint, Dtype, Role, header_length, parse_config, parse_header, parse_json,
+};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::fixtures::*;
+
+fn folder(files: &Files) -> TempDir {
+    let dir = TempDir::new().unwrap();
+    write(dir.path(), files);
+    dir
+}
+
+#[test]
+fn byte_ranges_are_absolute() {
+    let file = safetensors(&[("a", 3), ("b", 2)], 0);
+    let dir = folder(&files(&[("model.safetensors", &file)]));
+    let checkpoint = Checkpoint::open(&dir).unwrap();
+    let b = checkpoint.tensor("b").unwrap();
+    assert_eq!((b.dtype, &b.shape[..]), (Dtype::BF16, &[2][..]));
+    assert_eq!(file[b.bytes.start as usize..b.bytes.end as usize], [6, 7, 8, 9]);
+    assert_says(checkpoint.tensor("c"), &["no tensor c"]);
+}
+
+#[test]
+fn shards_are_found_with_a_good_index_a_stale_one_or_none() {
+    let stale =
+        json!({"weight_map": {"lm_head.weight": "model-00009-of-00009.safetensors"}}).to_string();
+    for index in [Some(sharded(0)[INDEX].clone()), Some(stale.into()), None] {
+        let mut model = sharded(0);
+        model.remove(INDEX);
+        model.extend(index.map(|index| (INDEX.to_owned(), index)));
+        for stray in
+            ["._model.safetensors", "adapter_model.safetensors", "consolidated.safetensors"]
+        {
+            model.insert(stray.into(), b"junk".into());
+        }
+        let checkpoint = Checkpoint::open(folder(&model)).unwrap();
+        assert_eq!(checkpoint.names().count(), 7);
+        assert!(checkpoint.tensor("lm_head.weight").unwrap().path.ends_with(shard(6)));
+    }
+}
+
+#[test]
+fn an_absent_shard_matters_only_for_its_own_tensors() {
+    let mut model = sharded(0);
+    model.remove(&shard(6));
+    for indexed in [true, false] {
+        model.retain(|name, _| indexed || name != INDEX);
+        let checkpoint = Checkpoint::open(folder(&model)).unwrap();
+        assert!(checkpoint.tensor("model.layers.0.mlp.weight").is_ok());
+        assert_eq!(checkpoint.contains("lm_head.weight"), indexed);
+        assert_says(checkpoint.tensor("lm_head.weight"), &["lm_head.weight", &shard(6)]);
+    }
+}
+
+#[test]
+fn broken_files_are_named_with_the_reason() {
+    let whole = safetensors(&[("w", 100)], 0);
+    let tensor = |dtype, length: u64, end: u64| json!({"dtype": dtype, "shape": [length], "data_offsets": [0, end]});
+    let cases: [(Vec<u8>, &str); 9] = [
+        (Vec::new(), "only 0 bytes"),
+        (b"version https://git-lfs.github.com/spec/v1\n".into(), "git-lfs pointer"),
+        (b"<!DOCTYPE html>".into(), "not a safetensors file"),
+        (whole[..20].into(), "truncated"),
+        (whole[..whole.len() - 1].into(), "truncated: tensor w"),
+        (with_header(&json!({"w": tensor("F32", 2, 4)}), &[0; 8]), "tensor w: offsets"),
+        (with_header(&json!({"w": tensor("F32", 1 << 62, 0)}), &[]), "tensor w: offsets"),
+        (with_header(&json!({"w": tensor("Q4", 1, 1)}), &[0]), "tensor w: unknown variant `Q4`"),
+        (
+            with_header(&json!({"v": tensor("U8", 2, 2), "w": tensor("U8", 2, 2)}), &[0; 4]),
+            "v and w overlap",
+        ),
+    ];
+    for (file, reason) in cases {
+        assert_says(
+            Checkpoint::open(folder(&files(&[("model.safetensors", &file)]))),
+            &["model.safetensors", reason],
+        );
+    }
+    assert_says(Checkpoint::open(folder(&files(&[("model.gguf", b"")]))), &["no safetensors"]);
+    let twice = files(&[("a.safetensors", &whole), ("b.safetensors", &whole)]);
+    assert_says(Checkpoint::open(folder(&twice)), &["b.safetensors", "tensor w is also in"]);
+    let outside = json!({"weight_map": {"w": "../other.safetensors"}}).to_string();
+    assert_says(
+        Checkpoint::open(folder(&files(&[(INDEX, outside.as_bytes())]))),
+        &[INDEX, "../other"],
+    );
+}
+
+#[test]
+fn configs_are_read_as_python_writes_them() {
+    let text = "\u{feff}{\"model_type\": \"outer\", \"a\": NaN, \"limit\": [0.0, Infinity, -Infinity], \
+        \"note\": \"\\\"NaN\", \"size\": 1, \"text_config\": {\"model_type\": \"inner\", \"size\": null}}";
+    let config = parse_config(text.as_bytes()).unwrap();
+    assert_eq!(config["limit"], json!([0.0, f64::MAX, f64::MIN]));
+    assert_eq!(
+        [&config["a"], &config["note"], &config["size"]],
+        [&json!(null), &json!("\"NaN"), &json!(1)]
+    );
+    assert_eq!([&config["model_type"], &config["outer_model_type"]], ["inner", "outer"]);
+    assert_says(parse_config(b"{\n\"a\": }"), &["line 2"]);
+    assert_says(parse_config(b"[]"), &["not a JSON object"]);
+}
+
+#[test]
+fn tensors_are_told_apart_by_name() {
+    for (name, role) in [
+        ("language_model.model.layers.12.self_attn.norm.weight", Role::Layer(12)),
+        ("backbone.embeddings.weight", Role::Embedding),
+        ("backbone.norm_f.weight", Role::FinalNorm),
+        ("lm_head.scales", Role::Head),
+        ("vision_tower.encoder.layers.3.mlp.weight", Role::OtherTower),
+        ("model.embed_tokens_per_layer.weight", Role::Unknown),
+    ] {
+        assert_eq!(Role::of(name), role, "{name}");
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn a_damaged_header_never_points_outside_its_file(at in 0..170usize, byte in b' '..b'~', cut in 0..8usize) {
+        let mut file = safetensors(&[("first", 20), ("second", 30)], 0);
+        file[at] = byte;
+        let size = (file.len() - cut) as u64;
+        let parsed = header_length(&file[..8], size).and_then(|length| parse_header(&file[8..8 + length as usize], size));
+        for entry in parsed.unwrap_or_default() {
+            prop_assert!(entry.bytes.end <= size);
+            prop_assert_eq!(entry.bytes.count(), entry.shape.iter().product::<usize>() * entry.dtype.size());
+        }
+    }
+
+    #[test]
+    fn strings_survive_the_replacement_of_non_finite_numbers(text in r#"(NaN|Infinity|\\|"|é| ){0,12}"#) {
+        let json = format!("[{}, NaN]", json!(text));
+        prop_assert_eq!(parse_json(json.as_bytes()).unwrap(), json!([text, null]));
+    }
+}

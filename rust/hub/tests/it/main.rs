@@ -1,0 +1,7 @@
+mod catalog;
+mod checkpoint;
+mod download;
+mod fixtures;
+mod folders;
+mod mock_hub;
+mod peers;
