@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use exo_types::{ModelCard, ModelId};
+use serde_json::Value;
 
 use crate::manifest::{file_size, names_in};
 use crate::{HubError, Result};
@@ -80,11 +81,34 @@ fn parse(text: &str) -> Result<ModelCard, String> {
         let before = text.bytes().take(error.span().map_or(0, |span| span.start));
         format!("line {}: {}", before.filter(|byte| *byte == b'\n').count() + 1, error.message())
     };
-    let table: serde_json::Value = toml::from_str(text).map_err(at_line)?;
-    // The strict reader refuses unknown keys and takes either style, but knows no line numbers.
+    let table: Value = toml::from_str(text).map_err(at_line)?;
+    // This reader takes camelCase keys too, as exo does, but knows no line numbers.
     let card: ModelCard = exo_types::json::from_value(&table).map_err(|error| {
         toml::from_str::<ModelCard>(text).err().map_or_else(|| error.to_string(), at_line)
     })?;
+    if let Some(key) = unknown_key(&table, &serde_json::json!(card)) {
+        let line = text
+            .lines()
+            .position(|line| line.split(['=', '[', ']', '.']).any(|part| part.trim() == key));
+        return Err(format!("line {}: unknown key {key}", line.unwrap_or(0) + 1));
+    }
     card.validate().map_err(|error| error.reason)?;
     Ok(card)
+}
+
+/// A key of `given` that did not make it into the card, such as a misspelt one.
+fn unknown_key<'a>(given: &'a Value, kept: &Value) -> Option<&'a str> {
+    let plain = |key: &str| key.replace('_', "").to_ascii_lowercase();
+    match (given, kept) {
+        (Value::Object(given), Value::Object(kept)) => given.iter().find_map(|(key, value)| {
+            let twin = kept.get(key).or_else(|| {
+                kept.iter().find(|(other, _)| plain(other) == plain(key)).map(|(_, twin)| twin)
+            });
+            twin.map_or(Some(key.as_str()), |twin| unknown_key(value, twin))
+        }),
+        (Value::Array(given), Value::Array(kept)) => {
+            given.iter().zip(kept).find_map(|(a, b)| unknown_key(a, b))
+        }
+        _ => None,
+    }
 }

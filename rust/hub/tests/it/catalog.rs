@@ -51,7 +51,7 @@ fn a_bad_custom_card_is_skipped_with_its_file_and_line() {
         ["b-type", "line 2"],
         ["c-zero", "n_layers"],
         ["d-path", "line 1"],
-        ["e-unknown", "colour"],
+        ["e-unknown", "line 1: unknown key colour"],
     ];
     assert_eq!(found.warnings.len(), expected.len(), "{:?}", found.warnings);
     found
