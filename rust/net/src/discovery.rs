@@ -1,0 +1,162 @@
+//! Multicast announcements on each interface.
+//!
+//! A node announces itself as it starts and then every second, and whoever hears a node that it
+//! has no connection to dials it. IPv4 covers loopback and most networks; IPv6 covers a bare
+//! cable, whose ends have only link-local addresses.
+
+use std::collections::{BTreeMap, HashSet};
+use std::env::consts::OS;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use socket2::{Domain, Socket, Type};
+use tokio::net::UdpSocket;
+use tokio_util::sync::DropGuard;
+
+use crate::context::{Context, Identity};
+use crate::error::{Error, Result, explain, is_local_network_denial};
+use crate::event::Warning;
+use crate::gate::Gate;
+use crate::interfaces::LocalAddress;
+
+const GROUP_V4: Ipv4Addr = Ipv4Addr::new(239, 255, 222, 137);
+const GROUP_V6: Ipv6Addr = Ipv6Addr::new(0xff12, 0, 0, 0, 0, 0, 0xe0a1, 0xde89);
+const MAX_DATAGRAM_BYTES: usize = 4096;
+const RECEIVE_RETRY_PERIOD: Duration = Duration::from_secs(1);
+
+#[derive(Serialize, Deserialize)]
+struct Announcement {
+    exo: Identity,
+    port: u16,
+}
+
+pub(crate) struct Discovery {
+    context: Arc<Context>,
+    gate: Arc<Gate>,
+    announcement: Vec<u8>,
+    stations: BTreeMap<LocalAddress, Station>,
+}
+
+/// Announces and listens on one interface, in one address family.
+struct Station {
+    sender: Socket,
+    group: SocketAddr,
+    _listening: DropGuard,
+}
+
+impl Discovery {
+    pub fn new(context: Arc<Context>, gate: Arc<Gate>, port: u16) -> Self {
+        let announcement = serde_json::to_vec(&Announcement { exo: context.me.clone(), port });
+        let announcement = announcement.expect("announcements are plain data");
+        Self { context, gate, announcement, stations: BTreeMap::new() }
+    }
+
+    /// Opens and closes sockets to match the interfaces. One that fails is tried again at the
+    /// next call: a new IPv6 address, for one, cannot be used for its first second or two.
+    pub fn follow(&mut self, addresses: &[LocalAddress]) -> Result<()> {
+        let mut served = HashSet::new();
+        let wanted: Vec<_> = addresses
+            .iter()
+            .filter(|local| local.address.ip.is_ipv4() || local.address.needs_scope())
+            .filter(|local| served.insert((local.index, local.address.ip.is_ipv4())))
+            .collect();
+        self.stations.retain(|local, _| wanted.contains(&local));
+        let port = self.context.config.discovery_port;
+        for local in wanted {
+            if self.stations.contains_key(local) {
+                continue;
+            }
+            match self.open_station(local, port) {
+                Ok(station) => drop(self.stations.insert(local.clone(), station)),
+                Err(error) if is_about_the_port(&error) => {
+                    return Err(Error::binding("discovery", port, &error));
+                }
+                Err(error) => tracing::debug!("no discovery on {:?}: {error}", local.address),
+            }
+        }
+        Ok(())
+    }
+
+    pub fn announce(&self) {
+        let (mut denial, mut reached_network) = (None, false);
+        for (local, station) in &self.stations {
+            match station.sender.send_to(&self.announcement, &station.group.into()) {
+                Ok(_) => {
+                    reached_network |= local.address.ip.is_ipv4() && !local.address.ip.is_loopback()
+                }
+                Err(error) if local.address.ip.is_ipv4() && is_local_network_denial(OS, &error) => {
+                    denial = Some(error);
+                }
+                Err(error) => tracing::trace!("no announcement on {:?}: {error}", local.address),
+            }
+        }
+        // A tunnel gives the same error, so it counts only when no network works.
+        if let Some(error) = denial.filter(|_| !reached_network) {
+            let text = format!("cannot look for other nodes: {}", explain(OS, &error));
+            self.context.warn_once(Warning::Network(text));
+        }
+    }
+
+    fn open_station(&self, local: &LocalAddress, port: u16) -> io::Result<Station> {
+        let source = local.with_port(0);
+        let open = || {
+            let socket = Socket::new(Domain::for_address(source), Type::DGRAM, None)?;
+            socket.set_nonblocking(true).map(|()| socket)
+        };
+        let (sender, receiver) = (open()?, open()?);
+        sender.bind(&source.into())?;
+        receiver.set_reuse_address(true)?;
+        receiver.set_reuse_port(true)?;
+        let group = match local.address.ip {
+            IpAddr::V4(ip) => {
+                sender.set_multicast_if_v4(&ip)?;
+                // Linux alone also delivers what other sockets joined on other interfaces.
+                #[cfg(target_os = "linux")]
+                let _ = receiver.set_multicast_all_v4(false);
+                receiver.join_multicast_v4(&GROUP_V4, &ip)?;
+                SocketAddr::from((GROUP_V4, port))
+            }
+            IpAddr::V6(_) => {
+                sender.set_multicast_if_v6(local.index)?;
+                receiver.join_multicast_v6(&GROUP_V6, local.index)?;
+                SocketAddrV6::new(GROUP_V6, port, 0, local.index).into()
+            }
+        };
+        // Bound to the group, the socket takes no unicast from other interfaces.
+        receiver.bind(&group.into())?;
+        let receiver = UdpSocket::from_std(receiver.into())?;
+        let listening = self.context.stop.child_token();
+        let listen = listen(receiver, self.context.clone(), self.gate.clone());
+        tokio::spawn(listening.clone().run_until_cancelled_owned(listen));
+        Ok(Station { sender, group, _listening: listening.drop_guard() })
+    }
+}
+
+fn is_about_the_port(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::AddrInUse | io::ErrorKind::PermissionDenied)
+}
+
+async fn listen(socket: UdpSocket, context: Arc<Context>, gate: Arc<Gate>) {
+    let mut datagram = vec![0; MAX_DATAGRAM_BYTES];
+    loop {
+        let Ok((length, mut address)) = socket.recv_from(&mut datagram).await else {
+            tokio::time::sleep(RECEIVE_RETRY_PERIOD).await;
+            continue;
+        };
+        let Ok(Announcement { exo: peer, port }) = serde_json::from_slice(&datagram[..length])
+        else {
+            continue;
+        };
+        if peer.incarnation == context.me.incarnation || !peer.is_well_formed() {
+            continue;
+        }
+        address.set_port(port);
+        match context.me.refusal_of(&peer) {
+            Some(reason) => context.report_refusal(&peer, address.ip(), reason),
+            None => gate.discovered(peer.incarnation, address),
+        }
+    }
+}

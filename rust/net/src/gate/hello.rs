@@ -1,0 +1,112 @@
+//! The first exchange on every connection between nodes.
+//!
+//! Both ends send a hello at once, and each judges the other's, so both know why they part.
+//! With a cluster key, each then proves that it holds it. That spares zenoh's TLS from strangers
+//! and lets us name the reason; the TLS handshake that follows is what protects the session.
+
+use std::io;
+
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+use crate::context::{Identity, Incarnation};
+use crate::event::Refusal;
+use crate::key::ClusterKey;
+
+const MAGIC: [u8; 4] = *b"exo:";
+const MAX_HELLO_BYTES: u16 = 8192;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Purpose {
+    Answer,
+    Join,
+    /// Meant for this node only; an address may lead to another.
+    Probe(Incarnation),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Hello {
+    exo: Identity,
+    purpose: Purpose,
+    keyed: bool,
+    nonce: [u64; 2],
+}
+
+/// The part of a hello that every protocol version can read.
+#[derive(Deserialize)]
+struct Introduction {
+    exo: Identity,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Failure {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error("what answers there is not an exo node's peer port")]
+    NotExo,
+    #[error("that is this node")]
+    Myself,
+    #[error("another node answers there")]
+    WrongNode,
+    #[error("{1}")]
+    Refused(Identity, Refusal),
+}
+
+pub(super) async fn exchange(
+    socket: &mut (impl AsyncRead + AsyncWrite + Unpin),
+    me: &Identity,
+    key: Option<&ClusterKey>,
+    purpose: Purpose,
+) -> Result<(Identity, Purpose), Failure> {
+    let hello = Hello { exo: me.clone(), purpose, keyed: key.is_some(), nonce: rand::random() };
+    let ours = serde_json::to_vec(&hello).expect("hellos are plain data");
+    socket.write_all(&[&MAGIC[..], &(ours.len() as u16).to_be_bytes(), &ours].concat()).await?;
+    let theirs = read_hello(socket).await?;
+
+    let Introduction { exo: peer } = serde_json::from_slice(&theirs).or(Err(Failure::NotExo))?;
+    let hello = serde_json::from_slice::<Hello>(&theirs).ok();
+    let is_astray = |purpose, node: &Identity| matches!(purpose, Purpose::Probe(target) if target != node.incarnation);
+    if !peer.is_well_formed() {
+        return Err(Failure::NotExo);
+    }
+    if is_astray(purpose, &peer) || hello.as_ref().is_some_and(|h| is_astray(h.purpose, me)) {
+        return Err(Failure::WrongNode);
+    }
+    if peer.incarnation == me.incarnation {
+        return Err(Failure::Myself);
+    }
+    if let Some(reason) = me.refusal_of(&peer) {
+        return Err(Failure::Refused(peer, reason));
+    }
+    let hello = hello.ok_or(Failure::NotExo)?;
+    match (key, hello.keyed) {
+        (None, false) => {}
+        (None, true) => return Err(Failure::Refused(peer, Refusal::KeyRequired)),
+        (Some(_), false) => return Err(Failure::Refused(peer, Refusal::KeyMissing)),
+        (Some(key), true) => {
+            socket.write_all(key.proof(&ours, &theirs).as_bytes()).await?;
+            let mut proof = [0; blake3::OUT_LEN];
+            socket.read_exact(&mut proof).await?;
+            if key.proof(&theirs, &ours) != proof {
+                return Err(Failure::Refused(peer, Refusal::KeyDiffers));
+            }
+        }
+    }
+    Ok((peer, hello.purpose))
+}
+
+async fn read_hello(socket: &mut (impl AsyncRead + Unpin)) -> Result<Vec<u8>, Failure> {
+    let mut magic = [0; MAGIC.len()];
+    socket.read_exact(&mut magic).await?;
+    if magic != MAGIC {
+        return Err(Failure::NotExo);
+    }
+    let length = socket.read_u16().await?;
+    if length > MAX_HELLO_BYTES {
+        return Err(Failure::NotExo);
+    }
+    let mut hello = vec![0; length.into()];
+    socket.read_exact(&mut hello).await?;
+    Ok(hello)
+}

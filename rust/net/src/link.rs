@@ -1,0 +1,282 @@
+//! The ring between the runners of one model: each rank sends to the next, and the last to rank 0.
+//!
+//! A rank has two zenoh sessions, one that listens for the previous rank and one that dials the
+//! next, so each hop uses exactly the address that placement chose for it. Everything here
+//! blocks, and is for plain threads.
+
+use std::env::consts::OS;
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
+use std::sync::{Arc, OnceLock, mpsc};
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+use zenoh::qos::{CongestionControl, Priority};
+use zenoh::sample::SampleKind;
+use zenoh::session::ZenohId;
+use zenoh::{Session, Wait};
+
+use crate::PROTOCOL_VERSION;
+use crate::error::{Error, Result, check_size, explain};
+use crate::interfaces;
+use crate::key::ClusterKey;
+use crate::session::Transport;
+
+pub const MAX_LINK_MESSAGE_BYTES: usize = 1 << 30;
+/// A rank that is loading or swapping may be silent for long. Telling it from a frozen one is
+/// the job of the node, which watches its runner's progress.
+const PATIENCE: Duration = Duration::from_secs(30 * 60);
+const KEEP_ALIVE_PERIOD: Duration = Duration::from_secs(10);
+const RETRY_PERIOD: Duration = Duration::from_millis(5);
+/// For a neighbour that listens but will not join, as with another key.
+const REFUSED_RETRY_PERIOD: Duration = Duration::from_millis(250);
+const ATTEMPT_DEADLINE: Duration = Duration::from_secs(2);
+const MAX_DEADLINE: Duration = Duration::from_secs(24 * 3600);
+const PRIORITY: Priority = Priority::InteractiveHigh;
+
+#[derive(Clone)]
+pub struct RingConfig {
+    /// The same on every rank, and different for every ring.
+    pub group: String,
+    pub rank: usize,
+    /// By rank. Only two are used: this rank's, to listen on, and the next rank's, to dial.
+    pub hosts: Vec<SocketAddr>,
+    pub cluster_key: Option<String>,
+    /// How long to wait for the neighbours.
+    pub deadline: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum LinkEvent {
+    /// From the previous rank.
+    Message(Vec<u8>),
+    /// A neighbour is gone. Sent once; the ring cannot be mended.
+    Lost(String),
+}
+
+pub struct RingLink {
+    outbound: Session,
+    inbound: Session,
+    next: Keys,
+    watcher: Arc<Watcher>,
+}
+
+/// Where one rank of one ring takes messages, and answers a knock.
+struct Keys {
+    messages: String,
+    knock: String,
+}
+
+impl Keys {
+    fn new(group: &str, rank: usize) -> Self {
+        let ring = &blake3::hash(group.as_bytes()).to_hex()[..16];
+        let messages = format!("ring{PROTOCOL_VERSION}/{ring}/{rank}");
+        Self { knock: format!("{messages}/knock"), messages }
+    }
+}
+
+struct Watcher {
+    on_event: Box<dyn Fn(LinkEvent) + Send + Sync>,
+    lost: OnceLock<String>,
+}
+
+impl Watcher {
+    fn lose(&self, reason: String) {
+        if self.lost.set(reason.clone()).is_ok() {
+            (self.on_event)(LinkEvent::Lost(reason));
+        }
+    }
+
+    /// From now on the sessions close because we close them, which is no news.
+    fn retire(&self) {
+        self.lost.get_or_init(|| "the ring is closed".to_owned());
+    }
+
+    fn check(&self) -> Result<()> {
+        self.lost.get().map_or(Ok(()), |reason| Err(Error::Link(reason.clone())))
+    }
+
+    /// Reports the end of any of the session's connections that `is_neighbour` recognises.
+    fn watch(
+        self: &Arc<Self>,
+        session: &Session,
+        rank: usize,
+        is_neighbour: impl Fn(&ZenohId) -> bool + Send + Sync + 'static,
+    ) -> Result<()> {
+        let watcher = self.clone();
+        let listener = session.info();
+        let listener = listener.transport_events_listener().callback(move |event| {
+            if event.kind() == SampleKind::Delete && is_neighbour(event.transport().zid()) {
+                watcher.lose(format!("the connection with rank {rank} closed"));
+            }
+        });
+        listener.background().wait().map_err(Error::start)
+    }
+}
+
+impl RingLink {
+    /// Returns once both neighbours are connected, so that no first message is lost.
+    ///
+    /// `on_event` runs on a network thread, perhaps before this returns. It should hand the
+    /// event over to another thread, and neither block nor send.
+    pub fn open(
+        config: RingConfig,
+        on_event: impl Fn(LinkEvent) + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let watcher = Arc::new(Watcher { on_event: Box::new(on_event), lost: OnceLock::new() });
+        Opening::new(config, watcher.clone())?.run().inspect_err(|_| watcher.retire())
+    }
+
+    /// Sends to the next rank, in order. Blocks only while the connection is full.
+    pub fn send(&self, message: Vec<u8>) -> Result<()> {
+        check_size("the message", message.len(), MAX_LINK_MESSAGE_BYTES)?;
+        self.watcher.check()?;
+        let put = self.outbound.put(&self.next.messages, message);
+        let put = put.congestion_control(CongestionControl::Block).priority(PRIORITY).express(true);
+        put.wait().map_err(|error| Error::Link(format!("cannot send to the next rank: {error}")))
+    }
+}
+
+impl Drop for RingLink {
+    fn drop(&mut self) {
+        self.watcher.retire();
+        // The knock follows our messages, so its answer means that they have arrived.
+        knock(&self.outbound, &self.next, ATTEMPT_DEADLINE);
+        for session in [&self.outbound, &self.inbound] {
+            let _ = session.close().timeout(ATTEMPT_DEADLINE).wait();
+        }
+    }
+}
+
+struct Opening {
+    config: RingConfig,
+    transport: Transport,
+    watcher: Arc<Watcher>,
+    deadline: Instant,
+}
+
+impl Opening {
+    fn new(config: RingConfig, watcher: Arc<Watcher>) -> Result<Self> {
+        let (rank, size) = (config.rank, config.hosts.len());
+        if size < 2 || rank >= size {
+            let problem = format!("there is no rank {rank} with neighbours in a ring of {size}");
+            return Err(Error::Invalid(problem));
+        }
+        let key = config.cluster_key.as_deref().map(ClusterKey::stretch).transpose()?;
+        // The previous rank may dial any of this machine's addresses.
+        let local = interfaces::scan(&[]).into_iter().map(|local| local.address.ip);
+        let names: Vec<IpAddr> = local.chain([config.hosts[rank].ip()]).collect();
+        let transport = Transport {
+            tls: key.map(|key| key.tls_settings(&names)).transpose()?,
+            patience: PATIENCE,
+            keep_alive_period: KEEP_ALIVE_PERIOD,
+            max_message_bytes: 2 * MAX_LINK_MESSAGE_BYTES,
+        };
+        let deadline = Instant::now() + config.deadline.min(MAX_DEADLINE);
+        Ok(Self { config, transport, watcher, deadline })
+    }
+
+    fn run(self) -> Result<RingLink> {
+        let (rank, size) = (self.config.rank, self.config.hosts.len());
+        let (previous, next) = ((rank + size - 1) % size, (rank + 1) % size);
+        let (inbound, knocked) = self.listen(previous)?;
+        let keys = Keys::new(&self.config.group, next);
+        let outbound = self.dial(next, &keys)?;
+        if knocked.recv_timeout(self.time_left()).is_err() {
+            return Err(Error::Link(format!(
+                "rank {previous} did not connect to port {} within {:?}",
+                self.config.hosts[rank].port(),
+                self.config.deadline
+            )));
+        }
+        Ok(RingLink { outbound, inbound, next: keys, watcher: self.watcher })
+    }
+
+    fn time_left(&self) -> Duration {
+        self.deadline.saturating_duration_since(Instant::now())
+    }
+
+    /// zenoh takes all before the last colon as the TLS name, which brackets would spoil.
+    fn endpoint(&self, address: SocketAddr) -> String {
+        format!("{}/{}:{}", self.transport.scheme(), address.ip(), address.port())
+    }
+
+    /// The receiver yields when the previous rank has knocked.
+    fn listen(&self, previous: usize) -> Result<(Session, mpsc::Receiver<()>)> {
+        let address = self.config.hosts[self.config.rank];
+        let settings = json!({"mode": "peer", "listen": {"endpoints": [self.endpoint(address)]}});
+        let session = zenoh::open(self.transport.config(settings)?).wait().map_err(|error| {
+            // zenoh's error is only text, so ask the system again.
+            match TcpListener::bind(address) {
+                Err(cause) => Error::binding("ring", address.port(), &cause),
+                Ok(_) => Error::start(error),
+            }
+        })?;
+        let keys = Keys::new(&self.config.group, self.config.rank);
+        let watcher = self.watcher.clone();
+        let subscriber = session.declare_subscriber(keys.messages).callback(move |sample| {
+            (watcher.on_event)(LinkEvent::Message(sample.payload().to_bytes().into_owned()));
+        });
+        subscriber.background().wait().map_err(Error::start)?;
+
+        // Others may connect and leave; only the session that knocked is our neighbour.
+        let neighbour = Arc::new(OnceLock::new());
+        let known = neighbour.clone();
+        self.watcher.watch(&session, previous, move |id| known.get() == Some(&id.to_string()))?;
+        let (arrived, knocked) = mpsc::sync_channel(1);
+        let queryable = session.declare_queryable(keys.knock).callback(move |query| {
+            let id = query.payload().and_then(|id| id.try_to_string().ok()).unwrap_or_default();
+            if *neighbour.get_or_init(|| id.to_string()) == id {
+                let _ = query.reply(query.key_expr(), "").express(true).wait();
+                let _ = arrived.try_send(());
+            }
+        });
+        queryable.background().wait().map_err(Error::start)?;
+        Ok((session, knocked))
+    }
+
+    fn dial(&self, next: usize, keys: &Keys) -> Result<Session> {
+        let address = self.config.hosts[next];
+        let settings =
+            json!({"mode": "client", "connect": {"endpoints": [self.endpoint(address)]}});
+        let config = self.transport.config(settings)?;
+        let mut session = None;
+        loop {
+            let wait = self.time_left().clamp(RETRY_PERIOD, ATTEMPT_DEADLINE);
+            let (cause, pause) = if let Some(connected) = session.take() {
+                if knock(&connected, keys, wait) {
+                    self.watcher.watch(&connected, next, |_| true)?;
+                    if connected.info().transports().wait().next().is_none() {
+                        self.watcher.lose(format!("the connection with rank {next} closed"));
+                    }
+                    return Ok(connected);
+                }
+                session = Some(connected);
+                ("what listens there is not that rank of this ring".to_owned(), RETRY_PERIOD)
+            } else if let Err(error) = TcpStream::connect_timeout(&address, wait) {
+                // Tried by hand first, since zenoh logs each failure and hides its cause.
+                (explain(OS, &error), RETRY_PERIOD)
+            } else if let Ok(connected) = zenoh::open(config.clone()).wait() {
+                session = Some(connected);
+                continue;
+            } else {
+                let cause = "it refused the connection; is its cluster key the same?";
+                (cause.to_owned(), REFUSED_RETRY_PERIOD)
+            };
+            self.watcher.check()?;
+            if self.time_left() <= pause {
+                let deadline = self.config.deadline;
+                return Err(Error::Link(format!(
+                    "cannot reach rank {next} at {address} within {deadline:?}: {cause}"
+                )));
+            }
+            std::thread::sleep(pause);
+        }
+    }
+}
+
+/// Returns whether the next rank answered.
+fn knock(session: &Session, next: &Keys, deadline: Duration) -> bool {
+    let get = session.get(&next.knock).payload(session.zid().to_string());
+    let get = get.congestion_control(CongestionControl::Drop).priority(PRIORITY).express(true);
+    get.timeout(deadline).wait().is_ok_and(|replies| replies.iter().any(|r| r.result().is_ok()))
+}

@@ -1,0 +1,280 @@
+//! Starts a node's networking, and is the handle to it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::sync::{Notify, watch};
+use tokio::time::timeout;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use crate::config::NetConfig;
+use crate::context::{Context, RUNTIME};
+use crate::discovery::Discovery;
+use crate::error::{Error, Result};
+use crate::event::{Events, Warning};
+use crate::gate::{self, Gate, Listeners};
+use crate::inbox::inbox;
+use crate::interfaces::{self, InterfaceAddress, LocalAddress};
+use crate::key::ClusterKey;
+use crate::outbox::{Outbox, Traffic};
+use crate::packet::To;
+use crate::probe::{ADVERT_KEY, Advert, Path, Paths, Prober};
+use crate::router::Router;
+use crate::session::Session;
+use crate::storage::Storage;
+use crate::stream::{Listener, Stream};
+use crate::values::LastValues;
+
+/// How often the node looks at its interfaces and announces itself on them.
+const SCAN_PERIOD: Duration = Duration::from_secs(1);
+const OPEN_DEADLINE: Duration = Duration::from_secs(10);
+/// For each step of a shutdown that depends on peers.
+const FAREWELL_DEADLINE: Duration = Duration::from_millis(500);
+
+/// One node's place in the cluster. Clones share it, and dropping the last one shuts it down.
+///
+/// It runs on threads of its own and may be called from any tokio runtime.
+#[derive(Clone)]
+pub struct Net(Arc<Shared>);
+
+/// Holds nothing of zenoh's, whose destructors block and would panic on a single-threaded runtime.
+struct Shared {
+    router: Arc<Router>,
+    paths: watch::Receiver<Paths>,
+    paths_wanted: Arc<Notify>,
+    port: u16,
+    local: watch::Receiver<Vec<LocalAddress>>,
+    leaving: CancellationToken,
+    gone: CancellationToken,
+    _leave_on_drop: DropGuard,
+}
+
+impl Net {
+    /// Returns once the node listens and has announced itself; peers then arrive as events.
+    pub async fn start(config: NetConfig) -> Result<(Self, Events)> {
+        config.check()?;
+        let (feed, events) = inbox();
+        let context = Arc::new(Context::new(config, feed));
+        let net = RUNTIME.spawn(start(context)).await.map_err(Error::start)??;
+        Ok((net, events))
+    }
+
+    /// Sends what is queued, saves the storage, leaves the cluster and frees the port.
+    pub async fn shutdown(&self) {
+        self.0.leaving.cancel();
+        self.0.gone.cancelled().await;
+    }
+
+    pub fn node_id(&self) -> &str {
+        &self.0.router.context.me.node
+    }
+
+    /// The TCP port at which peers reach this node.
+    pub fn port(&self) -> u16 {
+        self.0.port
+    }
+
+    /// This node's addresses, on the interfaces that it may use.
+    pub fn addresses(&self) -> Vec<InterfaceAddress> {
+        self.0.local.borrow().iter().map(|local| local.address.clone()).collect()
+    }
+
+    /// The other nodes that are up.
+    pub fn peers(&self) -> watch::Receiver<BTreeSet<String>> {
+        self.0.router.peers.subscribe()
+    }
+
+    /// The addresses at which each peer answers directly, fastest first. A peer is listed once
+    /// it has been probed, with no path if it is reached only through others. An entry changes
+    /// only when an address starts or stops answering. Probing begins with the first call.
+    pub fn paths(&self) -> watch::Receiver<BTreeMap<String, Vec<Path>>> {
+        self.0.paths_wanted.notify_one();
+        self.0.paths.clone()
+    }
+
+    /// Has the topic's messages delivered as events. Returns false if they already were.
+    pub fn subscribe(&self, topic: &str) -> bool {
+        self.0.router.topics.lock().insert(topic.to_owned())
+    }
+
+    /// Returns false if there was no subscription.
+    pub fn unsubscribe(&self, topic: &str) -> bool {
+        self.0.router.topics.lock().remove(topic)
+    }
+
+    pub fn is_subscribed(&self, topic: &str) -> bool {
+        self.0.router.topics.lock().contains(topic)
+    }
+
+    /// Sends a message to every other node, without waiting. One sender's messages arrive in
+    /// order, but some can be lost while a node joins or leaves.
+    pub fn broadcast(&self, topic: &str, payload: Bytes) -> Result<()> {
+        self.0.router.outbox.try_message(To::Others, topic, payload)
+    }
+
+    /// As [`Net::broadcast`], but waits for room instead of failing with [`Error::Congested`].
+    pub async fn publish(&self, topic: &str, payload: Bytes) -> Result<()> {
+        self.0.router.outbox.message(To::Others, topic, payload).await
+    }
+
+    /// As [`Net::broadcast`], to one other node.
+    pub fn send(&self, node: &str, topic: &str, payload: Bytes) -> Result<()> {
+        let peer = self.0.router.incarnation_of(node)?;
+        self.0.router.outbox.try_message(To::One(peer), topic, payload)
+    }
+
+    pub fn values(&self) -> &LastValues {
+        &self.0.router.values
+    }
+
+    pub fn storage(&self) -> &Storage {
+        &self.0.router.storage
+    }
+
+    /// Takes the streams that nodes open to `service`.
+    pub fn listen(&self, service: &str) -> Result<Listener> {
+        self.0.router.streams.listen(service)
+    }
+
+    /// Opens a stream to a peer, or to this node itself.
+    pub async fn open(&self, node: &str, service: &str, traffic: Traffic) -> Result<Stream> {
+        let router = &self.0.router;
+        let me = &router.context.me;
+        let peer = if node == me.node { me.incarnation } else { router.incarnation_of(node)? };
+        timeout(OPEN_DEADLINE, router.streams.open(peer, node, service, traffic))
+            .await
+            .map_err(|_| Error::Timeout(format!("opening a stream to node {node}")))?
+    }
+
+    /// Sends one message to a service and returns the one that it sends back; see
+    /// [`Listener::answer`].
+    pub async fn request(
+        &self,
+        node: &str,
+        service: &str,
+        payload: Bytes,
+        deadline: Duration,
+    ) -> Result<Bytes> {
+        let exchange = async {
+            let mut stream = self.open(node, service, Traffic::Interactive).await?;
+            stream.sender.send(payload).await?;
+            stream.sender.finish();
+            stream.receiver.recv().await?.ok_or(Error::StreamClosed)
+        };
+        timeout(deadline, exchange)
+            .await
+            .map_err(|_| Error::Timeout(format!("waiting for node {node} to answer")))?
+    }
+}
+
+async fn start(context: Arc<Context>) -> Result<Net> {
+    interfaces::check_names(&context)?;
+    let cluster_key = context.config.cluster_key.clone();
+    let stretch = move || cluster_key.as_deref().map(ClusterKey::stretch).transpose();
+    let key = tokio::task::spawn_blocking(stretch).await.map_err(Error::start)??;
+    let silence_limit = context.config.silence_limit;
+    let session = Session::open(context.me.incarnation, key.as_ref(), silence_limit).await?;
+    let net = assemble(context.clone(), key, session.clone()).await;
+    if net.is_err() {
+        context.stop.cancel();
+        session.close().await;
+    }
+    net
+}
+
+async fn assemble(context: Arc<Context>, key: Option<ClusterKey>, session: Session) -> Result<Net> {
+    let outbox = Arc::new(Outbox::start(context.me.incarnation, &session.zenoh)?);
+    let storage = Storage::open(context.clone(), outbox.clone())?;
+    let router = Router::new(context.clone(), outbox, storage);
+    let token = router.attach(&session.zenoh).await?;
+    let gate = Gate::new(context.clone(), key, session.clone(), session.listen().await?);
+
+    let mut sockets = Sockets::open(&router, &gate)?;
+    for name in &context.config.bootstrap_peers {
+        context.spawn(gate::keep_connected(gate.clone(), name.clone()));
+    }
+    let prober = Prober::new(context.clone(), gate.clone(), sockets.local.subscribe());
+    context.spawn(prober.clone().run(router.values.clone()));
+    let (leaving, gone) = (CancellationToken::new(), CancellationToken::new());
+    let net = Net(Arc::new(Shared {
+        router: router.clone(),
+        paths: prober.paths.subscribe(),
+        paths_wanted: prober.wanted.clone(),
+        port: sockets.listeners.port(),
+        local: sockets.local.subscribe(),
+        leaving: leaving.clone(),
+        gone: gone.clone(),
+        _leave_on_drop: leaving.clone().drop_guard(),
+    }));
+    tokio::spawn(async move {
+        let _gone = gone.drop_guard();
+        leaving.run_until_cancelled(sockets.follow_interfaces()).await;
+        sockets.listeners.close().await;
+        drop(sockets);
+        let _ = timeout(FAREWELL_DEADLINE, router.outbox.close()).await;
+        router.close();
+        drop(token);
+        let closing = tokio::spawn(async move { session.close().await });
+        let _ = timeout(FAREWELL_DEADLINE, gate.all_disconnected()).await;
+        context.stop.cancel();
+        if let Err(error) = router.storage.save().await {
+            tracing::warn!("{error}");
+        }
+        let _ = timeout(FAREWELL_DEADLINE, closing).await;
+    });
+    Ok(net)
+}
+
+/// Everything that is tied to the machine's addresses.
+struct Sockets {
+    router: Arc<Router>,
+    listeners: Listeners,
+    discovery: Discovery,
+    local: watch::Sender<Vec<LocalAddress>>,
+}
+
+impl Sockets {
+    fn open(router: &Arc<Router>, gate: &Arc<Gate>) -> Result<Self> {
+        let addresses = interfaces::scan(&router.context.config.interfaces);
+        let mut listeners = Listeners::new(gate.clone());
+        listeners.follow(&addresses)?;
+        let mut discovery = Discovery::new(router.context.clone(), gate.clone(), listeners.port());
+        discovery.follow(&addresses)?;
+        let local = watch::Sender::new(addresses);
+        let sockets = Self { router: router.clone(), listeners, discovery, local };
+        sockets.advertise()?;
+        sockets.discovery.announce();
+        Ok(sockets)
+    }
+
+    async fn follow_interfaces(&mut self) {
+        loop {
+            tokio::time::sleep(SCAN_PERIOD).await;
+            let addresses = interfaces::scan(&self.router.context.config.interfaces);
+            let mut outcome =
+                self.listeners.follow(&addresses).and(self.discovery.follow(&addresses));
+            if *self.local.borrow() != addresses {
+                self.local.send_replace(addresses);
+                outcome = outcome.and(self.advertise());
+            }
+            if let Err(error) = outcome {
+                self.router.context.warn_once(Warning::Network(error.to_string()));
+            }
+            self.discovery.announce();
+        }
+    }
+
+    fn advertise(&self) -> Result<()> {
+        let local = self.local.borrow();
+        let addresses = local.iter().map(|local| local.address.clone());
+        let advert = Advert {
+            incarnation: self.router.context.me.incarnation,
+            port: self.listeners.port(),
+            addresses: addresses.filter(|address| !address.needs_scope()).collect(),
+        };
+        let advert = serde_json::to_string(&advert).expect("adverts are plain data");
+        self.router.values.set(ADVERT_KEY, advert)
+    }
+}

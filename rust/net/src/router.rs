@@ -1,0 +1,209 @@
+//! Hands each packet from zenoh to the part that it is for, and keeps the heartbeat.
+//!
+//! `receive` runs on zenoh's threads, so nothing that it calls may wait.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+use zenoh::liveliness::LivelinessToken;
+use zenoh::sample::{Sample, SampleKind};
+
+use crate::context::{Context, Incarnation, unix_micros};
+use crate::error::{Error, Result};
+use crate::event::{Event, Warning};
+use crate::outbox::Outbox;
+use crate::packet::{Header, Packet, To};
+use crate::presence::{Action, Claim, Presence};
+use crate::storage::Storage;
+use crate::stream::Streams;
+use crate::values::LastValues;
+
+const HEARTBEATS_PER_SILENCE_LIMIT: u32 = 4;
+const MAX_HEARTBEAT_PERIOD: Duration = Duration::from_secs(1);
+const GREETING_PERIOD: Duration = Duration::from_millis(25);
+const LIVE_PREFIX: &str = "exo/live/";
+
+pub(crate) struct Router {
+    pub context: Arc<Context>,
+    pub outbox: Arc<Outbox>,
+    pub values: LastValues,
+    pub storage: Storage,
+    pub streams: Arc<Streams>,
+    pub topics: Mutex<HashSet<String>>,
+    pub peers: watch::Sender<BTreeSet<String>>,
+    /// Taken before any other lock, and held while a packet is delivered, so that nothing from
+    /// a peer follows its departure.
+    presence: Mutex<Presence>,
+    newcomer: Notify,
+}
+
+impl Router {
+    pub fn new(context: Arc<Context>, outbox: Arc<Outbox>, storage: Storage) -> Arc<Self> {
+        let claim = Claim { node: context.me.node.clone(), started_micros: unix_micros() };
+        Arc::new(Self {
+            values: LastValues::new(context.me.node.clone(), outbox.clone()),
+            streams: Streams::start(&context, outbox.clone()),
+            topics: Mutex::default(),
+            peers: watch::Sender::default(),
+            presence: Mutex::new(Presence::new(claim, context.config.silence_limit)),
+            newcomer: Notify::new(),
+            context,
+            outbox,
+            storage,
+        })
+    }
+
+    /// Peers see this node for as long as the token lives.
+    pub async fn attach(self: &Arc<Self>, session: &zenoh::Session) -> Result<LivelinessToken> {
+        let me = self.context.me.incarnation;
+        for to in [To::Others, To::One(me)] {
+            let subscriber = session.declare_subscriber(to.zenoh_key());
+            let subscriber = subscriber.callback(callback(Arc::downgrade(self), Self::receive));
+            subscriber.background().await.map_err(Error::start)?;
+        }
+        let liveliness = session.liveliness();
+        let subscriber = liveliness.declare_subscriber(format!("{LIVE_PREFIX}*"));
+        let subscriber = subscriber.callback(callback(Arc::downgrade(self), Self::route_changed));
+        subscriber.background().await.map_err(Error::start)?;
+        self.context.spawn(self.clone().beat());
+        self.context.spawn(self.clone().greet_newcomers());
+        liveliness.declare_token(format!("{LIVE_PREFIX}{me}")).await.map_err(Error::start)
+    }
+
+    pub fn incarnation_of(&self, node: &str) -> Result<Incarnation> {
+        if self.context.stop.is_cancelled() {
+            return Err(Error::Closed);
+        }
+        let found = self.presence.lock().incarnation_of(node);
+        found.ok_or_else(|| Error::PeerUnreachable(node.to_owned()))
+    }
+
+    /// Ends everything that a caller could be waiting on.
+    pub fn close(&self) {
+        self.context.events.close();
+        self.values.close();
+        self.streams.close();
+        self.peers.send_replace(BTreeSet::new());
+    }
+
+    fn receive(&self, sample: Sample) {
+        let header = sample.attachment().map(|header| serde_json::from_slice(&header.to_bytes()));
+        let Some(Ok(Header { from, packet })) = header else {
+            return tracing::debug!("ignoring a packet that cannot be decoded");
+        };
+        // A copy, since a slice would pin one of zenoh's whole receive buffers.
+        let body = Bytes::from(sample.payload().to_bytes().into_owned());
+        if from == self.context.me.incarnation {
+            return self.deliver(from, &self.context.me.node, packet, body);
+        }
+        self.update(|presence| {
+            self.note_life(presence, from);
+            match (packet, presence.node_of(from)) {
+                (Packet::Greeting(greeting), _) => presence.greeted(from, greeting),
+                (packet, Some(node)) => self.deliver(from, node, packet, body),
+                (Packet::Heartbeat { .. }, None) => presence.greet(from),
+                (_, None) => {}
+            }
+        });
+    }
+
+    fn deliver(&self, from: Incarnation, node: &str, packet: Packet, body: Bytes) {
+        match packet {
+            Packet::Stream { id, frame } => self.streams.receive(from, node, id, frame, body),
+            Packet::Values(packet) => self.values.receive(from, node, packet),
+            Packet::Storage(packet) => self.storage.receive(from, packet),
+            Packet::Heartbeat { values_version, storage_digest } => {
+                self.values.compare(from, node, values_version);
+                self.storage.compare(from, storage_digest);
+            }
+            Packet::Message { topic } if self.topics.lock().contains(&topic) => {
+                let bytes = topic.len() + body.len();
+                let message = Event::Message { from: node.to_owned(), topic, payload: body };
+                self.context.events.push(message, bytes);
+            }
+            Packet::Message { .. } | Packet::Greeting(_) => {}
+        }
+    }
+
+    fn route_changed(&self, sample: Sample) {
+        let name = sample.key_expr().as_str().strip_prefix(LIVE_PREFIX);
+        let Some(peer) = name.and_then(Incarnation::from_hex) else { return };
+        if peer == self.context.me.incarnation {
+            return;
+        }
+        self.update(|presence| match sample.kind() {
+            SampleKind::Put => self.note_life(presence, peer),
+            SampleKind::Delete => presence.vanished(peer, Instant::now()),
+        });
+    }
+
+    fn note_life(&self, presence: &mut Presence, peer: Incarnation) {
+        if presence.heard(peer, Instant::now()) {
+            self.newcomer.notify_one();
+        }
+    }
+
+    fn update<T>(&self, change: impl FnOnce(&mut Presence) -> T) -> T {
+        let mut presence = self.presence.lock();
+        let result = change(&mut presence);
+        presence.take_actions().into_iter().for_each(|action| self.perform(action));
+        result
+    }
+
+    fn perform(&self, action: Action) {
+        match action {
+            Action::Greet(peer, greeting) => {
+                self.outbox.send(To::One(peer), Packet::Greeting(greeting));
+            }
+            Action::Up(peer, node) => {
+                self.values.send_all(peer);
+                self.outbox.send(To::One(peer), self.heartbeat());
+                self.peers.send_if_modified(|peers| peers.insert(node.clone()));
+                self.context.events.push_notice(Event::PeerUp { node });
+            }
+            Action::Down(peer, node, loss) => {
+                self.peers.send_if_modified(|peers| peers.remove(&node));
+                self.context.events.push_notice(Event::PeerDown { node: node.clone(), loss });
+                self.values.forget(&node);
+                self.streams.fail_peer(peer, &node);
+            }
+            Action::Duplicate(node) => self.context.warn_once(Warning::DuplicateNodeId { node }),
+        }
+    }
+
+    fn heartbeat(&self) -> Packet {
+        let (values_version, storage_digest) = (self.values.version(), self.storage.digest());
+        Packet::Heartbeat { values_version, storage_digest }
+    }
+
+    async fn beat(self: Arc<Self>) {
+        let period = self.context.config.silence_limit / HEARTBEATS_PER_SILENCE_LIMIT;
+        loop {
+            tokio::time::sleep(period.min(MAX_HEARTBEAT_PERIOD)).await;
+            self.outbox.send(To::Others, self.heartbeat());
+            self.update(|presence| presence.expire(Instant::now()));
+        }
+    }
+
+    async fn greet_newcomers(self: Arc<Self>) {
+        loop {
+            self.newcomer.notified().await;
+            while self.update(|presence| presence.greet_newcomers(Instant::now())) {
+                tokio::time::sleep(GREETING_PERIOD).await;
+            }
+        }
+    }
+}
+
+fn callback(router: Weak<Router>, handle: fn(&Router, Sample)) -> impl Fn(Sample) + Send + Sync {
+    move |sample| {
+        if let Some(router) = router.upgrade().filter(|router| !router.context.stop.is_cancelled())
+        {
+            handle(&router, sample);
+        }
+    }
+}

@@ -1,0 +1,414 @@
+//! One end of a stream. Frames and time go in, and frames come out.
+//!
+//! Frames are rarely lost, and a busy peer is slow to answer, so nothing is sent again on a
+//! timer. A sender that hears nothing asks, and goes back only if the answer shows a gap.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::MAX_MESSAGE_BYTES;
+use crate::error::{Error, Result};
+use crate::outbox::Traffic;
+
+const FRAGMENT_BYTES: usize = if cfg!(test) { 16 } else { 128 << 10 };
+const BUFFER_FRAGMENTS: usize = 32;
+/// What each end holds for its reader, and again for the network, before the writer waits.
+const BUFFER_BYTES: usize = BUFFER_FRAGMENTS * FRAGMENT_BYTES;
+const ITEM_OVERHEAD_BYTES: usize = size_of::<Bytes>();
+/// A stream slows down when its frames queue for longer than this, because tokens and
+/// heartbeats share its connection.
+const TARGET_QUEUE_DELAY: Duration = Duration::from_millis(25);
+pub(super) const POLL_PERIOD: Duration = Duration::from_millis(200);
+/// An idle stream asks too, to learn whether the other end still exists.
+const IDLE_POLL_PERIOD: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Frame {
+    Open {
+        service: String,
+        traffic: Traffic,
+    },
+    Data {
+        seq: u64,
+        piece: Piece,
+    },
+    /// Follows the first `sent` data frames down the same path.
+    Poll {
+        sent: u64,
+        epoch: u64,
+    },
+    Ack {
+        /// The first data frame not yet received.
+        next: u64,
+        /// The first data frame for which there is no room.
+        limit: u64,
+        reader_gone: bool,
+        /// The epoch of a poll that overtook its data.
+        gap: Option<u64>,
+    },
+    Refuse {
+        reason: String,
+    },
+    /// The sender knows no such stream.
+    Reset,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Piece {
+    Part,
+    LastPart,
+    Finish,
+    Abandon,
+}
+
+pub(super) struct Channel {
+    /// The `Open` frame, until it is answered.
+    opening: Option<Frame>,
+    failure: Option<Error>,
+    writing: Writing,
+    reading: Reading,
+    last_progress: Instant,
+    pub outgoing: Vec<(Frame, Bytes)>,
+}
+
+#[derive(Default)]
+struct Writing {
+    /// From frame `acked` on. Those before `next` are in flight.
+    queue: VecDeque<(Piece, Bytes)>,
+    queued_bytes: usize,
+    acked: u64,
+    next: u64,
+    limit: u64,
+    /// Counts the times we went back, so that two answers about one gap cost one resend.
+    epoch: u64,
+    window: Window,
+    ended: bool,
+    reader_gone: bool,
+}
+
+#[derive(Default)]
+struct Reading {
+    next: u64,
+    limit: u64,
+    partial: Vec<u8>,
+    ready: VecDeque<Bytes>,
+    ready_bytes: usize,
+    end: Option<Piece>,
+    gone: bool,
+}
+
+/// How many bytes may be in flight, steered by timing one frame in each round trip.
+struct Window {
+    bytes: usize,
+    fastest: Duration,
+    timed: Option<(u64, Instant)>,
+}
+
+impl Default for Window {
+    fn default() -> Self {
+        Self { bytes: 2 * FRAGMENT_BYTES, fastest: Duration::MAX, timed: None }
+    }
+}
+
+impl Window {
+    fn acked(&mut self, next: u64, now: Instant) {
+        let Some((_, sent)) = self.timed.take_if(|(seq, _)| *seq < next) else { return };
+        self.fastest = self.fastest.min(now - sent);
+        let is_queueing = now - sent > self.fastest + TARGET_QUEUE_DELAY;
+        let bytes = if is_queueing { self.bytes / 2 } else { self.bytes + self.bytes / 4 };
+        self.bytes = bytes.clamp(FRAGMENT_BYTES, BUFFER_BYTES);
+    }
+}
+
+impl Channel {
+    /// The opener passes its `Open` frame.
+    pub fn new(opening: Option<Frame>, now: Instant) -> Self {
+        let limit = BUFFER_FRAGMENTS as u64;
+        Self {
+            outgoing: opening.iter().map(|open| (open.clone(), Bytes::new())).collect(),
+            opening,
+            failure: None,
+            writing: Writing { limit, ..Writing::default() },
+            reading: Reading { limit, ..Reading::default() },
+            last_progress: now,
+        }
+    }
+
+    pub fn opened(&self) -> Option<Result<()>> {
+        if self.opening.is_none() { Some(Ok(())) } else { self.failure.clone().map(Err) }
+    }
+
+    pub fn write_error(&self) -> Option<Error> {
+        self.writing.reader_gone.then_some(Error::StreamClosed).or_else(|| self.failure.clone())
+    }
+
+    /// `None` if there is no room yet.
+    pub fn write(&mut self, message: &Bytes, now: Instant) -> Option<Result<()>> {
+        if let Some(error) = self.write_error() {
+            return Some(Err(error));
+        }
+        if self.writing.queued_bytes >= BUFFER_BYTES {
+            return None;
+        }
+        let mut rest = message.clone();
+        while rest.len() > FRAGMENT_BYTES {
+            self.enqueue(Piece::Part, rest.split_to(FRAGMENT_BYTES), now);
+        }
+        self.enqueue(Piece::LastPart, rest, now);
+        self.transmit(now);
+        Some(Ok(()))
+    }
+
+    pub fn end_writing(&mut self, piece: Piece, now: Instant) {
+        let was_ended = std::mem::replace(&mut self.writing.ended, true);
+        if !was_ended && self.opening.is_none() && self.write_error().is_none() {
+            self.enqueue(piece, Bytes::new(), now);
+            self.transmit(now);
+        }
+    }
+
+    /// `None` if nothing has arrived yet.
+    pub fn read(&mut self) -> Option<Result<Option<Bytes>>> {
+        let reading = &mut self.reading;
+        let Some(message) = reading.ready.pop_front() else {
+            return match reading.end {
+                Some(Piece::Finish) => Some(Ok(None)),
+                Some(_) => Some(Err(Error::StreamClosed)),
+                None => self.failure.clone().map(Err),
+            };
+        };
+        reading.ready_bytes -= message.len() + ITEM_OVERHEAD_BYTES;
+        let is_short_of_room = reading.limit - reading.next < BUFFER_FRAGMENTS as u64 / 2;
+        if is_short_of_room && reading.possible_limit() > reading.limit {
+            self.acknowledge(None);
+        }
+        Some(Ok(Some(message)))
+    }
+
+    pub fn end_reading(&mut self) {
+        let Reading { next, limit, .. } = self.reading;
+        self.reading = Reading { next, limit, gone: true, ..Reading::default() };
+        self.acknowledge(None);
+    }
+
+    pub fn fail(&mut self, error: Error) {
+        self.failure.get_or_insert(error);
+        self.writing.discard();
+    }
+
+    /// Nothing more will be sent, so the channel need not be kept.
+    pub fn is_done(&self) -> bool {
+        let is_flushed = self.writing.ended && self.writing.queue.is_empty();
+        self.failure.is_some() || (is_flushed && self.reading.gone)
+    }
+
+    pub fn tick(&mut self, now: Instant) {
+        let is_waiting = self.opening.is_some() || !self.writing.queue.is_empty();
+        if now - self.last_progress >= if is_waiting { POLL_PERIOD } else { IDLE_POLL_PERIOD } {
+            self.last_progress = now;
+            let poll = Frame::Poll { sent: self.writing.next, epoch: self.writing.epoch };
+            self.outgoing.push((self.opening.clone().unwrap_or(poll), Bytes::new()));
+        }
+    }
+
+    pub fn receive(&mut self, peer: &str, frame: Frame, body: Bytes, now: Instant) {
+        if self.failure.is_some() {
+            return;
+        }
+        match frame {
+            Frame::Reset => return self.fail(Error::StreamClosed),
+            Frame::Refuse { reason } if self.opening.is_some() => {
+                return self.fail(Error::Refused { node: peer.to_owned(), reason });
+            }
+            Frame::Refuse { .. } => {}
+            Frame::Open { .. } => self.acknowledge(None),
+            Frame::Data { seq, piece } => self.take_data(seq, piece, body),
+            Frame::Poll { sent, epoch } => {
+                self.acknowledge((self.reading.next < sent).then_some(epoch));
+            }
+            Frame::Ack { next, limit, reader_gone, gap } => {
+                if self.writing.take_ack(next, limit, gap, now) {
+                    self.last_progress = now;
+                }
+                if reader_gone {
+                    self.writing.reader_gone = true;
+                    self.writing.discard();
+                }
+                self.transmit(now);
+            }
+        }
+        self.opening = None;
+    }
+
+    fn take_data(&mut self, seq: u64, piece: Piece, body: Bytes) {
+        let reading = &mut self.reading;
+        if seq != reading.next || seq >= reading.limit || reading.end.is_some() {
+            return;
+        }
+        if body.len() > FRAGMENT_BYTES || reading.partial.len() + body.len() > MAX_MESSAGE_BYTES {
+            return self.fail(Error::Invalid("the peer sent an oversized message".to_owned()));
+        }
+        reading.next += 1;
+        match piece {
+            _ if reading.gone => {}
+            Piece::Part => reading.partial.extend_from_slice(&body),
+            Piece::LastPart if reading.partial.is_empty() => reading.push(body),
+            Piece::LastPart => {
+                reading.partial.extend_from_slice(&body);
+                let message = std::mem::take(&mut reading.partial);
+                reading.push(message.into());
+            }
+            Piece::Finish | Piece::Abandon => reading.end = Some(piece),
+        }
+        self.acknowledge(None);
+    }
+
+    fn acknowledge(&mut self, gap: Option<u64>) {
+        self.reading.limit = self.reading.limit.max(self.reading.possible_limit());
+        let Reading { next, limit, gone: reader_gone, .. } = self.reading;
+        self.outgoing.push((Frame::Ack { next, limit, reader_gone, gap }, Bytes::new()));
+    }
+
+    fn enqueue(&mut self, piece: Piece, body: Bytes, now: Instant) {
+        if self.writing.queue.is_empty() {
+            self.last_progress = now;
+        }
+        self.writing.queued_bytes += body.len() + ITEM_OVERHEAD_BYTES;
+        self.writing.queue.push_back((piece, body));
+    }
+
+    fn transmit(&mut self, now: Instant) {
+        let Writing { queue, acked, next, limit, window, .. } = &mut self.writing;
+        let sent = (*next - *acked) as usize;
+        let mut in_flight: usize = queue.iter().take(sent).map(|(_, body)| body.len()).sum();
+        for (piece, body) in queue.iter().skip(sent) {
+            if *next >= *limit || in_flight >= window.bytes {
+                break;
+            }
+            self.outgoing.push((Frame::Data { seq: *next, piece: *piece }, body.clone()));
+            window.timed.get_or_insert((*next, now));
+            in_flight += body.len();
+            *next += 1;
+        }
+    }
+}
+
+impl Writing {
+    /// Returns whether the reader has got further.
+    fn take_ack(&mut self, next: u64, limit: u64, gap: Option<u64>, now: Instant) -> bool {
+        let count = next.saturating_sub(self.acked).min(self.queue.len() as u64);
+        for (_, body) in self.queue.drain(..count as usize) {
+            self.queued_bytes -= body.len() + ITEM_OVERHEAD_BYTES;
+        }
+        self.acked += count;
+        self.next = self.next.max(self.acked);
+        self.limit = self.limit.max(limit);
+        self.window.acked(self.acked, now);
+        if gap == Some(self.epoch) {
+            self.epoch += 1;
+            self.next = self.acked;
+            self.window.timed = None;
+        }
+        count > 0
+    }
+
+    fn discard(&mut self) {
+        self.queue.clear();
+        self.queued_bytes = 0;
+        self.next = self.acked;
+    }
+}
+
+impl Reading {
+    /// An unfinished message is not counted, since the reader cannot make room by taking it.
+    fn possible_limit(&self) -> u64 {
+        self.next + (BUFFER_BYTES.saturating_sub(self.ready_bytes) / FRAGMENT_BYTES) as u64
+    }
+
+    fn push(&mut self, message: Bytes) {
+        self.ready_bytes += message.len() + ITEM_OVERHEAD_BYTES;
+        self.ready.push_back(message);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use rand::rngs::StdRng;
+    use rand::{Rng, SeedableRng};
+
+    use super::*;
+
+    /// Moves frames from one end to the other, losing, repeating and swapping some.
+    fn carry(from: &mut Channel, to: &mut Channel, faults: f64, rng: &mut StdRng, now: Instant) {
+        let mut frames = std::mem::take(&mut from.outgoing);
+        if frames.len() > 1 && rng.gen_bool(faults) {
+            let index = rng.gen_range(1..frames.len());
+            frames.swap(0, index);
+        }
+        for (frame, body) in frames {
+            let copies = if rng.gen_bool(faults) { 2 * rng.gen_range(0..2) } else { 1 };
+            (0..copies).for_each(|_| to.receive("peer", frame.clone(), body.clone(), now));
+        }
+    }
+
+    #[test]
+    fn a_writer_waits_for_a_reader_that_does_not_read() {
+        let (now, mut rng) = (Instant::now(), StdRng::seed_from_u64(0));
+        let (mut writer, mut reader) = (Channel::new(None, now), Channel::new(None, now));
+        let message = Bytes::from(vec![0; 3 * FRAGMENT_BYTES]);
+        let mut written = 0;
+        for _ in 0..1000 {
+            written += writer.write(&message, now).map_or(0, |_| message.len());
+            carry(&mut writer, &mut reader, 0.0, &mut rng, now);
+            carry(&mut reader, &mut writer, 0.0, &mut rng, now);
+        }
+        assert!((BUFFER_BYTES / 2..=2 * BUFFER_BYTES).contains(&written), "{written}");
+        reader.end_reading();
+        carry(&mut reader, &mut writer, 0.0, &mut rng, now);
+        assert_eq!(writer.write(&message, now), Some(Err(Error::StreamClosed)));
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded_cases(200))]
+
+        #[test]
+        fn messages_arrive_whole_and_in_order_over_a_faulty_path(
+            seed: u64,
+            faults in 0.0..0.4,
+            sizes in prop::collection::vec(prop_oneof![0..40usize, 0..2 * BUFFER_BYTES], 0..30),
+        ) {
+            let (mut now, mut rng) = (Instant::now(), StdRng::seed_from_u64(seed));
+            let (mut writer, mut reader) = (Channel::new(None, now), Channel::new(None, now));
+            let messages: Vec<Bytes> =
+                sizes.iter().map(|size| (0..*size).map(|_| rng.r#gen::<u8>()).collect()).collect();
+            let (mut written, mut read, mut finished) = (0, Vec::new(), false);
+            for _ in 0..20_000 {
+                match messages.get(written) {
+                    Some(message) => written += usize::from(writer.write(message, now).is_some()),
+                    None => writer.end_writing(Piece::Finish, now),
+                }
+                carry(&mut writer, &mut reader, faults, &mut rng, now);
+                match rng.gen_bool(0.5).then(|| reader.read()).flatten() {
+                    Some(Ok(Some(message))) => read.push(message),
+                    Some(end) => {
+                        finished = end.is_ok();
+                        break;
+                    }
+                    None => {}
+                }
+                carry(&mut reader, &mut writer, faults, &mut rng, now);
+                now += POLL_PERIOD / 2;
+                writer.tick(now);
+                reader.tick(now);
+            }
+            prop_assert!(finished);
+            prop_assert_eq!(read, messages);
+        }
+    }
+}
