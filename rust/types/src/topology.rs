@@ -14,7 +14,7 @@ use crate::NodeId;
 pub struct Topology {
     /// In order of arrival.
     pub nodes: Vec<NodeId>,
-    /// By source, then sink. The methods below leave no empty entry.
+    /// By source, then sink. The methods below keep edges sorted and leave no empty entry.
     pub connections: BTreeMap<NodeId, BTreeMap<NodeId, Vec<Edge>>>,
 }
 
@@ -48,6 +48,7 @@ impl Topology {
         let is_new = !edges.contains(edge);
         if is_new {
             edges.push(edge.clone());
+            edges.sort();
         }
         is_new
     }

@@ -1,0 +1,43 @@
+use std::path::{Component, Path};
+
+use exo_types::{InstanceId, ModelId};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+#[test]
+fn a_model_id_has_a_folder_and_a_name() {
+    let id = ModelId::new("mlx-community/Llama-3.2-1B_x").unwrap();
+    assert_eq!(id.folder_name(), "mlx-community--Llama-3.2-1B_x");
+    assert_eq!(id.name(), "Llama-3.2-1B_x");
+    assert_eq!(ModelId::new("gpt2").unwrap().name(), "gpt2");
+}
+
+#[test]
+fn paths_are_not_model_ids() {
+    let long = "a".repeat(97);
+    let ids = ["", ".", "..", "../a", "a/..", "/a", "a/", "a/b/c", "a\\b", "~/a", "C:a", "a b"];
+    for id in ids.into_iter().chain(["a--b", "a-/b", "a/b\0", "a/b?x", "a/é", ".git", &long]) {
+        assert!(ModelId::new(id).is_err(), "{id:?}");
+        assert!(serde_json::from_value::<ModelId>(id.into()).is_err(), "{id:?}");
+    }
+}
+
+#[test]
+fn random_ids_are_version_4_uuids() {
+    assert_eq!(InstanceId::from_random(0).as_str(), "00000000-0000-4000-8000-000000000000");
+    assert_eq!(InstanceId::from_random(!0).as_str(), "ffffffff-ffff-4fff-bfff-ffffffffffff");
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 4096, ..<_>::default() })]
+
+    #[test]
+    fn a_folder_name_is_one_component_and_leads_back(text in "[ab./_\\\\-]{0,6}") {
+        if let Ok(id) = ModelId::new(&text) {
+            let folder = id.folder_name();
+            let components: Vec<_> = Path::new(&folder).components().collect();
+            prop_assert_eq!(components, [Component::Normal(folder.as_ref())]);
+            prop_assert_eq!(ModelId::from_folder_name(&folder), Ok(id));
+        }
+    }
+}

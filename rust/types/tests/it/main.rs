@@ -1,0 +1,4 @@
+mod cards;
+mod ids;
+mod json;
+mod wire;
