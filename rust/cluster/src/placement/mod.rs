@@ -253,3 +253,6 @@ impl<'a> Placer<'a> {
         (total, given.unwrap_or(pending))
     }
 }
+
+#[cfg(test)]
+mod tests;

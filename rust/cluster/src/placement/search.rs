@@ -16,7 +16,9 @@ use super::{PlacementError, error};
 const MAX_STEPS: usize = 120_000;
 /// Likewise; a plan counts once for each of its ranks.
 const MAX_PLANNED_RANKS: usize = 12_000;
-/// How many ranks get a turn at holding the embedding, if the first has no room.
+/// A pipeline that does not fit is tried in every order, up to this many ranks.
+const MAX_PERMUTED: usize = 4;
+/// A longer one is tried with this many of its ranks as the first.
 const MAX_ROTATIONS: usize = 8;
 const MAX_UNTANGLING_PASSES: usize = 4;
 
@@ -159,16 +161,33 @@ impl<'a> Search<'a> {
     fn plan(&self, ring: &[usize], context: u32, ranks_left: &mut usize) -> Option<Plan> {
         let mut ring = ring.to_vec();
         self.untangle(&mut ring);
-        let turns = if self.sharding == Sharding::Pipeline { MAX_ROTATIONS } else { 1 };
-        for _ in 0..turns.min(ring.len()) {
-            let plan = Plan::new(self.model, self.pool, self.sharding, &ring, context);
-            *ranks_left = ranks_left.saturating_sub(ring.len());
-            if plan.is_some() || *ranks_left == 0 {
+        let attempt =
+            |ranks: &[usize]| Plan::new(self.model, self.pool, self.sharding, ranks, context);
+        let count = ring.len();
+        for _ in 0..count.min(MAX_ROTATIONS) {
+            *ranks_left = ranks_left.saturating_sub(count);
+            let plan = attempt(&ring);
+            if plan.is_some() || self.sharding == Sharding::Tensor {
                 return plan;
+            }
+            // Layers differ in size, and the ends hold more, so another order may fit.
+            if count <= MAX_PERMUTED {
+                let others = permutations(&ring).into_iter().skip(1);
+                return others
+                    .filter(|ranks| self.is_ring(ranks))
+                    .find_map(|ranks| attempt(&ranks));
+            }
+            if *ranks_left == 0 {
+                break;
             }
             ring.rotate_left(1);
         }
         None
+    }
+
+    fn is_ring(&self, ranks: &[usize]) -> bool {
+        let next = ranks.iter().cycle().skip(1);
+        ranks.iter().zip(next).all(|(&a, &b)| self.linked[a] & 1 << b != 0)
     }
 
     /// Reverses stretches of the ring while that puts it on faster links.
@@ -233,6 +252,15 @@ impl<'a> Search<'a> {
             walk.step(start, 0, allowed, 0);
         }
     }
+}
+
+/// Starts with the order given.
+fn permutations(items: &[usize]) -> Vec<Vec<usize>> {
+    let Some((&last, rest)) = items.split_last() else { return vec![Vec::new()] };
+    let insertions = |order: Vec<usize>| {
+        (0..=order.len()).rev().map(move |at| [&order[..at], &[last], &order[at..]].concat())
+    };
+    permutations(rest).into_iter().flat_map(insertions).collect()
 }
 
 type Visit<'a> = &'a mut dyn FnMut(Set, &[usize]) -> bool;

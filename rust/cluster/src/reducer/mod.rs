@@ -170,3 +170,6 @@ fn unlink(state: &mut State, instance: &InstanceId) {
         !link.prefill_instances.is_empty() && !link.decode_instances.is_empty()
     });
 }
+
+#[cfg(test)]
+mod tests;
