@@ -32,17 +32,16 @@ impl Hub {
     /// The model's folder, as soon as it holds what is needed. Dropping the future stops the
     /// download, and the next call resumes it. Any number of calls and processes may overlap.
     pub async fn download(&self, model: &ModelId, need: &Need) -> Result<PathBuf> {
+        if let Some(dir) = self.present(model, need).await {
+            return Ok(dir);
+        }
         let job = self.join_job(model);
         let online = if self.config().offline {
             Err(self.offline_error(model, need))
         } else {
             Ok(job.online.clone())
         };
-        let session = Session { hub: self, model, job, online: Mutex::new(online) };
-        match self.present(model, need).await {
-            Some(dir) => Ok(dir),
-            None => session.run(need).await,
-        }
+        Session { hub: self, model, job, online: Mutex::new(online) }.run(need).await
     }
 
     /// The model's folder, if it holds what is needed already.
@@ -144,6 +143,9 @@ impl Session<'_> {
             let start = partial.length();
             match self.source(Some(file), &strikes).await? {
                 Source::Hub(_claim) => match self.fetch(plan, file, &partial).await {
+                    Err(error) if error.kind() == ErrorKind::NotFound => self.give_up_on_hub(HubError::not_found(format!(
+                        "{error}. If the revision that this download began at is gone, delete the download on every node"
+                    ))),
                     Err(error) if error.kind() != ErrorKind::Disk => self.give_up_on_hub(error),
                     done => return done,
                 },
