@@ -1,0 +1,120 @@
+//! Keeps the published statuses in step with the disk and the downloads.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use exo_hub::{Holding, Hub, blocking};
+use exo_types::{Download, DownloadKind, ModelCard, ModelId, Shard};
+
+use super::Service;
+
+const PROGRESS_PERIOD: Duration = Duration::from_secs(1);
+/// Catches what changes no folder, such as a file that someone is still copying in.
+const SCAN_PERIOD: Duration = Duration::from_secs(60);
+
+impl Service {
+    /// Reports starts and ends at once, and progress and changes on disk once a second.
+    pub(super) async fn report(&self) {
+        let mut scanned = (Vec::new(), Instant::now());
+        loop {
+            let asked =
+                tokio::time::timeout(PROGRESS_PERIOD, self.changed.notified()).await.is_ok();
+            let hub = self.hub.clone();
+            let stamp = blocking(move || hub.folders().stamp()).await;
+            if asked
+                || self.shows_ended_download()
+                || stamp != scanned.0
+                || scanned.1.elapsed() > SCAN_PERIOD
+            {
+                scanned = (stamp, Instant::now());
+                self.scan().await;
+            } else {
+                self.statuses.send_if_modified(|statuses| self.add_progress(statuses));
+            }
+        }
+    }
+
+    pub(super) async fn scan(&self) {
+        // An older scan must not finish after a newer one.
+        let _turn = self.scanning.lock().await;
+        let asked: Vec<(Shard, Option<String>)> = self
+            .models
+            .lock()
+            .values()
+            .map(|model| (model.shard.clone(), model.failure.clone()))
+            .collect();
+        let hub = self.hub.clone();
+        let found = blocking(move || survey(&hub, asked)).await;
+        let download = |(model, (shard_metadata, model_directory, kind))| {
+            (
+                model,
+                Download { node_id: self.node_id.clone(), shard_metadata, model_directory, kind },
+            )
+        };
+        let mut fresh = found.into_iter().map(download).collect();
+        self.add_progress(&mut fresh);
+        self.statuses.send_if_modified(|statuses| std::mem::replace(statuses, fresh) != *statuses);
+    }
+
+    fn shows_ended_download(&self) -> bool {
+        let ongoing = |status: &&Download| matches!(status.kind, DownloadKind::Ongoing { .. });
+        self.statuses
+            .borrow()
+            .values()
+            .filter(ongoing)
+            .any(|status| self.is_idle(status.model_id()))
+    }
+
+    /// True if anything changed.
+    fn add_progress(&self, statuses: &mut BTreeMap<ModelId, Download>) -> bool {
+        let mut changed = false;
+        for (model, status) in statuses.iter_mut().filter(|(_, status)| !status.is_complete()) {
+            let Some(mut download_progress) = self.hub.progress(model) else { continue };
+            if download_progress.total_files == 0 {
+                download_progress.total = status.shard_metadata.model_card.storage_size;
+            }
+            let kind = DownloadKind::Ongoing { download_progress };
+            changed |= std::mem::replace(&mut status.kind, kind) != status.kind;
+        }
+        changed
+    }
+}
+
+/// The shard, folder and state of each model that is on disk or has been asked for. Blocks.
+fn survey(
+    hub: &Hub,
+    asked: Vec<(Shard, Option<String>)>,
+) -> BTreeMap<ModelId, (Shard, String, DownloadKind)> {
+    let on_disk = hub.local_cards(&[]).into_iter().map(|card| (Shard::whole(card.into()), None));
+    let by_id =
+        |(shard, failure): (Shard, _)| (shard.model_card.model_id.clone(), (shard, failure));
+    let models: BTreeMap<_, _> = on_disk.chain(asked).map(by_id).collect();
+    let describe = |(model, (mut shard, failure)): (ModelId, (Shard, _))| {
+        let holding = hub.folders().holding(&model);
+        let dir = match &holding {
+            Some(holding) => holding.folder.dir.clone(),
+            None => hub.folders().default_root().join(model.folder_name()),
+        };
+        let kind = state(&shard.model_card, holding, failure);
+        // Every poll of the cluster's state carries this card.
+        Arc::make_mut(&mut shard.model_card).profile = None;
+        (model, (shard, dir.to_string_lossy().into_owned(), kind))
+    };
+    models.into_iter().map(describe).collect()
+}
+
+fn state(card: &ModelCard, holding: Option<Holding>, failure: Option<String>) -> DownloadKind {
+    let known_total = holding.as_ref().map(|holding| holding.total).filter(|total| *total > 0);
+    let total = known_total.map_or(card.storage_size, Into::into);
+    match (holding, failure) {
+        (Some(Holding { complete: true, folder, .. }), _) => {
+            DownloadKind::Completed { total, read_only: folder.read_only }
+        }
+        (_, Some(error_message)) => DownloadKind::Failed { error_message },
+        (holding, None) => DownloadKind::Pending {
+            downloaded: holding.map_or(0, |holding| holding.downloaded).into(),
+            total,
+        },
+    }
+}
