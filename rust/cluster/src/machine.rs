@@ -1,0 +1,500 @@
+//! One node's part in the cluster: inputs and time in, actions out.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use exo_types::{
+    CommandId, Download, Event, Instance, NodeId, NodeInfo, RunnerId, State, Timestamp,
+};
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+
+use crate::intent::Stored;
+use crate::master::{Master, World, is_linked};
+use crate::membership::{Departure, Heard, Membership};
+use crate::protocol::{
+    Beacon, Change, Command, Message, Outcome, Refusal, Reign, Report, Seniority, Stamp,
+};
+use crate::replica::{Ledger, Replica};
+use crate::telemetry::Telemetry;
+use crate::timing::{COMMAND_DEADLINE, OWN_PAUSE, SILENCE_LIMIT, Time};
+use crate::worker::{RunnerEvent, Worker};
+
+/// Commands of this node that may await an answer at once.
+const MAX_OPEN_COMMANDS: usize = 256;
+
+pub struct Config {
+    pub id: NodeId,
+    pub force_master: bool,
+    /// The wall clock at time zero.
+    pub started_at: Timestamp,
+    /// Must differ between starts of a node.
+    pub seed: u64,
+}
+
+#[derive(Debug)]
+pub enum Input {
+    /// Due every [`crate::timing::TICK`]. Only deadlines and repairs wait for it.
+    Tick,
+    Message {
+        from: NodeId,
+        message: Message,
+    },
+    PeerUp(NodeId),
+    PeerDown(NodeId, Departure),
+    /// Any node's, this one's included.
+    Telemetry(NodeId, Box<Telemetry>),
+    Stored(Stored),
+    /// Replaces all of this node's facts. A node that gives none is not a worker.
+    Facts(Vec<NodeInfo>),
+    Edges(BTreeSet<(NodeId, SocketAddr)>),
+    Downloads(Vec<Arc<Download>>),
+    Runner(RunnerId, RunnerEvent),
+    /// Ends in exactly one `Action::Answer`.
+    Command(Command),
+    /// Asks the master, once, to undo a command that this node could not store.
+    Withdraw(CommandId),
+}
+
+#[derive(Debug)]
+pub enum Action {
+    Send(NodeId, Message),
+    /// To every other node.
+    Broadcast(Message),
+    /// Fetch this rank's files. Its `RunnerEvent`s follow.
+    Prepare {
+        runner: RunnerId,
+        instance: Arc<Instance>,
+    },
+    Launch(RunnerId),
+    /// End the fetch or the process, by force if need be.
+    Stop(RunnerId),
+    /// A success is given only once this node's replica shows the instance.
+    Answer(CommandId, Outcome),
+}
+
+/// This node's place in its master's log. A master follows itself.
+struct Following {
+    stamp: Stamp,
+    /// Unset until the snapshot has come.
+    next_batch: Option<u64>,
+    /// The gap that the master was last told of, so that a run of batches asks only once.
+    reported_gap: Option<u64>,
+}
+
+struct OpenCommand {
+    command: Command,
+    since: Time,
+    outcome: Option<Outcome>,
+}
+
+pub struct Machine {
+    id: NodeId,
+    started_at: Timestamp,
+    incarnation: u64,
+    rng: StdRng,
+    now: Time,
+    last_tick: Time,
+    /// Numbers both beacons and reports.
+    sequence: u64,
+    membership: Membership,
+    /// Nodes known to have ended, for as long as an instance names them.
+    closed: BTreeSet<NodeId>,
+    master: NodeId,
+    leading: Option<Master>,
+    following: Option<Following>,
+    ledger: Ledger,
+    stored: Stored,
+    telemetry: BTreeMap<NodeId, (Time, Telemetry)>,
+    worker: Worker,
+    report: Report,
+    commands: BTreeMap<CommandId, OpenCommand>,
+    /// Messages from this node to itself.
+    loopback: VecDeque<Message>,
+    /// Something happened that the worker or the master may have to act on.
+    unsettled: bool,
+    actions: Vec<Action>,
+}
+
+impl Machine {
+    pub fn new(config: Config) -> Self {
+        let Config { id, force_master, started_at, seed } = config;
+        let since_ms = u64::try_from(started_at.unix_micros() / 1000).unwrap_or(0);
+        let mut rng = StdRng::seed_from_u64(seed);
+        Self {
+            started_at,
+            incarnation: rng.r#gen(),
+            rng,
+            now: Time::ZERO,
+            last_tick: Time::ZERO,
+            sequence: 0,
+            membership: Membership::new(id.clone(), Seniority { forced: force_master, since_ms }),
+            closed: BTreeSet::new(),
+            master: id.clone(),
+            leading: None,
+            following: None,
+            ledger: Ledger::default(),
+            stored: Stored::default(),
+            telemetry: BTreeMap::new(),
+            worker: Worker::new(id.clone()),
+            report: Report::default(),
+            commands: BTreeMap::new(),
+            loopback: VecDeque::new(),
+            unsettled: true,
+            actions: Vec::new(),
+            id,
+        }
+    }
+
+    /// `now` must never go back. The actions are to be carried out in order.
+    pub fn handle(&mut self, now: Time, input: Input) -> Vec<Action> {
+        self.now = now;
+        // Checked on every input, since what queued up during a pause may come before the tick.
+        let was_paused = now > self.last_tick + OWN_PAUSE;
+        if was_paused {
+            self.membership.wake(now);
+        }
+        if was_paused || matches!(input, Input::Tick) {
+            self.tick(was_paused);
+        }
+        self.take(input);
+        self.settle();
+        std::mem::take(&mut self.actions)
+    }
+
+    pub fn master(&self) -> &NodeId {
+        &self.master
+    }
+
+    /// The nodes of this cluster, workers or not, in order of id.
+    pub fn members(&self) -> BTreeSet<NodeId> {
+        self.membership.members(self.now).cloned().collect()
+    }
+
+    /// Whether the replica comes from the current master. Until then it is the last one known.
+    pub fn is_synced(&self) -> bool {
+        self.following.as_ref().is_some_and(|following| following.next_batch.is_some())
+    }
+
+    /// Whether the state is current and shows the memory and links of every node just met.
+    pub fn is_informed(&self) -> bool {
+        let topology = &self.ledger.replica.state.topology;
+        let is_known = |node| self.telemetry.contains_key(node) && is_linked(topology, node);
+        self.is_synced() && self.membership.newcomers(self.now).all(is_known)
+    }
+
+    pub fn replica(&self) -> &Replica {
+        &self.ledger.replica
+    }
+
+    pub fn stored(&self) -> &Stored {
+        &self.stored
+    }
+
+    /// Grows whenever the replica changes.
+    pub fn version(&self) -> u64 {
+        self.ledger.version
+    }
+
+    /// The latest events, oldest first.
+    pub fn events(&self) -> impl DoubleEndedIterator<Item = &Event> {
+        self.ledger.tail.iter()
+    }
+
+    /// The replica's state with telemetry laid over it.
+    pub fn observed_state(&self) -> State {
+        let mut state = self.ledger.replica.state.clone();
+        for node in &self.ledger.replica.state.topology.nodes {
+            if let Some((_, telemetry)) = self.telemetry.get(node) {
+                telemetry.lay_over(node, &mut state);
+            }
+            let heard = self.membership.last_heard(node).or((*node == self.id).then_some(self.now));
+            state.last_seen.extend(heard.map(|heard| (node.clone(), self.wall_clock(heard))));
+        }
+        state
+    }
+
+    /// What placement works from, for previews that must agree with the master.
+    pub fn capacity(&self) -> crate::Capacity {
+        let members = self.members();
+        let telemetry = self.telemetry.iter().filter(|(node, _)| members.contains(*node));
+        crate::Capacity::new(&self.ledger.replica, telemetry.map(|(node, (_, it))| (node, it)))
+    }
+
+    fn wall_clock(&self, time: Time) -> Timestamp {
+        let micros = i64::try_from(time.as_micros()).unwrap_or(i64::MAX);
+        Timestamp::from_unix_micros(self.started_at.unix_micros().saturating_add(micros))
+    }
+
+    fn take(&mut self, input: Input) {
+        match input {
+            Input::Tick => {}
+            Input::Message { from, message } if from != self.id => self.receive(from, message),
+            Input::Message { .. } => {}
+            Input::PeerUp(node) => self.send_beacon(Some(node)),
+            Input::PeerDown(node, departure) => {
+                self.membership.forget(&node);
+                if departure == Departure::Closed {
+                    self.closed.insert(node);
+                }
+                self.unsettled = true;
+            }
+            Input::Telemetry(node, telemetry) => {
+                self.unsettled |= self.telemetry.insert(node, (self.now, *telemetry)).is_none();
+            }
+            Input::Stored(stored) => (self.stored, self.unsettled) = (stored, true),
+            Input::Facts(facts) => self.amend_report(|report| &mut report.facts, facts),
+            Input::Edges(edges) => self.amend_report(|report| &mut report.edges, edges),
+            Input::Downloads(all) => self.amend_report(|report| &mut report.downloads, all),
+            Input::Runner(id, event) => {
+                self.unsettled |= matches!(event, RunnerEvent::Prepared | RunnerEvent::Exited);
+                self.worker.observe(self.now, &id, event, &mut self.actions);
+            }
+            Input::Command(command) => self.open_command(command),
+            Input::Withdraw(serial) => self.send(self.master.clone(), Message::Withdraw(serial)),
+        }
+    }
+
+    fn tick(&mut self, was_paused: bool) {
+        let now = self.now;
+        self.last_tick = now;
+        self.membership.forget_silent(now);
+        self.telemetry.retain(|node, (heard, _)| {
+            *node == self.id
+                || self.membership.beacon(node).is_some()
+                || now <= *heard + SILENCE_LIMIT
+        });
+        let instances = &self.ledger.replica.state.instances;
+        self.closed.retain(|node| instances.values().any(|it| it.rank_on(node).is_some()));
+        self.worker.tick(now, was_paused, &mut self.actions);
+        if self.worker.reports() != self.report.runners {
+            self.publish_report();
+        }
+        self.send_beacon(None);
+        self.resend_commands();
+        self.unsettled = true;
+    }
+
+    /// Lets the election, the worker and the master answer each other until none has more to say.
+    fn settle(&mut self) {
+        self.follow_the_elected();
+        loop {
+            while let Some(message) = self.loopback.pop_front() {
+                self.receive(self.id.clone(), message);
+            }
+            if !std::mem::take(&mut self.unsettled) && !self.worker.has_news {
+                break;
+            }
+            self.lead();
+            if self.is_synced() {
+                self.worker.plan(self.now, &self.ledger.replica, &mut self.actions);
+            }
+            if self.worker.has_news {
+                self.publish_report();
+            }
+        }
+        self.close_commands();
+    }
+
+    fn follow_the_elected(&mut self) {
+        let master = self.membership.elect(self.now);
+        let reign = if master == self.id {
+            Some(self.leading.get_or_insert_with(|| Master::new(self.rng.r#gen())).reign)
+        } else {
+            self.leading = None;
+            let beacon = self.membership.beacon(&master).filter(|beacon| beacon.master == master);
+            beacon.and_then(|beacon| beacon.stamp).map(|stamp| stamp.reign)
+        };
+        if master == self.master && reign == self.reign() {
+            return;
+        }
+        self.master = master;
+        self.sequence += 1;
+        let (incarnation, spell) = (self.incarnation, self.sequence);
+        self.following = reign.map(|reign| Following {
+            stamp: Stamp { incarnation, reign, spell, version: spell },
+            next_batch: None,
+            reported_gap: None,
+        });
+        self.send_beacon(None);
+        self.publish_report();
+        self.resend_commands();
+    }
+
+    fn reign(&self) -> Option<Reign> {
+        self.following.as_ref().map(|following| following.stamp.reign)
+    }
+
+    fn lead(&mut self) {
+        let when = self.wall_clock(self.now);
+        let Some(master) = &mut self.leading else { return };
+        let world = World {
+            now: self.now,
+            when,
+            members: self.membership.members(self.now).cloned().collect(),
+            closed: &self.closed,
+            stored: &self.stored,
+            telemetry: &self.telemetry,
+        };
+        let round = master.reconcile(&world, &mut self.ledger, &mut self.rng);
+        self.actions.extend(round.batch.map(Action::Broadcast));
+        for (to, message) in round.messages {
+            match (message, &mut self.following) {
+                // The master's own ledger is the original.
+                (Message::Snapshot { next_batch, .. }, Some(following)) if to == self.id => {
+                    following.next_batch = Some(next_batch);
+                }
+                (message, _) => self.send(to, message),
+            }
+        }
+        self.unsettled |= !self.loopback.is_empty();
+    }
+
+    fn receive(&mut self, from: NodeId, message: Message) {
+        match message {
+            Message::Beacon(beacon) => self.receive_beacon(from, beacon),
+            Message::Report { stamp, report } => {
+                let known = self.membership.beacon(&from).map(|beacon| beacon.incarnation);
+                if let Some(master) = &mut self.leading
+                    && (from == self.id || known == Some(stamp.incarnation))
+                {
+                    master.receive_report(self.now, from, stamp, report);
+                    self.unsettled = true;
+                }
+            }
+            Message::AskReport if from == self.master => self.publish_report(),
+            Message::AskReport => {}
+            Message::Batch { reign, index, changes } => self.receive_batch(reign, index, &changes),
+            Message::Snapshot { reign, spell, next_batch, replica } => {
+                if let Some(following) = &mut self.following
+                    && (following.stamp.reign, following.stamp.spell) == (reign, spell)
+                    && following.next_batch < Some(next_batch)
+                {
+                    following.next_batch = Some(next_batch);
+                    self.ledger.install(*replica);
+                    self.unsettled = true;
+                }
+            }
+            Message::Command(command) => {
+                if let Some(master) = &mut self.leading {
+                    master.receive_command(self.now, from, command);
+                    self.unsettled = true;
+                }
+            }
+            Message::Withdraw(serial) => {
+                if let Some(master) = &mut self.leading {
+                    master.withdrawn = Some(serial);
+                    self.unsettled = true;
+                }
+            }
+            Message::Answer { id, outcome } => {
+                if let Some(open) = self.commands.get_mut(&id) {
+                    open.outcome = Some(outcome);
+                }
+            }
+        }
+    }
+
+    fn receive_beacon(&mut self, from: NodeId, beacon: Beacon) {
+        match self.membership.hear(self.now, &from, beacon.clone()) {
+            Heard::Stale => return,
+            Heard::Again => {}
+            Heard::Newcomer | Heard::Restarted => {
+                self.closed.remove(&from);
+                self.send_beacon(Some(from.clone()));
+                self.unsettled = true;
+            }
+        }
+        if let Some(master) = &mut self.leading {
+            let repairs = master.repair(&from, &beacon, &self.ledger.replica);
+            self.actions.extend(repairs.into_iter().map(|it| Action::Send(from.clone(), it)));
+        }
+    }
+
+    fn receive_batch(&mut self, reign: Reign, index: u64, changes: &[Change]) {
+        let Some(following) = self.following.as_mut().filter(|it| it.stamp.reign == reign) else {
+            return;
+        };
+        let Some(next) = following.next_batch else { return };
+        if index == next {
+            following.next_batch = Some(next + 1);
+            changes.iter().for_each(|change| self.ledger.apply(change));
+            self.unsettled = true;
+        } else if index > next && following.reported_gap.replace(next) != Some(next) {
+            self.send_beacon(Some(self.master.clone()));
+        }
+    }
+
+    fn send(&mut self, to: NodeId, message: Message) {
+        if to == self.id {
+            self.loopback.push_back(message);
+        } else {
+            self.actions.push(Action::Send(to, message));
+        }
+    }
+
+    fn send_beacon(&mut self, to: Option<NodeId>) {
+        self.sequence += 1;
+        let beacon = Message::Beacon(Beacon {
+            incarnation: self.incarnation,
+            sequence: self.sequence,
+            seniority: self.membership.seniority,
+            master: self.master.clone(),
+            stamp: self.following.as_ref().map(|following| following.stamp),
+            next_batch: self.following.as_ref().and_then(|following| following.next_batch),
+        });
+        self.actions.push(match to {
+            Some(to) => Action::Send(to, beacon),
+            None => Action::Broadcast(beacon),
+        });
+    }
+
+    fn amend_report<T: PartialEq>(&mut self, part: fn(&mut Report) -> &mut T, value: T) {
+        let part = part(&mut self.report);
+        if *part != value {
+            *part = value;
+            self.publish_report();
+        }
+    }
+
+    fn publish_report(&mut self) {
+        self.worker.has_news = false;
+        self.report.runners = self.worker.reports();
+        let Some(following) = &mut self.following else { return };
+        self.sequence += 1;
+        following.stamp.version = self.sequence;
+        let (stamp, report) = (following.stamp, Arc::new(self.report.clone()));
+        self.send(self.master.clone(), Message::Report { stamp, report });
+    }
+
+    fn open_command(&mut self, command: Command) {
+        let id = command.intent.serial.clone();
+        if self.commands.len() >= MAX_OPEN_COMMANDS {
+            return self.actions.push(Action::Answer(id, Err(Refusal::Overloaded)));
+        }
+        self.send(self.master.clone(), Message::Command(command.clone()));
+        self.commands.insert(id, OpenCommand { command, since: self.now, outcome: None });
+    }
+
+    fn resend_commands(&mut self) {
+        let commands: Vec<_> = self.commands.values().map(|open| open.command.clone()).collect();
+        for command in commands {
+            self.send(self.master.clone(), Message::Command(command));
+        }
+    }
+
+    fn close_commands(&mut self) {
+        let intents = &self.ledger.replica.intents;
+        self.commands.retain(|id, open| {
+            let outcome = match &open.outcome {
+                Some(Ok(instance)) if intents.contains_key(instance) => Ok(instance.clone()),
+                Some(Err(refusal)) => Err(refusal.clone()),
+                _ if self.now > open.since + COMMAND_DEADLINE => Err(Refusal::Unanswered),
+                _ => return true,
+            };
+            self.actions.push(Action::Answer(id.clone(), outcome));
+            false
+        });
+    }
+}

@@ -1,0 +1,76 @@
+//! The state that the master's log builds on every node.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use exo_types::{Event, Instance, InstanceId, RunnerId, RunnerStatus, State};
+use serde::{Deserialize, Serialize};
+
+use crate::intent::Intent;
+use crate::protocol::Change;
+use crate::reducer;
+
+/// How many events `/events` can show.
+pub const EVENT_TAIL: usize = 1000;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Replica {
+    pub state: State,
+    /// One for each instance, placed or waiting.
+    pub intents: BTreeMap<InstanceId, Arc<Intent>>,
+}
+
+/// A replica and the events that last changed it.
+#[derive(Default)]
+pub(crate) struct Ledger {
+    pub replica: Replica,
+    pub tail: VecDeque<Event>,
+    /// Grows with every change, across masters.
+    pub version: u64,
+}
+
+impl Ledger {
+    pub fn apply(&mut self, change: &Change) {
+        self.version += 1;
+        match change {
+            Change::Event(event) => {
+                reducer::apply(&mut self.replica.state, event);
+                if self.tail.len() == EVENT_TAIL {
+                    self.tail.pop_front();
+                }
+                self.tail.push_back(event.clone());
+            }
+            Change::Intent(id, Some(intent)) => {
+                self.replica.intents.insert(id.clone(), intent.clone());
+            }
+            Change::Intent(id, None) => {
+                self.replica.intents.remove(id);
+            }
+        }
+    }
+
+    pub fn install(&mut self, replica: Replica) {
+        *self = Self { replica, tail: VecDeque::new(), version: self.version + 1 };
+    }
+}
+
+/// Why an instance does not run.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Failure {
+    pub runner: RunnerId,
+    pub message: String,
+    pub permanent: bool,
+}
+
+/// The failure of one of the instance's runners, a permanent one if there is any.
+pub fn failure(state: &State, instance: &Instance) -> Option<Failure> {
+    let failure = |runner: &RunnerId| match state.runners.get(runner)? {
+        RunnerStatus::Failed { error_message, permanent, .. } => Some(Failure {
+            runner: runner.clone(),
+            message: error_message.clone().unwrap_or_else(|| "the runner failed".into()),
+            permanent: *permanent,
+        }),
+        _ => None,
+    };
+    instance.runners().filter_map(failure).max_by_key(|failure| failure.permanent)
+}

@@ -1,0 +1,77 @@
+//! Every period, deadline and retry limit of the cluster.
+
+use std::time::Duration;
+
+/// Time since this node started, on a clock that never goes back.
+pub type Time = Duration;
+
+/// How often the driver sends `Input::Tick`, and so how often a node sends its beacon.
+pub const TICK: Duration = Duration::from_millis(500);
+
+/// A peer that has sent no beacon for this long is no longer part of the cluster.
+pub const SILENCE_LIMIT: Duration = Duration::from_secs(3);
+
+/// A gap this long between ticks means that this node was frozen or asleep, not its peers.
+pub const OWN_PAUSE: Duration = Duration::from_millis(2500);
+
+/// A peer that follows another master for this long belongs to another cluster.
+pub const DISSENT_LIMIT: Duration = Duration::from_secs(4);
+
+/// For this long after its start a node expects to find peers, so it restores no stored
+/// instance on itself alone and refuses no placement for want of nodes.
+pub const DISCOVERY_WAIT: Duration = Duration::from_millis(1500);
+
+/// How long the master waits for a new node's report, telemetry, links and partners.
+pub const JOIN_WAIT: Duration = Duration::from_secs(3);
+
+/// A command that no master has answered by then fails.
+pub const COMMAND_DEADLINE: Duration = Duration::from_secs(10);
+
+/// How often an instance that waits for room, or runs on too few nodes, is tried again.
+pub const PLACEMENT_RETRY: Duration = Duration::from_secs(2);
+
+/// The request that loaded a model has this long to reach it before it may be evicted.
+pub const EVICTION_SHELTER: Duration = Duration::from_secs(2);
+
+/// An instance that has been ready for this long has its earlier failures forgiven.
+pub const STABLE_AFTER: Duration = Duration::from_secs(30);
+
+/// An instance that fails this many times in a row without becoming ready is given up.
+pub const MAX_FAILED_STARTS: u32 = 5;
+
+/// A model that failed to load on demand is tried again only for a request this much later.
+pub const FAILURE_MEMORY: Duration = Duration::from_secs(60);
+
+/// The pause before an instance is placed again, after `failures` earlier ones.
+pub fn backoff(failures: u32) -> Duration {
+    const FIRST: Duration = Duration::from_millis(500);
+    const LONGEST: Duration = Duration::from_secs(10);
+    match failures {
+        0 => Duration::ZERO,
+        _ => FIRST.saturating_mul(2u32.saturating_pow(failures - 1)).min(LONGEST),
+    }
+}
+
+/// Extra patience with a silent node or runner: about the time that a reload would take.
+pub fn reload_grace(model_bytes: u64) -> Duration {
+    const BYTES_A_MILLISECOND: u64 = 2_000_000;
+    const LONGEST: Duration = Duration::from_secs(120);
+    Duration::from_millis(model_bytes / BYTES_A_MILLISECOND).min(LONGEST)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn backoff_starts_at_once_then_doubles_to_a_cap() {
+        let millis = [0, 1, 2, 3, 6, u32::MAX].map(|failures| backoff(failures).as_millis());
+        assert_eq!(millis, [0, 500, 1000, 2000, 10_000, 10_000]);
+    }
+
+    #[test]
+    fn grace_grows_with_the_model_to_a_cap() {
+        let seconds = [270_000_000, 40_000_000_000, u64::MAX].map(|b| reload_grace(b).as_secs());
+        assert_eq!(seconds, [0, 20, 120]);
+    }
+}
