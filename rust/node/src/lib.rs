@@ -1,1 +1,30 @@
+//! A running node: drives `exo_cluster`'s machine over `exo_net`, probes the hardware, supervises
+//! runner processes and carries replies between nodes. Never touches MLX or Python.
 
+pub mod pidfile;
+
+mod config;
+mod downloads;
+mod driver;
+mod error;
+mod feeds;
+mod generation;
+mod home;
+mod instances;
+mod journal;
+mod models;
+mod node;
+mod probes;
+mod relay;
+mod runners;
+mod store;
+mod transfers;
+
+pub use config::{Folders, NodeConfig};
+pub use error::{NodeError, Result};
+pub use generation::Generation;
+pub use instances::{PlaceRequest, Placed};
+pub use node::{ClusterSummary, Node};
+
+const NO_BACKEND: &str =
+    "MLX is not installed, so this node cannot run models; `uv sync --extra mlx` installs it";

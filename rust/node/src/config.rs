@@ -1,0 +1,208 @@
+//! What a node is told at its start, and the environment variables behind the defaults.
+
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use exo_types::Backend;
+use exo_types::runner::EngineSettings;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::error::{NodeError, Result};
+
+const DEFAULT_NAMESPACE: &str = "exo";
+const DEFAULT_ZENOH_PORT: u16 = 52414;
+const DEFAULT_DISCOVERY_PORT: u16 = 52413;
+
+/// Where a node keeps its files.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Folders {
+    pub config: PathBuf,
+    pub data: PathBuf,
+    pub cache: PathBuf,
+}
+
+impl Folders {
+    /// Follows `EXO_HOME`, and on Linux the XDG variables.
+    pub fn from_env() -> Result<Self> {
+        let exo_hub::Dirs { config, data, cache } = exo_hub::Dirs::from_env();
+        Ok(Self { config, data, cache })
+    }
+
+    pub fn under(home: impl Into<PathBuf>) -> Self {
+        let home = home.into();
+        Self { config: home.clone(), data: home.clone(), cache: home }
+    }
+
+    pub fn pidfile(&self) -> PathBuf {
+        self.cache.join("exo.pid")
+    }
+
+    pub fn logs(&self) -> PathBuf {
+        self.cache.join("exo_log")
+    }
+}
+
+/// Model folders and the Hub's settings are not here: `exo_hub` reads them from the environment.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NodeConfig {
+    pub folders: Folders,
+    pub namespace: String,
+    pub zenoh_port: u16,
+    pub discovery_port: u16,
+    /// `HOST:PORT` of peers that multicast cannot find.
+    pub bootstrap_peers: Vec<String>,
+    /// Empty means every interface.
+    pub interfaces: Vec<String>,
+    pub cluster_key: Option<String>,
+    pub force_master: bool,
+    /// Without it the node runs no model and is absent from the topology.
+    pub worker: bool,
+    pub downloads: bool,
+    pub offline: bool,
+    pub batch: bool,
+    pub max_concurrent_requests: usize,
+    pub fast_synch: Option<bool>,
+    pub threads: Option<usize>,
+    /// Reported as the available memory, in MiB, instead of the measured figure.
+    pub memory_override_mb: Option<u64>,
+    pub macmon_path: Option<PathBuf>,
+    pub disaggregation: bool,
+    /// The program and arguments that start a runner.
+    pub runner_command: Vec<String>,
+    /// What the runner can compute on; empty when MLX is not installed.
+    pub backends: Vec<Backend>,
+}
+
+impl NodeConfig {
+    pub fn from_env() -> Result<Self> {
+        Self::from_variables(Folders::from_env()?, |name| std::env::var(name).ok())
+    }
+
+    /// `from_env` with some fields replaced. A null keeps the field, and `home` sets all three
+    /// folders.
+    pub fn from_env_with(overrides: Map<String, Value>) -> Result<Self> {
+        overrides.into_iter().filter(|(_, value)| !value.is_null()).try_fold(
+            Self::from_env()?,
+            |config, (key, value)| {
+                config
+                    .with(&key, value)
+                    .map_err(|error| NodeError::Config(format!("{key}: {error}")))
+            },
+        )
+    }
+
+    fn with(self, key: &str, value: Value) -> serde_json::Result<Self> {
+        if key == "home" {
+            let home: PathBuf = serde_json::from_value(value)?;
+            return Ok(Self { folders: Folders::under(home), ..self });
+        }
+        let mut fields = serde_json::to_value(self)?;
+        fields[key] = value;
+        serde_json::from_value(fields)
+    }
+
+    fn from_variables(folders: Folders, lookup: impl Fn(&str) -> Option<String>) -> Result<Self> {
+        let text = |name: &str| lookup(name).filter(|value| !value.is_empty());
+        let flag = |name: &str| text(name).is_some_and(|value| value.eq_ignore_ascii_case("true"));
+        let peers = text("EXO_BOOTSTRAP_PEERS").unwrap_or_default();
+        let peers = peers.split(',').map(str::trim).filter(|peer| !peer.is_empty());
+        Ok(Self {
+            folders,
+            namespace: text("EXO_ZENOH_NAMESPACE")
+                .or_else(|| text("EXO_LIBP2P_NAMESPACE"))
+                .unwrap_or_else(|| DEFAULT_NAMESPACE.into()),
+            zenoh_port: DEFAULT_ZENOH_PORT,
+            discovery_port: DEFAULT_DISCOVERY_PORT,
+            bootstrap_peers: peers.map(String::from).collect(),
+            interfaces: Vec::new(),
+            cluster_key: text("EXO_CLUSTER_KEY"),
+            force_master: false,
+            worker: true,
+            downloads: true,
+            offline: flag("EXO_OFFLINE"),
+            batch: text("EXO_NO_BATCH").is_none(),
+            max_concurrent_requests: number("EXO_MAX_CONCURRENT_REQUESTS", text)?
+                .unwrap_or(EngineSettings::default().max_concurrent_requests),
+            fast_synch: text("EXO_FAST_SYNCH").map(|value| value != "false"),
+            threads: number("EXO_THREADS", text)?,
+            memory_override_mb: number("OVERRIDE_MEMORY_MB", text)?,
+            macmon_path: text("EXO_MACMON_PATH").map(PathBuf::from),
+            disaggregation: flag("ENABLE_DISAGGREGATION"),
+            runner_command: Vec::new(),
+            backends: Vec::new(),
+        })
+    }
+
+    pub(crate) fn validate(&self) -> Result<()> {
+        let problem = if self.max_concurrent_requests == 0 {
+            "max_concurrent_requests (EXO_MAX_CONCURRENT_REQUESTS) must be at least 1"
+        } else if self.threads == Some(0) {
+            "threads (--threads, EXO_THREADS) must be at least 1"
+        } else if self.runner_command.is_empty() && !self.backends.is_empty() {
+            "a node with a back end needs a runner_command"
+        } else {
+            return Ok(());
+        };
+        Err(NodeError::Config(problem.into()))
+    }
+
+    pub(crate) fn engine_settings(&self, memory_budget: Option<u64>) -> EngineSettings {
+        EngineSettings {
+            threads: self.threads,
+            max_concurrent_requests: if self.batch { self.max_concurrent_requests } else { 1 },
+            memory_budget,
+            fast_synch: self.fast_synch,
+        }
+    }
+}
+
+fn number<T: FromStr>(name: &str, text: impl Fn(&str) -> Option<String>) -> Result<Option<T>> {
+    let parse = |value: String| {
+        let refuse = |_| NodeError::Config(format!("{name} must be a whole number, not {value:?}"));
+        value.trim().parse().map_err(refuse)
+    };
+    text(name).map(parse).transpose()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn config(variables: &[(&str, &str)]) -> Result<NodeConfig> {
+        NodeConfig::from_variables(Folders::under("/home"), |name| {
+            variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string())
+        })
+    }
+
+    #[test]
+    fn variables_set_the_defaults() {
+        let config = config(&[
+            ("EXO_LIBP2P_NAMESPACE", "lab"),
+            ("EXO_BOOTSTRAP_PEERS", "a:1, b:2,"),
+            ("EXO_OFFLINE", "TRUE"),
+            ("ENABLE_DISAGGREGATION", "1"),
+            ("EXO_NO_BATCH", "0"),
+            ("EXO_FAST_SYNCH", "false"),
+        ])
+        .unwrap();
+        assert_eq!(config.namespace, "lab");
+        assert_eq!(config.bootstrap_peers, ["a:1", "b:2"]);
+        assert!(config.offline && !config.disaggregation);
+        let settings = config.engine_settings(None);
+        assert_eq!((settings.max_concurrent_requests, settings.fast_synch), (1, Some(false)));
+    }
+
+    #[test]
+    fn bad_values_are_named() {
+        let error = config(&[("EXO_THREADS", "many")]).err().unwrap();
+        assert_eq!(error.to_string(), "EXO_THREADS must be a whole number, not \"many\"");
+        assert!(config(&[("EXO_THREADS", "0")]).unwrap().validate().is_err());
+        let error = config(&[]).unwrap().with("zenoh_prot", json!(1)).err().unwrap();
+        assert!(error.to_string().contains("unknown field `zenoh_prot`"));
+    }
+}

@@ -1,0 +1,124 @@
+//! One reply, over as many attempts as it takes.
+
+use std::sync::Arc;
+
+use exo_cluster::timing::TICK;
+use exo_types::CommandId;
+use exo_types::generation::{
+    ErrorKind, Finish, GenerationError, GenerationEvent, GenerationRequest, Prompt,
+};
+use tokio::sync::mpsc::Sender;
+
+use super::routing::{Router, Target};
+use crate::driver::Driver;
+use crate::error::NodeError;
+use crate::relay::{Attempt, Call};
+
+/// A request that gets no further on this many runners may well be what kills them.
+const MAX_RUNNERS_WITHOUT_PROGRESS: usize = 3;
+/// Tries, a tick apart, of a runner that the state shows as ready but that cannot be reached.
+const MAX_TRIES_WITHOUT_PROGRESS: usize = 40;
+
+type Ending = Result<Finish, GenerationError>;
+
+struct Session<'a> {
+    driver: &'a Arc<Driver>,
+    command: &'a CommandId,
+    /// Its `resume` holds the tokens that the client has.
+    request: GenerationRequest,
+    client: &'a Sender<GenerationEvent>,
+    has_started: bool,
+}
+
+pub(super) async fn run(
+    driver: &Arc<Driver>,
+    command: &CommandId,
+    mut request: GenerationRequest,
+    client: &Sender<GenerationEvent>,
+) -> Ending {
+    request.validate()?;
+    let mut router = Router::new(driver, command, &request.model).await?;
+    let thinking = match &request.prompt {
+        Prompt::Chat(chat) => chat.enable_thinking,
+        Prompt::Text(_) | Prompt::Tokens(_) => None,
+    };
+    request.model = router.card.model_id.to_string();
+    request.sampling = request.sampling.or_defaults(&router.card.sampling_table(thinking));
+    request.sampling.seed.get_or_insert_with(rand::random);
+
+    let mut session = Session { driver, command, request, client, has_started: false };
+    let mut fruitless = Vec::new();
+    loop {
+        let target = router.find().await?;
+        let sent = session.request.resume.len();
+        if let Some(ending) = session.attempt(&target).await {
+            return ending;
+        }
+        if session.request.resume.len() > sent {
+            fruitless.clear();
+        }
+        fruitless.push(target.runner.clone());
+        let runners = fruitless.chunk_by(|a, b| a == b).count();
+        // The state may not have heard of the loss yet.
+        driver.wait_for(TICK, |machine| !target.is_alive(machine)).await;
+        if runners >= MAX_RUNNERS_WITHOUT_PROGRESS || fruitless.len() >= MAX_TRIES_WITHOUT_PROGRESS
+        {
+            let (model, node) = (&router.card.model_id, &target.node);
+            let message = format!(
+                "the reply was cut off {} times in a row: the runner of {model} on node {node} \
+                 died or could not be reached (its log is in exo_log/runner_log there)",
+                fruitless.len()
+            );
+            return Err(GenerationError::new(ErrorKind::Unavailable, message));
+        }
+    }
+}
+
+impl Session<'_> {
+    /// Unset if the runner was lost before the reply ended.
+    async fn attempt(&mut self, target: &Target) -> Option<Ending> {
+        let driver = self.driver;
+        let mut changes = driver.version.subscribe();
+        let lost = async {
+            while driver.read(|machine| target.is_alive(machine)) && changes.changed().await.is_ok()
+            {
+            }
+        };
+        tokio::select! {
+            // Events that have already come are good, whatever became of their runner.
+            biased;
+            ending = self.relay(target) => ending,
+            () = lost => None,
+        }
+    }
+
+    /// May be dropped at any await: a token counts as sent exactly when the client has it.
+    async fn relay(&mut self, target: &Target) -> Option<Ending> {
+        let (runner, command) = (target.runner.clone(), self.command.clone());
+        let call = Call { runner, command, request: self.request.clone() };
+        let mut attempt = match Attempt::open(self.driver, &target.node, call).await {
+            Ok(attempt) => attempt?,
+            Err(error) => return Some(Err(error.into())),
+        };
+        loop {
+            let events = attempt.next().await;
+            if events.is_empty() {
+                return None;
+            }
+            for event in events {
+                let Ok(slot) = self.client.reserve().await else {
+                    return Some(Err(NodeError::Stopped.into()));
+                };
+                match event {
+                    GenerationEvent::Finished(finish) => return Some(Ok(finish)),
+                    GenerationEvent::Failed(error) => return Some(Err(error)),
+                    GenerationEvent::Started { .. } if self.has_started => continue,
+                    GenerationEvent::Started { .. } => self.has_started = true,
+                    GenerationEvent::Token(ref token) => self.request.resume.push(token.id),
+                    GenerationEvent::PrefillProgress { .. } => {}
+                }
+                slot.send(event);
+            }
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! What this machine is and how it is doing: facts for the state, and telemetry each second.
+
+mod command;
+mod cuda;
+mod linux;
+mod macos;
+mod sampler;
+mod speed;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use exo_cluster::Input;
+use exo_types::{Backend, InterfaceType, NetworkInterface, NodeInfo};
+use sysinfo::System;
+use tokio::time::sleep;
+
+use crate::driver::{Driver, blocking};
+use sampler::Sampler;
+
+const SAMPLE_PERIOD: Duration = Duration::from_secs(1);
+const ADDRESS_PERIOD: Duration = Duration::from_secs(5);
+/// macOS's tools are slow, so they run this seldom, and whenever an address changes.
+const SURVEY_PERIOD: Duration = Duration::from_secs(60);
+
+const IS_MACOS: bool = cfg!(target_os = "macos");
+
+fn root() -> &'static Path {
+    Path::new("/")
+}
+
+/// The machine has the first facts and telemetry by the time that this returns. Whatever takes
+/// longer than reading a file follows.
+pub(crate) fn start(driver: &Arc<Driver>) {
+    let sampler = Arc::new(Sampler::new(driver.clone()));
+    let survey = Survey::at_once();
+    driver.input(Input::Facts(survey.facts(driver)));
+    sampler.publish();
+
+    let uses = |backend| driver.config.backends.contains(&backend);
+    let (has_cuda, has_metal) = (uses(Backend::MlxCuda), uses(Backend::MlxMetal));
+    let owner = driver.clone();
+    driver.spawn(async move {
+        let sampling = async {
+            loop {
+                sleep(SAMPLE_PERIOD).await;
+                sampler.publish();
+            }
+        };
+        let streams = async {
+            if IS_MACOS {
+                macos::follow_macmon(owner.config.macmon_path.as_deref(), &sampler.macmon).await;
+            } else if has_cuda {
+                cuda::follow(&sampler.gpu).await;
+            }
+        };
+        let surveying = async {
+            let survey = survey.completed().await;
+            if has_metal {
+                sampler.set_working_set(macos::working_set(sampler.ram_total()).await);
+            }
+            let known_speed = match survey.chip.as_deref() {
+                _ if has_cuda => Some(speed::CUDA_BYTES_PER_SECOND),
+                chip => chip.filter(|_| has_metal).and_then(speed::apple_gpu),
+            };
+            let threads = owner.config.threads;
+            let speed = match known_speed {
+                None => blocking(move || speed::measure_memory(threads)).await.ok(),
+                known => known,
+            };
+            sampler.set_speed(speed);
+            sampler.publish();
+            survey.keep_current(&owner).await;
+        };
+        tokio::join!(sampling, streams, surveying);
+    });
+}
+
+/// The facts, as far as they are known.
+#[derive(Default)]
+struct Survey {
+    model: Option<String>,
+    chip: Option<String>,
+    build: Option<String>,
+    name: Option<String>,
+    ports: macos::Ports,
+    thunderbolt: Vec<NodeInfo>,
+}
+
+impl Survey {
+    fn at_once() -> Self {
+        Self {
+            model: linux::model(root()),
+            chip: linux::chip(root()),
+            build: System::kernel_version(),
+            name: System::host_name(),
+            ..Self::default()
+        }
+    }
+
+    async fn completed(self) -> Self {
+        if !IS_MACOS {
+            return self;
+        }
+        let macos::Hardware { model, chip, build, name } = macos::hardware().await;
+        Self { model, chip, build, name: name.or(self.name), ..self }
+    }
+
+    async fn keep_current(mut self, driver: &Arc<Driver>) {
+        let mut last = None;
+        loop {
+            let addresses = self.interfaces(driver).into_iter().map(|it| it.ip_address).collect();
+            let is_fresh = |(at, known): &(Instant, Vec<String>)| {
+                at.elapsed() < SURVEY_PERIOD && *known == addresses
+            };
+            if IS_MACOS && !last.as_ref().is_some_and(is_fresh) {
+                self.ports = macos::ports().await;
+                self.thunderbolt = macos::thunderbolt(&self.ports).await;
+                last = Some((Instant::now(), addresses));
+            }
+            driver.input(Input::Facts(self.facts(driver)));
+            sleep(ADDRESS_PERIOD).await;
+        }
+    }
+
+    fn interfaces(&self, driver: &Driver) -> Vec<NetworkInterface> {
+        let interface = |address: exo_net::InterfaceAddress| NetworkInterface {
+            interface_type: self.interface_type(&address.interface),
+            ip_address: address.ip.to_string(),
+            name: address.interface,
+        };
+        driver.net.addresses().into_iter().map(interface).collect()
+    }
+
+    fn interface_type(&self, name: &str) -> InterfaceType {
+        if IS_MACOS {
+            macos::interface_type(&self.ports, name)
+        } else {
+            linux::interface_type(root(), name)
+        }
+    }
+
+    fn facts(&self, driver: &Driver) -> Vec<NodeInfo> {
+        let known = |fact: &Option<String>| fact.clone().unwrap_or_else(|| "Unknown".into());
+        let os_version = if IS_MACOS { System::os_version() } else { Some("Linux".into()) };
+        let mut facts = vec![
+            NodeInfo::NodeBackends { backends: driver.config.backends.clone() },
+            NodeInfo::MiscData { friendly_name: known(&self.name) },
+            NodeInfo::StaticNodeInformation {
+                model: known(&self.model),
+                chip: known(&self.chip),
+                os_version: known(&os_version),
+                os_build_version: known(&self.build),
+            },
+            NodeInfo::NodeNetworkInterfaces { ifaces: self.interfaces(driver) },
+        ];
+        facts.extend(self.thunderbolt.iter().cloned());
+        facts
+    }
+}

@@ -1,0 +1,143 @@
+//! Takes the readings that make up this node's telemetry.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use exo_cluster::{Input, Telemetry, is_ongoing};
+use exo_types::{DiskUsage, LinkMeasurement, Memory, MemoryUsage, NodeCompute, SystemProfile};
+use parking_lot::Mutex;
+use sysinfo::System;
+use tokio::sync::watch;
+
+use super::{IS_MACOS, cuda, linux, macos, root};
+use crate::driver::Driver;
+use crate::feeds::TELEMETRY_KEY;
+use crate::runners::Footprint;
+
+pub(super) struct Sampler {
+    pub macmon: watch::Sender<Option<macos::Macmon>>,
+    pub gpu: watch::Sender<Option<cuda::Gpu>>,
+    driver: Arc<Driver>,
+    system: Mutex<System>,
+    sensors: Mutex<linux::Sensors>,
+    compute: Mutex<NodeCompute>,
+}
+
+impl Sampler {
+    pub fn new(driver: Arc<Driver>) -> Self {
+        Self {
+            macmon: watch::Sender::new(None),
+            gpu: watch::Sender::new(None),
+            driver,
+            system: Mutex::new(System::new()),
+            sensors: Mutex::new(linux::Sensors::find(root())),
+            compute: Mutex::default(),
+        }
+    }
+
+    pub fn ram_total(&self) -> Memory {
+        self.system.lock().total_memory().into()
+    }
+
+    pub fn set_working_set(&self, working_set: Memory) {
+        self.compute.lock().working_set = Some(working_set);
+    }
+
+    pub fn set_speed(&self, bytes_per_second: Option<u64>) {
+        self.compute.lock().bytes_per_second = bytes_per_second;
+    }
+
+    pub fn publish(&self) {
+        let (driver, telemetry) = (&self.driver, self.sample());
+        let sent =
+            serde_json::to_string(&telemetry).map(|it| driver.net.values().set(TELEMETRY_KEY, it));
+        if let Ok(Err(error)) = sent {
+            tracing::debug!("cannot publish telemetry: {error}");
+        }
+        driver.input(Input::Telemetry(driver.id.clone(), Box::new(telemetry)));
+    }
+
+    fn sample(&self) -> Telemetry {
+        let footprints = self.driver.runners.footprints();
+        // Read before the machine's memory, so that a loading runner is never counted twice.
+        let mut held = footprints.iter().map(held_bytes).sum();
+        let (mut memory, mut system) = self.macmon.borrow().unwrap_or_else(|| self.read_system());
+        if let Some(mebibytes) = self.driver.config.memory_override_mb {
+            (memory.ram_available, held) = (mebibytes.saturating_mul(1 << 20).into(), 0);
+        }
+        let (mut compute, mut gpu_held) = (*self.compute.lock(), Memory::default());
+        if let Some(gpu) = *self.gpu.borrow() {
+            compute.gpu_available = gpu.free;
+            gpu_held =
+                gpu.used.min(footprints.iter().map(|it| it.reserved_bytes).sum::<u64>().into());
+            (system.gpu_usage, system.temp) = (gpu.usage, gpu.celsius);
+            system.sys_power += gpu.watts;
+        }
+        let statuses = self.driver.downloads.statuses();
+        let downloads =
+            statuses.borrow().values().filter(|it| is_ongoing(it)).cloned().map(Arc::new).collect();
+        Telemetry {
+            memory,
+            held: held.into(),
+            gpu_held,
+            disk: self.read_disk(),
+            system: Some(system),
+            compute,
+            links: self.links(),
+            downloads,
+        }
+    }
+
+    fn read_system(&self) -> (MemoryUsage, SystemProfile) {
+        let mut system = self.system.lock();
+        system.refresh_memory();
+        system.refresh_cpu_usage();
+        let mut memory = MemoryUsage {
+            ram_total: system.total_memory().into(),
+            ram_available: system.available_memory().into(),
+            swap_total: system.total_swap().into(),
+            swap_available: system.free_swap().into(),
+        };
+        linux::apply_cgroup_limits(root(), &mut memory);
+        let mut sensors = self.sensors.lock();
+        let usage = f64::from(system.global_cpu_usage()) / 100.0;
+        let profile = SystemProfile {
+            // JSON has no NaN.
+            pcpu_usage: if usage.is_finite() { usage } else { 0.0 },
+            temp: sensors.celsius().unwrap_or(0.0),
+            sys_power: sensors.watts(Instant::now()).unwrap_or(0.0),
+            ..SystemProfile::default()
+        };
+        (memory, profile)
+    }
+
+    fn read_disk(&self) -> Option<DiskUsage> {
+        let mut folders = self.driver.hub.folders().default_root().ancestors();
+        let disk = folders.find_map(|folder| rustix::fs::statvfs(folder).ok())?;
+        let bytes = |blocks: u64| blocks.saturating_mul(disk.f_frsize).into();
+        Some(DiskUsage { total: bytes(disk.f_blocks), available: bytes(disk.f_bavail) })
+    }
+
+    fn links(&self) -> Vec<LinkMeasurement> {
+        let mut links = Vec::new();
+        for (node, paths) in self.driver.net.paths().borrow().iter() {
+            links.extend(paths.iter().map(|path| LinkMeasurement {
+                sink: node.as_str().into(),
+                ip: path.address.ip(),
+                round_trip_us: u64::try_from(path.round_trip.as_micros()).unwrap_or(u64::MAX),
+                bytes_per_second: Some(path.bytes_per_second).filter(|&speed| speed > 0),
+            }));
+        }
+        links
+    }
+}
+
+/// Use beyond the reservation is not counted, so that it shows as memory that is not available.
+fn held_bytes(footprint: &Footprint) -> u64 {
+    let bytes = if IS_MACOS {
+        footprint.resident_bytes
+    } else {
+        linux::private_bytes(root(), footprint.pid).unwrap_or(0)
+    };
+    bytes.min(footprint.reserved_bytes)
+}
