@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use exo_types::ModelId;
 
-use crate::checkpoint::WeightFiles;
+use crate::checkpoint::{Checkpoint, WeightFiles};
 use crate::manifest::{Manifest, file_size, is_plain_name, is_support_name, names_in};
 use crate::{ErrorKind, HubError, Need, Result};
 
@@ -200,35 +200,36 @@ impl Folders {
 /// The files that `dir` lacks. Their contents are not checked, so that a broken file is reported
 /// by name when it is loaded instead of being replaced behind the user's back.
 pub(crate) fn missing_files(dir: &Path, need: &Need) -> Vec<String> {
-    let absent = |name: &str| file_size(&dir.join(name)).is_none();
-    let mut missing: Vec<String> = match Manifest::stored(dir) {
-        Some(manifest) => manifest
-            .files
-            .into_iter()
-            .filter(|file| !file.is_in(dir))
-            .map(|file| file.name)
-            .collect(),
-        None => {
-            let weights = WeightFiles::in_folder(dir).unwrap_or_default().files;
-            let mut required = vec!["config.json"];
-            required.extend(TOKENIZERS.iter().all(|name| absent(name)).then_some(TOKENIZERS[0]));
-            required.extend(weights.is_empty().then_some("model.safetensors"));
-            required.extend(weights.iter().map(String::as_str));
-            let unfinished: Vec<String> = names_in(dir).collect();
-            required.extend(
-                unfinished
-                    .iter()
-                    .filter_map(|name| name.strip_suffix(".partial"))
-                    .filter(|name| is_support_name(name)),
-            );
-            required.into_iter().filter(|name| absent(name)).map(str::to_owned).collect()
+    let mut missing = match Manifest::stored(dir) {
+        Some(manifest) => {
+            let absent = manifest.files.into_iter().filter(|file| !file.is_in(dir));
+            let absent: Vec<String> = absent.map(|file| file.name).collect();
+            // The user may have converted the weights in place since they were downloaded.
+            let stands_alone =
+                || missing_essentials(dir).is_empty() && Checkpoint::open(dir).is_ok();
+            if absent.is_empty() || stands_alone() { Vec::new() } else { absent }
         }
+        None => missing_essentials(dir),
     };
     if !missing.is_empty() {
         let spare = need.spare_files(dir);
         missing.retain(|name| !spare.contains(name));
     }
     missing
+}
+
+/// What any model needs, and any small file that a download left unfinished.
+fn missing_essentials(dir: &Path) -> Vec<String> {
+    let absent = |name: &str| file_size(&dir.join(name)).is_none();
+    let weights = WeightFiles::in_folder(dir).unwrap_or_default().files;
+    let names: Vec<String> = names_in(dir).collect();
+    let unfinished = names.iter().filter_map(|name| name.strip_suffix(".partial"));
+    let mut required = vec!["config.json"];
+    required.extend(TOKENIZERS.iter().all(|name| absent(name)).then_some(TOKENIZERS[0]));
+    required.extend(weights.is_empty().then_some("model.safetensors"));
+    required.extend(weights.iter().map(String::as_str));
+    required.extend(unfinished.filter(|name| is_support_name(name)));
+    required.into_iter().filter(|name| absent(name)).map(str::to_owned).collect()
 }
 
 /// The room on the disk that holds, or would hold, `path`; unlimited if the disk does not say.

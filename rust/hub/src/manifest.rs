@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use exo_types::ModelId;
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::{INDEX_FILE, WeightFiles};
@@ -54,6 +55,13 @@ pub(crate) struct FileEntry {
     pub name: String,
     pub size: u64,
     pub hash: Option<FileHash>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    folder: String,
+    #[serde(flatten)]
+    manifest: Manifest,
 }
 
 impl FileEntry {
@@ -135,20 +143,25 @@ impl Manifest {
         self.file("config.json").map(drop).ok_or_else(|| "it has no config.json".into())
     }
 
-    /// The manifest stored in `dir`, unless it is absent or unusable.
+    /// The manifest stored in `dir`, unless it is unusable or came along with a copy of another
+    /// model's folder.
     pub fn stored(dir: &Path) -> Option<Self> {
-        let manifest: Self =
+        let Stored { folder, manifest } =
             serde_json::from_slice(&std::fs::read(dir.join(MANIFEST_FILE)).ok()?).ok()?;
-        manifest.check().is_ok().then_some(manifest)
+        (dir.ends_with(folder) && manifest.check().is_ok()).then_some(manifest)
     }
 
-    /// Describes the files in `dir` as they are: the stored manifest, unless a file was edited.
+    /// The text that [`Self::stored`] reads.
+    pub fn to_stored(&self, model: &ModelId) -> Vec<u8> {
+        let stored = Stored { folder: model.folder_name(), manifest: self.clone() };
+        serde_json::to_vec_pretty(&stored).expect("a manifest is plain data")
+    }
+
+    /// Describes a complete folder as it is: the stored manifest, unless the user changed a file.
     pub fn of_folder(dir: &Path) -> Result<Self> {
-        let unedited = |file: &FileEntry| {
-            file.is_weights()
-                || file_size(&dir.join(&file.name)).is_none_or(|size| size == file.size)
-        };
-        if let Some(stored) = Self::stored(dir).filter(|stored| stored.files.iter().all(unedited)) {
+        let unchanged = |file: &FileEntry| file_size(&dir.join(&file.name)) == Some(file.size);
+        if let Some(stored) = Self::stored(dir).filter(|stored| stored.files.iter().all(unchanged))
+        {
             return Ok(stored);
         }
         let listing = model_files_in(dir).filter_map(|name| {

@@ -109,9 +109,7 @@ impl Session<'_> {
                     staging.put(contents.clone()).await?;
                 }
             }
-            staging
-                .put(serde_json::to_vec_pretty(&manifest).expect("a manifest is plain data"))
-                .await?;
+            staging.put(manifest.to_stored(self.model)).await?;
         }
         manifest = Manifest::stored(&dir).unwrap_or(manifest);
         let plan = Plan { dir, manifest };

@@ -139,6 +139,24 @@ async fn leftovers_are_verified_and_strangers_set_aside() {
 }
 
 #[tokio::test]
+async fn a_folder_that_the_user_converts_or_copies_is_theirs() {
+    let (hub, machine) = hub_and_machine().await;
+    let dir = machine.download().await.unwrap();
+    let truncated = files(&[(&shard(2), &sharded(0)[&shard(2)][..5000])]);
+    write(&dir, &truncated);
+    assert_holds(&machine.download().await.unwrap(), &sharded(0));
+
+    hub.state().seen.clear();
+    write(&dir, &files(&[(&shard(2), &safetensors(&[("model.layers.0.mlp.weight", 8)], 0))]));
+    assert_eq!(machine.download().await.unwrap(), dir);
+
+    write(&dir, &truncated);
+    std::fs::rename(&dir, machine.path("models/me--copy")).unwrap();
+    assert_says(machine.hub.card("me/copy", &[]).await, &[&shard(2), "truncated"]);
+    assert!(hub.state().seen.is_empty());
+}
+
+#[tokio::test]
 async fn a_rate_limit_is_waited_out_and_other_failures_end() {
     let (hub, machine) = hub_and_machine().await;
     hub.fail(&shard(2), [Fault::Status(429, "RateLimit: \"resolvers\";r=0;t=1\r\n")]);
