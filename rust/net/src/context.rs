@@ -9,6 +9,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::runtime::{Builder, Runtime};
+use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use crate::PROTOCOL_VERSION;
@@ -81,6 +82,8 @@ pub(crate) struct Context {
     pub me: Identity,
     pub events: Feed<Event>,
     pub stop: CancellationToken,
+    /// Told whenever a connection or a peer comes or goes.
+    pub routes_changed: Notify,
     reported: Mutex<HashSet<Warning>>,
 }
 
@@ -92,7 +95,14 @@ impl Context {
             node: config.node_id.clone(),
             incarnation: Incarnation::random(),
         };
-        Self { config, me, events, stop: CancellationToken::new(), reported: Mutex::default() }
+        Self {
+            config,
+            me,
+            events,
+            stop: CancellationToken::new(),
+            routes_changed: Notify::new(),
+            reported: Mutex::default(),
+        }
     }
 
     /// Runs a task until it ends or the node stops.

@@ -11,6 +11,7 @@
 //!
 //! [`link`] is apart from all that: the ring between the runners of one model.
 
+mod beacon;
 mod config;
 mod context;
 mod discovery;

@@ -67,6 +67,11 @@ impl Net {
         self.0.gone.cancelled().await;
     }
 
+    /// Whether a shutdown has begun.
+    pub fn is_closed(&self) -> bool {
+        self.0.leaving.is_cancelled()
+    }
+
     pub fn node_id(&self) -> &str {
         &self.0.router.context.me.node
     }
@@ -188,7 +193,7 @@ async fn assemble(context: Arc<Context>, key: Option<ClusterKey>, session: Sessi
     let outbox = Arc::new(Outbox::start(context.me.incarnation, &session.zenoh)?);
     let storage = Storage::open(context.clone(), outbox.clone())?;
     let router = Router::new(context.clone(), outbox, storage);
-    let token = router.attach(&session.zenoh).await?;
+    router.attach(&session.zenoh).await?;
     let gate = Gate::new(context.clone(), key, session.clone(), session.listen().await?);
 
     let mut sockets = Sockets::open(&router, &gate)?;
@@ -215,7 +220,6 @@ async fn assemble(context: Arc<Context>, key: Option<ClusterKey>, session: Sessi
         drop(sockets);
         let _ = timeout(FAREWELL_DEADLINE, router.outbox.close()).await;
         router.close();
-        drop(token);
         let closing = tokio::spawn(async move { session.close().await });
         let _ = timeout(FAREWELL_DEADLINE, gate.all_disconnected()).await;
         context.stop.cancel();

@@ -47,6 +47,7 @@ struct Peer {
     last_heard: Instant,
     /// After a pause, the peer may hang up because it was we who seemed silent.
     shaky_until: Instant,
+    newest_token: u64,
 }
 
 pub(crate) struct Presence {
@@ -86,7 +87,13 @@ impl Presence {
         if self.peers.len() >= MAX_PEERS {
             return false;
         }
-        let peer = Peer { claim: None, first_heard: now, last_heard: now, shaky_until: now };
+        let peer = Peer {
+            claim: None,
+            first_heard: now,
+            last_heard: now,
+            shaky_until: now,
+            newest_token: 0,
+        };
         self.peers.insert(from, peer);
         true
     }
@@ -124,11 +131,19 @@ impl Presence {
         }
     }
 
-    /// zenoh has no route to the peer any more.
-    pub fn vanished(&mut self, from: Incarnation, now: Instant) {
-        let was_lively = self.peers.get(&from).is_some_and(|peer| {
-            now >= peer.shaky_until && now - peer.last_heard <= self.silence_limit / 2
-        });
+    /// Call `heard` first.
+    pub fn token_appeared(&mut self, from: Incarnation, token: u64) {
+        if let Some(peer) = self.peers.get_mut(&from) {
+            peer.newest_token = peer.newest_token.max(token);
+        }
+    }
+
+    /// A peer retires its old tokens. Its newest goes only when zenoh has no route to it.
+    pub fn token_vanished(&mut self, from: Incarnation, token: u64, now: Instant) {
+        let Some(peer) = self.peers.get(&from).filter(|peer| token == peer.newest_token) else {
+            return;
+        };
+        let was_lively = now >= peer.shaky_until && now - peer.last_heard <= self.silence_limit / 2;
         self.remove(from, if was_lively { Loss::Closed } else { Loss::Silent });
     }
 
@@ -228,7 +243,10 @@ mod tests {
             for millis in heard {
                 observer.presence.heard(FIRST, observer.at(*millis));
             }
-            observer.presence.vanished(FIRST, observer.at(gone));
+            observer.presence.token_appeared(FIRST, 2);
+            observer.presence.token_vanished(FIRST, 1, observer.at(gone));
+            assert_eq!(observer.presence.take_actions(), []);
+            observer.presence.token_vanished(FIRST, 2, observer.at(gone));
             assert_eq!(observer.presence.take_actions(), [down(FIRST, loss)], "{heard:?}");
         }
     }

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
-use zenoh::liveliness::LivelinessToken;
 use zenoh::sample::{Sample, SampleKind};
 
+use crate::beacon::{self, Beacon};
 use crate::context::{Context, Incarnation, unix_micros};
 use crate::error::{Error, Result};
 use crate::event::{Event, Warning};
@@ -25,7 +25,6 @@ use crate::values::LastValues;
 const HEARTBEATS_PER_SILENCE_LIMIT: u32 = 4;
 const MAX_HEARTBEAT_PERIOD: Duration = Duration::from_secs(1);
 const GREETING_PERIOD: Duration = Duration::from_millis(25);
-const LIVE_PREFIX: &str = "exo/live/";
 
 pub(crate) struct Router {
     pub context: Arc<Context>,
@@ -57,8 +56,7 @@ impl Router {
         })
     }
 
-    /// Peers see this node for as long as the token lives.
-    pub async fn attach(self: &Arc<Self>, session: &zenoh::Session) -> Result<LivelinessToken> {
+    pub async fn attach(self: &Arc<Self>, session: &zenoh::Session) -> Result<()> {
         let me = self.context.me.incarnation;
         for to in [To::Others, To::One(me)] {
             let subscriber = session.declare_subscriber(to.zenoh_key());
@@ -66,12 +64,12 @@ impl Router {
             subscriber.background().await.map_err(Error::start)?;
         }
         let liveliness = session.liveliness();
-        let subscriber = liveliness.declare_subscriber(format!("{LIVE_PREFIX}*"));
+        let subscriber = liveliness.declare_subscriber(beacon::TOKENS);
         let subscriber = subscriber.callback(callback(Arc::downgrade(self), Self::route_changed));
         subscriber.background().await.map_err(Error::start)?;
         self.context.spawn(self.clone().beat());
         self.context.spawn(self.clone().greet_newcomers());
-        liveliness.declare_token(format!("{LIVE_PREFIX}{me}")).await.map_err(Error::start)
+        Beacon::start(&self.context, session.clone())
     }
 
     pub fn incarnation_of(&self, node: &str) -> Result<Incarnation> {
@@ -130,20 +128,23 @@ impl Router {
     }
 
     fn route_changed(&self, sample: Sample) {
-        let name = sample.key_expr().as_str().strip_prefix(LIVE_PREFIX);
-        let Some(peer) = name.and_then(Incarnation::from_hex) else { return };
+        let Some((peer, token)) = beacon::parse_token(sample.key_expr()) else { return };
         if peer == self.context.me.incarnation {
             return;
         }
         self.update(|presence| match sample.kind() {
-            SampleKind::Put => self.note_life(presence, peer),
-            SampleKind::Delete => presence.vanished(peer, Instant::now()),
+            SampleKind::Put => {
+                self.note_life(presence, peer);
+                presence.token_appeared(peer, token);
+            }
+            SampleKind::Delete => presence.token_vanished(peer, token, Instant::now()),
         });
     }
 
     fn note_life(&self, presence: &mut Presence, peer: Incarnation) {
         if presence.heard(peer, Instant::now()) {
             self.newcomer.notify_one();
+            self.context.routes_changed.notify_one();
         }
     }
 
@@ -168,6 +169,7 @@ impl Router {
             Action::Down(peer, node, loss) => {
                 self.peers.send_if_modified(|peers| peers.remove(&node));
                 self.context.events.push_notice(Event::PeerDown { node: node.clone(), loss });
+                self.context.routes_changed.notify_one();
                 self.values.forget(&node);
                 self.streams.fail_peer(peer, &node);
             }

@@ -225,6 +225,7 @@ impl Gate {
     }
 
     fn carry(&self, seat: Seat, peer: TcpStream, zenoh: TcpStream, address: SocketAddr) {
+        self.context.routes_changed.notify_one();
         let splice = splice::splice(peer, zenoh, self.context.config.silence_limit);
         self.context.spawn(async move {
             tracing::debug!("connected to {} at {address}", seat.peer);

@@ -23,6 +23,18 @@ async fn nodes_find_each_other_and_notice_a_departure() {
     assert_eq!(within(a.events.recv()).await, Some(down));
 }
 
+/// zenoh by itself takes a router that joins for one that has just left.
+#[tokio::test]
+async fn a_node_that_replaces_another_at_once_is_reached() {
+    let cluster = Cluster::new();
+    let (a, mut other) = cluster.pair().await;
+    for id in ["c", "d", "e", "f", "g"] {
+        other.net.shutdown().await;
+        other = cluster.start(id).await;
+        eventually(|| a.peers() == [id] && other.peers() == ["a"]).await;
+    }
+}
+
 #[tokio::test]
 async fn sixteen_nodes_form_one_cluster() {
     let cluster = Cluster::new();

@@ -59,8 +59,10 @@ impl Process {
         command.args([HOST_TEST, "--exact", "--nocapture"]).env(CHILD_VARIABLE, "1");
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let (output, (sender, lines)) = (BufReader::new(child.stdout.take().unwrap()), channel());
+        let pid = child.id();
         std::thread::spawn(move || {
             for line in output.lines().map_while(Result::ok) {
+                println!("child {pid}: {line}");
                 let _ = line.split_once(MARK).map(|(_, said)| sender.send(said.to_owned()));
             }
         });
@@ -145,6 +147,7 @@ pub fn serve_if_child() {
     if std::env::var_os(CHILD_VARIABLE).is_none() {
         return;
     }
+    zenoh::try_init_log_from_env();
     let runtime = tokio::runtime::Runtime::new().unwrap();
     println!("{MARK}running");
     let mut commands = std::io::stdin().lines().map_while(Result::ok);

@@ -13,6 +13,8 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn new() -> Self {
+        // RUST_LOG shows what the nodes do.
+        zenoh::try_init_log_from_env();
         let namespace = format!("test-{:x}", rand::random::<u64>());
         Self { namespace, discovery_port: free_udp_port() }
     }

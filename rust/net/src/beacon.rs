@@ -1,0 +1,86 @@
+//! Tells the other routers, again and again, that this node exists and what it listens to.
+//!
+//! zenoh 1.10 repeats a declaration only to routers that are new since it last worked out its
+//! routes, which it does at most every 100 ms. When a router leaves and one joins within that
+//! time, the newcomer is taken for the old one and never learns where to send anything. A fresh
+//! declaration always goes to everyone, so we make some after each change. They only attract
+//! packets; the subscribers in `router` are the ones that read them.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{sleep, timeout};
+use zenoh::Wait;
+use zenoh::liveliness::LivelinessToken;
+use zenoh::pubsub::Subscriber;
+
+use crate::context::{Context, Incarnation};
+use crate::error::{Error, Result};
+use crate::packet::To;
+
+pub(crate) const TOKENS: &str = "exo/live/*/*";
+/// Longer than zenoh takes to work out its routes.
+const SETTLING_TIME: Duration = Duration::from_millis(150);
+/// For routers that are further away or busy.
+const SECOND_TRY_PERIOD: Duration = Duration::from_secs(1);
+/// For a change that this node never heard of.
+const IDLE_PERIOD: Duration = Duration::from_secs(30);
+/// The one before the newest stays, so that a peer that missed one still has a token.
+const TOKENS_KEPT: usize = 2;
+
+/// The owner and the generation of a liveliness token.
+pub(crate) fn parse_token(key: &str) -> Option<(Incarnation, u64)> {
+    let mut segments = key.rsplit('/');
+    let generation = segments.next()?.parse().ok()?;
+    Some((Incarnation::from_hex(segments.next()?)?, generation))
+}
+
+pub(crate) struct Beacon {
+    session: zenoh::Session,
+    me: Incarnation,
+    generation: u64,
+    tokens: VecDeque<LivelinessToken>,
+    subscribers: Vec<Subscriber<()>>,
+}
+
+impl Beacon {
+    pub fn start(context: &Arc<Context>, session: zenoh::Session) -> Result<()> {
+        let me = context.me.incarnation;
+        let mut beacon =
+            Self { session, me, generation: 0, tokens: VecDeque::new(), subscribers: Vec::new() };
+        beacon.declare().map_err(Error::start)?;
+        context.spawn(beacon.repeat(context.clone()));
+        Ok(())
+    }
+
+    async fn repeat(mut self, context: Arc<Context>) {
+        let mut period = IDLE_PERIOD;
+        loop {
+            let has_changed = timeout(period, context.routes_changed.notified()).await.is_ok();
+            if has_changed {
+                sleep(SETTLING_TIME).await;
+            }
+            period = if has_changed { SECOND_TRY_PERIOD } else { IDLE_PERIOD };
+            if let Err(error) = tokio::task::block_in_place(|| self.declare()) {
+                tracing::debug!("cannot repeat this node's declarations: {error}");
+            }
+        }
+    }
+
+    fn declare(&mut self) -> zenoh::Result<()> {
+        self.generation += 1;
+        let mut subscribers = Vec::new();
+        for key in [To::Others, To::One(self.me)].map(To::zenoh_key) {
+            // Two spellings that match the same key take turns, so that one is always in force.
+            let is_even = self.generation.is_multiple_of(2);
+            let key = if is_even { format!("{key}/**") } else { format!("**/{key}") };
+            subscribers.push(self.session.declare_subscriber(key).callback(drop).wait()?);
+        }
+        self.subscribers = subscribers;
+        let key = format!("exo/live/{}/{}", self.me, self.generation);
+        self.tokens.push_front(self.session.liveliness().declare_token(key).wait()?);
+        self.tokens.truncate(TOKENS_KEPT);
+        Ok(())
+    }
+}
