@@ -1,0 +1,39 @@
+// Our additions to MLX's C API. Each returns 0, or reports through MLX's error handler.
+#pragma once
+
+#include "mlx/c/array.h"
+#include "mlx/c/stream.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// A function that MLX runs on its CPU stream, once the row-major inputs are ready.
+typedef struct exo_kernel {
+  void (*run)(void* payload, const void* const* inputs, void* const* outputs);
+  // Called once, when no graph refers to the kernel any more.
+  void (*drop)(void* payload);
+  void* payload;
+} exo_kernel;
+
+// Adds a node to the graph. Its outputs are float32 matrices, with two entries of `shapes` each.
+int exo_kernel_node(
+    mlx_array* outputs,
+    const int* shapes,
+    size_t output_count,
+    const mlx_array* inputs,
+    size_t input_count,
+    exo_kernel kernel,
+    mlx_stream stream);
+
+// An array whose bytes the caller fills in through `data`, which saves a copy when loading.
+int exo_array_uninitialized(
+    mlx_array* result,
+    void** data,
+    const int* shape,
+    size_t rank,
+    mlx_dtype dtype);
+
+#ifdef __cplusplus
+}
+#endif
