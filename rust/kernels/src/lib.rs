@@ -1,1 +1,46 @@
+//! Threaded SIMD kernels over slices of `f32`. Knows nothing of MLX or of any one model.
+//!
+//! Each kernel is written once, against [`simd::Simd`], and compiled for every instruction set.
+//! A row's result has the same bits whatever other rows are in its batch and however many
+//! threads run, so batching, chunking and caching never change an answer.
 
+mod attention;
+mod elementwise;
+mod isa;
+mod matmul;
+mod matrix;
+mod memory;
+mod pool;
+mod simd;
+
+pub use attention::{Attention, KvPages, Rotation, Sequence};
+pub use elementwise::Gate;
+pub use isa::{Isa, IsaError};
+pub use matmul::Product;
+pub use matrix::{Float, FormatError, Matrix, Source};
+pub use memory::Arena;
+
+/// An instruction set and the threads to run it on. Every kernel is a method of this type.
+pub struct Cpu {
+    isa: Isa,
+    pool: pool::Pool,
+}
+
+impl Cpu {
+    /// `threads` counts the caller, who takes part in every kernel.
+    ///
+    /// # Panics
+    /// If this machine lacks `isa`.
+    pub fn new(isa: Isa, threads: usize) -> Self {
+        assert!(isa.is_available(), "this CPU has no {}", isa.name());
+        Self { isa, pool: pool::Pool::new(threads) }
+    }
+
+    pub fn isa(&self) -> Isa {
+        self.isa
+    }
+
+    pub fn threads(&self) -> usize {
+        self.pool.threads()
+    }
+}

@@ -1,0 +1,104 @@
+//! The choice of instruction set, made at run time.
+
+use std::str::FromStr;
+
+use crate::Cpu;
+use crate::simd::{self, Kernel, Simd};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Isa {
+    /// `Avx512` with bfloat16 dot products.
+    Avx512Bf16,
+    /// With VNNI. The few CPUs that have AVX-512 without it use `Avx2`.
+    Avx512,
+    AvxVnni,
+    Avx2,
+    /// With the dot-product extension.
+    Neon,
+    Portable,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{asked:?} is not an instruction set of this CPU, which has {}", names_available())]
+pub struct IsaError {
+    asked: String,
+}
+
+fn names_available() -> String {
+    Isa::available().map(Isa::name).collect::<Vec<_>>().join(", ")
+}
+
+impl Isa {
+    /// The sets that this machine has, fastest first.
+    pub fn available() -> impl Iterator<Item = Self> {
+        [Self::Avx512Bf16, Self::Avx512, Self::AvxVnni, Self::Avx2, Self::Neon, Self::Portable]
+            .into_iter()
+            .filter(|isa| isa.is_available())
+    }
+
+    pub fn best() -> Self {
+        Self::available().next().unwrap_or(Self::Portable)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Avx512Bf16 => "avx512-bf16",
+            Self::Avx512 => "avx512",
+            Self::AvxVnni => "avx-vnni",
+            Self::Avx2 => "avx2",
+            Self::Neon => "neon",
+            Self::Portable => "portable",
+        }
+    }
+
+    pub(crate) fn is_available(self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        use std::arch::is_x86_feature_detected as has;
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512Bf16 => Self::Avx512.is_available() && has!("avx512bf16"),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => {
+                let wide = has!("avx512f") && has!("avx512bw") && has!("avx512vl");
+                Self::Avx2.is_available() && wide && has!("avx512dq") && has!("avx512vnni")
+            }
+            #[cfg(target_arch = "x86_64")]
+            Self::AvxVnni => Self::Avx2.is_available() && has!("avxvnni"),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => has!("avx2") && has!("fma") && has!("f16c"),
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => std::arch::is_aarch64_feature_detected!("dotprod"),
+            other => other == Self::Portable,
+        }
+    }
+}
+
+impl FromStr for Isa {
+    type Err = IsaError;
+
+    fn from_str(name: &str) -> Result<Self, IsaError> {
+        Self::available()
+            .find(|isa| isa.name().eq_ignore_ascii_case(name))
+            .ok_or_else(|| IsaError { asked: name.to_owned() })
+    }
+}
+
+impl Cpu {
+    /// Runs a kernel on the calling thread, compiled for this CPU's instruction set.
+    pub(crate) fn run<K: Kernel>(&self, kernel: K) -> K::Output {
+        // SAFETY: `Cpu::new` checked that the machine has `self.isa`.
+        unsafe {
+            match self.isa {
+                #[cfg(target_arch = "x86_64")]
+                Isa::Avx512Bf16 | Isa::Avx512 => simd::Avx512::assume().run(kernel),
+                #[cfg(target_arch = "x86_64")]
+                Isa::AvxVnni => simd::Avx2::<true>::assume().run(kernel),
+                #[cfg(target_arch = "x86_64")]
+                Isa::Avx2 => simd::Avx2::<false>::assume().run(kernel),
+                #[cfg(target_arch = "aarch64")]
+                Isa::Neon => simd::Neon::assume().run(kernel),
+                _ => simd::Portable::assume().run(kernel),
+            }
+        }
+    }
+}

@@ -1,0 +1,219 @@
+//! Weight matrices, rearranged at load so that one vector holds a word of 16 different rows.
+//!
+//! Products then need no sums across lanes, and the same layout serves one input row or many.
+//! A matrix is a run of *panels* of 32 rows, each two *tiles* of 16, whose lines alternate. A
+//! panel is read from start to end:
+//!
+//! - Dense floats: column after column, but bfloat16 in pairs of columns, as its dot product needs.
+//! - Quantised: for each group of columns, the codes of each 32 columns (see [`codes`]), then the
+//!   32 rows' scales, then their biases.
+
+pub(crate) mod codes;
+mod pack;
+
+use half::{bf16, f16};
+
+use crate::memory::Lines;
+use crate::simd::{LANES, Line};
+
+pub(crate) const TILES: usize = 2;
+pub(crate) const PANEL_ROWS: usize = TILES * LANES;
+/// Columns whose codes are stored together.
+pub(crate) const BLOCK: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Float {
+    F32,
+    F16,
+    Bf16,
+}
+
+impl Float {
+    pub(crate) fn bytes(self) -> usize {
+        if self == Self::F32 { 4 } else { 2 }
+    }
+
+    /// The value at `index` in little-endian `bytes`.
+    pub(crate) fn read(self, bytes: &[u8], index: usize) -> f32 {
+        match self {
+            Self::F32 => f32::from_le_bytes(bytes.as_chunks().0[index]),
+            Self::F16 => f16::from_le_bytes(bytes.as_chunks().0[index]).to_f32(),
+            Self::Bf16 => bf16::from_le_bytes(bytes.as_chunks().0[index]).to_f32(),
+        }
+    }
+}
+
+/// A row-major matrix as MLX stores it. Codes are packed from the least significant bit.
+#[derive(Clone, Copy)]
+pub enum Source<'a> {
+    Dense {
+        float: Float,
+        values: &'a [u8],
+    },
+    /// Each weight is `code * scale + bias`.
+    Affine {
+        bits: usize,
+        group: usize,
+        codes: &'a [u8],
+        float: Float,
+        scales: &'a [u8],
+        biases: &'a [u8],
+    },
+    /// E2M1 codes, with an E8M0 scale for each 32.
+    Mxfp4 {
+        codes: &'a [u8],
+        scales: &'a [u8],
+    },
+    /// E2M1 codes, with an E4M3 scale for each 16.
+    Nvfp4 {
+        codes: &'a [u8],
+        scales: &'a [u8],
+    },
+    /// E4M3 codes, with an E8M0 scale for each 32.
+    Mxfp8 {
+        codes: &'a [u8],
+        scales: &'a [u8],
+    },
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum FormatError {
+    #[error("{bits}-bit weights in groups of {group} are not supported")]
+    Quantization { bits: usize, group: usize },
+    #[error("{columns} columns do not divide into groups of {group}")]
+    Columns { columns: usize, group: usize },
+    #[error("the {part} have {found} bytes, where the shape needs {expected}")]
+    Size { part: &'static str, expected: usize, found: usize },
+    #[error("no memory for the weights: {0}")]
+    Memory(#[from] std::io::Error),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Layout {
+    Dense(Float),
+    Grouped(Groups),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Groups {
+    pub(crate) code: Code,
+    /// Blocks of 32 columns in a group: 1 or 2. A longer group repeats its scale, because
+    /// inputs are rounded group by group and would lose precision.
+    pub(crate) blocks: usize,
+    pub(crate) float: Float,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Code {
+    /// With this many bits.
+    Affine(usize),
+    Mxfp4,
+    /// Has a second scale, for the block's last 16 columns, where `Affine` has its bias.
+    Nvfp4,
+    Mxfp8,
+}
+
+impl Code {
+    pub(crate) fn bits(self) -> usize {
+        match self {
+            Self::Affine(bits) => bits,
+            Self::Mxfp4 | Self::Nvfp4 => 4,
+            Self::Mxfp8 => 8,
+        }
+    }
+}
+
+impl Groups {
+    pub(crate) fn code_lines(self) -> usize {
+        self.blocks * self.code.bits() * TILES
+    }
+
+    /// Lines of the scales, which is also those of the biases.
+    pub(crate) fn scale_lines(self) -> usize {
+        self.float.bytes() / 2
+    }
+
+    pub(crate) fn lines(self) -> usize {
+        let tables = if matches!(self.code, Code::Affine(_) | Code::Nvfp4) { 2 } else { 1 };
+        self.code_lines() + tables * self.scale_lines()
+    }
+}
+
+impl Layout {
+    fn panel_lines(self, columns: usize) -> usize {
+        match self {
+            Self::Dense(float) => (columns * float.bytes()).div_ceil(4) * TILES,
+            Self::Grouped(groups) => columns / (groups.blocks * BLOCK) * groups.lines(),
+        }
+    }
+}
+
+pub struct Matrix {
+    rows: usize,
+    columns: usize,
+    pub(crate) layout: Layout,
+    panel_lines: usize,
+    lines: Lines,
+}
+
+impl Matrix {
+    /// The number of outputs.
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    /// The number of inputs.
+    pub fn columns(&self) -> usize {
+        self.columns
+    }
+
+    pub fn bytes(&self) -> usize {
+        size_of_val(&*self.lines)
+    }
+
+    pub(crate) fn panel(&self, index: usize) -> &[Line] {
+        &self.lines[index * self.panel_lines..][..self.panel_lines]
+    }
+
+    /// Writes one row as floats, which is how an embedding is looked up.
+    pub fn read_row(&self, row: usize, values: &mut [f32]) {
+        assert!(row < self.rows && values.len() == self.columns);
+        let panel = self.panel(row / PANEL_ROWS);
+        let row = row % PANEL_ROWS;
+        match self.layout {
+            Layout::Dense(float) => {
+                for (column, value) in values.iter_mut().enumerate() {
+                    let index = match float {
+                        Float::Bf16 => (column / 2 * PANEL_ROWS + row) * 2 + column % 2,
+                        Float::F16 | Float::F32 => column * PANEL_ROWS + row,
+                    };
+                    *value = float.read(bytemuck::cast_slice(panel), index);
+                }
+            }
+            Layout::Grouped(groups) => {
+                let group_values = values.chunks_mut(groups.blocks * BLOCK);
+                for (lines, values) in panel.chunks(groups.lines()).zip(group_values) {
+                    read_group(groups, lines, row, values);
+                }
+            }
+        }
+    }
+}
+
+fn read_group(groups: Groups, lines: &[Line], row: usize, values: &mut [f32]) {
+    let (blocks, tables) = lines.split_at(groups.code_lines());
+    let table =
+        |index: usize| groups.float.read(bytemuck::cast_slice(tables), index * PANEL_ROWS + row);
+    let bits = groups.code.bits();
+    for (block, values) in blocks.chunks(bits * TILES).zip(values.chunks_mut(BLOCK)) {
+        for (column, value) in values.iter_mut().enumerate() {
+            let code = codes::read(bits, block, row, column);
+            *value = match groups.code {
+                Code::Affine(_) => f32::from(code) * table(0) + table(1),
+                Code::Mxfp4 => codes::e2m1(code) * table(0),
+                Code::Nvfp4 => codes::e2m1(code) * table(column / 16),
+                Code::Mxfp8 => codes::e4m3(code) * table(0),
+            };
+        }
+    }
+}

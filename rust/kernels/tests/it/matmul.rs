@@ -1,0 +1,300 @@
+use exo_kernels::{Arena, Cpu, Float, FormatError, Isa, Matrix, Product, Source};
+use half::{bf16, f16};
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+
+use crate::{assert_close, cpus, random};
+
+#[derive(Clone, Copy, Debug)]
+enum Format {
+    Dense(Float),
+    Affine { bits: usize, group: usize, float: Float },
+    Mxfp4,
+    Nvfp4,
+    Mxfp8,
+}
+
+fn formats() -> Vec<Format> {
+    let mut formats = vec![Format::Mxfp4, Format::Nvfp4, Format::Mxfp8];
+    for (float, group) in [(Float::F32, 32), (Float::Bf16, 64), (Float::F16, 128)] {
+        formats.push(Format::Dense(float));
+        formats.extend([2, 3, 4, 5, 6, 8].map(|bits| Format::Affine { bits, group, float }));
+    }
+    formats
+}
+
+/// Random weights in MLX's form, and the values that they stand for.
+struct Weights {
+    format: Format,
+    shape: (usize, usize),
+    parts: [Vec<u8>; 3],
+    values: Vec<f64>,
+}
+
+fn floats(rng: &mut StdRng, float: Float, count: usize, spread: f32) -> (Vec<u8>, Vec<f64>) {
+    let mut bytes = Vec::new();
+    let mut store = |value: f32| match float {
+        Float::F32 => (bytes.extend(value.to_le_bytes()), f64::from(value)).1,
+        Float::F16 => {
+            (bytes.extend(f16::from_f32(value).to_le_bytes()), f16::from_f32(value).to_f64()).1
+        }
+        Float::Bf16 => {
+            (bytes.extend(bf16::from_f32(value).to_le_bytes()), bf16::from_f32(value).to_f64()).1
+        }
+    };
+    let values = random(rng, count).iter().map(|value| store(value * spread)).collect();
+    (bytes, values)
+}
+
+fn minifloat(code: u8, exponent_bits: u32, mantissa_bits: u32) -> f64 {
+    let mantissa = f64::from(code % (1 << mantissa_bits)) / f64::from(1 << mantissa_bits);
+    let exponent = i32::from(code >> mantissa_bits) % (1 << exponent_bits);
+    let sign = if code >> (exponent_bits + mantissa_bits) == 1 { -1.0 } else { 1.0 };
+    let bias = (1 << (exponent_bits - 1)) - 1;
+    sign * (mantissa + f64::from(exponent > 0)) * 2f64.powi(exponent.max(1) - bias)
+}
+
+impl Weights {
+    fn new(rng: &mut StdRng, format: Format, rows: usize, columns: usize) -> Self {
+        let count = rows * columns;
+        let bits = match format {
+            Format::Dense(float) => {
+                let (bytes, values) = floats(rng, float, count, 1.0);
+                return Self {
+                    format,
+                    shape: (rows, columns),
+                    parts: [bytes, vec![], vec![]],
+                    values,
+                };
+            }
+            Format::Affine { bits, .. } => bits,
+            Format::Mxfp4 | Format::Nvfp4 => 4,
+            Format::Mxfp8 => 8,
+        };
+        // The first row is all ones, the worst case for sums that could saturate.
+        let codes: Vec<u8> = (0..count * bits / 8)
+            .map(|at| if at < columns * bits / 8 { 0xff } else { rng.r#gen() })
+            .collect();
+        let code = |index: usize| {
+            (0..bits)
+                .map(|bit| {
+                    (codes[(index * bits + bit) / 8] >> ((index * bits + bit) % 8) & 1) << bit
+                })
+                .sum::<u8>()
+        };
+        let mut bytes = |group: usize, range: std::ops::Range<u8>| {
+            (0..count / group).map(|_| rng.gen_range(range.clone())).collect::<Vec<_>>()
+        };
+        let power = |byte: u8| 2f64.powi(i32::from(byte) - 127);
+        let (scales, biases, values) = match format {
+            Format::Affine { group, float, .. } => {
+                let (scales, scale) = floats(rng, float, count / group, 1.0 / (1 << bits) as f32);
+                let (biases, bias) = floats(rng, float, count / group, 1.0);
+                (
+                    scales,
+                    biases,
+                    (0..count)
+                        .map(|at| f64::from(code(at)) * scale[at / group] + bias[at / group])
+                        .collect(),
+                )
+            }
+            Format::Mxfp4 => {
+                let scales = bytes(32, 122..126);
+                (
+                    scales.clone(),
+                    vec![],
+                    (0..count)
+                        .map(|at| minifloat(code(at), 2, 1) * power(scales[at / 32]))
+                        .collect(),
+                )
+            }
+            Format::Nvfp4 => {
+                let scales = bytes(16, 0..48);
+                (
+                    scales.clone(),
+                    vec![],
+                    (0..count)
+                        .map(|at| minifloat(code(at), 2, 1) * minifloat(scales[at / 16], 4, 3))
+                        .collect(),
+                )
+            }
+            _ => {
+                let scales = bytes(32, 116..120);
+                (
+                    scales.clone(),
+                    vec![],
+                    (0..count)
+                        .map(|at| minifloat(code(at), 4, 3) * power(scales[at / 32]))
+                        .collect(),
+                )
+            }
+        };
+        Self { format, shape: (rows, columns), parts: [codes, scales, biases], values }
+    }
+
+    fn pack(&self, cpu: &Cpu) -> Matrix {
+        let [codes, scales, biases] = &self.parts;
+        let source = match self.format {
+            Format::Dense(float) => Source::Dense { float, values: codes },
+            Format::Affine { bits, group, float } => {
+                Source::Affine { bits, group, codes, float, scales, biases }
+            }
+            Format::Mxfp4 => Source::Mxfp4 { codes, scales },
+            Format::Nvfp4 => Source::Nvfp4 { codes, scales },
+            Format::Mxfp8 => Source::Mxfp8 { codes, scales },
+        };
+        cpu.pack(&mut Arena::default(), self.shape.0, self.shape.1, source).unwrap()
+    }
+
+    fn times(&self, input: &[f32]) -> Vec<f64> {
+        let dot = |x: &[f32], w: &[f64]| x.iter().zip(w).map(|(&x, w)| f64::from(x) * w).sum();
+        input
+            .chunks(self.shape.1)
+            .flat_map(|x| self.values.chunks(self.shape.1).map(move |w| dot(x, w)))
+            .collect()
+    }
+}
+
+fn multiply(cpu: &Cpu, matrix: &Matrix, input: &[f32]) -> Vec<f32> {
+    let mut output = vec![f32::NAN; input.len() / matrix.columns() * matrix.rows()];
+    cpu.multiply(input, &mut [Product::new(matrix, &mut output)]);
+    output
+}
+
+/// Inputs that neither rounding to bytes nor to bfloat16 changes, so that any error is the kernel's.
+fn exact_inputs(rng: &mut StdRng, rows: usize, columns: usize) -> Vec<f32> {
+    let mut step = 1.0;
+    let value = |at: usize| {
+        if at.is_multiple_of(64) {
+            step = 2f32.powi(rng.gen_range(-10..-6));
+        }
+        step * if at < columns || at.is_multiple_of(32) {
+            127.0
+        } else {
+            f32::from(rng.gen_range(-127i8..=127))
+        }
+    };
+    (0..rows * columns).map(value).collect()
+}
+
+#[test]
+fn every_format_matches_the_plain_product_at_odd_sizes() {
+    let (rng, cpus) = (&mut StdRng::seed_from_u64(3), cpus());
+    for format in formats() {
+        let odd = matches!(format, Format::Dense(_));
+        for (rows, columns) in
+            [(1, if odd { 1 } else { 128 }), (17, if odd { 37 } else { 256 }), (75, 384)]
+        {
+            let weights = Weights::new(rng, format, rows, columns);
+            for cpu in &cpus {
+                let matrix = weights.pack(cpu);
+                for count in [1, 2, 3, 5, 7, 8, 13] {
+                    let input = exact_inputs(rng, count, columns);
+                    let case = format!("{:?} {format:?} {count}x{columns} by {rows}", cpu.isa());
+                    assert_close(
+                        &multiply(cpu, &matrix, &input),
+                        &weights.times(&input),
+                        3e-5,
+                        &case,
+                    );
+                }
+                let mut row = vec![0.0; columns];
+                matrix.read_row(rows - 1, &mut row);
+                assert_close(
+                    &row,
+                    &weights.values[(rows - 1) * columns..],
+                    1e-6,
+                    &format!("{format:?} row"),
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn rounded_inputs_stay_within_one_percent_and_rows_ignore_their_batch() {
+    let (rng, cpus) = (&mut StdRng::seed_from_u64(4), cpus());
+    for format in formats() {
+        let weights = Weights::new(rng, format, 40, 256);
+        let input = random(rng, 11 * 256);
+        let expected = weights.times(&input);
+        for cpu in &cpus {
+            let matrix = weights.pack(cpu);
+            let together = multiply(cpu, &matrix, &input);
+            let error: f64 =
+                together.iter().zip(&expected).map(|(&a, b)| (f64::from(a) - b).powi(2)).sum();
+            let size: f64 = expected.iter().map(|value| value * value).sum();
+            assert!((error / size).sqrt() < 0.01, "{:?} {format:?}", cpu.isa());
+            let single = Cpu::new(cpu.isa(), 1);
+            let alone: Vec<_> =
+                input.chunks(256).flat_map(|row| multiply(&single, &matrix, row)).collect();
+            assert_eq!(together, alone, "{:?} {format:?}", cpu.isa());
+        }
+    }
+}
+
+#[test]
+fn products_of_mixed_formats_take_their_own_rows_bias_and_residual() {
+    let rng = &mut StdRng::seed_from_u64(5);
+    // Enough rows and columns for several strips.
+    let (count, columns) = (230, 4096);
+    let first =
+        Weights::new(rng, Format::Affine { bits: 4, group: 64, float: Float::Bf16 }, 35, columns);
+    let second = Weights::new(rng, Format::Dense(Float::Bf16), 3, columns);
+    let (input, bias, residual) =
+        (exact_inputs(rng, count, columns), random(rng, 35), random(rng, 200 * 35));
+    let mut expected = first.times(&input[30 * columns..]);
+    for (at, value) in expected.iter_mut().enumerate() {
+        *value += f64::from(bias[at % 35]) + f64::from(residual[at]);
+    }
+    for cpu in cpus() {
+        let (matrices, mut a, mut b) =
+            ([first.pack(&cpu), second.pack(&cpu)], vec![0.0; 200 * 35], vec![0.0; count * 3]);
+        let full = Product {
+            matrix: &matrices[0],
+            rows: 30..count,
+            bias: Some(&bias),
+            residual: Some(&residual),
+            output: &mut a,
+        };
+        cpu.multiply(
+            &input,
+            &mut [full, Product::new(&matrices[1], &mut b), Product::new(&matrices[0], &mut [])],
+        );
+        assert_close(&a, &expected, 3e-4, "quantised");
+        assert_close(&b, &second.times(&input), 3e-4, "dense");
+    }
+}
+
+#[test]
+fn zero_inputs_give_zero() {
+    let weights = Weights::new(
+        &mut StdRng::seed_from_u64(6),
+        Format::Affine { bits: 8, group: 64, float: Float::F16 },
+        5,
+        64,
+    );
+    for cpu in cpus() {
+        assert_eq!(multiply(&cpu, &weights.pack(&cpu), &[0.0; 64]), [0.0; 5]);
+    }
+}
+
+#[test]
+fn misshapen_weights_are_refused() {
+    let cpu = Cpu::new(Isa::Portable, 1);
+    let pack = |columns, bits, group, scales: &[u8]| {
+        let source = Source::Affine {
+            bits,
+            group,
+            codes: &[0; 32],
+            float: Float::F16,
+            scales,
+            biases: scales,
+        };
+        cpu.pack(&mut Arena::default(), 1, columns, source).err()
+    };
+    assert!(pack(64, 4, 64, &[0; 2]).is_none());
+    assert!(matches!(pack(64, 7, 64, &[0; 2]), Some(FormatError::Quantization { bits: 7, .. })));
+    assert!(matches!(pack(96, 4, 64, &[0; 2]), Some(FormatError::Columns { columns: 96, .. })));
+    assert!(matches!(pack(64, 4, 64, &[0; 4]), Some(FormatError::Size { part: "scales", .. })));
+}
