@@ -1,0 +1,142 @@
+//! What a model remembers of a sequence. The caller owns it and lends it for each step.
+
+use std::any::Any;
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+/// One layer's memory of one sequence.
+pub(crate) trait State: Any {
+    /// A copy that shares what it can until either side is written.
+    fn fork(&self) -> Box<dyn State>;
+    /// Forgets all but the first `tokens` tokens, within the `rewind` that the layer declared.
+    fn truncate(&mut self, tokens: usize) -> crate::Result<()>;
+}
+
+/// Where a layer finds its [`State`] in any [`Cache`].
+pub(crate) struct StateKey<T>(usize, PhantomData<T>);
+
+/// What the caches of some layers take and allow, which is all that a scheduler needs to know.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CacheCosts {
+    /// Of the layers that keep every token.
+    pub bytes_per_token: u64,
+    /// Of those that keep only the latest `window` tokens.
+    pub windowed_bytes_per_token: u64,
+    pub window: usize,
+    /// Of recurrent layers, whatever the length.
+    pub fixed_bytes: u64,
+    /// A cache grows by this many tokens at a time.
+    pub block: usize,
+    /// How many tokens can be taken back from a cache's greatest length; unset means all.
+    pub rewind: Option<usize>,
+}
+
+impl CacheCosts {
+    pub fn bytes(&self, tokens: usize) -> u64 {
+        let tokens = tokens.next_multiple_of(self.block.max(1));
+        let windowed = self.windowed_bytes_per_token * tokens.min(self.window) as u64;
+        self.bytes_per_token * tokens as u64 + windowed + self.fixed_bytes
+    }
+
+    fn add(&mut self, other: &Self) {
+        self.bytes_per_token += other.bytes_per_token;
+        self.windowed_bytes_per_token += other.windowed_bytes_per_token;
+        self.window = self.window.max(other.window);
+        self.fixed_bytes += other.fixed_bytes;
+        self.block = self.block.max(other.block);
+        self.rewind = self.rewind.into_iter().chain(other.rewind).min();
+    }
+}
+
+/// The states that a model's layers have declared while loading.
+#[derive(Default)]
+pub(crate) struct CachePlan {
+    states: usize,
+    pub(crate) costs: CacheCosts,
+}
+
+impl CachePlan {
+    pub(crate) fn declare<T>(&mut self, costs: &CacheCosts) -> StateKey<T> {
+        self.costs.add(costs);
+        self.states += 1;
+        StateKey(self.states - 1, PhantomData)
+    }
+}
+
+/// One sequence's states on this rank.
+///
+/// Our kernels write to them during evaluation, so on that back end a step must be evaluated
+/// before any of its caches is forked or truncated.
+#[derive(Default)]
+pub struct Cache {
+    tokens: usize,
+    states: Vec<Option<Box<dyn State>>>,
+}
+
+impl Cache {
+    pub fn tokens(&self) -> usize {
+        self.tokens
+    }
+
+    #[must_use]
+    pub fn fork(&self) -> Self {
+        let states = self.states.iter().map(|state| state.as_ref().map(|state| state.fork()));
+        Self { tokens: self.tokens, states: states.collect() }
+    }
+
+    /// Keeps the first `tokens` tokens, within [`CacheCosts::rewind`].
+    pub fn truncate(&mut self, tokens: usize) -> crate::Result<()> {
+        if tokens >= self.tokens {
+            return Ok(());
+        }
+        self.tokens = tokens;
+        self.states.iter_mut().flatten().try_for_each(|state| state.truncate(tokens))
+    }
+}
+
+/// The sequences that one forward pass continues.
+#[derive(Default)]
+pub struct Step<'a> {
+    pub(crate) segments: Vec<Segment<'a>>,
+}
+
+/// One sequence's rows in a step.
+pub(crate) struct Segment<'a> {
+    pub(crate) rows: Range<usize>,
+    /// Of the first row, in its sequence.
+    pub(crate) position: usize,
+    cache: &'a mut Cache,
+}
+
+impl<'a> Step<'a> {
+    /// Gives the next `count` rows to the sequence that `cache` remembers.
+    pub fn push(&mut self, cache: &'a mut Cache, count: usize) {
+        let (start, position) = (self.rows(), cache.tokens);
+        cache.tokens += count;
+        self.segments.push(Segment { rows: start..start + count, position, cache });
+    }
+
+    pub fn rows(&self) -> usize {
+        self.segments.last().map_or(0, |segment| segment.rows.end)
+    }
+
+    pub(crate) fn positions(&self) -> impl Iterator<Item = usize> + Clone {
+        self.segments
+            .iter()
+            .flat_map(|segment| segment.position..segment.position + segment.rows.len())
+    }
+}
+
+impl Segment<'_> {
+    pub(crate) fn state<T: State + Default>(&mut self, key: &StateKey<T>) -> &mut T {
+        let states = &mut self.cache.states;
+        if states.len() <= key.0 {
+            states.resize_with(key.0 + 1, || None);
+        }
+        let state: &mut dyn Any =
+            states[key.0].get_or_insert_with(|| Box::new(T::default())).as_mut();
+        state.downcast_mut().expect("a cache is used with one model only")
+    }
+}

@@ -1,0 +1,93 @@
+//! Ranks that compute together through MLX distributed.
+
+use std::ffi::CStr;
+use std::ops::Range;
+
+use mlx_rs::{Array, Dtype};
+
+use crate::ffi::{self, Collective};
+use crate::{Error, Result};
+
+#[derive(Clone, Copy)]
+pub struct Group(Collective);
+
+impl Group {
+    /// Joins the group that the environment describes, and blocks until every rank has.
+    pub fn join(backend: &CStr) -> Result<Self> {
+        Collective::join(backend).map(Self)
+    }
+
+    /// Adds one from each rank, to show that the links work before any weight is loaded.
+    pub fn count_ranks(self) -> Result<usize> {
+        let count = self.sum(&Array::from_slice(&[1.0f32], &[1]))?;
+        // Evaluated and read where it is, so that no second stream is involved.
+        ffi::evaluate([&count])?;
+        Ok(count.as_slice::<f32>()[0] as usize)
+    }
+
+    pub(crate) fn sum(self, array: &Array) -> Result<Array> {
+        self.0.sum(array)
+    }
+
+    /// Returns when the array has been sent.
+    pub fn send(self, array: &Array, rank: usize) -> Result<()> {
+        ffi::evaluate([array])?;
+        ffi::evaluate([&self.0.send(array, rank)?])
+    }
+
+    /// Returns when the array has arrived: Metal kills GPU work that waits for five seconds.
+    pub fn receive(self, shape: [usize; 2], dtype: Dtype, rank: usize) -> Result<Array> {
+        let array = self.0.receive(shape, dtype, rank)?;
+        ffi::evaluate([&array])?;
+        Ok(array)
+    }
+}
+
+/// One rank's place in a tensor-parallel split.
+#[derive(Clone)]
+pub struct Partition {
+    pub group: Group,
+    pub rank: usize,
+    /// Every rank's relative share of each layer.
+    pub shares: Vec<u32>,
+}
+
+impl Partition {
+    /// This rank's part of `units` things that cannot be divided, such as heads.
+    pub(crate) fn part(&self, units: usize, what: &str) -> Result<Range<usize>> {
+        divide(&self.shares, units).map(|mut parts| parts.swap_remove(self.rank)).ok_or_else(|| {
+            Error::Split(format!("{} ranks cannot share {units} {what}", self.shares.len()))
+        })
+    }
+}
+
+/// Consecutive ranges as near to `shares` as whole units allow, none of them empty.
+fn divide(shares: &[u32], units: usize) -> Option<Vec<Range<usize>>> {
+    let total: usize = shares.iter().map(|&share| share as usize).sum();
+    if total == 0 || units < shares.len() {
+        return None;
+    }
+    let (mut start, mut running) = (0, 0);
+    let parts = shares.iter().enumerate().map(|(rank, &share)| {
+        running += share as usize;
+        let ideal = (units * running + total / 2) / total;
+        let part = start..ideal.clamp(start + 1, units - (shares.len() - 1 - rank));
+        start = part.end;
+        part
+    });
+    Some(parts.collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::divide;
+
+    #[test]
+    fn parts_follow_the_shares_and_none_is_empty() {
+        assert_eq!(divide(&[2, 1], 3).unwrap(), [0..2, 2..3]);
+        assert_eq!(divide(&[2, 1], 24).unwrap(), [0..16, 16..24]);
+        assert_eq!(divide(&[100, 1, 1], 4).unwrap(), [0..2, 2..3, 3..4]);
+        assert_eq!(divide(&[1, 1, 100], 4).unwrap(), [0..1, 1..2, 2..4]);
+        assert_eq!(divide(&[1, 1, 1], 2), None);
+    }
+}

@@ -1,0 +1,159 @@
+//! One rank's part of a model.
+
+use std::ops::Range;
+use std::path::Path;
+
+use exo_hub::checkpoint::{Checkpoint, Role, read_config};
+use mlx_rs::{Array, Dtype};
+
+use crate::architectures::{self, Block, Head};
+use crate::config::Config;
+use crate::layers::Embedding;
+use crate::weights::{Loader, Weights, float_type};
+use crate::{Backend, CacheCosts, Error, Partition, Result, Step, ffi};
+
+/// Used when `config.json` states no context length.
+const DEFAULT_CONTEXT: usize = 4096;
+
+/// What to load. The default is everything.
+#[derive(Clone, Default)]
+pub struct Shard {
+    /// A pipeline rank's layers. The first rank also embeds, and the last has the head.
+    pub layers: Option<Range<usize>>,
+    /// Under tensor parallelism only rank 0 has the head.
+    pub partition: Option<Partition>,
+}
+
+#[derive(Clone, Debug)]
+pub struct ModelInfo {
+    pub architecture: String,
+    pub layers: usize,
+    pub hidden_size: usize,
+    pub vocab_size: usize,
+    pub context_length: usize,
+    /// Of this rank's weights.
+    pub weight_bytes: u64,
+    /// Of this rank's layers.
+    pub cache: CacheCosts,
+    /// Of the activations.
+    pub dtype: Dtype,
+}
+
+pub struct Model {
+    info: ModelInfo,
+    embedding: Option<Embedding>,
+    blocks: Vec<Box<dyn Block>>,
+    head: Option<Head>,
+}
+
+impl Model {
+    /// Reads tensor by tensor, and calls `progress` with the layers loaded and their total.
+    /// Every weight is evaluated by the time that this returns.
+    pub fn load(
+        folder: &Path,
+        backend: &Backend,
+        shard: Shard,
+        mut progress: impl FnMut(usize, usize),
+    ) -> Result<Self> {
+        let config = read_config(folder)?;
+        let name: String = Config(&config).get("model_type")?;
+        let build = architectures::find(&name)?;
+        let count = Config(&config).size("num_hidden_layers")?;
+        let layers = shard.layers.unwrap_or(0..count);
+        if layers.is_empty() || layers.end > count {
+            return Err(Error::Split(format!(
+                "it has {count} layers, and this rank was given {layers:?}"
+            )));
+        }
+        let samples = shard.partition.as_ref().is_none_or(|partition| partition.rank == 0);
+        let checkpoint = Checkpoint::open(folder)?;
+        let loader = Loader {
+            dtype: match backend {
+                Backend::Kernels(_) => Dtype::Float32,
+                Backend::Mlx { .. } => stored_type(&checkpoint, layers.start),
+            },
+            checkpoint,
+            config,
+            backend: backend.clone(),
+            partition: shard.partition,
+            arena: Default::default(),
+            caches: Default::default(),
+            bytes: Default::default(),
+        };
+        let weights = Weights { loader: &loader, prefix: String::new() };
+        let architecture = build(&weights)?;
+
+        progress(0, layers.len());
+        let embedding =
+            (layers.start == 0).then(|| architecture.embedding(&weights)).transpose()?;
+        let mut blocks = Vec::new();
+        for index in layers.clone() {
+            blocks.push(architecture.block(&weights, index)?);
+            progress(blocks.len(), layers.len());
+        }
+        let head = (layers.end == count && samples)
+            .then(|| architecture.head(&weights, embedding.as_ref()))
+            .transpose()?;
+        mlx_rs::memory::clear_cache()?;
+
+        let config = weights.config();
+        let info = ModelInfo {
+            architecture: name,
+            layers: count,
+            hidden_size: config.size("hidden_size")?,
+            vocab_size: config.size("vocab_size")?,
+            context_length: config
+                .optional_size("max_position_embeddings")?
+                .unwrap_or(DEFAULT_CONTEXT),
+            weight_bytes: loader.bytes.get(),
+            cache: loader.caches.borrow().costs.clone(),
+            dtype: loader.dtype,
+        };
+        Ok(Self { info, embedding, blocks, head })
+    }
+
+    pub fn info(&self) -> &ModelInfo {
+        &self.info
+    }
+
+    pub fn has_head(&self) -> bool {
+        self.head.is_some()
+    }
+
+    /// `tokens` is `[rows]` of `u32`, each within the vocabulary. Only for a rank with layer 0.
+    pub fn embed(&self, tokens: &Array) -> Result<Array> {
+        self.embedding
+            .as_ref()
+            .ok_or_else(|| Error::Split("this rank has no embedding".into()))?
+            .forward(tokens)
+    }
+
+    /// Runs this rank's layers. The caches hold the step once the result has been evaluated.
+    pub fn forward(&self, hidden: &Array, step: &mut Step) -> Result<Array> {
+        // The rank before may compute in another type.
+        let hidden = hidden.as_dtype(self.info.dtype)?;
+        self.blocks.iter().try_fold(hidden, |hidden, block| block.forward(&hidden, step))
+    }
+
+    /// `[rows.len(), vocabulary]` for the given rows of `hidden`, which ascend.
+    pub fn logits(&self, hidden: &Array, rows: &[u32]) -> Result<Array> {
+        let head =
+            self.head.as_ref().ok_or_else(|| Error::Split("this rank has no head".into()))?;
+        let (first, last) = (rows[0] as usize, rows[rows.len() - 1] as usize);
+        let chosen = if last - first + 1 == rows.len() {
+            ffi::narrow(hidden, 0, first..last + 1)?
+        } else {
+            hidden.take_axis(Array::from_slice(rows, &[ffi::dim(rows.len())]), 0)?
+        };
+        head.forward(&chosen)
+    }
+}
+
+/// The type of a layer's largest float tensor. Small ones, such as norms, are sometimes wider.
+fn stored_type(checkpoint: &Checkpoint, layer: usize) -> Dtype {
+    let floats = checkpoint.tensors().filter(|(name, _)| Role::of(name) == Role::Layer(layer));
+    let floats = floats.filter_map(|(_, info)| {
+        Some((info.shape.iter().product::<usize>(), float_type(info.dtype)?))
+    });
+    floats.max_by_key(|(size, _)| *size).map_or(Dtype::Bfloat16, |(_, dtype)| dtype)
+}
