@@ -1,1 +1,28 @@
+//! Turns requests into tokens, on one rank or several. Knows nothing of HTTP or of the cluster.
+//!
+//! Rank 0 leads: its [`scheduler`] decides each step as a [`plan::Plan`], without tensors, and
+//! every rank's [`stage`] carries the plan out. One thread of each process owns MLX.
+//!
+//! There are two ways in: [`run_runner`], the whole life of a node's child process, and
+//! [`LocalEngine`], a model inside the caller's own process.
 
+mod error;
+mod follower;
+mod intake;
+mod leader;
+mod local;
+mod memory;
+mod plan;
+mod replier;
+mod ring;
+mod runner;
+mod sampling;
+mod scheduler;
+mod stage;
+
+pub use error::Error;
+pub use exo_models::{Location, ModelInfo};
+pub use local::{Generation, LocalEngine};
+pub use runner::run_runner;
+
+type Result<T, E = Error> = std::result::Result<T, E>;

@@ -155,6 +155,7 @@ impl NodeConfig {
             max_concurrent_requests: if self.batch { self.max_concurrent_requests } else { 1 },
             memory_budget,
             fast_synch: self.fast_synch,
+            speculation: true,
         }
     }
 }

@@ -4,11 +4,21 @@
 //! Wrappers fail through [`error`], wait through [`runtime`], which releases the GIL, and pass
 //! structured data through [`json`]. Classes declare `module = "exo_rs"`, which re-exports them.
 
+// pyo3-stub-gen's macros name an operating system that stable Rust does not know yet.
+#![allow(unexpected_cfgs)]
+
 pub mod error;
 mod exit;
+mod generation;
 pub mod json;
 mod logging;
+mod model;
+mod node;
+mod reply;
+mod runner;
 pub mod runtime;
+mod state;
+mod tokenizer;
 
 use pyo3::prelude::*;
 use pyo3::types::PyCFunction;
@@ -22,6 +32,12 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     logging::install();
     exit::register(module)?;
     error::register(module)?;
+    model::register(module)?;
+    reply::register(module)?;
+    runner::register(module)?;
+    node::register(module)?;
+    state::register(module)?;
+    tokenizer::register(module)?;
     module.setattr("__version__", env!("CARGO_PKG_VERSION"))?;
     add_private(module, wrap_pyfunction!(_stub, module)?)?;
     Ok(())

@@ -79,11 +79,13 @@ pub struct EngineSettings {
     pub memory_budget: Option<u64>,
     /// Overrides the choice of `MLX_METAL_FAST_SYNCH`.
     pub fast_synch: Option<bool>,
+    /// Whether requests may guess tokens ahead.
+    pub speculation: bool,
 }
 
 impl Default for EngineSettings {
     fn default() -> Self {
-        Self { threads: None, max_concurrent_requests: 8, memory_budget: None, fast_synch: None }
+        Self { threads: None, max_concurrent_requests: 8, memory_budget: None, fast_synch: None, speculation: true }
     }
 }
 

@@ -1,0 +1,81 @@
+//! Checks, renders and tokenizes a request. That can take a second, so it never runs on the
+//! thread that owns MLX.
+
+use std::sync::Arc;
+
+use exo_text::{Reply, TextModel};
+use exo_types::generation::{GenerationError, GenerationRequest};
+use exo_types::runner::RequestId;
+
+use crate::replier::{Replier, Sink};
+use crate::sampling::{BANNED, Sampler};
+use crate::scheduler::Job;
+
+pub(crate) struct Intake {
+    pub(crate) text: Arc<TextModel>,
+    pub(crate) vocab_size: usize,
+    /// Prompt and reply together.
+    pub(crate) context: usize,
+    pub(crate) speculation: bool,
+}
+
+impl Intake {
+    pub(crate) fn prepare(
+        &self,
+        id: RequestId,
+        request: &GenerationRequest,
+        sink: Sink,
+    ) -> Result<(Job, Replier), GenerationError> {
+        request.validate()?;
+        self.check_tokens("logit_bias", request.sampling.logit_bias.keys())?;
+        self.check_tokens("resume", &request.resume)?;
+        // The reply needs room for one token at least.
+        let prepared = self.text.prepare(&request.prompt, self.context - 1)?;
+        self.check_tokens("prompt", &prepared.tokens)?;
+        let reply = Reply::new(&prepared, &request.stop, request.bench);
+
+        let mut sampler = Sampler::new(&request.sampling);
+        sampler.top_logprobs = request.top_logprobs.map(|count| count as usize);
+        let stops = self.text.stop_tokens();
+        if request.bench {
+            sampler.biases.retain(|(token, _)| !stops.contains(token));
+            sampler.biases.extend(
+                stops
+                    .iter()
+                    .filter(|&&token| (token as usize) < self.vocab_size)
+                    .map(|&token| (token, BANNED)),
+            );
+        }
+        let prompt_length = prepared.tokens.len();
+        // The system prompt ends at the first stop token, and the history at the last.
+        let mut message_ends =
+            (1..prompt_length).filter(|&end| stops.contains(&prepared.tokens[end - 1]));
+        let job = Job {
+            id,
+            boundaries: message_ends.next().into_iter().chain(message_ends.next_back()).collect(),
+            tokens: [&prepared.tokens[..], &request.resume].concat(),
+            prompt_length,
+            max_length: request
+                .max_tokens
+                .map_or(self.context, |count| self.context.min(prompt_length + count as usize)),
+            sampler,
+            use_prefix_cache: request.use_prefix_cache,
+            speculate: request.speculate && self.speculation,
+        };
+        Ok((job, Replier::new(Arc::clone(&self.text), reply, sink)))
+    }
+
+    pub(crate) fn check_tokens<'a>(
+        &self,
+        field: &str,
+        tokens: impl IntoIterator<Item = &'a u32>,
+    ) -> Result<(), GenerationError> {
+        match tokens.into_iter().find(|&&token| token as usize >= self.vocab_size) {
+            Some(token) => Err(GenerationError::invalid(
+                field,
+                format!("{field} has token {token}, but the model has {} tokens", self.vocab_size),
+            )),
+            None => Ok(()),
+        }
+    }
+}

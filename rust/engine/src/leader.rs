@@ -1,0 +1,219 @@
+//! The loop of rank 0: take requests, plan steps, run its own share, and report tokens.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::mpsc::{Receiver, Sender, TryRecvError};
+
+use exo_types::generation::{ErrorKind, GenerationError};
+use exo_types::runner::{EngineSettings, RequestId};
+use exo_types::sampling::Sampling;
+
+use crate::memory::{CPU_CHUNK, Capacity};
+use crate::plan::{Outcome, Plan};
+use crate::replier::Replier;
+use crate::ring::{Message, Packet, Ring, failure};
+use crate::runner::Pulse;
+use crate::sampling::Sampler;
+use crate::scheduler::{Job, Limits, MAX_WAITING, Scheduler};
+use crate::stage::{Running, Stage};
+use crate::{Error, Result};
+
+/// The share of cache memory that finished sequences may keep.
+const RETAINED_SHARE: f64 = 0.25;
+
+/// A context shorter than this would serve nobody.
+const LEAST_CONTEXT: usize = 256;
+
+pub(crate) enum Input {
+    Admit(Box<(Job, Replier)>),
+    Cancel(RequestId),
+    Packet(Packet),
+    Logits(Vec<u32>, Sender<Result<Vec<f32>>>),
+    Stop,
+}
+
+pub(crate) struct Leader {
+    stage: Stage,
+    ring: Option<Ring>,
+    inbox: Receiver<Input>,
+    pulse: Pulse,
+    scheduler: Scheduler,
+    repliers: HashMap<RequestId, Replier>,
+    /// Steps whose draws this rank makes, oldest first.
+    running: VecDeque<Running>,
+    /// The longest sequence that the model and the memory allow.
+    pub(crate) context: usize,
+}
+
+impl Leader {
+    /// Waits until every rank has loaded and said what it can hold.
+    pub(crate) fn new(
+        stage: Stage,
+        ring: Option<Ring>,
+        capacity: Capacity,
+        settings: &EngineSettings,
+        inbox: Receiver<Input>,
+        pulse: Pulse,
+    ) -> Result<Self> {
+        let capacities = match &ring {
+            Some(ring) => gather(ring, capacity, &inbox)?,
+            None => vec![capacity],
+        };
+        let stages = ring.as_ref().map_or(1, Ring::stages);
+        let full = capacities.iter().map(|capacity| capacity.chunk).min().unwrap_or(CPU_CHUNK);
+        let limits = Limits {
+            max_running: settings.max_concurrent_requests.max(1),
+            stages,
+            lookahead: ring.is_none() && stage.asynchronous,
+            // A pipeline fills sooner with smaller chunks.
+            chunk: if stages > 1 { full / 4 } else { full },
+            shared_chunk: full / 4,
+            capacities,
+            retained_share: RETAINED_SHARE,
+        };
+        let wanted = stage.model.info().context_length;
+        let context = limits.context(wanted);
+        if context < wanted.min(LEAST_CONTEXT) {
+            return Err(Error::Memory(format!(
+                "the weights fit in memory, but leave room for a context of only {context} tokens"
+            )));
+        }
+        let scheduler = Scheduler::new(limits);
+        Ok(Self {
+            stage,
+            ring,
+            inbox,
+            pulse,
+            scheduler,
+            repliers: HashMap::new(),
+            running: VecDeque::new(),
+            context,
+        })
+    }
+
+    /// Runs a tiny request through every rank, so that faults show now and kernels are built.
+    pub(crate) fn warm_up(&mut self) -> Result<()> {
+        self.scheduler.submit(Job {
+            id: RequestId::MAX,
+            tokens: vec![0; 2],
+            prompt_length: 2,
+            max_length: 4.min(self.context),
+            sampler: Sampler::new(&Sampling::default()),
+            use_prefix_cache: false,
+            speculate: false,
+            boundaries: Vec::new(),
+        });
+        while !self.scheduler.is_idle() {
+            self.turn()?;
+        }
+        self.ring.as_ref().map_or(Ok(()), |ring| ring.send(&Message::Ready))
+    }
+
+    /// Serves until told to stop. On any other error, every open request is told why.
+    pub(crate) fn serve(mut self) -> Result<()> {
+        let error = loop {
+            if let Err(error) = self.turn() {
+                break error;
+            }
+        };
+        // A runner's node resumes its requests elsewhere, which a failure sent here would prevent.
+        for (_, replier) in self.repliers.drain().filter(|_| !self.pulse.is_watched()) {
+            replier.fail(GenerationError::new(ErrorKind::Internal, error.to_string()));
+        }
+        if matches!(error, Error::Stopped) { Ok(()) } else { Err(error) }
+    }
+
+    /// Does one thing, the most urgent: take an input, start a step, finish one, or wait.
+    fn turn(&mut self) -> Result<()> {
+        match self.inbox.try_recv() {
+            Ok(input) => return self.take(input),
+            Err(TryRecvError::Disconnected) => return Err(Error::Stopped),
+            Err(TryRecvError::Empty) => {}
+        }
+        if let Some(plan) = self.scheduler.plan() {
+            self.pulse.expect();
+            self.notify();
+            return self.start(plan);
+        }
+        if let Some(running) = self.running.pop_front() {
+            self.record(running.finish()?);
+            return Ok(());
+        }
+        if self.scheduler.is_idle() {
+            self.pulse.rest();
+        }
+        let input = self.inbox.recv().map_err(|_| Error::Stopped)?;
+        self.take(input)
+    }
+
+    fn take(&mut self, input: Input) -> Result<()> {
+        match input {
+            Input::Admit(request) => self.admit(request.0, request.1),
+            Input::Cancel(id) => self.end(id),
+            Input::Packet(packet) => {
+                match self.ring.as_ref().map(|ring| ring.read(&packet)).transpose()? {
+                    Some((Message::Outcome(outcome), _)) => self.record(outcome),
+                    _ => return Err(failure("rank 0 expected an outcome")),
+                }
+            }
+            // The caller may have given up waiting.
+            Input::Logits(tokens, reply) => drop(reply.send(self.stage.logits(&tokens, CPU_CHUNK))),
+            Input::Stop => return Err(Error::Stopped),
+        }
+        Ok(())
+    }
+
+    fn admit(&mut self, job: Job, mut replier: Replier) {
+        if !self.scheduler.has_room_to_wait() {
+            let message = format!(
+                "{MAX_WAITING} requests are already waiting for this model; try again later"
+            );
+            return replier.fail(GenerationError::new(ErrorKind::Overloaded, message));
+        }
+        if replier.start(&job).is_continue() {
+            self.repliers.insert(job.id, replier);
+            self.scheduler.submit(job);
+        }
+    }
+
+    fn start(&mut self, plan: Plan) -> Result<()> {
+        if let Some(ring) = self.ring.as_ref().filter(|ring| ring.tensor_parallel) {
+            ring.send_step(plan.clone(), None)?;
+        }
+        let hidden = self.stage.forward(&plan, None)?;
+        match &self.ring {
+            Some(ring) if !ring.tensor_parallel => ring.send_step(plan, hidden.as_ref())?,
+            _ => self.running.push_back(self.stage.start_draws(plan, hidden)?),
+        }
+        Ok(())
+    }
+
+    fn record(&mut self, outcome: Outcome) {
+        self.pulse.progress();
+        self.scheduler.record(outcome);
+        self.notify();
+    }
+
+    fn notify(&mut self) {
+        for (id, notice) in self.scheduler.take_notices() {
+            if self.repliers.get_mut(&id).is_some_and(|replier| replier.tell(notice).is_break()) {
+                self.end(id);
+            }
+        }
+    }
+
+    fn end(&mut self, id: RequestId) {
+        self.repliers.remove(&id);
+        self.scheduler.finish(id);
+    }
+}
+
+fn gather(ring: &Ring, own: Capacity, inbox: &Receiver<Input>) -> Result<Vec<Capacity>> {
+    ring.send(&Message::Capacities(vec![own]))?;
+    match inbox.recv().map_err(|_| Error::Stopped)? {
+        Input::Packet(packet) => match ring.read(&packet)?.0 {
+            Message::Capacities(capacities) => Ok(capacities),
+            _ => Err(failure("rank 0 expected the ranks' capacities")),
+        },
+        _ => Err(Error::Stopped),
+    }
+}

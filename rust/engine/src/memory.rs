@@ -1,0 +1,69 @@
+//! How much memory a rank has for caches, and how much the process uses.
+
+use exo_models::{Backend, CacheCosts, ModelInfo};
+use serde::{Deserialize, Serialize};
+use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
+
+/// Prompt tokens in a step. A CPU gains nothing past a few hundred. A GPU needs many to be busy,
+/// and gets the larger number where their scratch is a small part of its memory.
+pub(crate) const CPU_CHUNK: usize = 256;
+const GPU_CHUNKS: [usize; 2] = [512, 2048];
+/// Activations alive at once during a step, in multiples of the hidden state.
+const SCRATCH_STATES: u64 = 32;
+/// The share of free memory taken when the node gives no budget.
+const SHARE_OF_FREE: f64 = 0.8;
+
+/// What one rank can hold.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Capacity {
+    pub(crate) costs: CacheCosts,
+    /// For caches alone.
+    pub(crate) bytes: u64,
+    /// The most prompt tokens in a step.
+    pub(crate) chunk: usize,
+}
+
+impl Capacity {
+    /// To be called once the weights are loaded.
+    pub(crate) fn new(info: &ModelInfo, backend: &Backend, budget: Option<u64>) -> Self {
+        let spare = match budget {
+            Some(budget) => budget.saturating_sub(info.weight_bytes),
+            None => (free_bytes() as f64 * SHARE_OF_FREE) as u64,
+        };
+        let value_bytes = if backend.is_gpu() { 2 } else { 4 };
+        let scratch =
+            |chunk: usize| (chunk * info.hidden_size * value_bytes) as u64 * SCRATCH_STATES;
+        let chunk = match backend.is_gpu() {
+            true => GPU_CHUNKS[usize::from(scratch(GPU_CHUNKS[1]) <= spare / 4)],
+            false => CPU_CHUNK,
+        };
+        Self { costs: info.cache.clone(), bytes: spare.saturating_sub(scratch(chunk)), chunk }
+    }
+}
+
+fn free_bytes() -> u64 {
+    let mut system = System::new();
+    system.refresh_memory();
+    let limited =
+        system.cgroup_limits().map(|limits| limits.total_memory.saturating_sub(limits.rss));
+    system.available_memory().min(limited.unwrap_or(u64::MAX))
+}
+
+pub(crate) fn resident_bytes(system: &mut System) -> u64 {
+    let Ok(pid) = sysinfo::get_current_pid() else { return 0 };
+    let memory_only = ProcessRefreshKind::nothing().without_tasks().with_memory();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, memory_only);
+    system.process(pid).map_or(0, sysinfo::Process::memory)
+}
+
+/// The larger of the process's own peak and MLX's, since a GPU's memory may not count as resident.
+pub(crate) fn peak_bytes() -> u64 {
+    // SAFETY: all zeros is a valid `rusage`, and the call only fills it in.
+    let usage = unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_SELF, &raw mut usage);
+        usage
+    };
+    let unit = if cfg!(target_os = "macos") { 1 } else { 1024 };
+    (usage.ru_maxrss as u64 * unit).max(mlx_rs::memory::peak_memory().unwrap_or(0) as u64)
+}

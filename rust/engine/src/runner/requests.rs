@@ -1,0 +1,85 @@
+//! Takes the node's requests to the leader. Each is tokenized on a thread of its own, so that a
+//! long prompt delays neither a short one nor a cancellation.
+
+use std::collections::HashSet;
+use std::ops::ControlFlow;
+use std::sync::mpsc::Sender;
+use std::sync::{Arc, OnceLock};
+use std::thread;
+
+use exo_types::generation::{ErrorKind, GenerationError, GenerationEvent, GenerationRequest};
+use exo_types::runner::{FromRunner, RequestId};
+use parking_lot::Mutex;
+
+use super::pipe::Outbox;
+use crate::intake::Intake;
+use crate::leader::Input;
+use crate::scheduler::MAX_WAITING;
+
+pub(super) struct Requests {
+    /// Set once the model is ready.
+    pub(super) intake: OnceLock<Intake>,
+    /// Those being tokenized and not cancelled.
+    preparing: Mutex<HashSet<RequestId>>,
+    inbox: Sender<Input>,
+    outbox: Outbox,
+}
+
+impl Requests {
+    pub(super) fn new(inbox: Sender<Input>, outbox: Outbox) -> Arc<Self> {
+        Arc::new(Self { intake: OnceLock::new(), preparing: Mutex::default(), inbox, outbox })
+    }
+
+    pub(super) fn generate(self: &Arc<Self>, id: RequestId, request: Box<GenerationRequest>) {
+        let mut preparing = self.preparing.lock();
+        let this = Arc::clone(self);
+        if preparing.len() < MAX_WAITING
+            && thread::Builder::new().spawn(move || this.prepare(id, &request)).is_ok()
+        {
+            preparing.insert(id);
+        } else {
+            self.refuse(
+                id,
+                GenerationError::new(
+                    ErrorKind::Overloaded,
+                    "too many prompts are being read at once; try again later",
+                ),
+            );
+        }
+    }
+
+    pub(super) fn cancel(&self, id: RequestId) {
+        if !self.preparing.lock().remove(&id) && self.intake.get().is_some() {
+            // The leader outlives every request.
+            self.inbox.send(Input::Cancel(id)).ok();
+        }
+    }
+
+    fn prepare(&self, id: RequestId, request: &GenerationRequest) {
+        let outbox = self.outbox.clone();
+        let sink = move |event| ControlFlow::Continue(outbox.send(FromRunner::Event { id, event }));
+        let prepare = |intake: &Intake| {
+            // A template or tokenizer that panics on one prompt must fail that request alone.
+            let attempt =
+                std::panic::AssertUnwindSafe(|| intake.prepare(id, request, Box::new(sink)));
+            std::panic::catch_unwind(attempt).unwrap_or_else(|_| {
+                Err(GenerationError::new(ErrorKind::Internal, "the prompt could not be read"))
+            })
+        };
+        let prepared = self.intake.get().map_or_else(
+            || Err(GenerationError::new(ErrorKind::Unavailable, "the model is not ready")),
+            prepare,
+        );
+        // Held while sending, so that a cancellation comes either before this or after it.
+        let mut preparing = self.preparing.lock();
+        match prepared {
+            _ if !preparing.remove(&id) => {}
+            Ok(admission) => drop(self.inbox.send(Input::Admit(Box::new(admission)))),
+            Err(error) => self.refuse(id, error),
+        }
+    }
+
+    fn refuse(&self, id: RequestId, error: GenerationError) {
+        self.outbox.send(FromRunner::Event { id, event: GenerationEvent::Failed(error) });
+    }
+}

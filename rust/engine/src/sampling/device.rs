@@ -1,0 +1,58 @@
+//! The same draw as operations in MLX's graph, so that a GPU never waits for the host.
+
+use exo_models::ffi::{dim, narrow};
+use mlx_rs::{Array, Dtype, ops};
+
+use super::Sampler;
+use crate::Result;
+
+impl Sampler {
+    /// Takes one row of logits, `[1, vocabulary]`, and gives its token as `[1]` of `u32`.
+    /// Only for a sampler that [`Self::runs_on_device`].
+    pub(crate) fn draw_on_device(&self, logits: &Array, index: usize) -> Result<Array> {
+        let mut logits = logits.clone();
+        if !self.is_greedy() || !self.biases.is_empty() {
+            logits = logits.as_dtype(Dtype::Float32)?;
+        }
+        if !self.biases.is_empty() {
+            let (tokens, biases): (Vec<u32>, Vec<f32>) = self.biases.iter().copied().unzip();
+            let shape = [1, dim(tokens.len())];
+            let tokens = Array::from_slice(&tokens, &shape);
+            let biased =
+                logits.take_along_axis(&tokens, 1)?.add(Array::from_slice(&biases, &shape))?;
+            logits = logits.put_along_axis(&tokens, biased, 1)?;
+        }
+        if self.is_greedy() {
+            return Ok(ops::indexing::argmax_axis(logits, 1, false)?);
+        }
+        let weights =
+            logits.subtract(logits.max(true)?)?.divide(Array::from_f32(self.temperature))?.exp()?;
+        let kept = weights.ge(self.least_weight(&weights)?)?;
+        let running = weights.multiply(&kept)?.cumsum(1, None, None)?;
+        let target = last(&running)?.multiply(Array::from_f32(self.uniform(index)))?;
+        // A parallel sum may creep up at a dropped token, so the mask is applied again.
+        Ok(ops::indexing::argmax_axis(running.gt(target)?.logical_and(kept)?, 1, false)?)
+    }
+
+    fn least_weight(&self, weights: &Array) -> Result<Array> {
+        let least = Array::from_f32(self.min_p.max(f32::MIN_POSITIVE));
+        let limited = (1..weights.size()).contains(&self.top_k);
+        if !limited && self.top_p >= 1.0 {
+            return Ok(least);
+        }
+        let mut ascending = ops::sort_axis(weights, 1)?;
+        if limited {
+            let rank = weights.size() - self.top_k;
+            ascending =
+                ascending.multiply(ascending.ge(narrow(&ascending, 1, rank..rank + 1)?)?)?;
+        }
+        let below = ascending.cumsum(1, None, None)?;
+        let inside = below.gt(last(&below)?.multiply(Array::from_f32(1.0 - self.top_p))?)?;
+        let smallest = ops::select(inside, ascending, Array::from_f32(1.0))?.min(true)?;
+        Ok(ops::maximum(smallest, least)?)
+    }
+}
+
+fn last(row: &Array) -> Result<Array> {
+    Ok(narrow(row, 1, row.size() - 1..row.size())?)
+}

@@ -1,0 +1,136 @@
+//! One request's progress.
+
+use super::lookup::Lookup;
+use super::{CHEAP_ROWS, Job};
+use crate::plan::{Draw, Entry, Feed, Slot};
+
+pub(super) struct Sequence {
+    /// Its `tokens` grow as the reply does.
+    pub(super) job: Job,
+    /// 0 while it waits.
+    pub(super) slot: Slot,
+    /// Tokens that the cache holds once every plan made so far has run.
+    pub(super) fed: usize,
+    /// The shortest length to which the cache can still be cut back.
+    pub(super) floor: usize,
+    /// Orders the sequences that compete for a step.
+    pub(super) last_turn: u64,
+    /// Draws that are planned but not recorded.
+    drawing: usize,
+    /// Whether the prompt is behind it.
+    decoding: bool,
+    lookup: Option<Lookup>,
+}
+
+impl Sequence {
+    pub(super) fn new(job: Job) -> Self {
+        Self {
+            job,
+            slot: 0,
+            fed: 0,
+            floor: 0,
+            last_turn: 0,
+            drawing: 0,
+            decoding: false,
+            lookup: None,
+        }
+    }
+
+    /// Forgets the cache and any draws in flight, which will come out the same again.
+    pub(super) fn restart(self) -> Self {
+        Self::new(self.job)
+    }
+
+    pub(super) fn unfed(&self) -> usize {
+        self.job.tokens.len().saturating_sub(self.fed)
+    }
+
+    /// The tokens in the cache that are known to be right.
+    pub(super) fn cached(&self) -> &[u32] {
+        &self.job.tokens[..self.fed.min(self.job.tokens.len())]
+    }
+
+    /// The length that memory is set aside for: what is known, and what the next steps can add.
+    pub(super) fn reserved(&self) -> usize {
+        (self.job.tokens.len() + CHEAP_ROWS).min(self.job.max_length)
+    }
+
+    pub(super) fn is_decoding(&self) -> bool {
+        self.decoding
+    }
+
+    pub(super) fn is_drawing(&self) -> bool {
+        self.drawing > 0
+    }
+
+    pub(super) fn is_drawing_last(&self) -> bool {
+        self.job.tokens.len() + self.drawing >= self.job.max_length
+    }
+
+    pub(super) fn is_complete(&self) -> bool {
+        self.job.tokens.len() >= self.job.max_length
+    }
+
+    /// Whether its next step can be planned now. One that could guess does better by waiting.
+    pub(super) fn can_run_ahead(&self, guesses: usize) -> bool {
+        let plain = self.drawing == 1
+            && self.fed == self.job.tokens.len()
+            && self.job.sampler.runs_on_device();
+        !self.is_drawing() || plain && self.guess(guesses).is_empty()
+    }
+
+    fn guess(&self, most: usize) -> &[u32] {
+        let room = self.job.max_length.saturating_sub(self.job.tokens.len() + 1);
+        self.lookup.as_ref().map_or(&[], |lookup| lookup.guess(&self.job.tokens, most.min(room)))
+    }
+
+    /// Feeds up to `most` tokens of the prompt, and stops at a boundary.
+    pub(super) fn prefill(&mut self, most: usize, rewind: Option<usize>) -> Entry {
+        let boundary = self.job.boundaries.iter().copied().filter(|&at| at > self.fed).min();
+        let end = (self.fed + most).min(self.job.tokens.len()).min(boundary.unwrap_or(usize::MAX));
+        let feed = Feed::Tokens(self.job.tokens[self.fed..end].to_vec());
+        self.decoding = end == self.job.tokens.len();
+        self.entry(feed, self.decoding.then_some(0), rewind)
+    }
+
+    /// Feeds the latest token, drawn or not yet, and up to `guesses` guessed ones.
+    pub(super) fn decode(&mut self, guesses: usize, rewind: Option<usize>) -> Entry {
+        if self.is_drawing() {
+            return self.entry(Feed::Pending, Some(0), rewind);
+        }
+        let guess = self.guess(guesses);
+        let (feed, guesses) =
+            (Feed::Tokens([&self.job.tokens[self.fed..], guess].concat()), guess.len());
+        self.entry(feed, Some(guesses), rewind)
+    }
+
+    fn entry(&mut self, feed: Feed, guesses: Option<usize>, rewind: Option<usize>) -> Entry {
+        let position = self.fed;
+        self.fed += feed.rows();
+        self.floor = self.floor.max(rewind.map_or(0, |rewind| self.fed.saturating_sub(rewind)));
+        let draw = guesses.map(|guesses| {
+            let Job { tokens, sampler, prompt_length, .. } = &self.job;
+            let index = tokens.len() + self.drawing - prompt_length;
+            let history = &tokens[tokens.len().saturating_sub(sampler.history_needed(index))..];
+            self.drawing += 1;
+            Draw { sampler: sampler.clone(), guesses, index, history: history.to_vec() }
+        });
+        Entry { slot: self.slot, position, feed, draw }
+    }
+
+    /// A draw with `guesses` guesses gave `count` tokens; the wrong guesses leave the cache.
+    pub(super) fn drew(&mut self, guesses: usize, count: usize) {
+        self.drawing -= 1;
+        self.fed -= guesses + 1 - count;
+    }
+
+    pub(super) fn push(&mut self, token: u32) {
+        if self.job.speculate {
+            let lookup = self.lookup.get_or_insert_with(|| Lookup::new(&self.job.tokens));
+            self.job.tokens.push(token);
+            lookup.advance(&self.job.tokens);
+        } else {
+            self.job.tokens.push(token);
+        }
+    }
+}

@@ -1,0 +1,336 @@
+//! The scheduler against a stand-in for the ranks, whose "model" hashes the cache's contents.
+//! Any wrong fork, cut or position therefore changes a reply.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use exo_models::CacheCosts;
+use exo_types::sampling::Sampling;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+use crate::plan::Feed;
+
+/// Mostly repeats itself, so that guesses are often right, but depends on every earlier token.
+fn next_token(tokens: &[u32]) -> u32 {
+    let mut hasher = DefaultHasher::new();
+    tokens.hash(&mut hasher);
+    let hash = hasher.finish();
+    if hash.is_multiple_of(12) {
+        (hash >> 8) as u32 % 9
+    } else {
+        (tokens[tokens.len() - 1] + 1) % 9
+    }
+}
+
+fn plain_reply(prompt: &[u32], count: usize) -> Vec<u32> {
+    let mut tokens = prompt.to_vec();
+    (0..count).for_each(|_| tokens.push(next_token(&tokens)));
+    tokens.split_off(prompt.len())
+}
+
+#[derive(Clone, Default)]
+struct FakeCache {
+    tokens: Vec<u32>,
+    floor: usize,
+}
+
+impl FakeCache {
+    fn truncate(&mut self, length: usize) {
+        assert!((self.floor..=self.tokens.len()).contains(&length), "cannot cut to {length}");
+        self.tokens.truncate(length);
+    }
+}
+
+struct Harness {
+    scheduler: Scheduler,
+    caches: BTreeMap<Slot, FakeCache>,
+    drawn: BTreeMap<Slot, u32>,
+    outcomes: VecDeque<Outcome>,
+    plans: Vec<Plan>,
+    replies: BTreeMap<RequestId, Vec<u32>>,
+    cached: BTreeMap<RequestId, usize>,
+}
+
+fn limits(bytes: u64, rewind: Option<usize>) -> Limits {
+    let costs = CacheCosts { bytes_per_token: 1, block: 4, rewind, ..Default::default() };
+    let capacities = vec![Capacity { costs, bytes, chunk: 32 }];
+    Limits {
+        max_running: 4,
+        stages: 1,
+        lookahead: false,
+        chunk: 32,
+        shared_chunk: 8,
+        capacities,
+        retained_share: 0.5,
+    }
+}
+
+fn job(id: RequestId, prompt: &[u32], count: usize) -> Job {
+    Job {
+        id,
+        tokens: prompt.to_vec(),
+        prompt_length: prompt.len(),
+        max_length: prompt.len() + count,
+        sampler: Sampler::new(&Sampling::default()),
+        use_prefix_cache: true,
+        speculate: false,
+        boundaries: Vec::new(),
+    }
+}
+
+fn prompt(first: u32, length: u32) -> Vec<u32> {
+    (first..first + length).collect()
+}
+
+impl Harness {
+    fn new(limits: Limits) -> Self {
+        let (caches, drawn, outcomes, plans, replies, cached) = Default::default();
+        Self { scheduler: Scheduler::new(limits), caches, drawn, outcomes, plans, replies, cached }
+    }
+
+    fn execute(&mut self, plan: &Plan) -> Outcome {
+        for change in &plan.changes {
+            match *change {
+                CacheChange::Free(slot) => drop(self.caches.remove(&slot)),
+                CacheChange::Fork { from, to, tokens } => {
+                    let mut cache = self.caches[&from].clone();
+                    cache.truncate(tokens);
+                    assert!(self.caches.insert(to, cache).is_none());
+                }
+            }
+        }
+        let (mut outcome, mut drawn) = (Vec::new(), BTreeMap::new());
+        for Entry { slot, position, feed, draw } in &plan.entries {
+            let cache = self.caches.entry(*slot).or_default();
+            cache.truncate(*position);
+            cache.tokens.extend(feed.tokens());
+            cache.tokens.extend((*feed == Feed::Pending).then(|| self.drawn[slot]));
+            let length = cache.tokens.len();
+            cache.floor = cache
+                .floor
+                .max(length.saturating_sub(self.scheduler.limits.rewind().unwrap_or(length)));
+            let Some(draw) = draw else { continue };
+            let mut samples = Vec::new();
+            for end in length - draw.guesses..=length {
+                samples
+                    .push(Sample { token: next_token(&cache.tokens[..end]), logprobs: Vec::new() });
+                if cache.tokens.get(end) != Some(&samples[samples.len() - 1].token) {
+                    break;
+                }
+            }
+            drawn.insert(*slot, samples[0].token);
+            outcome.push(samples);
+        }
+        if !drawn.is_empty() {
+            self.drawn = drawn;
+        }
+        let lengths = self.caches.values().map(|cache| cache.tokens.len());
+        assert!(self.scheduler.limits.fit(lengths, 1.0), "the caches outgrew their memory");
+        outcome
+    }
+
+    /// Starts a step if it can, and otherwise ends one. False if there was neither.
+    fn turn(&mut self) -> bool {
+        if let Some(plan) = self.scheduler.plan() {
+            let outcome = self.execute(&plan);
+            self.outcomes.push_back(outcome);
+            self.plans.push(plan);
+        } else if let Some(outcome) = self.outcomes.pop_front() {
+            self.scheduler.record(outcome);
+        } else {
+            return false;
+        }
+        for (id, notice) in self.scheduler.take_notices() {
+            match notice {
+                Notice::Admitted { cached } => drop(self.cached.entry(id).or_insert(cached)),
+                Notice::Drawn { sample, .. } => {
+                    self.replies.entry(id).or_default().push(sample.token)
+                }
+                Notice::Prefilled { .. } | Notice::Broken => {}
+            }
+        }
+        true
+    }
+
+    fn run(&mut self, jobs: impl IntoIterator<Item = Job>) {
+        jobs.into_iter().for_each(|job| self.scheduler.submit(job));
+        assert!((0..100_000).any(|_| !self.turn()), "the scheduler never rests");
+        assert!(self.scheduler.is_idle(), "the scheduler is stuck");
+    }
+
+    fn rows(&self) -> usize {
+        self.plans.iter().flat_map(|plan| &plan.entries).map(|entry| entry.feed.rows()).sum()
+    }
+}
+
+#[derive(Clone, Debug)]
+enum Action {
+    /// A prompt that starts like the others of its family.
+    Submit {
+        family: u32,
+        shared: u32,
+        own: Vec<u32>,
+        count: usize,
+        flags: [bool; 3],
+    },
+    Cancel(RequestId),
+    Turns(usize),
+}
+
+fn action() -> impl Strategy<Value = Action> {
+    let parts =
+        (0..2u32, 0..70u32, prop::collection::vec(0..9u32, 1..12), 1..50usize, any::<[bool; 3]>());
+    prop_oneof![
+        4 => parts.prop_map(|(family, shared, own, count, flags)| Action::Submit { family, shared, own, count, flags }),
+        1 => (0..12u64).prop_map(Action::Cancel),
+        4 => (1..25usize).prop_map(Action::Turns),
+    ]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 1500, rng_seed: RngSeed::Fixed(4), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn every_reply_is_the_plain_one_within_memory_and_no_cache_leaks(
+        actions in prop::collection::vec(action(), 1..40),
+        bytes in prop_oneof![Just(132u64), 132..500u64, Just(1 << 20)],
+        rewind in prop_oneof![Just(None), Just(Some(0)), Just(Some(5))],
+        (stages, lookahead) in prop_oneof![Just((1, false)), Just((1, true)), Just((3, false))],
+    ) {
+        let mut harness = Harness::new(Limits { stages, lookahead, ..limits(bytes, rewind) });
+        let (mut expected, mut cancelled) = (Vec::new(), Vec::new());
+        for action in actions {
+            match action {
+                Action::Submit { family, shared, own, count, flags: [use_prefix_cache, speculate, penalised] } => {
+                    let tokens = [prompt(100 * family, shared), own].concat();
+                    let sampler = Sampler::new(&Sampling { presence_penalty: penalised.then_some(1.0), ..Default::default() });
+                    let boundaries = vec![shared as usize];
+                    harness.scheduler.submit(Job { use_prefix_cache, speculate, sampler, boundaries, ..job(expected.len() as u64, &tokens, count) });
+                    expected.push(plain_reply(&tokens, count));
+                }
+                Action::Cancel(id) if (id as usize) < expected.len() => {
+                    harness.scheduler.finish(id);
+                    cancelled.push(id);
+                }
+                Action::Cancel(_) => {}
+                Action::Turns(count) => (0..count).for_each(|_| _ = harness.turn()),
+            }
+        }
+        harness.run([]);
+        for (id, expected) in (0..).zip(expected) {
+            let reply = harness.replies.remove(&id).unwrap_or_default();
+            prop_assert!(reply == expected || cancelled.contains(&id) && expected.starts_with(&reply), "request {id}");
+        }
+        let mut retained: Vec<_> = harness.scheduler.retained.iter().map(|prefix| prefix.slot).collect();
+        retained.sort_unstable();
+        prop_assert_eq!(harness.caches.into_keys().collect::<Vec<_>>(), retained);
+    }
+}
+
+#[test]
+fn a_follow_up_reuses_the_prompt_and_the_reply() {
+    let mut harness = Harness::new(limits(1000, None));
+    let first = prompt(100, 50);
+    harness.run([job(1, &first, 10)]);
+    harness.run([job(2, &[first.clone(), plain_reply(&first, 10), prompt(300, 5)].concat(), 3)]);
+    harness.run([job(3, &first, 3), Job { use_prefix_cache: false, ..job(4, &first, 3) }]);
+    assert_eq!(Vec::from_iter(harness.cached.into_values()), [0, 59, 49, 0]);
+}
+
+#[test]
+fn requests_that_arrive_together_compute_their_prompt_once() {
+    let mut harness = Harness::new(limits(1000, None));
+    harness.run((0..4).map(|id| job(id, &prompt(100, 200), 1)));
+    assert_eq!(harness.rows(), 203);
+}
+
+#[test]
+fn a_cache_that_cannot_be_cut_back_resumes_from_a_boundary() {
+    let mut harness = Harness::new(limits(1000, Some(0)));
+    let ask = |id, question| Job {
+        boundaries: vec![40],
+        ..job(id, &[prompt(100, 60), prompt(question, 9)].concat(), 5)
+    };
+    for id in 1..=3 {
+        harness.run([ask(id, 300 * id as u32)]);
+    }
+    // The second request shows where prompts really part.
+    assert_eq!(Vec::from_iter(harness.cached.into_values()), [0, 40, 60]);
+}
+
+#[test]
+fn the_least_recently_used_prefix_is_evicted() {
+    let mut harness = Harness::new(limits(280, None));
+    for (id, first) in (0..).zip([100, 200, 100, 300, 100, 200]) {
+        harness.run([job(id, &prompt(first, 50), 1)]);
+    }
+    assert_eq!(Vec::from_iter(harness.cached.into_values()), [0, 0, 49, 0, 49, 0]);
+}
+
+#[test]
+fn a_long_prompt_stalls_neither_a_stream_nor_a_short_prompt() {
+    let mut harness = Harness::new(limits(10_000, None));
+    harness.scheduler.submit(job(1, &prompt(100, 4), 500));
+    (0..4).for_each(|_| _ = harness.turn());
+    harness.run([job(2, &prompt(1000, 800), 1), job(3, &prompt(3000, 8), 1)]);
+    let busy: Vec<_> = harness
+        .plans
+        .iter()
+        .filter(|plan| plan.entries.iter().any(|entry| entry.slot == 2))
+        .collect();
+    assert!(busy.iter().all(|plan| plan.entries[0].slot == 1 && plan.entries[0].draw.is_some()));
+    assert!(
+        busy.iter()
+            .all(|plan| plan.entries.iter().map(|entry| entry.feed.rows()).sum::<usize>() <= 9)
+    );
+    assert!(busy[1].entries.iter().any(|entry| entry.slot == 3 && entry.draw.is_some()));
+}
+
+#[test]
+fn a_pipeline_has_a_plan_in_flight_for_each_stage() {
+    let mut harness = Harness::new(Limits { stages: 2, ..limits(10_000, None) });
+    harness.scheduler.submit(job(1, &prompt(100, 200), 1));
+    assert_eq!(std::iter::from_fn(|| harness.scheduler.plan()).count(), 2);
+}
+
+#[test]
+fn lookahead_queues_each_step_before_the_last_token_is_read() {
+    let mut harness = Harness::new(Limits { lookahead: true, ..limits(1000, None) });
+    harness.run([job(1, &prompt(100, 4), 6)]);
+    let feeds: Vec<_> = harness
+        .plans
+        .iter()
+        .flat_map(|plan| &plan.entries)
+        .map(|entry| entry.feed == Feed::Pending)
+        .collect();
+    assert_eq!(feeds, [false, true, true, true, true, true]);
+}
+
+#[test]
+fn guessing_saves_steps_on_repetitive_text() {
+    let mut harness = Harness::new(limits(1000, None));
+    harness.run([Job { speculate: true, ..job(1, &prompt(0, 9), 400) }]);
+    assert!(harness.plans.len() < 250, "{} steps", harness.plans.len());
+}
+
+#[test]
+fn guessing_stops_where_it_does_not_pay() {
+    // Each n-gram recurs, but never with the same successor.
+    let tokens: Vec<u32> = (0..400).flat_map(|round| [1, 2, 3, 100 + round]).collect();
+    let mut lookup = lookup::Lookup::new(&tokens[..3]);
+    let guesses = (4..=tokens.len()).map(|end| {
+        lookup.advance(&tokens[..end]);
+        lookup.guess(&tokens[..end], 7).len()
+    });
+    assert_eq!(guesses.sum::<usize>(), 0);
+}
+
+#[test]
+fn the_context_is_what_the_tightest_rank_holds() {
+    let mut limits = limits(1000, None);
+    assert_eq!(limits.context(300), 300);
+    limits.capacities.push(Capacity { bytes: 103, ..limits.capacities[0].clone() });
+    assert_eq!(limits.context(300), 100);
+}

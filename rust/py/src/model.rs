@@ -1,0 +1,299 @@
+//! `exo_rs.Model`: a language model inside this process, with no node.
+
+use std::collections::BTreeMap;
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Weak};
+
+use exo_engine::LocalEngine;
+use exo_types::generation::{Chat, GenerationRequest, Prompt};
+use exo_types::runner::EngineSettings;
+use exo_types::sampling::Sampling;
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use pyo3::types::{PyByteArray, PyMemoryView};
+use pyo3_stub_gen::derive::{gen_stub_pyclass, gen_stub_pymethods};
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::error::{Error, Kind};
+use crate::json::Json;
+use crate::reply::Reply;
+use crate::runner::locate_mlx;
+use crate::runtime::{blocking, interruptible};
+
+/// Stopped before the interpreter exits, since MLX must not be torn down in the middle of a step.
+static ENGINES: Mutex<Vec<Weak<LocalEngine>>> = Mutex::new(Vec::new());
+
+/// A language model that runs in this process. Replies that are read at the same time, from any
+/// threads, are computed in one batch, and prompts that start alike share their work.
+#[gen_stub_pyclass]
+#[pyclass(frozen, module = "exo_rs")]
+struct Model {
+    name: String,
+    engine: Arc<LocalEngine>,
+}
+
+/// The keyword arguments of `chat` and `complete`.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Options {
+    max_tokens: Option<u32>,
+    stop: Option<Stop>,
+    top_logprobs: Option<u32>,
+    use_prefix_cache: Option<bool>,
+    speculate: Option<bool>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "a string or a list of strings")]
+enum Stop {
+    One(String),
+    Many(Vec<String>),
+}
+
+const OPTIONS: [&str; 5] = ["max_tokens", "stop", "top_logprobs", "use_prefix_cache", "speculate"];
+
+#[gen_stub_pymethods]
+#[pymethods]
+impl Model {
+    /// Loads a folder, a Hub id or a short name such as "smollm2-135m", downloading if need be.
+    ///
+    /// `threads` defaults to every core. `kernels` overrides `EXO_CPU_KERNELS`: "on", "off" or an
+    /// instruction set. `memory_budget` bounds weights and caches together, in bytes.
+    #[staticmethod]
+    #[pyo3(signature = (model, *, threads=None, kernels=None, memory_budget=None, offline=false))]
+    fn load(
+        py: Python<'_>,
+        model: PathBuf,
+        threads: Option<usize>,
+        kernels: Option<String>,
+        memory_budget: Option<u64>,
+        offline: bool,
+    ) -> PyResult<Self> {
+        if threads.is_some_and(|count| !(1..=1024).contains(&count)) {
+            return Err(Kind::InvalidRequest.raise("threads must be between 1 and 1024"));
+        }
+        let location = locate_mlx(py)?.map_err(|remedy| Kind::Unavailable.raise(remedy))?;
+        let name = model.to_string_lossy().into_owned();
+        let folder = fetch(py, name.clone(), offline)?;
+        let settings = EngineSettings { threads, memory_budget, ..EngineSettings::default() };
+        let engine = blocking(py, move || LocalEngine::start(location, folder, kernels, settings))?;
+        let engine = Arc::new(engine.map_err(|cause| Kind::Unavailable.raise(cause))?);
+        let mut engines = ENGINES.lock();
+        engines.retain(|engine| engine.strong_count() > 0);
+        engines.push(Arc::downgrade(&engine));
+        Ok(Self { name, engine })
+    }
+
+    /// Starts a reply to messages in OpenAI's form.
+    ///
+    /// The options are `max_tokens`, `stop`, `seed`, `temperature`, `top_p`, `top_k`, `min_p`,
+    /// `repetition_penalty`, `repetition_context_size`, `presence_penalty`, `frequency_penalty`,
+    /// `logit_bias`, `top_logprobs`, `use_prefix_cache` and `speculate`.
+    #[pyo3(signature = (messages, *, tools=None, enable_thinking=None, reasoning_effort=None, **options))]
+    fn chat(
+        &self,
+        py: Python<'_>,
+        messages: Json<Vec<Value>>,
+        tools: Option<Json<Vec<Value>>>,
+        enable_thinking: Option<bool>,
+        reasoning_effort: Option<String>,
+        options: Option<Json<Map<String, Value>>>,
+    ) -> PyResult<Reply> {
+        self.generate(
+            py,
+            Prompt::Chat(chat(messages, tools, enable_thinking, reasoning_effort)),
+            options,
+        )
+    }
+
+    /// Continues a text, or a list of token ids, with no template. The options are `chat`'s.
+    #[pyo3(signature = (prompt, **options))]
+    fn complete(
+        &self,
+        py: Python<'_>,
+        prompt: Json<Value>,
+        options: Option<Json<Map<String, Value>>>,
+    ) -> PyResult<Reply> {
+        let prompt = match prompt.0 {
+            Value::String(text) => Prompt::Text(text),
+            other => Prompt::Tokens(serde_json::from_value(other).map_err(|_| {
+                Kind::InvalidRequest.raise("the prompt must be a string or a list of token ids")
+            })?),
+        };
+        self.generate(py, prompt, options)
+    }
+
+    /// The logits after each token: float32 `[tokens, vocabulary]`, which `numpy.asarray` accepts.
+    #[gen_stub(override_return_type(type_repr = "memoryview"))]
+    fn logits<'py>(&self, py: Python<'py>, tokens: Vec<u32>) -> PyResult<Bound<'py, PyAny>> {
+        let (engine, shape) = (Arc::clone(&self.engine), (tokens.len(), self.vocab_size()));
+        let logits = blocking(py, move || engine.logits(tokens))?.map_err(Error::from)?;
+        let bytes = PyByteArray::new(py, bytemuck::cast_slice(&logits));
+        PyMemoryView::from(bytes.as_any())?.call_method1("cast", ("f", shape))
+    }
+
+    /// The text of the prompt that `chat` would make.
+    #[pyo3(signature = (messages, *, tools=None, enable_thinking=None, reasoning_effort=None))]
+    fn render(
+        &self,
+        py: Python<'_>,
+        messages: Json<Vec<Value>>,
+        tools: Option<Json<Vec<Value>>>,
+        enable_thinking: Option<bool>,
+        reasoning_effort: Option<String>,
+    ) -> PyResult<String> {
+        let (engine, chat) =
+            (Arc::clone(&self.engine), chat(messages, tools, enable_thinking, reasoning_effort));
+        Ok(blocking(py, move || engine.text().render(&chat))?.map_err(Error::from)?)
+    }
+
+    /// The token ids of a text. Special tokens that are spelled out in it become their ids.
+    #[pyo3(signature = (text, *, add_special_tokens=false))]
+    fn encode(&self, py: Python<'_>, text: String, add_special_tokens: bool) -> PyResult<Vec<u32>> {
+        let engine = Arc::clone(&self.engine);
+        Ok(blocking(py, move || engine.text().encode(&text, add_special_tokens))?
+            .map_err(Error::from)?)
+    }
+
+    /// The text of token ids, special tokens included.
+    fn decode(&self, py: Python<'_>, tokens: Vec<u32>) -> String {
+        py.detach(|| self.engine.text().decode(&tokens))
+    }
+
+    /// Ends any open reply and frees the weights now, rather than when the model is collected.
+    fn close(&self, py: Python<'_>) {
+        py.detach(|| self.engine.stop());
+    }
+
+    /// What computes, such as "avx2 kernels, 8 threads" or "MLX on the GPU".
+    #[getter]
+    fn backend(&self) -> &str {
+        self.engine.backend()
+    }
+
+    /// The most tokens in a prompt and its reply together: the model's limit, or memory's.
+    #[getter]
+    fn context_length(&self) -> usize {
+        self.engine.context()
+    }
+
+    #[getter]
+    fn vocab_size(&self) -> usize {
+        self.engine.info().vocab_size
+    }
+
+    fn __repr__(&self) -> String {
+        let info = self.engine.info();
+        let (architecture, layers, megabytes) =
+            (&info.architecture, info.layers, info.weight_bytes / 1_000_000);
+        format!(
+            "<Model {:?}: {architecture}, {layers} layers, {megabytes} MB, {}>",
+            self.name,
+            self.backend()
+        )
+    }
+}
+
+impl Model {
+    fn generate(
+        &self,
+        py: Python<'_>,
+        prompt: Prompt,
+        options: Option<Json<Map<String, Value>>>,
+    ) -> PyResult<Reply> {
+        let request =
+            request(&self.name, prompt, options.map(|options| options.0).unwrap_or_default())?;
+        let engine = Arc::clone(&self.engine);
+        let generation = blocking(py, move || engine.generate(&request))?.map_err(Error::from)?;
+        Ok(Reply::new(Arc::clone(&self.engine), generation))
+    }
+}
+
+fn chat(
+    messages: Json<Vec<Value>>,
+    tools: Option<Json<Vec<Value>>>,
+    enable_thinking: Option<bool>,
+    reasoning_effort: Option<String>,
+) -> Chat {
+    Chat {
+        messages: messages.0,
+        tools: tools.map(|tools| tools.0).unwrap_or_default(),
+        enable_thinking,
+        reasoning_effort,
+    }
+}
+
+fn request(
+    model: &str,
+    prompt: Prompt,
+    mut given: Map<String, Value>,
+) -> Result<GenerationRequest, Error> {
+    given.retain(|_, value| !value.is_null());
+    let parse = |given: &Value| {
+        Ok::<_, serde_json::Error>((Options::deserialize(given)?, Sampling::deserialize(given)?))
+    };
+    let sampling_names: BTreeMap<String, Value> = serde_json::to_value(Sampling::default())
+        .and_then(serde_json::from_value)
+        .unwrap_or_default();
+    // One at a time, so that the error can name the option.
+    for (name, value) in &given {
+        if !OPTIONS.contains(&name.as_str()) && !sampling_names.contains_key(name) {
+            return Err(Kind::InvalidRequest.error(format!("there is no option named {name}")));
+        }
+        parse(&serde_json::json!({ name: value }))
+            .map_err(|cause| Kind::InvalidRequest.error(format!("{name}: {cause}")))?;
+    }
+    let (options, sampling) =
+        parse(&Value::Object(given)).map_err(|cause| Kind::InvalidRequest.error(cause))?;
+    Ok(GenerationRequest {
+        max_tokens: options.max_tokens,
+        sampling,
+        stop: match options.stop {
+            Some(Stop::One(stop)) => vec![stop],
+            Some(Stop::Many(stops)) => stops,
+            None => Vec::new(),
+        },
+        top_logprobs: options.top_logprobs,
+        use_prefix_cache: options.use_prefix_cache.unwrap_or(true),
+        speculate: options.speculate.unwrap_or(true),
+        ..GenerationRequest::new(model, prompt)
+    })
+}
+
+/// Ctrl-C stops the download, and keeps what has arrived.
+fn fetch(py: Python<'_>, name: String, offline: bool) -> PyResult<PathBuf> {
+    let (sender, outcome) = mpsc::channel();
+    let wanted = Arc::new(());
+    let still_wanted = Arc::downgrade(&wanted);
+    std::thread::Builder::new().spawn(move || {
+        let go_on = |_: &_| {
+            still_wanted.upgrade().map_or(ControlFlow::Break(()), |_| ControlFlow::Continue(()))
+        };
+        sender.send(exo_hub::fetch_blocking(&name, offline, go_on))
+    })?;
+    let outcome = interruptible(py, move |period| match outcome.recv_timeout(period) {
+        Err(RecvTimeoutError::Timeout) => None,
+        outcome => Some(outcome),
+    })?;
+    let folder = outcome.map_err(|_| Kind::Internal.raise("the download's thread panicked"))?;
+    folder.map_err(|cause| match cause.kind() {
+        exo_hub::ErrorKind::Invalid => Kind::InvalidRequest.raise(cause),
+        exo_hub::ErrorKind::NotFound => Kind::ModelNotFound.raise(cause),
+        _ => Kind::Unavailable.raise(cause),
+    })
+}
+
+#[pyfunction]
+fn stop_engines(py: Python<'_>) {
+    let engines = std::mem::take(&mut *ENGINES.lock());
+    py.detach(|| engines.iter().filter_map(Weak::upgrade).for_each(|engine| engine.stop()));
+}
+
+pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    let hook = wrap_pyfunction!(stop_engines, module)?;
+    module.py().import("atexit")?.call_method1("register", (hook,))?;
+    module.add_class::<Model>()
+}

@@ -1,0 +1,140 @@
+//! What `Model.chat` and `Model.complete` return.
+
+use std::sync::Arc;
+
+use exo_engine::{Generation, LocalEngine};
+use exo_types::generation::{
+    Finish, FinishReason, GenerationEvent, Stats, Token, TokenLogprobs, ToolCall, Usage,
+};
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use pyo3_stub_gen::derive::{gen_stub_pyclass, gen_stub_pymethods};
+
+use crate::error::Error;
+use crate::json::Json;
+use crate::runtime::interruptible;
+
+/// A reply in progress: an iterator of `Piece`, one for each token. Dropping it stops the work.
+#[gen_stub_pyclass]
+#[pyclass(frozen, module = "exo_rs")]
+pub(crate) struct Reply {
+    /// Unset once the last event has been read. The engine is held so that it outlives the reply.
+    source: Mutex<Option<(Generation, Arc<LocalEngine>)>>,
+    finish: Mutex<Option<Finish>>,
+}
+
+/// One token, with the text that it released. Text is held back while it is part of a character
+/// or could be the start of a stop string, so a piece may have none.
+#[gen_stub_pyclass]
+#[pyclass(frozen, module = "exo_rs")]
+pub(crate) struct Piece(Token);
+
+impl Reply {
+    pub(crate) fn new(engine: Arc<LocalEngine>, generation: Generation) -> Self {
+        Self { source: Mutex::new(Some((generation, engine))), finish: Mutex::default() }
+    }
+
+    fn finished<T>(&self, read: impl FnOnce(&Finish) -> T) -> Option<T> {
+        self.finish.lock().as_ref().map(read)
+    }
+}
+
+#[gen_stub_pymethods]
+#[pymethods]
+impl Reply {
+    fn __iter__(this: PyRef<'_, Self>) -> PyRef<'_, Self> {
+        this
+    }
+
+    #[gen_stub(override_return_type(type_repr = "Piece"))]
+    fn __next__(&self, py: Python<'_>) -> PyResult<Option<Piece>> {
+        let next = interruptible(py, |period| {
+            let mut source = self.source.try_lock_for(period)?;
+            let Some((generation, _)) = source.as_ref() else { return Some(Ok(None)) };
+            let event = generation.next(period)?;
+            source.take_if(|_| event.is_last());
+            match event {
+                GenerationEvent::Started { .. } | GenerationEvent::PrefillProgress { .. } => None,
+                GenerationEvent::Token(token) => Some(Ok(Some(Piece(token)))),
+                GenerationEvent::Failed(error) => Some(Err(Error::from(error))),
+                GenerationEvent::Finished(finish) => {
+                    *self.finish.lock() = Some(finish);
+                    Some(Ok(None))
+                }
+            }
+        });
+        Ok(next??)
+    }
+
+    /// Waits for the end, and returns the text that has not been iterated over.
+    fn read(&self, py: Python<'_>) -> PyResult<String> {
+        let pieces = std::iter::from_fn(|| self.__next__(py).transpose());
+        pieces.map(|piece| Ok(piece?.0.text)).collect()
+    }
+
+    /// "stop", "length" or "tool_calls". Like the rest below, None until the reply has ended.
+    #[getter]
+    fn finish_reason(&self) -> Json<Option<FinishReason>> {
+        Json(self.finished(|finish| finish.reason))
+    }
+
+    /// Each with its `name`, and its `arguments` as JSON text.
+    #[getter]
+    fn tool_calls(&self) -> Json<Option<Vec<ToolCall>>> {
+        Json(self.finished(|finish| finish.tool_calls.clone()))
+    }
+
+    /// `prompt_tokens`, `cached_tokens`, `completion_tokens` and `reasoning_tokens`.
+    #[getter]
+    fn usage(&self) -> Json<Option<Usage>> {
+        Json(self.finished(|finish| finish.usage))
+    }
+
+    /// `prompt_tps`, `generation_tps` and `peak_memory_bytes`.
+    #[getter]
+    fn stats(&self) -> Json<Option<Stats>> {
+        Json(self.finished(|finish| finish.stats))
+    }
+
+    fn __repr__(&self) -> String {
+        let ended =
+            self.finished(|finish| format!("<Reply of {} tokens>", finish.usage.completion_tokens));
+        ended.unwrap_or_else(|| "<Reply in progress: iterate over it, or call read()>".into())
+    }
+}
+
+#[gen_stub_pymethods]
+#[pymethods]
+impl Piece {
+    #[getter]
+    fn text(&self) -> &str {
+        &self.0.text
+    }
+
+    /// The model's thinking, which is kept out of `text`.
+    #[getter]
+    fn reasoning(&self) -> &str {
+        &self.0.reasoning
+    }
+
+    /// The token's id.
+    #[getter]
+    fn token(&self) -> u32 {
+        self.0.id
+    }
+
+    /// With `top_logprobs`: `chosen`, and the likeliest tokens as `top`. Otherwise None.
+    #[getter]
+    fn logprobs(&self) -> Json<Option<TokenLogprobs>> {
+        Json(self.0.logprobs.clone())
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<Piece {}: {:?}>", self.0.id, self.0.text)
+    }
+}
+
+pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<Reply>()?;
+    module.add_class::<Piece>()
+}
