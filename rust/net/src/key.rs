@@ -1,15 +1,21 @@
 //! Everything derived from the cluster key.
+//!
+//! The TLS is ours rather than zenoh's. zenoh 1.10 reads and writes one rustls connection from
+//! two threads with no common lock, which crashes the process within seconds under load
+//! (<https://github.com/eclipse-zenoh/zenoh/issues/2557>).
 
-use std::net::IpAddr;
+use std::io;
 use std::num::NonZeroU32;
+use std::sync::Arc;
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD as BASE64;
-use rcgen::{
-    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, PKCS_ED25519,
-};
+use rcgen::{CertificateParams, KeyPair};
 use ring::pbkdf2;
-use serde_json::{Value, json};
+use rustls::pki_types::{PrivateKeyDer, ServerName};
+use rustls::server::WebPkiClientVerifier;
+use rustls::version::TLS13;
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use tokio::net::TcpStream;
+use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
 use crate::error::{Error, Result};
 
@@ -21,8 +27,14 @@ const SALT: &[u8] = b"exo cluster key 1";
 const ED25519_PKCS8_HEADER: [u8; 16] = [
     0x30, 0x2e, 0x02, 0x01, 0x00, 0x30, 0x05, 0x06, 0x03, 0x2b, 0x65, 0x70, 0x04, 0x22, 0x04, 0x20,
 ];
+const CERTIFICATE_NAME: &str = "exo.invalid";
 
-pub(crate) struct ClusterKey([u8; 32]);
+#[derive(Clone)]
+pub(crate) struct ClusterKey {
+    secret: [u8; 32],
+    connector: TlsConnector,
+    acceptor: TlsAcceptor,
+}
 
 impl ClusterKey {
     /// Keeps a core busy for about a tenth of a second.
@@ -33,54 +45,93 @@ impl ClusterKey {
         let mut secret = [0; 32];
         let algorithm = pbkdf2::PBKDF2_HMAC_SHA256;
         pbkdf2::derive(algorithm, STRETCH_ROUNDS, SALT, key.as_bytes(), &mut secret);
-        Ok(Self(secret))
+        let (client, server) = tls_configs(&secret).map_err(Error::start)?;
+        Ok(Self { secret, connector: Arc::new(client).into(), acceptor: Arc::new(server).into() })
     }
 
-    /// Shows that the sender of the greeting `from` holds the key, to the sender of `to`.
+    /// Shows that the sender of the hello `from` holds the key, to the sender of `to`.
     /// The result compares in constant time.
     pub fn proof(&self, from: &[u8], to: &[u8]) -> blake3::Hash {
-        let mut hasher =
-            blake3::Hasher::new_keyed(&blake3::derive_key("exo gate proof 1", &self.0));
-        hasher.update(blake3::hash(from).as_bytes()).update(blake3::hash(to).as_bytes()).finalize()
+        let both = [*blake3::hash(from).as_bytes(), *blake3::hash(to).as_bytes()];
+        self.sign("exo gate proof 1", both.as_flattened())
     }
 
-    /// zenoh's settings for mutual TLS, for a listener that is dialled at one of `addresses`.
-    ///
-    /// zenoh's dialler trusts the public certificate authorities as well as ours, so the name
-    /// check must stay on: they issue nothing for a loopback or private address.
-    pub fn tls_settings(&self, addresses: &[IpAddr]) -> Result<Value> {
-        self.issue(addresses).map_err(|error| Error::Start(format!("no certificate: {error}")))
+    /// What zenoh asks of whoever dials its loopback port, which other users of the machine can
+    /// reach. It is good only for sessions with the same `scope`.
+    pub fn password(&self, scope: &str) -> String {
+        self.sign("exo zenoh password 1", scope.as_bytes()).to_string()
     }
 
-    fn issue(&self, addresses: &[IpAddr]) -> std::result::Result<Value, rcgen::Error> {
-        let seed = blake3::derive_key("exo certificate authority 1", &self.0);
-        let authority_key = KeyPair::try_from([&ED25519_PKCS8_HEADER[..], &seed].concat())?;
-        let mut authority = CertificateParams::default();
-        authority.distinguished_name.push(DnType::CommonName, "exo cluster");
-        authority.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-        let authority = CertifiedIssuer::self_signed(authority, authority_key)?;
+    pub async fn connect(&self, socket: TcpStream) -> io::Result<TlsStream<TcpStream>> {
+        let name = ServerName::try_from(CERTIFICATE_NAME).expect("the name is well formed");
+        self.connector.connect(name, socket).await.map(TlsStream::from)
+    }
 
-        // rcgen's default dates span two millennia, so a wrong clock locks nobody out.
-        let names: Vec<_> = addresses.iter().map(IpAddr::to_string).collect();
-        let mut member = CertificateParams::new(names)?;
-        member.distinguished_name.push(DnType::CommonName, "exo node");
-        let member_key = KeyPair::generate_for(&PKCS_ED25519)?;
-        let certificate = pem("CERTIFICATE", member.signed_by(&member_key, &authority)?.der());
-        let private_key = pem("PRIVATE KEY", member_key.serialized_der());
-        Ok(json!({
-            "enable_mtls": true,
-            "verify_name_on_connect": true,
-            "root_ca_certificate_base64": pem("CERTIFICATE", authority.der()),
-            "listen_certificate_base64": certificate,
-            "listen_private_key_base64": private_key,
-            "connect_certificate_base64": certificate,
-            "connect_private_key_base64": private_key,
-        }))
+    pub async fn accept(&self, socket: TcpStream) -> io::Result<TlsStream<TcpStream>> {
+        self.acceptor.accept(socket).await.map(TlsStream::from)
+    }
+
+    fn sign(&self, purpose: &str, message: &[u8]) -> blake3::Hash {
+        blake3::keyed_hash(&blake3::derive_key(purpose, &self.secret), message)
     }
 }
 
-/// PEM text, itself in base 64 as zenoh wants it.
-fn pem(label: &str, der: &[u8]) -> String {
-    let body = BASE64.encode(der);
-    BASE64.encode(format!("-----BEGIN {label}-----\n{body}\n-----END {label}-----\n"))
+/// Every holder of the key makes the same self-signed certificate, presents it, and trusts no other.
+fn tls_configs(
+    secret: &[u8; 32],
+) -> std::result::Result<(ClientConfig, ServerConfig), Box<dyn std::error::Error>> {
+    let seed = blake3::derive_key("exo certificate 1", secret);
+    let pkcs8 = [&ED25519_PKCS8_HEADER[..], &seed].concat();
+    // rcgen's default dates span two millennia, so a wrong clock locks nobody out.
+    let certificate = CertificateParams::new([CERTIFICATE_NAME.to_owned()])?
+        .self_signed(&KeyPair::try_from(pkcs8.as_slice())?)?;
+    let mut roots = RootCertStore::empty();
+    roots.add(certificate.der().clone())?;
+    let (roots, chain) = (Arc::new(roots), vec![certificate.der().clone()]);
+    let private_key = PrivateKeyDer::Pkcs8(pkcs8.into());
+
+    #[allow(deprecated, reason = "the provider that rustls prefers needs a C toolchain of its own")]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let client = ClientConfig::builder_with_provider(provider.clone())
+        .with_protocol_versions(&[&TLS13])?
+        .with_root_certificates(roots.clone())
+        .with_client_auth_cert(chain.clone(), private_key.clone_key())?;
+    let verifier = WebPkiClientVerifier::builder_with_provider(roots, provider.clone()).build()?;
+    let mut server = ServerConfig::builder_with_provider(provider)
+        .with_protocol_versions(&[&TLS13])?
+        .with_client_cert_verifier(verifier)
+        .with_single_cert(chain, private_key)?;
+    server.send_tls13_tickets = 0;
+    Ok((client, server))
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    /// Whether the client and the server each completed the handshake.
+    async fn handshake(client: &ClusterKey, server: &ClusterKey) -> (bool, bool) {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let near = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let far = listener.accept().await.unwrap().0;
+        let (near, far) = tokio::join!(client.connect(near), server.accept(far));
+        (near.is_ok(), far.is_ok())
+    }
+
+    #[tokio::test]
+    async fn each_end_of_tls_insists_on_the_key() {
+        let [ours, again, other] =
+            ["key", "key", "other"].map(|key| ClusterKey::stretch(key).unwrap());
+        assert_eq!(handshake(&ours, &again).await, (true, true));
+        assert_eq!(handshake(&ours, &other).await, (false, false));
+
+        // A client that trusts the server, and shows a certificate made from another key.
+        let mut config = ClientConfig::clone(ours.connector.config());
+        config.client_auth_cert_resolver =
+            other.connector.config().client_auth_cert_resolver.clone();
+        let stranger = ClusterKey { connector: Arc::new(config).into(), ..other };
+        assert!(!handshake(&stranger, &ours).await.1);
+    }
 }

@@ -3,8 +3,9 @@
 //! From the bottom up:
 //!
 //! - `discovery` announces the node on every interface, and `gate` owns the TCP port. It checks
-//!   each peer's protocol, namespace and key, and only then joins the connection to zenoh.
-//! - `session` is the zenoh router, which encrypts and reaches peers through other peers.
+//!   each peer's protocol, namespace and key, encrypts, and joins the connection to zenoh.
+//! - `session` is the zenoh router, which also reaches peers through other peers, and `beacon`
+//!   keeps its routes to this node fresh.
 //! - `presence` turns zenoh's liveliness and our heartbeats into [`Event`]s.
 //! - Messages, [`LastValues`], [`Storage`] and [`Stream`]s travel as `packet`s. zenoh drops what
 //!   is in flight when a route changes, so the last three notice a loss and repair it.

@@ -179,8 +179,7 @@ async fn start(context: Arc<Context>) -> Result<Net> {
     let cluster_key = context.config.cluster_key.clone();
     let stretch = move || cluster_key.as_deref().map(ClusterKey::stretch).transpose();
     let key = tokio::task::spawn_blocking(stretch).await.map_err(Error::start)??;
-    let silence_limit = context.config.silence_limit;
-    let session = Session::open(context.me.incarnation, key.as_ref(), silence_limit).await?;
+    let session = Session::open(&context, key.as_ref()).await?;
     let net = assemble(context.clone(), key, session.clone()).await;
     if net.is_err() {
         context.stop.cancel();

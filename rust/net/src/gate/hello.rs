@@ -1,8 +1,8 @@
 //! The first exchange on every connection between nodes.
 //!
 //! Both ends send a hello at once, and each judges the other's, so both know why they part.
-//! With a cluster key, each then proves that it holds it. That spares zenoh's TLS from strangers
-//! and lets us name the reason; the TLS handshake that follows is what protects the session.
+//! With a cluster key, each then proves that it holds it. That ties the hellos to the key,
+//! which is all that a probe needs. A session is protected by the TLS handshake that follows.
 
 use std::io;
 

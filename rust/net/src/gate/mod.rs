@@ -2,8 +2,8 @@
 //!
 //! zenoh fixes its listeners when it starts, joins any router that dials it, and cannot say why
 //! it turned one away. So the connections between nodes are ours: we open and accept them, check
-//! who is there, keep one for each peer, and join it to the local router over loopback. zenoh's
-//! TLS runs through them from end to end.
+//! who is there, keep one for each peer, encrypt it if there is a cluster key, and join it to the
+//! local router over loopback.
 
 mod bootstrap;
 mod hello;
@@ -27,6 +27,7 @@ use tokio_util::sync::CancellationToken;
 pub(crate) use self::bootstrap::keep_connected;
 pub(crate) use self::hello::{Failure, Purpose};
 pub(crate) use self::listeners::Listeners;
+use self::splice::splice;
 use crate::context::{Context, Identity, Incarnation};
 use crate::error::{explain, is_local_network_denial};
 use crate::event::Warning;
@@ -51,6 +52,11 @@ pub(crate) struct Gate {
     connections: watch::Sender<HashMap<Incarnation, Arc<CancellationToken>>>,
     dialling: Mutex<HashSet<(Incarnation, SocketAddr)>>,
     pending: Arc<Semaphore>,
+}
+
+enum Side {
+    Dialler,
+    Listener,
 }
 
 /// A connection's claim to be the one for its peer, given up on drop.
@@ -136,7 +142,8 @@ impl Gate {
         let (mut socket, peer) = self.dial(address, Purpose::Join).await?;
         if let Some(seat) = self.take_seat(&mut socket, peer.incarnation).await? {
             let zenoh = timeout(HANDSHAKE_DEADLINE, self.call_from_zenoh(peer.incarnation));
-            self.carry(seat, socket, zenoh.await.map_err(io::Error::from)??, address);
+            let zenoh = zenoh.await.map_err(io::Error::from)??;
+            self.carry(seat, socket, zenoh, Side::Dialler, address);
         }
         Ok(peer.incarnation)
     }
@@ -162,7 +169,8 @@ impl Gate {
             (_, Purpose::Probe(_)) => probe::answer(socket).await?,
             (peer, Purpose::Join) => {
                 if let Some(seat) = self.take_seat(&mut socket, peer.incarnation).await? {
-                    self.carry(seat, socket, TcpStream::connect(self.zenoh_address).await?, from);
+                    let zenoh = TcpStream::connect(self.zenoh_address).await?;
+                    self.carry(seat, socket, zenoh, Side::Listener, from);
                 }
             }
         }
@@ -224,9 +232,24 @@ impl Gate {
         }
     }
 
-    fn carry(&self, seat: Seat, peer: TcpStream, zenoh: TcpStream, address: SocketAddr) {
+    fn carry(
+        &self,
+        seat: Seat,
+        peer: TcpStream,
+        zenoh: TcpStream,
+        side: Side,
+        address: SocketAddr,
+    ) {
         self.context.routes_changed.notify_one();
-        let splice = splice::splice(peer, zenoh, self.context.config.silence_limit);
+        let (key, silence_limit) = (self.key.clone(), self.context.config.silence_limit);
+        let splice = async move {
+            let secured = match (key, side) {
+                (None, _) => return splice(peer, zenoh, silence_limit).await,
+                (Some(key), Side::Dialler) => timeout(HANDSHAKE_DEADLINE, key.connect(peer)).await,
+                (Some(key), Side::Listener) => timeout(HANDSHAKE_DEADLINE, key.accept(peer)).await,
+            };
+            splice(secured??, zenoh, silence_limit).await
+        };
         self.context.spawn(async move {
             tracing::debug!("connected to {} at {address}", seat.peer);
             let outcome = seat.evicted.run_until_cancelled(splice).await;

@@ -58,6 +58,21 @@ async fn only_a_cluster_key_hides_what_nodes_say() {
     }
 }
 
+/// zenoh's own TLS crashes under this load.
+#[tokio::test(flavor = "multi_thread")]
+async fn an_encrypted_connection_carries_bulk_both_ways_at_once() {
+    let cluster = Cluster::new();
+    let a = Node::start(keyed(cluster.config("a"), Some("key"))).await;
+    let b = Node::start(keyed(cluster.config("b"), Some("key"))).await;
+    all_up(&[&a, &b]).await;
+    tokio::spawn(a.net.listen("echo").unwrap().answer(|_, request| async { request }));
+    let request = Bytes::from(pattern(8 << 20, 0));
+    let echoes = (0..8).map(|_| b.net.request("a", "echo", request.clone(), PATIENCE));
+    for echo in futures::future::join_all(echoes).await {
+        assert!(echo.unwrap() == request);
+    }
+}
+
 #[tokio::test]
 async fn both_sides_learn_once_that_their_keys_do_not_match() {
     let cluster = Cluster::new();

@@ -4,12 +4,15 @@
 //! next, so each hop uses exactly the address that placement chose for it. Everything here
 //! blocks, and is for plain threads.
 
+mod tunnel;
+
 use std::env::consts::OS;
-use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::{Duration, Instant};
 
-use serde_json::json;
+use serde_json::{Value, json};
+use tokio_util::sync::DropGuard;
 use zenoh::qos::{CongestionControl, Priority};
 use zenoh::sample::SampleKind;
 use zenoh::session::ZenohId;
@@ -17,9 +20,8 @@ use zenoh::{Session, Wait};
 
 use crate::PROTOCOL_VERSION;
 use crate::error::{Error, Result, check_size, explain};
-use crate::interfaces;
 use crate::key::ClusterKey;
-use crate::session::Transport;
+use crate::session::{LOOPBACK_ENDPOINT, Transport, loopback_address};
 
 pub const MAX_LINK_MESSAGE_BYTES: usize = 1 << 30;
 /// A rank that is loading or swapping may be silent for long. Telling it from a frozen one is
@@ -58,6 +60,7 @@ pub struct RingLink {
     inbound: Session,
     next: Keys,
     watcher: Arc<Watcher>,
+    _tunnel: Option<DropGuard>,
 }
 
 /// Where one rank of one ring takes messages, and answers a knock.
@@ -149,6 +152,7 @@ impl Drop for RingLink {
 
 struct Opening {
     config: RingConfig,
+    key: Option<ClusterKey>,
     transport: Transport,
     watcher: Arc<Watcher>,
     deadline: Instant,
@@ -162,23 +166,21 @@ impl Opening {
             return Err(Error::Invalid(problem));
         }
         let key = config.cluster_key.as_deref().map(ClusterKey::stretch).transpose()?;
-        // The previous rank may dial any of this machine's addresses.
-        let local = interfaces::scan(&[]).into_iter().map(|local| local.address.ip);
-        let names: Vec<IpAddr> = local.chain([config.hosts[rank].ip()]).collect();
         let transport = Transport {
-            tls: key.map(|key| key.tls_settings(&names)).transpose()?,
+            password: key.as_ref().map(|key| key.password(&format!("ring {}", config.group))),
             patience: PATIENCE,
             keep_alive_period: KEEP_ALIVE_PERIOD,
             max_message_bytes: 2 * MAX_LINK_MESSAGE_BYTES,
         };
         let deadline = Instant::now() + config.deadline.min(MAX_DEADLINE);
-        Ok(Self { config, transport, watcher, deadline })
+        Ok(Self { config, key, transport, watcher, deadline })
     }
 
     fn run(self) -> Result<RingLink> {
         let (rank, size) = (self.config.rank, self.config.hosts.len());
         let (previous, next) = ((rank + size - 1) % size, (rank + 1) % size);
-        let (inbound, knocked) = self.listen(previous)?;
+        let (inbound, tunnel) = self.listen()?;
+        let knocked = self.receive(&inbound, previous)?;
         let keys = Keys::new(&self.config.group, next);
         let outbound = self.dial(next, &keys)?;
         if knocked.recv_timeout(self.time_left()).is_err() {
@@ -188,29 +190,35 @@ impl Opening {
                 self.config.deadline
             )));
         }
-        Ok(RingLink { outbound, inbound, next: keys, watcher: self.watcher })
+        Ok(RingLink { outbound, inbound, next: keys, watcher: self.watcher, _tunnel: tunnel })
     }
 
     fn time_left(&self) -> Duration {
         self.deadline.saturating_duration_since(Instant::now())
     }
 
-    /// zenoh takes all before the last colon as the TLS name, which brackets would spoil.
-    fn endpoint(&self, address: SocketAddr) -> String {
-        format!("{}/{}:{}", self.transport.scheme(), address.ip(), address.port())
+    fn open_session(&self, settings: Value) -> Result<Session> {
+        let (config, _pipe) = self.transport.config(settings)?;
+        zenoh::open(config).wait().map_err(Error::start)
+    }
+
+    fn listen(&self) -> Result<(Session, Option<DropGuard>)> {
+        let address = self.config.hosts[self.config.rank];
+        let unusable = |cause| Error::binding("ring", address.port(), &cause);
+        let open =
+            |at: &str| self.open_session(json!({"mode": "peer", "listen": {"endpoints": [at]}}));
+        let Some(key) = &self.key else {
+            // zenoh's error is only text, so ask the system again.
+            let explain = |error| TcpListener::bind(address).map_or_else(unusable, |_| error);
+            return Ok((open(&format!("tcp/{address}")).map_err(explain)?, None));
+        };
+        let session = open(LOOPBACK_ENDPOINT)?;
+        let inner = loopback_address(&session.info().locators().wait())?;
+        Ok((session, Some(tunnel::serve(key, address, inner).map_err(unusable)?)))
     }
 
     /// The receiver yields when the previous rank has knocked.
-    fn listen(&self, previous: usize) -> Result<(Session, mpsc::Receiver<()>)> {
-        let address = self.config.hosts[self.config.rank];
-        let settings = json!({"mode": "peer", "listen": {"endpoints": [self.endpoint(address)]}});
-        let session = zenoh::open(self.transport.config(settings)?).wait().map_err(|error| {
-            // zenoh's error is only text, so ask the system again.
-            match TcpListener::bind(address) {
-                Err(cause) => Error::binding("ring", address.port(), &cause),
-                Ok(_) => Error::start(error),
-            }
-        })?;
+    fn receive(&self, session: &Session, previous: usize) -> Result<mpsc::Receiver<()>> {
         let keys = Keys::new(&self.config.group, self.config.rank);
         let watcher = self.watcher.clone();
         let subscriber = session.declare_subscriber(keys.messages).callback(move |sample| {
@@ -221,7 +229,7 @@ impl Opening {
         // Others may connect and leave; only the session that knocked is our neighbour.
         let neighbour = Arc::new(OnceLock::new());
         let known = neighbour.clone();
-        self.watcher.watch(&session, previous, move |id| known.get() == Some(&id.to_string()))?;
+        self.watcher.watch(session, previous, move |id| known.get() == Some(&id.to_string()))?;
         let (arrived, knocked) = mpsc::sync_channel(1);
         let queryable = session.declare_queryable(keys.knock).callback(move |query| {
             let id = query.payload().and_then(|id| id.try_to_string().ok()).unwrap_or_default();
@@ -231,14 +239,11 @@ impl Opening {
             }
         });
         queryable.background().wait().map_err(Error::start)?;
-        Ok((session, knocked))
+        Ok(knocked)
     }
 
     fn dial(&self, next: usize, keys: &Keys) -> Result<Session> {
         let address = self.config.hosts[next];
-        let settings =
-            json!({"mode": "client", "connect": {"endpoints": [self.endpoint(address)]}});
-        let config = self.transport.config(settings)?;
         let mut session = None;
         loop {
             let wait = self.time_left().clamp(RETRY_PERIOD, ATTEMPT_DEADLINE);
@@ -252,15 +257,19 @@ impl Opening {
                 }
                 session = Some(connected);
                 ("what listens there is not that rank of this ring".to_owned(), RETRY_PERIOD)
-            } else if let Err(error) = TcpStream::connect_timeout(&address, wait) {
-                // Tried by hand first, since zenoh logs each failure and hides its cause.
-                (explain(OS, &error), RETRY_PERIOD)
-            } else if let Ok(connected) = zenoh::open(config.clone()).wait() {
-                session = Some(connected);
-                continue;
             } else {
-                let cause = "it refused the connection; is its cluster key the same?";
-                (cause.to_owned(), REFUSED_RETRY_PERIOD)
+                // Dialled by hand first, since zenoh logs each failure and hides its cause.
+                match TcpStream::connect_timeout(&address, wait).map(|socket| self.join(socket)) {
+                    Err(error) => (explain(OS, &error), RETRY_PERIOD),
+                    Ok(None) => {
+                        let cause = "it refused the connection; are its key and its ring the same?";
+                        (cause.to_owned(), REFUSED_RETRY_PERIOD)
+                    }
+                    Ok(joined) => {
+                        session = joined;
+                        continue;
+                    }
+                }
             };
             self.watcher.check()?;
             if self.time_left() <= pause {
@@ -271,6 +280,15 @@ impl Opening {
             }
             std::thread::sleep(pause);
         }
+    }
+
+    fn join(&self, socket: TcpStream) -> Option<Session> {
+        let address = match &self.key {
+            Some(key) => tunnel::offer(key, socket, ATTEMPT_DEADLINE),
+            None => socket.peer_addr(),
+        };
+        let endpoint = format!("tcp/{}", address.ok()?);
+        self.open_session(json!({"mode": "client", "connect": {"endpoints": [endpoint]}})).ok()
     }
 }
 
