@@ -17,18 +17,17 @@ from support.waiting import DEADLINE_SECONDS, wait_for
 EXO = [sys.executable, "-m", "exo"]
 
 #: Below the ranges from which systems draw ports, so that no connection takes one first.
-_ports = iter(random.sample(range(20000, 32000), 12000))
+_ports = iter(random.sample(range(20000, 32000, 2), 6000))
 
 
-def free_port():
+def free_port(following=0):
+    """A port that is free, as are the `following` ones after it."""
     for port in _ports:
-        with (
-            suppress(OSError),
-            socket.socket() as tcp,
-            socket.socket(type=socket.SOCK_DGRAM) as udp,
-        ):
-            tcp.bind(("127.0.0.1", port))
-            udp.bind(("127.0.0.1", port))
+        with suppress(OSError):
+            for number in range(port, port + following + 1):
+                with socket.socket() as tcp, socket.socket(type=socket.SOCK_DGRAM) as udp:
+                    tcp.bind(("127.0.0.1", number))
+                    udp.bind(("127.0.0.1", number))
             return port
     raise AssertionError("no port is free")
 

@@ -117,10 +117,12 @@ impl Scheduler {
         let wanted = &candidate.job.tokens[..candidate.job.tokens.len() - 1];
         let brings = |sequence: &Sequence| {
             let shared = common_length(&sequence.job.tokens, wanted);
+            let worthwhile =
+                shared >= cached + WORTH_SHARING || shared == wanted.len() && shared > cached;
             sequence.job.use_prefix_cache
                 && !sequence.is_decoding()
                 && sequence.fed < shared
-                && shared >= cached + WORTH_SHARING
+                && worthwhile
         };
         candidate.job.use_prefix_cache && self.running.iter().any(brings)
     }

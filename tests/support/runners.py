@@ -1,0 +1,108 @@
+"""Real runner processes, driven over their pipes as a node drives them."""
+
+import itertools
+import json
+import queue
+import subprocess
+import sys
+import threading
+import uuid
+
+from support.nodes import environment, free_port
+from support.waiting import DEADLINE_SECONDS
+
+
+def pipeline(*cuts):
+    """The splits of ranks whose layers lie between these bounds."""
+    return [{"pipeline": {"layers": {"start": a, "end": b}}} for a, b in itertools.pairwise(cuts)]
+
+
+def tensor(*shares):
+    return [{"tensor": {"shares": shares}}] * len(shares)
+
+
+class Runners:
+    """The ranks of one instance. It is ready when the constructor returns."""
+
+    def __init__(self, folder, splits, logs, *, env=None, **settings):
+        self.messages, self.ids, self.processes = queue.Queue(), itertools.count(), []
+        self.logs = [logs / f"rank{rank}-{uuid.uuid4().hex}.log" for rank in range(len(splits))]
+        hosts = [f"127.0.0.1:{free_port(following=1)}" for _ in splits]
+        spec = {
+            "group": uuid.uuid4().hex,
+            "model_dir": str(folder),
+            "world_size": len(splits),
+            "ring": {"hosts": hosts} if len(splits) > 1 else None,
+            "settings": {"threads": 1} | settings,
+        }
+        try:
+            for rank, split in enumerate(splits):
+                self.processes.append(self._spawn(self.logs[rank], env or {}))
+                self.send({"start": spec | {"rank": rank, "split": split}}, rank)
+            for _ in splits:
+                while self.receive() != {"phase": "ready"}:
+                    pass
+        except BaseException:
+            self.close()
+            raise
+
+    def _spawn(self, log, env):
+        with open(log, "w") as stderr:
+            process = subprocess.Popen(
+                [sys.executable, "-m", "exo.runner"],
+                env=environment(**env),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=stderr,
+                text=True,
+            )
+
+        def read():
+            with process.stdout:
+                for message in map(json.loads, process.stdout):
+                    if "heartbeat" not in message:
+                        self.messages.put(message)
+
+        threading.Thread(target=read, daemon=True).start()
+        return process
+
+    def send(self, message, rank=0):
+        print(json.dumps(message), file=self.processes[rank].stdin, flush=True)
+
+    def receive(self):
+        message = self.messages.get(timeout=DEADLINE_SECONDS)
+        if "failed" in message:
+            raise RuntimeError(message["failed"])
+        return message
+
+    def run(self, *requests):
+        """Sends the requests together, and returns each one's events."""
+        events = {next(self.ids): [] for _ in requests}
+        for number, request in zip(events, requests, strict=True):
+            self.send({"generate": {"id": number, "request": {"model": "any"} | request}})
+        for _ in requests:
+            while True:
+                message = self.receive()["event"]
+                events[message["id"]].append(message["event"])
+                if message["event"]["type"] in ("finished", "failed"):
+                    break
+        return list(events.values())
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.wait()
+            process.stdin.close()
+        for log in self.logs[: len(self.processes)]:
+            # pytest shows this for a test that has failed.
+            print(log.read_text())
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+
+def token_ids(events):
+    return [event["id"] for event in events if event["type"] == "token"]
