@@ -1,6 +1,7 @@
 """Chat Completions and Completions, through the `openai` package and a real model."""
 
 import json
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -175,6 +176,7 @@ def test_prompts_and_replies_stay_out_of_logs_and_state(served):
     assert logs and not any("xylophone" in text for text in places)
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_completions(client):
     fields = {"model": MODEL, "temperature": 0, "max_tokens": 4}
     reply = client.completions.create(prompt="One, two, three,", logprobs=1, **fields)
@@ -185,3 +187,17 @@ def test_completions(client):
     assert "".join(chunk.choices[0].text for chunk in chunks) == "One, two, three," + choice.text
     batch = client.completions.create(prompt=[[49, 50], [49, 50, 51]], **fields)
     assert (len(batch.choices), batch.usage.prompt_tokens) == (2, 5)
+
+
+def test_metrics_count_a_reply(served):
+    def metrics():
+        lines = served.http.get("/metrics").text.splitlines()
+        return Counter({k: float(v) for k, v in (x.split() for x in lines if x[0] != "#")})
+
+    before = metrics()
+    served.reply(QUESTION)
+    grown = metrics() - before
+    assert grown['exo_requests_total{outcome="stop"}'] == 1
+    assert grown['exo_first_token_seconds_bucket{le="+Inf"}'] == 1
+    assert (grown["exo_prompt_tokens_total"], grown["exo_completion_tokens_total"]) == (37, 8)
+    assert before["exo_requests_generating"] == 0

@@ -53,8 +53,9 @@ def test_a_response_can_be_continued(responses):
     second = responses.create(input="And of Spain?", previous_response_id=first.id, **fields)
     assert "Madrid" in second.output_text
     unstored = responses.create(input=ASK, store=False, **fields)
-    with pytest.raises(openai.BadRequestError, match="previous_response_not_found"):
+    with pytest.raises(openai.BadRequestError, match=unstored.id) as refusal:
         responses.create(input="Again", previous_response_id=unstored.id, **fields)
+    assert refusal.value.code == "previous_response_not_found"
 
 
 def test_claude(claude):

@@ -12,7 +12,7 @@ import pytest
 import exo_rs
 from support.models import ANSWER, MODEL, QUESTION
 from support.nodes import environment, free_port
-from support.waiting import DEADLINE_SECONDS
+from support.waiting import DEADLINE_SECONDS, wait_for
 
 
 @pytest.fixture
@@ -65,9 +65,7 @@ async def test_a_call_can_be_cancelled_and_logs_reach_python(settings, caplog):
     async with await exo_rs.Node.start(**settings) as node:
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(asyncio.create_task(node.changed(2**60)), 0.05)
-        async with asyncio.timeout(DEADLINE_SECONDS):
-            while not any(record.name.startswith("exo_rs.") for record in caplog.records):
-                await node.models()
+    wait_for(lambda: any(r.name.startswith("exo_rs.") for r in caplog.records), "a line of the log")
 
 
 def run_python(program, settings):

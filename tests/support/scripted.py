@@ -36,6 +36,10 @@ def failed(message):
     return {"type": "failed", "kind": "internal", "message": message, "param": None}
 
 
+def pause(seconds):
+    return {"pause": seconds}
+
+
 def script(*events):
     return [{"role": "user", "content": MARK + json.dumps(events)}]
 
@@ -69,7 +73,10 @@ def _runner():
                 _send({"phase": phase})
         elif order := message.get("generate"):
             for event in _events(order["request"]):
-                _send({"event": {"id": order["id"], "event": event}})
+                if "pause" in event:
+                    time.sleep(event["pause"])
+                else:
+                    _send({"event": {"id": order["id"], "event": event}})
 
 
 def _node():

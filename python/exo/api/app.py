@@ -9,6 +9,7 @@ import exo_rs
 from exo.api import errors
 from exo.api.dialects import chat, claude, completions, ollama, ollama_models, responses
 from exo.api.guard import Guard
+from exo.api.metrics import Metrics
 from exo.api.routes import cluster, images, instances, models
 
 
@@ -22,6 +23,7 @@ def create_app(
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.node = node
+    app.state.metrics = Metrics()
     app.state.conversations = responses.Conversations()
     errors.install(app)
     for module in (chat, completions, responses, claude, cluster, instances, models, images):

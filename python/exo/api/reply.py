@@ -13,6 +13,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from exo.api.errors import CANCELLED, ApiError, JsonObject
+from exo.api.metrics import Metrics, Tally
 from exo_rs import Generation, Node
 
 #: A stream that has been silent for this long gets a keep-alive.
@@ -121,11 +122,12 @@ class _Events:
         cleanup.callback(lambda: self._ticker.cancel())
         cleanup.callback(asyncio.create_task(self._watch_client(receive)).cancel)
 
-    def follow(self, index: int, generation: Generation) -> None:
+    def follow(self, index: int, generation: Generation, tally: Tally) -> None:
+        self._cleanup.callback(tally.close)
         self._cleanup.callback(generation.close)
-        self._loop.add_reader(generation.fileno(), self._collect, index, generation)
+        self._loop.add_reader(generation.fileno(), self._collect, index, generation, tally)
         self._cleanup.callback(self._loop.remove_reader, generation.fileno())
-        self._collect(index, generation)
+        self._collect(index, generation, tally)
 
     async def take(self) -> list[tuple[int, JsonObject]]:
         """What has arrived, or nothing after a tick."""
@@ -136,8 +138,9 @@ class _Events:
         events, self._pending = self._pending, []
         return events
 
-    def _collect(self, index: int, generation: Generation) -> None:
+    def _collect(self, index: int, generation: Generation, tally: Tally) -> None:
         for event in generation.poll():
+            tally.observe(event)
             self._pending.append((index, event))
             self._wake.set()
 
@@ -154,14 +157,14 @@ class _Events:
 
 @contextmanager
 def _generating(
-    node: Node, requests: Sequence[JsonObject], command_id: str, receive: Receive
+    node: Node, requests: Sequence[JsonObject], command_id: str, receive: Receive, metrics: Metrics
 ) -> Iterator[_Events]:
     """However this block ends, so do the generations."""
     with ExitStack() as cleanup:
         events = _Events(cleanup, receive)
         for index, request in enumerate(requests):
             own_id = f"{command_id}-{index}" if index else command_id
-            events.follow(index, node.generate(request, own_id))
+            events.follow(index, node.generate(request, own_id), Tally(metrics))
         yield events
 
 
@@ -180,7 +183,8 @@ def _record(choice: Choice, event: JsonObject) -> None:
 async def count_tokens(node: Node, request: JsonObject, receive: Receive) -> int:
     """The size of a request's prompt, as the model that would answer it counts."""
     choice = Choice(0)
-    with _generating(node, [request], str(uuid.uuid4()), receive) as events:
+    # No reply is wanted, so none is counted.
+    with _generating(node, [request], str(uuid.uuid4()), receive, Metrics()) as events:
         while choice.prompt_tokens is None:
             for _, event in await events.take():
                 _record(choice, event)
@@ -202,8 +206,8 @@ class Reply(Response):
         self._choices = [Choice(index) for index in range(len(requests))]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        command_id = self._writer.command_id
-        with _generating(self._node, self._requests, command_id, receive) as events:
+        command_id, metrics = self._writer.command_id, scope["app"].state.metrics
+        with _generating(self._node, self._requests, command_id, receive, metrics) as events:
             if self._stream:
                 return await self._send_stream(events, send)
             while not self._finished():

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, ConfigDict, FailFast, Field
+from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import from_json
 from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect
@@ -24,14 +24,14 @@ BODY_DEADLINE_SECONDS = 120
 
 Item = TypeVar("Item")
 #: A list whose first bad item ends its validation, so that a long one is refused quickly.
-Items = Annotated[list[Item], FailFast()]
+Items = Annotated[list[Item], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=0, lt=2**32)]
 
 
 class Body(BaseModel):
     """Wrong types are refused, not converted. Unknown fields are ignored."""
 
-    model_config = ConfigDict(strict=True, allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
 
 def _check_structure(value: object) -> None:

@@ -21,6 +21,7 @@ NODE_SETTINGS = (
     "downloads",
     "offline",
     "batch",
+    "speculation",
     "fast_synch",
     "threads",
 )
@@ -83,6 +84,7 @@ def _node_flags() -> ArgumentParser:
     add("--no-downloads", dest="downloads", action="store_false", help="use local models only")
     add("--offline", action="store_true", help="make no request to the Hub (EXO_OFFLINE)")
     add("--no-batch", dest="batch", action="store_false", help="one reply at a time per model")
+    add("--no-speculation", dest="speculation", action="store_false", help="draft no tokens")
     add("--threads", metavar="N", type=_count, help="CPU threads per runner (EXO_THREADS)")
     add("--fast-synch", action=BooleanOptionalAction, help="set Metal's fast synchronisation")
 

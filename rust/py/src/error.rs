@@ -25,6 +25,7 @@ pub enum Kind {
     Unavailable,
     Cancelled,
     Start,
+    Storage,
     Internal,
 }
 
@@ -101,6 +102,13 @@ const CLASSES: &[Class] = &[
         label: "start",
         bases: &["ExoError", "RuntimeError"],
         doc: "A node cannot start, as when its port or its home folder is in use.",
+    },
+    Class {
+        kind: Kind::Storage,
+        name: "StorageError",
+        label: "storage",
+        bases: &["ExoError"],
+        doc: "A change could not be written to disk, so it was not made.",
     },
     Class {
         kind: Kind::Internal,

@@ -12,6 +12,8 @@ mod exit;
 mod generation;
 pub mod json;
 mod logging;
+mod net;
+mod pidfile;
 mod model;
 mod node;
 mod reply;
@@ -32,6 +34,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     logging::install();
     exit::register(module)?;
     error::register(module)?;
+    net::register(module)?;
+    pidfile::register(module)?;
     model::register(module)?;
     reply::register(module)?;
     runner::register(module)?;

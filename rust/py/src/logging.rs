@@ -7,7 +7,9 @@ use std::sync::Once;
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use parking_lot::{Condvar, Mutex};
+use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use tracing::field::{Field, Visit};
 use tracing::subscriber::Interest;
 use tracing::{Event, Level, Metadata, Subscriber};
@@ -45,18 +47,23 @@ pub fn install() {
     let _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(ToQueue));
 }
 
-/// Starts the forwarding thread, once.
-pub fn start(py: Python<'_>) {
+/// Reads the logger's level, which may have changed, and starts the forwarding thread once.
+pub fn start(py: Python<'_>) -> PyResult<()> {
     static STARTED: Once = Once::new();
-    if STARTED.is_completed() {
-        return;
-    }
-    flush(py);
+    static LOGGER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let logger = LOGGER.get_or_try_init(py, || logger(py, PACKAGE).map(Bound::unbind))?;
+    let level: i64 = logger.call_method0(py, intern!(py, "getEffectiveLevel"))?.extract(py)?;
+    THRESHOLD.store(level.clamp(0, u8::MAX.into()) as u8, Ordering::Relaxed);
     STARTED.call_once(|| {
         let thread = std::thread::Builder::new().name("exo-log".into());
         // Without the thread, records still reach Python at exit.
         let _ = thread.spawn(forward);
     });
+    Ok(())
+}
+
+fn logger<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
+    py.import("logging")?.call_method1("getLogger", (name,))
 }
 
 fn forward() {
@@ -68,7 +75,7 @@ fn forward() {
     }
 }
 
-/// Hands over what is queued, and reads the logger's level again.
+/// Hands over what is queued.
 pub fn flush(py: Python<'_>) {
     if let Err(error) = deliver(py) {
         error.write_unraisable(py, None);
@@ -82,12 +89,9 @@ fn deliver(py: Python<'_>) -> PyResult<()> {
         let text = format!("{dropped} log lines were dropped, because Python was busy");
         records.push(Record { level: WARNING, target: "log", text });
     }
-    let get_logger = py.import("logging")?.getattr("getLogger")?;
-    let level: i64 = get_logger.call1((PACKAGE,))?.call_method0("getEffectiveLevel")?.extract()?;
-    THRESHOLD.store(level.clamp(0, u8::MAX.into()) as u8, Ordering::Relaxed);
     for Record { level, target, text } in records {
         let name = format!("{PACKAGE}.{}", target.trim_start_matches("exo_").replace("::", "."));
-        get_logger.call1((name,))?.call_method1("log", (level, text))?;
+        logger(py, &name)?.call_method1("log", (level, text))?;
     }
     Ok(())
 }

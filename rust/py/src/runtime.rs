@@ -1,5 +1,7 @@
 //! How wrappers wait: always without the GIL, and always open to Ctrl-C or cancellation.
 
+use std::convert::Infallible;
+use std::marker::PhantomData;
 use std::panic::AssertUnwindSafe;
 use std::pin::{Pin, pin};
 use std::sync::{Arc, OnceLock};
@@ -11,6 +13,7 @@ use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3_async_runtimes::{TaskLocals, generic};
+use pyo3_stub_gen::{PyStubType, TypeInfo};
 use tokio::runtime::{Builder, Runtime};
 use tokio::task::{JoinError, JoinHandle};
 
@@ -27,7 +30,7 @@ static RUNTIME: OnceLock<(Runtime, u32)> = OnceLock::new();
 
 /// The shared tokio runtime. It starts on first use, so a process may fork until then.
 pub fn tokio(py: Python<'_>) -> PyResult<&'static Runtime> {
-    logging::start(py);
+    logging::start(py)?;
     if RUNTIME.get().is_none() {
         let mut builder = Builder::new_multi_thread();
         builder.worker_threads(WORKER_THREADS).thread_name("exo").enable_all();
@@ -49,7 +52,7 @@ pub fn interruptible<T: Send>(
     py: Python<'_>,
     mut attempt: impl FnMut(Duration) -> Option<T> + Send,
 ) -> PyResult<T> {
-    logging::start(py);
+    logging::start(py)?;
     loop {
         let attempt = AssertUnwindSafe(|| attempt(SIGNAL_PERIOD));
         match py.detach(|| std::panic::catch_unwind(attempt)) {
@@ -103,6 +106,42 @@ where
     });
     let call = Call(Arc::new(Mutex::new(Some(future.boxed()))));
     DRIVE.import(py, "exo_rs._coroutine", "drive")?.call1((call,))
+}
+
+/// An [`awaitable`] whose type stub says that it gives a `T`.
+pub struct Coroutine<'py, T>(Bound<'py, PyAny>, PhantomData<T>);
+
+impl<'py, T> Coroutine<'py, T> {
+    pub fn new<V, E>(
+        py: Python<'py>,
+        future: impl Future<Output = Result<V, E>> + Send + 'static,
+    ) -> PyResult<Self>
+    where
+        V: for<'any> IntoPyObject<'any> + Send + 'static,
+        E: Into<PyErr> + Send + 'static,
+    {
+        Ok(Self(awaitable(py, future)?, PhantomData))
+    }
+}
+
+impl<'py, T> IntoPyObject<'py> for Coroutine<'py, T> {
+    type Target = PyAny;
+    type Output = Bound<'py, PyAny>;
+    type Error = Infallible;
+
+    fn into_pyobject(self, _: Python<'py>) -> Result<Self::Output, Infallible> {
+        Ok(self.0)
+    }
+}
+
+impl<T: PyStubType> PyStubType for Coroutine<'_, T> {
+    fn type_output() -> TypeInfo {
+        let mut info = T::type_output();
+        let result = info.qualified_for_module(crate::PACKAGE);
+        info.import.insert("typing".into());
+        let name = format!("typing.Coroutine[typing.Any, typing.Any, {result}]");
+        TypeInfo { import: info.import, ..TypeInfo::unqualified(&name) }
+    }
 }
 
 type Convert = dyn FnOnce(Python<'_>) -> PyResult<Py<PyAny>> + Send;

@@ -14,7 +14,7 @@ use crate::error::{Error, Kind};
 #[gen_stub_pyclass]
 #[pyclass(module = "exo_rs", frozen, eq)]
 #[derive(PartialEq)]
-pub struct State(exo_types::State);
+pub struct State(pub(crate) exo_types::State);
 
 #[gen_stub_pymethods]
 #[pymethods]

@@ -76,6 +76,7 @@ class ChatRequest(OpenAiRequest):
 
 class BenchRequest(ChatRequest):
     use_prefix_cache: bool = False
+    speculate: bool = False
 
 
 def _request(body: ChatRequest) -> JsonObject:
@@ -191,6 +192,10 @@ async def chat_completions(body: ChatRequest, node: ThisNode) -> Response:
 @router.post("/bench/chat/completions")
 async def bench_chat_completions(body: BenchRequest, node: ThisNode) -> Response:
     """Generates exactly `max_tokens` tokens, and reports speed, memory and power."""
-    request = _request(body) | {"bench": True, "use_prefix_cache": body.use_prefix_cache}
+    request = (
+        _request(body)
+        | {"bench": True}
+        | body.model_dump(include={"use_prefix_cache", "speculate"})
+    )
     requests = generation.choices(request, body.n or 1)
     return Reply(node, requests, BenchWriter(body, node), stream=body.stream)

@@ -108,13 +108,13 @@ class ResponsesWriter(Writer):
             "parallel_tool_calls": request.parallel_tool_calls is not False,
         } | request.model_dump(include=echoed | {"temperature", "top_p"})
 
-    def _event(self, name: str, **fields: object) -> bytes:
+    def _event(self, name: str, /, **fields: object) -> bytes:
         if not self._streaming:
             return b""
         kind = f"response.{name}"
         return sse({"type": kind, "sequence_number": next(self._sequence), **fields}, kind)
 
-    def _item_event(self, name: str, **fields: object) -> bytes:
+    def _item_event(self, name: str, /, **fields: object) -> bytes:
         index = len(self._output) - 1
         return self._event(name, item_id=self._output[index]["id"], output_index=index, **fields)
 

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from fastapi import Response
+from fastapi import Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
 
 from exo.api.errors import ApiError, JsonObject
@@ -23,6 +23,13 @@ async def root() -> Response:
 @router.get("/health")
 async def health() -> JsonObject:
     return {"status": "ok"}
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+async def metrics(node: ThisNode, http: Request) -> Response:
+    """For Prometheus. Requests are those that came through this node."""
+    text = http.app.state.metrics.text(json.loads(node.state_json()))
+    return Response(text, media_type="text/plain; version=0.0.4")
 
 
 @router.get("/node_id")

@@ -23,7 +23,7 @@ MAX_AWAIT_SECONDS = 300
 router = new_router("Instances")
 
 
-class PlacementOptions(BaseModel, defer_build=True):
+class PlacementOptions(BaseModel):
     sharding: Literal["Pipeline", "Tensor"] = "Pipeline"
     instance_meta: Literal["MlxRing", "MlxJaccl"] = "MlxRing"
     min_nodes: Annotated[int, Field(ge=1, le=MAX_MIN_NODES)] = 1

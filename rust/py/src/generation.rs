@@ -1,0 +1,123 @@
+//! `exo_rs.Generation`: the events of one reply from a node.
+
+use std::io::{Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+
+use exo_types::generation::GenerationEvent;
+use futures::stream::{self, BoxStream, StreamExt};
+use parking_lot::Mutex;
+use pyo3::exceptions::PyStopAsyncIteration;
+use pyo3::prelude::*;
+use pyo3_stub_gen::derive::{gen_stub_pyclass, gen_stub_pymethods};
+
+use crate::error::Error;
+use crate::json::Json;
+use crate::runtime::{self, Coroutine};
+
+/// Wakes an event loop that watches the other end of a socket pair. That needs no GIL.
+struct Doorbell(UnixStream);
+
+impl Wake for Doorbell {
+    fn wake(self: Arc<Self>) {
+        // If the socket is full it is readable already, and if it is closed nobody is waiting.
+        let _ = (&self.0).write(&[0]);
+    }
+}
+
+/// One reply, as an asynchronous iterator of dicts whose `type` is `started`, then any number of
+/// `prefill_progress` and `token`, then `finished`. A failure is raised.
+///
+/// Closing or dropping it cancels the reply.
+#[gen_stub_pyclass]
+#[pyclass(frozen, module = "exo_rs")]
+pub struct Generation {
+    /// What `Node.cancel` takes.
+    #[pyo3(get)]
+    command_id: String,
+    events: Arc<Mutex<BoxStream<'static, GenerationEvent>>>,
+    doorbell: Waker,
+    rings: UnixStream,
+}
+
+impl Generation {
+    pub fn new(command_id: String, events: exo_node::Generation) -> PyResult<Self> {
+        let (doorbell, rings) = UnixStream::pair()?;
+        doorbell.set_nonblocking(true)?;
+        rings.set_nonblocking(true)?;
+        let events =
+            stream::unfold(events, async |mut events| Some((events.next().await?, events)));
+        Ok(Self {
+            command_id,
+            events: Arc::new(Mutex::new(events.fuse().boxed())),
+            doorbell: Arc::new(Doorbell(doorbell)).into(),
+            rings,
+        })
+    }
+}
+
+#[gen_stub_pymethods]
+#[pymethods]
+impl Generation {
+    fn __aiter__(generation: Py<Self>) -> Py<Self> {
+        generation
+    }
+
+    fn __anext__<'py>(&self, py: Python<'py>) -> PyResult<Coroutine<'py, Json<GenerationEvent>>> {
+        let events = Arc::clone(&self.events);
+        Coroutine::new(py, async move {
+            match std::future::poll_fn(|context| events.lock().poll_next_unpin(context)).await {
+                Some(GenerationEvent::Failed(error)) => Err(End::Failed(error.into())),
+                Some(event) => Ok(Json(event)),
+                None => Err(End::Exhausted),
+            }
+        })
+    }
+
+    /// The events that have arrived, without waiting; a failure is a last event of type `failed`.
+    /// With `fileno`, this is the cheap way for a server to follow many replies.
+    fn poll(&self, py: Python<'_>) -> PyResult<Json<Vec<GenerationEvent>>> {
+        let _context = runtime::tokio(py)?.enter();
+        // Rings that this leaves behind only cause another call.
+        let _ = (&self.rings).read(&mut [0; 64]);
+        let mut context = Context::from_waker(&self.doorbell);
+        let mut events = self.events.lock();
+        let ready = std::iter::from_fn(|| match events.poll_next_unpin(&mut context) {
+            Poll::Ready(event) => event,
+            Poll::Pending => None,
+        });
+        Ok(Json(ready.collect()))
+    }
+
+    /// A descriptor that becomes readable when an event arrives after the last `poll`.
+    fn fileno(&self) -> i32 {
+        self.rings.as_raw_fd()
+    }
+
+    /// Cancels the reply, if it is still running.
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        let _context = runtime::tokio(py)?.enter();
+        *self.events.lock() = stream::empty().boxed();
+        Ok(())
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<exo_rs.Generation {}>", self.command_id)
+    }
+}
+
+enum End {
+    Failed(Error),
+    Exhausted,
+}
+
+impl From<End> for PyErr {
+    fn from(end: End) -> Self {
+        match end {
+            End::Failed(error) => error.into(),
+            End::Exhausted => PyStopAsyncIteration::new_err(()),
+        }
+    }
+}

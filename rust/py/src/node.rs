@@ -1,0 +1,402 @@
+//! `exo_rs.Node`: a member of a cluster, in this process.
+
+use std::path::PathBuf;
+
+use exo_node::{Folders, NodeConfig, NodeError, PlaceRequest};
+use exo_types::generation::{Chat, GenerationRequest, Prompt};
+use exo_types::json::{Camel, from_value};
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use pyo3_stub_gen::derive::{gen_stub_pyclass, gen_stub_pyfunction, gen_stub_pymethods};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value, json};
+
+use crate::error::{Error, Kind};
+use crate::generation::Generation;
+use crate::json::Json;
+use crate::runtime::{self, Coroutine};
+use crate::state::State;
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<Node>()?;
+    module.add_class::<Generation>()?;
+    crate::add_private(module, wrap_pyfunction!(_files, module)?)
+}
+
+impl From<NodeError> for Error {
+    fn from(error: NodeError) -> Self {
+        let kind = match error {
+            NodeError::Generation(error) => return error.into(),
+            NodeError::Config(_) | NodeError::Invalid(_) => Kind::InvalidRequest,
+            NodeError::Startup(_) => Kind::Start,
+            NodeError::Placement(_) => Kind::Placement,
+            NodeError::NotFound(_) => Kind::NotFound,
+            NodeError::Unavailable(_) | NodeError::Stopped => Kind::Unavailable,
+            NodeError::Storage(_) => Kind::Storage,
+        };
+        kind.error(error)
+    }
+}
+
+/// The pidfile and the log folder that the environment names, which `exo` needs before its node.
+#[gen_stub_pyfunction]
+#[pyfunction]
+fn _files() -> PyResult<(PathBuf, PathBuf)> {
+    let folders = Folders::from_env().map_err(Error::from)?;
+    Ok((folders.pidfile(), folders.logs()))
+}
+
+fn parse<T: DeserializeOwned>(what: &str, value: Value) -> PyResult<T> {
+    from_value(&value).map_err(|cause| Kind::InvalidRequest.raise(format!("{what}: {cause}")))
+}
+
+fn place_request(
+    model: &str,
+    sharding: &str,
+    instance_meta: &str,
+    min_nodes: usize,
+) -> PyResult<PlaceRequest> {
+    Ok(PlaceRequest {
+        model_id: model.into(),
+        sharding: parse("sharding", sharding.into())?,
+        instance_meta: parse("instance_meta", instance_meta.into())?,
+        min_nodes,
+    })
+}
+
+fn placed(placed: exo_node::Placed) -> Value {
+    let exo_node::Placed { command_id, instance_id, model_card } = placed;
+    json!({"command_id": command_id, "instance_id": instance_id, "model_card": Camel(model_card)})
+}
+
+/// A node of a cluster, running in this process. Make one with `await Node.start()`.
+///
+/// Instances, cards and links are dicts with camelCase keys, as in the HTTP API. Wherever a method
+/// takes a `model`, an unambiguous short name such as `llama-3.2-1b` will do. The node stops on
+/// `shutdown()`, at the end of an `async with` block, or when the object is collected.
+#[gen_stub_pyclass]
+#[pyclass(frozen, module = "exo_rs")]
+pub struct Node(exo_node::Node);
+
+impl Node {
+    /// A coroutine that gives what `call` returns, as dicts and lists.
+    fn call<'py, T, F>(
+        &self,
+        py: Python<'py>,
+        call: impl FnOnce(exo_node::Node) -> F,
+    ) -> PyResult<Reply<'py>>
+    where
+        T: Serialize + Send + 'static,
+        F: Future<Output = exo_node::Result<T>> + Send + 'static,
+    {
+        let result = call(self.0.clone());
+        Coroutine::new(py, async { result.await.map(Json).map_err(Error::from) })
+    }
+}
+
+type Reply<'py> = Coroutine<'py, Json<Value>>;
+
+#[gen_stub_pymethods]
+#[pymethods]
+impl Node {
+    /// Starts a node, which joins the others of its namespace.
+    ///
+    /// `home` holds all of its files. The settings are `exo`'s flags: `namespace`, `zenoh_port`,
+    /// `discovery_port`, `bootstrap_peers`, `interfaces`, `cluster_key`, `force_master`, `worker`,
+    /// `downloads`, `offline`, `batch`, `speculation`, `max_concurrent_requests`, `fast_synch` and
+    /// `threads`. One that is absent or None follows the environment, as the flag does.
+    /// Raises `StartError` if a port or the home folder is in use.
+    #[staticmethod]
+    #[pyo3(signature = (*, home = None, **settings))]
+    fn start<'py>(
+        py: Python<'py>,
+        home: Option<PathBuf>,
+        settings: Option<&Bound<'py, PyDict>>,
+    ) -> PyResult<Coroutine<'py, Node>> {
+        let Json::<Value>(backends) =
+            py.import("exo_rs._mlx")?.call_method0("backends")?.extract()?;
+        let python: String = py.import("sys")?.getattr("executable")?.extract()?;
+        let mut overrides = Map::new();
+        overrides.insert("backends".into(), backends);
+        // -P keeps a folder named `exo` in the working directory from hiding the package.
+        overrides.insert("runner_command".into(), json!([python, "-P", "-m", "exo.runner"]));
+        if let Some(settings) = settings {
+            overrides.extend(settings.extract::<Json<Map<String, Value>>>()?.0);
+        }
+        let mut config = NodeConfig::from_env_with(overrides).map_err(Error::from)?;
+        if let Some(home) = home {
+            config.folders = Folders::under(std::path::absolute(home)?);
+        }
+        Coroutine::new(py, async {
+            exo_node::Node::start(config).await.map(Node).map_err(Error::from)
+        })
+    }
+
+    /// Stops the node and its runners. Replies in flight end with an error.
+    fn shutdown<'py>(&self, py: Python<'py>) -> PyResult<Reply<'py>> {
+        self.call(py, async |node| {
+            node.shutdown().await;
+            Ok(())
+        })
+    }
+
+    fn __aenter__(node: Py<Self>, py: Python<'_>) -> PyResult<Coroutine<'_, Node>> {
+        Coroutine::new(py, async { Ok::<_, Error>(node) })
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __aexit__<'py>(
+        &self,
+        py: Python<'py>,
+        _exception: &Bound<'py, PyAny>,
+    ) -> PyResult<Reply<'py>> {
+        self.shutdown(py)
+    }
+
+    fn __repr__(&self) -> String {
+        let (id, namespace) = (self.0.id(), &self.0.config().namespace);
+        let nodes = self.0.cluster().nodes.len();
+        format!("<exo_rs.Node {id} in namespace {namespace:?}, cluster of {nodes}>")
+    }
+
+    /// This node's id, which is kept in its home folder.
+    #[getter]
+    fn id(&self) -> String {
+        self.0.id().to_string()
+    }
+
+    /// The settings in force, and the node's `folders`. `cluster_key` says only whether one is set.
+    #[getter]
+    fn settings(&self) -> Json<Value> {
+        let mut settings = json!(self.0.config());
+        settings["cluster_key"] = self.0.config().cluster_key.is_some().into();
+        Json(settings)
+    }
+
+    /// The cluster in brief: its `master`, its `nodes`, and `warnings` for the user.
+    fn cluster(&self, py: Python<'_>) -> Json<Value> {
+        py.detach(|| Json(json!(self.0.cluster())))
+    }
+
+    /// The cluster's state, for `place` and `State.apply`.
+    fn state(&self, py: Python<'_>) -> State {
+        py.detach(|| State(self.0.state()))
+    }
+
+    /// The cluster's state, as `/state` gives it and `State.from_json` takes it.
+    fn state_json(&self, py: Python<'_>) -> String {
+        py.detach(|| self.0.state_json())
+    }
+
+    /// The most recent events, as `/events` gives them.
+    fn events_json(&self, py: Python<'_>) -> String {
+        py.detach(|| self.0.events_json())
+    }
+
+    /// A number that grows whenever the state changes, telemetry aside.
+    #[getter]
+    fn version(&self) -> u64 {
+        self.0.version()
+    }
+
+    /// Waits until `version` is past `since`, and returns it.
+    fn changed<'py>(&self, py: Python<'py>, since: u64) -> PyResult<Reply<'py>> {
+        self.call(py, async move |node| node.changed(since).await)
+    }
+
+    /// The cards of the known models, or of those that are complete on some node.
+    #[pyo3(signature = (*, downloaded = false))]
+    fn models<'py>(&self, py: Python<'py>, downloaded: bool) -> PyResult<Reply<'py>> {
+        self.call(py, async move |node| node.models(downloaded).await.map(Camel))
+    }
+
+    /// The card that a name stands for. This makes no request to the Hub.
+    fn resolve_model<'py>(&self, py: Python<'py>, model: String) -> PyResult<Reply<'py>> {
+        self.call(py, async move |node| node.resolve_model(&model).await.map(Camel))
+    }
+
+    /// Makes a card for a model on the Hub, shares it with the cluster, and returns it.
+    fn add_model<'py>(&self, py: Python<'py>, model_id: String) -> PyResult<Reply<'py>> {
+        self.call(py, async move |node| node.add_model(&model_id).await.map(Camel))
+    }
+
+    /// Removes a card that `add_model` made. The model's files stay.
+    fn delete_custom_model<'py>(&self, py: Python<'py>, model_id: String) -> PyResult<Reply<'py>> {
+        self.call(py, async move |node| node.delete_custom_model(&model_id).await)
+    }
+
+    /// Searches the Hub, most downloaded first.
+    #[pyo3(signature = (query, limit = 20))]
+    fn search_models<'py>(
+        &self,
+        py: Python<'py>,
+        query: String,
+        limit: usize,
+    ) -> PyResult<Reply<'py>> {
+        self.call(py, async move |node| node.search_models(&query, limit).await)
+    }
+
+    /// Places a model, which the chosen nodes then download and load. Returns `command_id`,
+    /// `instance_id` and `model_card`, or raises `PlacementError`.
+    #[pyo3(signature = (model, *, sharding = "Pipeline", instance_meta = "MlxRing", min_nodes = 1))]
+    fn place<'py>(
+        &self,
+        py: Python<'py>,
+        model: &str,
+        sharding: &str,
+        instance_meta: &str,
+        min_nodes: usize,
+    ) -> PyResult<Reply<'py>> {
+        let request = place_request(model, sharding, instance_meta, min_nodes)?;
+        self.call(py, async move |node| node.place(request).await.map(placed))
+    }
+
+    /// The instance that `place` would create.
+    #[pyo3(signature = (model, *, sharding = "Pipeline", instance_meta = "MlxRing", min_nodes = 1))]
+    fn placement<'py>(
+        &self,
+        py: Python<'py>,
+        model: &str,
+        sharding: &str,
+        instance_meta: &str,
+        min_nodes: usize,
+    ) -> PyResult<Reply<'py>> {
+        let request = place_request(model, sharding, instance_meta, min_nodes)?;
+        self.call(py, async move |node| node.placement(request).await.map(Camel))
+    }
+
+    /// Every way to place a model, optionally on given nodes, as `/instance/previews` lists them.
+    #[pyo3(signature = (model, node_ids = None))]
+    fn previews<'py>(
+        &self,
+        py: Python<'py>,
+        model: String,
+        node_ids: Option<Vec<String>>,
+    ) -> PyResult<Reply<'py>> {
+        let node_ids = node_ids.into_iter().flatten().map(Into::into).collect();
+        self.call(py, async move |node| node.previews(&model, node_ids).await)
+    }
+
+    /// Creates an instance that `placement` or `previews` gave. Returns what `place` does.
+    fn create_instance<'py>(&self, py: Python<'py>, instance: Json<Value>) -> PyResult<Reply<'py>> {
+        let instance = parse("instance", instance.0)?;
+        self.call(py, async move |node| node.create_instance(instance).await.map(placed))
+    }
+
+    /// One instance, or `NotFoundError`.
+    #[pyo3(signature = (instance_id, *, snake_case = false))]
+    fn instance(&self, instance_id: &str, snake_case: bool) -> PyResult<Json<Value>> {
+        let instance = self.0.instance(&instance_id.into()).map_err(Error::from)?;
+        Ok(Json(if snake_case { json!(instance) } else { json!(Camel(instance)) }))
+    }
+
+    /// Unloads an instance for good, and returns the command's id.
+    fn delete_instance<'py>(&self, py: Python<'py>, instance_id: String) -> PyResult<Reply<'py>> {
+        self.call(py, async move |node| node.delete_instance(&instance_id.into()).await)
+    }
+
+    /// Starts to download a model to this node, and returns its card. Progress is in the state.
+    fn pull<'py>(&self, py: Python<'py>, model: String) -> PyResult<Reply<'py>> {
+        self.call(py, async move |node| node.pull(&model).await.map(Camel))
+    }
+
+    /// Has a node download a shard's model, and returns the command's id.
+    fn start_download<'py>(
+        &self,
+        py: Python<'py>,
+        node_id: String,
+        shard: Json<Value>,
+    ) -> PyResult<Reply<'py>> {
+        let shard = parse("shardMetadata", shard.0)?;
+        self.call(py, async move |node| node.start_download(&node_id.into(), shard).await)
+    }
+
+    /// Pauses a node's download, keeping what it has, and returns the command's id.
+    fn cancel_download<'py>(
+        &self,
+        py: Python<'py>,
+        node_id: String,
+        model_id: String,
+    ) -> PyResult<Reply<'py>> {
+        self.call(py, async move |node| node.cancel_download(&node_id.into(), &model_id).await)
+    }
+
+    /// Deletes a model's files from a node, and returns the command's id.
+    fn delete_download<'py>(
+        &self,
+        py: Python<'py>,
+        node_id: String,
+        model_id: String,
+    ) -> PyResult<Reply<'py>> {
+        self.call(py, async move |node| node.delete_download(&node_id.into(), &model_id).await)
+    }
+
+    /// The links between prefill and decode instances; none unless disaggregation is on.
+    fn instance_links(&self) -> Json<Value> {
+        Json(json!(Camel(self.0.instance_links())))
+    }
+
+    /// Creates a link, or replaces the one with `link_id`, and returns the command's id.
+    #[pyo3(signature = (prefill, decode, link_id = None))]
+    fn set_instance_link<'py>(
+        &self,
+        py: Python<'py>,
+        prefill: Vec<String>,
+        decode: Vec<String>,
+        link_id: Option<String>,
+    ) -> PyResult<Reply<'py>> {
+        let [prefill, decode] =
+            [prefill, decode].map(|ids| ids.into_iter().map(Into::into).collect());
+        let link_id = link_id.map(Into::into);
+        self.call(py, async move |node| node.set_instance_link(link_id, prefill, decode).await)
+    }
+
+    /// Deletes a link, and returns the command's id.
+    fn delete_instance_link<'py>(&self, py: Python<'py>, link_id: String) -> PyResult<Reply<'py>> {
+        self.call(py, async move |node| node.delete_instance_link(&link_id.into()).await)
+    }
+
+    /// Answers a conversation in OpenAI's form. The keywords are sampling settings, such as
+    /// `temperature` and `seed`. A downloaded model that has no instance is loaded first.
+    #[pyo3(signature = (model, messages, *, max_tokens = None, **sampling))]
+    fn chat(
+        &self,
+        py: Python<'_>,
+        model: &str,
+        messages: Json<Vec<Value>>,
+        max_tokens: Option<u32>,
+        sampling: Option<&Bound<'_, PyDict>>,
+    ) -> PyResult<Generation> {
+        let prompt = Prompt::Chat(Chat { messages: messages.0, ..Chat::default() });
+        let mut request = GenerationRequest { max_tokens, ..GenerationRequest::new(model, prompt) };
+        if let Some(sampling) = sampling {
+            let known = json!(request.sampling);
+            let mut names = sampling.keys().into_iter().map(|name| name.to_string());
+            if let Some(name) = names.find(|name| known.get(name).is_none()) {
+                return Err(Kind::InvalidRequest.raise(format!("{name} is not a sampling setting")));
+            }
+            request.sampling = sampling.extract::<Json<_>>()?.0;
+        }
+        self.generate(py, Json(request), None)
+    }
+
+    /// Starts a reply to a request with every field; docs/python.md lists them.
+    #[pyo3(signature = (request, command_id = None))]
+    fn generate(
+        &self,
+        py: Python<'_>,
+        request: Json<GenerationRequest>,
+        command_id: Option<String>,
+    ) -> PyResult<Generation> {
+        let command_id = command_id.unwrap_or_else(|| uuid::Uuid::new_v4().to_string());
+        let _context = runtime::tokio(py)?.enter();
+        let events = py.detach(|| self.0.generate(command_id.as_str().into(), request.0));
+        Generation::new(command_id, events)
+    }
+
+    /// Cancels a reply that was started on this node, or raises `NotFoundError`.
+    fn cancel(&self, command_id: &str) -> PyResult<()> {
+        Ok(self.0.cancel(&command_id.into()).map_err(Error::from)?)
+    }
+}
