@@ -16,6 +16,9 @@ use crate::placement::{self, PlacementError, Placer, Preview, Request};
 use crate::replica::Replica;
 use crate::telemetry::Telemetry;
 
+/// What a runner's process takes before it holds any of the model.
+const RUNNER_OVERHEAD_BYTES: u64 = 128 << 20;
+
 /// What to place.
 #[derive(Clone, Copy)]
 pub enum Wish<'a> {
@@ -116,7 +119,8 @@ impl Capacity {
         let room = compute.gpu_available.or(ram).unwrap_or_default();
         let room = compute.working_set.map_or(room, |limit| room.min(limit));
         let reserved = reserved(&self.state, None).get(node).copied().unwrap_or(0);
-        Some(own.saturating_add(room.in_bytes.saturating_sub(reserved) / 2))
+        let spare = room.in_bytes.saturating_sub(reserved).saturating_sub(RUNNER_OVERHEAD_BYTES);
+        Some(own.saturating_add(spare / 2))
     }
 }
 

@@ -44,7 +44,11 @@ impl Round<'_> {
     /// along stays, and on a tie ours does.
     fn adopt_if_better(&mut self, RunnerReport { instance, intent, .. }: &RunnerReport) {
         let id = &instance.instance_id;
-        if self.is_current(instance) || self.world.stored.deleted.contains(&intent.serial) {
+        let is_sound = intent.instance_id == *id && !instance.ranks().is_empty();
+        if !is_sound
+            || self.is_current(instance)
+            || self.world.stored.deleted.contains(&intent.serial)
+        {
             return;
         }
         let ours = self.state().instances.get(id).and_then(|ours| self.merit(ours));

@@ -1,0 +1,97 @@
+//! Random faults and commands, then calm. `EXO_SIM_SEEDS=FIRST..END` replays or widens the run.
+
+use std::ops::Range;
+
+use exo_cluster::Intent;
+use rand::Rng;
+use rand::seq::SliceRandom;
+
+use crate::sim::{BROKEN, FLAKY, Sim, Weather, seconds};
+
+const SEEDS: Range<u64> = 0..300;
+const STEPS: usize = 40;
+/// Time for every backoff and grace period to run out.
+const CALM_SECONDS: f64 = 45.0;
+
+fn seeds() -> Range<u64> {
+    let Ok(text) = std::env::var("EXO_SIM_SEEDS") else { return SEEDS };
+    let (first, end) = text.split_once("..").expect("EXO_SIM_SEEDS is FIRST..END");
+    first.parse().unwrap()..end.parse().unwrap()
+}
+
+fn disturb(sim: &mut Sim, intents: &mut Vec<Intent>) {
+    let count = sim.hosts.len();
+    let (host, other) = (sim.rng.gen_range(0..count), sim.rng.gen_range(0..count));
+    let (some_intent, is_awake) = (intents.choose(&mut sim.rng).cloned(), sim.is_awake(host));
+    match (sim.rng.gen_range(0..16), some_intent) {
+        (0, _) => sim.kill(host),
+        (1, _) => {
+            sim.kill(host);
+            sim.start(host);
+        }
+        (2, _) => {
+            let duration = sim.rng.gen_range(0.5..12.0);
+            sim.freeze(host, duration);
+        }
+        (3, _) => sim.split(&[host, other]),
+        (4, _) => _ = sim.cuts.insert((host, other)),
+        (5 | 6, _) => sim.cuts.clear(),
+        (7..=10, _) if is_awake => {
+            let models = [("a/small", 1), ("a/medium", 3), ("a/large", 9), (BROKEN, 1), (FLAKY, 1)];
+            let (model, gibibytes) = *models.choose(&mut sim.rng).unwrap();
+            let on_demand = sim.rng.gen_bool(0.3);
+            let min_nodes = if on_demand { 1 } else { sim.rng.gen_range(1..=3) };
+            let intent = Intent { on_demand, ..sim.intent(model, gibibytes, min_nodes) };
+            sim.command(host, &intent);
+            intents.push(intent);
+        }
+        (11, Some(intent)) if is_awake => sim.delete(host, &intent),
+        (12, Some(intent)) if is_awake => sim.kill_runner(host, &intent.instance_id),
+        (13, Some(intent)) => sim.freeze_runner(host, &intent.instance_id),
+        (14, Some(intent)) if is_awake => sim.set_busy(host, &intent.instance_id, other > 0),
+        _ => sim.start(host),
+    }
+}
+
+fn simulate(seed: u64) -> Sim {
+    let mut sim = Sim::new(seed, &[8, 6, 12, 4, 8][..2 + seed as usize % 4]);
+    sim.encode = seed.is_multiple_of(50);
+    sim.hosts[0].force_master = sim.rng.gen_bool(0.2);
+    sim.weather = Weather {
+        loss: sim.rng.gen_range(0.0..0.3),
+        duplication: sim.rng.gen_range(0.0..0.1),
+        delay: seconds(*[0.002, 0.1, 1.5].choose(&mut sim.rng).unwrap()),
+        skew: true,
+    };
+    (0..sim.hosts.len()).for_each(|host| sim.start(host));
+    let mut intents = Vec::new();
+    for _ in 0..STEPS {
+        disturb(&mut sim, &mut intents);
+        let pause = sim.rng.r#gen::<f64>().powi(3) * 6.0;
+        sim.run(pause);
+    }
+
+    sim.cuts.clear();
+    sim.weather = Weather { delay: seconds(0.002), skew: true, ..Weather::default() };
+    // Sometimes one host never returns.
+    let absent = usize::from(sim.rng.gen_bool(0.3));
+    (absent..sim.hosts.len()).for_each(|host| sim.start(host));
+    sim.run(CALM_SECONDS);
+    sim.check_converged();
+    sim
+}
+
+#[test]
+fn any_faults_leave_a_cluster_that_converges() {
+    let fails = |&seed: &u64| std::panic::catch_unwind(|| simulate(seed).launches).is_err();
+    let failed: Vec<_> = seeds().filter(fails).collect();
+    assert!(failed.is_empty(), "these seeds failed: {failed:?}");
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    let (first, second) = (simulate(7), simulate(7));
+    assert!(!first.launches.is_empty());
+    assert_eq!((&first.launches, &first.answers), (&second.launches, &second.answers));
+    assert!(first.machine(1).events().eq(second.machine(1).events()));
+}

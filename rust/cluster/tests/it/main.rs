@@ -1,0 +1,5 @@
+//! Runs the real cluster machine on simulated time, networks, disks and runners.
+
+mod chaos;
+mod scenarios;
+mod sim;

@@ -1,0 +1,339 @@
+//! A cluster in one thread. Everything that happens follows from the seed.
+
+mod checks;
+mod runners;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use exo_cluster::timing::{TICK, Time};
+use exo_cluster::{
+    Action, Command, Config, Departure, Input, Intent, Machine, Message, Outcome, Stored, Telemetry,
+};
+use exo_types::{
+    Backend, CommandId, InstanceId, MemoryUsage, ModelCard, NodeId, NodeInfo, RunnerId, State,
+    Timestamp,
+};
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+
+pub use runners::{BROKEN, FLAKY};
+
+pub const GIB: u64 = 1 << 30;
+const HOUR_MICROS: i64 = 3_600_000_000;
+
+pub fn seconds(count: f64) -> Duration {
+    Duration::from_secs_f64(count)
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Weather {
+    pub loss: f64,
+    pub duplication: f64,
+    /// Each message takes a random part of this, so they overtake each other.
+    pub delay: Duration,
+    /// Wall clocks differ by up to an hour, and the others run up to a tenth fast or slow.
+    pub skew: bool,
+}
+
+enum Happening {
+    Input(Input),
+    Tick,
+    /// Each second: telemetry, link probes, storage and runners.
+    Chores,
+    Runner(RunnerId),
+}
+
+pub struct Host {
+    pub id: NodeId,
+    pub memory: u64,
+    pub force_master: bool,
+    disk: Stored,
+    process: Option<Process>,
+    starts: u32,
+}
+
+struct Process {
+    machine: Machine,
+    started: Time,
+    clock_rate: f64,
+    frozen_until: Time,
+    runners: BTreeMap<RunnerId, runners::Runner>,
+    /// With the time at which each was given.
+    commands: BTreeMap<CommandId, (Time, Arc<Intent>)>,
+}
+
+pub struct Sim {
+    pub rng: StdRng,
+    pub weather: Weather,
+    pub hosts: Vec<Host>,
+    /// Pairs of sender and receiver.
+    pub cuts: BTreeSet<(usize, usize)>,
+    pub answers: BTreeMap<CommandId, Outcome>,
+    /// Every runner process ever started, by model.
+    pub launches: Vec<String>,
+    /// Passes each message through its JSON, which is slow.
+    pub encode: bool,
+    now: Time,
+    sequence: u64,
+    /// By time; for one start of one host.
+    agenda: BTreeMap<(Time, u64), (usize, u32, Happening)>,
+}
+
+impl Sim {
+    /// Hosts with these amounts of memory, none of them started.
+    pub fn new(seed: u64, gibibytes: &[u64]) -> Self {
+        let mut rng = StdRng::seed_from_u64(seed);
+        let host = |gibibytes: &u64| Host {
+            id: format!("{:x}", rng.r#gen::<u64>()).into(),
+            memory: gibibytes * GIB,
+            force_master: false,
+            disk: Stored::default(),
+            process: None,
+            starts: 0,
+        };
+        Self {
+            hosts: gibibytes.iter().map(host).collect(),
+            rng,
+            weather: Weather { delay: seconds(0.002), ..Weather::default() },
+            cuts: BTreeSet::new(),
+            answers: BTreeMap::new(),
+            launches: Vec::new(),
+            encode: false,
+            now: Time::ZERO,
+            sequence: 0,
+            agenda: BTreeMap::new(),
+        }
+    }
+
+    /// A settled cluster in which host 0 is the most senior.
+    pub fn formed(gibibytes: &[u64]) -> Self {
+        let mut sim = Self { encode: true, ..Self::new(1, gibibytes) };
+        for host in 0..gibibytes.len() {
+            sim.start(host);
+            sim.run(0.01);
+        }
+        sim.run(4.0);
+        sim
+    }
+
+    pub fn start(&mut self, host: usize) {
+        if self.is_up(host) {
+            return;
+        }
+        let skew = if self.weather.skew { self.rng.gen_range(-1.0..1.0) } else { 0.0 };
+        let micros = 100 * HOUR_MICROS + self.now.as_micros() as i64;
+        let Host { id, force_master, disk, process, starts, .. } = &mut self.hosts[host];
+        let machine = Machine::new(Config {
+            id: id.clone(),
+            force_master: *force_master,
+            started_at: Timestamp::from_unix_micros(micros + (skew * HOUR_MICROS as f64) as i64),
+            seed: self.rng.r#gen(),
+        });
+        *starts += 1;
+        *process = Some(Process {
+            machine,
+            started: self.now,
+            clock_rate: 1.0 + skew / 10.0,
+            frozen_until: Time::ZERO,
+            runners: BTreeMap::new(),
+            commands: BTreeMap::new(),
+        });
+        let (id, stored) = (id.clone(), disk.clone());
+        let facts = vec![NodeInfo::NodeBackends { backends: vec![Backend::MlxCpu] }];
+        self.input(host, Input::Facts(facts));
+        self.input(host, Input::Stored(stored));
+        self.schedule(host, TICK, Happening::Tick);
+        self.chores(host);
+        for peer in self.peers_hearing(host) {
+            self.schedule(peer, seconds(0.05), Happening::Input(Input::PeerUp(id.clone())));
+        }
+    }
+
+    pub fn kill(&mut self, host: usize) {
+        if self.hosts[host].process.take().is_some() {
+            for peer in self.peers_hearing(host) {
+                let down = Input::PeerDown(self.hosts[host].id.clone(), Departure::Closed);
+                self.schedule(peer, self.weather.delay, Happening::Input(down));
+            }
+        }
+    }
+
+    /// What is sent to the host meanwhile waits for it.
+    pub fn freeze(&mut self, host: usize, duration: f64) {
+        if let Some(process) = &mut self.hosts[host].process {
+            process.frozen_until = process.frozen_until.max(self.now + seconds(duration));
+        }
+    }
+
+    /// Cuts these hosts off from the others, both ways.
+    pub fn split(&mut self, side: &[usize]) {
+        for other in (0..self.hosts.len()).filter(|other| !side.contains(other)) {
+            self.cuts.extend(side.iter().flat_map(|&host| [(host, other), (other, host)]));
+        }
+    }
+
+    pub fn is_up(&self, host: usize) -> bool {
+        self.hosts[host].process.is_some()
+    }
+
+    pub fn is_awake(&self, host: usize) -> bool {
+        self.hosts[host].process.as_ref().is_some_and(|it| it.frozen_until <= self.now)
+    }
+
+    pub fn machine(&self, host: usize) -> &Machine {
+        &self.hosts[host].process.as_ref().expect("the host is down").machine
+    }
+
+    pub fn state(&self, host: usize) -> &State {
+        &self.machine(host).replica().state
+    }
+
+    pub fn intent(&mut self, model: &str, gibibytes: u64, min_nodes: usize) -> Intent {
+        Intent {
+            serial: CommandId::from_random(self.rng.r#gen()),
+            instance_id: InstanceId::from_random(self.rng.r#gen()),
+            card: Arc::new(ModelCard::new(model.parse().unwrap(), gibibytes * GIB, 16, 64)),
+            sharding: Default::default(),
+            instance_meta: Default::default(),
+            min_nodes,
+            nodes: Vec::new(),
+            on_demand: false,
+        }
+    }
+
+    /// As the driver does, stores the intent once the master has agreed.
+    pub fn command(&mut self, host: usize, intent: &Intent) {
+        let (now, intent) = (self.now, Arc::new(intent.clone()));
+        self.process(host).commands.insert(intent.serial.clone(), (now, intent.clone()));
+        self.input(host, Input::Command(Command { intent, layout: None, replaces: None }));
+    }
+
+    pub fn delete(&mut self, host: usize, intent: &Intent) {
+        self.hosts[host].disk.deleted.insert(intent.serial.clone());
+        self.input(host, Input::Stored(self.hosts[host].disk.clone()));
+    }
+
+    pub fn run(&mut self, duration: f64) {
+        let end = self.now + seconds(duration);
+        while let Some(entry) = self.agenda.first_entry().filter(|entry| entry.key().0 <= end) {
+            let ((time, _), (host, start, happening)) = entry.remove_entry();
+            self.now = time;
+            let Host { process: Some(process), starts, .. } = &self.hosts[host] else { continue };
+            match happening {
+                _ if *starts != start => {}
+                _ if process.frozen_until > time => {
+                    self.schedule(host, process.frozen_until - time, happening);
+                }
+                Happening::Input(input) => self.input(host, input),
+                Happening::Tick => {
+                    self.schedule(host, TICK, Happening::Tick);
+                    self.input(host, Input::Tick);
+                    self.check_host(host);
+                }
+                Happening::Chores => self.chores(host),
+                Happening::Runner(id) => self.advance_runner(host, &id),
+            }
+        }
+        self.now = end;
+    }
+
+    fn process(&mut self, host: usize) -> &mut Process {
+        self.hosts[host].process.as_mut().expect("the host is down")
+    }
+
+    fn index(&self, id: &NodeId) -> usize {
+        self.hosts.iter().position(|host| host.id == *id).expect("no such host")
+    }
+
+    fn peers_hearing(&self, host: usize) -> Vec<usize> {
+        let hears = |&peer: &usize| peer != host && !self.cuts.contains(&(host, peer));
+        (0..self.hosts.len()).filter(hears).filter(|&peer| self.is_up(peer)).collect()
+    }
+
+    fn schedule(&mut self, host: usize, after: Duration, happening: Happening) {
+        self.sequence += 1;
+        let entry = (host, self.hosts[host].starts, happening);
+        self.agenda.insert((self.now + after, self.sequence), entry);
+    }
+
+    fn chores(&mut self, host: usize) {
+        self.schedule(host, seconds(1.0), Happening::Chores);
+        let (id, total, held) =
+            (self.hosts[host].id.clone(), self.hosts[host].memory, self.held(host));
+        let (ram_total, ram_available) = (total.into(), total.saturating_sub(held).into());
+        let memory = MemoryUsage { ram_total, ram_available, ..MemoryUsage::default() };
+        let telemetry = Box::new(Telemetry { memory, held: held.into(), ..Telemetry::default() });
+        self.input(host, Input::Telemetry(id.clone(), telemetry.clone()));
+
+        let mut edges = BTreeSet::new();
+        for peer in self.peers_hearing(host) {
+            let input = Input::Telemetry(id.clone(), telemetry.clone());
+            self.schedule(peer, self.weather.delay, Happening::Input(input));
+            if self.is_awake(peer) && !self.cuts.contains(&(peer, host)) {
+                let address = SocketAddr::from(([10, 0, 0, peer as u8 + 1], 52414));
+                edges.insert((self.hosts[peer].id.clone(), address));
+                self.replicate(host, peer);
+            }
+        }
+        self.input(host, Input::Edges(edges));
+    }
+
+    fn replicate(&mut self, from: usize, to: usize) {
+        let (source, disk) = (self.hosts[from].disk.clone(), &mut self.hosts[to].disk);
+        let size = |disk: &Stored| disk.intents.len() + disk.deleted.len();
+        let before = size(disk);
+        disk.intents.extend(source.intents);
+        disk.deleted.extend(source.deleted);
+        if size(disk) > before {
+            let stored = disk.clone();
+            self.input(to, Input::Stored(stored));
+        }
+    }
+
+    fn input(&mut self, host: usize, input: Input) {
+        let now = self.now;
+        let process = self.process(host);
+        let local = (now - process.started).mul_f64(process.clock_rate);
+        for action in process.machine.handle(local, input) {
+            match action {
+                Action::Send(to, message) => self.transmit(host, self.index(&to), &message),
+                Action::Broadcast(message) => {
+                    for peer in self.peers_hearing(host) {
+                        self.transmit(host, peer, &message);
+                    }
+                }
+                Action::Prepare { runner, instance } => self.prepare(host, runner, instance),
+                Action::Launch(runner) => self.launch(host, &runner),
+                Action::Stop(runner) => self.stop(host, &runner),
+                Action::Answer(id, outcome) => self.answer(host, id, outcome),
+            }
+        }
+    }
+
+    fn answer(&mut self, host: usize, id: CommandId, outcome: Outcome) {
+        let (_, intent) = self.process(host).commands.remove(&id).expect("a second answer");
+        if outcome.is_ok() && !intent.on_demand {
+            self.hosts[host].disk.intents.insert(id.clone(), intent);
+        }
+        self.answers.insert(id, outcome);
+        self.input(host, Input::Stored(self.hosts[host].disk.clone()));
+    }
+
+    fn transmit(&mut self, from: usize, to: usize, message: &Message) {
+        if self.cuts.contains(&(from, to)) || self.rng.gen_bool(self.weather.loss) {
+            return;
+        }
+        for _ in 0..=u8::from(self.rng.gen_bool(self.weather.duplication)) {
+            let message = match self.encode {
+                true => serde_json::from_slice(&serde_json::to_vec(message).unwrap()).unwrap(),
+                false => message.clone(),
+            };
+            let input = Input::Message { from: self.hosts[from].id.clone(), message };
+            let delay = self.weather.delay.mul_f64(self.rng.r#gen());
+            self.schedule(to, delay, Happening::Input(input));
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! Stand-ins for runner processes: they load, beat, need their partners, and die.
+
+use std::sync::Arc;
+
+use exo_cluster::{Input, RunnerEvent};
+use exo_types::runner::{Heartbeat, Phase};
+use exo_types::{Instance, InstanceId, RunnerId, RunnerStatus, TaskId};
+use rand::Rng;
+
+use super::{Happening, Sim, seconds};
+
+/// The last rank of this model fails for good.
+pub const BROKEN: &str = "test/broken";
+/// This model crashes whenever it loads.
+pub const FLAKY: &str = "test/flaky";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Stage {
+    Fetching,
+    Fetched,
+    Connecting,
+    Ready,
+    Frozen,
+    Exiting,
+}
+
+pub(super) struct Runner {
+    pub instance: Arc<Instance>,
+    pub stage: Stage,
+    /// Its reservation, from its launch.
+    held: u64,
+}
+
+impl Sim {
+    pub fn kill_runner(&mut self, host: usize, instance: &InstanceId) {
+        if let Some(id) = self.runner_of(host, instance) {
+            self.fail(host, &id, "killed", false);
+        }
+    }
+
+    pub fn freeze_runner(&mut self, host: usize, instance: &InstanceId) {
+        if let Some(id) = self.runner_of(host, instance) {
+            self.runner(host, &id).stage = Stage::Frozen;
+        }
+    }
+
+    /// Starts or ends a request on the instance's runner on this host.
+    pub fn set_busy(&mut self, host: usize, instance: &InstanceId, busy: bool) {
+        if let Some(id) = self.runner_of(host, instance) {
+            let task = TaskId::from(id.as_str());
+            let event = match busy {
+                true => RunnerEvent::TaskStarted(task, "request".into()),
+                false => RunnerEvent::TaskEnded(task),
+            };
+            self.input(host, Input::Runner(id, event));
+        }
+    }
+
+    /// The instance's runner on this host, if it is ready.
+    pub fn runner_of(&self, host: usize, instance: &InstanceId) -> Option<RunnerId> {
+        let runners = &self.hosts[host].process.as_ref()?.runners;
+        let is_it = |it: &Runner| it.instance.instance_id == *instance && it.stage == Stage::Ready;
+        runners.iter().find(|(_, runner)| is_it(runner)).map(|(id, _)| id.clone())
+    }
+
+    pub(super) fn held(&self, host: usize) -> u64 {
+        self.hosts[host].process.iter().flat_map(|it| it.runners.values()).map(|it| it.held).sum()
+    }
+
+    pub(super) fn prepare(&mut self, host: usize, id: RunnerId, instance: Arc<Instance>) {
+        let runner = Runner { instance, stage: Stage::Fetching, held: 0 };
+        assert!(self.process(host).runners.insert(id.clone(), runner).is_none(), "{id} runs twice");
+        self.poke(host, id);
+    }
+
+    pub(super) fn launch(&mut self, host: usize, id: &RunnerId) {
+        let runner = self.runner(host, id);
+        if runner.stage == Stage::Exiting {
+            return;
+        }
+        assert_eq!(std::mem::replace(&mut runner.stage, Stage::Connecting), Stage::Fetched);
+        let shard = &runner.instance.shard_assignments.runner_to_shard[id];
+        runner.held = shard.reserved_memory.expect("no reservation").in_bytes;
+        let model = runner.instance.model_id().to_string();
+        self.launches.push(model);
+        assert!(self.held(host) <= self.hosts[host].memory, "host {host} is out of memory");
+    }
+
+    pub(super) fn stop(&mut self, host: usize, id: &RunnerId) {
+        self.runner(host, id).stage = Stage::Exiting;
+    }
+
+    pub(super) fn advance_runner(&mut self, host: usize, id: &RunnerId) {
+        let Runner { instance, stage, .. } = self.runner(host, id);
+        let (instance, stage) = (instance.clone(), *stage);
+        if stage == Stage::Exiting {
+            self.process(host).runners.remove(id);
+            return self.tell(host, id, RunnerEvent::Exited);
+        }
+        self.poke(host, id.clone());
+        let ranks = instance.ranks();
+        let stages: Vec<_> = ranks
+            .iter()
+            .map(|rank| {
+                Some(
+                    self.hosts[self.index(rank.node)]
+                        .process
+                        .as_ref()?
+                        .runners
+                        .get(rank.runner)?
+                        .stage,
+                )
+            })
+            .collect();
+        let all_in =
+            |wanted: &[Stage]| stages.iter().all(|it| it.is_some_and(|it| wanted.contains(&it)));
+        let is_last = ranks.last().is_some_and(|rank| rank.runner == id);
+        match (stage, instance.model_id().as_str()) {
+            (Stage::Fetching, _) => {
+                self.runner(host, id).stage = Stage::Fetched;
+                self.tell(host, id, RunnerEvent::Prepared);
+            }
+            (Stage::Connecting, BROKEN) if is_last => self.fail(host, id, "bad tensor", true),
+            (Stage::Connecting, FLAKY) => self.fail(host, id, "crashed", false),
+            (Stage::Connecting, model)
+                if model != BROKEN && all_in(&[Stage::Connecting, Stage::Ready]) =>
+            {
+                self.runner(host, id).stage = Stage::Ready;
+                self.tell(host, id, RunnerEvent::Phase(Phase::Ready));
+            }
+            (Stage::Ready, _) if !all_in(&[Stage::Connecting, Stage::Ready, Stage::Frozen]) => {
+                self.fail(host, id, "lost a neighbour", false);
+            }
+            (Stage::Connecting | Stage::Ready, _) => {
+                self.tell(host, id, RunnerEvent::Heartbeat(Heartbeat::default()));
+            }
+            (Stage::Fetched | Stage::Frozen | Stage::Exiting, _) => {}
+        }
+    }
+
+    fn runner(&mut self, host: usize, id: &RunnerId) -> &mut Runner {
+        self.process(host).runners.get_mut(id).expect("no such runner")
+    }
+
+    fn poke(&mut self, host: usize, id: RunnerId) {
+        let after = seconds(self.rng.gen_range(0.1..0.6));
+        self.schedule(host, after, Happening::Runner(id));
+    }
+
+    fn tell(&mut self, host: usize, id: &RunnerId, event: RunnerEvent) {
+        self.input(host, Input::Runner(id.clone(), event));
+    }
+
+    fn fail(&mut self, host: usize, id: &RunnerId, message: &str, permanent: bool) {
+        self.stop(host, id);
+        self.tell(host, id, RunnerEvent::Failed(RunnerStatus::failed(message, permanent)));
+    }
+}
