@@ -63,6 +63,7 @@ pub struct NodeConfig {
     pub downloads: bool,
     pub offline: bool,
     pub batch: bool,
+    pub speculation: bool,
     pub max_concurrent_requests: usize,
     pub fast_synch: Option<bool>,
     pub threads: Option<usize>,
@@ -123,6 +124,7 @@ impl NodeConfig {
             worker: true,
             downloads: true,
             offline: flag("EXO_OFFLINE"),
+            speculation: true,
             batch: text("EXO_NO_BATCH").is_none(),
             max_concurrent_requests: number("EXO_MAX_CONCURRENT_REQUESTS", text)?
                 .unwrap_or(EngineSettings::default().max_concurrent_requests),
@@ -155,7 +157,8 @@ impl NodeConfig {
             max_concurrent_requests: if self.batch { self.max_concurrent_requests } else { 1 },
             memory_budget,
             fast_synch: self.fast_synch,
-            speculation: true,
+            speculation: self.speculation,
+            ..EngineSettings::default()
         }
     }
 }

@@ -145,7 +145,11 @@ impl<'a> Router<'a> {
         let command = Command { intent, layout: None, replaces: self.relied_on.clone() };
         match driver.command(command).await? {
             Ok(_) => Ok(None),
-            Err(busy @ Refusal::Busy(_)) => Ok(Some(busy.to_string())),
+            Err(busy @ Refusal::Busy(_)) => {
+                // Busy models change the state all the time, and each try is a placement.
+                tokio::time::sleep(TICK / 5).await;
+                Ok(Some(busy.to_string()))
+            }
             Err(Refusal::Failed(why)) => {
                 Err(NodeError::Unavailable(format!("{model} failed: {why}")))
             }

@@ -1,6 +1,7 @@
 //! One reply, over as many attempts as it takes.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use exo_cluster::timing::TICK;
 use exo_types::CommandId;
@@ -8,16 +9,18 @@ use exo_types::generation::{
     ErrorKind, Finish, GenerationError, GenerationEvent, GenerationRequest, Prompt,
 };
 use tokio::sync::mpsc::Sender;
+use tokio::time::{sleep, timeout};
 
 use super::routing::{Router, Target};
 use crate::driver::Driver;
-use crate::error::NodeError;
 use crate::relay::{Attempt, Call};
 
 /// A request that gets no further on this many runners may well be what kills them.
 const MAX_RUNNERS_WITHOUT_PROGRESS: usize = 3;
 /// Tries, a tick apart, of a runner that the state shows as ready but that cannot be reached.
 const MAX_TRIES_WITHOUT_PROGRESS: usize = 40;
+/// A client that reads nothing for this long no longer keeps its model from being evicted.
+const READER_LIMIT: Duration = Duration::from_secs(600);
 
 type Ending = Result<Finish, GenerationError>;
 
@@ -77,37 +80,22 @@ pub(super) async fn run(
 impl Session<'_> {
     /// Unset if the runner was lost before the reply ended.
     async fn attempt(&mut self, target: &Target) -> Option<Ending> {
-        let driver = self.driver;
-        let mut changes = driver.version.subscribe();
-        let lost = async {
-            while driver.read(|machine| target.is_alive(machine)) && changes.changed().await.is_ok()
-            {
-            }
-        };
-        tokio::select! {
-            // Events that have already come are good, whatever became of their runner.
-            biased;
-            ending = self.relay(target) => ending,
-            () = lost => None,
-        }
-    }
-
-    /// May be dropped at any await: a token counts as sent exactly when the client has it.
-    async fn relay(&mut self, target: &Target) -> Option<Ending> {
         let (runner, command) = (target.runner.clone(), self.command.clone());
         let call = Call { runner, command, request: self.request.clone() };
-        let mut attempt = match Attempt::open(self.driver, &target.node, call).await {
+        let opening = Attempt::open(self.driver, &target.node, call);
+        let mut attempt = match unless_lost(self.driver, target, opening).await? {
             Ok(attempt) => attempt?,
             Err(error) => return Some(Err(error.into())),
         };
         loop {
-            let events = attempt.next().await;
+            let events = unless_lost(self.driver, target, attempt.next()).await?;
             if events.is_empty() {
                 return None;
             }
             for event in events {
-                let Ok(slot) = self.client.reserve().await else {
-                    return Some(Err(NodeError::Stopped.into()));
+                let Ok(Ok(slot)) = timeout(READER_LIMIT, self.client.reserve()).await else {
+                    let message = "the client stopped reading the reply";
+                    return Some(Err(GenerationError::new(ErrorKind::Cancelled, message)));
                 };
                 match event {
                     GenerationEvent::Finished(finish) => return Some(Ok(finish)),
@@ -120,5 +108,26 @@ impl Session<'_> {
                 slot.send(event);
             }
         }
+    }
+}
+
+/// Gives up on `work` if the runner has left the state and stays quiet. A frozen node closes no
+/// stream, while a runner that still talks is only missing from a new master's first state.
+async fn unless_lost<T>(
+    driver: &Driver,
+    target: &Target,
+    work: impl Future<Output = T>,
+) -> Option<T> {
+    let lost = async {
+        let mut misses = 0;
+        while misses < 2 {
+            sleep(TICK).await;
+            misses = if driver.read(|machine| target.is_alive(machine)) { 0 } else { misses + 1 };
+        }
+    };
+    tokio::select! {
+        biased;
+        value = work => Some(value),
+        () = lost => None,
     }
 }
