@@ -42,6 +42,7 @@ struct Shared {
     config: HubConfig,
     client: tokio::sync::OnceCell<client::Client>,
     bundled: OnceLock<Vec<ModelCard>>,
+    card_warnings: Mutex<Vec<String>>,
     /// By model and the time its folder last changed, if it has one.
     described: cache::Recent<(ModelId, Option<SystemTime>), ModelCard>,
     remotes: cache::Recent<ModelId, Arc<download::Remote>>,
@@ -55,6 +56,7 @@ impl Hub {
             config,
             client: Default::default(),
             bundled: OnceLock::new(),
+            card_warnings: Mutex::default(),
             described: cache::Recent::new(),
             remotes: cache::Recent::new(),
             jobs: Mutex::default(),

@@ -59,10 +59,14 @@ impl Hub {
         self.folders().models().into_iter().filter_map(card).collect()
     }
 
-    /// The user's own cards, read afresh.
+    /// The user's own cards, read afresh. A warning is also logged when it first appears.
     pub fn custom_card_files(&self) -> CardFiles {
         let mut files = CardFiles::in_folder(&self.config().custom_cards_dir);
         files.cards.iter_mut().for_each(|card| card.is_custom = true);
+        let logged = std::mem::replace(&mut *self.0.card_warnings.lock(), files.warnings.clone());
+        for warning in files.warnings.iter().filter(|warning| !logged.contains(warning)) {
+            tracing::warn!("{warning}");
+        }
         files
     }
 
