@@ -90,7 +90,7 @@ fn tls_configs(
     let (roots, chain) = (Arc::new(roots), vec![certificate.der().clone()]);
     let private_key = PrivateKeyDer::Pkcs8(pkcs8.into());
 
-    #[allow(deprecated, reason = "the provider that rustls prefers needs a C toolchain of its own")]
+    #[allow(deprecated, reason = "it lacks only post-quantum key exchange")]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
     let client = ClientConfig::builder_with_provider(provider.clone())
         .with_protocol_versions(&[&TLS13])?

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures::future::join_all;
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -23,14 +24,16 @@ use crate::packet::To;
 use crate::probe::{ADVERT_KEY, Advert, Path, Paths, Prober};
 use crate::router::Router;
 use crate::session::Session;
-use crate::storage::Storage;
+use crate::storage::{SYNC_SERVICE, Storage};
 use crate::stream::{Listener, Stream};
 use crate::values::LastValues;
 
 /// How often the node looks at its interfaces and announces itself on them.
 const SCAN_PERIOD: Duration = Duration::from_secs(1);
 const OPEN_DEADLINE: Duration = Duration::from_secs(10);
-/// For each step of a shutdown that depends on peers.
+/// How long a shutdown waits for peers to receive what was sent to them.
+const DELIVERY_DEADLINE: Duration = Duration::from_secs(2);
+/// For each later step of a shutdown that depends on peers.
 const FAREWELL_DEADLINE: Duration = Duration::from_millis(500);
 
 /// One node's place in the cluster. Clones share it, and dropping the last one shuts it down.
@@ -61,7 +64,8 @@ impl Net {
         Ok((net, events))
     }
 
-    /// Sends what is queued, saves the storage, leaves the cluster and frees the port.
+    /// Delivers queued messages, for up to two seconds, then saves the storage and leaves the
+    /// cluster. The port is free when this returns.
     pub async fn shutdown(&self) {
         self.0.leaving.cancel();
         self.0.gone.cancelled().await;
@@ -138,6 +142,16 @@ impl Net {
         &self.0.router.storage
     }
 
+    /// Brings this node's storage up to date with each peer that answers within `deadline`, so
+    /// that the next read sees every write that they had acknowledged.
+    pub async fn sync_storage(&self, deadline: Duration) {
+        let (storage, peers) = (self.storage(), self.peers().borrow().clone());
+        let ask = |node| self.request(node, SYNC_SERVICE, storage.sync_request(), deadline);
+        for reply in join_all(peers.iter().map(String::as_str).map(ask)).await.iter().flatten() {
+            storage.take_sync_reply(reply);
+        }
+    }
+
     /// Takes the streams that nodes open to `service`.
     pub fn listen(&self, service: &str) -> Result<Listener> {
         self.0.router.streams.listen(service)
@@ -191,7 +205,9 @@ async fn start(context: Arc<Context>) -> Result<Net> {
 async fn assemble(context: Arc<Context>, key: Option<ClusterKey>, session: Session) -> Result<Net> {
     let outbox = Arc::new(Outbox::start(context.me.incarnation, &session.zenoh)?);
     let storage = Storage::open(context.clone(), outbox.clone())?;
-    let router = Router::new(context.clone(), outbox, storage);
+    let router = Router::new(context.clone(), outbox, storage.clone());
+    let sync = move |_, request| std::future::ready(storage.sync_reply(&request));
+    context.spawn(router.streams.listen(SYNC_SERVICE)?.answer(sync));
     router.attach(&session.zenoh).await?;
     let gate = Gate::new(context.clone(), key, session.clone(), session.listen().await?);
 
@@ -217,7 +233,8 @@ async fn assemble(context: Arc<Context>, key: Option<ClusterKey>, session: Sessi
         leaving.run_until_cancelled(sockets.follow_interfaces()).await;
         sockets.listeners.close().await;
         drop(sockets);
-        let _ = timeout(FAREWELL_DEADLINE, router.outbox.close()).await;
+        let _ = timeout(DELIVERY_DEADLINE, delivered(&router)).await;
+        router.outbox.close();
         router.close();
         let closing = tokio::spawn(async move { session.close().await });
         let _ = timeout(FAREWELL_DEADLINE, gate.all_disconnected()).await;
@@ -228,6 +245,16 @@ async fn assemble(context: Arc<Context>, key: Option<ClusterKey>, session: Sessi
         let _ = timeout(FAREWELL_DEADLINE, closing).await;
     });
     Ok(net)
+}
+
+/// Opening a stream takes a round trip, which follows every message that was queued before it.
+async fn delivered(router: &Router) {
+    let peers = router.peers.borrow().clone();
+    join_all(peers.iter().map(|node| async move {
+        let peer = router.incarnation_of(node)?;
+        router.streams.open(peer, node, SYNC_SERVICE, Traffic::Interactive).await
+    }))
+    .await;
 }
 
 /// Everything that is tied to the machine's addresses.

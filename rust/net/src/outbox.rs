@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use zenoh::Wait;
 use zenoh::qos::{CongestionControl, Priority};
 use zenoh::sample::Locality;
@@ -29,7 +29,7 @@ pub enum Traffic {
 
 enum Job {
     Put(Parcel, OwnedSemaphorePermit),
-    Flush(oneshot::Sender<()>),
+    Stop,
 }
 
 struct Parcel {
@@ -94,14 +94,12 @@ impl Outbox {
         self.interactive.send(job).map_err(|_| Error::Closed)
     }
 
-    /// Takes nothing more, and returns once zenoh has what was queued.
-    pub async fn close(&self) {
+    /// Takes nothing more, and ends the sending threads.
+    pub fn close(&self) {
         self.message_room.close();
         self.packet_room.close();
         for lane in [&self.interactive, &self.bulk] {
-            let (done, flushed) = oneshot::channel();
-            let _ = lane.send(Job::Flush(done));
-            let _ = flushed.await;
+            let _ = lane.send(Job::Stop);
         }
     }
 
@@ -127,11 +125,8 @@ impl Outbox {
 fn start_lane(session: zenoh::Session, priority: Priority) -> Result<mpsc::UnboundedSender<Job>> {
     let (sender, mut jobs) = mpsc::unbounded_channel();
     let run = move || {
-        while let Some(job) = jobs.blocking_recv() {
-            match job {
-                Job::Put(parcel, _room) => put(&session, priority, parcel),
-                Job::Flush(done) => return drop(done),
-            }
+        while let Some(Job::Put(parcel, _room)) = jobs.blocking_recv() {
+            put(&session, priority, parcel);
         }
     };
     std::thread::Builder::new().name("exo-net-send".to_owned()).spawn(run).map_err(Error::start)?;

@@ -140,7 +140,7 @@ impl Presence {
 
     /// A peer retires its old tokens. Its newest goes only when zenoh has no route to it.
     pub fn token_vanished(&mut self, from: Incarnation, token: u64, now: Instant) {
-        let Some(peer) = self.peers.get(&from).filter(|peer| token == peer.newest_token) else {
+        let Some(peer) = self.peers.get(&from).filter(|peer| token >= peer.newest_token) else {
             return;
         };
         let was_lively = now >= peer.shaky_until && now - peer.last_heard <= self.silence_limit / 2;

@@ -96,7 +96,10 @@ impl Router {
         // A copy, since a slice would pin one of zenoh's whole receive buffers.
         let body = Bytes::from(sample.payload().to_bytes().into_owned());
         if from == self.context.me.incarnation {
-            return self.deliver(from, &self.context.me.node, packet, body);
+            if let Packet::Stream { id, frame } = packet {
+                self.streams.receive(from, &self.context.me.node, id, frame, body);
+            }
+            return;
         }
         self.update(|presence| {
             self.note_life(presence, from);

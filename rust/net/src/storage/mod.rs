@@ -8,6 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -20,6 +21,8 @@ use crate::names::{Pattern, check_key};
 use crate::outbox::Outbox;
 use crate::packet::{Packet, To};
 
+/// Takes a digest, and answers with all the records if this node's is different.
+pub(crate) const SYNC_SERVICE: &str = "@net/storage";
 const MAX_VALUE_BYTES: usize = 4 << 20;
 const MAX_BYTES: usize = 32 << 20;
 /// Two halves of a split cluster may each have filled their copy.
@@ -138,6 +141,22 @@ impl Storage {
                 self.0.send_records(peer, records);
             }
         }
+    }
+
+    pub(crate) fn sync_request(&self) -> Bytes {
+        self.digest().to_be_bytes().to_vec().into()
+    }
+
+    pub(crate) fn sync_reply(&self, request: &Bytes) -> Bytes {
+        if self.sync_request() == request {
+            return Bytes::new();
+        }
+        let records: Vec<_> = self.0.replica.lock().records().cloned().collect();
+        serde_json::to_vec(&records).expect("records are plain data").into()
+    }
+
+    pub(crate) fn take_sync_reply(&self, reply: &[u8]) {
+        self.0.merge(serde_json::from_slice(reply).unwrap_or_default());
     }
 
     /// Writes what peers have changed since the last save, if anything.

@@ -27,10 +27,12 @@ async fn a_burst_of_messages_arrives_whole_and_in_order() {
     for index in 0..5000 {
         a.net.publish("tópico/*", payload(index)).await.unwrap();
     }
-    a.net.shutdown().await;
     for index in 0..5000 {
         assert!(message(&mut b).await == ("a".to_owned(), "tópico/*".to_owned(), payload(index)));
     }
+    a.net.broadcast("tópico/*", "last words".into()).unwrap();
+    a.net.shutdown().await;
+    assert_eq!(message(&mut b).await.2, "last words");
     assert_eq!((a.events.recv().await, a.events.recv().await), (Some(up("b")), None));
 }
 
@@ -40,10 +42,7 @@ async fn a_direct_message_reaches_only_its_node() {
     let (a, mut b) = cluster.pair().await;
     let mut c = cluster.start("c").await;
     all_up(&[&a, &b, &c]).await;
-    for (node, id) in [(&mut b, "b"), (&mut c, "c")] {
-        node.net.subscribe("t");
-        assert_eq!(a.net.request(id, "none", Bytes::new(), PATIENCE).await.ok(), None);
-    }
+    assert!(b.net.subscribe("t") && c.net.subscribe("t"));
     a.net.send("b", "t", "for b".into()).unwrap();
     a.net.send("c", "t", "for c".into()).unwrap();
     assert_eq!(message(&mut b).await.2, "for b");
@@ -107,6 +106,16 @@ async fn storage_survives_restarts_and_a_missed_deletion_stays_deleted() {
     // It learnt nothing, so it wrote nothing.
     let version = |file: fs::Metadata| (file.ino(), file.modified().unwrap());
     assert_eq!(version(fs::metadata(folder.path().join("a")).unwrap()), version(written.unwrap()));
+}
+
+#[tokio::test]
+async fn a_read_after_a_sync_sees_what_a_peer_has_just_written() {
+    let (a, b) = Cluster::new().pair().await;
+    for value in (0..50).map(|number| number.to_string()) {
+        a.net.storage().put("key", value.clone()).await.unwrap();
+        b.net.sync_storage(PATIENCE).await;
+        assert_eq!(b.net.storage().get("key"), Ok(Some(value)));
+    }
 }
 
 #[tokio::test]
