@@ -17,6 +17,7 @@ from support.waiting import wait_for
 CHAT = "/v1/chat/completions"
 #: Seeded rather than greedy, so that a resumed reply must also repeat its random draws.
 LONG = {"temperature": 0.7, "seed": 3, "max_tokens": 200}
+READY = ("RunnerReady", {"prefillServerPort": None})
 SIGNALS = pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "stop"])
 
 
@@ -173,6 +174,20 @@ def test_an_instance_with_nowhere_to_go_waits_visibly(cluster, models_root):
 
     host.start()
     asked.wait_until_ready(instance_id)
+    assert asked.reply(QUESTION) == ANSWER
+
+
+def test_the_only_node_with_the_files_is_used_again_when_it_returns(cluster, models_root):
+    host, asked = nodes = [cluster.start(models=models_root), cluster.start()]
+    cluster.wait_until_joined(nodes)
+    instance_id = host.place()
+    host.stop(signal.SIGKILL)
+    wait_for(
+        lambda: any(fields.get("permanent") for _, fields in asked.runners(instance_id)),
+        "the other node to find that it cannot get the files",
+    )
+    host.start()
+    wait_for(lambda: asked.runners(instance_id)[:1] == [READY], "the instance to be back")
     assert asked.reply(QUESTION) == ANSWER
 
 

@@ -1,5 +1,6 @@
 //! Keeps every intent placed: notices losses and failures, and places again with backoff.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use exo_types::{EventKind, Instance, InstanceId, NodeId, RunnerStatus, WaitingInstance};
@@ -23,6 +24,8 @@ pub(super) struct Track {
     failures: u32,
     /// Failures since it was last ready, which are capped.
     failed_starts: u32,
+    /// The nodes that were present when it failed for good, since it was last ready.
+    failed_among: BTreeSet<NodeId>,
     /// When placement last found nothing better, and among which nodes.
     last_search: Option<(Time, Vec<NodeId>)>,
 }
@@ -84,6 +87,7 @@ impl Round<'_> {
             let (now, in_use) = (self.world.now, self.is_in_use(instance));
             let track = self.track(&intent.instance_id);
             track.failed_starts = 0;
+            track.failed_among.clear();
             if now > *track.attempt.ready_at.get_or_insert(now) + STABLE_AFTER {
                 track.failures = 0;
             }
@@ -118,7 +122,7 @@ impl Round<'_> {
         // A failed start always pauses, so that a rank which knows the real cause can be heard.
         let pause = backoff(track.failures.saturating_sub(1).max(track.failed_starts));
         if permanent {
-            return;
+            return self.retry_if_a_node_is_new(intent, message);
         }
         if track.failed_starts >= MAX_FAILED_STARTS {
             let message = format!("gave up after {MAX_FAILED_STARTS} attempts: {message}");
@@ -128,6 +132,19 @@ impl Round<'_> {
             }
             self.emit(EventKind::RunnerStatusUpdated { runner_id: runner, runner_status });
         } else if now >= failed_at + pause {
+            self.wait(intent, message);
+            self.place_waiting(intent);
+        }
+    }
+
+    /// A node that was away may have what was missing, such as the model's files. Each node earns
+    /// one more try, however often it comes and goes.
+    fn retry_if_a_node_is_new(&mut self, intent: &Intent, message: String) {
+        let nodes = self.state().topology.nodes.clone();
+        let track = self.track(&intent.instance_id);
+        let known = track.failed_among.len();
+        track.failed_among.extend(nodes);
+        if known > 0 && track.failed_among.len() > known {
             self.wait(intent, message);
             self.place_waiting(intent);
         }

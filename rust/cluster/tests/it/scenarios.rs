@@ -211,3 +211,23 @@ fn a_node_that_cannot_hear_the_master_serves_by_itself() {
     sim.run(3.0);
     assert!(hosts_of(&sim, &intent).contains(&2));
 }
+
+#[test]
+fn each_new_node_earns_a_failed_instance_one_more_try() {
+    let mut sim = Sim::formed(&[8, 8]);
+    sim.kill(1);
+    sim.run(1.0);
+    let intent = sim.intent(BROKEN, 1, 1);
+    sim.command(0, &intent);
+    sim.run(10.0);
+    assert_eq!(sim.launches.len(), 1);
+    // Too small to be given the model, so its leaving takes no placement away.
+    sim.hosts[1].memory = 0;
+    for _ in 0..3 {
+        sim.start(1);
+        sim.run(10.0);
+        sim.kill(1);
+        sim.run(10.0);
+    }
+    assert_eq!(sim.launches.len(), 2);
+}
