@@ -21,7 +21,7 @@ use crate::runtime::block_on;
 const NONE: Option<()> = None;
 const MAX_IDENTITY_DIGITS: usize = 32;
 /// A shutdown takes milliseconds. In a forked child, which has no network threads, it never ends.
-const COLLECTION_DEADLINE: Duration = Duration::from_secs(3);
+const COLLECTION_DEADLINE: Duration = Duration::from_secs(4);
 
 /// The node behind a family of Python objects. When the last is collected, it sends what is
 /// queued and frees its port before Python carries on, or exits.

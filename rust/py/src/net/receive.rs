@@ -23,7 +23,7 @@ pub(super) trait Items: Send + Sync + 'static {
 }
 
 #[derive(Clone)]
-#[pyclass(frozen, skip_from_py_object, module = "exo_rs._native")]
+#[pyclass(frozen, module = "exo_rs._native")]
 pub(super) struct Receiver {
     items: Arc<dyn Items>,
     is_busy: Arc<AtomicBool>,

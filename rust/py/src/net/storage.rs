@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use exo_net::check_key;
-use futures::FutureExt;
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use pyo3::IntoPyObjectExt;
@@ -15,8 +15,11 @@ use super::receive::{Items, Receiver, Receiving};
 use super::{Member, NONE, connection_error, invalid};
 use crate::runtime::Coroutine;
 
+const SYNC_DEADLINE: Duration = Duration::from_secs(1);
+
 /// Text by key, copied to every node's memory and lost when all of them stop. The newest write
-/// to a key wins. Reads are from this node's copy, which is filled as it joins the others.
+/// to a key wins. `get` and `get_many` first ask the other nodes, and do without any that
+/// has not answered in a second.
 ///
 /// `get`, `put` and `delete` raise `ValueError` when called with a pattern or a malformed key.
 #[gen_stub_pyclass]
@@ -30,7 +33,10 @@ impl Storage {
     fn get<'py>(&self, py: Python<'py>, key: String) -> PyResult<Coroutine<'py, Option<String>>> {
         check_key(&key).map_err(invalid)?;
         let net = self.0.clone();
-        Coroutine::new(py, async move { net.storage().get(&key).map_err(connection_error) })
+        Coroutine::new(py, async move {
+            net.sync_storage(SYNC_DEADLINE).await;
+            net.storage().get(&key).map_err(connection_error)
+        })
     }
 
     /// Raises `ConnectionError` if the node is closed, the value is larger than 4 MiB, or the
@@ -48,7 +54,7 @@ impl Storage {
         Coroutine::new(py, async move { written(net.storage().delete(&key).await) })
     }
 
-    /// The entries whose keys start with the text `prefix`, which is stripped from them.
+    /// The entries of this node's copy whose keys start with `prefix`, which is stripped.
     fn dump<'py>(
         &self,
         py: Python<'py>,
@@ -58,10 +64,11 @@ impl Storage {
         Coroutine::new(py, async move { PyResult::Ok(net.storage().dump(&prefix)) })
     }
 
-    /// The entries that match a key or a pattern at this moment.
-    fn get_many(&self, key: &str) -> PyResult<StorageGetter> {
-        let entries = self.0.storage().matching(key).map_err(connection_error)?;
-        Ok(StorageGetter(Receiver::new(Entries(Mutex::new(entries)))))
+    /// The entries that match a key or a pattern. Raises `ConnectionError` for a malformed one.
+    fn get_many(&self, key: String) -> PyResult<StorageGetter> {
+        self.0.storage().matching(&key).map_err(connection_error)?;
+        let entries = Entries { net: self.0.clone(), pattern: key, found: Mutex::new(None) };
+        Ok(StorageGetter(Receiver::new(entries)))
     }
 }
 
@@ -77,21 +84,30 @@ pub(super) struct StorageGetter(Receiver);
 #[gen_stub_pymethods]
 #[pymethods]
 impl StorageGetter {
-    /// The next key and value, in the order of the keys, or `None` after the last.
+    /// The next key and value, in the order of the keys, or `None` after the last. Raises
+    /// `RuntimeError` if it is already being awaited.
     fn recv<'py>(&self, py: Python<'py>) -> PyResult<Receiving<'py, Option<(String, String)>>> {
         self.0.recv(py)
     }
 }
 
-struct Entries(Mutex<BTreeMap<String, String>>);
+struct Entries {
+    net: Arc<Member>,
+    pattern: String,
+    found: Mutex<Option<BTreeMap<String, String>>>,
+}
 
 impl Items for Entries {
     fn take(&self, py: Python<'_>) -> PyResult<Option<Py<PyAny>>> {
-        let entry = self.0.lock().pop_first();
-        entry.into_py_any(py).map(Some)
+        let entry = self.found.lock().as_mut().map(BTreeMap::pop_first);
+        entry.map(|entry| entry.into_py_any(py)).transpose()
     }
 
     fn ready(&self) -> BoxFuture<'_, ()> {
-        std::future::ready(()).boxed()
+        Box::pin(async {
+            self.net.sync_storage(SYNC_DEADLINE).await;
+            let matching = || self.net.storage().matching(&self.pattern).unwrap_or_default();
+            self.found.lock().get_or_insert_with(matching);
+        })
     }
 }
