@@ -106,13 +106,14 @@ OPTIONS = [
 ]
 
 
-def folder(path, template=None, **config):
+def folder(path, template=None, added=(), **config):
     """A byte-level tokenizer with this template and config."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     core = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, []))
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = tokenizers.decoders.ByteLevel()
     reference = transformers.PreTrainedTokenizerFast(tokenizer_object=core, **SPECIAL)
+    reference.add_tokens(list(added))
     reference.chat_template = template
     reference.save_pretrained(path)
     (path / "config.json").write_text(json.dumps(config))
@@ -194,6 +195,7 @@ def test_nothing_is_dropped_or_moved(tmp_path, path):
 @pytest.mark.parametrize("name", sorted(set(CHATS) - {"call then question"}))
 def test_deepseek_v32_encodes_as_in_mlx_lm(tmp_path, name, thinking):
     encoder = pytest.importorskip("mlx_lm.chat_templates.deepseek_v32")
+    (tmp_path / "encoding_dsv32.py").symlink_to(encoder.__file__)
     _, ours = folder(tmp_path, model_type="deepseek_v32")
     messages, tools = as_sent(CHATS[name][0]), CHATS[name][1]
     # mlx-lm offers tools only where there is a system message to hold them.
@@ -209,8 +211,8 @@ def test_deepseek_v32_encodes_as_in_mlx_lm(tmp_path, name, thinking):
 @pytest.mark.parametrize("effort", [None, "medium", "high", "xhigh"])
 @pytest.mark.parametrize("name", ["question", "reasoning", "call", "call then question"])
 def test_deepseek_v4_encodes_as_its_template(tmp_path, name, effort):
-    reference, ours = folder(tmp_path, model_type="deepseek_v4")
-    reference.chat_template = (PUBLISHED / "deepseek-ai-DeepSeek-V4.jinja").read_text()
+    template = (PUBLISHED / "deepseek-ai-DeepSeek-V4.jinja").read_text()
+    reference, ours = folder(tmp_path, template, added=["｜DSML｜"], model_type="deepseek_v4")
     messages, tools = CHATS[name]
     for thinking in [None, False]:
         options = {

@@ -20,7 +20,7 @@ const MAX_NAME_BYTES: usize = 200;
 const MAX_FILE_BYTES: u64 = 1 << 44;
 
 /// How the names of a model's small files start, by extension.
-const SUPPORT_FILES: [(&str, &[&str]); 5] = [
+const SUPPORT_FILES: [(&str, &[&str]); 6] = [
     (
         "json",
         &[
@@ -37,10 +37,13 @@ const SUPPORT_FILES: [(&str, &[&str]); 5] = [
     ("txt", &["merges", "vocab"]),
     ("jinja", &[""]),
     ("model", &[""]),
+    // DeepSeek's encoder holds the fixed passages of its prompts. It is read, and never run.
+    ("py", &["encoding_dsv"]),
     ("tiktoken", &[""]),
 ];
 /// The folders in which a model keeps such files, besides its top level.
-pub(crate) const SUPPORT_FOLDERS: [&str; 2] = ["additional_chat_templates", "1_Pooling"];
+pub(crate) const SUPPORT_FOLDERS: [&str; 3] =
+    ["additional_chat_templates", "1_Pooling", "encoding"];
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Manifest {

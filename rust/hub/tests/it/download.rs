@@ -39,6 +39,17 @@ async fn only_the_models_files_are_fetched_each_once() {
 }
 
 #[tokio::test]
+async fn deepseeks_encoder_is_fetched_without_its_tests() {
+    let mut repository = sharded(0);
+    let names = ["encoding/encoding_dsv32.py", "encoding/test_encoding_dsv32.py"];
+    repository.extend(names.map(|name| (name.to_owned(), b"pass".to_vec())));
+    let hub = MockHub::start(&repository).await;
+    let machine = Machine::online(&hub.url);
+    let dir = machine.download().await.unwrap();
+    assert_eq!(names.map(|name| dir.join(name).exists()), [true, false]);
+}
+
+#[tokio::test]
 async fn a_rank_takes_only_its_own_shards() {
     for (range, expected) in [(0..1, vec![1, 2]), (1..3, vec![3, 4]), (3..4, vec![5, 6])] {
         let (_hub, machine) = hub_and_machine().await;

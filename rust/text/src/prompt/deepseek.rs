@@ -1,19 +1,15 @@
 //! The prompts of DeepSeek V3.2 and V4, which are published as Python code, not as templates.
-//! The fixed passages are the ones that the models were trained with.
 
 use super::adapt::{self, Abilities};
 use super::conversation::{Call, Conversation, Message, Role};
+use super::passages::Passages;
 use crate::calls::CallFormat;
 use crate::python;
 
-const V32_TOOLS: &str = include_str!("deepseek/v32_tools.txt");
-const V4_TOOLS: &str = include_str!("deepseek/v4_tools.txt");
-const V4_EFFORT_HIGH: &str = include_str!("deepseek/v4_effort_high.txt");
-const V4_EFFORT_MAX: &str = include_str!("deepseek/v4_effort_max.txt");
-
-const BOS: &str = "<｜begin▁of▁sentence｜>";
+pub const DSML: &str = "｜DSML｜";
+pub const BOS: &str = "<｜begin▁of▁sentence｜>";
 pub const EOS: &str = "<｜end▁of▁sentence｜>";
-const USER: &str = "<｜User｜>";
+pub const USER: &str = "<｜User｜>";
 const ASSISTANT: &str = "<｜Assistant｜>";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -31,15 +27,19 @@ impl DeepSeek {
         }
     }
 
+    pub fn call_format(self) -> CallFormat {
+        match self {
+            Self::V32 => CallFormat::DeepSeekV32,
+            Self::V4 => CallFormat::DeepSeekV4,
+        }
+    }
+
     pub fn abilities(self) -> Abilities {
         Abilities {
             system: true,
             later_system: false,
             repeated_roles: true,
-            calls: Some(match self {
-                Self::V32 => CallFormat::DeepSeekV32,
-                Self::V4 => CallFormat::DeepSeekV4,
-            }),
+            calls: Some(self.call_format()),
             declares_tools: true,
             parallel_calls: true,
             arguments_as_text: false,
@@ -47,10 +47,10 @@ impl DeepSeek {
         }
     }
 
-    pub fn render(self, mut conversation: Conversation) -> String {
+    pub fn render(self, mut conversation: Conversation, passages: &Passages) -> String {
         adapt::sort_results(&mut conversation.messages);
         let thinking = conversation.thinking != Some(false);
-        let mut out = self.preamble(&conversation, thinking);
+        let mut out = preamble(&conversation, thinking, passages);
         let messages = &conversation.messages;
         let last_question = messages.iter().rposition(|message| self.is_question(message.role));
         let mut previous = Role::System;
@@ -91,24 +91,6 @@ impl DeepSeek {
         if previous == Role::Tool && self == Self::V32 { "\n\n" } else { ASSISTANT }
     }
 
-    fn preamble(self, conversation: &Conversation, thinking: bool) -> String {
-        let mut out = BOS.to_owned();
-        match conversation.effort.as_deref().filter(|_| thinking && self == Self::V4) {
-            Some("high") => out.extend([V4_EFFORT_HIGH, "\n"]),
-            Some("max") => out.extend([V4_EFFORT_MAX, "\n"]),
-            _ => {}
-        }
-        let system = conversation.messages.first().filter(|first| first.role == Role::System);
-        out.extend(system.map(|system| system.content.as_str()));
-        if !conversation.tools.is_empty() {
-            let schemas = conversation.tools.iter().map(|tool| python::json(&tool["function"]));
-            let passage = if self == Self::V4 { V4_TOOLS } else { V32_TOOLS };
-            out.push_str("\n\n");
-            out.push_str(&passage.replace("{schemas}", &schemas.collect::<Vec<_>>().join("\n")));
-        }
-        out
-    }
-
     fn write_input(self, message: &Message, previous: Role, out: &mut String) {
         let (before, [open, close]) = match (self, message.role, previous) {
             (Self::V4, role, _) => (
@@ -139,6 +121,20 @@ impl DeepSeek {
         }
         out.push_str(EOS);
     }
+}
+
+fn preamble(conversation: &Conversation, thinking: bool, passages: &Passages) -> String {
+    let mut out = BOS.to_owned();
+    let effort = conversation.effort.as_deref().filter(|_| thinking);
+    out.extend(effort.and_then(|effort| passages.efforts.get(effort)).map(String::as_str));
+    let system = conversation.messages.first().filter(|first| first.role == Role::System);
+    out.extend(system.map(|system| system.content.as_str()));
+    if !conversation.tools.is_empty() {
+        let schemas = conversation.tools.iter().map(|tool| python::json(&tool["function"]));
+        let [before, after] = &passages.tools;
+        out.extend(["\n\n", before, &schemas.collect::<Vec<_>>().join("\n"), after]);
+    }
+    out
 }
 
 /// Some clients send earlier reasoning back inside the answer.

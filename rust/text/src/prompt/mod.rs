@@ -4,6 +4,7 @@ mod adapt;
 mod conversation;
 mod deepseek;
 mod jinja;
+mod passages;
 mod template;
 mod typescript;
 
@@ -11,7 +12,8 @@ use exo_types::generation::{Chat, GenerationError};
 
 use self::adapt::Abilities;
 use self::conversation::{Conversation, Message};
-use self::deepseek::DeepSeek;
+use self::deepseek::{DSML, DeepSeek};
+use self::passages::Passages;
 use self::template::Template;
 use crate::calls::{CallFormat, Tools};
 use crate::files::{ModelFiles, TextError};
@@ -25,7 +27,7 @@ pub struct ChatFormats {
 
 enum Format {
     Template(Box<Template>),
-    DeepSeek(DeepSeek),
+    DeepSeek(DeepSeek, Passages),
 }
 
 impl ChatFormats {
@@ -33,8 +35,12 @@ impl ChatFormats {
         let source = files.template("default")?;
         // V3.2-Exp has V3.2's architecture, but V3.1's vocabulary and template.
         let encoding = files.model_type().and_then(DeepSeek::for_model_type);
-        if let Some(encoding) = encoding.filter(|_| source.is_none() || has_token("｜DSML｜")) {
-            return Ok(Self { default: Some(Format::DeepSeek(encoding)), with_tools: None });
+        if let Some(encoding) = encoding.filter(|_| source.is_none() || has_token(DSML)) {
+            // The template only supplies passages here, so one that does not compile is no loss.
+            let template = source.and_then(|text| Template::new(text, &files.special_tokens).ok());
+            let passages = Passages::load(encoding, files, template.as_ref())?;
+            let default = Some(Format::DeepSeek(encoding, passages));
+            return Ok(Self { default, with_tools: None });
         }
         let compile = |source| {
             Template::new(source, &files.special_tokens).map(Box::new).map(Format::Template)
@@ -51,7 +57,7 @@ impl ChatFormats {
         for format in self.default.iter().chain(&self.with_tools) {
             endings.extend(match format {
                 Format::Template(template) => template.turn_ending(),
-                Format::DeepSeek(_) => Some(deepseek::EOS.to_owned()),
+                Format::DeepSeek(..) => Some(deepseek::EOS.to_owned()),
             });
             let handovers = format.abilities().calls.map_or(&[][..], CallFormat::turn_endings);
             endings.extend(handovers.iter().map(|&ending| ending.to_owned()));
@@ -71,7 +77,9 @@ impl ChatFormats {
         let abilities = format.abilities();
         adapt::adapt(&mut conversation, &abilities);
         let (mut text, reasoning) = match format {
-            Format::DeepSeek(encoding) => (encoding.render(conversation), Markers::THINK),
+            Format::DeepSeek(encoding, passages) => {
+                (encoding.render(conversation, passages), Markers::THINK)
+            }
             Format::Template(template) => {
                 let text = template.render(&conversation, true).map_err(|reason| {
                     refuse(format!("the model's chat template refused this chat: {reason}"))
@@ -89,7 +97,7 @@ impl Format {
     fn abilities(&self) -> Abilities {
         match self {
             Self::Template(template) => template.abilities,
-            Self::DeepSeek(encoding) => encoding.abilities(),
+            Self::DeepSeek(encoding, _) => encoding.abilities(),
         }
     }
 }

@@ -20,7 +20,9 @@ pub fn seeded(cases: u32) -> ProptestConfig {
 pub fn load(files: &[(&str, &str)]) -> Result<TextModel, TextError> {
     let dir = tempfile::tempdir().unwrap();
     for (name, text) in files {
-        fs::write(dir.path().join(name), text).unwrap();
+        let path = dir.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text).unwrap();
     }
     TextModel::load(dir.path())
 }

@@ -210,6 +210,35 @@ fn deepseek_needs_no_template() {
 }
 
 #[test]
+fn deepseeks_passages_come_from_its_own_files() {
+    let mut tokenizer = byte_tokenizer(&[]);
+    tokenizer["added_tokens"].as_array_mut().unwrap().push(added_token(257, "｜DSML｜"));
+    let (tokenizer, config) = (tokenizer.to_string(), r#"{"model_type": "deepseek_v4"}"#);
+    let preamble = |file: (&str, &str), effort: &str| {
+        let model = load(&[("tokenizer.json", &tokenizer), ("config.json", config), file]).unwrap();
+        let mut chat = Chat { reasoning_effort: Some(effort.into()), ..question() };
+        chat.tools = vec![json!({"name": "f"})];
+        let prompt = model.render(&chat).unwrap().replace("<｜begin▁of▁sentence｜>", "");
+        prompt.split_once("<｜User｜>").unwrap().0.to_owned()
+    };
+    let tools = "\n\nUse \"｜DSML｜\":\n{\"name\": \"f\"}\n";
+    let template = "{{ 'Hard.' if reasoning_effort == 'max' }}{{ messages[0].content }}\
+        {% for t in tools or [] %}Use \"｜DSML｜\":\n{{ t.function | tojson }}\n{% endfor %}<｜User｜>";
+    let constant = "TOOLS_TEMPLATE = \"\"\"Use \"{dsml_token}\":\n{tool_schemas}\n\"\"\"\n'Doc.'\n";
+    let first = format!("{constant}REASONING_EFFORT_MAX = (\n  'Ha'\n  \"rd.\"\n)");
+    let later = format!("{constant}REASONING_EFFORT_PROMPTS: dict = {{\"max\": ('Hard.'),}}");
+    let script = "encoding/encoding_dsv4.py";
+    for file in [("chat_template.jinja", template), (script, &first), (script, &later)] {
+        assert_eq!(preamble(file, "high"), tools);
+        assert_eq!(preamble(file, "xhigh"), format!("Hard.{tools}"));
+    }
+    for (cut, _) in constant.char_indices().take_while(|(cut, _)| *cut < constant.len() - 8) {
+        let ours = preamble((script, &constant[..cut]), "low");
+        assert!(ours.contains("{\"name\": \"f\"}") && ours.contains("<｜DSML｜tool_calls>"));
+    }
+}
+
+#[test]
 fn deepseek_keeps_earlier_reasoning_only_with_tools() {
     let history = chat(json!([
         {"role": "user", "content": "Q"},

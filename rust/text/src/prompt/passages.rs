@@ -1,0 +1,147 @@
+//! The fixed passages that DeepSeek V3.2 and V4 were trained with. They are DeepSeek's text, so
+//! they are taken from the model's folder: from its template, or else from its encoder script.
+
+use std::collections::HashMap;
+
+use serde_json::json;
+
+use super::conversation::{Conversation, Message, Role};
+use super::deepseek::{BOS, DSML, DeepSeek, USER};
+use super::template::Template;
+use crate::files::{self, ModelFiles, TextError};
+use crate::python;
+
+const EFFORTS: [&str; 2] = ["high", "max"];
+const SCHEMAS: &str = "{tool_schemas}";
+
+pub struct Passages {
+    /// What comes before and after the tools' schemas.
+    pub tools: [String; 2],
+    /// What opens the prompt, by reasoning effort.
+    pub efforts: HashMap<&'static str, String>,
+}
+
+impl Passages {
+    pub fn load(
+        version: DeepSeek,
+        files: &ModelFiles,
+        template: Option<&Template>,
+    ) -> Result<Self, TextError> {
+        if let Some(passages) = template.and_then(Self::from_template) {
+            return Ok(passages);
+        }
+        let name = if version == DeepSeek::V4 { "encoding_dsv4.py" } else { "encoding_dsv32.py" };
+        for folder in [files.dir.join("encoding"), files.dir.clone()] {
+            let script = files::read(&folder.join(name))?;
+            if let Some(passages) = script.as_deref().and_then(Self::from_script) {
+                return Ok(passages);
+            }
+        }
+        Ok(Self::our_own(version))
+    }
+
+    /// Renders small chats, and keeps what the template adds to them.
+    fn from_template(template: &Template) -> Option<Self> {
+        const SYSTEM: &str = "probe system";
+        let messages = vec![Message::new(Role::System, SYSTEM), Message::new(Role::User, "?")];
+        let chat = Conversation { messages, thinking: Some(true), ..Conversation::default() };
+        let function = json!({"name": "probe_tool"});
+        let tools = vec![json!({"type": "function", "function": function})];
+        let text = template.render(&Conversation { tools, ..chat.clone() }, true).ok()?;
+        let passage = text.split_once(SYSTEM)?.1.split_once(USER)?.0.trim_start_matches('\n');
+        let tools = around(passage, &python::json(&function))?;
+        let opening = |effort: &'static str| {
+            let chat = Conversation { effort: Some(effort.into()), ..chat.clone() };
+            let text = template.render(&chat, true).ok()?;
+            Some((effort, text.split_once(SYSTEM)?.0.trim_start_matches(BOS).to_owned()))
+        };
+        Some(Self { tools, efforts: EFFORTS.into_iter().filter_map(opening).collect() })
+    }
+
+    /// Reads the script's string constants. It is never run.
+    fn from_script(script: &str) -> Option<Self> {
+        let constant = |name| string_at(assigned(script, name)?);
+        let passage = constant("TOOLS_TEMPLATE")
+            .or_else(|| constant("TOOLS_SYSTEM_TEMPLATE"))?
+            .replace("{dsml_token}", DSML)
+            .replace("{thinking_start_token}", "<think>")
+            .replace("{thinking_end_token}", "</think>");
+        // V4's first release has one constant, and later ones have a dictionary.
+        let opening = |effort: &'static str| {
+            let text = match assigned(script, "REASONING_EFFORT_PROMPTS") {
+                Some(entries) => string_at(entries.split_once(&format!("\"{effort}\":"))?.1),
+                None => constant("REASONING_EFFORT_MAX").filter(|_| effort == "max"),
+            };
+            Some((effort, text?))
+        };
+        let efforts = EFFORTS.into_iter().filter_map(opening).collect();
+        Some(Self { tools: around(&passage, SCHEMAS)?, efforts })
+    }
+
+    fn our_own(version: DeepSeek) -> Self {
+        let call = version.call_format().forced("TOOL_NAME");
+        let after = format!(
+            "\n\nTo call one, write this, with a parameter line for each argument:\n\
+             {}<{DSML}parameter name=\"KEY\" string=\"true\">VALUE</{DSML}parameter>\n{}\n\
+             A value that is not text goes in as JSON, marked string=\"false\". \
+             Several invoke elements make several calls.\n",
+            call.open, call.close,
+        );
+        let before = "## Tools\n\nYou can call these tools, each described in JSON:\n".into();
+        let efforts = [
+            ("high", "Think this through with care, and check your work.\n\n".into()),
+            ("max", "Think for as long as it takes, and check every step twice.\n\n".into()),
+        ];
+        let efforts = efforts.into_iter().filter(|_| version == DeepSeek::V4).collect();
+        Self { tools: [before, after], efforts }
+    }
+}
+
+/// The two sides of `middle`, if `passage` is one that teaches DSML.
+fn around(passage: &str, middle: &str) -> Option<[String; 2]> {
+    let (before, after) = passage.split_once(middle).filter(|_| passage.contains(DSML))?;
+    Some([before.into(), after.into()])
+}
+
+/// The source that follows a top-level `name =` or `name: type =`.
+fn assigned<'a>(script: &'a str, name: &str) -> Option<&'a str> {
+    script.match_indices(name).find_map(|(at, _)| {
+        let (annotation, value) = script[at + name.len()..].split_once('=')?;
+        let starts_line = at == 0 || script[..at].ends_with('\n');
+        let annotation = annotation.trim_start_matches(' ');
+        (starts_line && (annotation.is_empty() || annotation.starts_with(':'))).then_some(value)
+    })
+}
+
+/// The string literal that starts `source`, or the joined literals of a bracket that does.
+fn string_at(source: &str) -> Option<String> {
+    let mut text = String::new();
+    let Some(mut rest) = source.trim_start().strip_prefix('(') else {
+        return read_literal(source, &mut text).map(|_| text);
+    };
+    while !rest.trim_start().starts_with(')') {
+        rest = read_literal(rest, &mut text)?;
+    }
+    Some(text)
+}
+
+/// Appends a plain Python literal's value to `text`, and returns the source after it.
+fn read_literal<'a>(source: &'a str, text: &mut String) -> Option<&'a str> {
+    let source = source.trim_start();
+    let quote = ["\"\"\"", "'''", "\"", "'"].into_iter().find(|q| source.starts_with(q))?;
+    let mut rest = source[quote.len()..].chars();
+    while !rest.as_str().starts_with(quote) {
+        match rest.next()? {
+            '\r' => {}
+            '\\' => match rest.next()? {
+                '\n' => {}
+                'n' => text.push('\n'),
+                't' => text.push('\t'),
+                literal @ ('\\' | '"' | '\'') => text.push(literal),
+                _ => return None,
+            },
+            character => text.push(character),
+        }
+    }
+    Some(&rest.as_str()[quote.len()..])
+}
