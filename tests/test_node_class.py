@@ -61,11 +61,12 @@ async def test_errors_are_typed(settings):
 
 
 async def test_a_call_can_be_cancelled_and_logs_reach_python(settings, caplog):
-    caplog.set_level(logging.INFO, "exo_rs")
     async with await exo_rs.Node.start(**settings) as node:
+        caplog.set_level(logging.INFO, "exo_rs")
+        await node.place("smollm2-135m")
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(asyncio.create_task(node.changed(2**60)), 0.05)
-    wait_for(lambda: any(r.name.startswith("exo_rs.") for r in caplog.records), "a line of the log")
+    wait_for(lambda: "is placed" in caplog.text, "a line of the log")
 
 
 def run_python(program, settings):

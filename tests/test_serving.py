@@ -3,8 +3,6 @@
 import json
 import sys
 
-import pytest
-
 from support.models import ANSWER, MODEL, QUESTION, STORY, folder_name, variant_of
 from support.nodes import ok, variant
 from support.waiting import wait_for
@@ -54,10 +52,11 @@ def test_a_downloaded_model_loads_on_demand(cluster, models_root):
 def test_a_download_shows_progress_and_can_be_cancelled_resumed_and_deleted(
     cluster, hub, model_dir
 ):
-    hub.models[MODEL], hub.hold_at = model_dir, 8 << 20
+    custom = "test/custom"
+    hub.models[custom], hub.hold_at = model_dir, 8 << 20
     node = cluster.start(hub=hub.url)
-    assert node.post("/models/add", model_id=MODEL)["is_custom"]
-    assigned = variant(node.get("/instance/placement", model_id=MODEL))[1]["shardAssignments"]
+    assert node.post("/models/add", model_id=custom)["is_custom"]
+    assigned = variant(node.get("/instance/placement", model_id=custom))[1]["shardAssignments"]
     (shard,) = assigned["runnerToShard"].values()
 
     def download(tag):
@@ -69,20 +68,20 @@ def test_a_download_shows_progress_and_can_be_cancelled_resumed_and_deleted(
 
     node.post("/download/start", targetNodeId=node.id, shardMetadata=shard)
     wait_for(lambda: (progress() or {"inBytes": 0})["inBytes"] > 4 << 20, "progress")
-    node.post("/download/cancel", targetNodeId=node.id, modelId=MODEL)
+    node.post("/download/cancel", targetNodeId=node.id, modelId=custom)
     wait_for(lambda: download("DownloadPending"), "the download to pause")
 
     hub.released.set()
     node.post("/download/start", targetNodeId=node.id, shardMetadata=shard)
     wait_for(lambda: download("DownloadCompleted"), "the download to finish")
-    folder = node.home / "models" / folder_name(MODEL)
+    folder = node.home / "models" / folder_name(custom)
     assert (folder / "config.json").read_bytes() == (model_dir / "config.json").read_bytes()
-    assert [model["id"] for model in node.get("/models", status="downloaded")["data"]] == [MODEL]
+    assert [model["id"] for model in node.get("/models", status="downloaded")["data"]] == [custom]
 
-    ok(node.http.delete(f"/download/{node.id}/{MODEL}"))
+    ok(node.http.delete(f"/download/{node.id}/{custom}"))
     wait_for(lambda: not folder.exists(), "the folder to go")
-    assert ok(node.http.delete(f"/models/custom/{MODEL}"))["model_id"] == MODEL
-    assert node.http.delete(f"/models/custom/{MODEL}").status_code == 404
+    assert ok(node.http.delete(f"/models/custom/{custom}"))["model_id"] == custom
+    assert node.http.delete(f"/models/custom/{custom}").status_code == 404
 
 
 def test_a_preview_can_be_created_and_awaited(cluster, models_root):
@@ -149,19 +148,25 @@ def test_without_mlx_a_node_coordinates_and_names_the_remedy(cluster, models_roo
     assert "uv sync --extra mlx" in response.json()["error"]["message"]
 
 
-@pytest.mark.parametrize("enabled", [False, True])
-def test_instance_links(cluster, enabled):
-    node = cluster.start(env={"ENABLE_DISAGGREGATION": enabled})
-    assert node.get("/v1/feature-flags") == {"disaggregation": enabled}
+def test_instance_links_are_off_by_default(served):
+    assert served.get("/v1/feature-flags") == {"disaggregation": False}
     link = {"prefill_instances": ["a"], "decode_instances": ["b"]}
-    assert node.http.post("/v1/instance-links", json=link).status_code == (200 if enabled else 404)
-    assert len(node.get("/v1/instance-links")) == enabled
-    for made in node.get("/v1/instance-links"):
-        path = f"/v1/instance-links/{made['linkId']}"
-        ok(node.http.put(path, json=link | {"decode_instances": ["c"]}))
-        assert node.get("/v1/instance-links") == [made | {"decodeInstances": ["c"]}]
-        ok(node.http.delete(path))
-        assert node.get("/v1/instance-links") == []
+    assert served.http.post("/v1/instance-links", json=link).status_code == 404
+    assert served.get("/v1/instance-links") == []
+
+
+def test_instance_links(cluster, models_root):
+    node = cluster.start(models=models_root, env={"ENABLE_DISAGGREGATION": "true"})
+    assert node.get("/v1/feature-flags") == {"disaggregation": True}
+    first, second = (node.post("/place_instance", model_id=MODEL)["instance_id"] for _ in range(2))
+    node.post("/v1/instance-links", prefill_instances=[first], decode_instances=[second])
+    (link,) = node.get("/v1/instance-links")
+    path = f"/v1/instance-links/{link['linkId']}"
+    ok(node.http.put(path, json={"prefill_instances": [second], "decode_instances": [first]}))
+    swapped = {"prefillInstances": [second], "decodeInstances": [first]}
+    assert node.get("/v1/instance-links") == [link | swapped]
+    ok(node.http.delete(path))
+    assert node.get("/v1/instance-links") == []
 
 
 def test_the_small_routes(served):

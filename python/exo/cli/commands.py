@@ -5,6 +5,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from urllib.parse import quote
 
 from rich.console import Console
@@ -52,14 +53,14 @@ def _download(client: Client, model: str) -> None:
     console = Console(stderr=True)
     name = TextColumn("{task.description}", markup=False)
     columns = (name, BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())
+    reports = (line for line in client.stream("/api/pull", {"model": model}) if "total" in line)
+    if (first := next(reports, None)) is None:
+        return
     with Progress(*columns, console=console) as bar:
-        task = None
-        for progress in client.stream("/api/pull", {"model": model}):
-            if "total" in progress:
-                task = bar.add_task(progress["status"]) if task is None else task
-                bar.update(task, total=progress["total"], completed=progress["completed"])
-        if task is not None:
-            bar.update(task, completed=bar.tasks[0].total)
+        task = bar.add_task(first["status"])
+        for report in chain([first], reports):
+            bar.update(task, total=report["total"], completed=report["completed"])
+        bar.update(task, completed=report["total"])
 
 
 def _is_available(client: Client, model: str) -> bool:

@@ -70,6 +70,7 @@ class CompletionWriter(OpenAiWriter):
         return self.body(choices, written)
 
     def start(self, choice: Choice) -> Iterator[bytes]:
+        yield from super().start(choice)
         if echo := self._echoes[choice.index]:
             yield self.chunk(self._written(choice, echo, []))
 

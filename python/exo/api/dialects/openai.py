@@ -89,6 +89,9 @@ class OpenAiWriter(Writer):
     def chunk(self, written: JsonObject) -> bytes:
         return sse(self._envelope(self.chunk_object, [written]))
 
+    def start(self, choice: Choice) -> Iterator[bytes]:
+        yield from self.progress({"processed_tokens": 0, "total_tokens": choice.prompt_tokens})
+
     def progress(self, event: JsonObject) -> Iterator[bytes]:
         counts = {name: event[name] for name in ("processed_tokens", "total_tokens")}
         chunk = {"PrefillProgressChunk": {"model": self.model, **counts}}
