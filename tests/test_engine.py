@@ -1,6 +1,9 @@
 """The runner itself: splits, caches, memory limits and resumption, on both compute paths."""
 
+import numpy as np
 import pytest
+
+import exo_rs
 from models.test_llama import LLAMA
 from support import tiny
 from support.equivalence import assert_all_agree, assert_same, requests
@@ -9,13 +12,13 @@ from support.waiting import DEADLINE_SECONDS
 
 both_paths = pytest.mark.parametrize("kernels", ["on", "off"])
 SLIDING = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"] * 2}
+CONFIG = LLAMA | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
 WHOLE = pipeline(0, 3)
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    config = LLAMA | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
-    return tiny.write(tmp_path_factory.mktemp("engine") / "model", config)
+    return tiny.write(tmp_path_factory.mktemp("engine") / "model", CONFIG)
 
 
 @both_paths
@@ -150,3 +153,32 @@ def test_a_rank_exits_with_its_pipe_and_its_neighbour_follows(folder, split, tmp
         with pytest.raises(RuntimeError, match="'permanent': False"):
             runners.receive()
         assert runners.processes[0].wait(DEADLINE_SECONDS) == 1
+
+
+@both_paths
+def test_an_8_bit_cache_holds_more_and_changes_little(folder, kernels):
+    def load(bits):
+        return exo_rs.Model.load(folder, kernels=kernels, kv_bits=bits, memory_budget=9 << 20)
+
+    wide, compact, ids = load(16), load(8), tiny.tokens(100)
+    assert compact.context_length > 1.5 * wide.context_length
+    assert 0 < tiny.relative_error(compact.logits(ids), np.asarray(wide.logits(ids))) < 0.03
+
+
+@both_paths
+@pytest.mark.parametrize("layers", [1, 3], ids=["poor", "perfect"])
+def test_a_draft_model_changes_no_answer(folder, kernels, layers, tmp_path):
+    draft = tiny.write(tmp_path / "draft", CONFIG | {"num_hidden_layers": layers})
+    env = {"EXO_CPU_KERNELS": kernels}
+    with Runners(folder, WHOLE, tmp_path, env=env) as runners:
+        expected = runners.run(*requests(speculate=False))
+    with Runners(folder, pipeline(0, 1, 3), tmp_path, env=env, draft_model=str(draft)) as runners:
+        assert_same(runners.run(*requests()), expected)
+        assert_same([runners.run(request)[0] for request in requests()], expected)
+        assert "no draft model" not in runners.logs[0].read_text()
+
+
+def test_a_draft_model_with_other_tokens_is_refused(folder, tmp_path):
+    draft = tiny.write(tmp_path / "draft", LLAMA | {"vocab_size": 300})
+    with pytest.raises(exo_rs.UnavailableError, match="it has 300 tokens, not 288"):
+        exo_rs.Model.load(folder, draft=draft)

@@ -2,10 +2,11 @@
 
 import json
 
-import exo_rs
 import mlx.core as mx
 import numpy as np
 import pytest
+
+import exo_rs
 from support import tiny
 from support.models import QUESTION
 

@@ -8,6 +8,8 @@ pub enum Error {
     #[error("{0}")]
     Memory(String),
     #[error("{0}")]
+    Draft(String),
+    #[error("{0}")]
     Ring(String),
     #[error("the engine has stopped")]
     Stopped,
@@ -18,7 +20,7 @@ impl Error {
     pub fn is_permanent(&self) -> bool {
         match self {
             Self::Model(error) => error.is_permanent(),
-            Self::Text(_) => true,
+            Self::Text(_) | Self::Draft(_) => true,
             Self::Memory(_) | Self::Ring(_) | Self::Stopped => false,
         }
     }

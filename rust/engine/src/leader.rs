@@ -7,6 +7,7 @@ use exo_types::generation::{ErrorKind, GenerationError};
 use exo_types::runner::{EngineSettings, RequestId};
 use exo_types::sampling::Sampling;
 
+use crate::drafter::Drafter;
 use crate::memory::{CPU_CHUNK, Capacity};
 use crate::plan::{Outcome, Plan};
 use crate::replier::Replier;
@@ -33,6 +34,7 @@ pub(crate) enum Input {
 
 pub(crate) struct Leader {
     stage: Stage,
+    drafter: Option<Drafter>,
     ring: Option<Ring>,
     inbox: Receiver<Input>,
     pulse: Pulse,
@@ -48,6 +50,7 @@ impl Leader {
     /// Waits until every rank has loaded and said what it can hold.
     pub(crate) fn new(
         stage: Stage,
+        drafter: Option<Drafter>,
         ring: Option<Ring>,
         capacity: Capacity,
         settings: &EngineSettings,
@@ -63,7 +66,8 @@ impl Leader {
         let limits = Limits {
             max_running: settings.max_concurrent_requests.max(1),
             stages,
-            lookahead: ring.is_none() && stage.asynchronous,
+            lookahead: ring.is_none() && drafter.is_none() && stage.asynchronous,
+            drafts: drafter.is_some(),
             // A pipeline fills sooner with smaller chunks.
             chunk: if stages > 1 { full / 4 } else { full },
             shared_chunk: full / 4,
@@ -80,6 +84,7 @@ impl Leader {
         let scheduler = Scheduler::new(limits);
         Ok(Self {
             stage,
+            drafter,
             ring,
             inbox,
             pulse,
@@ -175,7 +180,10 @@ impl Leader {
         }
     }
 
-    fn start(&mut self, plan: Plan) -> Result<()> {
+    fn start(&mut self, mut plan: Plan) -> Result<()> {
+        if let Some(drafter) = &mut self.drafter {
+            drafter.fill(&mut plan)?;
+        }
         if let Some(ring) = self.ring.as_ref().filter(|ring| ring.tensor_parallel) {
             ring.send_step(plan.clone(), None)?;
         }

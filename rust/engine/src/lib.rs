@@ -6,6 +6,7 @@
 //! There are two ways in: [`run_runner`], the whole life of a node's child process, and
 //! [`LocalEngine`], a model inside the caller's own process.
 
+mod drafter;
 mod error;
 mod follower;
 mod intake;

@@ -14,6 +14,7 @@ use exo_types::generation::{ErrorKind, GenerationError, GenerationEvent, Generat
 use exo_types::runner::{EngineSettings, RequestId};
 use parking_lot::Mutex;
 
+use crate::drafter::Drafter;
 use crate::intake::Intake;
 use crate::leader::{Input, Leader};
 use crate::runner::{Pulse, load};
@@ -52,10 +53,13 @@ impl LocalEngine {
                 Some(kernels) => Backend::with_setting(&location, &kernels, settings.threads)?,
                 None => Backend::start(&location, settings.threads)?,
             };
-            let (stage, capacity, text) =
+            let (stage, mut capacity, text) =
                 load(&folder, &backend, Shard::default(), &settings, true, |_, _| ())?;
             let info = stage.model.info().clone();
-            let leader = Leader::new(stage, None, capacity, &settings, inputs, Pulse::unwatched())?;
+            let draft = |folder: &PathBuf| Drafter::load(folder, &backend, &info, &mut capacity);
+            let drafter = settings.draft_model.as_ref().map(draft).transpose()?;
+            let leader =
+                Leader::new(stage, drafter, None, capacity, &settings, inputs, Pulse::unwatched())?;
             Ok((leader, info, backend.to_string(), text.ok_or(Error::Stopped)?))
         };
         let serve = move || match prepare() {

@@ -64,6 +64,8 @@ pub(crate) struct Draw {
     /// How many of the entry's last tokens are guesses. Each that equals the token drawn before
     /// it earns another draw.
     pub(crate) guesses: usize,
+    /// Whether the guesses are left to the draft model.
+    pub(crate) drafted: bool,
     /// The number of tokens in the reply so far, which with the seed fixes the random draw.
     pub(crate) index: usize,
     /// As much of the sequence's end as the penalties look at, without the guesses.

@@ -43,16 +43,13 @@ impl Stage {
         if plan.entries.is_empty() {
             return Ok(None);
         }
-        let hidden = match hidden {
-            Some(hidden) => hidden,
-            None => self.model.embed(&self.tokens(&plan.entries)?)?,
-        };
+        let tokens = self.tokens(&plan.entries)?;
         let mut caches: Vec<_> = plan
             .entries
             .iter()
             .map(|entry| self.caches.remove(&entry.slot).unwrap_or_default())
             .collect();
-        let mut step = Step::default();
+        let mut step = Step::new(tokens);
         for (cache, entry) in caches.iter_mut().zip(&plan.entries) {
             cache.truncate(entry.position)?;
             if cache.tokens() != entry.position {
@@ -60,6 +57,7 @@ impl Stage {
             }
             step.push(cache, entry.feed.rows());
         }
+        let hidden = hidden.map_or_else(|| self.model.embed(&step), Ok)?;
         let hidden = self.model.forward(&hidden, &mut step)?;
         self.caches.extend(plan.entries.iter().map(|entry| entry.slot).zip(caches));
         Ok(Some(hidden))
@@ -138,9 +136,9 @@ impl Stage {
     pub(crate) fn logits(&self, tokens: &[u32], chunk: usize) -> Result<Vec<f32>> {
         let (mut cache, mut logits) = (Cache::default(), Vec::new());
         for tokens in tokens.chunks(chunk) {
-            let mut step = Step::default();
+            let mut step = Step::new(Array::from_slice(tokens, &[ffi::dim(tokens.len())]));
             step.push(&mut cache, tokens.len());
-            let hidden = self.model.embed(&Array::from_slice(tokens, &[ffi::dim(tokens.len())]))?;
+            let hidden = self.model.embed(&step)?;
             let hidden = self.model.forward(&hidden, &mut step)?;
             let rows: Vec<_> = (0..tokens.len() as u32).collect();
             logits.extend(ffi::to_floats(&self.model.logits(&hidden, &rows)?)?);

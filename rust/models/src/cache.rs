@@ -4,6 +4,7 @@ use std::any::Any;
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use mlx_rs::Array;
 use serde::{Deserialize, Serialize};
 
 /// One layer's memory of one sequence.
@@ -16,6 +17,13 @@ pub(crate) trait State: Any {
 
 /// Where a layer finds its [`State`] in any [`Cache`].
 pub(crate) struct StateKey<T>(usize, PhantomData<T>);
+
+/// For layers that share a state.
+impl<T> Clone for StateKey<T> {
+    fn clone(&self) -> Self {
+        Self(self.0, PhantomData)
+    }
+}
 
 /// What the caches of some layers take and allow, which is all that a scheduler needs to know.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,7 +48,7 @@ impl CacheCosts {
         self.bytes_per_token * tokens as u64 + windowed + self.fixed_bytes
     }
 
-    fn add(&mut self, other: &Self) {
+    pub fn add(&mut self, other: &Self) {
         self.bytes_per_token += other.bytes_per_token;
         self.windowed_bytes_per_token += other.windowed_bytes_per_token;
         self.window = self.window.max(other.window);
@@ -97,8 +105,11 @@ impl Cache {
 }
 
 /// The sequences that one forward pass continues.
-#[derive(Default)]
 pub struct Step<'a> {
+    /// `[rows]` of `u32`, which every rank has.
+    pub(crate) tokens: Array,
+    /// What a layer leaves for the later ones of its rank, beside the hidden state.
+    pub(crate) carried: Option<Array>,
     pub(crate) segments: Vec<Segment<'a>>,
 }
 
@@ -111,6 +122,11 @@ pub(crate) struct Segment<'a> {
 }
 
 impl<'a> Step<'a> {
+    /// `tokens` is `[rows]` of `u32`, each within the vocabulary.
+    pub fn new(tokens: Array) -> Self {
+        Self { tokens, carried: None, segments: Vec::new() }
+    }
+
     /// Gives the next `count` rows to the sequence that `cache` remembers.
     pub fn push(&mut self, cache: &'a mut Cache, count: usize) {
         let (start, position) = (self.rows(), cache.tokens);

@@ -22,6 +22,8 @@ pub struct Shard {
     pub layers: Option<Range<usize>>,
     /// Under tensor parallelism only rank 0 has the head.
     pub partition: Option<Partition>,
+    /// Whether attention caches keys and values in 8 bits.
+    pub compact_kv: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -76,6 +78,8 @@ impl Model {
             config,
             backend: backend.clone(),
             partition: shard.partition,
+            compact_kv: shard.compact_kv,
+            layers: layers.clone(),
             arena: Default::default(),
             caches: Default::default(),
             bytes: Default::default(),
@@ -120,15 +124,16 @@ impl Model {
         self.head.is_some()
     }
 
-    /// `tokens` is `[rows]` of `u32`, each within the vocabulary. Only for a rank with layer 0.
-    pub fn embed(&self, tokens: &Array) -> Result<Array> {
+    /// Only for a rank with layer 0.
+    pub fn embed(&self, step: &Step) -> Result<Array> {
         self.embedding
             .as_ref()
             .ok_or_else(|| Error::Split("this rank has no embedding".into()))?
-            .forward(tokens)
+            .forward(&step.tokens)
     }
 
     /// Runs this rank's layers. The caches hold the step once the result has been evaluated.
+    /// Between pipeline ranks, the hidden state may be wider than `hidden_size`.
     pub fn forward(&self, hidden: &Array, step: &mut Step) -> Result<Array> {
         // The rank before may compute in another type.
         let hidden = hidden.as_dtype(self.info.dtype)?;

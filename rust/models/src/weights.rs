@@ -21,6 +21,9 @@ pub(crate) struct Loader {
     pub(crate) config: Value,
     pub(crate) backend: Backend,
     pub(crate) partition: Option<Partition>,
+    pub(crate) compact_kv: bool,
+    /// This rank's.
+    pub(crate) layers: Range<usize>,
     pub(crate) arena: RefCell<Arena>,
     pub(crate) caches: RefCell<CachePlan>,
     /// Read so far, which is what this rank holds.

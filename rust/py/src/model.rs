@@ -61,24 +61,42 @@ impl Model {
     /// Loads a folder, a Hub id or a short name such as "smollm2-135m", downloading if need be.
     ///
     /// `threads` defaults to every core. `kernels` overrides `EXO_CPU_KERNELS`: "on", "off" or an
-    /// instruction set. `memory_budget` bounds weights and caches together, in bytes.
+    /// instruction set. `memory_budget` bounds weights and caches together, in bytes. `kv_bits` is
+    /// 16 or 8. `draft` names a small model with the same tokens, which guesses ahead.
     #[staticmethod]
-    #[pyo3(signature = (model, *, threads=None, kernels=None, memory_budget=None, offline=false))]
+    #[pyo3(signature = (model, *, threads=None, kernels=None, memory_budget=None, kv_bits=16, draft=None, offline=false))]
+    #[expect(clippy::too_many_arguments, reason = "they are Python's keyword arguments")]
     fn load(
         py: Python<'_>,
         model: PathBuf,
         threads: Option<usize>,
         kernels: Option<String>,
         memory_budget: Option<u64>,
+        kv_bits: u32,
+        draft: Option<PathBuf>,
         offline: bool,
     ) -> PyResult<Self> {
         if threads.is_some_and(|count| !(1..=1024).contains(&count)) {
             return Err(Kind::InvalidRequest.raise("threads must be between 1 and 1024"));
         }
+        if !matches!(kv_bits, 8 | 16) {
+            return Err(
+                Kind::InvalidRequest.raise(format!("kv_bits must be 8 or 16, not {kv_bits}"))
+            );
+        }
         let location = locate_mlx(py)?.map_err(|remedy| Kind::Unavailable.raise(remedy))?;
         let name = model.to_string_lossy().into_owned();
         let folder = fetch(py, name.clone(), offline)?;
-        let settings = EngineSettings { threads, memory_budget, ..EngineSettings::default() };
+        let draft_model = draft
+            .map(|draft| fetch(py, draft.to_string_lossy().into_owned(), offline))
+            .transpose()?;
+        let settings = EngineSettings {
+            threads,
+            memory_budget,
+            draft_model,
+            compact_kv: kv_bits == 8,
+            ..EngineSettings::default()
+        };
         let engine = blocking(py, move || LocalEngine::start(location, folder, kernels, settings))?;
         let engine = Arc::new(engine.map_err(|cause| Kind::Unavailable.raise(cause))?);
         let mut engines = ENGINES.lock();

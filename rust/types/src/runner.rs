@@ -81,11 +81,23 @@ pub struct EngineSettings {
     pub fast_synch: Option<bool>,
     /// Whether requests may guess tokens ahead.
     pub speculation: bool,
+    /// The folder of a small model that guesses them where the prompt gives no hint.
+    pub draft_model: Option<PathBuf>,
+    /// Whether keys and values are cached in 8 bits rather than 16.
+    pub compact_kv: bool,
 }
 
 impl Default for EngineSettings {
     fn default() -> Self {
-        Self { threads: None, max_concurrent_requests: 8, memory_budget: None, fast_synch: None, speculation: true }
+        Self {
+            threads: None,
+            max_concurrent_requests: 8,
+            memory_budget: None,
+            fast_synch: None,
+            speculation: true,
+            draft_model: None,
+            compact_kv: false,
+        }
     }
 }
 

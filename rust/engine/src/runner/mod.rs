@@ -17,6 +17,7 @@ use exo_types::runner::{EngineSettings, Phase, RunnerSpec, Split, ToRunner};
 use self::pipe::Outbox;
 pub(crate) use self::pulse::Pulse;
 use self::requests::Requests;
+use crate::drafter::Drafter;
 use crate::follower::Follower;
 use crate::intake::Intake;
 use crate::leader::{Input, Leader};
@@ -82,27 +83,34 @@ impl Runner {
         let backend = Backend::start(location, spec.settings.threads)?;
         let ring = self.connect(spec)?;
         let shard = match &spec.split {
-            Split::Pipeline { layers } => Shard { layers: Some(layers.clone()), partition: None },
+            Split::Pipeline { layers } => {
+                Shard { layers: Some(layers.clone()), ..Shard::default() }
+            }
             Split::Tensor { shares } => {
                 let group = ring.as_ref().and_then(|ring| ring.group);
-                Shard {
-                    layers: None,
-                    partition: group.map(|group| Partition {
-                        group,
-                        rank: spec.rank,
-                        shares: shares.clone(),
-                    }),
-                }
+                let partition =
+                    group.map(|group| Partition { group, rank: spec.rank, shares: shares.clone() });
+                Shard { partition, ..Shard::default() }
             }
         };
         let progress = |layers_loaded, total_layers| {
             self.pulse.progress();
             self.outbox.phase(Phase::Loading { layers_loaded, total_layers });
         };
-        let (stage, capacity, text) =
+        let (stage, mut capacity, text) =
             load(&spec.model_dir, &backend, shard, &spec.settings, spec.rank == 0, progress)?;
-        self.pulse.rest();
         let info = stage.model.info().clone();
+        // A node names one draft model for all that it runs, and it will not suit them all.
+        let draft = spec
+            .settings
+            .draft_model
+            .as_ref()
+            .filter(|folder| spec.rank == 0 && **folder != spec.model_dir);
+        let drafter = draft.and_then(|folder| {
+            let drafter = Drafter::load(folder, &backend, &info, &mut capacity);
+            drafter.inspect_err(|error| eprintln!("exo runner: no draft model: {error}")).ok()
+        });
+        self.pulse.rest();
         eprintln!(
             "exo runner: rank {} loaded {} MB of weights; {backend}",
             spec.rank,
@@ -125,8 +133,15 @@ impl Runner {
                 .follow(&inputs, on_ready),
             (None, None) => Err(Error::Ring(format!("rank {} has no ring", spec.rank))),
             (Some(text), ring) => {
-                let mut leader =
-                    Leader::new(stage, ring, capacity, &spec.settings, inputs, self.pulse.clone())?;
+                let mut leader = Leader::new(
+                    stage,
+                    drafter,
+                    ring,
+                    capacity,
+                    &spec.settings,
+                    inputs,
+                    self.pulse.clone(),
+                )?;
                 leader.warm_up()?;
                 let (vocab_size, context, speculation) =
                     (info.vocab_size, leader.context, spec.settings.speculation);
@@ -169,6 +184,7 @@ pub(crate) fn load(
 ) -> Result<(Stage, Capacity, Option<TextModel>)> {
     let (model, text) = thread::scope(|scope| {
         let text = leads.then(|| scope.spawn(|| TextModel::load(folder)));
+        let shard = Shard { compact_kv: settings.compact_kv, ..shard };
         let model = Model::load(folder, backend, shard, progress);
         (
             model,

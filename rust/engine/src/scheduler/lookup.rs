@@ -6,7 +6,7 @@ use std::collections::HashMap;
 const NGRAM: usize = 3;
 
 /// How much the latest prediction counts in the running share of right ones.
-const RECENCY: f32 = 0.15;
+pub(super) const RECENCY: f32 = 0.15;
 
 /// A guess is made only if it is at least this likely to be used.
 const WORTHWHILE: f32 = 0.35;

@@ -48,6 +48,8 @@ pub(crate) struct Limits {
     pub(crate) stages: usize,
     /// Whether a step may be queued before the tokens of the last one are known.
     pub(crate) lookahead: bool,
+    /// Whether there is a draft model, to guess where the prompt gives no hint.
+    pub(crate) drafts: bool,
     /// The most prompt tokens in a step.
     pub(crate) chunk: usize,
     /// The same while other sequences decode, whose next token waits for the step.
@@ -210,7 +212,10 @@ impl Scheduler {
             if !decoders.iter().all(|sequence| sequence.can_run_ahead(guesses)) {
                 return Vec::new();
             }
-            return decoders.into_iter().map(|sequence| sequence.decode(0, rewind)).collect();
+            return decoders
+                .into_iter()
+                .map(|sequence| sequence.decode(0, false, rewind))
+                .collect();
         }
         let ready = self
             .running
@@ -221,7 +226,7 @@ impl Scheduler {
         let turn = ready.last().map_or(0, |sequence| sequence.last_turn + 1);
         let entries = ready.into_iter().take(share).map(|sequence| {
             sequence.last_turn = turn;
-            sequence.decode(guesses, rewind)
+            sequence.decode(guesses, self.limits.drafts, rewind)
         });
         entries.collect()
     }

@@ -1,8 +1,11 @@
 //! One request's progress.
 
-use super::lookup::Lookup;
+use super::lookup::{Lookup, RECENCY};
 use super::{CHEAP_ROWS, Job};
 use crate::plan::{Draw, Entry, Feed, Slot};
+
+/// A drafted token is worth its cost if it is at least this likely to be used.
+const WORTH_DRAFTING: f32 = 0.4;
 
 pub(super) struct Sequence {
     /// Its `tokens` grow as the reply does.
@@ -20,6 +23,8 @@ pub(super) struct Sequence {
     /// Whether the prompt is behind it.
     decoding: bool,
     lookup: Option<Lookup>,
+    /// The running share of checked guesses that were right.
+    accuracy: f32,
 }
 
 impl Sequence {
@@ -33,6 +38,7 @@ impl Sequence {
             drawing: 0,
             decoding: false,
             lookup: None,
+            accuracy: 0.7,
         }
     }
 
@@ -79,9 +85,13 @@ impl Sequence {
         !self.is_drawing() || plain && self.guess(guesses).is_empty()
     }
 
+    /// How many of `most` guesses the reply has room for.
+    fn room(&self, most: usize) -> usize {
+        most.min(self.job.max_length.saturating_sub(self.job.tokens.len() + 1))
+    }
+
     fn guess(&self, most: usize) -> &[u32] {
-        let room = self.job.max_length.saturating_sub(self.job.tokens.len() + 1);
-        self.lookup.as_ref().map_or(&[], |lookup| lookup.guess(&self.job.tokens, most.min(room)))
+        self.lookup.as_ref().map_or(&[], |lookup| lookup.guess(&self.job.tokens, self.room(most)))
     }
 
     /// Feeds up to `most` tokens of the prompt, and stops at a boundary.
@@ -94,14 +104,22 @@ impl Sequence {
     }
 
     /// Feeds the latest token, drawn or not yet, and up to `guesses` guessed ones.
-    pub(super) fn decode(&mut self, guesses: usize, rewind: Option<usize>) -> Entry {
+    pub(super) fn decode(&mut self, guesses: usize, drafts: bool, rewind: Option<usize>) -> Entry {
         if self.is_drawing() {
             return self.entry(Feed::Pending, Some(0), rewind);
         }
-        let guess = self.guess(guesses);
-        let (feed, guesses) =
-            (Feed::Tokens([&self.job.tokens[self.fed..], guess].concat()), guess.len());
-        self.entry(feed, Some(guesses), rewind)
+        let mut guess = self.guess(guesses).to_vec();
+        let drafted = drafts && self.job.speculate && guess.is_empty();
+        if drafted {
+            // Always one, or a poor accuracy could never recover.
+            let worthwhile =
+                |&count: &usize| count == 1 || self.accuracy.powi(count as i32) > WORTH_DRAFTING;
+            guess = vec![0; (1..=self.room(guesses)).take_while(worthwhile).count()];
+        }
+        let feed = Feed::Tokens([&self.job.tokens[self.fed..], &guess].concat());
+        let mut entry = self.entry(feed, Some(guess.len()), rewind);
+        entry.draw.iter_mut().for_each(|draw| draw.drafted = drafted);
+        entry
     }
 
     fn entry(&mut self, feed: Feed, guesses: Option<usize>, rewind: Option<usize>) -> Entry {
@@ -113,7 +131,13 @@ impl Sequence {
             let index = tokens.len() + self.drawing - prompt_length;
             let history = &tokens[tokens.len().saturating_sub(sampler.history_needed(index))..];
             self.drawing += 1;
-            Draw { sampler: sampler.clone(), guesses, index, history: history.to_vec() }
+            Draw {
+                sampler: sampler.clone(),
+                guesses,
+                drafted: false,
+                index,
+                history: history.to_vec(),
+            }
         });
         Entry { slot: self.slot, position, feed, draw }
     }
@@ -122,6 +146,9 @@ impl Sequence {
     pub(super) fn drew(&mut self, guesses: usize, count: usize) {
         self.drawing -= 1;
         self.fed -= guesses + 1 - count;
+        for checked in 1..=guesses.min(count) {
+            self.accuracy += RECENCY * (f32::from(checked < count) - self.accuracy);
+        }
     }
 
     pub(super) fn push(&mut self, token: u32) {

@@ -60,6 +60,7 @@ fn limits(bytes: u64, rewind: Option<usize>) -> Limits {
         max_running: 4,
         stages: 1,
         lookahead: false,
+        drafts: false,
         chunk: 32,
         shared_chunk: 8,
         capacities,
@@ -198,8 +199,9 @@ proptest! {
         bytes in prop_oneof![Just(132u64), 132..500u64, Just(1 << 20)],
         rewind in prop_oneof![Just(None), Just(Some(0)), Just(Some(5))],
         (stages, lookahead) in prop_oneof![Just((1, false)), Just((1, true)), Just((3, false))],
+        drafts: bool,
     ) {
-        let mut harness = Harness::new(Limits { stages, lookahead, ..limits(bytes, rewind) });
+        let mut harness = Harness::new(Limits { stages, lookahead, drafts: drafts && !lookahead, ..limits(bytes, rewind) });
         let (mut expected, mut cancelled) = (Vec::new(), Vec::new());
         for action in actions {
             match action {

@@ -79,7 +79,7 @@ impl Cpu {
     ) {
         let mut heads = Vec::with_capacity(sequences.len() * attention.kv_heads);
         for Sequence { rows, pages } in sequences {
-            let position = pages.tokens;
+            let (position, compact) = (pages.tokens, pages.compact);
             pages.tokens += rows.len();
             pages.heads.resize_with(attention.kv_heads, Default::default);
             heads.extend(
@@ -87,15 +87,25 @@ impl Cpu {
                     .heads
                     .iter_mut()
                     .enumerate()
-                    .map(|(head, pages)| (head, rows.clone(), position, pages)),
+                    .map(|(head, pages)| (head, rows.clone(), position, compact, pages)),
             );
         }
         let per_task = (VALUES_PER_TASK * heads.len()).div_ceil(keys.len().max(1)).max(1);
         self.pool.for_chunks(&mut heads, per_task, |_, heads| {
             let key = &mut vec![0.0; attention.key_width];
-            for (head, rows, position, pages) in heads {
-                let (head, rows, position) = (*head, rows.clone(), *position);
-                self.run(Append { attention, keys, values, head, rows, position, pages, key });
+            for (head, rows, position, compact, pages) in heads {
+                let (head, rows, position, compact) = (*head, rows.clone(), *position, *compact);
+                self.run(Append {
+                    attention,
+                    keys,
+                    values,
+                    head,
+                    rows,
+                    position,
+                    compact,
+                    pages,
+                    key,
+                });
             }
         });
     }

@@ -1,9 +1,11 @@
-//! One sequence's keys and values for one layer, in half precision.
+//! One sequence's keys and values for one layer, in half precision or in bytes.
 
 use std::sync::Arc;
 
+use bytemuck::Pod;
+
 use super::{Attention, Rotation};
-use crate::simd::{Kernel, LANES, Simd};
+use crate::simd::{Kernel, LANES, ROUNDER, Simd};
 
 /// Tokens in a page.
 pub(super) const PAGE: usize = 64;
@@ -11,8 +13,67 @@ pub(super) const PAGE: usize = 64;
 /// Sixteen half-precision values.
 pub(super) type Halves = [u16; LANES];
 
+/// Sixteen values in the form that a page holds them.
+pub(super) trait Stored: Pod {
+    /// Whether each token's key, and its value, has a scale.
+    const SCALED: bool;
+    fn load<S: Simd>(&self, simd: S) -> S::Floats;
+    fn store<S: Simd>(simd: S, values: S::Floats) -> Self;
+    /// Copies one lane of `self` to a lane of `other`.
+    fn copy_lane(&self, from: usize, other: &mut Self, to: usize);
+}
+
+impl Stored for Halves {
+    const SCALED: bool = false;
+
+    #[inline(always)]
+    fn load<S: Simd>(&self, simd: S) -> S::Floats {
+        simd.load_f16(self)
+    }
+
+    /// Saturates, because a masked infinity would still turn a sum into NaN.
+    #[inline(always)]
+    fn store<S: Simd>(simd: S, values: S::Floats) -> Self {
+        const LARGEST: f32 = 65504.0;
+        simd.to_f16(simd.min(simd.splat(LARGEST), simd.max(simd.splat(-LARGEST), values)))
+    }
+
+    #[inline(always)]
+    fn copy_lane(&self, from: usize, other: &mut Self, to: usize) {
+        other[to] = self[from];
+    }
+}
+
+pub(super) type Bytes = [i8; LANES];
+
+impl Stored for Bytes {
+    const SCALED: bool = true;
+
+    #[inline(always)]
+    fn load<S: Simd>(&self, simd: S) -> S::Floats {
+        let mut lanes = [0.0; LANES];
+        for (lane, &byte) in lanes.iter_mut().zip(self) {
+            *lane = f32::from(byte);
+        }
+        simd.load(&lanes)
+    }
+
+    #[inline(always)]
+    fn store<S: Simd>(simd: S, values: S::Floats) -> Self {
+        simd.lanes(simd.add(values, simd.splat(ROUNDER))).map(|lane| lane.to_bits() as i8)
+    }
+
+    #[inline(always)]
+    fn copy_lane(&self, from: usize, other: &mut Self, to: usize) {
+        other[to] = self[from];
+    }
+}
+
+/// The bfloat16 scales of a page's keys, then those of its values.
+pub(super) type Scales = [[Halves; PAGE / LANES]; 2];
+
 /// One head's pages. In a page the keys come first, `[dimension][token]`, then the values,
-/// `[token][dimension]`, so that neither product needs a sum across lanes.
+/// `[token][dimension]`, so that neither product needs a sum across lanes. Any scales come last.
 #[derive(Clone, Default)]
 pub(super) struct HeadPages {
     /// Pages before this one have left a sliding window.
@@ -32,9 +93,14 @@ impl HeadPages {
 pub struct KvPages {
     pub(super) heads: Vec<HeadPages>,
     pub(super) tokens: usize,
+    pub(super) compact: bool,
 }
 
 impl KvPages {
+    /// Makes pages that hold nothing yet store 8 bits a value, with a scale for each head.
+    pub fn make_compact(&mut self) {
+        self.compact |= self.heads.is_empty();
+    }
     pub fn tokens(&self) -> usize {
         self.tokens
     }
@@ -66,6 +132,12 @@ impl Attention<'_> {
     pub(super) fn vectors_per_value(&self) -> usize {
         self.value_width.div_ceil(LANES)
     }
+
+    /// The length of a page without its scales.
+    pub(super) fn stored_halves<T>(&self) -> usize {
+        (self.key_vectors() + PAGE * self.vectors_per_value()) * size_of::<T>()
+            / size_of::<Halves>()
+    }
 }
 
 /// Stores one head of the rows from `first_row` on, at the positions from `position` on.
@@ -76,6 +148,7 @@ pub(super) struct Append<'a> {
     pub(super) head: usize,
     pub(super) rows: std::ops::Range<usize>,
     pub(super) position: usize,
+    pub(super) compact: bool,
     pub(super) pages: &'a mut HeadPages,
     pub(super) key: &'a mut [f32],
 }
@@ -85,17 +158,29 @@ impl Kernel for Append<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let Self { attention, keys, values, head, rows, position, pages, key } = self;
+        if self.compact {
+            self.store_as::<S, Bytes>(simd)
+        } else {
+            self.store_as::<S, Halves>(simd)
+        }
+    }
+}
+
+impl Append<'_> {
+    #[inline(always)]
+    fn store_as<S: Simd, T: Stored>(self, simd: S) {
+        let Self { attention, keys, values, head, rows, position, pages, key, .. } = self;
         let Attention { kv_heads, key_width, value_width, rotation, .. } = *attention;
-        let per_value = attention.vectors_per_value();
+        let (per_value, length) = (attention.vectors_per_value(), attention.stored_halves::<T>());
         for (row, position) in rows.zip(position..) {
             let (index, slot) = (position / PAGE - pages.first, position % PAGE);
             if index == pages.pages.len() {
-                let length = attention.key_vectors() + PAGE * per_value;
-                pages.pages.push(std::iter::repeat_n([0; LANES], length).collect());
+                let scales = if T::SCALED { size_of::<Scales>() / size_of::<Halves>() } else { 0 };
+                pages.pages.push(std::iter::repeat_n([0; LANES], length + scales).collect());
             }
-            let page = Arc::make_mut(&mut pages.pages[index]);
-            let (page_keys, page_values) = page.split_at_mut(attention.key_vectors());
+            let (stored, scales) = Arc::make_mut(&mut pages.pages[index]).split_at_mut(length);
+            let (page_keys, page_values) =
+                bytemuck::cast_slice_mut::<_, T>(stored).split_at_mut(attention.key_vectors());
 
             Rotation::copy(
                 rotation,
@@ -103,27 +188,35 @@ impl Kernel for Append<'_> {
                 &keys[(row * kv_heads + head) * key_width..][..key_width],
                 key,
             );
-            let dimensions = page_keys.as_flattened_mut().as_chunks_mut::<PAGE>().0;
+            let factor = inverse_scale(simd, key, scales.as_flattened_mut().get_mut(slot));
+            let dimensions = page_keys.as_chunks_mut::<{ PAGE / LANES }>().0;
             for (dimensions, lanes) in dimensions.chunks_mut(LANES).zip(key.chunks(LANES)) {
-                for (dimension, half) in dimensions.iter_mut().zip(narrow(simd, lanes)) {
-                    dimension[slot] = half;
+                let lanes = T::store(simd, simd.mul(simd.load_some(lanes), factor));
+                for (lane, dimension) in dimensions.iter_mut().enumerate() {
+                    lanes.copy_lane(lane, &mut dimension[slot / LANES], slot % LANES);
                 }
             }
             let value = &values[(row * kv_heads + head) * value_width..][..value_width];
-            for (halves, lanes) in
+            let factor = inverse_scale(simd, value, scales.as_flattened_mut().get_mut(PAGE + slot));
+            for (stored, lanes) in
                 page_values[slot * per_value..].iter_mut().zip(value.chunks(LANES))
             {
-                *halves = narrow(simd, lanes);
+                *stored = T::store(simd, simd.mul(simd.load_some(lanes), factor));
             }
         }
     }
 }
 
-/// Saturates, because a masked infinity would still turn a sum into NaN.
+/// Where there is a `scale`, sets it so that `values` fit in bytes.
 #[inline(always)]
-fn narrow<S: Simd>(simd: S, lanes: &[f32]) -> Halves {
-    const LARGEST: f32 = 65504.0;
-    simd.to_f16(
-        simd.min(simd.splat(LARGEST), simd.max(simd.splat(-LARGEST), simd.load_some(lanes))),
-    )
+fn inverse_scale<S: Simd>(simd: S, values: &[f32], scale: Option<&mut u16>) -> S::Floats {
+    let Some(scale) = scale else { return simd.splat(1.0) };
+    let mut largest = simd.splat(1e-20);
+    for lanes in values.chunks(LANES) {
+        let magnitudes = simd.mask(simd.to_bits(simd.load_some(lanes)), !(1 << 31));
+        largest = simd.max(largest, simd.with_bits(magnitudes));
+    }
+    // Rounded up, so that no byte overflows.
+    *scale = ((simd.largest(largest).min(1e30) / 127.0).to_bits() >> 16) as u16 + 1;
+    simd.splat(f32::from_bits(u32::from(*scale) << 16).recip())
 }

@@ -8,7 +8,7 @@ use std::array::from_fn;
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use super::pages::{Halves, PAGE};
+use super::pages::{Bytes, Halves, PAGE, Scales, Stored};
 use super::{Attention, Rotation, Sequence};
 use crate::pool::Disjoint;
 use crate::simd::{Kernel, LANES, Simd};
@@ -60,16 +60,24 @@ impl Kernel for Scan<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        match self.members.len() {
-            1 => self.scan::<S, 1>(simd),
-            2 => self.scan::<S, 2>(simd),
-            3 | 4 => self.scan::<S, 4>(simd),
-            _ => self.scan::<S, MAX_QUERIES>(simd),
+        if self.sequence.pages.compact {
+            self.stored_as::<S, Bytes>(simd)
+        } else {
+            self.stored_as::<S, Halves>(simd)
         }
     }
 }
 
 impl Scan<'_> {
+    #[inline(always)]
+    fn stored_as<S: Simd, T: Stored>(self, simd: S) {
+        match self.members.len() {
+            1 => self.scan::<S, T, 1>(simd),
+            2 => self.scan::<S, T, 2>(simd),
+            3 | 4 => self.scan::<S, T, 4>(simd),
+            _ => self.scan::<S, T, MAX_QUERIES>(simd),
+        }
+    }
     /// Spare slots repeat the last query.
     fn query(&self, slot: usize) -> Query {
         let Sequence { rows, pages } = self.sequence;
@@ -85,7 +93,7 @@ impl Scan<'_> {
     }
 
     #[inline(always)]
-    fn scan<S: Simd, const N: usize>(self, simd: S) {
+    fn scan<S: Simd, T: Stored, const N: usize>(self, simd: S) {
         let Attention { heads, key_width, value_width, scale, sinks, rotation, .. } =
             *self.attention;
         let per_value = self.attention.vectors_per_value();
@@ -110,9 +118,13 @@ impl Scan<'_> {
         let end = members[N - 1].visible.end;
         for index in members[0].visible.start / PAGE..end.div_ceil(PAGE) {
             let page = pages.page(index).expect("a page in the window is kept");
-            let (keys, values) = page.split_at(self.attention.key_vectors());
-            let (next_keys, next_values) =
-                pages.page(index + 1).unwrap_or(page).split_at(keys.len());
+            let (stored, scales) = page.split_at(self.attention.stored_halves::<T>());
+            let scales: Option<&Scales> =
+                bytemuck::cast_slice(scales).first().filter(|_| T::SCALED);
+            let (keys, values) =
+                bytemuck::cast_slice::<_, T>(stored).split_at(self.attention.key_vectors());
+            let next = bytemuck::cast_slice(pages.page(index + 1).unwrap_or(page));
+            let (next_keys, next_values) = next.split_at(keys.len());
             let mut scores = [[[0.0; LANES]; SCORES]; N];
             simd.run(Accumulate {
                 factors: queries,
@@ -121,12 +133,14 @@ impl Scan<'_> {
                 sums: scores.as_flattened_mut(),
             });
             for slot in 0..N {
+                rescale(simd, &mut scores[slot], scales, 0);
                 mask(scores[slot].as_flattened_mut(), index * PAGE, &members[slot].visible);
                 softmaxes[slot].add(
                     simd,
                     &mut scores[slot],
                     &mut totals[slot * per_value..][..per_value],
                 );
+                rescale(simd, &mut scores[slot], scales, 1);
             }
             let tokens = PAGE.min(end - index * PAGE);
             let factors: [&[f32]; N] = from_fn(|slot| &scores[slot].as_flattened()[..tokens]);
@@ -148,6 +162,15 @@ impl Scan<'_> {
                 *output = total * factor;
             }
         }
+    }
+}
+
+/// Applies the scales of the keys (0) to scores, or those of the values (1) to weights.
+#[inline(always)]
+fn rescale<S: Simd>(simd: S, scores: &mut [Lanes; SCORES], scales: Option<&Scales>, which: usize) {
+    let Some(scales) = scales else { return };
+    for (lanes, scales) in scores.iter_mut().zip(&scales[which]) {
+        *lanes = simd.lanes(simd.mul(simd.load(lanes), simd.load_bf16(scales)));
     }
 }
 
@@ -197,16 +220,16 @@ impl Softmax {
 }
 
 /// `sums += factors * matrix`, which is both the product with the keys and that with the values.
-struct Accumulate<'a, const N: usize> {
+struct Accumulate<'a, T, const N: usize> {
     factors: [&'a [f32]; N],
     /// Has a row for each factor, as wide as a row of `sums`.
-    matrix: &'a [Halves],
+    matrix: &'a [T],
     /// The same part of the next page, to prefetch.
-    next: &'a [Halves],
+    next: &'a [T],
     sums: &'a mut [Lanes],
 }
 
-impl<const N: usize> Kernel for Accumulate<'_, N> {
+impl<T: Stored, const N: usize> Kernel for Accumulate<'_, T, N> {
     type Output = ();
 
     #[inline(always)]
@@ -223,7 +246,7 @@ impl<const N: usize> Kernel for Accumulate<'_, N> {
     }
 }
 
-impl<const N: usize> Accumulate<'_, N> {
+impl<T: Stored, const N: usize> Accumulate<'_, T, N> {
     #[inline(always)]
     fn columns<S: Simd, const W: usize>(&mut self, simd: S, width: usize, first: usize) {
         let mut sums = [[simd.splat(0.0); W]; N];
@@ -236,13 +259,13 @@ impl<const N: usize> Accumulate<'_, N> {
         let factors = self.factors.map(|factors| &factors[..depth]);
         for row in 0..depth {
             let at = row * width + first;
-            let halves = &self.matrix[at..at + W];
+            let stored = &self.matrix[at..at + W];
             let mut vectors = [simd.splat(0.0); W];
             for column in 0..W {
-                if column % 2 == 0 {
+                if (column * size_of::<T>()).is_multiple_of(64) {
                     simd.prefetch(self.next.as_ptr().wrapping_add(at + column).cast());
                 }
-                vectors[column] = simd.load_f16(&halves[column]);
+                vectors[column] = stored[column].load(simd);
             }
             for slot in 0..N {
                 let factor = simd.splat(factors[slot][row]);

@@ -140,15 +140,36 @@ fn attention_matches_the_plain_softmax() {
     }
 }
 
+fn empty(compact: bool) -> KvPages {
+    let mut pages = KvPages::default();
+    if compact {
+        pages.make_compact();
+    }
+    pages
+}
+
+#[test]
+fn compact_pages_stay_close_to_the_plain_softmax() {
+    for (index, case) in Case::all().iter().enumerate() {
+        let expected = case.reference();
+        for cpu in cpus() {
+            let found = case.run(&cpu, &mut [(&mut empty(true), 0..case.tokens)]);
+            assert_close(&found, &expected, 0.03, &format!("{:?} case {index}", cpu.isa()));
+        }
+    }
+}
+
 #[test]
 fn chunks_batches_forks_and_rewinds_change_no_bit() {
-    for case in Case::all() {
+    let cases =
+        [false, true].map(|compact| Case::all().into_iter().map(move |case| (case, compact)));
+    for (case, compact) in cases.into_iter().flatten() {
         for cpu in cpus() {
-            let whole = case.run(&cpu, &mut [(&mut KvPages::default(), 0..case.tokens)]);
+            let whole = case.run(&cpu, &mut [(&mut empty(compact), 0..case.tokens)]);
             let width = whole.len() / case.tokens;
             let rows =
                 |positions: Range<usize>| &whole[positions.start * width..positions.end * width];
-            let mut first = KvPages::default();
+            let mut first = empty(compact);
             for positions in [0..1, 1..63, 63..64, 64..66, 66..140] {
                 assert_eq!(case.run(&cpu, &mut [(&mut first, positions.clone())]), rows(positions));
             }

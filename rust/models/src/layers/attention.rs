@@ -34,6 +34,8 @@ pub(crate) struct Attention {
     shape: AttentionShape,
     rope: Option<Rc<Rope>>,
     cache: Kv,
+    /// Set when keys and values are cached in 8 bits: how many share a scale on MLX's operations.
+    compact: Option<usize>,
 }
 
 enum Kv {
@@ -51,8 +53,8 @@ impl AttentionShape {
         self.first_visible(position.saturating_sub(REWIND))
     }
 
-    fn costs(&self, value_bytes: usize, block: usize) -> CacheCosts {
-        let bytes = (self.kv_heads * (self.key_width + self.value_width) * value_bytes) as u64;
+    fn costs(&self, value_bits: usize, block: usize) -> CacheCosts {
+        let bytes = (self.kv_heads * (self.key_width + self.value_width) * value_bits / 8) as u64;
         match self.window {
             None => CacheCosts { bytes_per_token: bytes, block, ..Default::default() },
             Some(window) => CacheCosts {
@@ -69,16 +71,26 @@ impl AttentionShape {
 impl Attention {
     /// `shape` counts this rank's heads.
     pub(crate) fn new(weights: &Weights, shape: AttentionShape, rope: Option<Rc<Rope>>) -> Self {
+        let divides = |group: &usize| {
+            shape.key_width.is_multiple_of(*group) && shape.value_width.is_multiple_of(*group)
+        };
+        let compact = [64, 32].into_iter().find(divides).filter(|_| weights.loader.compact_kv);
         let cache = match weights.backend() {
             Backend::Kernels(cpu) => {
-                Kv::Paged(Arc::clone(cpu), weights.declare_state(&shape.costs(2, PagedKv::BLOCK)))
+                let bits = if compact.is_some() { 9 } else { 16 };
+                Kv::Paged(
+                    Arc::clone(cpu),
+                    weights.declare_state(&shape.costs(bits, PagedKv::BLOCK)),
+                )
             }
             Backend::Mlx { .. } => {
-                let bytes = if weights.loader.dtype == mlx_rs::Dtype::Float32 { 4 } else { 2 };
-                Kv::Arrays(weights.declare_state(&shape.costs(bytes, ArrayKv::BLOCK)))
+                let wide: usize =
+                    if weights.loader.dtype == mlx_rs::Dtype::Float32 { 32 } else { 16 };
+                let bits = compact.map_or(wide, |group| 8 + (2 * wide).div_ceil(group));
+                Kv::Arrays(weights.declare_state(&shape.costs(bits, ArrayKv::BLOCK)))
             }
         };
-        Self { shape, rope, cache }
+        Self { shape, rope, cache, compact }
     }
 
     /// Takes `[queries, keys, values]`, and returns `[rows, heads * value_width]`.
@@ -109,6 +121,9 @@ impl Attention {
             .iter_mut()
             .map(|segment| (segment.rows.clone(), Arc::clone(&segment.state(key).0)));
         let caches: Vec<_> = caches.collect();
+        if self.compact.is_some() {
+            caches.iter().for_each(|(_, pages)| pages.lock().make_compact());
+        }
         ffi::single_kernel(&inputs, [step.rows(), heads * value_width], move |inputs, output| {
             let rotation = rope.as_ref().map(|(pairs, interleaved, table)| Rotation {
                 pairs: *pairs,
@@ -162,8 +177,11 @@ impl Attention {
         let queries = rotate(by_head(inputs[0], heads)?)?;
         let new = [rotate(by_head(inputs[1], kv_heads)?)?, by_head(inputs[2], kv_heads)?];
         let first = self.shape.first_visible(position);
-        let [keys, values] =
-            segment.state(key).append(new, first, self.shape.first_kept(position))?;
+        let (cache, kept) = (segment.state(key), self.shape.first_kept(position));
+        let [keys, values] = match self.compact {
+            Some(group) => cache.append_compact(new, group, first, kept)?,
+            None => cache.append(new, first, kept)?,
+        };
 
         let band = window
             .filter(|&window| position + count - first > window)

@@ -34,7 +34,7 @@ const TOKENS: usize = 2;
 /// Buffers with room to spare, so that a token is written in place and nothing is copied.
 #[derive(Clone, Default)]
 pub(super) struct ArrayKv {
-    buffers: Option<[Array; 2]>,
+    buffers: Vec<Array>,
     /// The position of the buffers' first token, which moves up under a sliding window.
     first: usize,
     length: usize,
@@ -43,42 +43,66 @@ pub(super) struct ArrayKv {
 impl ArrayKv {
     pub(super) const BLOCK: usize = 256;
 
-    /// Appends `[keys, values]`, and returns those from position `from` on. Positions before
-    /// `kept` may be forgotten.
-    pub(super) fn append(
+    /// Appends a token range to each buffer, such as `[keys, values]`, and returns what they hold
+    /// from position `from` on. Positions before `kept` may be forgotten.
+    pub(super) fn append<const N: usize>(
         &mut self,
-        new: [Array; 2],
+        new: [Array; N],
+        from: usize,
+        kept: usize,
+    ) -> Result<[Array; N]> {
+        let count = new[0].shape()[TOKENS] as usize;
+        if self
+            .buffers
+            .first()
+            .is_none_or(|buffer| self.length + count > buffer.shape()[TOKENS] as usize)
+        {
+            self.grow(&new, count, kept)?;
+        }
+        let (start, mut visible) = (self.length, new);
+        self.length += count;
+        for (buffer, array) in self.buffers.iter_mut().zip(&mut visible) {
+            *buffer = ffi::overwrite(buffer, TOKENS, start, array)?;
+            *array = ffi::narrow(buffer, TOKENS, from - self.first..self.length)?;
+        }
+        Ok(visible)
+    }
+
+    /// Like `append`, but stores 8 bits a value, in groups of `group`. What is visible is widened
+    /// again for the step, one layer at a time, so this saves memory and costs some speed.
+    pub(super) fn append_compact(
+        &mut self,
+        [keys, values]: [Array; 2],
+        group: usize,
         from: usize,
         kept: usize,
     ) -> Result<[Array; 2]> {
-        let count = new[0].shape()[TOKENS] as usize;
-        let [keys, values] = match self.buffers.take() {
-            Some(buffers) if self.length + count <= buffers[0].shape()[TOKENS] as usize => buffers,
-            old => {
-                let dropped = kept.saturating_sub(self.first).min(self.length);
-                let kept = dropped..self.length;
-                (self.first, self.length) = (self.first + dropped, kept.len());
-                let room = (self.length + count).next_multiple_of(Self::BLOCK) - self.length;
-                let grow = |index: usize| -> Result<Array> {
-                    let mut shape = new[index].shape().to_vec();
-                    shape[TOKENS] = ffi::dim(room);
-                    let empty = ops::zeros_dtype(&shape, new[index].dtype())?;
-                    let Some(old) = &old else { return Ok(empty) };
-                    Ok(ops::concatenate(
-                        &[ffi::narrow(&old[index], TOKENS, kept.clone())?, empty],
-                        TOKENS as i32,
-                    )?)
-                };
-                [grow(0)?, grow(1)?]
-            }
-        };
-        let write = |buffer: Array, new| ffi::overwrite(&buffer, TOKENS, self.length, new);
-        let [keys, values] = [write(keys, &new[0])?, write(values, &new[1])?];
-        self.length += count;
-        let visible = |buffer| ffi::narrow(buffer, TOKENS, from - self.first..self.length);
-        let visible = [visible(&keys)?, visible(&values)?];
-        self.buffers = Some([keys, values]);
-        Ok(visible)
+        let group = ffi::dim(group);
+        let (keys, values) = (ops::quantize(keys, group, 8)?, ops::quantize(values, group, 8)?);
+        let parts =
+            self.append([keys.0, keys.1, keys.2, values.0, values.1, values.2], from, kept)?;
+        let widen = |parts: &[Array]| ops::dequantize(&parts[0], &parts[1], &parts[2], group, 8);
+        Ok([widen(&parts[..3])?, widen(&parts[3..])?])
+    }
+
+    fn grow(&mut self, new: &[Array], count: usize, kept: usize) -> Result<()> {
+        let kept = kept.saturating_sub(self.first).min(self.length)..self.length;
+        (self.first, self.length) = (self.first + kept.start, kept.len());
+        let room = (self.length + count).next_multiple_of(Self::BLOCK) - self.length;
+        let old = std::mem::take(&mut self.buffers);
+        for (index, new) in new.iter().enumerate() {
+            let mut shape = new.shape().to_vec();
+            shape[TOKENS] = ffi::dim(room);
+            let empty = ops::zeros_dtype(&shape, new.dtype())?;
+            self.buffers.push(match old.get(index) {
+                Some(old) => ops::concatenate(
+                    &[ffi::narrow(old, TOKENS, kept.clone())?, empty],
+                    TOKENS as i32,
+                )?,
+                None => empty,
+            });
+        }
+        Ok(())
     }
 }
 
@@ -92,7 +116,7 @@ impl State for ArrayKv {
         self.length = self.length.min(tokens - self.first);
         // A fork's first write copies its buffers, so they should be no longer than it needs.
         let needed = (self.length + 1).next_multiple_of(Self::BLOCK);
-        for buffer in self.buffers.iter_mut().flatten() {
+        for buffer in &mut self.buffers {
             if buffer.shape()[TOKENS] as usize > needed + Self::BLOCK {
                 *buffer = ffi::narrow(buffer, TOKENS, 0..needed)?;
             }
