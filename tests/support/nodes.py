@@ -175,8 +175,8 @@ class Node:
 class Cluster:
     """Nodes that find each other and nobody else. `close` stops them."""
 
-    def __init__(self, root):
-        self.root = root
+    def __init__(self, root, *, quiet=False):
+        self.root, self.quiet = root, quiet
         self.namespace = f"test-{uuid.uuid4().hex}"
         self.discovery_port = free_port()
         self.nodes = []
@@ -219,5 +219,6 @@ class Cluster:
             if node.process:
                 node.stop()
             node.http.close()
-            # pytest shows this for a test that has failed.
-            print(f"--- {node.home.name} ---\n{node.output()[-8000:]}")
+            if not self.quiet:
+                # pytest shows this for a test that has failed.
+                print(f"--- {node.home.name} ---\n{node.output()[-8000:]}")

@@ -1,0 +1,147 @@
+"""Times what the serving engine adds: batches, the prefix cache, splits and speculation.
+
+    PYTHONPATH=tests uv run python tests/bench/serving.py MODELS [NAME...]
+
+MODELS is the folder that speed.py takes. Every figure is a median of several rounds.
+"""
+
+import inspect
+import random
+import statistics
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from support.models import STORY
+from support.nodes import Cluster
+from support.timing import bench, prompt_of
+
+LARGE, SMALL = "local/SmolLM2-1.7B-4bit", "local/SmolLM2-135M-bf16"
+ROUNDS = 3
+EDIT = "Rename the variable `node` to `server` in this code, and give the whole code:\n\n"
+
+
+@contextmanager
+def nodes(count, *flags, threads=2):
+    with tempfile.TemporaryDirectory() as home, closing(Cluster(Path(home), quiet=True)) as cluster:
+        yield cluster.form(count, *flags, models=sys.argv[1], env={"EXO_THREADS": threads})[0]
+
+
+def median(measure, rounds=ROUNDS):
+    return statistics.median(measure() for _ in range(rounds))
+
+
+def seconds(action):
+    began = time.perf_counter()
+    action()
+    return time.perf_counter() - began
+
+
+def compare(name, value, base, unit):
+    print(f"{name}: {value:.4g} against {base:.4g} {unit}, {value / base:.2f} times", flush=True)
+
+
+def loading():
+    for count in (1, 2):
+        with nodes(count) as node:
+
+            def once(node=node, count=count):
+                began = time.perf_counter()
+                instance = node.place(SMALL, min_nodes=count)
+                elapsed = time.perf_counter() - began
+                node.http.delete(f"/instance/{instance}")
+                return elapsed
+
+            print(f"135M placed to ready on {count} nodes: {median(once, 5):.2f} s")
+
+
+def batches():
+    with nodes(1) as node, ThreadPoolExecutor(8) as pool:
+
+        def rate(streams):
+            replies = pool.map(lambda _: bench(node, LARGE, prompt_of(0), 128), range(streams))
+            return sum(reply["generation_tps"] for reply in replies)
+
+        compare("Eight streams", median(lambda: rate(8)), median(lambda: rate(1)), "tokens/s")
+
+
+def prefix():
+    with nodes(1) as node:
+        node.place(LARGE)
+        shared = prompt_of(2000)
+
+        def first_token():
+            prompt = shared + prompt_of(20, template=False)
+            return seconds(lambda: bench(node, LARGE, prompt, 1, use_prefix_cache=True))
+
+        compare("First token without a cached prefix", first_token(), median(first_token), "s")
+
+
+def splits():
+    def rates(count, sharding):
+        with nodes(count, threads=1) as node:
+            node.place(LARGE, min_nodes=count, sharding=sharding)
+            return [
+                median(lambda: bench(node, LARGE, prompt_of(512), 1)["prompt_tps"]),
+                median(lambda: bench(node, LARGE, prompt_of(0), 64)["generation_tps"]),
+            ]
+
+    one = rates(1, "Pipeline")
+    for sharding in ("Pipeline", "Tensor"):
+        for kind, two, base in zip(("prefill", "decode"), rates(2, sharding), one, strict=True):
+            compare(f"{sharding} {kind}, two ranks of one thread", two, base, "tokens/s")
+
+
+def speculation():
+    tasks = {"editing": EDIT + inspect.getsource(loading), "prose": STORY[0]["content"]}
+    for name, flags in [("lookup", []), ("draft", ["--draft-model", "local/SmolLM2-135M-4bit"])]:
+        with nodes(1, *flags) as node:
+            for task, prompt in tasks.items():
+                rates = {True: [], False: []}
+                for speculate in [True, False] * ROUNDS:
+                    stats = bench(node, LARGE, prompt, 128, speculate=speculate)
+                    rates[speculate].append(stats["generation_tps"])
+                compare(
+                    f"Speculation by {name}, {task}",
+                    *map(statistics.median, rates.values()),
+                    "tokens/s",
+                )
+
+
+def soak():
+    """Prompts of many lengths that share some beginnings, with mixed settings."""
+
+    def request(number):
+        rng = random.Random(number)
+        prompt = prompt_of(rng.randrange(120), seed=rng.randrange(40)) + prompt_of(
+            3, template=False
+        )
+        settings = {"temperature": rng.choice([0, 0.8]), "presence_penalty": rng.choice([0, 1])}
+        bench(
+            node,
+            SMALL,
+            prompt,
+            rng.randrange(1, 12),
+            use_prefix_cache=True,
+            speculate=True,
+            **settings,
+        )
+
+    def megabytes(pid):
+        return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * 4096 >> 20
+
+    with nodes(1) as node, ThreadPoolExecutor(8) as pool:
+        node.place(SMALL)
+        for done in range(250, 2001, 250):
+            list(pool.map(request, range(done - 250, done)))
+            sizes = [megabytes(pid) for pid in (node.process.pid, *node.runner_pids())]
+            print(f"After {done} requests, node and runner hold {sizes} MB", flush=True)
+
+
+if __name__ == "__main__":
+    for benchmark in (loading, batches, prefix, splits, speculation, soak):
+        if benchmark.__name__ in sys.argv[2:] or not sys.argv[2:]:
+            benchmark()

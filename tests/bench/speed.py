@@ -1,0 +1,149 @@
+"""Times exo, through its HTTP API, beside llama.cpp on the same models, threads and lengths.
+
+    PYTHONPATH=tests uv run python tests/bench/speed.py MODELS LLAMA_CPP_BIN
+
+MODELS holds, for each size and format such as 1.7B and 4bit, the folder
+`local--SmolLM2-1.7B-4bit` and the file `SmolLM2-1.7B-4bit.gguf`. docs/performance.md says how
+to make them. The two products take turns, so that a drifting machine affects both alike.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from support.nodes import Cluster
+from support.timing import bench, prompt_of
+
+PROMPT, REPLY, DEPTH, STREAMS = 512, 64, 4096, 8
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    kind: str
+    depth: int = 0
+
+    def __str__(self):
+        return f"{self.model} {self.kind}" + (f" at {self.depth}" if self.depth else "")
+
+
+MODELS = ["1.7B-4bit", "1.7B-8bit", "1.7B-bf16", "135M-4bit"]
+CASES = [Case(model, kind) for model in MODELS for kind in ("decode", "prefill")]
+CASES += [Case(MODELS[0], "streams"), Case(MODELS[0], "memory")]
+CASES += [Case(MODELS[0], kind, DEPTH) for kind in ("decode", "prefill")]
+
+
+def peak_megabytes(pid):
+    line = next(line for line in open(f"/proc/{pid}/status") if line.startswith("VmHWM"))  # noqa: SIM115
+    return int(line.split()[1]) / 1024
+
+
+def time_exo(node, case):
+    model = f"local/SmolLM2-{case.model}"
+    if case.kind == "memory":
+        bench(node, model, prompt_of(PROMPT), REPLY)
+        return sum(map(peak_megabytes, [node.process.pid, *node.runner_pids()]))
+    if case.kind == "streams":
+        with ThreadPoolExecutor(STREAMS) as pool:
+            # Long enough that the streams' staggered starts hardly count.
+            replies = pool.map(
+                lambda _: bench(node, model, prompt_of(0), 2 * REPLY), range(STREAMS)
+            )
+            return sum(reply["generation_tps"] for reply in replies)
+    # Only to reach a depth is the cache used, as llama-bench restores a saved state for it.
+    context, cached = prompt_of(case.depth, seed=0), {"use_prefix_cache": case.depth > 0}
+    if case.depth:
+        bench(node, model, context, 1, **cached)
+    if case.kind == "decode":
+        return bench(node, model, context, REPLY, **cached)["generation_tps"]
+    began = time.perf_counter()
+    stats = bench(node, model, context + prompt_of(PROMPT, template=not case.depth), 1, **cached)
+    return (stats["prompt_tokens"] - case.depth) / (time.perf_counter() - began)
+
+
+def time_llama_cpp(options, case):
+    """Several samples where one run can give them, since reaching a depth takes minutes."""
+    common = ["-m", options.models / f"SmolLM2-{case.model}.gguf", "-t", options.threads]
+    if case.kind == "streams":
+        command = ["llama-batched-bench", *common, "-c", 2048, "-npp", 32, "-ntg", 2 * REPLY]
+        command += ["-npl", STREAMS, "--output-format", "jsonl"]
+    else:
+        prompt, reply = PROMPT * (case.kind != "decode"), REPLY * (case.kind != "prefill")
+        command = ["llama-bench", *common, "-p", prompt, "-n", reply, "-d", case.depth]
+        command += ["-r", options.rounds if case.depth else 1, "-o", "jsonl", "--no-warmup"]
+        command += ["-lm", "none"]
+    command[0] = options.llama_cpp / command[0]
+    with subprocess.Popen(
+        map(str, command), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as peer:
+        lines = [line for line in peer.stdout if line.startswith(b"{")]
+        _, _, usage = os.wait4(peer.pid, 0)
+    if case.kind == "memory":
+        return [usage.ru_maxrss / 1024]
+    result = json.loads(lines[0])
+    return [result["speed_tg"]] if case.kind == "streams" else result["samples_ts"]
+
+
+def memory_bandwidth(threads):
+    """Bytes a second that plain sequential reads reach."""
+    parts = np.array_split(np.ones(1 << 28, np.int64), threads)
+    with ThreadPoolExecutor(threads) as pool:
+
+        def once():
+            began = time.perf_counter()
+            list(pool.map(np.max, parts))
+            return (8 << 28) / (time.perf_counter() - began)
+
+        return max(once() for _ in range(5))
+
+
+def measure(options, node, case):
+    ours, theirs = [], []
+    while len(theirs) < options.rounds:
+        theirs += time_llama_cpp(options, case)
+        ours += [time_exo(node, case) for _ in theirs[len(ours) :]]
+    return ours, theirs
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", type=Path)
+    parser.add_argument("llama_cpp", type=Path)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", default="", help="run the cases whose name has this text")
+    options = parser.parse_args()
+
+    bandwidth = memory_bandwidth(options.threads)
+    print(f"Memory reads: {bandwidth / 1e9:.1f} GB/s\n")
+    print("| Case | exo | llama.cpp | Ratio | Range | Of bandwidth |\n|---|--:|--:|--:|--:|--:|")
+    for case in (case for case in CASES if options.only in str(case)):
+        # A new node each time, so that one case's caches are not another's memory.
+        with (
+            tempfile.TemporaryDirectory() as home,
+            closing(Cluster(Path(home), quiet=True)) as nodes,
+        ):
+            node = nodes.start(models=options.models, env={"EXO_THREADS": options.threads})
+            node.place(f"local/SmolLM2-{case.model}")
+            ours, theirs = measure(options, node, case)
+        ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+        files = (options.models / f"local--SmolLM2-{case.model}").glob("*.safetensors")
+        share = sum(file.stat().st_size for file in files) * statistics.median(ours) / bandwidth
+        cells = [case, *(f"{statistics.median(values):.1f}" for values in (ours, theirs))]
+        cells += [f"{statistics.median(ratios):.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}"]
+        cells += [f"{share:.0%}" if case.kind == "decode" and not case.depth else ""]
+        print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()

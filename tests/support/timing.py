@@ -1,0 +1,22 @@
+"""Requests for the benchmarks that use the SmolLM2 models."""
+
+import random
+
+#: Tokens that SmolLM2's chat template puts around one user message.
+TEMPLATE_TOKENS = 30
+#: Each is one token.
+WORDS = [" the", " of", " and", " house", " river", " green", " light", " under", " old", " road"]
+
+
+def prompt_of(tokens, *, seed=None, template=True):
+    """Text that makes a prompt of that many tokens, or of the fewest possible."""
+    count = max(1, tokens - TEMPLATE_TOKENS * template)
+    return "".join(random.Random(seed).choices(WORDS, k=count))
+
+
+def bench(node, model, prompt, max_tokens, **fields):
+    """The statistics of one greedy reply that runs to `max_tokens`."""
+    body = {"model": model, "messages": [{"role": "user", "content": prompt}], "temperature": 0}
+    body |= {"max_tokens": max_tokens} | fields
+    response = node.http.post("/bench/chat/completions", json=body, timeout=600)
+    return response.raise_for_status().json()["generation_stats"]
