@@ -15,6 +15,22 @@ pub enum Gate {
     Silu,
     /// `gelu(gate) * up`, with the tanh approximation.
     Gelu,
+    /// `sigmoid(gate) * up`.
+    Sigmoid,
+    /// `max(gate, 0)^2`, with no up projection.
+    ReluSquared,
+    /// `min(silu(gate), limit) * up`, with `up` clamped to the limit on both sides.
+    CappedSilu { limit: f32 },
+    /// `gate * sigmoid(slope * gate) * (up + 1)`, with `gate` clamped to the limit from above and
+    /// `up` on both sides.
+    ShiftedSwish { slope: f32, limit: f32 },
+}
+
+impl Gate {
+    /// Whether there is an up projection.
+    pub fn takes_two(self) -> bool {
+        self != Self::ReluSquared
+    }
 }
 
 impl Cpu {
@@ -27,11 +43,12 @@ impl Cpu {
         });
     }
 
-    /// Replaces each value of `gate` with its combination with `up`.
+    /// Replaces each value of `gate` with its combination with `up`, if the kind takes one.
     pub fn gate(&self, kind: Gate, gate: &mut [f32], up: &[f32]) {
-        assert_eq!(gate.len(), up.len());
+        assert!(gate.len() == up.len() || !kind.takes_two());
         self.pool.for_chunks(gate, VALUES_PER_TASK, |task, gate| {
-            self.run(Gated { kind, gate, up: &up[task * VALUES_PER_TASK..] });
+            let up = up.get(task * VALUES_PER_TASK..).unwrap_or_default();
+            self.run(Gated { kind, gate, up });
         });
     }
 }
@@ -76,23 +93,47 @@ impl Kernel for Gated<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        for (gates, ups) in self.gate.chunks_mut(LANES).zip(self.up.chunks(LANES)) {
+        for (index, gates) in self.gate.chunks_mut(LANES).enumerate() {
             let gate = simd.load_some(gates);
-            // Both activations are `x * sigmoid(f(x))`, since (1 + tanh(y)) / 2 = sigmoid(2y).
-            let argument = match self.kind {
-                Gate::Silu => gate,
+            let up = simd.load_some(self.up.get(index * LANES..).unwrap_or_default());
+            let (left, right) = match self.kind {
+                Gate::Silu => (times_sigmoid(simd, gate, gate), up),
+                // (1 + tanh(y)) / 2 = sigmoid(2y).
                 Gate::Gelu => {
                     let slope = simd.fma(
                         simd.mul(gate, gate),
                         simd.splat(0.071_354_814),
                         simd.splat(1.595_769_2),
                     );
-                    simd.mul(gate, slope)
+                    (times_sigmoid(simd, gate, simd.mul(gate, slope)), up)
+                }
+                Gate::Sigmoid => (times_sigmoid(simd, simd.splat(1.0), gate), up),
+                Gate::ReluSquared => {
+                    let positive = simd.max(simd.splat(0.0), gate);
+                    (positive, positive)
+                }
+                Gate::CappedSilu { limit } => {
+                    let silu = times_sigmoid(simd, gate, gate);
+                    (simd.min(simd.splat(limit), silu), clamp(simd, up, limit))
+                }
+                Gate::ShiftedSwish { slope, limit } => {
+                    let gate = simd.min(simd.splat(limit), gate);
+                    let swish = times_sigmoid(simd, gate, simd.mul(gate, simd.splat(slope)));
+                    (swish, simd.add(clamp(simd, up, limit), simd.splat(1.0)))
                 }
             };
-            let decay = simd.exp2(simd.mul(argument, simd.splat(-LOG2_E)));
-            let activated = simd.div(gate, simd.add(simd.splat(1.0), decay));
-            simd.store_some(gates, simd.mul(activated, simd.load_some(ups)));
+            simd.store_some(gates, simd.mul(left, right));
         }
     }
+}
+
+#[inline(always)]
+fn times_sigmoid<S: Simd>(simd: S, value: S::Floats, argument: S::Floats) -> S::Floats {
+    let decay = simd.exp2(simd.mul(argument, simd.splat(-LOG2_E)));
+    simd.div(value, simd.add(simd.splat(1.0), decay))
+}
+
+#[inline(always)]
+fn clamp<S: Simd>(simd: S, value: S::Floats, limit: f32) -> S::Floats {
+    simd.min(simd.splat(limit), simd.max(simd.splat(-limit), value))
 }

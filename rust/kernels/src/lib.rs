@@ -6,19 +6,24 @@
 
 mod attention;
 mod elementwise;
+mod experts;
 mod isa;
 mod matmul;
 mod matrix;
 mod memory;
 mod pool;
+mod routing;
 mod simd;
+mod soft_cap;
 
 pub use attention::{Attention, KvPages, Rotation, Sequence};
 pub use elementwise::Gate;
+pub use experts::{Network, Projection};
 pub use isa::{Isa, IsaError};
 pub use matmul::Product;
 pub use matrix::{Float, FormatError, Matrix, Source};
 pub use memory::Arena;
+pub use routing::{Choice, Routing, Score};
 
 /// An instruction set and the threads to run it on. Every kernel is a method of this type.
 pub struct Cpu {

@@ -27,22 +27,34 @@ fn rms_norm_matches_the_formula() {
 #[test]
 fn gates_match_their_formulas_from_tiny_to_huge_inputs() {
     let rng = &mut StdRng::seed_from_u64(2);
-    let activate = |kind, x: f64| match kind {
-        Gate::Silu => x / (1.0 + (-x).exp()),
+    let sigmoid = |x: f64| 1.0 / (1.0 + (-x).exp());
+    let combine = |kind, x: f64, up: f64| match kind {
+        Gate::Silu => x * sigmoid(x) * up,
         Gate::Gelu => {
-            x / 2.0
-                * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh())
+            let argument = (2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3));
+            x / 2.0 * (1.0 + argument.tanh()) * up
+        }
+        Gate::Sigmoid => sigmoid(x) * up,
+        Gate::ReluSquared => x.max(0.0).powi(2),
+        Gate::CappedSilu { .. } => (x * sigmoid(x)).min(0.5) * up.clamp(-0.5, 0.5),
+        Gate::ShiftedSwish { .. } => {
+            x.min(0.5) * sigmoid(1.75 * x.min(0.5)) * (up.clamp(-0.5, 0.5) + 1.0)
         }
     };
+    let kinds = [
+        Gate::Silu,
+        Gate::Gelu,
+        Gate::Sigmoid,
+        Gate::ReluSquared,
+        Gate::CappedSilu { limit: 0.5 },
+        Gate::ShiftedSwish { slope: 1.75, limit: 0.5 },
+    ];
     for (count, spread) in [(1, 1.0), (17, 1e-3), (20_001, 8.0), (99, 1e4)] {
         let gate: Vec<_> = random(rng, count).iter().map(|x| x * spread).collect();
         let up = random(rng, count);
-        for kind in [Gate::Silu, Gate::Gelu] {
-            let expected: Vec<_> = gate
-                .iter()
-                .zip(&up)
-                .map(|(&g, &u)| activate(kind, g.into()) * f64::from(u))
-                .collect();
+        for kind in kinds {
+            let expected: Vec<_> =
+                gate.iter().zip(&up).map(|(&g, &u)| combine(kind, g.into(), u.into())).collect();
             for cpu in cpus() {
                 let mut output = gate.clone();
                 cpu.gate(kind, &mut output, &up);

@@ -2,7 +2,9 @@
 
 mod attention;
 mod elementwise;
+mod experts;
 mod matmul;
+mod soft_cap;
 
 use exo_kernels::{Cpu, Isa};
 use rand::Rng;

@@ -1,0 +1,171 @@
+//! Feed-forward networks, alone or as experts.
+//!
+//! Rows are sorted by expert, so that each expert's weights are read once however many rows
+//! chose it, and the products of all experts form one job for the threads.
+
+use std::cell::RefCell;
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::simd::{Kernel, Simd};
+use crate::{Choice, Cpu, Gate, Matrix, Product};
+
+/// Copying fewer values than this takes less time than handing them to another thread.
+const VALUES_PER_TASK: usize = 32 << 10;
+
+#[derive(Clone)]
+pub struct Projection {
+    pub matrix: Arc<Matrix>,
+    pub bias: Option<Arc<[f32]>>,
+}
+
+/// `down(gate(first(input), second(input)))`.
+pub struct Network {
+    first: Projection,
+    second: Option<Projection>,
+    down: Projection,
+}
+
+impl Network {
+    /// `gate` is unset for a [`Gate`] that takes one operand, which is then `up`.
+    pub fn new(gate: Option<Projection>, up: Projection, down: Projection) -> Self {
+        match gate {
+            Some(gate) => Self { first: gate, second: Some(up), down },
+            None => Self { first: up, second: None, down },
+        }
+    }
+}
+
+/// A network, and the rows that go through it.
+type Run<'a> = (&'a Network, Range<usize>);
+
+thread_local! {
+    static INNER: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) };
+    static SORTED: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) };
+}
+
+fn room(scratch: &mut Vec<f32>, length: usize) -> &mut [f32] {
+    scratch.resize(scratch.len().max(length), 0.0);
+    &mut scratch[..length]
+}
+
+/// One projection of each run, into consecutive parts of `output`.
+fn products<'a>(
+    runs: &'a [Run],
+    which: fn(&Network) -> Option<&Projection>,
+    mut output: &'a mut [f32],
+) -> impl Iterator<Item = Product<'a>> {
+    runs.iter().filter_map(move |(network, rows)| {
+        let Projection { matrix, bias } = which(network)?;
+        let output = output.split_off_mut(..rows.len() * matrix.rows()).expect("room for each run");
+        Some(Product { matrix, rows: rows.clone(), bias: bias.as_deref(), residual: None, output })
+    })
+}
+
+impl Cpu {
+    /// `output = network(input) + residual`.
+    pub fn feed_forward(
+        &self,
+        network: &Network,
+        gate: Gate,
+        input: &[f32],
+        residual: Option<&[f32]>,
+        output: &mut [f32],
+    ) {
+        let Projection { matrix, bias } = &network.down;
+        let runs = [(network, 0..output.len() / matrix.rows())];
+        INNER.with_borrow_mut(|scratch| {
+            let inner = self.widen(&runs, gate, input, scratch);
+            let product =
+                Product { bias: bias.as_deref(), residual, ..Product::new(matrix, output) };
+            self.multiply(inner, &mut [product]);
+        });
+    }
+
+    /// Sends each row of `input` through the experts that it chose, which are shaped alike, and
+    /// adds their weighted results to `output`. Every row has the same number of `choices`.
+    pub fn add_experts(
+        &self,
+        experts: &[Network],
+        gate: Gate,
+        input: &[f32],
+        choices: &[Choice],
+        output: &mut [f32],
+    ) {
+        let width = experts[0].first.matrix.columns();
+        assert_eq!(input.len(), output.len());
+        let Some(per_row) = choices.len().checked_div(input.len() / width) else { return };
+        let mut order: Vec<_> = (0..choices.len()).collect();
+        order.sort_by_key(|&choice| choices[choice].expert);
+        let mut places = vec![0; order.len()];
+        order.iter().enumerate().for_each(|(place, &choice)| places[choice] = place);
+        let runs = order.chunk_by(|&a, &b| choices[a].expert == choices[b].expert).map(|run| {
+            let first = places[run[0]];
+            (&experts[choices[run[0]].expert], first..first + run.len())
+        });
+        let runs: Vec<_> = runs.collect();
+
+        SORTED.with_borrow_mut(|sorted| {
+            let sorted = room(sorted, order.len() * width);
+            let rows = VALUES_PER_TASK.div_ceil(width);
+            self.pool.for_chunks(sorted, rows * width, |task, sorted| {
+                for (row, choice) in sorted.chunks_exact_mut(width).zip(&order[task * rows..]) {
+                    row.copy_from_slice(&input[choice / per_row * width..][..width]);
+                }
+            });
+            INNER.with_borrow_mut(|scratch| {
+                let inner = self.widen(&runs, gate, sorted, scratch);
+                let down = products(&runs, |network| Some(&network.down), sorted);
+                self.multiply(inner, &mut down.collect::<Vec<_>>());
+            });
+            let (results, rows) = (&*sorted, rows.div_ceil(per_row));
+            self.pool.for_chunks(output, rows * width, |task, output| {
+                for (row, sums) in (task * rows..).zip(output.chunks_exact_mut(width)) {
+                    for choice in row * per_row..(row + 1) * per_row {
+                        let values = &results[places[choice] * width..][..width];
+                        self.run(AddWeighted { values, weight: choices[choice].weight, sums });
+                    }
+                }
+            });
+        });
+    }
+
+    /// The gated inner values of all runs, which follow one another from row 0.
+    fn widen<'a>(
+        &self,
+        runs: &[Run],
+        gate: Gate,
+        input: &[f32],
+        scratch: &'a mut Vec<f32>,
+    ) -> &'a [f32] {
+        let (network, last_rows) = &runs[runs.len() - 1];
+        let size = last_rows.end * network.first.matrix.rows();
+        let operands = 1 + usize::from(network.second.is_some());
+        let (firsts, seconds) = room(scratch, operands * size).split_at_mut(size);
+        let both = products(runs, |network| Some(&network.first), firsts).chain(products(
+            runs,
+            |network| network.second.as_ref(),
+            seconds,
+        ));
+        self.multiply(input, &mut both.collect::<Vec<_>>());
+        self.gate(gate, firsts, seconds);
+        firsts
+    }
+}
+
+struct AddWeighted<'a> {
+    values: &'a [f32],
+    weight: f32,
+    sums: &'a mut [f32],
+}
+
+impl Kernel for AddWeighted<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, _: S) {
+        for (sum, value) in self.sums.iter_mut().zip(self.values) {
+            *sum += self.weight * value;
+        }
+    }
+}

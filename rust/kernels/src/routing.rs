@@ -1,0 +1,114 @@
+//! The choice of experts for each token.
+
+use crate::Cpu;
+
+/// Fewer logits than this take less time than handing them to another thread.
+const LOGITS_PER_TASK: usize = 2 << 10;
+
+/// What turns a router's logits into scores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Score {
+    Softmax,
+    Sigmoid,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Routing {
+    pub experts: usize,
+    /// How many a token goes to.
+    pub chosen: usize,
+    pub score: Score,
+    /// Experts form this many equal groups. A token stays within the `kept_groups` whose best
+    /// two scores have the highest sum.
+    pub groups: usize,
+    pub kept_groups: usize,
+    /// Whether the chosen scores are made to sum to one.
+    pub normalize: bool,
+    /// Multiplies the weights last.
+    pub scale: f32,
+}
+
+impl Routing {
+    /// Normalised, and without groups.
+    pub fn new(experts: usize, chosen: usize, score: Score) -> Self {
+        Self { experts, chosen, score, groups: 1, kept_groups: 1, normalize: true, scale: 1.0 }
+    }
+
+    fn scores(&self, logits: &[f32]) -> Vec<f32> {
+        match self.score {
+            Score::Sigmoid => logits.iter().map(|logit| (1.0 + (-logit).exp()).recip()).collect(),
+            Score::Softmax => {
+                let largest = logits.iter().copied().fold(f32::MIN, f32::max);
+                let mut scores: Vec<_> =
+                    logits.iter().map(|logit| (logit - largest).exp()).collect();
+                let factor = scores.iter().sum::<f32>().recip();
+                scores.iter_mut().for_each(|score| *score *= factor);
+                scores
+            }
+        }
+    }
+
+    fn choose(&self, logits: &[f32], correction: Option<&[f32]>, choices: &mut [Choice]) {
+        let scores = self.scores(logits);
+        let merit = |expert: usize| scores[expert] + correction.map_or(0.0, |terms| terms[expert]);
+        let size = self.experts / self.groups;
+        let members = |group: usize| group * size..(group + 1) * size;
+        let chosen = if self.kept_groups < self.groups {
+            let best_two = |group| best(members(group), 2, merit).iter().map(|best| best.1).sum();
+            let groups = best(0..self.groups, self.kept_groups, best_two);
+            best(groups.iter().flat_map(|group| members(group.0)), self.chosen, merit)
+        } else {
+            best(0..self.experts, self.chosen, merit)
+        };
+        let total: f32 = chosen.iter().map(|&(expert, _)| scores[expert]).sum();
+        let factor = if self.normalize { self.scale / (total + 1e-20) } else { self.scale };
+        for (choice, (expert, _)) in choices.iter_mut().zip(chosen) {
+            *choice = Choice { expert, weight: scores[expert] * factor };
+        }
+    }
+}
+
+/// The `count` candidates of the highest merit, with it, best first. The earlier wins a tie.
+fn best(
+    candidates: impl Iterator<Item = usize>,
+    count: usize,
+    merit: impl Fn(usize) -> f32,
+) -> Vec<(usize, f32)> {
+    let mut best: Vec<(usize, f32)> = Vec::with_capacity(count + 1);
+    for candidate in candidates {
+        let merit = merit(candidate);
+        if best.len() < count || merit > best[count - 1].1 {
+            best.insert(best.partition_point(|other| other.1 >= merit), (candidate, merit));
+            best.truncate(count);
+        }
+    }
+    best
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Choice {
+    pub expert: usize,
+    pub weight: f32,
+}
+
+impl Cpu {
+    /// `routing.chosen` choices for each row of `logits`. The `correction` is added to each
+    /// expert's score for choosing, but is no part of its weight.
+    pub fn route(
+        &self,
+        routing: &Routing,
+        logits: &[f32],
+        correction: Option<&[f32]>,
+    ) -> Vec<Choice> {
+        let Routing { experts, chosen, .. } = *routing;
+        let mut choices = vec![Choice::default(); logits.len() / experts * chosen];
+        let rows = LOGITS_PER_TASK.div_ceil(experts);
+        self.pool.for_chunks(&mut choices, rows * chosen, |task, choices| {
+            let logits = logits[task * rows * experts..].chunks_exact(experts);
+            for (logits, choices) in logits.zip(choices.chunks_exact_mut(chosen)) {
+                routing.choose(logits, correction, choices);
+            }
+        });
+        choices
+    }
+}
