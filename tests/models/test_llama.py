@@ -1,7 +1,5 @@
 """Llama's logits against mlx-lm's, on MLX's operations and on our kernels."""
 
-import json
-
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -9,6 +7,7 @@ import pytest
 import exo_rs
 from support import tiny
 from support.models import QUESTION
+from support.tiny import FLOAT_KERNELS, ROUNDING_KERNELS
 
 LLAMA = {
     "model_type": "llama",
@@ -25,13 +24,9 @@ LLAMA = {
 #: More than one page and one chunk of the CPU path.
 IDS = tiny.tokens(300)
 
-#: As a share of the logits' spread. Our kernels keep keys and values in float16, round the
-#: inputs of quantised products to 8 bits and, where the CPU can, those of bfloat16 ones to that.
-FLOAT_KERNELS, ROUNDING_KERNELS = 0.002, 0.03
-
 
 def logits(folder, kernels, ids=IDS):
-    return np.asarray(exo_rs.Model.load(folder, kernels=kernels).logits(ids))
+    return tiny.logits(folder, kernels, ids)
 
 
 @pytest.mark.parametrize(
@@ -129,13 +124,6 @@ def test_the_real_model_agrees_on_both_paths(model_dir):
     assert tiny.relative_error(ours, expected) < 1.2 * tiny.relative_error(theirs, expected)
 
 
-def rewrite(folder, change):
-    weights = dict(mx.load(str(folder / "model.safetensors")))
-    mx.eval(weights)
-    change(weights)
-    tiny.save(folder, weights)
-
-
 UP = "model.layers.1.mlp.up_proj.weight"
 
 
@@ -143,14 +131,17 @@ UP = "model.layers.1.mlp.up_proj.weight"
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda weights: weights.pop(UP), f"has no tensor {UP}"),
-        (lambda weights: weights.update({UP: weights[UP].T}), rf"{UP} has shape \[128, 384\]"),
-        (lambda weights: weights.update({UP: weights[UP].astype(mx.int32)}), f"{UP} has type I32"),
+        (
+            lambda weights: {name: weights[name] for name in weights if name != UP},
+            f"has no tensor {UP}",
+        ),
+        (lambda weights: weights | {UP: weights[UP].T}, rf"{UP} has shape \[128, 384\]"),
+        (lambda weights: weights | {UP: weights[UP].astype(mx.int32)}, f"{UP} has type I32"),
     ],
 )
 def test_a_broken_tensor_is_named(tmp_path, kernels, change, message):
     folder = tiny.write(tmp_path / "model", LLAMA)
-    rewrite(folder, change)
+    tiny.rewrite(folder, change)
     with pytest.raises(exo_rs.UnavailableError, match=message):
         exo_rs.Model.load(folder, kernels=kernels)
 
@@ -167,18 +158,18 @@ def test_a_broken_tensor_is_named(tmp_path, kernels, change, message):
     ],
 )
 def test_a_bad_config_names_its_key(tmp_path, changes, message):
-    path = tiny.write(tmp_path / "model", LLAMA) / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    folder = tiny.write(tmp_path / "model", LLAMA)
+    tiny.reconfigure(folder, changes)
     with pytest.raises(exo_rs.UnavailableError, match=message):
-        exo_rs.Model.load(path.parent)
+        exo_rs.Model.load(folder)
 
 
 def test_weights_that_are_not_numbers_fail_the_request_alone(tmp_path):
     folder = tiny.write(tmp_path / "model", LLAMA)
     name = "model.embed_tokens.weight"
     poisoned = mx.arange(tiny.VOCABULARY)[:, None] == 7
-    rewrite(
-        folder, lambda weights: weights.update({name: mx.where(poisoned, mx.nan, weights[name])})
+    tiny.rewrite(
+        folder, lambda weights: weights | {name: mx.where(poisoned, mx.nan, weights[name])}
     )
     model = exo_rs.Model.load(folder)
     with pytest.raises(exo_rs.InternalError, match="not a number"):

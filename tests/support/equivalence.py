@@ -1,6 +1,7 @@
 """Checks that batching, caching, speculation and splitting change speed and not answers."""
 
 import json
+from functools import partial
 
 import pytest
 
@@ -19,7 +20,11 @@ PROMPTS = [
 ]
 
 
-def requests(**fields):
+#: Within one chunk, which takes a fraction of the time on MLX's scalar operations.
+BRIEF_PROMPTS = [PROMPTS[0], PROMPTS[1][:90], PROMPTS[2], PROMPTS[3][:9]]
+
+
+def requests(prompts=PROMPTS, **fields):
     """Greedy, seeded and penalised; with log-probabilities, and without so that MLX's own
     sampler runs too. The last may only choose between two tokens, so that guesses often hit."""
     samplings = [
@@ -32,7 +37,7 @@ def requests(**fields):
         {"prompt": {"tokens": prompt}, "sampling": sampling, "max_tokens": 20, "bench": True}
         | {"top_logprobs": None if "seed" in sampling else 0}
         | fields
-        for prompt, sampling in zip(PROMPTS, samplings, strict=True)
+        for prompt, sampling in zip(prompts, samplings, strict=True)
     ]
 
 
@@ -46,18 +51,20 @@ def logprobs(events):
     return [event["logprobs"]["chosen"]["logprob"] for event in events if event.get("logprobs")]
 
 
-def assert_all_agree(folder, kernels, logs, splits):
+def assert_all_agree(folder, kernels, logs, splits, brief=False):
     """One rank and then each of `splits`, batched and from the prefix cache, against a run that
     takes one request at a time from scratch."""
     layers = json.loads((folder / "config.json").read_text())
     layers = layers.get("text_config", layers)["num_hidden_layers"]
     env, plain = {"EXO_CPU_KERNELS": kernels}, None
+    prompts, length = (BRIEF_PROMPTS, 8) if brief else (PROMPTS, 20)
+    asked = partial(requests, prompts, max_tokens=length)
     for split in [pipeline(0, layers), *splits]:
         with Runners(folder, split, logs, env=env) as runners:
-            alone = requests(use_prefix_cache=False, speculate=False)
+            alone = asked(use_prefix_cache=False, speculate=False)
             plain = plain or [runners.run(request)[0] for request in alone]
-            assert all(len(token_ids(events)) == 20 for events in plain)
-            assert_same(runners.run(*requests()), plain)
-            again = runners.run(*requests())
+            assert all(len(token_ids(events)) == length for events in plain)
+            assert_same(runners.run(*asked()), plain)
+            again = runners.run(*asked())
             assert_same(again, plain)
             assert all(events[-1]["usage"]["cached_tokens"] >= len(SYSTEM) for events in again[:2])

@@ -8,11 +8,28 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten, tree_unflatten
-from mlx_lm.utils import load_model
+from mlx_lm.utils import MODEL_REMAPPING, load_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+import exo_rs
 
 # On a CPU, MLX compiles by running a C++ compiler.
 mx.disable_compile()
+
+
+def _gather_qmm(*arguments, global_scale=None, original=mx.gather_qmm, **options):
+    """mlx-lm passes a `global_scale` that this version of MLX does not take."""
+    assert global_scale is None
+    return original(*arguments, **options)
+
+
+mx.gather_qmm = _gather_qmm
+
+#: As a share of the logits' spread. Our kernels keep keys and values in float16, round the
+#: inputs of quantised products to 8 bits and, where the CPU can, those of bfloat16 ones to that.
+FLOAT_KERNELS, ROUNDING_KERNELS = 0.002, 0.03
+#: For MLX's operations in bfloat16, in which its CPU back end also sums quantised products.
+BFLOAT16_MLX = 0.06
 
 VOCABULARY = 288
 END = 256
@@ -45,23 +62,27 @@ def random_like(name, shape):
     if len(shape) > 1:
         inputs = shape[-1] if shape[-1] > 1 else shape[-2]
         return values / np.sqrt(inputs)
-    return 0.3 * values + (1 if name.endswith("weight") else 0)
+    return 0.3 * values + (1 if name.endswith(("weight", "scale", "scalar")) else 0)
 
 
-def write(folder, config, *, dtype="float32", quantization=None, shards=1, index=False):
-    """`quantization` has MLX's `bits`, `group_size` and `mode`, and overrides by layer path."""
+def write(
+    folder, config, *, dtype="float32", quantization=None, shards=1, index=False, adjust=None
+):
+    """`quantization` has MLX's `bits`, `group_size` and `mode`, and overrides by layer path.
+    `adjust` takes each tensor's name and seeded values, and returns those to use."""
     folder.mkdir(parents=True)
     config = {"vocab_size": VOCABULARY, "eos_token_id": END} | config
-    module = importlib.import_module(f"mlx_lm.models.{config['model_type']}")
+    model_type = MODEL_REMAPPING.get(config["model_type"], config["model_type"])
+    module = importlib.import_module(f"mlx_lm.models.{model_type}")
     model = module.Model(module.ModelArgs.from_dict(config))
-    seeded = [
-        (
-            name,
-            mx.array(random_like(name, value.shape).astype("float32")).astype(getattr(mx, dtype)),
-        )
-        for name, value in tree_flatten(model.parameters())
-    ]
-    model.update(tree_unflatten(seeded))
+
+    def seeded(name, shape):
+        values = random_like(name, shape)
+        values = adjust(name, values) if adjust else values
+        return name, mx.array(values.astype("float32")).astype(getattr(mx, dtype))
+
+    parameters = tree_flatten(model.parameters())
+    model.update(tree_unflatten([seeded(name, value.shape) for name, value in parameters]))
     if quantization:
         config["quantization"] = quantization
 
@@ -90,6 +111,22 @@ def save(folder, weights, shards=1, index=False):
         (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
 
 
+def rewrite(folder, change):
+    """Replaces a checkpoint's tensors with what `change` makes of them."""
+    weights = dict(mx.load(str(folder / "model.safetensors")))
+    mx.eval(weights)
+    save(folder, change(weights))
+
+
+def reconfigure(folder, changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def logits(folder, kernels, ids):
+    return np.asarray(exo_rs.Model.load(folder, kernels=kernels).logits(ids))
+
+
 def reference_logits(folder, ids):
     """mlx-lm's, with every stored float widened to float32."""
     model, _ = load_model(folder)
@@ -100,6 +137,23 @@ def reference_logits(folder, ids):
 def relative_error(found, expected):
     """The root mean square of the difference, as a share of the logits' own spread."""
     return float(np.sqrt(np.mean((np.asarray(found) - expected) ** 2)) / expected.std())
+
+
+def typical_error(found, expected, share=0.5):
+    """The `relative_error` that this share of the tokens stay within. Rounding can tip a near tie
+    between two experts, which moves that token's logits far, and those of later tokens a little."""
+    errors = np.sqrt(np.mean((np.asarray(found) - expected) ** 2, axis=1)) / expected.std()
+    return float(np.quantile(errors, share))
+
+
+def assert_both_paths_agree(folder, ids, tolerance):
+    """For float32 activations: every logit within 1e-3 on MLX's operations. On our kernels, the
+    median token within `tolerance`, and no more than one in ten beyond three times that."""
+    expected = reference_logits(folder, ids)
+    assert np.abs(logits(folder, "off", ids) - expected).max() < 1e-3
+    found = logits(folder, "on", ids)
+    assert typical_error(found, expected) < tolerance
+    assert typical_error(found, expected, share=0.9) < 3 * tolerance
 
 
 def assert_logprobs_follow_reference(folder, prompt, events, tolerance=0.01):

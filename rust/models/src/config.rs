@@ -43,6 +43,36 @@ impl<'a> Config<'a> {
         self.optional_size(key)?.ok_or_else(|| missing(key))
     }
 
+    /// The first of `keys` that is set, or else the first.
+    pub(crate) fn first_of<const N: usize>(self, keys: [&str; N]) -> &str {
+        keys.into_iter().find(|key| !self.0[key].is_null()).unwrap_or(keys[0])
+    }
+
+    /// A setting that is either a list with an entry for each layer or one value for all.
+    pub(crate) fn of_layer<T: DeserializeOwned>(
+        self,
+        key: &str,
+        layer: usize,
+    ) -> Result<Option<T>> {
+        let Some(list) = self.0[key].as_array() else { return self.optional(key) };
+        let short = || Error::Config(format!("{key} has no entry for layer {layer}"));
+        let entry = (!list.is_empty()).then(|| list.get(layer).ok_or_else(short)).transpose()?;
+        entry
+            .map(T::deserialize)
+            .transpose()
+            .map_err(|error| Error::Config(format!("{key}: {error}")))
+    }
+
+    /// Refuses any other value of a setting of which we implement one.
+    pub(crate) fn require(self, key: &str, supported: &str) -> Result<()> {
+        match self.optional::<String>(key)? {
+            Some(other) if other != supported => {
+                Err(Error::Config(format!("{key} {other:?} is not supported")))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// The object under `key`, if there is one.
     pub(crate) fn section(self, key: &str) -> Option<Config<'a>> {
         self.0.get(key).filter(|value| value.is_object()).map(Config)

@@ -71,6 +71,16 @@ pub fn dim(size: usize) -> i32 {
     i32::try_from(size).expect("a dimension fits an i32")
 }
 
+/// `[rows, width]` of activations.
+pub(crate) fn matrix_shape(array: &Array) -> [usize; 2] {
+    [array.dim(0) as usize, array.dim(1) as usize]
+}
+
+pub(crate) fn size_of(dtype: Dtype) -> usize {
+    // SAFETY: it takes no pointer.
+    unsafe { sys::mlx_dtype_size(dtype.into()) }
+}
+
 /// Evaluates arrays, and reports a failure of one of our kernels too.
 pub fn evaluate<'a>(arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
     mlx_rs::transforms::eval(arrays)?;
@@ -204,6 +214,20 @@ impl Quantized {
                 bits,
                 self.mode.as_ptr(),
                 stream,
+            )
+        })
+    }
+
+    /// Of a stack of matrices: `input * self[indices]^T`, broadcast over the leading axes.
+    pub(crate) fn gather(&self, input: &Array, indices: &Array, sorted: bool) -> Result<Array> {
+        let ([group, bits], biases) = (self.sizes(), optional(self.biases.as_ref()));
+        let (input, codes, scales) = (input.as_ptr(), self.codes.as_ptr(), self.scales.as_ptr());
+        let (indices, mode) = (indices.as_ptr(), self.mode.as_ptr());
+        // SAFETY: the handles are live, and the biases and the input's indices may be null.
+        operation(|result, stream| unsafe {
+            sys::mlx_gather_qmm(
+                result, input, codes, scales, biases, NO_ARRAY, indices, true, group, bits, mode,
+                sorted, stream,
             )
         })
     }

@@ -59,6 +59,22 @@ impl Partition {
             Error::Split(format!("{} ranks cannot share {units} {what}", self.shares.len()))
         })
     }
+
+    /// If the ranks form `units` equal teams of two or more: this rank's, and its place in it.
+    pub(crate) fn team(&self, units: usize) -> Option<(usize, Self)> {
+        let (ranks, size) = (self.shares.len(), self.shares.len() / units);
+        (size > 1 && ranks.is_multiple_of(units)).then(|| {
+            let (team, rank) = (self.rank / size, self.rank % size);
+            (
+                team,
+                Self {
+                    group: self.group,
+                    rank,
+                    shares: self.shares[team * size..][..size].to_vec(),
+                },
+            )
+        })
+    }
 }
 
 /// Consecutive ranges as near to `shares` as whole units allow, none of them empty.

@@ -17,7 +17,6 @@ mod layers;
 mod model;
 mod weights;
 
-pub use architectures::known_architectures;
 pub use backend::Backend;
 pub use cache::{Cache, CacheCosts, Step};
 pub use error::{Error, Result};

@@ -9,7 +9,7 @@ use mlx_rs::{Array, Dtype};
 use crate::architectures::{self, Block, Head};
 use crate::config::Config;
 use crate::layers::Embedding;
-use crate::weights::{Loader, Weights, float_type};
+use crate::weights::{Loader, Weights, float_type, text_prefix};
 use crate::{Backend, CacheCosts, Error, Partition, Result, Step, ffi};
 
 /// Used when `config.json` states no context length.
@@ -58,8 +58,7 @@ impl Model {
         mut progress: impl FnMut(usize, usize),
     ) -> Result<Self> {
         let config = read_config(folder)?;
-        let name: String = Config(&config).get("model_type")?;
-        let build = architectures::find(&name)?;
+        let (name, build) = architectures::find(&config)?;
         let count = Config(&config).size("num_hidden_layers")?;
         let layers = shard.layers.unwrap_or(0..count);
         if layers.is_empty() || layers.end > count {
@@ -74,6 +73,7 @@ impl Model {
                 Backend::Kernels(_) => Dtype::Float32,
                 Backend::Mlx { .. } => stored_type(&checkpoint, layers.start),
             },
+            text_prefix: text_prefix(&checkpoint),
             checkpoint,
             config,
             backend: backend.clone(),
@@ -102,7 +102,7 @@ impl Model {
 
         let config = weights.config();
         let info = ModelInfo {
-            architecture: name,
+            architecture: name.into(),
             layers: count,
             hidden_size: config.size("hidden_size")?,
             vocab_size: config.size("vocab_size")?,

@@ -3,8 +3,8 @@
 use std::cell::{Cell, RefCell};
 use std::fmt::Display;
 use std::fs::File;
+use std::io::{self, BufReader, Read};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 
 use exo_hub::checkpoint::{self, Checkpoint, CheckpointError, TensorInfo};
 use exo_kernels::Arena;
@@ -15,10 +15,20 @@ use crate::cache::{CacheCosts, CachePlan, StateKey};
 use crate::config::Config;
 use crate::{Backend, Error, Partition, Result, ffi};
 
+/// Where checkpoints keep the language model: text-only ones, multimodal ones as published and
+/// as converted for MLX, and Nemotron's.
+const TEXT_PREFIXES: [&str; 4] =
+    ["model", "model.language_model", "language_model.model", "backbone"];
+
+/// Runs of a tensor that are shorter than this share a read, as a slice of columns has many.
+const READ_BUFFER: usize = 64 << 10;
+
 /// Everything that layers need while one model loads.
 pub(crate) struct Loader {
     pub(crate) checkpoint: Checkpoint,
     pub(crate) config: Value,
+    /// See [`text_prefix`].
+    pub(crate) text_prefix: &'static str,
     pub(crate) backend: Backend,
     pub(crate) partition: Option<Partition>,
     pub(crate) compact_kv: bool,
@@ -61,6 +71,19 @@ impl<'a> Weights<'a> {
         Self { loader: self.loader, prefix: self.path(name) }
     }
 
+    pub(crate) fn root(&self) -> Self {
+        Self { loader: self.loader, prefix: String::new() }
+    }
+
+    /// The language model, without its head.
+    pub(crate) fn text(&self) -> Self {
+        self.root().at(self.loader.text_prefix)
+    }
+
+    pub(crate) fn layer(&self, index: usize) -> Self {
+        self.text().at("layers").at(index)
+    }
+
     fn path(&self, name: impl Display) -> String {
         if self.prefix.is_empty() { name.to_string() } else { format!("{}.{name}", self.prefix) }
     }
@@ -94,43 +117,8 @@ impl<'a> Weights<'a> {
         Ok(self.loader.checkpoint.tensor(&self.path(name))?)
     }
 
-    /// A tensor of floats, in the type that it is stored in.
-    pub(crate) fn floats(
-        &self,
-        name: &str,
-        shape: &[usize],
-        slice: Option<&Slice>,
-    ) -> Result<Array> {
-        let found = self.info(name)?.dtype;
-        let dtype = float_type(found)
-            .ok_or_else(|| self.fault(name, format!("has type {found:?}, not F32, F16 or BF16")))?;
-        self.read(name, shape, slice, dtype)
-    }
-
-    /// A tensor of packed codes, which must have type `expected`.
-    pub(crate) fn codes(
-        &self,
-        name: &str,
-        shape: &[usize],
-        slice: Option<&Slice>,
-        expected: Dtype,
-    ) -> Result<Array> {
-        match (self.info(name)?.dtype, expected) {
-            (checkpoint::Dtype::U32, Dtype::Uint32) | (checkpoint::Dtype::U8, Dtype::Uint8) => {
-                self.read(name, shape, slice, expected)
-            }
-            (found, _) => Err(self.fault(name, format!("has type {found:?}, not {expected:?}"))),
-        }
-    }
-
-    /// Reads straight into the array's buffer, and only the bytes that `slice` selects.
-    fn read(
-        &self,
-        name: &str,
-        shape: &[usize],
-        slice: Option<&Slice>,
-        dtype: Dtype,
-    ) -> Result<Array> {
+    /// The tensor `name`, which must have this shape.
+    pub(crate) fn shaped(&self, name: &str, shape: &[usize]) -> Result<&'a TensorInfo> {
         let info = self.info(name)?;
         if info.shape != shape {
             return Err(self.fault(
@@ -141,29 +129,73 @@ impl<'a> Weights<'a> {
         if shape.iter().any(|&size| i32::try_from(size).is_err()) {
             return Err(self.fault(name, "is too large for MLX"));
         }
-        let whole = Slice::new(0, 0..shape[0]);
-        let slice = slice
-            .filter(|slice| slice.ranges != std::slice::from_ref(&(0..shape[slice.axis])))
-            .unwrap_or(&whole);
-        let inner = shape[slice.axis + 1..].iter().product::<usize>() * info.dtype.size();
-        let mut kept = shape.to_vec();
-        kept[slice.axis] = slice.len();
+        Ok(info)
+    }
 
-        let io = |source| CheckpointError::Io { path: info.path.to_path_buf(), source };
-        let file = File::open(&info.path).map_err(io)?;
-        let array = ffi::array_from(&kept, dtype, |mut bytes| {
-            for outer in 0..shape[..slice.axis].iter().product() {
-                for range in &slice.ranges {
-                    let (run, rest) = std::mem::take(&mut bytes).split_at_mut(range.len() * inner);
-                    let offset = (outer * shape[slice.axis] + range.start) * inner;
-                    file.read_exact_at(run, info.bytes.start + offset as u64).map_err(io)?;
-                    bytes = rest;
+    pub(crate) fn float_type(&self, name: &str) -> Result<Dtype> {
+        let found = self.info(name)?.dtype;
+        float_type(found)
+            .ok_or_else(|| self.fault(name, format!("has type {found:?}, not F32, F16 or BF16")))
+    }
+
+    /// A tensor of floats, in the type that it is stored in.
+    pub(crate) fn floats(
+        &self,
+        name: &str,
+        shape: &[usize],
+        slice: Option<&Slice>,
+    ) -> Result<Array> {
+        self.read(name, shape, slice, self.float_type(name)?)
+    }
+
+    /// Reads straight into the array's buffer, and only the bytes that `slice` selects.
+    pub(crate) fn read(
+        &self,
+        name: &str,
+        shape: &[usize],
+        slice: Option<&Slice>,
+        dtype: Dtype,
+    ) -> Result<Array> {
+        let (info, whole) = (self.shaped(name, shape)?, Slice::new(0, 0..shape[0]));
+        let slice @ &Slice { axis, .. } = slice.unwrap_or(&whole);
+        let inner = shape[axis + 1..].iter().product::<usize>() * info.dtype.size();
+        let runs = (0..shape[..axis].iter().product()).flat_map(|outer: usize| {
+            let byte = move |index| (outer * shape[axis] + index) * inner;
+            slice.ranges.iter().map(move |range| byte(range.start)..byte(range.end))
+        });
+        let mut kept = shape.to_vec();
+        kept[axis] = slice.len();
+        ffi::array_from(&kept, dtype, |bytes| self.copy(info, runs, bytes))
+    }
+
+    /// Fills `bytes` with these runs of a tensor's bytes, one after another.
+    pub(crate) fn copy(
+        &self,
+        info: &TensorInfo,
+        runs: impl Iterator<Item = Range<usize>>,
+        mut bytes: &mut [u8],
+    ) -> Result<()> {
+        self.count_bytes(bytes.len());
+        let copy = || -> io::Result<()> {
+            let mut file = BufReader::with_capacity(READ_BUFFER, File::open(&info.path)?);
+            file.seek_relative(info.bytes.start as i64)?;
+            let (mut runs, mut position) = (runs.peekable(), 0);
+            while let Some(mut run) = runs.next() {
+                while let Some(next) = runs.next_if(|next| next.start == run.end) {
+                    run.end = next.end;
                 }
+                file.seek_relative(run.start as i64 - position as i64)?;
+                file.read_exact(bytes.split_off_mut(..run.len()).expect("room for every run"))?;
+                position = run.end;
             }
             Ok(())
-        })?;
-        self.loader.bytes.set(self.loader.bytes.get() + array.nbytes() as u64);
-        Ok(array)
+        };
+        Ok(copy()
+            .map_err(|source| CheckpointError::Io { path: info.path.to_path_buf(), source })?)
+    }
+
+    pub(crate) fn count_bytes(&self, bytes: usize) {
+        self.loader.bytes.set(self.loader.bytes.get() + bytes as u64);
     }
 
     /// Converts a small tensor to the type of the activations, so that it does not widen them.
@@ -172,6 +204,14 @@ impl<'a> Weights<'a> {
         ffi::evaluate([&array])?;
         Ok(array)
     }
+}
+
+pub(crate) fn text_prefix(checkpoint: &Checkpoint) -> &'static str {
+    let prefix_of = |name: &str| {
+        let (prefix, _) = name.split_once(".layers.")?;
+        TEXT_PREFIXES.into_iter().find(|known| *known == prefix)
+    };
+    checkpoint.names().find_map(prefix_of).unwrap_or(TEXT_PREFIXES[0])
 }
 
 pub(crate) fn float_type(dtype: checkpoint::Dtype) -> Option<Dtype> {

@@ -1,5 +1,6 @@
 //! Reads what a model folder says about itself: `config.json` and the safetensors headers.
 
+mod architecture;
 mod config;
 mod header;
 mod layout;
@@ -12,6 +13,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub use architecture::{ARCHITECTURES, architecture};
 pub use config::{parse_config, parse_json, read_config, read_json};
 pub use header::{Dtype, HeaderEntry, PREFIX_BYTES, header_length, parse_header};
 pub use layout::{INDEX_FILE, WeightFiles};

@@ -1,89 +1,58 @@
-//! Llama, and the many models that share its layout, such as SmolLM2.
+//! Llama and Mistral, and the many models that share their layout, such as SmolLM2.
 
 use std::rc::Rc;
 
-use mlx_rs::Array;
-
+use super::decoder::{self, Norms};
 use super::{Architecture, Block};
-use crate::layers::{AttentionShape, Mlp, RmsNorm, Rope, SelfAttention};
+use crate::Result;
+use crate::layers::{AttentionOptions, AttentionShape, FeedForward, MlpShape, Rope, SelfAttention};
 use crate::weights::Weights;
-use crate::{Error, Result, Step};
 
 struct Llama {
-    width: usize,
-    inner: usize,
-    epsilon: f32,
+    norms: Norms,
     attention: AttentionShape,
-    attention_bias: bool,
-    mlp_bias: bool,
-    /// Which layers have the attention window; empty means none.
-    layer_types: Vec<String>,
     rope: Rc<Rope>,
+    /// Whether `sliding_window` holds for every layer when `layer_types` is absent.
+    slides: bool,
 }
 
 pub(super) fn build(weights: &Weights) -> Result<Box<dyn Architecture>> {
+    with_windows(weights, false)
+}
+
+pub(super) fn build_mistral(weights: &Weights) -> Result<Box<dyn Architecture>> {
+    with_windows(weights, true)
+}
+
+fn with_windows(weights: &Weights, slides: bool) -> Result<Box<dyn Architecture>> {
     let config = weights.config();
-    let activation: String = config.or("hidden_act", "silu".into())?;
-    if activation != "silu" {
-        return Err(Error::Config(format!("hidden_act {activation:?} is not supported")));
-    }
-    let (width, heads) = (config.size("hidden_size")?, config.size("num_attention_heads")?);
-    let head_width = config.optional_size("head_dim")?.unwrap_or(width / heads);
-    Ok(Box::new(Llama {
-        width,
-        inner: config.size("intermediate_size")?,
-        epsilon: config.get("rms_norm_eps")?,
-        attention: AttentionShape {
-            heads,
-            kv_heads: config.optional_size("num_key_value_heads")?.unwrap_or(heads),
-            key_width: head_width,
-            value_width: head_width,
-            scale: (head_width as f32).sqrt().recip(),
-            window: config.optional_size("sliding_window")?,
-        },
-        attention_bias: config.or("attention_bias", false)?,
-        mlp_bias: config.or("mlp_bias", false)?,
-        layer_types: config.or("layer_types", Vec::new())?,
-        rope: Rc::new(Rope::new(config, head_width, config.or("rope_traditional", false)?)?),
-    }))
+    config.require("hidden_act", "silu")?;
+    let attention = AttentionShape::from_config(config)?;
+    let rope = Rope::new(config, attention.key_width, config.or("rope_traditional", false)?)?;
+    Ok(Box::new(Llama { norms: Norms::new(config, 1e-6)?, attention, rope: Rc::new(rope), slides }))
 }
 
 impl Architecture for Llama {
-    fn block(&self, weights: &Weights, index: usize) -> Result<Box<dyn Block>> {
-        let weights = weights.at("model.layers").at(index);
-        let slides = self.layer_types.get(index).is_some_and(|kind| kind == "sliding_attention");
-        let shape =
-            AttentionShape { window: self.attention.window.filter(|_| slides), ..self.attention };
-        let norm = |name| RmsNorm::load(&weights.at(name), self.width, self.epsilon);
-        Ok(Box::new(Layer {
-            attention_norm: norm("input_layernorm")?,
-            attention: SelfAttention::load(
-                &weights.at("self_attn"),
-                self.width,
-                shape,
-                self.attention_bias,
-                Some(Rc::clone(&self.rope)),
-            )?,
-            mlp_norm: norm("post_attention_layernorm")?,
-            mlp: Mlp::load(&weights.at("mlp"), self.width, self.inner, self.mlp_bias)?,
-        }))
+    fn norms(&self) -> Norms {
+        self.norms
     }
-}
 
-struct Layer {
-    attention_norm: RmsNorm,
-    attention: SelfAttention,
-    mlp_norm: RmsNorm,
-    mlp: Mlp,
-}
-
-impl Block for Layer {
-    fn forward(&self, hidden: &Array, step: &mut Step) -> Result<Array> {
-        let hidden = self.attention.forward_onto(
-            &self.attention_norm.forward(hidden)?,
-            Some(hidden),
-            step,
-        )?;
-        self.mlp.forward_onto(&self.mlp_norm.forward(&hidden)?, Some(&hidden))
+    fn block(&self, weights: &Weights, index: usize) -> Result<Box<dyn Block>> {
+        let (config, weights, width) = (weights.config(), weights.layer(index), self.norms.width);
+        let slides = decoder::slides(config, index)?.unwrap_or(self.slides);
+        let (shape, rope) = (self.attention.sliding(config, slides)?, Some(Rc::clone(&self.rope)));
+        let bias = config.or("attention_bias", false)?;
+        let options = AttentionOptions { bias, output_bias: bias, ..Default::default() };
+        let attention = SelfAttention::with(&weights.at("self_attn"), width, shape, rope, options)?;
+        let mlp = MlpShape {
+            bias: config.or("mlp_bias", false)?,
+            ..MlpShape::new(width, config.size("intermediate_size")?)
+        };
+        decoder::layer(
+            &weights,
+            self.norms,
+            attention,
+            FeedForward::dense(&weights.at("mlp"), mlp)?,
+        )
     }
 }

@@ -1,55 +1,71 @@
 //! One file for each architecture, and the table that finds them by `model_type`.
 
+mod decoder;
+mod gemma4;
+mod glm4_moe;
+mod gpt_oss;
 mod llama;
+mod minimax_m2;
+mod qwen;
+mod step3p5;
 
+use exo_hub::checkpoint::architecture;
 use mlx_rs::Array;
+use serde_json::Value;
 
-use crate::layers::{Embedding, Linear, RmsNorm, Split};
+use self::decoder::Norms;
+use crate::layers::{Embedding, Linear, RmsNorm, SoftCap, Split, Stored};
 use crate::weights::Weights;
 use crate::{Error, Result, Step};
 
 type Build = fn(&Weights) -> Result<Box<dyn Architecture>>;
 
-const ARCHITECTURES: &[(&str, Build)] = &[("llama", llama::build)];
+/// One for each of [`exo_hub::checkpoint::ARCHITECTURES`].
+const BUILDERS: &[(&str, Build)] = &[
+    ("gemma4", gemma4::build),
+    ("glm4_moe", glm4_moe::build),
+    ("gpt_oss", gpt_oss::build),
+    ("llama", llama::build),
+    ("minimax_m2", minimax_m2::build),
+    ("mistral", llama::build_mistral),
+    ("qwen2", qwen::build_2),
+    ("qwen3", qwen::build_3),
+    ("qwen3_moe", qwen::build_3),
+    ("qwen3_vl", qwen::build_3),
+    ("step3p5", step3p5::build),
+];
 
-pub fn known_architectures() -> impl Iterator<Item = &'static str> {
-    ARCHITECTURES.iter().map(|(name, _)| *name)
-}
-
-pub(crate) fn find(model_type: &str) -> Result<Build> {
-    let found = ARCHITECTURES.iter().find(|(name, _)| *name == model_type);
-    found.map(|(_, build)| *build).ok_or_else(|| {
-        let known = known_architectures().collect::<Vec<_>>().join(", ");
-        Error::Config(format!("model_type {model_type:?} is not supported; these are: {known}"))
-    })
+pub(crate) fn find(config: &Value) -> Result<(&'static str, Build)> {
+    let name = architecture(config).map_err(Error::Config)?;
+    Ok(*BUILDERS.iter().find(|(known, _)| *known == name).expect("every name has a builder"))
 }
 
 /// A model's parsed configuration, which loads whichever parts a rank needs. The two ends
 /// default to Llama's names.
 pub(crate) trait Architecture {
+    fn norms(&self) -> Norms;
+
     fn block(&self, weights: &Weights, index: usize) -> Result<Box<dyn Block>>;
 
     fn embedding(&self, weights: &Weights) -> Result<Embedding> {
-        let config = weights.config();
-        Embedding::load(
-            &weights.at("model.embed_tokens"),
-            config.size("vocab_size")?,
-            config.size("hidden_size")?,
-        )
+        let vocabulary = weights.config().size("vocab_size")?;
+        Embedding::load(&weights.text().at("embed_tokens"), vocabulary, self.norms().width)
     }
 
     /// `embedding` is given where this rank already has it.
     fn head(&self, weights: &Weights, embedding: Option<&Embedding>) -> Result<Head> {
-        let config = weights.config();
-        let shape @ [_, width] = [config.size("vocab_size")?, config.size("hidden_size")?];
-        let norm = RmsNorm::load(&weights.at("model.norm"), width, config.get("rms_norm_eps")?)?;
-        let projection =
-            match (config.or("tie_word_embeddings", !weights.has("lm_head.weight"))?, embedding) {
-                (false, _) => Linear::load(&weights.at("lm_head"), shape, false, Split::Whole)?,
-                (true, Some(embedding)) => embedding.tied(),
-                (true, None) => self.embedding(weights)?.tied(),
-            };
-        Ok(Head { norm, projection })
+        let (config, norms) = (weights.config(), self.norms());
+        let norm = norms.load(&weights.text().at("norm"))?;
+        let places = ["lm_head", "language_model.lm_head"].map(|name| weights.at(name));
+        let own = places.iter().find(|place| Stored::exists(place));
+        let shape = [config.size("vocab_size")?, norms.width];
+        let projection = match (config.or("tie_word_embeddings", own.is_none())?, embedding) {
+            (false, _) => Linear::load(own.unwrap_or(&places[0]), shape, false, Split::Whole)?,
+            (true, Some(embedding)) => embedding.tied(),
+            (true, None) => self.embedding(weights)?.tied(),
+        };
+        let cap = config.optional("final_logit_softcapping")?.map(|cap| SoftCap::new(weights, cap));
+        Ok(Head { cap: cap.transpose()?, ..Head::new(norm, projection) })
     }
 }
 
@@ -61,10 +77,25 @@ pub(crate) trait Block {
 pub(crate) struct Head {
     norm: RmsNorm,
     projection: Linear,
+    cap: Option<SoftCap>,
 }
 
 impl Head {
+    fn new(norm: RmsNorm, projection: Linear) -> Self {
+        Self { norm, projection, cap: None }
+    }
+
     pub(crate) fn forward(&self, hidden: &Array) -> Result<Array> {
-        self.projection.forward(&self.norm.forward(hidden)?)
+        let logits = self.projection.forward(&self.norm.forward(hidden)?)?;
+        self.cap.iter().try_fold(logits, |logits, cap| cap.forward(&logits))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_hub_lets_in_exactly_what_can_be_built() {
+        let names: Vec<_> = super::BUILDERS.iter().map(|(name, _)| *name).collect();
+        assert_eq!(names, exo_hub::checkpoint::ARCHITECTURES);
     }
 }

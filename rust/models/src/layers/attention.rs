@@ -10,6 +10,7 @@ use mlx_rs::{Array, ops};
 use super::Rope;
 use super::kv::{ArrayKv, PagedKv};
 use crate::cache::{CacheCosts, Segment, StateKey};
+use crate::config::Config;
 use crate::weights::Weights;
 use crate::{Backend, Result, Step, ffi};
 
@@ -36,6 +37,8 @@ pub(crate) struct Attention {
     cache: Kv,
     /// Set when keys and values are cached in 8 bits: how many share a scale on MLX's operations.
     compact: Option<usize>,
+    /// For either back end.
+    sinks: Option<(Array, Arc<[f32]>)>,
 }
 
 enum Kv {
@@ -44,6 +47,25 @@ enum Kv {
 }
 
 impl AttentionShape {
+    /// With the usual scale, and no window.
+    pub(crate) fn new(heads: usize, kv_heads: usize, width: usize) -> Self {
+        let scale = (width as f32).sqrt().recip();
+        Self { heads, kv_heads, key_width: width, value_width: width, scale, window: None }
+    }
+
+    pub(crate) fn from_config(config: Config) -> Result<Self> {
+        let heads = config.size("num_attention_heads")?;
+        let width =
+            config.optional_size("head_dim")?.unwrap_or(config.size("hidden_size")? / heads);
+        Ok(Self::new(heads, config.optional_size("num_key_value_heads")?.unwrap_or(heads), width))
+    }
+
+    /// With the config's window, if the layer `slides`.
+    pub(crate) fn sliding(self, config: Config, slides: bool) -> Result<Self> {
+        let window = if slides { config.optional_size("sliding_window")? } else { None };
+        Ok(Self { window, ..self })
+    }
+
     /// The first position that the query at `position` sees.
     fn first_visible(&self, position: usize) -> usize {
         self.window.map_or(0, |window| (position + 1).saturating_sub(window))
@@ -90,11 +112,27 @@ impl Attention {
                 Kv::Arrays(weights.declare_state(&shape.costs(bits, ArrayKv::BLOCK)))
             }
         };
-        Self { shape, rope, cache, compact }
+        Self { shape, rope, cache, compact, sinks: None }
+    }
+
+    /// Gives each head a logit that takes part in the softmax but has no value.
+    pub(super) fn with_sinks(self, weights: &Weights, sinks: &Array) -> Result<Self> {
+        let sinks = Some((weights.like_activations(sinks)?, ffi::to_floats(sinks)?.into()));
+        Ok(Self { sinks, ..self })
     }
 
     /// Takes `[queries, keys, values]`, and returns `[rows, heads * value_width]`.
     pub(crate) fn forward(&self, inputs: [&Array; 3], step: &mut Step) -> Result<Array> {
+        self.attend(&inputs, step)
+    }
+
+    /// Attends to the keys and values that `forward` has already cached for this step. The
+    /// `queries` must depend on its result, which is what makes them be evaluated later.
+    pub(crate) fn reread(&self, queries: &Array, step: &mut Step) -> Result<Array> {
+        self.attend(&[queries], step)
+    }
+
+    fn attend(&self, inputs: &[&Array], step: &mut Step) -> Result<Array> {
         match &self.cache {
             Kv::Paged(cpu, key) => self.with_kernels(Arc::clone(cpu), key, inputs, step),
             Kv::Arrays(key) => {
@@ -109,9 +147,10 @@ impl Attention {
         &self,
         cpu: Arc<Cpu>,
         key: &StateKey<PagedKv>,
-        inputs: [&Array; 3],
+        inputs: &[&Array],
         step: &mut Step,
     ) -> Result<Array> {
+        let sinks = self.sinks.as_ref().map(|(_, values)| Arc::clone(values));
         let shape @ AttentionShape { heads, kv_heads, key_width, value_width, scale, window } =
             self.shape;
         let rope =
@@ -124,7 +163,7 @@ impl Attention {
         if self.compact.is_some() {
             caches.iter().for_each(|(_, pages)| pages.lock().make_compact());
         }
-        ffi::single_kernel(&inputs, [step.rows(), heads * value_width], move |inputs, output| {
+        ffi::single_kernel(inputs, [step.rows(), heads * value_width], move |inputs, output| {
             let rotation = rope.as_ref().map(|(pairs, interleaved, table)| Rotation {
                 pairs: *pairs,
                 interleaved: *interleaved,
@@ -137,7 +176,7 @@ impl Attention {
                 value_width,
                 scale,
                 window,
-                sinks: None,
+                sinks: sinks.as_deref(),
                 rotation,
             };
             let mut locked: Vec<_> =
@@ -146,11 +185,13 @@ impl Attention {
                 .iter_mut()
                 .map(|(rows, pages)| Sequence { rows: rows.clone(), pages })
                 .collect();
-            cpu.append(&attention, inputs[1], inputs[2], &mut sequences);
-            cpu.attend(&attention, inputs[0], &sequences, output);
-            for Sequence { pages, .. } in sequences.into_iter().filter(|_| window.is_some()) {
-                pages.forget_before(shape.first_kept(pages.tokens()));
+            if let [_, keys, values] = inputs {
+                for Sequence { pages, .. } in sequences.iter_mut().filter(|_| window.is_some()) {
+                    pages.forget_before(shape.first_kept(pages.tokens()));
+                }
+                cpu.append(&attention, keys, values, &mut sequences);
             }
+            cpu.attend(&attention, inputs[0], &sequences, output);
         })
     }
 
@@ -158,7 +199,7 @@ impl Attention {
     fn with_mlx(
         &self,
         key: &StateKey<ArrayKv>,
-        inputs: [&Array; 3],
+        inputs: &[&Array],
         segment: &mut Segment,
     ) -> Result<Array> {
         let AttentionShape { heads, kv_heads, scale, window, .. } = self.shape;
@@ -175,12 +216,19 @@ impl Attention {
             self.rope.as_ref().map_or(Ok(heads.clone()), |rope| rope.apply(&heads, position))
         };
         let queries = rotate(by_head(inputs[0], heads)?)?;
-        let new = [rotate(by_head(inputs[1], kv_heads)?)?, by_head(inputs[2], kv_heads)?];
+        let new = match inputs {
+            [_, keys, values] => {
+                Some([rotate(by_head(keys, kv_heads)?)?, by_head(values, kv_heads)?])
+            }
+            _ => None,
+        };
         let first = self.shape.first_visible(position);
         let (cache, kept) = (segment.state(key), self.shape.first_kept(position));
-        let [keys, values] = match self.compact {
-            Some(group) => cache.append_compact(new, group, first, kept)?,
-            None => cache.append(new, first, kept)?,
+        let [keys, values] = match (new, self.compact) {
+            (Some(new), Some(group)) => cache.append_compact(new, group, first, kept)?,
+            (Some(new), None) => cache.append(new, first, kept)?,
+            (None, Some(group)) => cache.visible_compact(group, first)?,
+            (None, None) => cache.visible(first)?,
         };
 
         let band = window
@@ -188,7 +236,8 @@ impl Attention {
             .map(|window| band(first, position, count, window));
         let band = band.transpose()?;
         let mask = band.as_ref().map(Mask::Array).or((count > 1).then_some(Mask::Causal));
-        let output = fast::scaled_dot_product_attention(queries, keys, values, scale, mask, None)?;
+        let sinks = self.sinks.as_ref().map(|(array, _)| array);
+        let output = fast::scaled_dot_product_attention(queries, keys, values, scale, mask, sinks)?;
         let output = if count == 1 { output } else { output.swap_axes(1, 2)? };
         Ok(output.reshape(&[ffi::dim(count), -1])?)
     }

@@ -3,8 +3,8 @@ use std::sync::Arc;
 
 use mlx_rs::{Array, Dtype};
 
-use super::Linear;
 use super::matrix::Matrix;
+use super::{Linear, Stored};
 use crate::weights::Weights;
 use crate::{Result, ffi};
 
@@ -16,7 +16,7 @@ pub(crate) struct Embedding {
 impl Embedding {
     pub(crate) fn load(weights: &Weights, vocabulary: usize, width: usize) -> Result<Self> {
         Ok(Self {
-            table: Rc::new(Matrix::load(weights, [vocabulary, width], None)?),
+            table: Rc::new(Matrix::load(&Stored::find(weights, [vocabulary, width])?, None)?),
             dtype: weights.loader.dtype,
         })
     }

@@ -59,13 +59,18 @@ impl ArrayKv {
         {
             self.grow(&new, count, kept)?;
         }
-        let (start, mut visible) = (self.length, new);
-        self.length += count;
-        for (buffer, array) in self.buffers.iter_mut().zip(&mut visible) {
-            *buffer = ffi::overwrite(buffer, TOKENS, start, array)?;
-            *array = ffi::narrow(buffer, TOKENS, from - self.first..self.length)?;
+        for (buffer, array) in self.buffers.iter_mut().zip(&new) {
+            *buffer = ffi::overwrite(buffer, TOKENS, self.length, array)?;
         }
-        Ok(visible)
+        self.length += count;
+        self.visible(from)
+    }
+
+    /// What the buffers hold from position `from` on.
+    pub(super) fn visible<const N: usize>(&self, from: usize) -> Result<[Array; N]> {
+        let narrow = |buffer| ffi::narrow(buffer, TOKENS, from - self.first..self.length);
+        let parts = self.buffers.iter().map(narrow).collect::<Result<Vec<_>>>()?;
+        Ok(parts.try_into().expect("as many buffers as were appended to"))
     }
 
     /// Like `append`, but stores 8 bits a value, in groups of `group`. What is visible is widened
@@ -77,12 +82,16 @@ impl ArrayKv {
         from: usize,
         kept: usize,
     ) -> Result<[Array; 2]> {
-        let group = ffi::dim(group);
-        let (keys, values) = (ops::quantize(keys, group, 8)?, ops::quantize(values, group, 8)?);
-        let parts =
-            self.append([keys.0, keys.1, keys.2, values.0, values.1, values.2], from, kept)?;
-        let widen = |parts: &[Array]| ops::dequantize(&parts[0], &parts[1], &parts[2], group, 8);
-        Ok([widen(&parts[..3])?, widen(&parts[3..])?])
+        let quantize = |array| ops::quantize(array, ffi::dim(group), 8);
+        let (keys, values) = (quantize(keys)?, quantize(values)?);
+        widen(
+            self.append([keys.0, keys.1, keys.2, values.0, values.1, values.2], from, kept)?,
+            group,
+        )
+    }
+
+    pub(super) fn visible_compact(&self, group: usize, from: usize) -> Result<[Array; 2]> {
+        widen(self.visible(from)?, group)
     }
 
     fn grow(&mut self, new: &[Array], count: usize, kept: usize) -> Result<()> {
@@ -104,6 +113,12 @@ impl ArrayKv {
         }
         Ok(())
     }
+}
+
+fn widen(parts: [Array; 6], group: usize) -> Result<[Array; 2]> {
+    let widen =
+        |parts: &[Array]| ops::dequantize(&parts[0], &parts[1], &parts[2], ffi::dim(group), 8);
+    Ok([widen(&parts[..3])?, widen(&parts[3..])?])
 }
 
 impl State for ArrayKv {

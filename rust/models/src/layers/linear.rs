@@ -4,9 +4,10 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use exo_kernels::{Cpu, Product};
+use exo_kernels::{Cpu, Product, Projection};
 use mlx_rs::Array;
 
+use super::Stored;
 use super::matrix::Matrix;
 use crate::weights::{Slice, Weights};
 use crate::{Group, Result, ffi};
@@ -15,6 +16,8 @@ use crate::{Group, Result, ffi};
 pub(crate) enum Split {
     Whole,
     Outputs(Range<usize>),
+    /// Several runs of outputs, joined.
+    Rows(Vec<Range<usize>>),
     /// The ranks' results are summed.
     Inputs(Range<usize>),
 }
@@ -22,7 +25,7 @@ pub(crate) enum Split {
 pub(crate) struct Linear {
     matrix: Rc<Matrix>,
     bias: Option<Bias>,
-    sum: Option<Sum>,
+    sum: Sum,
 }
 
 enum Bias {
@@ -30,11 +33,37 @@ enum Bias {
     Array(Array),
 }
 
-#[derive(Clone, Copy)]
-struct Sum {
-    group: Group,
+/// A sum over ranks. The default has one term.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Sum {
+    group: Option<Group>,
+    rank: usize,
+}
+
+impl Sum {
+    pub(super) fn over_ranks(weights: &Weights) -> Self {
+        let partition = weights.loader.partition.as_ref();
+        partition
+            .map_or_else(Self::default, |ranks| Self { group: Some(ranks.group), rank: ranks.rank })
+    }
+
     /// One rank adds the bias and the residual before the sum, which saves an operation after it.
-    leads: bool,
+    pub(super) fn leads(self) -> bool {
+        self.rank == 0
+    }
+
+    /// Sums what `partial` computes, and gives it the residual on the rank that leads.
+    pub(super) fn apply(
+        self,
+        residual: Option<&Array>,
+        partial: impl FnOnce(Option<&Array>) -> Result<Array>,
+    ) -> Result<Array> {
+        let term = partial(residual.filter(|_| self.leads()))?;
+        match self.group {
+            Some(group) => group.sum(&term),
+            None => Ok(term),
+        }
+    }
 }
 
 /// What a kernel needs of a [`Linear`].
@@ -55,6 +84,12 @@ impl PackedLinear {
     }
 }
 
+impl From<PackedLinear> for Projection {
+    fn from(PackedLinear { matrix, bias, .. }: PackedLinear) -> Self {
+        Self { matrix, bias }
+    }
+}
+
 impl Linear {
     /// `shape` is the whole matrix's `[outputs, inputs]`.
     pub(crate) fn load(
@@ -63,35 +98,32 @@ impl Linear {
         has_bias: bool,
         split: Split,
     ) -> Result<Self> {
-        let partition = weights.loader.partition.as_ref();
         let (slice, sum) = match split {
-            Split::Whole => (None, None),
-            Split::Outputs(range) => (Some(Slice::new(0, range)), None),
-            Split::Inputs(range) => {
-                let sum = partition
-                    .map(|partition| Sum { group: partition.group, leads: partition.rank == 0 });
-                (Some(Slice::new(1, range)), sum)
-            }
+            Split::Whole => (None, Sum::default()),
+            Split::Outputs(range) => (Some(Slice::new(0, range)), Sum::default()),
+            Split::Rows(ranges) => (Some(Slice { axis: 0, ranges }), Sum::default()),
+            Split::Inputs(range) => (Some(Slice::new(1, range)), Sum::over_ranks(weights)),
         };
-        let matrix = Matrix::load(weights, shape, slice.as_ref())?;
+        let stored = Stored::find(weights, shape)?;
+        if has_bias {
+            stored.require_bias()?;
+        }
+        let matrix = Matrix::load(&stored, slice.as_ref())?;
         let mut bias = None;
         // A bias that the checkpoint has is used even if config.json does not announce it.
-        if (has_bias || weights.has("bias")) && sum.is_none_or(|sum| sum.leads) {
-            let values = weights.floats(
-                "bias",
-                &shape[..1],
-                slice.as_ref().filter(|slice| slice.axis == 0),
-            )?;
+        if sum.leads()
+            && let Some(values) = Stored::read_biases(&[stored], slice.as_ref())?
+        {
             bias = Some(match matrix {
                 Matrix::Packed(..) => Bias::Values(ffi::to_floats(&values)?.into()),
-                _ => Bias::Array(weights.like_activations(&values)?),
+                _ => Bias::Array(weights.like_activations(&values.reshape(&[-1])?)?),
             });
         }
         Ok(Self { matrix: Rc::new(matrix), bias, sum })
     }
 
     pub(crate) fn sharing(matrix: &Rc<Matrix>) -> Self {
-        Self { matrix: Rc::clone(matrix), bias: None, sum: None }
+        Self { matrix: Rc::clone(matrix), bias: None, sum: Sum::default() }
     }
 
     pub(crate) fn packed(&self) -> Option<PackedLinear> {
@@ -109,17 +141,21 @@ impl Linear {
 
     /// The projection of `input`, plus `residual`.
     pub(crate) fn forward_onto(&self, input: &Array, residual: Option<&Array>) -> Result<Array> {
-        self.summed(residual, |residual| {
-            let mut output = match &*self.matrix {
-                Matrix::Packed(..) => return Ok(kernel([self], input, residual)?.swap_remove(0)),
-                Matrix::Dense(matrix) => input.matmul(matrix.transpose()?)?,
-                Matrix::Quantized(matrix) => matrix.multiply(input)?,
-            };
-            if let Some(Bias::Array(bias)) = &self.bias {
-                output = output.add(bias)?;
-            }
-            Ok(if let Some(residual) = residual { output.add(residual)? } else { output })
-        })
+        self.summed(residual, |residual| self.partial_onto(input, residual))
+    }
+
+    /// This rank's term of the sum over ranks.
+    pub(super) fn partial_onto(&self, input: &Array, residual: Option<&Array>) -> Result<Array> {
+        let output = match &*self.matrix {
+            Matrix::Packed(..) => return Ok(kernel([self], input, residual)?.swap_remove(0)),
+            Matrix::Dense(matrix) => input.matmul(matrix.transpose()?)?,
+            Matrix::Quantized(matrix) => matrix.multiply(input)?,
+        };
+        let bias = match &self.bias {
+            Some(Bias::Array(bias)) => Some(bias),
+            _ => None,
+        };
+        Ok(bias.into_iter().chain(residual).try_fold(output, |sum, term| sum.add(term))?)
     }
 
     /// Sums over the ranks what `partial` computes, and gives it the residual on one of them.
@@ -128,10 +164,7 @@ impl Linear {
         residual: Option<&Array>,
         partial: impl FnOnce(Option<&Array>) -> Result<Array>,
     ) -> Result<Array> {
-        match self.sum {
-            None => partial(residual),
-            Some(Sum { group, leads }) => group.sum(&partial(residual.filter(|_| leads))?),
-        }
+        self.sum.apply(residual, partial)
     }
 
     /// Several projections of one input, none of them split by inputs. Our kernels then encode

@@ -1,86 +1,73 @@
-//! The gated feed-forward layer.
+//! The dense feed-forward layer.
 
-use std::cell::RefCell;
-use std::mem::ManuallyDrop;
+use std::sync::Arc;
 
-use exo_kernels::Gate;
-use mlx_rs::error::Exception;
-use mlx_rs::transforms::compile::compile;
-use mlx_rs::{Array, ops};
+use exo_kernels::{Gate, Network};
+use mlx_rs::Array;
 
-use super::matrix::Matrix;
-use super::{Linear, Split};
+use super::{Activation, Linear, Split, Stored};
 use crate::weights::Weights;
 use crate::{Result, ffi};
 
+#[derive(Clone, Copy)]
+pub(crate) struct MlpShape {
+    pub(crate) width: usize,
+    pub(crate) inner: usize,
+    pub(crate) bias: bool,
+    pub(crate) gate: Gate,
+}
+
+impl MlpShape {
+    /// SwiGLU, without biases.
+    pub(crate) fn new(width: usize, inner: usize) -> Self {
+        Self { width, inner, bias: false, gate: Gate::Silu }
+    }
+}
+
 pub(crate) struct Mlp {
-    gate: Linear,
+    /// Unset where the activation takes one operand.
+    gate: Option<Linear>,
     up: Linear,
+    activation: Activation,
     down: Linear,
-    /// On a CPU, MLX would compile by running a C++ compiler.
-    compiled: bool,
-}
-
-type Activation = Box<dyn for<'a> FnMut((&'a Array, &'a Array)) -> Result<Array, Exception>>;
-
-thread_local! {
-    /// The gate and up projections, which never leave the kernel that computes all three.
-    static SCRATCH: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) };
-    /// One GPU kernel in place of three. Never dropped, as MLX's own thread state may go first.
-    static COMPILED_SWIGLU: ManuallyDrop<RefCell<Activation>> =
-        ManuallyDrop::new(RefCell::new(Box::new(compile(swiglu, true))));
-}
-
-fn swiglu((gate, up): (&Array, &Array)) -> Result<Array, Exception> {
-    gate.multiply(ops::sigmoid(gate)?)?.multiply(up)
 }
 
 impl Mlp {
-    pub(crate) fn load(weights: &Weights, width: usize, inner: usize, bias: bool) -> Result<Self> {
+    pub(crate) fn with(weights: &Weights, shape: MlpShape) -> Result<Self> {
+        let MlpShape { width, inner, bias, gate } = shape;
         let down = weights.at("down_proj");
-        let step = Matrix::column_step(&down, inner)?;
-        let part = weights.part(inner.div_ceil(step), "groups of feed-forward columns")?;
-        let part = part.start * step..inner.min(part.end * step);
+        let part =
+            Stored::find(&down, [width, inner])?.column_part("groups of feed-forward columns")?;
         let widen = |name| {
             Linear::load(&weights.at(name), [inner, width], bias, Split::Outputs(part.clone()))
         };
         Ok(Self {
-            gate: widen("gate_proj")?,
+            gate: gate.takes_two().then(|| widen("gate_proj")).transpose()?,
             up: widen("up_proj")?,
+            activation: Activation::new(weights, gate),
             down: Linear::load(&down, [width, inner], bias, Split::Inputs(part))?,
-            compiled: weights.backend().is_gpu(),
         })
     }
 
     /// The layer's output, plus `residual`.
     pub(crate) fn forward_onto(&self, input: &Array, residual: Option<&Array>) -> Result<Array> {
-        let (Some(gate), Some(up), Some(down)) =
-            (self.gate.packed(), self.up.packed(), self.down.packed())
-        else {
-            let [gate, up] = &Linear::forward_all([&self.gate, &self.up], input)?;
-            let inner = if self.compiled {
-                COMPILED_SWIGLU.with(|compiled| compiled.borrow_mut()((gate, up)))
-            } else {
-                swiglu((gate, up))
-            };
-            return self.down.forward_onto(&inner?, residual);
+        self.down.summed(residual, |residual| self.partial_onto(input, residual))
+    }
+
+    /// This rank's term of the sum over ranks.
+    pub(super) fn partial_onto(&self, input: &Array, residual: Option<&Array>) -> Result<Array> {
+        let (Some(up), Some(down)) = (self.up.packed(), self.down.packed()) else {
+            let up = self.up.forward(input)?;
+            let gate = self.gate.as_ref().map(|gate| gate.forward(input)).transpose()?;
+            let inner = self.activation.apply(gate.as_ref().unwrap_or(&up), &up)?;
+            return self.down.partial_onto(&inner, residual);
         };
-        let rows = input.dim(0) as usize;
-        self.down.summed(residual, |residual| {
-            let inputs: Vec<_> = [input].into_iter().chain(residual).collect();
-            ffi::single_kernel(&inputs, [rows, down.matrix.rows()], move |inputs, output| {
-                SCRATCH.with_borrow_mut(|scratch| {
-                    let (cpu, size) = (&down.cpu, rows * gate.matrix.rows());
-                    scratch.resize(scratch.len().max(2 * size), 0.0);
-                    let (gates, ups) = scratch[..2 * size].split_at_mut(size);
-                    cpu.multiply(
-                        inputs[0],
-                        &mut [gate.product(None, gates), up.product(None, ups)],
-                    );
-                    cpu.gate(Gate::Silu, gates, ups);
-                    cpu.multiply(gates, &mut [down.product(inputs.get(1).copied(), output)]);
-                });
-            })
+        let (cpu, kind) = (Arc::clone(&down.cpu), self.activation.kind);
+        let gate = self.gate.as_ref().and_then(Linear::packed);
+        let network = Network::new(gate.map(Into::into), up.into(), down.into());
+        let inputs: Vec<_> = [input].into_iter().chain(residual).collect();
+        ffi::single_kernel(&inputs, ffi::matrix_shape(input), move |inputs, output| {
+            cpu.feed_forward(&network, kind, inputs[0], inputs.get(1).copied(), output);
         })
     }
 }

@@ -1,19 +1,48 @@
 //! The layers that architectures share. Each chooses its back end once, when it loads.
 
+mod activation;
 mod attention;
 mod embedding;
+mod expert_layout;
+mod experts;
+mod feed_forward;
+mod heads;
 mod kv;
 mod linear;
 mod matrix;
 mod mlp;
 mod norm;
+mod qk_norm;
 mod rope;
+mod router;
 mod self_attention;
+mod soft_cap;
+mod stored;
 
+pub(crate) use activation::Activation;
 pub(crate) use attention::{Attention, AttentionShape};
 pub(crate) use embedding::Embedding;
+pub(crate) use exo_kernels::{Gate, Routing, Score};
+pub(crate) use experts::Experts;
+pub(crate) use feed_forward::FeedForward;
+pub(crate) use heads::Heads;
 pub(crate) use linear::{Linear, Split};
-pub(crate) use mlp::Mlp;
+pub(crate) use mlp::{Mlp, MlpShape};
 pub(crate) use norm::RmsNorm;
+pub(crate) use qk_norm::QkNorm;
 pub(crate) use rope::Rope;
-pub(crate) use self_attention::SelfAttention;
+pub(crate) use router::Router;
+pub(crate) use self_attention::{AttentionOptions, OutputGate, SelfAttention};
+pub(crate) use soft_cap::SoftCap;
+pub(crate) use stored::Stored;
+
+/// A layer's first half, through which tokens see earlier ones.
+pub(crate) trait Mixer {
+    /// The output for `input`, plus `residual`.
+    fn forward_onto(
+        &self,
+        input: &mlx_rs::Array,
+        residual: Option<&mlx_rs::Array>,
+        step: &mut crate::Step,
+    ) -> crate::Result<mlx_rs::Array>;
+}

@@ -18,24 +18,45 @@ enum Weight {
 
 impl RmsNorm {
     pub(crate) fn load(weights: &Weights, width: usize, epsilon: f32) -> Result<Self> {
-        let values = weights.floats("weight", &[width], None)?;
+        Self::shifted(weights, width, epsilon, 0.0)
+    }
+
+    /// For a weight that is stored less `offset`.
+    pub(crate) fn shifted(
+        weights: &Weights,
+        width: usize,
+        epsilon: f32,
+        offset: f32,
+    ) -> Result<Self> {
+        let mut values = ffi::to_floats(&weights.floats("weight", &[width], None)?)?;
+        values.iter_mut().for_each(|value| *value += offset);
+        Self::new(weights, &values, epsilon)
+    }
+
+    pub(crate) fn new(weights: &Weights, values: &[f32], epsilon: f32) -> Result<Self> {
         let weight = match weights.backend() {
-            Backend::Kernels(cpu) => {
-                Weight::Kernels(Arc::clone(cpu), ffi::to_floats(&values)?.into())
-            }
-            Backend::Mlx { .. } => Weight::Mlx(weights.like_activations(&values)?),
+            Backend::Kernels(cpu) => Weight::Kernels(Arc::clone(cpu), values.into()),
+            Backend::Mlx { .. } => Weight::Mlx(
+                weights.like_activations(&Array::from_slice(values, &[ffi::dim(values.len())]))?,
+            ),
         };
         Ok(Self { weight, epsilon })
     }
 
+    /// A row that is wider than the weight is normalised in runs, such as head by head.
     pub(crate) fn forward(&self, input: &Array) -> Result<Array> {
         let epsilon = self.epsilon;
         match &self.weight {
-            Weight::Mlx(weight) => Ok(fast::rms_norm(input, Some(weight), epsilon)?),
+            Weight::Mlx(weight) if weight.dim(0) == input.dim(-1) => {
+                Ok(fast::rms_norm(input, Some(weight), epsilon)?)
+            }
+            Weight::Mlx(weight) => {
+                let runs = input.reshape(&[-1, weight.dim(0)])?;
+                Ok(fast::rms_norm(runs, Some(weight), epsilon)?.reshape(input.shape())?)
+            }
             Weight::Kernels(cpu, weight) => {
                 let (cpu, weight) = (Arc::clone(cpu), Arc::clone(weight));
-                let shape = [input.dim(0) as usize, input.dim(1) as usize];
-                ffi::single_kernel(&[input], shape, move |inputs, output| {
+                ffi::single_kernel(&[input], ffi::matrix_shape(input), move |inputs, output| {
                     cpu.rms_norm(inputs[0], &weight, epsilon, output)
                 })
             }

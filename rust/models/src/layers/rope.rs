@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::f64::consts::TAU;
+use std::iter::repeat;
 use std::sync::Arc;
 
 use mlx_rs::{Array, fast};
@@ -23,6 +24,13 @@ pub(crate) struct Rope {
 }
 
 impl Rope {
+    /// Rotates the share of each head that `partial_rotary_factor` gives, or else `share`.
+    pub(crate) fn partial(config: Config, head_width: usize, share: f64) -> Result<Self> {
+        let share = rotated_share(config, share)?;
+        // The term keeps a share that was computed from a width from falling just short of it.
+        Self::new(config, (head_width as f64 * share + 1e-6) as usize, false)
+    }
+
     /// Rotates the first `width` dimensions, as `rope_parameters` or the older keys say.
     pub(crate) fn new(config: Config, width: usize, interleaved: bool) -> Result<Self> {
         if width == 0 || !width.is_multiple_of(2) {
@@ -43,6 +51,13 @@ impl Rope {
             "linear" => {
                 let factor: f64 = scaling.get("factor")?;
                 (plain.map(|period| period * factor).collect(), 1.0)
+            }
+            // The periods are those of the whole head, and the slow pairs stand still.
+            "proportional" => {
+                let turning = (rotated_share(config, 1.0)? * width as f64 / 2.0) as usize;
+                let factor: f64 = scaling.or("factor", 1.0)?;
+                let periods = plain.take(turning).map(|period| period * factor);
+                (periods.chain(repeat(f64::INFINITY)).take(width / 2).collect(), 1.0)
             }
             "llama3" => (llama3(scaling, plain)?, 1.0),
             "yarn" | "deepseek_yarn" => yarn(scaling, base, plain)?,
@@ -110,6 +125,16 @@ impl Rope {
         }
         Arc::clone(table)
     }
+}
+
+fn rotated_share(config: Config, default: f64) -> Result<f64> {
+    const KEY: &str = "partial_rotary_factor";
+    let share =
+        config.section("rope_parameters").unwrap_or(config).or(KEY, config.or(KEY, default)?)?;
+    if share > 0.0 && share <= 1.0 {
+        return Ok(share);
+    }
+    Err(Error::Config(format!("{KEY} must be above 0 and at most 1, not {share}")))
 }
 
 /// Blends a period with its stretched form, by frequency; `kept` is clamped to between 0 and 1.

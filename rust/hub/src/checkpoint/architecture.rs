@@ -1,0 +1,36 @@
+//! Which models can run, so that the others are refused before their weights are fetched.
+
+use serde_json::Value;
+
+/// The values of `model_type` that `exo-models` implements.
+pub const ARCHITECTURES: &[&str] = &[
+    "gemma4",
+    "glm4_moe",
+    "gpt_oss",
+    "llama",
+    "minimax_m2",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "qwen3_vl",
+    "step3p5",
+];
+
+/// The entry of [`ARCHITECTURES`] for a config from [`super::parse_config`], or why there is none.
+/// A multimodal model counts by its text part.
+pub fn architecture(config: &Value) -> Result<&'static str, String> {
+    let given =
+        ["model_type", "outer_model_type"].map(|key| config[key].as_str().unwrap_or_default());
+    let known = |name: &str| {
+        let name = name.strip_suffix("_text").unwrap_or(name);
+        ARCHITECTURES.iter().copied().find(|known| *known == name)
+    };
+    let name = given.into_iter().find(|name| !name.is_empty());
+    name.and_then(known).ok_or_else(|| {
+        let fault = name.map_or("is missing".into(), |name| {
+            format!("{:?} is not supported", format!("{name:.100}"))
+        });
+        format!("model_type {fault}; these are: {}", ARCHITECTURES.join(", "))
+    })
+}

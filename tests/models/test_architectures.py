@@ -1,0 +1,76 @@
+"""Every architecture against mlx-lm and against its own plain run, on both compute paths."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from models.cases import CASES, SLIDING, SMALL
+from support import tiny
+from support.equivalence import assert_all_agree
+from support.runners import pipeline, tensor
+
+#: More than one page, and one chunk of the CPU path.
+IDS = tiny.tokens(270)
+FOUR_BITS = {"bits": 4, "group_size": 32}
+
+every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+
+
+@every_case
+def test_float32_logits_agree(case, tmp_path):
+    folder = case.write(tmp_path / "model")
+    tiny.assert_both_paths_agree(folder, IDS, tiny.FLOAT_KERNELS)
+
+
+@every_case
+def test_quantised_logits_agree(case, tmp_path):
+    folder = case.write(tmp_path / "model", quantization=FOUR_BITS)
+    tiny.assert_both_paths_agree(folder, IDS[:40], tiny.ROUNDING_KERNELS)
+
+
+@every_case
+@pytest.mark.parametrize("quantization", [None, FOUR_BITS], ids=["dense", "quantised"])
+def test_bfloat16_agrees_and_stays_bfloat16_on_mlx(case, quantization, tmp_path):
+    folder = case.write(tmp_path / "model", dtype="bfloat16", quantization=quantization)
+    ids = IDS[:24]
+    expected = tiny.reference_logits(folder, ids)
+    assert tiny.typical_error(tiny.logits(folder, "on", ids), expected) < tiny.ROUNDING_KERNELS
+    found = tiny.logits(folder, "off", ids)
+    assert np.array_equal(mx.array(found).astype(mx.bfloat16).astype(mx.float32), found)
+    assert tiny.typical_error(found, expected) < tiny.BFLOAT16_MLX
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if CASES[name].publish])
+def test_the_publishers_layout_gives_the_same_logits(name, tmp_path):
+    case, ids = CASES[name], IDS[:8]
+    folder = case.write(tmp_path / "model")
+    expected = {kernels: tiny.logits(folder, kernels, ids) for kernels in ("on", "off")}
+    tiny.rewrite(folder, case.publish)
+    for kernels, logits in expected.items():
+        # Adding one to a norm's weight again rounds it, and float16 keys may amplify that.
+        assert np.abs(tiny.logits(folder, kernels, ids) - logits).max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "mistral"},
+        {"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 0},
+    ],
+    ids=["mistral", "qwen2"],
+)
+def test_a_window_that_mlx_lm_ignores_acts_as_llamas_does(config, tmp_path):
+    folder = tiny.write(tmp_path / "model", SMALL | config | {"sliding_window": 8})
+    found, unbounded = tiny.logits(folder, "on", IDS[:20]), tiny.reference_logits(folder, IDS[:20])
+    assert tiny.relative_error(found[:8], unbounded[:8]) < tiny.FLOAT_KERNELS
+    assert tiny.relative_error(found[8:], unbounded[8:]) > 0.1
+    tiny.reconfigure(folder, {"model_type": "llama", "layer_types": [SLIDING, SLIDING]})
+    assert np.array_equal(found, tiny.logits(folder, "on", IDS[:20]))
+
+
+@every_case
+@pytest.mark.parametrize("kernels", ["on", "off"])
+def test_batching_caching_and_splits_give_the_plain_answers(case, kernels, tmp_path):
+    layers = case.config.get("text_config", case.config)["num_hidden_layers"]
+    splits = [pipeline(0, case.cut, layers), tensor(1, 1)]
+    assert_all_agree(case.write(tmp_path / "model"), kernels, tmp_path, splits, brief=True)

@@ -1,0 +1,83 @@
+"""Rewrites MLX's tensors, given by name, into the names and layouts that publishers use."""
+
+import re
+
+import mlx.core as mx
+
+
+def renamed(weights, *pairs):
+    def rename(name):
+        for old, new in pairs:
+            name = name.replace(old, new)
+        return name
+
+    return {rename(name): value for name, value in weights.items()}
+
+
+def multimodal_names(weights):
+    pairs = ("language_model.model.", "model.language_model."), ("language_model.lm_", "lm_")
+    return renamed(weights, *pairs)
+
+
+def separate_experts(weights):
+    """A tensor for each expert."""
+    separate = {name: value for name, value in weights.items() if ".switch_mlp." not in name}
+    for name in weights.keys() - separate.keys():
+        for number, value in enumerate(weights[name]):
+            separate[name.replace("switch_mlp", f"experts.{number}")] = value
+    return separate
+
+
+def fused_experts(weights):
+    """One tensor for all experts' gate rows and up rows, and one for their down projections."""
+    fused = {}
+    for name, value in weights.items():
+        found = re.fullmatch(r"(.+)\.(?:switch_mlp|experts\.switch_glu)\.(\w+)\.weight", name)
+        if not found:
+            fused[name] = value
+        elif found[2] == "down_proj":
+            fused[f"{found[1]}.experts.down_proj"] = value
+        elif found[2] == "gate_proj":
+            up = weights[name.replace("gate_proj", "up_proj")]
+            fused[f"{found[1]}.experts.gate_up_proj"] = mx.concatenate([value, up], axis=1)
+    return fused
+
+
+def minimax(weights):
+    pairs = ("gate_proj", "w1"), ("down_proj", "w2"), ("up_proj", "w3")
+    return renamed(separate_experts(weights), *pairs)
+
+
+def step3p5(weights):
+    shifted = {name: value - 1 if "norm" in name else value for name, value in weights.items()}
+    pairs = ("mlp.switch_mlp.", "moe."), ("mlp.gate.", "moe."), ("mlp.share_", "share_")
+    return renamed(shifted, *pairs)
+
+
+def gpt_oss_blocks(weights):
+    """mxfp4 experts as bytes in blocks, with gate rows and up rows in turn."""
+    published = {name: value for name, value in weights.items() if ".experts." not in name}
+    for name in weights.keys() - published.keys():
+        prefix, projection, part = name.rsplit(".", 2)
+        value = weights[name]
+        if projection == "up_proj":
+            continue
+        if projection == "gate_proj":
+            both = mx.stack([value, weights[f"{prefix}.up_proj.{part}"]], axis=2)
+            projection, value = "gate_up_proj", both.flatten(1, 2)
+        if part == "weight":
+            part, value = "blocks", value.view(mx.uint8).reshape(*value.shape[:2], -1, 16)
+        published[f"{prefix}.{projection}_{part}"] = value
+    return published
+
+
+def compressed_tensors(weights):
+    """Affine 4-bit matrices whose biases are -8 times their scales, as `pack-quantized`."""
+    packed = dict(weights)
+    for base in (name.removesuffix(".scales") for name in weights if name.endswith(".scales")):
+        codes, scales, biases = (packed.pop(f"{base}.{p}") for p in ("weight", "scales", "biases"))
+        assert mx.array_equal(biases, -8 * scales)
+        packed[f"{base}.weight_packed"] = codes.view(mx.int32)
+        packed[f"{base}.weight_scale"] = scales
+        packed[f"{base}.weight_shape"] = mx.array([codes.shape[0], 8 * codes.shape[1]])
+    return packed
