@@ -5,7 +5,7 @@ use std::sync::Arc;
 use exo_types::{LayerProfile, ModelCard, ModelId, ModelProfile, Vision};
 use serde_json::Value;
 
-use crate::checkpoint::{Dtype, HeaderEntry, Role};
+use crate::checkpoint::{Dtype, HeaderEntry, Role, architecture};
 use crate::{HubError, Result};
 
 const LAYER_COUNTS: [&str; 6] = [
@@ -20,10 +20,6 @@ const EXPERT_COUNTS: [&str; 4] =
     ["num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"];
 const ACTIVE_EXPERTS: [&str; 4] =
     ["num_experts_per_tok", "experts_per_token", "top_k_experts", "moe_top_k"];
-/// The values of `model_type` whose layers can be split between ranks.
-const TENSOR_PARALLEL: &str = "llama qwen3 qwen3_moe qwen3_next qwen3_vl qwen3_5 qwen3_5_moe deepseek_v3 \
-    deepseek_v32 deepseek_v4 kimi_k2 glm4_moe glm4_moe_lite glm_moe_dsa minimax_m2 gpt_oss step3p5 \
-    nemotron_h gemma4";
 
 /// The first of `keys` that holds a positive number.
 fn count(config: &Value, keys: &[&str]) -> Option<u32> {
@@ -45,10 +41,9 @@ pub(crate) fn card_from_config(model: &ModelId, config: &Value, bytes: u64) -> R
     );
     let model_type = config["model_type"].as_str().unwrap_or_default();
     card.is_custom = true;
-    card.num_key_value_heads = count(config, &["num_key_value_heads"]);
+    card.num_key_value_heads = count(config, &["num_key_value_heads", "num_attention_groups"]);
     card.context_length = count(config, &["max_position_embeddings"]).unwrap_or(0);
-    card.supports_tensor =
-        TENSOR_PARALLEL.split(' ').any(|known| known == model_type.trim_end_matches("_text"));
+    card.supports_tensor = architecture(config).is_ok();
     card.vision = count(config, &["image_token_id"])
         .filter(|_| config["vision_config"].is_object())
         .map(|id| Vision {
@@ -94,8 +89,10 @@ fn profile(card: &ModelCard, config: &Value, tensors: &[HeaderEntry]) -> ModelPr
             // Layers past the last one belong to a draft model, which is not loaded.
             Role::Layer(index) => {
                 let Some(layer) = layers.get_mut(index) else { continue };
-                let routed =
-                    tensor.name.split('.').any(|part| matches!(part, "experts" | "switch_mlp"));
+                let routed = tensor
+                    .name
+                    .split('.')
+                    .any(|part| matches!(part, "experts" | "switch_mlp" | "moe"));
                 layer.bytes += bytes;
                 layer.active_bytes += match experts.filter(|_| routed) {
                     Some((all, active)) => bytes / u64::from(all) * u64::from(active.min(all)),
@@ -105,7 +102,11 @@ fn profile(card: &ModelCard, config: &Value, tensors: &[HeaderEntry]) -> ModelPr
         }
     }
     let tied = head == 0 || config["tie_word_embeddings"] == true;
-    let split_by = if cache.is_latent() { cache.heads() } else { cache.kv_heads() };
+    // A latent cache, or a single key head, is copied to every rank.
+    let split_by = match [false, true].map(|sliding| cache.kv_heads(sliding)) {
+        [full, sliding] if !cache.is_latent() && full.max(sliding) > 1 => full.min(sliding),
+        _ => cache.heads(),
+    };
     ModelProfile {
         layers,
         embedding_bytes: embedding + unknown,
@@ -129,8 +130,11 @@ impl Cache<'_> {
         count(self.config, &["num_attention_heads"]).unwrap_or(1)
     }
 
-    fn kv_heads(&self) -> u32 {
-        self.card.num_key_value_heads.unwrap_or(self.heads())
+    /// Gemma's full layers have fewer where their keys double as values.
+    fn kv_heads(&self, sliding: bool) -> u32 {
+        let fewer = count(self.config, &["num_global_key_value_heads"])
+            .filter(|_| !sliding && self.config["attention_k_eq_v"] == true);
+        fewer.or(self.card.num_key_value_heads).unwrap_or(self.heads())
     }
 
     fn is_latent(&self) -> bool {
@@ -171,7 +175,7 @@ impl Cache<'_> {
             let keys: &[&str] =
                 if sliding { &["head_dim"] } else { &["global_head_dim", "head_dim"] };
             let head_dim = number(keys).unwrap_or(u64::from(self.card.hidden_size / self.heads()));
-            head_dim.saturating_mul(2 * u64::from(self.kv_heads()))
+            head_dim.saturating_mul(2 * u64::from(self.kv_heads(sliding)))
         };
         LayerProfile {
             kv_bytes_per_token: if self.has_cache(layer) {

@@ -14,7 +14,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 pub use files::CardFiles;
 
 use crate::checkpoint::{
-    Checkpoint, HeaderEntry, PREFIX_BYTES, header_length, parse_config, parse_header, read_config,
+    Checkpoint, HeaderEntry, PREFIX_BYTES, architecture, header_length, parse_config, parse_header,
+    read_config,
 };
 use crate::manifest::FileEntry;
 use crate::retry::Patience;
@@ -201,6 +202,7 @@ impl Hub {
         let config = parse_config(&remote.documents["config.json"])
             .map_err(|reason| broken("config.json", reason))?;
         derive::card_from_config(model, &config, 0)?;
+        refuse_unknown_architecture(model, &config)?;
         let client = self.client(&format!("look {model} up")).await?;
         let header = async |file: FileEntry| {
             let read = |bytes| client.read(model, &remote.revision, &file, bytes, Patience::Brief);
@@ -215,6 +217,14 @@ impl Hub {
         let tensors = stream::iter(headers).buffer_unordered(PARALLEL_HEADERS).try_concat().await?;
         derive::card_with_profile(model, &config, &tensors)
     }
+}
+
+pub(crate) fn refuse_unknown_architecture(
+    model: &ModelId,
+    config: &serde_json::Value,
+) -> Result<()> {
+    let refusal = |reason| HubError::invalid(format!("cannot run {model}: {reason}"));
+    architecture(config).map(drop).map_err(refusal)
 }
 
 fn load_bundled(resources_dir: Option<&Path>) -> Vec<ModelCard> {

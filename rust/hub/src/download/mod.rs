@@ -15,6 +15,8 @@ use parking_lot::Mutex;
 pub(crate) use job::Job;
 pub(crate) use plan::Remote;
 
+use crate::catalog::refuse_unknown_architecture;
+use crate::checkpoint::read_config;
 use crate::folders::missing_files;
 use crate::manifest::FileEntry;
 use crate::peers::Peer;
@@ -102,6 +104,8 @@ impl Session<'_> {
         let (weights, small): (Vec<_>, Vec<_>) =
             plan.manifest.files.iter().partition(|file| file.is_weights());
         self.obtain_all(plan, small).await?;
+        let dir = plan.dir.clone();
+        refuse_unknown_architecture(self.model, &blocking(move || read_config(dir)).await?)?;
         let (dir, need) = (plan.dir.clone(), need.clone());
         let spare = blocking(move || need.spare_files(&dir)).await;
         self.obtain_all(

@@ -39,6 +39,28 @@ async fn only_the_models_files_are_fetched_each_once() {
 }
 
 #[tokio::test]
+async fn an_unknown_architecture_is_refused_before_any_weights_are_asked_for() {
+    let (mut repository, mut config) = (sharded(0), config());
+    config["text_config"] = json!({"model_type": "abacus"});
+    repository.insert("config.json".into(), config.to_string().into());
+    let hub = MockHub::start(&repository).await;
+    let machine = Machine::online(&hub.url);
+    let described = machine.hub.profile(&model()).await.unwrap_err();
+    // The second download resumes one that has begun.
+    for error in
+        [described, machine.download().await.unwrap_err(), machine.download().await.unwrap_err()]
+    {
+        let message = error.to_string();
+        assert!(
+            message.contains("\"abacus\" is not supported") && message.contains("llama, "),
+            "{message}"
+        );
+        assert_eq!(error.kind(), ErrorKind::Invalid);
+    }
+    assert!((1..=6).all(|number| hub.ranges(&shard(number)).is_empty()));
+}
+
+#[tokio::test]
 async fn deepseeks_encoder_is_fetched_without_its_tests() {
     let mut repository = sharded(0);
     let names = ["encoding/encoding_dsv32.py", "encoding/test_encoding_dsv32.py"];
@@ -310,7 +332,7 @@ async fn a_repository_that_is_no_model_is_refused_before_anything_is_written() {
 
 #[tokio::test]
 async fn a_model_too_large_for_the_disk_is_refused_up_front() {
-    let hub = MockHub::start(&files(&[("config.json", b"{}")])).await;
+    let hub = MockHub::start(&files(&[("config.json", config().to_string().as_bytes())])).await;
     let entry = |n| json!({"type": "file", "path": format!("w{n}.safetensors"), "size": 1u64 << 44, "oid": "0".repeat(64)});
     hub.state().extra_entries = (0..64).map(entry).collect();
     assert_says(
