@@ -4,9 +4,11 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+import exo_rs
 from models.cases import CASES, SLIDING, SMALL
 from support import tiny
 from support.equivalence import assert_all_agree
+from support.models import folder_name
 from support.runners import pipeline, tensor
 
 #: More than one page, and one chunk of the CPU path.
@@ -66,6 +68,32 @@ def test_a_window_that_mlx_lm_ignores_acts_as_llamas_does(config, tmp_path):
     assert tiny.relative_error(found[8:], unbounded[8:]) > 0.1
     tiny.reconfigure(folder, {"model_type": "llama", "layer_types": [SLIDING, SLIDING]})
     assert np.array_equal(found, tiny.logits(folder, "on", IDS[:20]))
+
+
+def test_gpt_oss_blends_yarn_between_unrounded_bounds(tmp_path):
+    """Its config sets `truncate` to false. mlx-lm ignores that, so it is given the periods."""
+    folder, ids = CASES["gpt_oss"].write(tmp_path / "model"), IDS[:40]
+    scaling = CASES["gpt_oss"].config["rope_scaling"]
+    tiny.reconfigure(folder, {"rope_scaling": scaling | {"truncate": False}})
+    periods = 500.0 ** (np.arange(8) / 8)
+    turns = scaling["original_max_position_embeddings"] / (2 * np.pi * periods)
+    kept = np.clip(np.log(turns) / np.log(32), 0, 1)
+    model, _ = tiny.load_model(folder)
+    for layer in model.layers:
+        layer.self_attn.rope._freqs = mx.array(periods / (kept + (1 - kept) / scaling["factor"]))
+    expected = np.array(model(mx.array([ids]))[0])
+    assert np.abs(tiny.reference_logits(folder, ids) - expected).max() > 0.01
+    assert np.abs(tiny.logits(folder, "off", ids) - expected).max() < 1e-3
+
+
+def test_a_node_places_and_serves_each_from_its_files_alone(cluster, tmp_path):
+    root, options = tmp_path / "models", {"max_tokens": 6, "temperature": 0}
+    folders = {name: CASES[name].write(root / folder_name(f"tiny/{name}")) for name in CASES}
+    node = cluster.start(models=root)
+    for name, folder in folders.items():
+        expected = "".join(p.text for p in exo_rs.Model.load(folder).complete(IDS[:9], **options))
+        reply = node.post("/v1/completions", model=f"tiny/{name}", prompt=IDS[:9], **options)
+        assert reply["choices"][0]["text"] == expected, name
 
 
 @every_case
