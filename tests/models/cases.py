@@ -1,7 +1,7 @@
 """A tiny configuration of each architecture. `test_architectures.py` runs every check on each."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from support import layouts, tiny
 
@@ -29,6 +29,10 @@ class Case:
     adjust: Callable | None = None
     #: The first layer of a pipeline's second rank.
     cut: int = 1
+    #: The limit on our kernels for quantised and bfloat16 weights.
+    rounding: float = tiny.ROUNDING_KERNELS
+    #: Changes to the config for the checks that compare a model only with itself.
+    served: dict = field(default_factory=dict)
 
     def write(self, folder, **options):
         return tiny.write(folder, self.config, adjust=self.adjust, **options)
@@ -193,5 +197,77 @@ CASES = {
         ),
         publish=layouts.multimodal_names,
         adjust=SCALED_KEYS,
+    ),
+}
+
+
+#: For models that amplify rounding. mlx-lm's own logits move by 0.025 to 0.035 in these when the
+#: inputs of its quantised products are rounded to 8 bits, as our kernels round them.
+SENSITIVE = 0.05
+
+
+def slow_decay(name, values):
+    """Keeps a token in a recurrent state for dozens of steps."""
+    return values - 3 if name.endswith("A_log") else values
+
+
+DELTA = SMALL | {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 16,
+    "linear_conv_kernel_dim": 4,
+    "full_attention_interval": 2,
+    "partial_rotary_factor": 0.5,
+}
+QWEN3_5 = DELTA | {
+    "rope_parameters": {"rope_type": "default", "rope_theta": 90.0, "partial_rotary_factor": 0.25}
+}
+SHARED_EXPERT = {
+    "num_experts": 6,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 96,
+}
+NEMOTRON_H = SMALL | {
+    "model_type": "nemotron_h",
+    "num_hidden_layers": 4,
+    "hybrid_override_pattern": "M-*E",
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 16,
+    "n_groups": 2,
+    "ssm_state_size": 24,
+    "conv_kernel": 4,
+    "layer_norm_epsilon": 1e-5,
+    "use_conv_bias": True,
+    "moe_shared_expert_intermediate_size": 96,
+    **dict.fromkeys(["attention_bias", "mamba_proj_bias", "mlp_bias", "use_bias"], False),
+}
+
+CASES |= {
+    "qwen3_next": Case(
+        QWEN3_MOE | DELTA | SHARED_EXPERT | {"model_type": "qwen3_next"},
+        rounding=SENSITIVE,
+        publish=lambda weights: layouts.gated_delta(layouts.separate_experts(weights)),
+        adjust=slow_decay,
+    ),
+    "qwen3_5": Case(
+        multimodal("qwen3_5", QWEN3_5 | {"tie_word_embeddings": True, "linear_num_value_heads": 8}),
+        rounding=SENSITIVE,
+        publish=lambda weights: layouts.multimodal_names(layouts.gated_delta(weights)),
+        adjust=slow_decay,
+    ),
+    "qwen3_5_moe": Case(
+        multimodal("qwen3_5_moe", QWEN3_5 | SHARED_EXPERT),
+        rounding=SENSITIVE,
+        publish=lambda weights: layouts.multimodal_names(
+            layouts.gated_delta(layouts.fused_experts(weights))
+        ),
+        adjust=slow_decay,
+    ),
+    "nemotron_h": Case(
+        NEMOTRON_H | DEEPSEEK_EXPERTS | {"n_shared_experts": 1},
+        publish=layouts.nemotron_h,
+        adjust=slow_decay,
     ),
 }

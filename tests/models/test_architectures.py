@@ -27,7 +27,7 @@ def test_float32_logits_agree(case, tmp_path):
 @every_case
 def test_quantised_logits_agree(case, tmp_path):
     folder = case.write(tmp_path / "model", quantization=FOUR_BITS)
-    tiny.assert_both_paths_agree(folder, IDS[:40], tiny.ROUNDING_KERNELS)
+    tiny.assert_both_paths_agree(folder, IDS[:40], case.rounding)
 
 
 @every_case
@@ -36,7 +36,7 @@ def test_bfloat16_agrees_and_stays_bfloat16_on_mlx(case, quantization, tmp_path)
     folder = case.write(tmp_path / "model", dtype="bfloat16", quantization=quantization)
     ids = IDS[:24]
     expected = tiny.reference_logits(folder, ids)
-    assert tiny.typical_error(tiny.logits(folder, "on", ids), expected) < tiny.ROUNDING_KERNELS
+    assert tiny.typical_error(tiny.logits(folder, "on", ids), expected) < case.rounding
     found = tiny.logits(folder, "off", ids)
     assert np.array_equal(mx.array(found).astype(mx.bfloat16).astype(mx.float32), found)
     assert tiny.typical_error(found, expected) < tiny.BFLOAT16_MLX
@@ -101,4 +101,6 @@ def test_a_node_places_and_serves_each_from_its_files_alone(cluster, tmp_path):
 def test_batching_caching_and_splits_give_the_plain_answers(case, kernels, tmp_path):
     layers = case.config.get("text_config", case.config)["num_hidden_layers"]
     splits = [pipeline(0, case.cut, layers), tensor(1, 1)]
-    assert_all_agree(case.write(tmp_path / "model"), kernels, tmp_path, splits, brief=True)
+    folder = case.write(tmp_path / "model")
+    tiny.reconfigure(folder, case.served)
+    assert_all_agree(folder, kernels, tmp_path, splits, brief=True)

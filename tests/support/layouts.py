@@ -81,3 +81,21 @@ def compressed_tensors(weights):
         packed[f"{base}.weight_scale"] = scales
         packed[f"{base}.weight_shape"] = mx.array([codes.shape[0], 8 * codes.shape[1]])
     return packed
+
+
+def transposed_convolutions(weights):
+    return {name: v.swapaxes(1, 2) if "conv1d.weight" in name else v for name, v in weights.items()}
+
+
+def gated_delta(weights):
+    """Every norm's weight is less one, apart from the gated one's."""
+
+    def shift(name, value):
+        return value - 1 if "norm" in name and "linear_attn" not in name else value
+
+    return transposed_convolutions({name: shift(name, value) for name, value in weights.items()})
+
+
+def nemotron_h(weights):
+    weights = renamed(separate_experts(weights), ("fc1", "up_proj"), ("fc2", "down_proj"))
+    return transposed_convolutions(weights)

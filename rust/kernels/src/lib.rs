@@ -12,6 +12,7 @@ mod matmul;
 mod matrix;
 mod memory;
 mod pool;
+mod recurrent;
 mod routing;
 mod simd;
 mod soft_cap;
@@ -23,6 +24,7 @@ pub use isa::{Isa, IsaError};
 pub use matmul::Product;
 pub use matrix::{Float, FormatError, Matrix, Source};
 pub use memory::Arena;
+pub use recurrent::{Recurrence, RecurrentInputs, RecurrentShape, RecurrentState, Rule};
 pub use routing::{Choice, Routing, Score};
 
 /// An instruction set and the threads to run it on. Every kernel is a method of this type.

@@ -3,8 +3,10 @@
 use std::any::Any;
 use std::marker::PhantomData;
 use std::ops::Range;
+use std::sync::Arc;
 
 use mlx_rs::Array;
+use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 
 /// One layer's memory of one sequence.
@@ -13,6 +15,36 @@ pub(crate) trait State: Any {
     fn fork(&self) -> Box<dyn State>;
     /// Forgets all but the first `tokens` tokens, within the `rewind` that the layer declared.
     fn truncate(&mut self, tokens: usize) -> crate::Result<()>;
+}
+
+/// A state that one of our kernels writes. Its clones share what they can, as forks do.
+pub(crate) trait KernelState: Clone + Default + Send + 'static {
+    /// As [`State::truncate`].
+    fn keep_first(&mut self, tokens: usize) -> crate::Result<()>;
+}
+
+/// Shared with the graph node that writes it during evaluation.
+#[derive(Default)]
+pub(crate) struct Shared<T>(Arc<Mutex<T>>);
+
+impl<T: KernelState> State for Shared<T> {
+    fn fork(&self) -> Box<dyn State> {
+        Box::new(Self(Arc::new(Mutex::new(self.0.lock().clone()))))
+    }
+
+    fn truncate(&mut self, tokens: usize) -> crate::Result<()> {
+        self.0.lock().keep_first(tokens)
+    }
+}
+
+/// One layer's state for each sequence of a step, in a form that a graph node can own.
+pub(crate) struct Lent<T>(Vec<(Range<usize>, Arc<Mutex<T>>)>);
+
+impl<T> Lent<T> {
+    /// Each sequence's rows and state.
+    pub(crate) fn lock(&self) -> Vec<(Range<usize>, MutexGuard<'_, T>)> {
+        self.0.iter().map(|(rows, state)| (rows.clone(), state.lock())).collect()
+    }
 }
 
 /// Where a layer finds its [`State`] in any [`Cache`].
@@ -136,6 +168,21 @@ impl<'a> Step<'a> {
 
     pub fn rows(&self) -> usize {
         self.segments.last().map_or(0, |segment| segment.rows.end)
+    }
+
+    pub(crate) fn lend<T: KernelState>(&mut self, key: &StateKey<Shared<T>>) -> Lent<T> {
+        let lend =
+            |segment: &mut Segment| (segment.rows.clone(), Arc::clone(&segment.state(key).0));
+        Lent(self.segments.iter_mut().map(lend).collect())
+    }
+
+    /// Joins the rows that `each` computes for one sequence at a time.
+    pub(crate) fn by_sequence(
+        &mut self,
+        each: impl FnMut(&mut Segment<'a>) -> crate::Result<Array>,
+    ) -> crate::Result<Array> {
+        let outputs = self.segments.iter_mut().map(each).collect::<crate::Result<Vec<_>>>()?;
+        Ok(mlx_rs::ops::concatenate(&outputs, 0)?)
     }
 
     pub(crate) fn positions(&self) -> impl Iterator<Item = usize> + Clone {

@@ -1,5 +1,8 @@
 //! The calls into MLX that mlx-rs does not make for us. All of this crate's `unsafe` is here.
 
+mod lists;
+pub(crate) mod metal;
+
 use std::cell::RefCell;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ops::Range;
@@ -12,6 +15,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use mlx_rs::{Array, Dtype, Stream};
 use mlx_sys as sys;
 
+pub(crate) use self::lists::depending;
 use crate::{Error, Location, Result};
 
 const NO_ARRAY: sys::mlx_array = sys::mlx_array { ctx: ptr::null_mut() };

@@ -10,9 +10,13 @@ pub const ARCHITECTURES: &[&str] = &[
     "llama",
     "minimax_m2",
     "mistral",
+    "nemotron_h",
     "qwen2",
     "qwen3",
+    "qwen3_5",
+    "qwen3_5_moe",
     "qwen3_moe",
+    "qwen3_next",
     "qwen3_vl",
     "step3p5",
 ];

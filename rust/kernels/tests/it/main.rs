@@ -4,6 +4,7 @@ mod attention;
 mod elementwise;
 mod experts;
 mod matmul;
+mod recurrent;
 mod soft_cap;
 
 use exo_kernels::{Cpu, Isa};

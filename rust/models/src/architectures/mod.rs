@@ -6,7 +6,9 @@ mod glm4_moe;
 mod gpt_oss;
 mod llama;
 mod minimax_m2;
+mod nemotron_h;
 mod qwen;
+mod qwen3_next;
 mod step3p5;
 
 use exo_hub::checkpoint::architecture;
@@ -28,9 +30,13 @@ const BUILDERS: &[(&str, Build)] = &[
     ("llama", llama::build),
     ("minimax_m2", minimax_m2::build),
     ("mistral", llama::build_mistral),
+    ("nemotron_h", nemotron_h::build),
     ("qwen2", qwen::build_2),
     ("qwen3", qwen::build_3),
+    ("qwen3_5", qwen3_next::build),
+    ("qwen3_5_moe", qwen3_next::build),
     ("qwen3_moe", qwen::build_3),
+    ("qwen3_next", qwen3_next::build),
     ("qwen3_vl", qwen::build_3),
     ("step3p5", step3p5::build),
 ];

@@ -14,7 +14,6 @@ use crate::{Result, Step};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum OutputGate {
     /// One for each value, after each head's query in `q_proj`.
-    #[expect(dead_code)]
     InQuery,
     /// One for each head, from `g_proj`.
     PerHead,

@@ -1,0 +1,140 @@
+//! Layers that remember a sequence in one matrix for each head: gated delta and Mamba-2.
+//!
+//! Both convolve their input over the last few tokens, which gives a query and a key for each
+//! group of heads and a value for each head. At every token a head's matrix decays, gains the
+//! outer product of the key and a value, and is read with the query. A gated norm follows.
+
+mod group;
+mod scan;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::Cpu;
+use crate::pool::Disjoint;
+use group::{Advance, Memory};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Rule {
+    /// Queries and keys have unit length, and what the key already recalls is taken from the
+    /// value before it is written. Each head is normalised, then gated.
+    Delta,
+    /// The value is written in proportion to the time step, which stays within these bounds.
+    /// Each group is gated, then normalised.
+    Mamba { shortest_step: f32, longest_step: f32 },
+}
+
+impl Rule {
+    /// Added to the squared length of the delta rule's queries and keys.
+    pub const LENGTH_EPSILON: f32 = 1e-6;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct RecurrentShape {
+    pub rule: Rule,
+    pub groups: usize,
+    pub heads_per_group: usize,
+    pub key_width: usize,
+    pub value_width: usize,
+    /// The tokens that the convolution sees, the current one included.
+    pub taps: usize,
+    /// Of the gated norm.
+    pub epsilon: f32,
+}
+
+impl RecurrentShape {
+    pub fn heads(&self) -> usize {
+        self.groups * self.heads_per_group
+    }
+
+    /// The values of one group's heads.
+    pub fn group_width(&self) -> usize {
+        self.heads_per_group * self.value_width
+    }
+
+    /// Of the layer's output.
+    pub fn width(&self) -> usize {
+        self.groups * self.group_width()
+    }
+
+    /// A group's channels are its query, its key and then its values.
+    pub fn group_channels(&self) -> usize {
+        2 * self.key_width + self.group_width()
+    }
+
+    pub fn channels(&self) -> usize {
+        self.groups * self.group_channels()
+    }
+
+    /// How many outputs are normalised together.
+    pub fn norm_width(&self) -> usize {
+        if self.rule == Rule::Delta { self.value_width } else { self.group_width() }
+    }
+}
+
+/// One layer's parameters.
+pub struct Recurrence {
+    pub shape: RecurrentShape,
+    /// `[tap][channel]`, the oldest token's first.
+    pub filter: Vec<f32>,
+    /// `[channel]`.
+    pub filter_bias: Vec<f32>,
+    /// `[head]`: the logarithm of the decay over a time step of one, so negative.
+    pub rates: Vec<f32>,
+    /// `[head]`.
+    pub step_bias: Vec<f32>,
+    /// `[head]`: how much of a value goes straight to the output.
+    pub skips: Vec<f32>,
+    /// `[head][dimension]`.
+    pub norm: Vec<f32>,
+}
+
+/// A batch's projections, row by row.
+#[derive(Clone, Copy)]
+pub struct RecurrentInputs<T> {
+    /// `[row][channel]`.
+    pub channels: T,
+    /// `[row][head][dimension]`.
+    pub gates: T,
+    /// `[row][head]`: time steps before their bias and softplus.
+    pub steps: T,
+    /// `[row][head]`: the logit of how strongly the delta rule writes. Mamba reads none.
+    pub strengths: T,
+}
+
+/// What one layer remembers of one sequence. Clones share memory until they are advanced.
+#[derive(Clone, Default)]
+pub struct RecurrentState(Vec<Arc<Memory>>);
+
+impl RecurrentState {
+    /// Of a state that has seen any number of tokens.
+    pub fn bytes(shape: &RecurrentShape) -> usize {
+        shape.groups * Memory::bytes(shape)
+    }
+}
+
+impl Cpu {
+    /// Advances each sequence's state over its rows, and writes those rows of `output`, which is
+    /// `[row][head][dimension]`.
+    pub fn recur(
+        &self,
+        layer: &Recurrence,
+        inputs: RecurrentInputs<&[f32]>,
+        sequences: &mut [(Range<usize>, &mut RecurrentState)],
+        output: &mut [f32],
+    ) {
+        assert!(sequences.windows(2).all(|pair| pair[0].0.end <= pair[1].0.start));
+        // Groups share nothing, so each goes from convolution to norm within one core's cache.
+        let mut tasks = Vec::with_capacity(sequences.len() * layer.shape.groups);
+        for (rows, RecurrentState(groups)) in sequences {
+            groups.resize_with(layer.shape.groups, Arc::default);
+            tasks.extend(groups.iter_mut().enumerate().map(|group| (rows.clone(), group)));
+        }
+        let output = &Disjoint::new(output);
+        self.pool.for_chunks(&mut tasks, 1, |_, task| {
+            let (rows, (group, memory)) = &mut task[0];
+            let (rows, group, memory) = (rows.clone(), *group, Arc::make_mut(memory));
+            self.run(Advance { layer, inputs, rows, group, memory, output });
+        });
+    }
+}

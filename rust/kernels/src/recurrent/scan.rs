@@ -1,0 +1,116 @@
+//! The recurrence itself, on a tile of a group's matrices that fits the first-level cache.
+//!
+//! Lanes run along the values and the loop along the keys, so no sum crosses lanes. A token
+//! takes one pass over the tile, which also finds what the next token's key recalls.
+
+use std::ops::Range;
+
+use super::{RecurrentShape, Rule};
+use crate::simd::{Kernel, LANES, Simd};
+
+/// Vectors side by side in a tile: enough independent sums to hide their latency.
+pub(super) const TILE: usize = 2;
+
+/// A tile's entries for one dimension of the key.
+#[derive(Clone, Copy, Default)]
+#[repr(align(64))]
+pub(super) struct TileRow([[f32; LANES]; TILE]);
+
+/// How one token changes one head's matrix.
+#[derive(Clone, Copy)]
+pub(super) struct Pace {
+    pub(super) decay: f32,
+    pub(super) strength: f32,
+}
+
+/// The values that one vector of a tile stands for, all of one head.
+pub(super) struct Column {
+    head: usize,
+    /// Within the group. Empty for a vector that only fills the last tile.
+    values: Range<usize>,
+}
+
+impl Column {
+    pub(super) fn new(shape: &RecurrentShape, vector: usize) -> Self {
+        let per_head = shape.value_width.div_ceil(LANES);
+        let head = vector / per_head;
+        if head >= shape.heads_per_group {
+            return Self { head: 0, values: 0..0 };
+        }
+        let start = head * shape.value_width + vector % per_head * LANES;
+        Self { head, values: start..(start + LANES).min((head + 1) * shape.value_width) }
+    }
+}
+
+pub(super) struct Scan<'a> {
+    pub(super) shape: &'a RecurrentShape,
+    pub(super) columns: [Column; TILE],
+    /// `[row][channel]` of the group, convolved.
+    pub(super) mixed: &'a [f32],
+    /// `[row][head]` of the group.
+    pub(super) paces: &'a [Pace],
+    pub(super) matrix: &'a mut [TileRow],
+    /// `[row][value]` of the group.
+    pub(super) read: &'a mut [f32],
+}
+
+impl Kernel for Scan<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        match self.shape.rule {
+            Rule::Delta => self.scan::<S, true>(simd),
+            Rule::Mamba { .. } => self.scan::<S, false>(simd),
+        }
+    }
+}
+
+impl Scan<'_> {
+    #[inline(always)]
+    fn scan<S: Simd, const DELTA: bool>(self, simd: S) {
+        let Self { shape, columns, mixed, paces, matrix, read } = self;
+        let (channels, keys) = (shape.group_channels(), shape.key_width);
+        let rows = mixed.len() / channels;
+        let key = |row: usize| &mixed[row * channels + keys..][..keys];
+        let zeros = [simd.splat(0.0); TILE];
+
+        let mut recalled = zeros;
+        if DELTA {
+            for (entries, &key) in matrix.iter().zip(key(0)) {
+                for (sum, entries) in recalled.iter_mut().zip(&entries.0) {
+                    *sum = simd.fma(simd.load(entries), simd.splat(key), *sum);
+                }
+            }
+        }
+        for (row, mixed) in mixed.chunks_exact(channels).enumerate() {
+            let (mut decays, mut written) = (zeros, zeros);
+            for (at, Column { head, values }) in columns.iter().enumerate() {
+                let Pace { decay, strength } = paces[row * shape.heads_per_group + head];
+                decays[at] = simd.splat(decay);
+                let mut value = simd.load_some(&mixed[2 * keys..][values.clone()]);
+                if DELTA {
+                    value = simd.sub(value, simd.mul(decays[at], recalled[at]));
+                }
+                written[at] = simd.mul(value, simd.splat(strength));
+            }
+            let mut sums = zeros;
+            recalled = zeros;
+            let factors = mixed.iter().zip(key(row)).zip(key((row + 1).min(rows - 1)));
+            for (entries, ((&query, &key), &next_key)) in matrix.iter_mut().zip(factors) {
+                for (at, entries) in entries.0.iter_mut().enumerate() {
+                    let decayed = simd.mul(simd.load(entries), decays[at]);
+                    let updated = simd.fma(written[at], simd.splat(key), decayed);
+                    *entries = simd.lanes(updated);
+                    sums[at] = simd.fma(updated, simd.splat(query), sums[at]);
+                    if DELTA {
+                        recalled[at] = simd.fma(updated, simd.splat(next_key), recalled[at]);
+                    }
+                }
+            }
+            for (column, sum) in columns.iter().zip(sums) {
+                simd.store_some(&mut read[row * shape.group_width()..][column.values.clone()], sum);
+            }
+        }
+    }
+}

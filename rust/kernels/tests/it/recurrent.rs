@@ -1,0 +1,165 @@
+use std::ops::Range;
+
+use exo_kernels::{Cpu, Recurrence, RecurrentInputs, RecurrentShape, RecurrentState, Rule};
+use rand::SeedableRng;
+use rand::rngs::StdRng;
+
+use crate::{assert_close, cpus, random};
+
+/// More than two blocks.
+const ROWS: usize = 70;
+
+struct Case {
+    layer: Recurrence,
+    inputs: RecurrentInputs<Vec<f32>>,
+}
+
+fn cases() -> Vec<Case> {
+    let rng = &mut StdRng::seed_from_u64(1);
+    let mut spread = |count, by: f32| random(rng, count).iter().map(|x| x * by).collect::<Vec<_>>();
+    let mut cases = Vec::new();
+    for rule in [Rule::Delta, Rule::Mamba { shortest_step: 0.1, longest_step: 2.0 }] {
+        for [groups, heads_per_group, key_width, value_width, taps] in
+            [[1, 1, 2, 3, 1], [3, 3, 7, 37, 2], [2, 2, 128, 128, 4], [2, 3, 20, 80, 5]]
+        {
+            let epsilon = 1e-3;
+            let shape = RecurrentShape {
+                rule,
+                groups,
+                heads_per_group,
+                key_width,
+                value_width,
+                taps,
+                epsilon,
+            };
+            let layer = Recurrence {
+                shape,
+                filter: spread(taps * shape.channels(), 1.0),
+                filter_bias: spread(shape.channels(), 1.0),
+                rates: spread(shape.heads(), 4.0).iter().map(|x| -x.exp()).collect(),
+                step_bias: spread(shape.heads(), 1.0),
+                skips: spread(shape.heads(), 1.0),
+                norm: spread(shape.width(), 1.0),
+            };
+            let inputs = RecurrentInputs {
+                channels: spread(ROWS * shape.channels(), 1.0),
+                gates: spread(ROWS * shape.width(), 3.0),
+                steps: spread(ROWS * shape.heads(), 4.0),
+                strengths: spread(ROWS * shape.heads(), 4.0),
+            };
+            cases.push(Case { layer, inputs });
+        }
+    }
+    cases
+}
+
+fn silu(x: f64) -> f64 {
+    x / (1.0 + (-x).exp())
+}
+
+fn dot(a: &[f64], b: &[f64]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+impl Case {
+    /// The whole output, of which only the sequences' rows are numbers.
+    fn run(&self, cpu: &Cpu, sequences: &mut [(Range<usize>, &mut RecurrentState)]) -> Vec<f32> {
+        let RecurrentInputs { channels, gates, steps, strengths } = &self.inputs;
+        let inputs = RecurrentInputs::<&[f32]> { channels, gates, steps, strengths };
+        let mut output = vec![f32::NAN; gates.len()];
+        cpu.recur(&self.layer, inputs, sequences, &mut output);
+        output
+    }
+
+    fn convolved(&self, row: usize, channel: usize) -> f64 {
+        let Recurrence { shape, filter, filter_bias, .. } = &self.layer;
+        let terms = (0..shape.taps.min(row + 1)).map(|age| {
+            f64::from(filter[(shape.taps - 1 - age) * shape.channels() + channel])
+                * f64::from(self.inputs.channels[(row - age) * shape.channels() + channel])
+        });
+        silu(terms.sum::<f64>() + f64::from(filter_bias[channel]))
+    }
+
+    fn reference(&self) -> Vec<f64> {
+        let Self { layer, inputs } = self;
+        let shape @ RecurrentShape { key_width, value_width, heads_per_group, .. } = layer.shape;
+        let delta = shape.rule == Rule::Delta;
+        let mut matrices = vec![vec![0.0; key_width]; shape.width()];
+        let mut output = Vec::new();
+        for row in 0..ROWS {
+            let mixed: Vec<_> = (0..shape.channels()).map(|at| self.convolved(row, at)).collect();
+            let gate = |at: usize| silu(inputs.gates[row * shape.width() + at].into());
+            let mut read = Vec::new();
+            for (at, entries) in matrices.iter_mut().enumerate() {
+                let head = at / value_width;
+                let group = &mixed[head / heads_per_group * shape.group_channels()..];
+                let vector = |start: usize, length: f64| -> Vec<f64> {
+                    let raw = &group[start..start + key_width];
+                    let factor = if delta { length / (dot(raw, raw) + 1e-6).sqrt() } else { 1.0 };
+                    raw.iter().map(|x| x * factor).collect()
+                };
+                let (query, key) =
+                    (vector(0, (key_width as f64).powf(-0.5)), vector(key_width, 1.0));
+                let value = group[2 * key_width + at % shape.group_width()];
+                let scalar = |values: &[f32]| f64::from(values[row * shape.heads() + head]);
+                let step = (scalar(&inputs.steps) + f64::from(layer.step_bias[head])).exp().ln_1p();
+                let step = if delta { step } else { step.clamp(0.1, 2.0) };
+                entries.iter_mut().for_each(|x| *x *= (step * f64::from(layer.rates[head])).exp());
+                let written = if delta {
+                    (value - dot(entries, &key)) / (1.0 + (-scalar(&inputs.strengths)).exp())
+                } else {
+                    value * step
+                };
+                entries.iter_mut().zip(&key).for_each(|(x, key)| *x += key * written);
+                let sum = dot(entries, &query) + f64::from(layer.skips[head]) * value;
+                read.push(if delta { sum } else { sum * gate(at) });
+            }
+            let span = if delta { value_width } else { heads_per_group * value_width };
+            output.extend(read.iter().enumerate().map(|(at, x)| {
+                let peers = &read[at / span * span..][..span];
+                let normal = x / (dot(peers, peers) / span as f64 + 1e-3).sqrt();
+                normal * f64::from(layer.norm[at]) * if delta { gate(at) } else { 1.0 }
+            }));
+        }
+        output
+    }
+}
+
+#[test]
+fn both_rules_match_their_formulas() {
+    for case in cases() {
+        let expected = case.reference();
+        for cpu in cpus() {
+            let found = case.run(&cpu, &mut [(0..ROWS, &mut RecurrentState::default())]);
+            assert_close(
+                &found,
+                &expected,
+                5e-5,
+                &format!("{:?} {:?}", cpu.isa(), case.layer.shape),
+            );
+        }
+    }
+}
+
+#[test]
+fn chunks_batches_threads_and_clones_leave_every_bit_alone() {
+    for (case, cpu) in cases().iter().zip(cpus().iter().cycle()) {
+        let of = |output: &[f32], rows: &Range<usize>| {
+            output[rows.start * case.layer.shape.width()..rows.end * case.layer.shape.width()]
+                .to_vec()
+        };
+        let alone = |rows: Range<usize>| {
+            case.run(&Cpu::new(cpu.isa(), 1), &mut [(rows, &mut RecurrentState::default())])
+        };
+        let (whole, other) = (alone(0..60), alone(60..ROWS));
+        let mut state = RecurrentState::default();
+        for rows in [0..1, 1..3, 3..4, 4..41, 41..60] {
+            let (mut clone, mut fresh) = (state.clone(), RecurrentState::default());
+            let ahead = case.run(cpu, &mut [(rows.start..60, &mut clone)]);
+            assert_eq!(of(&ahead, &(rows.start..60)), of(&whole, &(rows.start..60)));
+            let batch = case.run(cpu, &mut [(rows.clone(), &mut state), (60..ROWS, &mut fresh)]);
+            assert_eq!(of(&batch, &rows), of(&whole, &rows));
+            assert_eq!(of(&batch, &(60..ROWS)), of(&other, &(60..ROWS)));
+        }
+    }
+}
