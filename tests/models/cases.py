@@ -271,3 +271,70 @@ CASES |= {
         adjust=slow_decay,
     ),
 }
+
+LATENT = (
+    SMALL
+    | DEEPSEEK_EXPERTS
+    | {
+        "kv_lora_rank": 64,
+        "q_lora_rank": 96,
+        "qk_nope_head_dim": 32,
+        "qk_rope_head_dim": 8,
+        "v_head_dim": 16,
+    }
+)
+YARN = {
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 8.0,
+        "original_max_position_embeddings": 256,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    }
+}
+#: With few heads, many tokens would tie at a rating of zero. An untrained indexer drops tokens
+#: that matter, so one tipped tie spoils all later logits; `test_latent.py` has it drop more.
+INDEXER = {"index_n_heads": 24, "index_head_dim": 16, "index_topk": 256}
+FEW_KEPT = {"index_topk": 20}
+ONE_GROUP = {"n_group": 1, "topk_group": 1, "n_shared_experts": 1}
+KIMI_K2 = LATENT | YARN | ONE_GROUP | {"model_type": "kimi_k2", "vocab_size": tiny.VOCABULARY}
+
+CASES |= {
+    "deepseek_v3": Case(
+        LATENT | YARN | {"model_type": "deepseek_v3"}, rounding=SENSITIVE, publish=layouts.deepseek
+    ),
+    "kimi_k2": Case(KIMI_K2 | {"q_lora_rank": None}, rounding=SENSITIVE, publish=layouts.deepseek),
+    "kimi_k25": Case(
+        {"model_type": "kimi_k25", "text_config": KIMI_K2},
+        rounding=SENSITIVE,
+        publish=layouts.deepseek,
+    ),
+    "glm4_moe_lite": Case(
+        LATENT
+        | ONE_GROUP
+        | {"model_type": "glm4_moe_lite", "attention_bias": True, "rms_norm_eps": 0.01},
+        publish=layouts.deepseek,
+    ),
+    "deepseek_v32": Case(
+        LATENT | YARN | INDEXER | {"model_type": "deepseek_v32"},
+        rounding=SENSITIVE,
+        publish=layouts.deepseek,
+        served=FEW_KEPT,
+    ),
+    "glm_moe_dsa": Case(
+        LATENT
+        | INDEXER
+        | ONE_GROUP
+        | {
+            "model_type": "glm_moe_dsa",
+            "rope_parameters": {"rope_type": "default", "rope_theta": 90.0},
+            "topk_method": "noaux_tc",
+            "scoring_func": "sigmoid",
+            "moe_layer_freq": 1,
+            "attention_bias": False,
+        },
+        rounding=SENSITIVE,
+        publish=layouts.deepseek,
+        served=FEW_KEPT,
+    ),
+}

@@ -99,3 +99,17 @@ def gated_delta(weights):
 def nemotron_h(weights):
     weights = renamed(separate_experts(weights), ("fc1", "up_proj"), ("fc2", "down_proj"))
     return transposed_convolutions(weights)
+
+
+def joined_latents(weights):
+    """One matrix from the latent, with each head's key rows and then its value rows."""
+    joined = dict(weights)
+    for name in (name for name in weights if name.endswith("embed_q.weight")):
+        keys, values = joined.pop(name), joined.pop(name.replace("embed_q", "unembed_out"))
+        both = mx.concatenate([keys.swapaxes(1, 2), values], axis=1)
+        joined[name.replace("embed_q", "kv_b_proj")] = both.flatten(0, 1)
+    return joined
+
+
+def deepseek(weights):
+    return joined_latents(separate_experts(weights))

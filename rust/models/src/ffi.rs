@@ -203,6 +203,11 @@ impl Quantized {
 
     /// `input * self^T`.
     pub(crate) fn multiply(&self, input: &Array) -> Result<Array> {
+        self.product(input, true)
+    }
+
+    /// `input * self`, or with `self` transposed.
+    pub(crate) fn product(&self, input: &Array, transposed: bool) -> Result<Array> {
         let ([group, bits], biases) = (self.sizes(), optional(self.biases.as_ref()));
         let (input, codes, scales) = (input.as_ptr(), self.codes.as_ptr(), self.scales.as_ptr());
         // SAFETY: the handles are live, and the biases may be null.
@@ -213,7 +218,7 @@ impl Quantized {
                 codes,
                 scales,
                 biases,
-                true,
+                transposed,
                 group,
                 bits,
                 self.mode.as_ptr(),

@@ -4,9 +4,15 @@ use serde_json::Value;
 
 /// The values of `model_type` that `exo-models` implements.
 pub const ARCHITECTURES: &[&str] = &[
+    "deepseek_v3",
+    "deepseek_v32",
     "gemma4",
     "glm4_moe",
+    "glm4_moe_lite",
+    "glm_moe_dsa",
     "gpt_oss",
+    "kimi_k2",
+    "kimi_k25",
     "llama",
     "minimax_m2",
     "mistral",

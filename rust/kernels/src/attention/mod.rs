@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use self::pages::Append;
 pub use self::pages::KvPages;
+pub(crate) use self::pages::Stored;
 use self::scan::{MAX_QUERIES, Scan};
 use crate::Cpu;
 use crate::pool::Disjoint;
@@ -40,8 +41,9 @@ pub struct Rotation<'a> {
 }
 
 impl Rotation<'_> {
+    /// Copies one head of a row, and rotates the copy.
     #[inline(always)]
-    fn copy(rotation: Option<Self>, row: usize, from: &[f32], to: &mut [f32]) {
+    pub fn copy(rotation: Option<Self>, row: usize, from: &[f32], to: &mut [f32]) {
         to.copy_from_slice(from);
         let Some(Self { pairs, interleaved, table }) = rotation else { return };
         let (cosines, sines) = table[row * 2 * pairs..][..2 * pairs].split_at(pairs);

@@ -14,7 +14,7 @@ pub(super) const PAGE: usize = 64;
 pub(super) type Halves = [u16; LANES];
 
 /// Sixteen values in the form that a page holds them.
-pub(super) trait Stored: Pod {
+pub(crate) trait Stored: Pod {
     /// Whether each token's key, and its value, has a scale.
     const SCALED: bool;
     fn load<S: Simd>(&self, simd: S) -> S::Floats;

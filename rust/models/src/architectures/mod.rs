@@ -1,6 +1,7 @@
 //! One file for each architecture, and the table that finds them by `model_type`.
 
 mod decoder;
+mod deepseek_v3;
 mod gemma4;
 mod glm4_moe;
 mod gpt_oss;
@@ -24,9 +25,15 @@ type Build = fn(&Weights) -> Result<Box<dyn Architecture>>;
 
 /// One for each of [`exo_hub::checkpoint::ARCHITECTURES`].
 const BUILDERS: &[(&str, Build)] = &[
+    ("deepseek_v3", deepseek_v3::build),
+    ("deepseek_v32", deepseek_v3::build_v32),
     ("gemma4", gemma4::build),
     ("glm4_moe", glm4_moe::build),
+    ("glm4_moe_lite", deepseek_v3::build_glm_lite),
+    ("glm_moe_dsa", deepseek_v3::build_glm_dsa),
     ("gpt_oss", gpt_oss::build),
+    ("kimi_k2", deepseek_v3::build),
+    ("kimi_k25", deepseek_v3::build),
     ("llama", llama::build),
     ("minimax_m2", minimax_m2::build),
     ("mistral", llama::build_mistral),

@@ -89,7 +89,9 @@ impl Architecture for NemotronH {
             }
             "E" | "moe" => Body::FeedForward(self.sparse(weights)?),
             kind => {
-                return Err(Error::Config(format!("layer {index} is of an unknown kind, {kind:?}")));
+                return Err(Error::Config(format!(
+                    "layer {index} is of an unknown kind, {kind:?}"
+                )));
             }
         };
         Ok(Box::new(Layer { norm: self.norms.load(&layer.at("norm"))?, body }))

@@ -2,16 +2,19 @@
 
 mod activation;
 mod attention;
+mod blocks;
 mod embedding;
 mod expert_layout;
 mod experts;
 mod feed_forward;
 mod heads;
 mod kv;
+mod latent;
 mod linear;
 mod matrix;
 mod mlp;
 mod norm;
+mod per_head;
 mod qk_norm;
 mod recurrent;
 mod rope;
@@ -28,6 +31,7 @@ pub(crate) use exo_kernels::{Gate, Routing, Score};
 pub(crate) use experts::Experts;
 pub(crate) use feed_forward::{FeedForward, deepseek_router};
 pub(crate) use heads::Heads;
+pub(crate) use latent::LatentPlan;
 pub(crate) use linear::{Linear, Split};
 pub(crate) use mlp::{Mlp, MlpShape};
 pub(crate) use norm::RmsNorm;
