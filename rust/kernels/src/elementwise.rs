@@ -21,6 +21,8 @@ pub enum Gate {
     ReluSquared,
     /// `min(silu(gate), limit) * up`, with `up` clamped to the limit on both sides.
     CappedSilu { limit: f32 },
+    /// `silu(min(gate, limit)) * up`, with `up` clamped likewise.
+    ClampedSilu { limit: f32 },
     /// `gate * sigmoid(slope * gate) * (up + 1)`, with `gate` clamped to the limit from above and
     /// `up` on both sides.
     ShiftedSwish { slope: f32, limit: f32 },
@@ -115,6 +117,10 @@ impl Kernel for Gated<'_> {
                 Gate::CappedSilu { limit } => {
                     let silu = times_sigmoid(simd, gate, gate);
                     (simd.min(simd.splat(limit), silu), clamp(simd, up, limit))
+                }
+                Gate::ClampedSilu { limit } => {
+                    let gate = simd.min(simd.splat(limit), gate);
+                    (times_sigmoid(simd, gate, gate), clamp(simd, up, limit))
                 }
                 Gate::ShiftedSwish { slope, limit } => {
                     let gate = simd.min(simd.splat(limit), gate);

@@ -7,6 +7,7 @@
 mod attention;
 mod elementwise;
 mod experts;
+mod gathered;
 mod isa;
 mod latent;
 mod matmul;
@@ -21,6 +22,7 @@ mod soft_cap;
 pub use attention::{Attention, KvPages, Rotation, Sequence};
 pub use elementwise::Gate;
 pub use experts::{Network, Projection};
+pub use gathered::RowPages;
 pub use isa::{Isa, IsaError};
 pub use latent::{Indexer, LatentAttention, LatentPages, Visible};
 pub use matmul::Product;

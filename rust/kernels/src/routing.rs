@@ -10,6 +10,7 @@ const LOGITS_PER_TASK: usize = 2 << 10;
 pub enum Score {
     Softmax,
     Sigmoid,
+    SqrtSoftplus,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -37,6 +38,10 @@ impl Routing {
     fn scores(&self, logits: &[f32]) -> Vec<f32> {
         match self.score {
             Score::Sigmoid => logits.iter().map(|logit| (1.0 + (-logit).exp()).recip()).collect(),
+            Score::SqrtSoftplus => {
+                let softplus = |logit: f32| logit.max(0.0) + (-logit.abs()).exp().ln_1p();
+                logits.iter().map(|&logit| softplus(logit).sqrt()).collect()
+            }
             Score::Softmax => {
                 let largest = logits.iter().copied().fold(f32::MIN, f32::max);
                 let mut scores: Vec<_> =
@@ -60,11 +65,23 @@ impl Routing {
         } else {
             best(0..self.experts, self.chosen, merit)
         };
-        let total: f32 = chosen.iter().map(|&(expert, _)| scores[expert]).sum();
-        let factor = if self.normalize { self.scale / (total + 1e-20) } else { self.scale };
-        for (choice, (expert, _)) in choices.iter_mut().zip(chosen) {
-            *choice = Choice { expert, weight: scores[expert] * factor };
+        choices.iter_mut().zip(chosen).for_each(|(choice, (expert, _))| choice.expert = expert);
+        self.weigh_by_scores(&scores, choices);
+    }
+
+    /// The choices of each row of `logits`, where its `experts` are given.
+    pub fn weigh(&self, logits: &[f32], experts: impl Iterator<Item = usize>) -> Vec<Choice> {
+        let mut choices: Vec<_> = experts.map(|expert| Choice { expert, weight: 0.0 }).collect();
+        for (logits, choices) in logits.chunks(self.experts).zip(choices.chunks_mut(self.chosen)) {
+            self.weigh_by_scores(&self.scores(logits), choices);
         }
+        choices
+    }
+
+    fn weigh_by_scores(&self, scores: &[f32], choices: &mut [Choice]) {
+        let total: f32 = choices.iter().map(|choice| scores[choice.expert]).sum();
+        let factor = if self.normalize { self.scale / (total + 1e-20) } else { self.scale };
+        choices.iter_mut().for_each(|choice| choice.weight = scores[choice.expert] * factor);
     }
 }
 

@@ -154,11 +154,12 @@ impl Model {
     }
 }
 
-/// The type of a layer's largest float tensor. Small ones, such as norms, are sometimes wider.
+/// The type of a layer's largest float tensor. Half-precision models keep some in float32.
 fn stored_type(checkpoint: &Checkpoint, layer: usize) -> Dtype {
     let floats = checkpoint.tensors().filter(|(name, _)| Role::of(name) == Role::Layer(layer));
     let floats = floats.filter_map(|(_, info)| {
         Some((info.shape.iter().product::<usize>(), float_type(info.dtype)?))
     });
-    floats.max_by_key(|(size, _)| *size).map_or(Dtype::Bfloat16, |(_, dtype)| dtype)
+    let largest = floats.max_by_key(|&(size, dtype)| (dtype != Dtype::Float32, size));
+    largest.map_or(Dtype::Bfloat16, |(_, dtype)| dtype)
 }

@@ -208,6 +208,10 @@ impl<'a> Weights<'a> {
 
 pub(crate) fn text_prefix(checkpoint: &Checkpoint) -> &'static str {
     let prefix_of = |name: &str| {
+        // DeepSeek V4 is published with no prefix at all.
+        if name.starts_with("layers.") {
+            return Some("");
+        }
         let (prefix, _) = name.split_once(".layers.")?;
         TEXT_PREFIXES.into_iter().find(|known| *known == prefix)
     };

@@ -114,7 +114,11 @@ fn profile(card: &ModelCard, config: &Value, tensors: &[HeaderEntry]) -> ModelPr
         tied_bytes: if tied { embedding } else { 0 },
         cuts: cache.cuts(),
         context_length: card.context_length,
-        tensor_units: if card.supports_tensor { split_by } else { 0 },
+        tensor_units: if card.supports_tensor {
+            count(config, &["o_groups"]).unwrap_or(split_by)
+        } else {
+            0
+        },
     }
 }
 
@@ -166,7 +170,12 @@ impl Cache<'_> {
     fn of_layer(&self, layer: usize) -> LayerProfile {
         let number = |keys: &[&str]| count(self.config, keys).map(u64::from);
         let sliding = self.layer_type(layer) == "sliding_attention";
-        let width = if self.is_latent() {
+        let width = if let Some(ratio) = self.config["compress_ratios"][layer].as_u64() {
+            // Beyond a short window, such a layer keeps one entry for each run of tokens.
+            let entry: u64 =
+                ["head_dim", "index_head_dim"].iter().filter_map(|key| number(&[key])).sum();
+            entry.checked_div(ratio).unwrap_or(0)
+        } else if self.is_latent() {
             ["kv_lora_rank", "qk_rope_head_dim", "index_head_dim"]
                 .iter()
                 .filter_map(|key| number(&[key]))

@@ -6,6 +6,7 @@ use serde_json::Value;
 pub const ARCHITECTURES: &[&str] = &[
     "deepseek_v3",
     "deepseek_v32",
+    "deepseek_v4",
     "gemma4",
     "glm4_moe",
     "glm4_moe_lite",

@@ -25,9 +25,11 @@ impl Role {
                     .next()
                     .and_then(|number| number.parse().ok())
                     .map_or(Self::Unknown, Self::Layer),
-                "embed_tokens" | "embeddings" | "wte" | "tok_embeddings" => Self::Embedding,
+                "embed" | "embed_tokens" | "embeddings" | "wte" | "tok_embeddings" => {
+                    Self::Embedding
+                }
                 "norm" | "norm_f" | "ln_f" => Self::FinalNorm,
-                "lm_head" => Self::Head,
+                "head" | "lm_head" => Self::Head,
                 _ => continue,
             };
         }

@@ -176,6 +176,9 @@ fn profiles_know_ties_experts_and_kinds_of_cache() {
 
     let latent = profile_of(json!({"kv_lora_rank": 512, "qk_rope_head_dim": 64}), &embedding);
     assert_eq!((kv(&latent), latent.tensor_units), (vec![1152; 4], 4));
+    let pools = json!({"compress_ratios": [0, 4, 128, 4], "head_dim": 512, "o_groups": 2});
+    let pooled = profile_of(pools, &embedding);
+    assert_eq!((kv(&pooled), pooled.tensor_units), (vec![0, 256, 8, 256], 2));
     assert_eq!(
         kv(&profile_of(json!({"hybrid_override_pattern": "M*-M"}), &embedding)),
         [0, 128, 0, 0]

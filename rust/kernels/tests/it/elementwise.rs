@@ -37,6 +37,7 @@ fn gates_match_their_formulas_from_tiny_to_huge_inputs() {
         Gate::Sigmoid => sigmoid(x) * up,
         Gate::ReluSquared => x.max(0.0).powi(2),
         Gate::CappedSilu { .. } => (x * sigmoid(x)).min(0.5) * up.clamp(-0.5, 0.5),
+        Gate::ClampedSilu { .. } => x.min(0.5) * sigmoid(x.min(0.5)) * up.clamp(-0.5, 0.5),
         Gate::ShiftedSwish { .. } => {
             x.min(0.5) * sigmoid(1.75 * x.min(0.5)) * (up.clamp(-0.5, 0.5) + 1.0)
         }
@@ -47,6 +48,7 @@ fn gates_match_their_formulas_from_tiny_to_huge_inputs() {
         Gate::Sigmoid,
         Gate::ReluSquared,
         Gate::CappedSilu { limit: 0.5 },
+        Gate::ClampedSilu { limit: 0.5 },
         Gate::ShiftedSwish { slope: 1.75, limit: 0.5 },
     ];
     for (count, spread) in [(1, 1.0), (17, 1e-3), (20_001, 8.0), (99, 1e4)] {

@@ -3,6 +3,7 @@
 mod attention;
 mod elementwise;
 mod experts;
+mod gathered;
 mod latent;
 mod matmul;
 mod recurrent;

@@ -2,6 +2,7 @@
 
 mod decoder;
 mod deepseek_v3;
+mod deepseek_v4;
 mod gemma4;
 mod glm4_moe;
 mod gpt_oss;
@@ -27,6 +28,7 @@ type Build = fn(&Weights) -> Result<Box<dyn Architecture>>;
 const BUILDERS: &[(&str, Build)] = &[
     ("deepseek_v3", deepseek_v3::build),
     ("deepseek_v32", deepseek_v3::build_v32),
+    ("deepseek_v4", deepseek_v4::build),
     ("gemma4", gemma4::build),
     ("glm4_moe", glm4_moe::build),
     ("glm4_moe_lite", deepseek_v3::build_glm_lite),

@@ -94,6 +94,9 @@ fn combine(kind: Gate, gate: &Array, up: &Array) -> Result<Array, Exception> {
         Gate::CappedSilu { limit } => {
             ops::minimum(silu()?, constant(limit)?)?.multiply(clamped(limit)?)
         }
+        Gate::ClampedSilu { limit } => {
+            combine(Gate::Silu, &ops::minimum(gate, constant(limit)?)?, &clamped(limit)?)
+        }
         Gate::ShiftedSwish { slope, limit } => {
             let gate = ops::minimum(gate, constant(limit)?)?;
             let swish = gate.multiply(ops::sigmoid(gate.multiply(constant(slope)?)?)?)?;

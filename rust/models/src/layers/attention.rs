@@ -15,10 +15,10 @@ use crate::weights::Weights;
 use crate::{Backend, Result, Step, ffi};
 
 /// Tokens that a sliding cache keeps beyond its window, so that it can be cut back by as many.
-const REWIND: usize = 256;
+pub(super) const REWIND: usize = 256;
 
 /// The most tokens that one step adds to a sequence, which a sliding cache holds on top.
-const LONGEST_CHUNK: usize = 2048;
+pub(super) const LONGEST_CHUNK: usize = 2048;
 
 #[derive(Clone, Copy)]
 pub(crate) struct AttentionShape {

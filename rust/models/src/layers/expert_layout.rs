@@ -7,7 +7,7 @@ use crate::weights::Weights;
 /// Where stacks of all experts' matrices may be. The first is MLX's usual place.
 const STACKS: [&str; 4] = ["switch_mlp.", "experts.", "experts.switch_glu.", ""];
 /// Names of the gate, up and down projections.
-const NAMES: [[&str; 3]; 3] =
+pub(super) const NAMES: [[&str; 3]; 3] =
     [["gate_proj", "up_proj", "down_proj"], ["w1", "w3", "w2"], ["gate_proj", "fc1", "fc2"]];
 
 /// Each expert's matrices.

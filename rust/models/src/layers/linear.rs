@@ -126,6 +126,10 @@ impl Linear {
         Self { matrix: Rc::clone(matrix), bias: None, sum: Sum::default() }
     }
 
+    pub(super) fn without_bias(self) -> Self {
+        Self { bias: None, ..self }
+    }
+
     pub(crate) fn packed(&self) -> Option<PackedLinear> {
         let Matrix::Packed(cpu, matrix) = &*self.matrix else { return None };
         let bias = match &self.bias {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use exo_kernels::{Gate, Network};
 use mlx_rs::Array;
 
+use super::expert_layout::NAMES;
 use super::{Activation, Linear, Split, Stored};
 use crate::weights::Weights;
 use crate::{Result, ffi};
@@ -35,15 +36,17 @@ pub(crate) struct Mlp {
 impl Mlp {
     pub(crate) fn with(weights: &Weights, shape: MlpShape) -> Result<Self> {
         let MlpShape { width, inner, bias, gate } = shape;
-        let down = weights.at("down_proj");
+        let [gate_name, up_name, down_name] =
+            NAMES[usize::from(Stored::exists(&weights.at(NAMES[1][2])))];
+        let down = weights.at(down_name);
         let part =
             Stored::find(&down, [width, inner])?.column_part("groups of feed-forward columns")?;
         let widen = |name| {
             Linear::load(&weights.at(name), [inner, width], bias, Split::Outputs(part.clone()))
         };
         Ok(Self {
-            gate: gate.takes_two().then(|| widen("gate_proj")).transpose()?,
-            up: widen("up_proj")?,
+            gate: gate.takes_two().then(|| widen(gate_name)).transpose()?,
+            up: widen(up_name)?,
             activation: Activation::new(weights, gate),
             down: Linear::load(&down, [width, inner], bias, Split::Inputs(part))?,
         })

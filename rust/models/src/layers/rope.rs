@@ -81,6 +81,10 @@ impl Rope {
         })
     }
 
+    pub(crate) fn into_periods(self) -> Vec<f32> {
+        self.periods
+    }
+
     pub(super) fn pairs(&self) -> usize {
         self.periods.len()
     }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use exo_hub::checkpoint::Dtype as StoredType;
 use exo_kernels::{Choice, Routing, Score};
 use mlx_rs::ops::indexing::topk_axis;
 use mlx_rs::{Array, Dtype, ops};
@@ -25,6 +26,8 @@ pub(crate) struct Router {
     routing: Routing,
     correction: Option<PerExpert>,
     scales: Option<PerExpert>,
+    /// `[vocabulary, chosen]` of `u32`: the experts of each token, where the scores only weigh them.
+    table: Option<Array>,
     in_float32: bool,
 }
 
@@ -49,7 +52,14 @@ impl Router {
             )));
         }
         let projection = Linear::load(weights, [experts, width], false, Split::Whole)?;
-        Ok(Self { projection, routing, correction: None, scales: None, in_float32: false })
+        Ok(Self {
+            projection,
+            routing,
+            correction: None,
+            scales: None,
+            table: None,
+            in_float32: false,
+        })
     }
 
     fn per_expert(&self, weights: &Weights, name: &str) -> Result<Option<PerExpert>> {
@@ -60,7 +70,32 @@ impl Router {
 
     /// Adds the tensor `name` to the scores for choosing, but not to the weights.
     pub(crate) fn with_correction(self, weights: &Weights, name: &str) -> Result<Self> {
-        Ok(Self { correction: self.per_expert(weights, name)?, ..self })
+        let correction = self.per_expert(weights, name)?;
+        // Under this name, the projection has taken the tensor for its own.
+        let projection =
+            if name == "bias" { self.projection.without_bias() } else { self.projection };
+        Ok(Self { projection, correction, ..self })
+    }
+
+    /// Takes the experts from the tensor `name`, by the token that [`Self::choose_for`] is given.
+    pub(crate) fn with_table(self, weights: &Weights, name: &str) -> Result<Self> {
+        let dtype = match weights.info(name)?.dtype {
+            StoredType::I64 => Dtype::Int64,
+            StoredType::I32 => Dtype::Int32,
+            StoredType::U32 => Dtype::Uint32,
+            found => return Err(weights.fault(name, format!("has type {found}, not I64 or I32"))),
+        };
+        let shape = [weights.config().size("vocab_size")?, self.routing.chosen];
+        let table = weights.read(name, &shape, None, dtype)?.as_dtype(Dtype::Int64)?;
+        ffi::evaluate([&table])?;
+        let known = 0..self.routing.experts as i64;
+        if let Some(expert) = table.as_slice::<i64>().iter().find(|expert| !known.contains(expert))
+        {
+            return Err(weights.fault(name, format!("names expert {expert}, of {}", known.end)));
+        }
+        let table = table.as_dtype(Dtype::Uint32)?;
+        ffi::evaluate([&table])?;
+        Ok(Self { table: Some(table), ..self })
     }
 
     /// Multiplies each expert's weight by its entry in the tensor `name`.
@@ -74,22 +109,42 @@ impl Router {
     }
 
     pub(crate) fn choose(&self, input: &Array) -> Result<Choices> {
+        self.route(input, None)
+    }
+
+    pub(crate) fn choose_for(&self, input: &Array, tokens: &Array) -> Result<Choices> {
+        self.route(input, self.table.as_ref().map(|table| table.take_axis(tokens, 0)).transpose()?)
+    }
+
+    /// Only weighs the experts if they are `given`.
+    fn route(&self, input: &Array, given: Option<Array>) -> Result<Choices> {
         match self.projection.packed() {
-            Some(projection) => self.with_kernels(projection, input),
-            None if self.in_float32 => self.with_mlx(&input.as_dtype(Dtype::Float32)?),
-            None => self.with_mlx(input),
+            Some(projection) => self.with_kernels(projection, input, given),
+            None if self.in_float32 => self.with_mlx(&input.as_dtype(Dtype::Float32)?, given),
+            None => self.with_mlx(input, given),
         }
     }
 
-    fn with_kernels(&self, projection: PackedLinear, input: &Array) -> Result<Choices> {
+    fn with_kernels(
+        &self,
+        projection: PackedLinear,
+        input: &Array,
+        given: Option<Array>,
+    ) -> Result<Choices> {
+        let inputs: Vec<_> = [input].into_iter().chain(&given).collect();
         let (routing, rows) = (self.routing, input.dim(0) as usize);
         let [correction, scales] = [&self.correction, &self.scales]
             .map(|table| table.as_ref().map(|table| Arc::clone(&table.values)));
         let outputs =
-            ffi::kernel(&[input], &[[rows, routing.chosen]; 2], move |inputs, outputs| {
+            ffi::kernel(&inputs, &[[rows, routing.chosen]; 2], move |inputs, outputs| {
                 let (cpu, logits) = (&projection.cpu, &mut vec![0.0; rows * routing.experts]);
                 cpu.multiply(inputs[0], &mut [projection.product(None, logits)]);
-                let choices = cpu.route(&routing, logits, correction.as_deref());
+                let choices = match inputs.get(1) {
+                    Some(given) => {
+                        routing.weigh(logits, given.iter().map(|bits| bits.to_bits() as usize))
+                    }
+                    None => cpu.route(&routing, logits, correction.as_deref()),
+                };
                 for (at, Choice { expert, weight }) in choices.into_iter().enumerate() {
                     outputs[0][at] = f32::from_bits(expert as u32);
                     outputs[1][at] = weight * scales.as_ref().map_or(1.0, |scales| scales[expert]);
@@ -99,22 +154,15 @@ impl Router {
         Ok(Choices { experts, weights })
     }
 
-    fn with_mlx(&self, input: &Array) -> Result<Choices> {
-        let Routing { chosen, score, groups, kept_groups, normalize, scale, .. } = self.routing;
+    fn with_mlx(&self, input: &Array, given: Option<Array>) -> Result<Choices> {
+        let Routing { score, normalize, scale, .. } = self.routing;
         let logits = self.projection.forward(input)?.as_dtype(Dtype::Float32)?;
         let scores = match score {
             Score::Softmax => ops::softmax_axis(&logits, 1, true)?,
             Score::Sigmoid => ops::sigmoid(&logits)?,
+            Score::SqrtSoftplus => ops::logaddexp(&logits, Array::from_f32(0.0))?.sqrt()?,
         };
-        let mut merits = match &self.correction {
-            Some(correction) => scores.add(&correction.array)?,
-            None => scores.clone(),
-        };
-        if kept_groups < groups {
-            merits = within_best_groups(&merits, groups, kept_groups)?;
-        }
-        let order = ops::argpartition_axis(&merits, -ffi::dim(chosen), 1)?;
-        let experts = ffi::narrow(&order, 1, self.routing.experts - chosen..self.routing.experts)?;
+        let experts = given.map_or_else(|| self.best(&scores), Ok)?;
         let mut weights = scores.take_along_axis(&experts, 1)?;
         if normalize {
             weights = weights.divide(weights.sum_axis(1, true)?.add(Array::from_f32(1e-20))?)?;
@@ -126,6 +174,19 @@ impl Router {
             weights = weights.multiply(scales.array.take_axis(&experts, 0)?)?;
         }
         Ok(Choices { experts, weights })
+    }
+
+    fn best(&self, scores: &Array) -> Result<Array> {
+        let Routing { experts, chosen, groups, kept_groups, .. } = self.routing;
+        let mut merits = match &self.correction {
+            Some(correction) => scores.add(&correction.array)?,
+            None => scores.clone(),
+        };
+        if kept_groups < groups {
+            merits = within_best_groups(&merits, groups, kept_groups)?;
+        }
+        let order = ops::argpartition_axis(&merits, -ffi::dim(chosen), 1)?;
+        ffi::narrow(&order, 1, experts - chosen..experts)
     }
 }
 

@@ -1,0 +1,119 @@
+"""DeepSeek V4 against transformers' recorded logits, and against its own plain run."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import exo_rs
+from models.deepseek_v4 import COLUMNS, IDS, RECORDED, publish, write
+from support import tiny
+from support.decoding import checked_reply
+from support.equivalence import assert_all_agree
+from support.models import folder_name
+from support.runners import pipeline, tensor
+
+both_paths = pytest.mark.parametrize("kernels", ["on", "off"])
+
+
+@pytest.mark.parametrize("layout", [dict, publish], ids=["mlx", "publisher"])
+def test_float32_logits_agree(layout, tmp_path):
+    folder, expected = write(tmp_path / "model", layout), np.load(RECORDED)
+    assert np.abs(tiny.logits(folder, "off", IDS)[:, :COLUMNS] - expected).max() < 1e-3
+    found = tiny.logits(folder, "on", IDS)[:, :COLUMNS]
+    assert tiny.typical_error(found, expected, share=0.9) < tiny.FLOAT_KERNELS
+
+
+def converted(dtype, keep_codes):
+    """The mix of formats that MLX's conversions have, or the same values in float32."""
+
+    def convert(name, value):
+        if "_hc." in name or "hc_head" in name or not name.endswith("weight"):
+            return {name: value}
+        if value.ndim == 1 or name.endswith("gate.weight"):
+            return {name: value.astype(dtype).astype(dtype if keep_codes else mx.float32)}
+        options = {"bits": 8, "group_size": 32}
+        if "switch_mlp" in name:
+            options |= {"bits": 4, "mode": "mxfp4"}
+        elif "attn.w" in name or "shared_experts" in name:
+            options |= {"mode": "mxfp8"}
+        parts = mx.quantize(value.astype(dtype), **options)
+        parts = parts if keep_codes else [mx.dequantize(*parts, **options).astype(mx.float32)]
+        names = (name.removesuffix(".weight") + p for p in (".weight", ".scales", ".biases"))
+        return dict(zip(names, parts, strict=False))
+
+    return lambda weights: dict(
+        part for tensor in weights.items() for part in convert(*tensor).items()
+    )
+
+
+def test_quantised_logits_agree(tmp_path):
+    ids = IDS[:30]
+    expected = tiny.logits(write(tmp_path / "floats", converted(mx.float32, False)), "off", ids)
+    folder = write(tmp_path / "codes", converted(mx.float32, True))
+    assert np.abs(tiny.logits(folder, "off", ids) - expected).max() < 1e-3
+    assert tiny.typical_error(tiny.logits(folder, "on", ids), expected) < tiny.ROUNDING_KERNELS
+
+
+def test_bfloat16_agrees_and_stays_bfloat16_on_mlx(tmp_path):
+    ids = IDS[:40]
+    expected = tiny.logits(write(tmp_path / "floats", converted(mx.bfloat16, False)), "off", ids)
+    folder = write(tmp_path / "codes", converted(mx.bfloat16, True))
+    found = {kernels: tiny.logits(folder, kernels, ids) for kernels in ("on", "off")}
+    assert np.array_equal(
+        mx.array(found["off"]).astype(mx.bfloat16).astype(mx.float32), found["off"]
+    )
+    assert tiny.typical_error(found["on"], expected) < tiny.ROUNDING_KERNELS
+    assert tiny.typical_error(found["off"], expected) < tiny.BFLOAT16_MLX
+
+
+@both_paths
+def test_a_reply_agrees_with_one_pass_over_it(kernels, tmp_path):
+    model = exo_rs.Model.load(write(tmp_path / "model"), kernels=kernels)
+    # The first reply outgrows what the indexer keeps, and the second completes a long run.
+    checked_reply(model, IDS[:2], 40)
+    reply, _ = checked_reply(model, IDS[100:220], 12)
+    # Cutting back into that run takes its entry away.
+    assert checked_reply(model, [*IDS[100:220], *reply[:5], tiny.END, 1], 4)[1] == 125
+
+
+@both_paths
+def test_batching_caching_and_splits_give_the_plain_answers(kernels, tmp_path):
+    splits = [pipeline(0, 1, 3), tensor(1, 1)]
+    assert_all_agree(write(tmp_path / "model"), kernels, tmp_path, splits, brief=True)
+
+
+def test_a_node_places_and_serves_it_under_the_publishers_names(cluster, tmp_path):
+    folder = write(tmp_path / "models" / folder_name("tiny/v4"), publish)
+    options = {"max_tokens": 6, "temperature": 0}
+    expected = "".join(p.text for p in exo_rs.Model.load(folder).complete(IDS[:9], **options))
+    node = cluster.start(models=folder.parent)
+    reply = node.post("/v1/completions", model="tiny/v4", prompt=IDS[:9], **options)
+    assert reply["choices"][0]["text"] == expected
+
+
+@both_paths
+@pytest.mark.parametrize("expert", [-1, 6])
+def test_a_table_that_names_no_expert_is_refused(kernels, expert, tmp_path):
+    name = "model.layers.0.ffn.gate.tid2eid"
+    folder = write(tmp_path / "model", lambda all: all | {name: all[name] * 0 + expert})
+    with pytest.raises(exo_rs.UnavailableError, match=f"{name} names expert {expert}"):
+        exo_rs.Model.load(folder, kernels=kernels)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"compress_ratios": None}, "compress_ratios is missing"),
+        ({"compress_ratios": [0, 4]}, "compress_ratios has no entry for layer 2"),
+        ({"compress_ratios": [0, 4, 64]}, "compressor.ape has shape"),
+        ({"o_groups": 3}, "must be a multiple of o_groups"),
+        ({"qk_rope_head_dim": 24}, "at least qk_rope_head_dim"),
+        ({"hc_sinkhorn_iters": 10**6}, "hc_sinkhorn_iters must be at most"),
+        ({"num_hash_layers": 2}, "has no tensor model.layers.1.ffn.gate.tid2eid"),
+    ],
+)
+def test_a_bad_config_is_explained(tmp_path, changes, message):
+    folder = write(tmp_path / "model")
+    tiny.reconfigure(folder, changes)
+    with pytest.raises(exo_rs.UnavailableError, match=message):
+        exo_rs.Model.load(folder)
