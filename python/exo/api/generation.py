@@ -11,6 +11,7 @@ from exo.api.routing import Body, Count, Items
 
 MAX_TOOLS = 1024
 MAX_CHOICES = 16
+ANY_OBJECT: JsonObject = {"type": "object"}
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
@@ -40,6 +41,7 @@ def request(
     max_tokens: int | None,
     stop: Stop = None,
     top_logprobs: int | None = None,
+    json_schema: JsonObject | None = None,
 ) -> JsonObject:
     settings = sampling.model_dump(include=set(Sampling.model_fields), exclude_none=True)
     if sampling.seed is not None:
@@ -53,7 +55,20 @@ def request(
         "max_tokens": max_tokens,
         "stop": [stop] if isinstance(stop, str) else stop or [],
         "top_logprobs": top_logprobs,
+        "json_schema": json_schema,
     }
+
+
+def schema_of(field: str, kind: object, schema: object) -> JsonObject | None:
+    """What an output format, as OpenAI and Anthropic describe one, holds a reply to."""
+    match kind, schema:
+        case "text", _:
+            return None
+        case "json_object", _:
+            return ANY_OBJECT
+        case "json_schema", dict(given):
+            return given
+    raise invalid(field, f"{field} must be of type text, json_object, or json_schema with a schema")
 
 
 def choices(base: JsonObject, count: int) -> list[JsonObject]:
@@ -71,14 +86,14 @@ def chat(
     tools: Sequence[JsonObject] = (),
     tool_choice: str | None = None,
     tool_name: str | None = None,
+    parallel_calls: bool | None = None,
     thinking: bool | None = None,
     effort: str | None = None,
 ) -> JsonObject:
     """A chat prompt. `tool_choice` is auto, none or required; `tool_name` requires that tool."""
     if len(tools) > MAX_TOOLS:
         raise invalid("tools", f"there are {len(tools)} tools; the limit is {MAX_TOOLS}")
-    if tool_choice == "required" or tool_name is not None:
-        raise invalid("tool_choice", "forcing a tool call is not supported; use auto or none")
+    unnamed = "required" if tool_choice == "required" else "auto"
     if thinking is None and effort is not None:
         thinking = effort != "none"
     elif effort is None and thinking is not None:
@@ -86,6 +101,8 @@ def chat(
     conversation = {
         "messages": messages,
         "tools": [] if tool_choice == "none" else list(tools),
+        "tool_choice": unnamed if tool_name is None else {"name": tool_name},
+        "parallel_calls": parallel_calls,
         "enable_thinking": thinking,
         "reasoning_effort": effort,
     }

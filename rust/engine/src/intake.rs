@@ -33,9 +33,11 @@ impl Intake {
         let prepared = self.text.prepare(&request.prompt, self.context - 1)?;
         self.check_tokens("prompt", &prepared.tokens)?;
         let reply = Reply::new(&prepared, &request.stop, request.bench);
+        let guide = self.text.guide(request, &prepared)?;
 
         let mut sampler = Sampler::new(&request.sampling);
         sampler.top_logprobs = request.top_logprobs.map(|count| count as usize);
+        sampler.allowed = guide.as_ref().map(|_| Vec::new());
         let stops = self.text.stop_tokens();
         if request.bench {
             sampler.biases.retain(|(token, _)| !stops.contains(token));
@@ -60,9 +62,10 @@ impl Intake {
                 .map_or(self.context, |count| self.context.min(prompt_length + count as usize)),
             sampler,
             use_prefix_cache: request.use_prefix_cache,
-            speculate: request.speculate && self.speculation,
+            // A guess would need the allowed tokens after it, before it is known to be right.
+            speculate: request.speculate && self.speculation && guide.is_none(),
         };
-        Ok((job, Replier::new(Arc::clone(&self.text), reply, sink)))
+        Ok((job, Replier::new(Arc::clone(&self.text), reply, guide, sink)))
     }
 
     pub(crate) fn check_tokens<'a>(

@@ -1,6 +1,7 @@
 //! The loop of rank 0: take requests, plan steps, run its own share, and report tokens.
 
 use std::collections::{HashMap, VecDeque};
+use std::ops::ControlFlow;
 use std::sync::mpsc::{Receiver, Sender, TryRecvError};
 
 use exo_types::generation::{ErrorKind, GenerationError};
@@ -9,7 +10,7 @@ use exo_types::sampling::Sampling;
 
 use crate::drafter::Drafter;
 use crate::memory::{CPU_CHUNK, Capacity};
-use crate::plan::{Outcome, Plan};
+use crate::plan::{Entry, Outcome, Plan};
 use crate::replier::Replier;
 use crate::ring::{Message, Packet, Ring, failure};
 use crate::runner::Pulse;
@@ -181,6 +182,7 @@ impl Leader {
     }
 
     fn start(&mut self, mut plan: Plan) -> Result<()> {
+        self.constrain(&mut plan);
         if let Some(drafter) = &mut self.drafter {
             drafter.fill(&mut plan)?;
         }
@@ -193,6 +195,21 @@ impl Leader {
             _ => self.running.push_back(self.stage.start_draws(plan, hidden)?),
         }
         Ok(())
+    }
+
+    /// A constrained reply never runs ahead, so its guide has seen every token before this draw.
+    fn constrain(&mut self, plan: &mut Plan) {
+        for Entry { slot, draw, .. } in &mut plan.entries {
+            let Some(draw) = draw.as_mut().filter(|draw| draw.sampler.allowed.is_some()) else {
+                continue;
+            };
+            draw.sampler.allowed = None;
+            let Some(id) = self.scheduler.request_in(*slot) else { continue };
+            match self.repliers.get_mut(&id).map(Replier::allowed) {
+                Some(ControlFlow::Continue(allowed)) => draw.sampler.allowed = allowed,
+                Some(ControlFlow::Break(())) | None => self.end(id),
+            }
+        }
     }
 
     fn record(&mut self, outcome: Outcome) {

@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Instant;
 
-use exo_text::{Reply, TextModel};
+use exo_text::{Guide, Reply, TextModel, TokenSet};
 use exo_types::generation::{
     ErrorKind, Finish, FinishReason, GenerationError, GenerationEvent, Logprob, Stats, Token,
     TokenLogprobs, Usage,
@@ -21,6 +21,7 @@ pub(crate) type Sink = Box<dyn FnMut(GenerationEvent) -> ControlFlow<()> + Send>
 pub(crate) struct Replier {
     text: Arc<TextModel>,
     reply: Reply,
+    guide: Option<Guide>,
     sink: Sink,
     usage: Usage,
     admitted: Option<Instant>,
@@ -29,8 +30,21 @@ pub(crate) struct Replier {
 }
 
 impl Replier {
-    pub(crate) fn new(text: Arc<TextModel>, reply: Reply, sink: Sink) -> Self {
-        Self { text, reply, sink, usage: Usage::default(), admitted: None, first_token: None }
+    pub(crate) fn new(
+        text: Arc<TextModel>,
+        reply: Reply,
+        guide: Option<Guide>,
+        sink: Sink,
+    ) -> Self {
+        Self {
+            text,
+            reply,
+            guide,
+            sink,
+            usage: Usage::default(),
+            admitted: None,
+            first_token: None,
+        }
     }
 
     /// Announces the reply, and replays in silence what the client already has of it.
@@ -73,6 +87,14 @@ impl Replier {
         }
     }
 
+    /// The tokens that a constrained reply may go on with.
+    pub(crate) fn allowed(&mut self) -> ControlFlow<(), Option<TokenSet>> {
+        match self.guide.as_mut().map(Guide::allowed).transpose() {
+            Ok(allowed) => ControlFlow::Continue(allowed),
+            Err(error) => self.end(GenerationEvent::Failed(error)).map_continue(|()| None),
+        }
+    }
+
     pub(crate) fn fail(mut self, error: GenerationError) {
         let _over = self.end(GenerationEvent::Failed(error));
     }
@@ -83,6 +105,9 @@ impl Replier {
     }
 
     fn drawn(&mut self, sample: &Sample, last: bool) -> ControlFlow<()> {
+        if let Some(Err(error)) = self.guide.as_mut().map(|guide| guide.push(sample.token)) {
+            return self.end(GenerationEvent::Failed(error));
+        }
         self.first_token.get_or_insert((Instant::now(), self.usage.completion_tokens + 1));
         let (mut token, finish) = self.read(sample.token, last);
         let mut logprobs = sample.logprobs.iter().map(|&(token, logprob)| {

@@ -7,7 +7,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Weak};
 
 use exo_engine::LocalEngine;
-use exo_types::generation::{Chat, GenerationRequest, Prompt};
+use exo_types::generation::{Chat, GenerationRequest, Prompt, ToolChoice};
 use exo_types::runner::EngineSettings;
 use exo_types::sampling::Sampling;
 use parking_lot::Mutex;
@@ -41,6 +41,8 @@ struct Model {
 struct Options {
     max_tokens: Option<u32>,
     stop: Option<Stop>,
+    json_schema: Option<Value>,
+    tool_choice: ToolChoice,
     top_logprobs: Option<u32>,
     use_prefix_cache: Option<bool>,
     speculate: Option<bool>,
@@ -53,7 +55,15 @@ enum Stop {
     Many(Vec<String>),
 }
 
-const OPTIONS: [&str; 5] = ["max_tokens", "stop", "top_logprobs", "use_prefix_cache", "speculate"];
+const OPTIONS: [&str; 7] = [
+    "max_tokens",
+    "stop",
+    "json_schema",
+    "tool_choice",
+    "top_logprobs",
+    "use_prefix_cache",
+    "speculate",
+];
 
 #[gen_stub_pymethods]
 #[pymethods]
@@ -109,7 +119,8 @@ impl Model {
     ///
     /// The options are `max_tokens`, `stop`, `seed`, `temperature`, `top_p`, `top_k`, `min_p`,
     /// `repetition_penalty`, `repetition_context_size`, `presence_penalty`, `frequency_penalty`,
-    /// `logit_bias`, `top_logprobs`, `use_prefix_cache` and `speculate`.
+    /// `logit_bias`, `top_logprobs`, `use_prefix_cache` and `speculate`. `json_schema` makes the
+    /// text JSON that fits it. `tool_choice` is "auto", "required" or `{"name": NAME}`.
     #[pyo3(signature = (messages, *, tools=None, enable_thinking=None, reasoning_effort=None, **options))]
     fn chat(
         &self,
@@ -241,12 +252,13 @@ fn chat(
         tools: tools.map(|tools| tools.0).unwrap_or_default(),
         enable_thinking,
         reasoning_effort,
+        ..Chat::default()
     }
 }
 
 fn request(
     model: &str,
-    prompt: Prompt,
+    mut prompt: Prompt,
     mut given: Map<String, Value>,
 ) -> Result<GenerationRequest, Error> {
     given.retain(|_, value| !value.is_null());
@@ -266,7 +278,13 @@ fn request(
     }
     let (options, sampling) =
         parse(&Value::Object(given)).map_err(|cause| Kind::InvalidRequest.error(cause))?;
+    match &mut prompt {
+        Prompt::Chat(chat) => chat.tool_choice = options.tool_choice,
+        _ if options.tool_choice == ToolChoice::Auto => {}
+        _ => return Err(Kind::InvalidRequest.error("tool_choice needs a chat with tools")),
+    }
     Ok(GenerationRequest {
+        json_schema: options.json_schema,
         max_tokens: options.max_tokens,
         sampling,
         stop: match options.stop {

@@ -39,7 +39,13 @@ impl Tokenizer {
         reasoning_effort: Option<String>,
     ) -> PyResult<String> {
         let tools = tools.map(|tools| tools.0).unwrap_or_default();
-        let chat = Chat { messages: messages.0, tools, enable_thinking, reasoning_effort };
+        let chat = Chat {
+            messages: messages.0,
+            tools,
+            enable_thinking,
+            reasoning_effort,
+            ..Chat::default()
+        };
         let model = self.0.clone();
         Ok(blocking(py, move || model.render(&chat))?.map_err(Error::from)?)
     }

@@ -6,6 +6,7 @@
 
 mod calls;
 mod files;
+mod guide;
 mod prompt;
 mod python;
 mod reply;
@@ -15,14 +16,15 @@ mod vocabulary;
 use std::path::Path;
 use std::sync::Arc;
 
-use exo_types::generation::{Chat, ErrorKind, GenerationError, Prompt};
+use exo_types::generation::{Chat, ErrorKind, GenerationError, GenerationRequest, Prompt};
 use tokenizers::Tokenizer;
 
-pub use crate::calls::ForcedCall;
 use crate::files::ModelFiles;
 pub use crate::files::TextError;
+use crate::guide::Guides;
+pub use crate::guide::{Guide, TokenSet};
 use crate::prompt::ChatFormats;
-use crate::reply::{Opening, Syntax};
+use crate::reply::Syntax;
 pub use crate::reply::{Piece, Reply, Tail};
 use crate::vocabulary::Vocabulary;
 
@@ -40,6 +42,7 @@ pub struct TextModel {
     stop_tokens: Arc<[u32]>,
     /// Prompts given as tokens must stay below this id.
     id_limit: usize,
+    guides: Guides,
 }
 
 /// A prompt as tokens, with what a [`Reply`] must know to read the tokens that follow it.
@@ -72,7 +75,7 @@ impl TextModel {
         stop_tokens.sort_unstable();
         stop_tokens.dedup();
         let (vocabulary, stop_tokens) = (vocabulary.into(), stop_tokens.into());
-        Ok(Self { tokenizer, vocabulary, chat, stop_tokens, id_limit })
+        Ok(Self { tokenizer, vocabulary, chat, stop_tokens, id_limit, guides: Guides::default() })
     }
 
     /// The text of the prompt for a chat.
@@ -107,6 +110,16 @@ impl TextModel {
         }
         let (vocabulary, stop_tokens) = (self.vocabulary.clone(), self.stop_tokens.clone());
         Ok(Prepared { tokens, vocabulary, stop_tokens, syntax })
+    }
+
+    /// What holds the reply to the request's schema or required call, if it has either. The guide
+    /// has already taken the tokens in `resume`.
+    pub fn guide(
+        &self,
+        request: &GenerationRequest,
+        prepared: &Prepared,
+    ) -> Result<Option<Guide>, GenerationError> {
+        self.guides.start(self, request, prepared.syntax.as_deref())
     }
 
     /// Special tokens spelled in the text become their ids. `add_special` also adds those that
@@ -173,24 +186,4 @@ fn too_long(count: &str, limit: usize) -> GenerationError {
          This model's maximum context length is {limit} tokens."
     );
     GenerationError::new(ErrorKind::ContextLengthExceeded, message)
-}
-
-impl Prepared {
-    /// Whether the prompt leaves the model inside its reasoning.
-    pub fn starts_in_reasoning(&self) -> bool {
-        let opening = self.syntax.as_ref().map(|syntax| syntax.opening);
-        matches!(opening, Some(Opening::Reasoning | Opening::MidReasoning))
-    }
-
-    /// The text that ends reasoning; `None` unless the prompt is a chat.
-    pub fn reasoning_end(&self) -> Option<&'static str> {
-        Some(self.syntax.as_ref()?.reasoning.close)
-    }
-
-    /// How this model writes a call to the tool `name`, once out of its reasoning; `None` unless
-    /// the prompt is a chat that offers that tool.
-    pub fn forced_call(&self, name: &str) -> Option<ForcedCall> {
-        let syntax = self.syntax.as_ref()?;
-        syntax.tools.offers(name).then(|| syntax.calls.forced(name))
-    }
 }

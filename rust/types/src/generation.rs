@@ -9,6 +9,8 @@ pub const MAX_MESSAGES: usize = 20_000;
 pub const MAX_STOP_STRINGS: usize = 64;
 pub const MAX_STOP_STRING_BYTES: usize = 1024;
 pub const MAX_TOP_LOGPROBS: u32 = 20;
+/// For the schemas that one reply is held to, together.
+pub const MAX_SCHEMA_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct GenerationRequest {
@@ -21,6 +23,9 @@ pub struct GenerationRequest {
     pub sampling: Sampling,
     #[serde(default)]
     pub stop: Vec<String>,
+    /// When set, the reply's text is JSON that fits this schema, unless it calls a tool instead.
+    #[serde(default)]
+    pub json_schema: Option<Value>,
     /// When set, each token reports its log-probability and this many alternatives.
     #[serde(default)]
     pub top_logprobs: Option<u32>,
@@ -56,8 +61,22 @@ pub enum Prompt {
 pub struct Chat {
     pub messages: Vec<Value>,
     pub tools: Vec<Value>,
+    pub tool_choice: ToolChoice,
+    /// Where calls are constrained, `false` allows only one.
+    pub parallel_calls: Option<bool>,
     pub enable_thinking: Option<bool>,
     pub reasoning_effort: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ToolChoice {
+    #[default]
+    Auto,
+    /// The reply calls one or more of the tools.
+    Required,
+    /// The reply calls this tool, once.
+    Name(String),
 }
 
 impl GenerationRequest {
@@ -68,6 +87,7 @@ impl GenerationRequest {
             max_tokens: None,
             sampling: Sampling::default(),
             stop: Vec::new(),
+            json_schema: None,
             top_logprobs: None,
             bench: false,
             use_prefix_cache: true,
@@ -90,7 +110,16 @@ impl GenerationRequest {
                     format!("there are {count} messages; the limit is {MAX_MESSAGES}"),
                 );
             }
+            Prompt::Chat(chat) if chat.tool_choice != ToolChoice::Auto && chat.tools.is_empty() => {
+                return refuse(
+                    "tool_choice",
+                    "a tool call is required, but no tool is offered".into(),
+                );
+            }
             _ => {}
+        }
+        if self.json_schema.as_ref().is_some_and(|schema| !schema.is_object()) {
+            return refuse("json_schema", "a JSON schema must be an object".into());
         }
         if self.max_tokens == Some(0) {
             return refuse("max_tokens", "max_tokens must be at least 1".into());

@@ -88,7 +88,6 @@ def _request(body: ChatRequest) -> JsonObject:
         modalities=set(body.modalities or ()) - {"text"},
         web_search_options=body.web_search_options is not None,
         chat_template_kwargs=template or not isinstance(thinking, bool | None),
-        response_format=body.response_format and body.response_format.type != "text",
     )
     if body.top_logprobs and body.logprobs is False:
         raise invalid("top_logprobs", "top_logprobs needs logprobs to be true")
@@ -98,11 +97,14 @@ def _request(body: ChatRequest) -> JsonObject:
         tools=[tool.model_dump(exclude_none=True) for tool in body.tools or ()],
         tool_choice=choice if isinstance(choice, str) else None,
         tool_name=choice.function.name if isinstance(choice, Tool) else None,
+        parallel_calls=body.parallel_tool_calls,
         thinking=thinking,
         effort=body.reasoning_effort,
     )
     top = DEFAULT_TOP_LOGPROBS if body.top_logprobs is None else body.top_logprobs
     limit = body.max_completion_tokens
+    output = body.response_format or ResponseFormat(type="text")
+    schema = (output.json_schema or {}).get("schema")
     return generation.request(
         body.model,
         prompt,
@@ -110,6 +112,7 @@ def _request(body: ChatRequest) -> JsonObject:
         max_tokens=body.max_tokens if limit is None else limit,
         stop=body.stop,
         top_logprobs=top if body.logprobs or body.top_logprobs else None,
+        json_schema=generation.schema_of("response_format", output.type, schema),
     )
 
 

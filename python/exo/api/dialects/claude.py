@@ -9,7 +9,7 @@ from fastapi import Request, Response
 from pydantic import Field
 
 from exo.api import generation
-from exo.api.errors import ApiError, JsonObject, claude_error
+from exo.api.errors import ApiError, JsonObject, claude_error, invalid
 from exo.api.reply import Choice, Reply, Writer, count_tokens, sse
 from exo.api.routing import Body, Count, Items, ThisNode, new_router
 
@@ -134,11 +134,12 @@ def _turns(message: Message) -> Iterator[JsonObject]:
 
 def _prompt(body: CountRequest) -> JsonObject:
     output = body.output_config or OutputConfig()
-    generation.refuse_unsupported(output_config=output.format, output_format=body.output_format)
     texts = [body.system] if isinstance(body.system, str) else [b.text for b in body.system or ()]
     system = "\n".join(filter(None, (_BILLING_LINE.sub("", text) for text in texts)))
     turns = [turn for message in body.messages for turn in _turns(message)]
     choice = body.tool_choice or ToolChoice(type="auto")
+    if choice.type == "tool" and choice.name is None:
+        raise invalid("tool_choice", "a tool_choice of type tool needs a name")
     return generation.chat(
         [{"role": "system", "content": system}, *turns] if system and turns else turns,
         tools=[
@@ -148,6 +149,7 @@ def _prompt(body: CountRequest) -> JsonObject:
         ],
         tool_choice="required" if choice.type in ("any", "tool") else choice.type,
         tool_name=choice.name if choice.type == "tool" else None,
+        parallel_calls=not choice.disable_parallel_tool_use,
         thinking=None if body.thinking is None else body.thinking.type != "disabled",
         effort="xhigh" if output.effort == "max" else output.effort,
     )
@@ -258,8 +260,15 @@ class ClaudeWriter(Writer):
 
 @router.post("/v1/messages")
 async def messages(body: MessagesRequest, node: ThisNode) -> Response:
+    output = (body.output_config and body.output_config.format) or body.output_format
+    kind, schema = (output.get("type"), output.get("schema")) if output else ("text", None)
     request = generation.request(
-        body.model, _prompt(body), body, max_tokens=body.max_tokens, stop=body.stop_sequences
+        body.model,
+        _prompt(body),
+        body,
+        max_tokens=body.max_tokens,
+        stop=body.stop_sequences,
+        json_schema=generation.schema_of("output_config.format", kind, schema),
     )
     return Reply(node, [request], ClaudeWriter(body), stream=body.stream)
 

@@ -65,7 +65,7 @@ class OllamaRequest(Body):
     stream: bool | None = None
     options: Options | None = None
     think: bool | Literal["low", "medium", "high"] | None = None
-    format: str | JsonObject | None = None
+    format: Literal["", "json"] | JsonObject | None = None
     logprobs: bool | None = None
     top_logprobs: Count | None = None
 
@@ -206,7 +206,6 @@ class GenerateWriter(OllamaWriter):
 
 
 def _reply(node: Node, body: OllamaRequest, prompt: JsonObject, writer: OllamaWriter) -> Response:
-    generation.refuse_unsupported(format=body.format)
     options = body.options or Options()
     limit = options.num_predict
     request = generation.request(
@@ -216,6 +215,7 @@ def _reply(node: Node, body: OllamaRequest, prompt: JsonObject, writer: OllamaWr
         max_tokens=limit if limit is not None and limit > 0 else None,
         stop=options.stop,
         top_logprobs=body.top_logprobs or 0 if body.logprobs else None,
+        json_schema=generation.ANY_OBJECT if body.format == "json" else body.format or None,
     )
     return Reply(node, [request], writer, stream=body.stream is not False)
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from pydantic import Field
+
 from exo.api import generation
 from exo.api.errors import JsonObject, invalid
 from exo.api.routing import Body, Count, Items
@@ -45,6 +47,7 @@ class Reasoning(Body):
 
 class TextFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
+    schema_: JsonObject | None = Field(None, alias="schema")
 
 
 class TextConfig(Body):
@@ -181,22 +184,27 @@ def request(
     body: ResponsesRequest, history: list[JsonObject], tools: dict[str, ClientTool]
 ) -> JsonObject:
     generation.refuse_unsupported(
-        text=body.text and body.text.format and body.text.format.type != "text",
         truncation=body.truncation == "auto",
         background=body.background,
         conversation=body.conversation,
         prompt=body.prompt,
     )
     lead = [{"role": "system", "content": body.instructions}] if body.instructions else []
-    choice = body.tool_choice
+    choice, tool_name = body.tool_choice, None
+    if isinstance(choice, Tool):
+        tool_name = (choice.function or choice).name
+        if choice.type not in ("function", "custom") or tool_name is None:
+            raise invalid("tool_choice", "tool_choice must name a function or a custom tool")
     prompt = generation.chat(
         body.chat_template_messages or (lead + history if history else []),
         tools=[tool.definition for tool in tools.values()],
         tool_choice="required" if isinstance(choice, Tool) else choice,
-        tool_name=(choice.function or choice).name if isinstance(choice, Tool) else None,
+        tool_name=tool_name,
+        parallel_calls=body.parallel_tool_calls,
         thinking=body.enable_thinking,
         effort=body.reasoning.effort if body.reasoning else None,
     )
+    output = (body.text and body.text.format) or TextFormat(type="text")
     logprobs = body.top_logprobs or "message.output_text.logprobs" in (body.include or ())
     return generation.request(
         body.model,
@@ -205,4 +213,5 @@ def request(
         max_tokens=body.max_output_tokens,
         stop=body.stop,
         top_logprobs=body.top_logprobs or 0 if logprobs else None,
+        json_schema=generation.schema_of("text.format", output.type, output.schema_),
     )

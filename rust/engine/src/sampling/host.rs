@@ -1,6 +1,7 @@
 //! Sampling on the host, which can do everything that a request may ask for.
 
 use std::collections::BTreeMap;
+use std::iter::repeat;
 
 use super::Sampler;
 use crate::plan::Sample;
@@ -51,6 +52,14 @@ impl Sampler {
         }
         for &(token, bias) in &self.biases {
             logits[token as usize] += bias;
+        }
+        if let Some(allowed) = &self.allowed {
+            // A padded head has more logits than there are tokens.
+            for (logits, word) in logits.chunks_mut(32).zip(allowed.iter().chain(repeat(&0))) {
+                for (bit, logit) in logits.iter_mut().enumerate() {
+                    *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
+                }
+            }
         }
     }
 

@@ -7,6 +7,7 @@
 mod device;
 mod host;
 
+use exo_text::TokenSet;
 use exo_types::sampling::Sampling;
 use serde::{Deserialize, Serialize};
 
@@ -30,6 +31,8 @@ pub(crate) struct Sampler {
     /// Every token is within the vocabulary.
     pub(crate) biases: Vec<(u32, f32)>,
     pub(crate) top_logprobs: Option<usize>,
+    /// Set for a constrained reply. The leader fills it in for each draw.
+    pub(crate) allowed: Option<TokenSet>,
 }
 
 impl Sampler {
@@ -55,6 +58,7 @@ impl Sampler {
                 .map(|(&token, &bias)| (token, bias as f32))
                 .collect(),
             top_logprobs: None,
+            allowed: None,
         }
     }
 
@@ -74,7 +78,7 @@ impl Sampler {
 
     /// Whether a draw needs nothing from the host, and so can be queued a step ahead.
     pub(crate) fn runs_on_device(&self) -> bool {
-        self.history_needed(1) == 0 && self.top_logprobs.is_none()
+        self.history_needed(1) == 0 && self.top_logprobs.is_none() && self.allowed.is_none()
     }
 
     /// Uniform on [0, 1), by SplitMix64's mixing function. It stays far enough under 1 that

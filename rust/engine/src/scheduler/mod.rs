@@ -134,6 +134,10 @@ impl Scheduler {
         }
     }
 
+    pub(crate) fn request_in(&self, slot: Slot) -> Option<RequestId> {
+        self.running.iter().find(|sequence| sequence.slot == slot).map(|sequence| sequence.job.id)
+    }
+
     /// What has happened to each request since the last call.
     pub(crate) fn take_notices(&mut self) -> Vec<(RequestId, Notice)> {
         std::mem::take(&mut self.notices)

@@ -60,6 +60,13 @@ impl<'a> Cursor<'a> {
         word.trim()
     }
 
+    pub fn json_string(&mut self) -> Option<String> {
+        let mut strings = serde_json::Deserializer::from_str(self.rest).into_iter();
+        let string = strings.next()?.ok()?;
+        self.rest = &self.rest[strings.byte_offset()..];
+        Some(string)
+    }
+
     /// A JSON object or array. Models put real line breaks in strings, so those are accepted.
     pub fn json(&mut self) -> Option<Value> {
         let text = self.rest.trim_start();
@@ -67,16 +74,14 @@ impl<'a> Cursor<'a> {
             return None;
         }
         let mut strict = String::new();
-        let (mut depth, mut quoted, mut escaped) = (0usize, false, false);
+        let (mut depth, mut quoting) = (0usize, Quoting::default());
         for (at, character) in text.char_indices() {
+            let quoted = quoting.push(character);
             match character {
                 '\0'..' ' if quoted => strict.push_str(&format!("\\u{:04x}", character as u32)),
                 _ => strict.push(character),
             }
             match character {
-                _ if escaped => escaped = false,
-                '\\' if quoted => escaped = true,
-                '"' => quoted = !quoted,
                 '{' | '[' if !quoted => depth += 1,
                 '}' | ']' if !quoted => depth -= 1,
                 _ => {}
@@ -87,5 +92,25 @@ impl<'a> Cursor<'a> {
             }
         }
         None
+    }
+}
+
+/// Follows JSON text in and out of its strings.
+#[derive(Default)]
+pub struct Quoting {
+    quoted: bool,
+    escaped: bool,
+}
+
+impl Quoting {
+    /// Returns whether the text is inside a string after this character.
+    pub fn push(&mut self, character: char) -> bool {
+        match character {
+            _ if self.escaped => self.escaped = false,
+            '\\' if self.quoted => self.escaped = true,
+            '"' => self.quoted = !self.quoted,
+            _ => {}
+        }
+        self.quoted
     }
 }

@@ -19,6 +19,9 @@ fn value(cursor: &mut Cursor, depth: usize) -> Option<Value> {
         None
     } else if cursor.eat(QUOTE) {
         Some(cursor.until(QUOTE)?.into())
+    } else if cursor.sees("\"") {
+        // A constrained reply writes nested values as JSON.
+        Some(cursor.json_string()?.into())
     } else if cursor.eat("{") {
         let fields = list(cursor, "}", |cursor| Some((key(cursor)?, value(cursor, depth + 1)?)))?;
         Some(Map::from_iter(fields).into())
@@ -36,7 +39,8 @@ fn value(cursor: &mut Cursor, depth: usize) -> Option<Value> {
 fn key(cursor: &mut Cursor) -> Option<String> {
     let key = match cursor.eat(QUOTE) {
         true => cursor.until(QUOTE)?,
-        false => cursor.word(&[':', '}']).trim_matches('"'),
+        false if cursor.sees("\"") => &cursor.json_string()?,
+        false => cursor.word(&[':', '}']),
     };
     cursor.expect(":")?;
     Some(key.to_owned())

@@ -3,6 +3,7 @@
 mod cursor;
 mod gemma;
 mod json;
+mod layout;
 mod tagged;
 mod tools;
 
@@ -10,7 +11,9 @@ use exo_types::generation::ToolCall;
 use serde_json::Value;
 
 use self::cursor::Cursor;
-pub use self::tools::Tools;
+pub use self::cursor::Quoting;
+pub use self::layout::Notation;
+pub use self::tools::{Parameter, Tools};
 
 /// A broken call may be read to the end of the reply before it fails, so only this many are tried.
 const MAX_BROKEN_CALLS: usize = 32;
@@ -34,15 +37,6 @@ pub enum CallFormat {
     Llama,
     /// gpt-oss, whose calls are messages; see `reply::harmony`.
     Harmony,
-}
-
-/// The text around the arguments of a call, for decoding that must produce one.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ForcedCall {
-    pub open: String,
-    pub close: String,
-    /// Whether one JSON object goes between the two, rather than the format's own notation.
-    pub json_arguments: bool,
 }
 
 /// A call as the model wrote it, before its tool's schema is applied.
@@ -123,39 +117,6 @@ impl CallFormat {
             Self::Harmony => &["<|call|>", "<|return|>"],
             _ => &[],
         }
-    }
-
-    pub fn forced(self, name: &str) -> ForcedCall {
-        let quoted = Value::from(name);
-        let object = |key: &str| format!("{{\"name\": {quoted}, \"{key}\": ");
-        let (open, close, json_arguments) = match self {
-            Self::Json => (format!("\n{}", object("arguments")), "}\n", true),
-            Self::Nemotron | Self::Mistral => (format!("[{}", object("arguments")), "}]", true),
-            Self::Llama => (object("parameters"), "}", true),
-            Self::Xml => (format!("\n<function={name}>\n"), "</function>\n", false),
-            Self::Glm => (name.to_owned(), "", false),
-            Self::MiniMax => (format!("\n<invoke name=\"{name}\">\n"), "</invoke>\n", false),
-            Self::Gemma => (format!("call:{name}{{"), "}", false),
-            Self::Kimi => (
-                format!("<|tool_call_begin|>functions.{name}:0<|tool_call_argument_begin|>"),
-                "<|tool_call_end|>",
-                true,
-            ),
-            Self::DeepSeekV31 => {
-                (format!("<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>"), "<｜tool▁call▁end｜>", true)
-            }
-            Self::DeepSeekV32 | Self::DeepSeekV4 => {
-                (format!("\n<｜DSML｜invoke name=\"{name}\">\n"), "</｜DSML｜invoke>\n", false)
-            }
-            Self::Harmony => (
-                format!("<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>"),
-                "",
-                true,
-            ),
-        };
-        let opener = self.openers().first().filter(|_| !self.is_bare_json()).unwrap_or(&"");
-        let (open, close) = (format!("{opener}{open}"), format!("{close}{}", self.closer()));
-        ForcedCall { open, close, json_arguments }
     }
 
     /// Separates the calls in `text` from the rest of it, broken calls included. `ended` says

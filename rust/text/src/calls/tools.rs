@@ -1,6 +1,6 @@
 //! The tools that a request offers, and the coercion of arguments to the types they declare.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashSet};
 
 use exo_types::generation::ToolCall;
 use serde_json::{Map, Value};
@@ -15,7 +15,15 @@ const MAX_ALTERNATIVES: usize = 64;
 #[derive(Debug)]
 pub struct Tools {
     /// The schema of each tool's parameters, by name.
-    schemas: HashMap<String, Value>,
+    schemas: BTreeMap<String, Value>,
+}
+
+pub struct Parameter<'a> {
+    pub key: &'a str,
+    pub schema: &'a Value,
+    pub required: bool,
+    /// Whether its value may be a string.
+    pub is_text: bool,
 }
 
 impl Tools {
@@ -34,6 +42,29 @@ impl Tools {
 
     pub fn offers(&self, name: &str) -> bool {
         self.schemas.contains_key(name)
+    }
+
+    /// Each tool's name and the schema of its parameters, which is null if it has none.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &Value)> {
+        self.schemas.iter().map(|(name, schema)| (name.as_str(), schema))
+    }
+
+    /// The parameters that a tool's schema names, in order.
+    pub fn parameters(root: &Value) -> Vec<Parameter<'_>> {
+        let parts = Schema::new(root, [root]).alternatives;
+        let required = || parts.iter().flat_map(|part| listed(&part["required"]));
+        let described = parts.iter().filter_map(|part| part["properties"].as_object()).flatten();
+        let described = described.map(|(key, schema)| (key.as_str(), schema));
+        let only_named = required().filter_map(|key| Some((key.as_str()?, &Value::Null)));
+        let required: HashSet<_> = required().filter_map(Value::as_str).collect();
+        let mut seen = HashSet::new();
+        let distinct = described.chain(only_named).filter(|(key, _)| seen.insert(*key));
+        let parameter = |(key, schema)| {
+            let types: Vec<_> = Schema::new(root, [schema]).types().collect();
+            let is_text = types.is_empty() || types.contains(&"string");
+            Parameter { key, schema, required: required.contains(key), is_text }
+        };
+        distinct.map(parameter).collect()
     }
 
     /// The call that a Harmony message to `recipient` makes, if it is a well-formed one.

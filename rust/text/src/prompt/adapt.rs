@@ -7,7 +7,7 @@ use std::mem::take;
 use serde_json::{Value, json};
 
 use super::conversation::{Conversation, Message, Role};
-use crate::calls::CallFormat;
+use crate::calls::{CallFormat, Notation};
 use crate::python;
 
 /// What a template can render faithfully.
@@ -179,14 +179,15 @@ fn calls_as_text(messages: &mut Vec<Message>) {
 /// System text that offers the tools, for a template that does not.
 fn declare(tools: &[Value], format: CallFormat) -> String {
     let functions: Vec<_> = tools.iter().map(|tool| python::json(&tool["function"])).collect();
-    let example = format.forced("TOOL_NAME");
-    let arguments = if example.json_arguments { "{\"PARAMETER\": VALUE}" } else { "ARGUMENTS" };
+    let (block, (open, close)) = (format.layout(), format.around_call("TOOL_NAME"));
+    let is_json = format.notation() == Notation::Json;
+    let arguments = if is_json { "{\"PARAMETER\": VALUE}" } else { "ARGUMENTS" };
     format!(
         "## Tools\n\nYou can call these tools, each described in JSON:\n<tools>\n{}\n</tools>\n\n\
          To call one, write exactly this, with its name and arguments filled in:\n{}{arguments}{}\n\
          If no tool is needed, answer directly.",
         functions.join("\n"),
-        example.open,
-        example.close,
+        block.lead + &open,
+        close.to_owned() + &block.trail,
     )
 }

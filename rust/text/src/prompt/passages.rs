@@ -79,13 +79,15 @@ impl Passages {
     }
 
     fn our_own(version: DeepSeek) -> Self {
-        let call = version.call_format().forced("TOOL_NAME");
+        let format = version.call_format();
+        let (block, (open, close)) = (format.layout(), format.around_call("TOOL_NAME"));
         let after = format!(
             "\n\nTo call one, write this, with a parameter line for each argument:\n\
              {}<{DSML}parameter name=\"KEY\" string=\"true\">VALUE</{DSML}parameter>\n{}\n\
              A value that is not text goes in as JSON, marked string=\"false\". \
              Several invoke elements make several calls.\n",
-            call.open, call.close,
+            block.lead + &open,
+            close.to_owned() + &block.trail,
         );
         let before = "## Tools\n\nYou can call these tools, each described in JSON:\n".into();
         let efforts = [

@@ -8,6 +8,7 @@ use exo_types::generation::ToolCall;
 
 use super::scanner::Scanner;
 use super::{Opening, Piece, Syntax};
+use crate::calls::Quoting;
 
 const MESSAGE: &str = "<|message|>";
 const CHANNEL: &str = "<|channel|>";
@@ -28,6 +29,7 @@ pub struct Harmony {
     body_end: Scanner,
     /// The header so far, or the arguments of a call.
     held: String,
+    quoting: Quoting,
     calls: Vec<ToolCall>,
     has_reasoning: bool,
     has_text: bool,
@@ -47,6 +49,7 @@ impl Harmony {
             part,
             body_end: Scanner::new(BODY_ENDS),
             held: String::new(),
+            quoting: Quoting::default(),
             calls: Vec::new(),
         }
     }
@@ -60,7 +63,14 @@ impl Harmony {
             Part::Header => return self.push_header(character, piece),
             Part::Reasoning => &mut piece.reasoning,
             Part::Text => &mut piece.text,
-            Part::Call { .. } => &mut self.held,
+            Part::Call { .. } => {
+                // An argument may contain any marker.
+                if self.quoting.push(character) {
+                    self.held.push_str(&self.body_end.take_held());
+                    return self.held.push(character);
+                }
+                &mut self.held
+            }
         };
         if self.body_end.push(character, body).is_some() {
             self.end_message(piece);

@@ -1,14 +1,14 @@
 use std::fs;
 use std::path::Path;
 
-use exo_types::generation::{Chat, Prompt};
+use exo_types::generation::Chat;
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use crate::fixtures::*;
 
 /// One call in each format, with NAME, KEY and VALUE to fill in.
-const FORMATS: [&str; 13] = [
+pub const FORMATS: [&str; 13] = [
     "<tool_call>\n{\"name\": \"NAME\", \"arguments\": {\"KEY\": \"VALUE\"}}\n</tool_call>",
     "<tool_call>\n<function=NAME>\n<parameter=KEY>\nVALUE\n</parameter>\n</function>\n</tool_call>",
     "<tool_call>NAME\n<arg_key>KEY</arg_key>\n<arg_value>VALUE</arg_value>\n</tool_call>",
@@ -33,11 +33,11 @@ const XML: &str = FORMATS[1];
 const GEMMA: &str = FORMATS[4];
 const KIMI: &str = FORMATS[5];
 const LLAMA: &str = FORMATS[12];
-const HARMONY: &str = "<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>\
+pub const HARMONY: &str = "<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>\
     {\"KEY\": \"VALUE\"}<|call|>";
 
 /// A template that writes its calls in `format`, which is all that tells the parser to use it.
-fn template(format: &str) -> String {
+pub fn template(format: &str) -> String {
     let call =
         fill(format, "{{ c.function.name }}", "{{ '' }}key", "{{ c.function.arguments.key }}")
             .replace("{{{", "{{ '{' }}{{");
@@ -216,20 +216,6 @@ fn kimi_supplies_the_id() {
         reply.push(byte.into());
     }
     assert_eq!(reply.finish().tool_calls[0].id.as_deref(), Some("functions.find:0"));
-}
-
-#[test]
-fn a_forced_call_is_read_back() {
-    for format in FORMATS.into_iter().chain([HARMONY]) {
-        let model = model(&template(format));
-        let prepared = model.prepare(&Prompt::Chat(asking()), 9999).unwrap();
-        assert_eq!(prepared.forced_call("other"), None);
-        let forced = prepared.forced_call("find").unwrap();
-        let arguments = if forced.json_arguments { "{}" } else { "" };
-        let outcome =
-            read(&model, &asking(), &format!("{}{arguments}{}", forced.open, forced.close));
-        assert_eq!(outcome, Outcome { calls: vec![found(json!({}))], ..Outcome::default() });
-    }
 }
 
 #[test]

@@ -59,7 +59,7 @@ pub fn model(template: &str) -> TextModel {
     model_with(template, &[])
 }
 
-fn model_with(template: &str, pieces: &[&[u8]]) -> TextModel {
+pub fn model_with(template: &str, pieces: &[&[u8]]) -> TextModel {
     let tokenizer = byte_tokenizer(pieces).to_string();
     let config = ("config.json", r#"{"eos_token_id": 256}"#);
     load(&[("tokenizer.json", &tokenizer), ("chat_template.jinja", template), config]).unwrap()

@@ -1,5 +1,6 @@
 mod calls;
 mod files;
 mod fixtures;
+mod guides;
 mod prompts;
 mod replies;

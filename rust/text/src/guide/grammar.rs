@@ -1,0 +1,187 @@
+//! Writes the grammar of a constrained reply, in llguidance's dialect of Lark.
+//!
+//! Its lexer takes the longest match and never goes back, so texts that compete are written as
+//! whole literals, separator included, of which none starts another.
+
+use exo_types::generation::MAX_SCHEMA_BYTES;
+use serde_json::{Map, Value, json};
+
+use crate::calls::{CallFormat, Notation, Parameter, Tools};
+use crate::reply::{Markers, Syntax};
+
+/// Enough for deep indentation. Unbounded, a model that wants to say something else pads for ever.
+const JSON_WHITESPACE: &str = r"[\x20\x0A\x0D\x09]{1,40}";
+
+/// Where a tool's whole schema goes, in the schema of one parameter that refers to it.
+const ROOT: &str = "#/$defs/root";
+
+#[derive(Default)]
+pub struct Grammar {
+    rules: String,
+    rule_count: usize,
+    reasoning: String,
+    answers: Vec<String>,
+}
+
+impl Grammar {
+    pub fn in_reasoning(&mut self, markers: Markers) {
+        let gap = if markers == Markers::HARMONY { "" } else { r"/\n{1,2}/?" };
+        self.reasoning = format!("{} {gap}", self.text_until(markers.close));
+    }
+
+    pub fn before_reasoning(&mut self, markers: Markers) {
+        self.in_reasoning(markers);
+        self.reasoning = format!("({} {})?", literal(markers.open), self.reasoning);
+    }
+
+    pub fn allow_json(&mut self, lead: &str, schema: &Value) {
+        let value = self.json(schema.as_object().cloned().unwrap_or_default(), false);
+        self.answers.push(format!("{} {value}", literal(lead)));
+    }
+
+    /// Allows a call to any tool, or to the `only` one, and `several` in a row.
+    pub fn allow_calls(&mut self, syntax: &Syntax, only: Option<&str>, several: bool) {
+        let (format, block) = (syntax.calls, syntax.calls.layout());
+        let separator = block.separator.filter(|_| several);
+        let (mut first, mut later) = (Vec::new(), Vec::new());
+        for (name, schema) in syntax.tools.iter() {
+            if only.is_some_and(|only| only != name) || self.is_too_large() {
+                continue;
+            }
+            let (open, close) = format.around_call(name);
+            let rest = format!("{} {}", self.arguments(format, schema), literal(close));
+            let rest = self.rule("", &rest);
+            let call = |before: &str| {
+                let parts: Vec<_> = match open.rsplit_once(CallFormat::CALL_NUMBER) {
+                    Some((head, tail)) if format == CallFormat::Kimi => {
+                        vec![
+                            literal(&[before, head].concat()),
+                            "/[0-9]{1,5}/".into(),
+                            literal(tail),
+                        ]
+                    }
+                    _ => vec![literal(&[before, &open].concat())],
+                };
+                format!("{} {rest}", parts.join(" "))
+            };
+            first.push(call(&block.lead));
+            later.extend(separator.map(call));
+        }
+        if !first.is_empty() {
+            let more =
+                if later.is_empty() { "".into() } else { format!("({})*", later.join(" | ")) };
+            self.answers.push(format!("({}) {more} {}", first.join(" | "), literal(&block.trail)));
+        }
+    }
+
+    /// `None` if the schemas are past their limit.
+    pub fn finish(self) -> Option<String> {
+        let answers = self.answers.join(" | ");
+        (!self.is_too_large())
+            .then(|| format!("start: {} ({answers})\n{}", self.reasoning, self.rules))
+    }
+
+    fn is_too_large(&self) -> bool {
+        self.rules.len() > MAX_SCHEMA_BYTES
+    }
+
+    fn arguments(&mut self, format: CallFormat, schema: &Value) -> String {
+        let notation = format.notation();
+        if notation == Notation::Json {
+            let mut object = schema.as_object().cloned().unwrap_or_default();
+            object.insert("type".into(), "object".into());
+            // A tool has no use for arguments that it does not name.
+            let named = |key: &Value| {
+                key.as_str().is_some_and(|key| schema["properties"].get(key).is_some())
+            };
+            let is_plain =
+                !["$ref", "allOf", "anyOf", "oneOf"].iter().any(|key| object.contains_key(*key));
+            if is_plain && schema["required"].as_array().into_iter().flatten().all(named) {
+                object.entry("additionalProperties").or_insert(false.into());
+            }
+            return self.json(object, true);
+        }
+        let mut parameters = Tools::parameters(schema);
+        let mut separator = "";
+        if notation == Notation::Listed {
+            parameters.sort_by_key(|parameter| parameter.key.to_lowercase());
+            separator = ",";
+        }
+        // From the last parameter back: the rest of the list, before any argument and after one.
+        let (mut fresh, mut begun) = (literal(""), literal(""));
+        for parameter in parameters.iter().rev() {
+            if self.is_too_large() {
+                break;
+            }
+            let (open, close) = format.around_argument(parameter.key, parameter.is_text);
+            let value = self.value(parameter, schema, close);
+            let list = |before: &str, skipped: &str| {
+                let given = format!("{} {value} {begun}", literal(&[before, &open].concat()));
+                if parameter.required { given } else { format!("{given} | {skipped}") }
+            };
+            let lists = (list("", &fresh), list(separator, &begun));
+            (fresh, begun) = (self.rule("", &lists.0), self.rule("", &lists.1));
+        }
+        fresh
+    }
+
+    /// One value of a format that has no JSON object around them, and the text that closes it.
+    fn value(&mut self, parameter: &Parameter, root: &Value, close: &str) -> String {
+        let schema = parameter.schema;
+        if !parameter.is_text {
+            let mut own = rerooted(schema);
+            if own != *schema {
+                own["$defs"] = json!({"root": rerooted(root)});
+            }
+            let value = self.json(own.as_object().cloned().unwrap_or_default(), true);
+            return format!("{value} {}", literal(close));
+        }
+        let listed = schema["enum"].as_array().into_iter().flatten().chain(schema.get("const"));
+        let choices: Vec<_> =
+            listed.filter_map(Value::as_str).map(|text| literal(&[text, close].concat())).collect();
+        if !choices.is_empty() {
+            return format!("({})", choices.join(" | "));
+        }
+        // The parsers end a value at its closing tag, with or without a line break before it.
+        let (tag, after) = close.trim_start().split_at(close.trim().len());
+        format!("{} {}", self.text_until(tag), literal(after))
+    }
+
+    /// Any text, up to and including the first `end`.
+    fn text_until(&mut self, end: &str) -> String {
+        self.rule("[lazy]", &format!("/(?s:.*)/ {}", literal(end)))
+    }
+
+    /// If `lenient`, keywords that cannot be enforced are passed over rather than refused.
+    fn json(&mut self, mut schema: Map<String, Value>, lenient: bool) -> String {
+        let options = json!({"whitespace_pattern": JSON_WHITESPACE, "lenient": lenient, "coerce_one_of": lenient});
+        schema.insert("x-guidance".into(), options);
+        self.rule("", &format!("%json {}", Value::Object(schema)))
+    }
+
+    /// Adds a rule, and returns its name.
+    fn rule(&mut self, attributes: &str, body: &str) -> String {
+        self.rule_count += 1;
+        let name = format!("r{}", self.rule_count);
+        self.rules += &format!("{name}{attributes}: {body}\n");
+        name
+    }
+}
+
+/// Lark's strings are JSON's, so a client's text cannot become grammar.
+fn literal(text: &str) -> String {
+    Value::from(text).to_string()
+}
+
+/// The schema with its references pointing under [`ROOT`].
+fn rerooted(schema: &Value) -> Value {
+    let field = |(key, value): (&String, &Value)| {
+        let target = value.as_str().filter(|_| key == "$ref").and_then(|it| it.strip_prefix('#'));
+        (key.clone(), target.map_or_else(|| rerooted(value), |path| [ROOT, path].concat().into()))
+    };
+    match schema {
+        Value::Object(fields) => Value::Object(fields.iter().map(field).collect()),
+        Value::Array(items) => items.iter().map(rerooted).collect(),
+        scalar => scalar.clone(),
+    }
+}

@@ -1,0 +1,174 @@
+//! Whatever a guide lets through is read back as what was asked for.
+
+use exo_text::{Guide, TextModel};
+use exo_types::generation::{Chat, GenerationError, GenerationRequest, Prompt, ToolChoice};
+use proptest::prelude::*;
+use serde_json::{Value, json};
+
+use crate::calls::{FORMATS, HARMONY, template};
+use crate::fixtures::*;
+
+fn request(chat: &Chat, json_schema: Option<Value>) -> GenerationRequest {
+    GenerationRequest { json_schema, ..GenerationRequest::new("any", Prompt::Chat(chat.clone())) }
+}
+
+fn guide(model: &TextModel, request: &GenerationRequest) -> Result<Guide, GenerationError> {
+    let prepared = model.prepare(&request.prompt, 1 << 24)?;
+    Ok(model.guide(request, &prepared)?.expect("the request is constrained"))
+}
+
+fn allowed(guide: &mut Guide) -> Vec<u32> {
+    let words = guide.allowed().unwrap();
+    (0..words.len() as u32 * 32)
+        .filter(|id| words[*id as usize / 32] >> (id % 32) & 1 == 1)
+        .collect()
+}
+
+fn accepts(model: &TextModel, request: &GenerationRequest, text: &str) -> bool {
+    let mut guide = guide(model, request).unwrap();
+    let mut tokens = text.bytes().map(u32::from).chain([END]);
+    tokens.all(|token| allowed(&mut guide).contains(&token) && guide.push(token).is_ok())
+}
+
+/// The markers that end free text, as tokens that a random writer can hit.
+const ENDS: [&str; 5] =
+    ["</parameter>", "</arg_value>", "</｜DSML｜parameter>", "<|\"|>", "<|end|><|start|>assistant"];
+
+/// A model that takes any allowed token, but leans towards those that close something.
+fn babble(guide: &mut Guide, mut state: u64) -> Vec<u32> {
+    let mut tokens = Vec::new();
+    while tokens.last() != Some(&END) {
+        assert!(tokens.len() < 5000, "the reply does not end");
+        state =
+            state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        let (mut choices, draw) = (allowed(guide), (state >> 33) as usize);
+        let closes = |id: &u32| *id >= END || b"\"]},".contains(&(*id as u8));
+        if draw % 3 == 0 && choices.iter().any(closes) {
+            choices.retain(closes);
+        }
+        tokens.push(choices[draw / 3 % choices.len()]);
+        guide.push(tokens[tokens.len() - 1]).unwrap();
+    }
+    tokens
+}
+
+fn with_tools(tool_choice: ToolChoice) -> Chat {
+    let place = json!({"type": "object", "properties": {"a: \"b\"": {"enum": ["x, y}", 1]}},
+                       "required": ["a: \"b\""], "additionalProperties": false});
+    let find = json!({
+        "properties": {
+            "text": {"type": "string"},
+            "unit": {"type": "string", "enum": ["C", "Cd"]},
+            "count": {"type": "integer", "minimum": 1, "maximum": 20},
+            "place": {"$ref": "#/$defs/place"},
+        },
+        "required": ["unit", "place"],
+        "$defs": {"place": place},
+    });
+    let tools = vec![
+        json!({"type": "function", "function": {"name": "find", "parameters": find}}),
+        json!({"type": "function", "function": {"name": "find_all"}}),
+    ];
+    Chat { tools, tool_choice, ..question() }
+}
+
+fn assert_fits((name, arguments): &(String, Value)) {
+    if name == "find_all" {
+        return assert_eq!(*arguments, json!({}));
+    }
+    assert_eq!(name, "find");
+    assert!(["C", "Cd"].contains(&arguments["unit"].as_str().unwrap()));
+    assert!([json!("x, y}"), json!(1)].contains(&arguments["place"]["a: \"b\""]), "{arguments}");
+    assert!(arguments.get("count").is_none_or(|it| (1..=20).contains(&it.as_i64().unwrap())));
+    assert!(arguments.get("text").is_none_or(Value::is_string));
+}
+
+proptest! {
+    #![proptest_config(seeded(6))]
+
+    #[test]
+    fn every_guided_reply_is_a_valid_call_in_every_format(seed: u64) {
+        for format in FORMATS.into_iter().chain([HARMONY]) {
+            let model = model_with(&template(format), &ENDS.map(str::as_bytes));
+            for choice in [ToolChoice::Required, ToolChoice::Name("find".into())] {
+                let chat = with_tools(choice.clone());
+                let tokens = babble(&mut guide(&model, &request(&chat, None)).unwrap(), seed);
+                let written = model.decode(&tokens);
+                let outcome = collect(reply(&model, &chat, &[]), tokens);
+                prop_assert!(outcome.text.is_empty() && !outcome.calls.is_empty(), "{written}");
+                outcome.calls.iter().for_each(assert_fits);
+                if choice != ToolChoice::Required {
+                    prop_assert_eq!((outcome.calls.len(), &*outcome.calls[0].0), (1, "find"));
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_resumed_guide_allows_what_the_first_did(seed: u64) {
+        let model = model(PLAIN);
+        let whole = request(&question(), Some(json!({"type": "array", "maxItems": 3})));
+        let tokens = babble(&mut guide(&model, &whole).unwrap(), seed);
+        let text = model.decode(&tokens[..tokens.len() - 1]);
+        prop_assert!(text.starts_with('[') && text.ends_with(']'));
+        let resume = tokens[..tokens.len() / 2].to_vec();
+        let mut first = guide(&model, &whole).unwrap();
+        resume.iter().for_each(|&token| first.push(token).unwrap());
+        let mut second = guide(&model, &GenerationRequest { resume, ..whole }).unwrap();
+        prop_assert_eq!(allowed(&mut first), allowed(&mut second));
+    }
+}
+
+#[test]
+fn reasoning_is_free_and_the_answer_is_not() {
+    let schema = Some(json!({"type": "boolean"}));
+    let (thinker, plain) = (model_with(PLAIN, &[b"<think>"]), model(PLAIN));
+    let asked = request(&question(), schema.clone());
+    assert!(accepts(&thinker, &asked, "<think>\nSo {.</think>\n\ntrue"));
+    assert!(accepts(&thinker, &asked, "true") && accepts(&plain, &asked, "true"));
+    assert!(!accepts(&thinker, &asked, "<think>Hm.</think>Yes"));
+    assert!(!accepts(&thinker, &asked, "<think>true"));
+    assert!(!accepts(&plain, &asked, "<think></think>true"));
+    let unthinking = Chat { enable_thinking: Some(false), ..question() };
+    assert!(!accepts(&thinker, &request(&unthinking, schema), "<think></think>true"));
+
+    let opened = model(&PLAIN.replace("[assistant]", "[assistant]<think>"));
+    assert!(accepts(&opened, &asked, "Hm.</think>false") && !accepts(&opened, &asked, "false"));
+    let harmony = model(&template(HARMONY));
+    let answer = "<|channel|>final<|message|>true";
+    let thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant";
+    assert!(accepts(&harmony, &asked, answer));
+    assert!(accepts(&harmony, &asked, &format!("{thought}{answer}")));
+}
+
+#[test]
+fn a_schema_leaves_offered_tools_usable_and_calls_can_be_limited_to_one() {
+    let model = model(&template(FORMATS[0]));
+    let call = "<tool_call>\n{\"name\": \"find_all\", \"arguments\": {}}\n</tool_call>";
+    let either = request(&with_tools(ToolChoice::Auto), Some(json!({"type": "null"})));
+    assert!(accepts(&model, &either, "null") && accepts(&model, &either, call));
+    let (required, twice) = (with_tools(ToolChoice::Required), format!("{call}\n{call}"));
+    assert!(accepts(&model, &request(&required, None), &twice));
+    let serial = Chat { parallel_calls: Some(false), ..required };
+    assert!(!accepts(&model, &request(&serial, None), &twice));
+}
+
+#[test]
+fn what_cannot_be_enforced_is_refused_with_the_cause() {
+    let model = model(PLAIN);
+    let cause = |chat: &Chat, schema| guide(&model, &request(chat, schema)).err().unwrap().message;
+    for (schema, expected) in [
+        (json!({"type": "text"}), "text"),
+        (json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
+        (json!({"$ref": "#/$defs/missing"}), "missing"),
+        (json!({"type": "integer", "minimum": 2, "maximum": 1}), "minimum"),
+        (json!({"const": "x".repeat(1 << 20)}), "limit"),
+    ] {
+        let message = cause(&question(), Some(schema));
+        assert!(message.contains(expected) && message.len() < 400, "{message}");
+    }
+    assert!(cause(&with_tools(ToolChoice::Name("other".into())), None).contains("other"));
+    let begun =
+        chat(json!([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "{"}]));
+    assert!(cause(&begun, Some(json!({}))).contains("continues"));
+}
