@@ -1,6 +1,7 @@
 //! Replies, as the node that was asked sees them: it finds or loads an instance, and when a runner
 //! is lost it carries on elsewhere from the tokens that the client already has.
 
+mod affinity;
 mod routing;
 mod session;
 
@@ -13,6 +14,7 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
+use self::affinity::Affinity;
 use crate::error::{NodeError, Result};
 use crate::node::Node;
 
@@ -22,7 +24,10 @@ const MAX_UNREAD_EVENTS: usize = 256;
 
 /// The replies that were asked of this node.
 #[derive(Default)]
-pub(crate) struct Requests(Mutex<HashMap<CommandId, Open>>);
+pub(crate) struct Requests {
+    open: Mutex<HashMap<CommandId, Open>>,
+    affinity: Mutex<Affinity>,
+}
 
 struct Open {
     cancel: CancellationToken,
@@ -31,7 +36,7 @@ struct Open {
 
 impl Requests {
     fn open(&self, id: &CommandId) -> Result<CancellationToken, GenerationError> {
-        let mut requests = self.0.lock();
+        let mut requests = self.open.lock();
         if requests.len() >= MAX_OPEN_REQUESTS {
             let message = format!("this node already has {MAX_OPEN_REQUESTS} requests");
             return Err(GenerationError::new(ErrorKind::Overloaded, message));
@@ -82,7 +87,7 @@ impl Node {
                     () = sender.closed() => Err(cancelled),
                     result = session::run(&driver, &command_id, request, &sender) => result,
                 };
-                driver.requests.0.lock().remove(&command_id);
+                driver.requests.open.lock().remove(&command_id);
                 ending.send(result.map_or_else(GenerationEvent::Failed, GenerationEvent::Finished));
             }),
         }
@@ -92,7 +97,7 @@ impl Node {
     /// Cancels a reply that was started on this node.
     pub fn cancel(&self, command_id: &CommandId) -> Result<()> {
         let unknown = || format!("there is no request {command_id:.100} on this node");
-        let requests = self.driver.requests.0.lock();
+        let requests = self.driver.requests.open.lock();
         requests.get(command_id).ok_or_else(|| NodeError::NotFound(unknown()))?.cancel.cancel();
         Ok(())
     }

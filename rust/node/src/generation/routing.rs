@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 
 use exo_cluster::timing::{COMMAND_DEADLINE, DISCOVERY_WAIT, TICK};
 use exo_cluster::{Command, Intent, Machine, Refusal, failure};
-use exo_types::generation::{ErrorKind, GenerationError};
+use exo_types::generation::{ErrorKind, GenerationError, GenerationRequest};
 use exo_types::{CommandId, Instance, InstanceId, ModelCard, ModelId, ModelTask, NodeId, RunnerId};
 
+use super::affinity::Fingerprint;
 use crate::driver::Driver;
 use crate::error::{NodeError, Result};
 use crate::instances::intent_for;
@@ -18,6 +19,8 @@ const LOAD_LIMIT: Duration = Duration::from_secs(30 * 60);
 const ROOM_LIMIT: Duration = Duration::from_secs(10);
 /// For models that were loaded on demand to fall idle and give way.
 const BUSY_LIMIT: Duration = Duration::from_secs(120);
+/// An instance that has a whole prompt cached is as good as one with this many fewer requests.
+const CACHED_PROMPT_WORTH: usize = 3;
 
 /// Rank 0 of an instance that is ready.
 pub(super) struct Target {
@@ -44,12 +47,18 @@ pub(super) struct Router<'a> {
     pub card: Arc<ModelCard>,
     driver: &'a Arc<Driver>,
     command: &'a CommandId,
+    prompt: Fingerprint,
     /// The serial of the instance that this request last counted on.
     relied_on: Option<CommandId>,
 }
 
 impl<'a> Router<'a> {
-    pub async fn new(driver: &'a Arc<Driver>, command: &'a CommandId, name: &str) -> Result<Self> {
+    pub async fn new(
+        driver: &'a Arc<Driver>,
+        command: &'a CommandId,
+        request: &GenerationRequest,
+    ) -> Result<Self> {
+        let name = &request.model;
         let mut card = driver.resolve(name).await;
         if matches!(card, Err(NodeError::NotFound(_))) && await_peers(driver).await {
             card = driver.resolve(name).await;
@@ -63,7 +72,8 @@ impl<'a> Router<'a> {
             let reason = format!("{} does not generate text", card.model_id);
             return Err(GenerationError::invalid("model", reason).into());
         }
-        Ok(Self { card, driver, command, relied_on: None })
+        let cached = request.use_prefix_cache.then(|| Fingerprint::of(&request.prompt));
+        Ok(Self { card, driver, command, prompt: cached.unwrap_or_default(), relied_on: None })
     }
 
     pub async fn find(&mut self) -> Result<Target> {
@@ -96,9 +106,11 @@ impl<'a> Router<'a> {
         }
     }
 
-    /// The least busy instance that is ready, or else one worth waiting for, and its serial.
+    /// The ready instance that is least busy and has most of the prompt cached, or else one worth
+    /// waiting for, and its serial.
     fn best(&self, machine: &Machine) -> Option<(Prospect, CommandId)> {
-        let mut requests = self.driver.requests.0.lock();
+        let mut requests = self.driver.requests.open.lock();
+        let mut affinity = self.driver.requests.affinity.lock();
         let state = &machine.replica().state;
         let load = |target: &Target| {
             let tasks = state.tasks.values();
@@ -114,7 +126,9 @@ impl<'a> Router<'a> {
             Prospect::Ready(target) => (
                 0,
                 only_prefills(machine, &intent.instance_id),
-                load(target),
+                100 * load(target)
+                    + CACHED_PROMPT_WORTH
+                        * (100 - affinity.percent_known(&target.runner, &self.prompt)),
                 target.node != self.driver.id,
             ),
             Prospect::Coming => (1, false, 0, false),
@@ -122,6 +136,7 @@ impl<'a> Router<'a> {
         })?;
         if let (Prospect::Ready(target), Some(open)) = (&best, requests.get_mut(self.command)) {
             open.runner = Some(target.runner.clone());
+            affinity.remember(&target.runner, &self.prompt);
         }
         Some((best, intent.serial.clone()))
     }

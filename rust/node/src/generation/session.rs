@@ -40,7 +40,7 @@ pub(super) async fn run(
     client: &Sender<GenerationEvent>,
 ) -> Ending {
     request.validate()?;
-    let mut router = Router::new(driver, command, &request.model).await?;
+    let mut router = Router::new(driver, command, &request).await?;
     let thinking = match &request.prompt {
         Prompt::Chat(chat) => chat.enable_thinking,
         Prompt::Text(_) | Prompt::Tokens(_) => None,
