@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use exo_types::{CommandId, ModelCard, ModelId, NodeId, Shard};
+use exo_cluster::Machine;
+use exo_cluster::timing::TICK;
+use exo_types::{CommandId, Download, DownloadKind, ModelCard, ModelId, NodeId, Shard};
 use serde::{Deserialize, Serialize};
 
 use crate::driver::{Driver, encode, new_command_id};
@@ -80,7 +82,14 @@ async fn obey(driver: &Driver, order: Order) -> Result<()> {
         }
         Order::Start(shard) => {
             shard.model_card.validate().map_err(|error| NodeError::Invalid(error.to_string()))?;
+            let model = shard.model_card.model_id.clone();
             driver.downloads.begin(shard);
+            // Whoever asked looks at the state next, where an earlier failure may still stand.
+            let has_failed = |it: &Arc<Download>| matches!(it.kind, DownloadKind::Failed { .. });
+            let is_fresh = |machine: &Machine| {
+                !machine.replica().state.download(&driver.id, &model).is_some_and(has_failed)
+            };
+            driver.wait_for(TICK, is_fresh).await;
         }
         Order::Cancel(model) => driver.downloads.cancel(&model),
         Order::Delete(model) => {

@@ -128,6 +128,8 @@ impl Downloads {
 
     /// Starts downloading the whole model. The outcome shows in [`Self::statuses`].
     pub fn begin(&self, shard: Shard) {
+        // Now, so that whoever asked cannot take an earlier failure for this download's.
+        self.service.set_failure(&shard.model_card.model_id, None);
         self.spawn_once(
             &shard,
             |model| &mut model.manual,
