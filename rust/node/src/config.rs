@@ -64,6 +64,10 @@ pub struct NodeConfig {
     pub offline: bool,
     pub batch: bool,
     pub speculation: bool,
+    /// A small model that guesses tokens for every model with the same vocabulary.
+    pub draft_model: Option<String>,
+    /// The size of a cached key or value: 16, or 8.
+    pub kv_bits: u32,
     pub max_concurrent_requests: usize,
     pub fast_synch: Option<bool>,
     pub threads: Option<usize>,
@@ -125,6 +129,8 @@ impl NodeConfig {
             downloads: true,
             offline: flag("EXO_OFFLINE"),
             speculation: true,
+            draft_model: None,
+            kv_bits: 16,
             batch: text("EXO_NO_BATCH").is_none(),
             max_concurrent_requests: number("EXO_MAX_CONCURRENT_REQUESTS", text)?
                 .unwrap_or(EngineSettings::default().max_concurrent_requests),
@@ -143,6 +149,8 @@ impl NodeConfig {
             "max_concurrent_requests (EXO_MAX_CONCURRENT_REQUESTS) must be at least 1"
         } else if self.threads == Some(0) {
             "threads (--threads, EXO_THREADS) must be at least 1"
+        } else if !matches!(self.kv_bits, 8 | 16) {
+            "kv_bits (--kv-bits) must be 8 or 16"
         } else if self.runner_command.is_empty() && !self.backends.is_empty() {
             "a node with a back end needs a runner_command"
         } else {
@@ -158,6 +166,7 @@ impl NodeConfig {
             memory_budget,
             fast_synch: self.fast_synch,
             speculation: self.speculation,
+            compact_kv: self.kv_bits == 8,
             ..EngineSettings::default()
         }
     }

@@ -104,8 +104,9 @@ impl Node {
     ///
     /// `home` holds all of its files. The settings are `exo`'s flags: `namespace`, `zenoh_port`,
     /// `discovery_port`, `bootstrap_peers`, `interfaces`, `cluster_key`, `force_master`, `worker`,
-    /// `downloads`, `offline`, `batch`, `speculation`, `max_concurrent_requests`, `fast_synch` and
-    /// `threads`. One that is absent or None follows the environment, as the flag does.
+    /// `downloads`, `offline`, `batch`, `speculation`, `draft_model`, `kv_bits`,
+    /// `max_concurrent_requests`, `fast_synch` and `threads`.
+    /// One that is absent or None follows the environment, as the flag does.
     /// Raises `StartError` if a port or the home folder is in use.
     #[staticmethod]
     #[pyo3(signature = (*, home = None, **settings))]

@@ -108,13 +108,18 @@ impl Runner {
             .filter(|folder| spec.rank == 0 && **folder != spec.model_dir);
         let drafter = draft.and_then(|folder| {
             let drafter = Drafter::load(folder, &backend, &info, &mut capacity);
-            drafter.inspect_err(|error| eprintln!("exo runner: no draft model: {error}")).ok()
+            match &drafter {
+                Ok(_) => eprintln!("exo runner: drafts come from {}", folder.display()),
+                Err(error) => eprintln!("exo runner: no draft model: {error}"),
+            }
+            drafter.ok()
         });
         self.pulse.rest();
         eprintln!(
-            "exo runner: rank {} loaded {} MB of weights; {backend}",
+            "exo runner: rank {} loaded {} MB of weights; {backend}; {}-bit cache",
             spec.rank,
-            info.weight_bytes / 1_000_000
+            info.weight_bytes / 1_000_000,
+            if spec.settings.compact_kv { 8 } else { 16 }
         );
         self.outbox.phase(Phase::Loaded);
 

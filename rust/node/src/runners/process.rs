@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use exo_cluster::{Input, RunnerEvent};
 use exo_types::runner::{FromRunner, RunnerSpec, ToRunner};
-use exo_types::{Instance, Rank, RunnerStatus};
+use exo_types::{Instance, Rank, RunnerStatus, Shard};
 use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout, Command};
 use tokio::sync::mpsc::UnboundedReceiver;
@@ -63,6 +63,7 @@ async fn start(driver: &Arc<Driver>, runner: &Runner) -> Result<(Child, RunnerSp
     };
     let model_dir = driver.downloads.ensure(rank.shard.clone()).await;
     let model_dir = model_dir.map_err(|it| RunnerStatus::failed(it.message, it.permanent))?;
+    let draft_model = draft_folder(driver, rank).await;
     report(driver, runner, RunnerEvent::Prepared);
     runner.launch.notified().await;
 
@@ -83,7 +84,22 @@ async fn start(driver: &Arc<Driver>, runner: &Runner) -> Result<(Child, RunnerSp
     let reserved_bytes = rank.shard.reserved_memory.unwrap_or_default().in_bytes;
     *runner.footprint.lock() =
         child.id().map(|pid| Footprint { pid, resident_bytes: 0, reserved_bytes });
-    Ok((child, spec(driver, runner, rank, model_dir)))
+    let mut spec = spec(driver, runner, rank, model_dir);
+    spec.settings.draft_model = draft_model;
+    Ok((child, spec))
+}
+
+/// Drafts only add speed, so a model runs without them if they cannot be had.
+async fn draft_folder(driver: &Driver, rank: Rank<'_>) -> Option<PathBuf> {
+    let is_wanted = driver.config.speculation && rank.shard.device_rank == 0;
+    let name = driver.config.draft_model.as_ref().filter(|_| is_wanted)?;
+    let folder = match driver.look_up(name).await {
+        Ok(card) => {
+            driver.downloads.ensure(Shard::whole(card.into())).await.map_err(|it| it.message)
+        }
+        Err(error) => Err(error.to_string()),
+    };
+    folder.inspect_err(|cause| tracing::warn!("cannot use the draft model {name}: {cause}")).ok()
 }
 
 fn spec(driver: &Arc<Driver>, runner: &Runner, rank: Rank<'_>, model_dir: PathBuf) -> RunnerSpec {
