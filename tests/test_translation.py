@@ -130,7 +130,8 @@ def test_silence_is_filled_with_keep_alives(scripted):
     body = {"model": MODEL, "messages": script(STARTED), "stream": True}
     with scripted.http.stream("POST", "/v1/chat/completions", json=body) as response:
         lines = filter(None, response.iter_lines())
-        assert [next(lines), next(lines)] == [": keep-alive"] * 2
+        opening, progress, filler = next(lines), next(lines), next(lines)
+        assert opening == filler == ": keep-alive" and progress.startswith(": prefill_progress ")
     with scripted.http.stream("POST", "/api/chat", json=body) as response:
         part = json.loads(next(response.iter_lines()))
         assert (part["message"]["content"], part["done"]) == ("", False)
