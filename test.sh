@@ -4,5 +4,5 @@ set -euo pipefail
 cd "$(dirname "$0")"
 . .ci/environment
 
-cargo test --release --workspace
 pytest "$@"
+cargo test --release --workspace --tests
