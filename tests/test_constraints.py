@@ -55,7 +55,6 @@ def test_chat_calls_and_their_result(gpt):
         **ASKING | {"messages": history},
         tools=TOOLS,
         tool_choice="required",
-        parallel_tool_calls=False,
     ).choices
     assert choice.finish_reason == "tool_calls" and len(choice.message.tool_calls) == 1
 
@@ -76,7 +75,7 @@ def test_claude(served):
         output = {"format": {"type": "json_schema", "schema": SCHEMA}}
         (block,) = client.messages.create(**fields, output_config=output).content
         City.model_validate_json(block.text)
-        choice = {"type": "any", "disable_parallel_tool_use": True}
+        choice = {"type": "any"}
         message = client.messages.create(**fields, tools=tools, tool_choice=choice)
     (use,) = message.content
     assert (message.stop_reason, use.name) == ("tool_use", "visit") and City(**use.input)

@@ -47,7 +47,7 @@ class Reasoning(Body):
 
 class TextFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
-    schema_: JsonObject | None = Field(None, alias="schema")
+    schema_: JsonObject | None = Field(default=None, alias="schema")
 
 
 class TextConfig(Body):

@@ -39,10 +39,11 @@ impl Grammar {
         self.answers.push(format!("{} {value}", literal(lead)));
     }
 
-    /// Allows a call to any tool, or to the `only` one, and `several` in a row.
+    /// Allows a call to any tool, or to the `only` one, and `several` in a row if the model knows
+    /// how. One that does not would go on calling until its tokens ran out.
     pub fn allow_calls(&mut self, syntax: &Syntax, only: Option<&str>, several: bool) {
         let (format, block) = (syntax.calls, syntax.calls.layout());
-        let separator = block.separator.filter(|_| several);
+        let separator = block.separator.filter(|_| several && syntax.parallel_calls);
         let (mut first, mut later) = (Vec::new(), Vec::new());
         for (name, schema) in syntax.tools.iter() {
             if only.is_some_and(|only| only != name) || self.is_too_large() {

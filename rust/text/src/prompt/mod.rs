@@ -89,7 +89,8 @@ impl ChatFormats {
         };
         let opening = continue_turn(&mut text, &unfinished.unwrap_or_default(), reasoning);
         let calls = abilities.calls.unwrap_or(CallFormat::Json);
-        Ok((text, Syntax { reasoning, calls, tools, opening }))
+        let parallel_calls = abilities.calls.is_some() && abilities.parallel_calls;
+        Ok((text, Syntax { reasoning, calls, parallel_calls, tools, opening }))
     }
 }
 

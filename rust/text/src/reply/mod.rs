@@ -64,6 +64,8 @@ pub enum Opening {
 pub struct Syntax {
     pub reasoning: Markers,
     pub calls: CallFormat,
+    /// Whether the model was trained to make several calls in one turn.
+    pub parallel_calls: bool,
     pub tools: Tools,
     pub opening: Opening,
 }
