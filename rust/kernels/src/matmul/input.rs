@@ -49,6 +49,7 @@ impl Encoding {
 }
 
 pub(super) struct Input<'a> {
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
     encoding: Encoding,
     row_words: usize,
     words: &'a [u32],
