@@ -116,6 +116,15 @@ def test_run_uses_the_running_node(served):
     assert "temperature" in one_line(served.command("run", MODEL, ASK, "--temperature", "9"))
 
 
+def test_bench(served):
+    short = ("bench", "smollm2-135m", "--prompt-tokens", "40", "--max-tokens", "3")
+    rates = json.loads(served.command(*short, "--rounds", "2", "--json").stdout)
+    assert list(rates) == ["prefill_tps", "decode_tps", "concurrent_tps"]
+    assert all(len(rounds) == 2 and min(rounds) > 0 for rounds in rates.values())
+    assert "2 streams in all" in served.command(*short, "--rounds", "1", "--streams", "2").stdout
+    assert "prompt is too long: 9000" in one_line(served.command(*short, "--prompt-tokens", "9000"))
+
+
 def test_run_holds_a_conversation_on_a_terminal(served):
     ours, theirs = pty.openpty()
     command = [*EXO, "run", MODEL, *GREEDY, "--max-tokens", "24", *served.flags]

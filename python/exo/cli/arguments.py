@@ -7,6 +7,8 @@ from urllib.parse import urlsplit
 import exo_rs
 
 DEFAULT_API_PORT = 52415
+#: The API's limit on the choices of one request.
+MAX_STREAMS = 16
 
 #: The flags that go to `Node.start` under the same names. Unset, each follows the environment.
 NODE_SETTINGS = (
@@ -29,9 +31,10 @@ NODE_SETTINGS = (
 )
 
 
-def _whole_number(text: str, highest: int, what: str) -> int:
-    if not (text.isascii() and text.isdecimal() and len(text) < 20 and 1 <= int(text) <= highest):
-        raise ArgumentTypeError(f"{text!r} is not {what} from 1 to {highest}")
+def _whole_number(text: str, highest: int, what: str, lowest: int = 1) -> int:
+    is_number = text.isascii() and text.isdecimal() and len(text) < 20
+    if not (is_number and lowest <= int(text) <= highest):
+        raise ArgumentTypeError(f"{text!r} is not {what} from {lowest} to {highest}")
     return int(text)
 
 
@@ -41,6 +44,15 @@ def _port(text: str) -> int:
 
 def _count(text: str) -> int:
     return _whole_number(text, 2**32 - 1, "a number")
+
+
+def _reply_length(text: str) -> int:
+    # A speed needs two tokens, since the first belongs to the prompt's time.
+    return _whole_number(text, 2**32 - 1, "a number", lowest=2)
+
+
+def _streams(text: str) -> int:
+    return _whole_number(text, MAX_STREAMS, "a number")
 
 
 def _key(text: str) -> str:
@@ -138,6 +150,14 @@ def _parser() -> ArgumentParser:
     add = command("pull", "download a model, starting a node if none is up", api, node).add_argument
     add("model", metavar="MODEL", help=model_help)
     add("--json", action="store_true", help="print progress as lines of JSON")
+
+    add = command("bench", "measure how fast the cluster runs a model", api, node).add_argument
+    add("model", metavar="MODEL", help=model_help)
+    add("--prompt-tokens", metavar="N", type=_count, default=512, help="default 512")
+    add("--max-tokens", metavar="N", type=_reply_length, default=64, help="a reply's; default 64")
+    add("--streams", metavar="N", type=_streams, default=8, help="replies at once; default 8")
+    add("--rounds", metavar="N", type=_count, default=3, help="default 3")
+    add("--json", action="store_true", help="print each round's tokens a second as JSON")
 
     add = command("ps", "list the cluster's instances", api).add_argument
     add("--json", action="store_true", help="print JSON")

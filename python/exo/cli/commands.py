@@ -21,6 +21,7 @@ from rich.table import Table
 
 from exo import state
 from exo.cli import CliError
+from exo.cli.bench import measure
 from exo.cli.chat import Chat, printable
 from exo.cli.client import ApiFailure, Client
 from exo.state import JsonObject
@@ -97,6 +98,13 @@ def pull(arguments: Namespace) -> None:
             print(f"{_resolve(client, arguments.model) or arguments.model} is downloaded")
 
 
+def bench(arguments: Namespace) -> None:
+    with _node(arguments) as client:
+        if not _is_available(client, arguments.model):
+            _download(client, arguments.model)
+        measure(client, arguments)
+
+
 def _status(cluster: JsonObject, placed: JsonObject) -> str:
     runners = [cluster["runners"].get(runner) for runner in placed["runnerToShard"]]
     statuses = dict(state.variant(runner or {"RunnerIdle": {}}) for runner in runners)
@@ -154,6 +162,7 @@ def stop(arguments: Namespace) -> None:
 COMMANDS: dict[str, Callable[[Namespace], None]] = {
     "run": run,
     "pull": pull,
+    "bench": bench,
     "ps": ps,
     "stop": stop,
 }
