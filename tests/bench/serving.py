@@ -13,11 +13,12 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 from support.models import STORY
 from support.nodes import Cluster
-from support.timing import bench, prompt_of
+from support.timing import bench, prompt_of, rate_of_streams
 
 LARGE, SMALL = "local/SmolLM2-1.7B-4bit", "local/SmolLM2-135M-bf16"
 ROUNDS = 3
@@ -59,12 +60,8 @@ def loading():
 
 
 def batches():
-    with nodes(1) as node, ThreadPoolExecutor(8) as pool:
-
-        def rate(streams):
-            replies = pool.map(lambda _: bench(node, LARGE, prompt_of(0), 128), range(streams))
-            return sum(reply["generation_tps"] for reply in replies)
-
+    with nodes(1) as node:
+        rate = partial(rate_of_streams, node, LARGE, max_tokens=64)
         compare("Eight streams", median(lambda: rate(8)), median(lambda: rate(1)), "tokens/s")
 
 
@@ -86,7 +83,7 @@ def splits():
             node.place(LARGE, min_nodes=count, sharding=sharding)
             return [
                 median(lambda: bench(node, LARGE, prompt_of(512), 1)["prompt_tps"]),
-                median(lambda: bench(node, LARGE, prompt_of(0), 64)["generation_tps"]),
+                median(lambda: bench(node, LARGE, prompt_of(0), 32)["generation_tps"]),
             ]
 
     one = rates(1, "Pipeline")
@@ -102,7 +99,9 @@ def speculation():
             for task, prompt in tasks.items():
                 rates = {True: [], False: []}
                 for speculate in [True, False] * ROUNDS:
-                    stats = bench(node, LARGE, prompt, 128, speculate=speculate)
+                    stats = bench(
+                        node, LARGE, prompt, 128, speculate=speculate, use_prefix_cache=True
+                    )
                     rates[speculate].append(stats["generation_tps"])
                 compare(
                     f"Speculation by {name}, {task}",

@@ -22,7 +22,7 @@ from pathlib import Path
 import numpy as np
 
 from support.nodes import Cluster
-from support.timing import bench, prompt_of
+from support.timing import bench, prompt_of, rate_of_streams
 
 PROMPT, REPLY, DEPTH, STREAMS = 512, 64, 4096, 8
 
@@ -54,12 +54,7 @@ def time_exo(node, case):
         bench(node, model, prompt_of(PROMPT), REPLY)
         return sum(map(peak_megabytes, [node.process.pid, *node.runner_pids()]))
     if case.kind == "streams":
-        with ThreadPoolExecutor(STREAMS) as pool:
-            # Long enough that the streams' staggered starts hardly count.
-            replies = pool.map(
-                lambda _: bench(node, model, prompt_of(0), 2 * REPLY), range(STREAMS)
-            )
-            return sum(reply["generation_tps"] for reply in replies)
+        return rate_of_streams(node, model, STREAMS, REPLY)
     # Only to reach a depth is the cache used, as llama-bench restores a saved state for it.
     context, cached = prompt_of(case.depth, seed=0), {"use_prefix_cache": case.depth > 0}
     if case.depth:
@@ -75,7 +70,7 @@ def time_llama_cpp(options, case):
     """Several samples where one run can give them, since reaching a depth takes minutes."""
     common = ["-m", options.models / f"SmolLM2-{case.model}.gguf", "-t", options.threads]
     if case.kind == "streams":
-        command = ["llama-batched-bench", *common, "-c", 2048, "-npp", 32, "-ntg", 2 * REPLY]
+        command = ["llama-batched-bench", *common, "-c", 2048, "-npp", 32, "-ntg", REPLY]
         command += ["-npl", STREAMS, "--output-format", "jsonl"]
     else:
         prompt, reply = PROMPT * (case.kind != "decode"), REPLY * (case.kind != "prefill")

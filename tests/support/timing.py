@@ -1,6 +1,7 @@
 """Requests for the benchmarks that use the SmolLM2 models."""
 
 import random
+import time
 
 #: Tokens that SmolLM2's chat template puts around one user message.
 TEMPLATE_TOKENS = 30
@@ -20,3 +21,11 @@ def bench(node, model, prompt, max_tokens, **fields):
     body |= {"max_tokens": max_tokens} | fields
     response = node.http.post("/bench/chat/completions", json=body, timeout=600)
     return response.raise_for_status().json()["generation_stats"]
+
+
+def rate_of_streams(node, model, streams, max_tokens):
+    """Tokens a second in all, by the client's clock. The short prompt is cached beforehand."""
+    bench(node, model, "Hi", 1, use_prefix_cache=True)
+    began = time.perf_counter()
+    bench(node, model, "Hi", max_tokens, n=streams, use_prefix_cache=True)
+    return streams * max_tokens / (time.perf_counter() - began)
