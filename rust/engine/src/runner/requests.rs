@@ -57,7 +57,10 @@ impl Requests {
 
     fn prepare(&self, id: RequestId, request: &GenerationRequest) {
         let outbox = self.outbox.clone();
-        let sink = move |event| ControlFlow::Continue(outbox.send(FromRunner::Event { id, event }));
+        let sink = move |event| {
+            outbox.send(FromRunner::Event { id, event });
+            ControlFlow::Continue(())
+        };
         let prepare = |intake: &Intake| {
             // A template or tokenizer that panics on one prompt must fail that request alone.
             let attempt =

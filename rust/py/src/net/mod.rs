@@ -38,7 +38,10 @@ impl Deref for Member {
 impl Drop for Member {
     fn drop(&mut self) {
         let (net, (done, stopped)) = (self.0.clone(), mpsc::channel());
-        let shutdown = move || done.send(futures::executor::block_on(net.shutdown()));
+        let shutdown = move || {
+            futures::executor::block_on(net.shutdown());
+            done.send(())
+        };
         if std::thread::Builder::new().spawn(shutdown).is_ok() {
             let _ = stopped.recv_timeout(COLLECTION_DEADLINE);
         }
