@@ -27,6 +27,11 @@ def test_every_split_gives_the_plain_answers(folder, kernels, tmp_path):
     assert_all_agree(folder, kernels, tmp_path, splits)
 
 
+def test_a_pipeline_that_ends_before_the_last_layer_says_so(folder, tmp_path):
+    with pytest.raises(RuntimeError, match=r"3 layers, and its card says 2.*'permanent': True"):
+        Runners(folder, pipeline(0, 2), tmp_path)
+
+
 @both_paths
 def test_sliding_windows_give_the_plain_answers(kernels, tmp_path):
     folder = tiny.write(tmp_path / "model", LLAMA | SLIDING | {"num_hidden_layers": 4})

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 from support.models import ANSWER, MODEL, QUESTION, STORY, folder_name, variant_of
 from support.nodes import ok, variant
@@ -47,6 +48,16 @@ def test_a_downloaded_model_loads_on_demand(cluster, models_root):
     assert node.reply(QUESTION) == ANSWER
     assert node.reply(QUESTION) == ANSWER
     assert len(node.get("/state/instances")) == 1
+
+
+def test_the_checkpoint_decides_the_layers_when_its_card_miscounts(cluster, model_dir, tmp_path):
+    variant_of(model_dir, tmp_path / "models", "me/short")
+    node = cluster.prepare(models=tmp_path / "models")
+    card = (Path(__file__).parents[1] / "model_cards" / f"{folder_name(MODEL)}.toml").read_text()
+    card = card.replace(MODEL, "me/short").replace("n_layers = 30", "n_layers = 29")
+    (node.home / "custom_model_cards").mkdir()
+    (node.home / "custom_model_cards" / "short.toml").write_text(card)
+    assert node.start().reply(QUESTION, model="me/short") == ANSWER
 
 
 def test_a_download_shows_progress_and_can_be_cancelled_resumed_and_deleted(

@@ -100,7 +100,9 @@ impl Driver {
         let Ok(Ok(profile)) = tokio::time::timeout(PROFILE_LIMIT, profile).await else {
             return Arc::new(card);
         };
-        let exact = ModelCard { profile: Some(Arc::new(profile)), ..card.clone() };
+        // Cards miscount layers, exo's own included, and a short count would leave the head out.
+        let n_layers = profile.layers.len();
+        let exact = ModelCard { n_layers, profile: Some(Arc::new(profile)), ..card.clone() };
         Arc::new(if exact.validate().is_ok() { exact } else { card })
     }
 

@@ -100,6 +100,16 @@ impl Runner {
         let (stage, mut capacity, text) =
             load(&spec.model_dir, &backend, shard, &spec.settings, spec.rank == 0, progress)?;
         let info = stage.model.info().clone();
+        if let Split::Pipeline { layers } = &spec.split
+            && spec.rank + 1 == spec.world_size
+            && layers.end != info.layers
+        {
+            return Err(exo_models::Error::Split(format!(
+                "it has {} layers, and its card says {}; correct n_layers in the card",
+                info.layers, layers.end
+            ))
+            .into());
+        }
         // A node names one draft model for all that it runs, and it will not suit them all.
         let draft = spec
             .settings
