@@ -6,7 +6,7 @@ import pytest
 
 import exo_rs
 from models.deepseek_v4 import COLUMNS, IDS, RECORDED, publish, write
-from support import tiny
+from support import layouts, tiny
 from support.decoding import checked_reply
 from support.equivalence import assert_all_agree
 from support.models import folder_name
@@ -15,7 +15,12 @@ from support.runners import pipeline, tensor
 both_paths = pytest.mark.parametrize("kernels", ["on", "off"])
 
 
-@pytest.mark.parametrize("layout", [dict, publish], ids=["mlx", "publisher"])
+def exo_names(weights):
+    """As in the conversions that the catalogue lists."""
+    return layouts.renamed(weights, ("attn_hc.", "hc_attn."), ("ffn_hc.", "hc_ffn."))
+
+
+@pytest.mark.parametrize("layout", [dict, exo_names, publish], ids=["mlx", "exo", "publisher"])
 def test_float32_logits_agree(layout, tmp_path):
     folder, expected = write(tmp_path / "model", layout), np.load(RECORDED)
     assert np.abs(tiny.logits(folder, "off", IDS)[:, :COLUMNS] - expected).max() < 1e-3

@@ -31,6 +31,10 @@ pub const ARCHITECTURES: &[&str] = &[
 /// The entry of [`ARCHITECTURES`] for a config from [`super::parse_config`], or why there is none.
 /// A multimodal model counts by its text part.
 pub fn architecture(config: &Value) -> Result<&'static str, String> {
+    // Early conversions of M2 have the type that transformers gives to another architecture.
+    if config["model_type"] == "minimax" && config["architectures"][0] == "MiniMaxM2ForCausalLM" {
+        return Ok("minimax_m2");
+    }
     let given =
         ["model_type", "outer_model_type"].map(|key| config[key].as_str().unwrap_or_default());
     let known = |name: &str| {

@@ -1,5 +1,5 @@
 use exo_hub::checkpoint::{
-    Checkpoint, Dtype, Role, header_length, parse_config, parse_header, parse_json,
+    Checkpoint, Dtype, Role, architecture, header_length, parse_config, parse_header, parse_json,
 };
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -140,4 +140,11 @@ proptest! {
         let json = format!("[{}, NaN]", json!(text));
         prop_assert_eq!(parse_json(json.as_bytes()).unwrap(), json!([text, null]));
     }
+}
+
+#[test]
+fn the_type_minimax_is_m2_only_with_its_class() {
+    let of = |class| architecture(&json!({"model_type": "minimax", "architectures": [class]}));
+    assert_eq!(of("MiniMaxM2ForCausalLM"), Ok("minimax_m2"));
+    assert!(of("MiniMaxForCausalLM").is_err());
 }

@@ -56,24 +56,20 @@ impl Streams {
         let streams = self.shape.streams;
         self.load(
             weights,
-            [format!("hc_{site}_"), format!("{site}_hc.")],
+            &[format!("hc_{site}_"), format!("{site}_hc."), format!("hc_{site}.")],
             &[streams, streams, streams * streams],
         )
     }
 
     /// A connection that only reads.
     pub(crate) fn before_head(&self, weights: &Weights) -> Result<Connection> {
-        self.load(weights, ["hc_head_".into(), "hc_head.".into()], &[self.shape.streams])
+        self.load(weights, &["hc_head_".into(), "hc_head.".into()], &[self.shape.streams])
     }
 
-    /// `stems` start the publisher's names and MLX's. Each of `sections` of the logits has a scale.
-    fn load(
-        &self,
-        weights: &Weights,
-        stems: [String; 2],
-        sections: &[usize],
-    ) -> Result<Connection> {
-        let stem = &stems[usize::from(weights.has(&format!("{}fn", stems[1])))];
+    /// `stems` start the publisher's names, then those of MLX's conversions, which differ. Each of
+    /// `sections` of the logits has a scale.
+    fn load(&self, weights: &Weights, stems: &[String], sections: &[usize]) -> Result<Connection> {
+        let stem = stems.iter().find(|stem| weights.has(&format!("{stem}fn"))).unwrap_or(&stems[0]);
         let read = |name, shape: &[usize]| weights.floats(&format!("{stem}{name}"), shape, None);
         let (shape, logits) = (self.shape, sections.iter().sum());
         let scales = ffi::to_floats(&read("scale", &[sections.len()])?)?;
