@@ -1,6 +1,7 @@
 //! What ranks say to each other. Every message goes to the next rank, and the last rank's to 0.
 
 use std::io::Write;
+use std::mem::ManuallyDrop;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
@@ -41,7 +42,9 @@ pub(crate) struct Activations {
 pub(crate) struct Packet(Vec<u8>);
 
 pub(crate) struct Ring {
-    link: RingLink,
+    /// Closes with the process, so that a rank has reported its own failure before its neighbours
+    /// report losing it.
+    link: ManuallyDrop<RingLink>,
     pub(crate) rank: usize,
     size: usize,
     /// Whether every rank computes every layer.
@@ -73,7 +76,7 @@ impl Ring {
             || addresses.jaccl.is_some()
             || std::env::var_os("EXO_PIPELINE_OVER_MLX").is_some();
         Ok(Self {
-            link: link.map_err(failure)?,
+            link: ManuallyDrop::new(link.map_err(failure)?),
             rank: spec.rank,
             size: spec.world_size,
             tensor_parallel,
