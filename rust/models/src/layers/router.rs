@@ -16,7 +16,7 @@ use crate::{Error, Result, ffi};
 pub(crate) struct Choices {
     /// Of `u32`, which our kernels carry in the bits of a float.
     pub(crate) experts: Array,
-    /// Of `f32`.
+    /// Of `f32`, or on MLX's operations perhaps of the activations' type.
     pub(crate) weights: Array,
 }
 
@@ -155,18 +155,17 @@ impl Router {
     }
 
     fn with_mlx(&self, input: &Array, given: Option<Array>) -> Result<Choices> {
-        let Routing { score, normalize, scale, .. } = self.routing;
-        let logits = self.projection.forward(input)?.as_dtype(Dtype::Float32)?;
-        let scores = match score {
-            Score::Softmax => ops::softmax_axis(&logits, 1, true)?,
-            Score::Sigmoid => ops::sigmoid(&logits)?,
-            Score::SqrtSoftplus => ops::logaddexp(&logits, Array::from_f32(0.0))?.sqrt()?,
+        let Routing { score, normalize, scale, groups, .. } = self.routing;
+        let logits = self.projection.forward(input)?;
+        let ranked_by_logit = self.correction.is_none() && groups == 1;
+        let (experts, mut weights) = if score == Score::Softmax && normalize && ranked_by_logit {
+            // The same weights in fewer operations, since the other experts cancel out.
+            let experts = given.map_or_else(|| self.best(&logits), Ok)?;
+            let weights = ops::softmax_axis(logits.take_along_axis(&experts, 1)?, 1, true)?;
+            (experts, weights)
+        } else {
+            self.by_score(&logits.as_dtype(Dtype::Float32)?, given)?
         };
-        let experts = given.map_or_else(|| self.best(&scores), Ok)?;
-        let mut weights = scores.take_along_axis(&experts, 1)?;
-        if normalize {
-            weights = weights.divide(weights.sum_axis(1, true)?.add(Array::from_f32(1e-20))?)?;
-        }
         if scale != 1.0 {
             weights = weights.multiply(Array::from_f32(scale))?;
         }
@@ -174,6 +173,20 @@ impl Router {
             weights = weights.multiply(scales.array.take_axis(&experts, 0)?)?;
         }
         Ok(Choices { experts, weights })
+    }
+
+    fn by_score(&self, logits: &Array, given: Option<Array>) -> Result<(Array, Array)> {
+        let scores = match self.routing.score {
+            Score::Softmax => ops::softmax_axis(logits, 1, true)?,
+            Score::Sigmoid => ops::sigmoid(logits)?,
+            Score::SqrtSoftplus => ops::logaddexp(logits, Array::from_f32(0.0))?.sqrt()?,
+        };
+        let experts = given.map_or_else(|| self.best(&scores), Ok)?;
+        let mut weights = scores.take_along_axis(&experts, 1)?;
+        if self.routing.normalize {
+            weights = weights.divide(weights.sum_axis(1, true)?.add(Array::from_f32(1e-20))?)?;
+        }
+        Ok((experts, weights))
     }
 
     fn best(&self, scores: &Array) -> Result<Array> {

@@ -24,6 +24,9 @@ pub(super) fn advance(
     let shape @ RecurrentShape { rule, groups, heads_per_group, key_width, .. } = layer.shape;
     let rows = inputs.channels.dim(0) as usize;
     let by_head = |array: &Array, heads: usize| -> Result<Array> {
+        if array.dim(0) == 1 {
+            return Ok(array.reshape(&[ffi::dim(groups), ffi::dim(heads), 1, -1])?);
+        }
         let shape = [array.dim(0), ffi::dim(groups), ffi::dim(heads), -1];
         Ok(array.reshape(&shape)?.transpose_axes(&[1, 2, 0, 3])?)
     };
@@ -56,13 +59,15 @@ pub(super) fn advance(
         let chunk = tokens.map(|array| ffi::narrow(array, TOKENS, start..rows.min(start + CHUNK)));
         let [queries, keys, values, exponents, strengths] = chunk;
         let chunk = [queries?, keys?, values?, exponents?, strengths?];
+        let scan = if rows - start == 1 { scan_one } else { scan };
         reads.push(scan(rule, &chunk, &mut matrices)?);
     }
     let mut read = ops::concatenate(&reads, TOKENS as i32)?;
     if rule != Rule::Delta {
         read = read.add(values.multiply(by_head(&layer.skips, heads_per_group)?)?)?;
     }
-    let read = read.transpose_axes(&[2, 0, 1, 3])?.reshape(inputs.gates.shape())?;
+    let read = if rows == 1 { read } else { read.transpose_axes(&[2, 0, 1, 3])? };
+    let read = read.reshape(inputs.gates.shape())?;
     let output = gated_norm(layer, &read, &wide(inputs.gates)?)?.as_dtype(inputs.gates.dtype())?;
 
     // Left as a view, or left lazy, the memory would keep this step's activations alive.
@@ -78,6 +83,9 @@ fn silu(array: &Array) -> Result<Array> {
 /// One row for each of `seen` that has `taps - 1` before it.
 fn convolve(layer: &Parameters, seen: &Array) -> Result<Array> {
     let rows = seen.dim(0) as usize + 1 - layer.shape.taps;
+    if rows == 1 {
+        return silu(&seen.multiply(&layer.filter)?.sum_axis(0, true)?.add(&layer.filter_bias)?);
+    }
     let mut sums = layer.filter_bias.clone();
     for tap in 0..layer.shape.taps {
         let weights = ffi::narrow(&layer.filter, 0, tap..tap + 1)?;
@@ -125,15 +133,25 @@ fn scan(rule: Rule, chunk: &[Array; 5], matrices: &mut Array) -> Result<Array> {
     Ok(read)
 }
 
+/// [`scan`] of one token, as in every decode step: the recurrence itself, in far fewer operations.
+fn scan_one(rule: Rule, chunk: &[Array; 5], matrices: &mut Array) -> Result<Array> {
+    let [queries, keys, values, exponents, strengths] = chunk;
+    let flip = |array: &Array| array.swap_axes(2, 3);
+    let decayed = matrices.multiply(exponents.exp()?)?;
+    let news = match rule {
+        Rule::Delta => values.subtract(keys.matmul(flip(&decayed)?)?)?,
+        Rule::Mamba { .. } => values.clone(),
+    };
+    *matrices = decayed.add(flip(&news.multiply(strengths)?)?.multiply(keys)?)?;
+    Ok(queries.matmul(flip(matrices)?)?)
+}
+
 /// Finds `x` in `(1 + L) x = right`, where `L` is the part of `square` below its diagonal.
 ///
 /// Each round doubles the size of the diagonal blocks that have been inverted. Summing the
 /// powers of `L` takes as many rounds, but cancels badly when a token repeats.
 fn solve(square: &Array, right: Array) -> Result<Array> {
     let count = square.dim(-1) as usize;
-    if count == 1 {
-        return Ok(right);
-    }
     let mut inverse = mask(count, |row, column| row == column);
     for round in 0..count.next_power_of_two().ilog2() {
         let corners = mask(count, |row, column| row > column && (row ^ column) >> round == 1);
