@@ -9,20 +9,16 @@ to make them. The two products take turns, so that a drifting machine affects bo
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from support.nodes import Cluster
-from support.timing import bench, prompt_of, rate_of_streams
+from support.timing import bench, memory_bandwidth, prompt_of, rate_of_streams
 
 PROMPT, REPLY, DEPTH, STREAMS = 512, 64, 4096, 8
 
@@ -46,6 +42,19 @@ CASES += [Case(MODELS[0], kind, DEPTH) for kind in ("decode", "prefill")]
 def peak_megabytes(pid):
     line = next(line for line in open(f"/proc/{pid}/status") if line.startswith("VmHWM"))  # noqa: SIM115
     return int(line.split()[1]) / 1024
+
+
+def peak_of_command(command):
+    """Polled, because the usage that `wait` reports includes this process's own peak."""
+    peak = 0
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            # A process that has just exited has no such line.
+            with suppress(StopIteration):
+                peak = peak_megabytes(process.pid)
+            time.sleep(0.02)
+    assert process.returncode == 0, command
+    return peak
 
 
 def time_exo(node, case):
@@ -78,28 +87,13 @@ def time_llama_cpp(options, case):
         command += ["-r", options.rounds if case.depth else 1, "-o", "jsonl", "--no-warmup"]
         command += ["-lm", "none"]
     command[0] = options.llama_cpp / command[0]
-    with subprocess.Popen(
-        map(str, command), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-    ) as peer:
-        lines = [line for line in peer.stdout if line.startswith(b"{")]
-        _, _, usage = os.wait4(peer.pid, 0)
+    command = list(map(str, command))
     if case.kind == "memory":
-        return [usage.ru_maxrss / 1024]
+        return [peak_of_command(command)]
+    output = subprocess.check_output(command, stderr=subprocess.DEVNULL)
+    lines = [line for line in output.splitlines() if line.startswith(b"{")]
     result = json.loads(lines[0])
     return [result["speed_tg"]] if case.kind == "streams" else result["samples_ts"]
-
-
-def memory_bandwidth(threads):
-    """Bytes a second that plain sequential reads reach."""
-    parts = np.array_split(np.ones(1 << 28, np.int64), threads)
-    with ThreadPoolExecutor(threads) as pool:
-
-        def once():
-            began = time.perf_counter()
-            list(pool.map(np.max, parts))
-            return (8 << 28) / (time.perf_counter() - began)
-
-        return max(once() for _ in range(5))
 
 
 def measure(options, node, case):
@@ -110,6 +104,16 @@ def measure(options, node, case):
     return ours, theirs
 
 
+def share_of_bandwidth(options, case, rate):
+    """Measured after each case, since a shared machine's bandwidth drifts."""
+    if case.kind != "decode" or case.depth:
+        return ""
+    files = (options.models / f"local--SmolLM2-{case.model}").glob("*.safetensors")
+    bandwidth = memory_bandwidth(options.threads)
+    share = sum(file.stat().st_size for file in files) * rate / bandwidth
+    return f"{share:.0%} of {bandwidth / 1e9:.0f} GB/s"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", type=Path)
@@ -117,10 +121,9 @@ def main():
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", default="", help="run the cases whose name has this text")
+    parser.add_argument("--kernels", default="on", help="an instruction set, such as avx2")
     options = parser.parse_args()
 
-    bandwidth = memory_bandwidth(options.threads)
-    print(f"Memory reads: {bandwidth / 1e9:.1f} GB/s\n")
     print("| Case | exo | llama.cpp | Ratio | Range | Of bandwidth |\n|---|--:|--:|--:|--:|--:|")
     for case in (case for case in CASES if options.only in str(case)):
         # A new node each time, so that one case's caches are not another's memory.
@@ -128,15 +131,14 @@ def main():
             tempfile.TemporaryDirectory() as home,
             closing(Cluster(Path(home), quiet=True)) as nodes,
         ):
-            node = nodes.start(models=options.models, env={"EXO_THREADS": options.threads})
+            settings = {"EXO_THREADS": options.threads, "EXO_CPU_KERNELS": options.kernels}
+            node = nodes.start(models=options.models, env=settings)
             node.place(f"local/SmolLM2-{case.model}")
             ours, theirs = measure(options, node, case)
         ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-        files = (options.models / f"local--SmolLM2-{case.model}").glob("*.safetensors")
-        share = sum(file.stat().st_size for file in files) * statistics.median(ours) / bandwidth
         cells = [case, *(f"{statistics.median(values):.1f}" for values in (ours, theirs))]
         cells += [f"{statistics.median(ratios):.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}"]
-        cells += [f"{share:.0%}" if case.kind == "decode" and not case.depth else ""]
+        cells += [share_of_bandwidth(options, case, statistics.median(ours))]
         print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 

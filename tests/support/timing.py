@@ -1,7 +1,10 @@
-"""Requests for the benchmarks that use the SmolLM2 models."""
+"""What the benchmarks share: requests to the SmolLM2 models, and the speed of memory."""
 
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
 
 #: Tokens that SmolLM2's chat template puts around one user message.
 TEMPLATE_TOKENS = 30
@@ -29,3 +32,16 @@ def rate_of_streams(node, model, streams, max_tokens):
     began = time.perf_counter()
     bench(node, model, "Hi", max_tokens, n=streams, use_prefix_cache=True)
     return streams * max_tokens / (time.perf_counter() - began)
+
+
+def memory_bandwidth(threads):
+    """Bytes a second that plain sequential reads reach."""
+    parts = np.array_split(np.ones(1 << 28, np.int64), threads)
+    with ThreadPoolExecutor(threads) as pool:
+
+        def once():
+            began = time.perf_counter()
+            list(pool.map(np.max, parts))
+            return (8 << 28) / (time.perf_counter() - began)
+
+        return max(once() for _ in range(20))
