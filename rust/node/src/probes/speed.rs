@@ -4,16 +4,18 @@ use std::hint::black_box;
 use std::thread;
 use std::time::{Duration, Instant};
 
-/// Larger than the caches, and brief enough to go unnoticed.
+/// Larger than the caches.
 const PROBE_BYTES: usize = 64 << 20;
 const MAX_THREADS: usize = 8;
-const PASSES: usize = 3;
+/// Other work only ever slows a pass, so the best counts. A node is busy as it starts, and with a
+/// few passes, equal machines differed twofold and got unequal shares.
+const PASSES: usize = 48;
 const GIGABYTE: u64 = 1_000_000_000;
 
 /// The driver does not tell a card's bandwidth. This is that of the slowest that MLX supports.
 pub(super) const CUDA_BYTES_PER_SECOND: u64 = 250 * GIGABYTE;
 
-/// Blocks for a few tens of milliseconds.
+/// Blocks for a tenth of a second or two.
 pub(super) fn measure_memory(threads: Option<usize>) -> u64 {
     let available = || thread::available_parallelism().map_or(1, usize::from);
     let threads = threads.unwrap_or_else(available).clamp(1, MAX_THREADS);
