@@ -64,13 +64,15 @@ impl Leader {
         };
         let stages = ring.as_ref().map_or(1, Ring::stages);
         let full = capacities.iter().map(|capacity| capacity.chunk).min().unwrap_or(CPU_CHUNK);
+        // A pipeline fills sooner with them. And for a large sum, MLX's ring spins a second
+        // thread, which takes a core from our kernels.
+        let small_chunks = stages > 1 || ring.is_some() && !stage.asynchronous;
         let limits = Limits {
             max_running: settings.max_concurrent_requests.max(1),
             stages,
             lookahead: ring.is_none() && drafter.is_none() && stage.asynchronous,
             drafts: drafter.is_some(),
-            // A pipeline fills sooner with smaller chunks.
-            chunk: if stages > 1 { full / 4 } else { full },
+            chunk: if small_chunks { full / 4 } else { full },
             shared_chunk: full / 4,
             capacities,
             retained_share: RETAINED_SHARE,
