@@ -68,9 +68,9 @@ def cpu_per_token(node):
 def main():
     figures = {}
     with tempfile.TemporaryDirectory() as root:
-        with closing(Cluster(Path(root, "start"))) as cluster:
+        with closing(Cluster(Path(root, "start"), quiet=True)) as cluster:
             figures["start to first answer"] = milliseconds(lambda: start_to_answer(cluster), 5)
-        with closing(Cluster(Path(root, "serve"))) as cluster:
+        with closing(Cluster(Path(root, "serve"), quiet=True)) as cluster:
             node = cluster.prepare(models=models_root()).start(command=scripted.COMMAND)
             node.place()
             figures["GET /state"] = milliseconds(lambda: node.http.get("/state"), 200)

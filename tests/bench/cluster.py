@@ -1,6 +1,8 @@
 """Times a cluster's start, joining, loading, pauses and idling, with real nodes on this host.
 
-Run from tests/ as `python -m bench.cluster`. It needs the test model, which the tests download.
+    PYTHONPATH=tests uv run python tests/bench/cluster.py
+
+It needs the test model, which the tests download.
 """
 
 import os
@@ -8,7 +10,7 @@ import signal
 import subprocess
 import tempfile
 import time
-from contextlib import closing, contextmanager, redirect_stdout
+from contextlib import closing, contextmanager
 from itertools import pairwise
 from pathlib import Path
 
@@ -20,13 +22,8 @@ IDLE_SECONDS = 30
 
 @contextmanager
 def cluster():
-    with tempfile.TemporaryDirectory() as root:
-        nodes = Cluster(Path(root))
-        try:
-            yield nodes
-        finally:
-            with open(os.devnull, "w") as sink, redirect_stdout(sink), closing(nodes):
-                pass
+    with tempfile.TemporaryDirectory() as root, closing(Cluster(Path(root), quiet=True)) as nodes:
+        yield nodes
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from support.nodes import Cluster
 from support.timing import bench, prompt_of, rate_of_streams
 
 LARGE, SMALL = "local/SmolLM2-1.7B-4bit", "local/SmolLM2-135M-bf16"
-ROUNDS = 3
+ROUNDS = 7
 EDIT = "Rename the variable `node` to `server` in this code, and give the whole code:\n\n"
 
 
@@ -31,7 +31,7 @@ def nodes(count, *flags, threads=2):
         yield cluster.form(count, *flags, models=sys.argv[1], env={"EXO_THREADS": threads})[0]
 
 
-def median(measure, rounds=ROUNDS):
+def median(measure, rounds):
     return statistics.median(measure() for _ in range(rounds))
 
 
@@ -41,8 +41,17 @@ def seconds(action):
     return time.perf_counter() - began
 
 
-def compare(name, value, base, unit):
-    print(f"{name}: {value:.4g} against {base:.4g} {unit}, {value / base:.2f} times", flush=True)
+def compare(name, unit, measure, base, rounds=ROUNDS):
+    """The two take turns, so that a drifting machine affects both alike."""
+    pairs = [(measure(), base()) for _ in range(rounds)]
+    value, base_value = map(statistics.median, zip(*pairs, strict=True))
+    ratios = [value / base_value for value, base_value in pairs]
+    spread = f"{statistics.median(ratios):.2f} times ({min(ratios):.2f} to {max(ratios):.2f})"
+    print(f"{name}: {value:.4g} against {base_value:.4g} {unit}, {spread}", flush=True)
+
+
+def rate(node, statistic, prompt, max_tokens, **fields):
+    return lambda: bench(node, LARGE, prompt, max_tokens, **fields)[statistic]
 
 
 def loading():
@@ -61,35 +70,32 @@ def loading():
 
 def batches():
     with nodes(1) as node:
-        rate = partial(rate_of_streams, node, LARGE, max_tokens=64)
-        compare("Eight streams", median(lambda: rate(8)), median(lambda: rate(1)), "tokens/s")
+        streams = partial(rate_of_streams, node, LARGE, max_tokens=64)
+        compare("Eight streams", "tokens/s", partial(streams, 8), partial(streams, 1))
 
 
 def prefix():
     with nodes(1) as node:
-        node.place(LARGE)
         shared = prompt_of(2000)
 
-        def first_token():
+        def first_token(cached):
             prompt = shared + prompt_of(20, template=False)
-            return seconds(lambda: bench(node, LARGE, prompt, 1, use_prefix_cache=True))
+            return seconds(lambda: bench(node, LARGE, prompt, 1, use_prefix_cache=cached))
 
-        compare("First token without a cached prefix", first_token(), median(first_token), "s")
+        first_token(True)
+        cold, warm = partial(first_token, False), partial(first_token, True)
+        compare("First token without a cached prefix", "s", cold, warm, rounds=3)
 
 
 def splits():
-    def rates(count, sharding):
-        with nodes(count, threads=1) as node:
-            node.place(LARGE, min_nodes=count, sharding=sharding)
-            return [
-                median(lambda: bench(node, LARGE, prompt_of(512), 1)["prompt_tps"]),
-                median(lambda: bench(node, LARGE, prompt_of(0), 32)["generation_tps"]),
-            ]
-
-    one = rates(1, "Pipeline")
+    tasks = {"prefill": ("prompt_tps", prompt_of(512), 1), "decode": ("generation_tps", "Hi", 32)}
     for sharding in ("Pipeline", "Tensor"):
-        for kind, two, base in zip(("prefill", "decode"), rates(2, sharding), one, strict=True):
-            compare(f"{sharding} {kind}, two ranks of one thread", two, base, "tokens/s")
+        with nodes(1, threads=1) as one, nodes(2, threads=1) as two:
+            one.place(LARGE)
+            two.place(LARGE, min_nodes=2, sharding=sharding)
+            for kind, task in tasks.items():
+                name = f"{sharding} {kind}, two ranks of one thread"
+                compare(name, "tokens/s", rate(two, *task), rate(one, *task))
 
 
 def speculation():
@@ -97,17 +103,11 @@ def speculation():
     for name, flags in [("lookup", []), ("draft", ["--draft-model", "local/SmolLM2-135M-4bit"])]:
         with nodes(1, *flags) as node:
             for task, prompt in tasks.items():
-                rates = {True: [], False: []}
-                for speculate in [True, False] * ROUNDS:
-                    stats = bench(
-                        node, LARGE, prompt, 128, speculate=speculate, use_prefix_cache=True
-                    )
-                    rates[speculate].append(stats["generation_tps"])
-                compare(
-                    f"Speculation by {name}, {task}",
-                    *map(statistics.median, rates.values()),
-                    "tokens/s",
+                on, off = (
+                    rate(node, "generation_tps", prompt, 128, speculate=on, use_prefix_cache=True)
+                    for on in (True, False)
                 )
+                compare(f"Speculation by {name}, {task}", "tokens/s", on, off)
 
 
 def soak():

@@ -133,6 +133,8 @@ def main():
         ):
             settings = {"EXO_THREADS": options.threads, "EXO_CPU_KERNELS": options.kernels}
             node = nodes.start(models=options.models, env=settings)
+            # The node's own start, with its probe of memory, comes before any runner exists.
+            Path(f"/proc/{node.process.pid}/clear_refs").write_text("5")
             node.place(f"local/SmolLM2-{case.model}")
             ours, theirs = measure(options, node, case)
         ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
