@@ -1,5 +1,7 @@
 """The runner itself: splits, caches, memory limits and resumption, on both compute paths."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -187,3 +189,13 @@ def test_a_draft_model_with_other_tokens_is_refused(folder, tmp_path):
     draft = tiny.write(tmp_path / "draft", LLAMA | {"vocab_size": 300})
     with pytest.raises(exo_rs.UnavailableError, match="it has 300 tokens, not 288"):
         exo_rs.Model.load(folder, draft=draft)
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
+def test_the_threads_follow_the_affinity(folder):
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    try:
+        assert exo_rs.Model.load(folder, kernels="on").backend.endswith(" 1 threads")
+    finally:
+        os.sched_setaffinity(0, cores)

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from support.models import STORY
 from support.nodes import Cluster
-from support.timing import bench, prompt_of, rate_of_streams
+from support.timing import bench, peak_megabytes, prompt_of, rate_of_streams
 
 LARGE, SMALL = "local/SmolLM2-1.7B-4bit", "local/SmolLM2-135M-bf16"
 ROUNDS = 7
@@ -66,6 +66,14 @@ def loading():
                 return elapsed
 
             print(f"135M placed to ready on {count} nodes: {median(once, 5):.2f} s")
+
+
+def load_peaks():
+    for count, sharding in [(1, "Pipeline"), (2, "Pipeline"), (2, "Tensor")]:
+        with nodes(count) as node:
+            node.place(LARGE, min_nodes=count, sharding=sharding)
+            peak = peak_megabytes(node.runner_pids()[0])
+            print(f"A runner's peak once loaded, {sharding} of {count}: {peak:.0f} MiB", flush=True)
 
 
 def batches():
@@ -141,6 +149,6 @@ def soak():
 
 
 if __name__ == "__main__":
-    for benchmark in (loading, batches, prefix, splits, speculation, soak):
+    for benchmark in (loading, load_peaks, batches, prefix, splits, speculation, soak):
         if benchmark.__name__ in sys.argv[2:] or not sys.argv[2:]:
             benchmark()

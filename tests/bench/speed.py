@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from support.nodes import Cluster
-from support.timing import bench, memory_bandwidth, prompt_of, rate_of_streams
+from support.timing import bench, memory_bandwidth, peak_megabytes, prompt_of, rate_of_streams
 
 PROMPT, REPLY, DEPTH, STREAMS = 512, 64, 4096, 8
 
@@ -37,11 +37,6 @@ MODELS = ["1.7B-4bit", "1.7B-8bit", "1.7B-bf16", "135M-4bit"]
 CASES = [Case(model, kind) for model in MODELS for kind in ("decode", "prefill")]
 CASES += [Case(MODELS[0], "streams"), Case(MODELS[0], "memory")]
 CASES += [Case(MODELS[0], kind, DEPTH) for kind in ("decode", "prefill")]
-
-
-def peak_megabytes(pid):
-    line = next(line for line in open(f"/proc/{pid}/status") if line.startswith("VmHWM"))  # noqa: SIM115
-    return int(line.split()[1]) / 1024
 
 
 def peak_of_command(command):
@@ -85,7 +80,8 @@ def time_llama_cpp(options, case):
         prompt, reply = PROMPT * (case.kind != "decode"), REPLY * (case.kind != "prefill")
         command = ["llama-bench", *common, "-p", prompt, "-n", reply, "-d", case.depth]
         command += ["-r", options.rounds if case.depth else 1, "-o", "jsonl", "--no-warmup"]
-        command += ["-lm", "none"]
+        # At a depth, its default of flash attention is the slower choice on a CPU.
+        command += ["-lm", "none", "-fa", "off" if case.depth else "auto"]
     command[0] = options.llama_cpp / command[0]
     command = list(map(str, command))
     if case.kind == "memory":

@@ -1,4 +1,4 @@
-"""What the benchmarks share: requests to the SmolLM2 models, and the speed of memory."""
+"""What the benchmarks share: requests to the SmolLM2 models, and memory's speed and use."""
 
 import random
 import time
@@ -45,3 +45,8 @@ def memory_bandwidth(threads):
             return (8 << 28) / (time.perf_counter() - began)
 
         return max(once() for _ in range(20))
+
+
+def peak_megabytes(pid):
+    line = next(line for line in open(f"/proc/{pid}/status") if line.startswith("VmHWM"))  # noqa: SIM115
+    return int(line.split()[1]) / 1024

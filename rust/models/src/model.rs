@@ -90,14 +90,16 @@ impl Model {
         progress(0, layers.len());
         let embedding =
             (layers.start == 0).then(|| architecture.embedding(&weights)).transpose()?;
+        // The largest tensors come first, since each is briefly held twice as it is repacked.
+        let head = (layers.end == count && samples)
+            .then(|| architecture.head(&weights, embedding.as_ref()))
+            .transpose()?;
+        mlx_rs::memory::clear_cache()?;
         let mut blocks = Vec::new();
         for index in layers.clone() {
             blocks.push(architecture.block(&weights, index)?);
             progress(blocks.len(), layers.len());
         }
-        let head = (layers.end == count && samples)
-            .then(|| architecture.head(&weights, embedding.as_ref()))
-            .transpose()?;
         mlx_rs::memory::clear_cache()?;
 
         let config = weights.config();
