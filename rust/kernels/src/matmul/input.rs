@@ -14,7 +14,8 @@ const VALUES_PER_TASK: usize = 16 << 10;
 
 /// A block of `Encoding::Bytes`: its quads, then three floats, at the indices below.
 pub(super) type Block = [u32; QUADS + 3];
-/// What a step of one in the group's bytes stands for.
+/// What a step of one in the block's bytes stands for. One scale for a whole group of 64 would
+/// double the loss in perplexity, since an outlier coarsens everything that shares its scale.
 pub(super) const SCALE: usize = QUADS;
 /// The sum of the rounded values, from the start of the group to the end of this block.
 pub(super) const SUM: usize = QUADS + 1;
@@ -25,7 +26,7 @@ pub(super) const HALF_SUM: usize = QUADS + 2;
 pub(super) enum Encoding {
     F32,
     Bf16,
-    /// Signed bytes, with a scale for this many blocks.
+    /// Signed bytes, for weights whose groups have this many blocks.
     Bytes(usize),
 }
 
@@ -137,15 +138,15 @@ impl Kernel for Encode<'_> {
 
 #[inline(always)]
 fn round_group<S: Simd>(simd: S, values: &[[f32; LANES]], blocks: &mut [Block]) {
-    let mut magnitudes = simd.splat(f32::MIN_POSITIVE * 256.0);
-    for lanes in values {
-        let magnitude = simd.with_bits(simd.mask(simd.to_bits(simd.load(lanes)), !(1 << 31)));
-        magnitudes = simd.max(magnitudes, magnitude);
-    }
-    let scale = simd.largest(magnitudes) / 127.0;
-    let (inverse, rounder) = (simd.splat(scale.recip()), simd.splat(ROUNDER));
-    let mut sum = 0.0;
+    let mut sum = 0.0f32;
     for (halves, block) in values.as_chunks::<2>().0.iter().zip(blocks) {
+        let mut magnitudes = simd.splat(f32::MIN_POSITIVE * 256.0);
+        for lanes in halves {
+            let magnitude = simd.with_bits(simd.mask(simd.to_bits(simd.load(lanes)), !(1 << 31)));
+            magnitudes = simd.max(magnitudes, magnitude);
+        }
+        let scale = simd.largest(magnitudes) / 127.0;
+        let (inverse, rounder) = (simd.splat(scale.recip()), simd.splat(ROUNDER));
         let mut sums = [0.0; 2];
         for half in 0..2 {
             let shifted = simd.fma(simd.load(&halves[half]), inverse, rounder);
@@ -155,9 +156,9 @@ fn round_group<S: Simd>(simd: S, values: &[[f32; LANES]], blocks: &mut [Block]) 
                 *byte = lane.to_bits() as u8;
             }
         }
-        sum += sums[0] + sums[1];
+        sum += (sums[0] + sums[1]) * scale;
         block[SCALE] = scale.to_bits();
-        block[SUM] = (sum * scale).to_bits();
+        block[SUM] = sum.to_bits();
         block[HALF_SUM] = (sums[0] * scale).to_bits();
     }
 }

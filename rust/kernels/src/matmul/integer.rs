@@ -1,4 +1,4 @@
-//! Quantised weights by inputs rounded to bytes. Dot products are exact within a group, and are
+//! Quantised weights by inputs rounded to bytes. Dot products are exact within a block, and are
 //! then scaled and summed as floats.
 
 // Indices keep the fixed-size tiles in registers, and several arrays share each index.
@@ -71,32 +71,43 @@ impl<const BITS: usize, const KIND: u8, const ROWS: usize> Tiled<ROWS>
             for codes in codes.chunks_exact(BITS * TILES) {
                 prefetch(simd, codes, pass.lookahead);
                 assert!(next < block_count);
-                let mut inputs: [&Block; ROWS] = [&rows[0][next]; ROWS];
-                for row in 0..ROWS {
-                    inputs[row] = &rows[row][next];
-                }
+                let inputs = blocks_at(&rows, next);
                 tile.add_half::<0>(codes, &inputs);
                 if KIND == NVFP4 {
-                    tile.settle(Float::Bf16, scales, second, &rows, next, |block| {
+                    tile.settle(Float::Bf16, scales, &inputs);
+                    tile.add_biases(Float::Bf16, scales, second, &inputs, |block| {
                         float(block, HALF_SUM)
                     });
                 }
                 tile.add_half::<4>(codes, &inputs);
+                if KIND == NVFP4 {
+                    tile.settle(Float::Bf16, second, &inputs);
+                } else {
+                    tile.settle(groups.float, scales, &inputs);
+                }
                 next += 1;
             }
             prefetch(simd, &tables[..1], pass.lookahead);
             prefetch(simd, &tables[tables.len() - 1..], pass.lookahead);
+            let last = blocks_at(&rows, next - 1);
             if KIND == NVFP4 {
                 let sum = |block: &Block| float(block, SUM) - float(block, HALF_SUM);
-                tile.settle(Float::Bf16, second, second, &rows, next - 1, sum);
+                tile.add_biases(Float::Bf16, second, second, &last, sum);
             } else {
-                tile.settle(groups.float, scales, second, &rows, next - 1, |block| {
-                    float(block, SUM)
-                });
+                tile.add_biases(groups.float, scales, second, &last, |block| float(block, SUM));
             }
         }
         tile.sums
     }
+}
+
+#[inline(always)]
+fn blocks_at<'a, const ROWS: usize>(rows: &[&'a [Block]; ROWS], index: usize) -> [&'a Block; ROWS] {
+    let mut blocks = [&rows[0][index]; ROWS];
+    for row in 0..ROWS {
+        blocks[row] = &rows[row][index];
+    }
+    blocks
 }
 
 #[inline(always)]
@@ -108,9 +119,9 @@ fn float(block: &Block, index: usize) -> f32 {
 struct Tile<S: Simd, const BITS: usize, const KIND: u8, const ROWS: usize, const N: usize> {
     simd: S,
     first_tile: usize,
-    /// Of the present group.
+    /// Of the present block.
     dots: [[S::Dots; N]; ROWS],
-    /// Of the groups before it.
+    /// Of the blocks before it.
     sums: [[S::Floats; N]; ROWS],
 }
 
@@ -168,23 +179,42 @@ impl<S: Simd, const BITS: usize, const KIND: u8, const ROWS: usize, const N: usi
         simd.mask(moved, place.mask << place.low_bit)
     }
 
-    /// Ends a group, whose last block is `block`: its dot products are scaled into the sums.
     #[inline(always)]
-    fn settle(
+    fn scale(&self, format: Float, scales: &[Line], tile: usize) -> S::Floats {
+        let scale = load_table(self.simd, format, scales, (self.first_tile + tile) % TILES);
+        if KIND == AFFINE { scale } else { self.simd.mul(scale, self.simd.splat(0.5)) }
+    }
+
+    /// Scales the dot products into the sums.
+    #[inline(always)]
+    fn settle(&mut self, format: Float, scales: &[Line], inputs: &[&Block; ROWS]) {
+        let simd = self.simd;
+        for tile in 0..N {
+            let scale = self.scale(format, scales, tile);
+            for row in 0..ROWS {
+                let step = simd.mul(scale, simd.splat(float(inputs[row], SCALE)));
+                let total = simd.total(self.dots[row][tile]);
+                self.sums[row][tile] = simd.fma(total, step, self.sums[row][tile]);
+                self.dots[row][tile] = simd.no_dots();
+            }
+        }
+    }
+
+    /// Ends a group, given its last blocks.
+    #[inline(always)]
+    fn add_biases(
         &mut self,
         format: Float,
         scales: &[Line],
         biases: &[Line],
-        rows: &[&[Block]; ROWS],
-        block: usize,
+        inputs: &[&Block; ROWS],
         input_sum: impl Fn(&Block) -> f32,
     ) {
         let simd = self.simd;
         for tile in 0..N {
             let index = (self.first_tile + tile) % TILES;
-            let mut scale = load_table(simd, format, scales, index);
+            let scale = self.scale(format, scales, tile);
             let bias = if KIND != AFFINE {
-                scale = simd.mul(scale, simd.splat(0.5));
                 simd.mul(scale, simd.splat(-E2M1_ZERO))
             } else if BITS == 8 && S::WIDE_OFFSET != 0.0 {
                 simd.fma(scale, simd.splat(S::WIDE_OFFSET), load_table(simd, format, biases, index))
@@ -192,11 +222,8 @@ impl<S: Simd, const BITS: usize, const KIND: u8, const ROWS: usize, const N: usi
                 load_table(simd, format, biases, index)
             };
             for row in 0..ROWS {
-                let input = &rows[row][block];
-                let step = simd.mul(scale, simd.splat(float(input, SCALE)));
-                let sum = simd.fma(simd.total(self.dots[row][tile]), step, self.sums[row][tile]);
-                self.sums[row][tile] = simd.fma(bias, simd.splat(input_sum(input)), sum);
-                self.dots[row][tile] = simd.no_dots();
+                let sum = simd.splat(input_sum(inputs[row]));
+                self.sums[row][tile] = simd.fma(bias, sum, self.sums[row][tile]);
             }
         }
     }

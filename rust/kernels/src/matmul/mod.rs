@@ -50,7 +50,7 @@ struct Job<'a> {
 
 impl Cpu {
     /// Computes several products of one input, which is encoded once. Against quantised weights
-    /// it is rounded to 8 bits group by group; against bfloat16 ones, where the CPU has that dot
+    /// it is rounded to 8 bits in blocks of 32; against bfloat16 ones, where the CPU has that dot
     /// product, to bfloat16.
     pub fn multiply(&self, input: &[f32], products: &mut [Product]) {
         let Some(columns) = products.first().map(|product| product.matrix.columns()) else {

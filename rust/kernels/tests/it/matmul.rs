@@ -165,7 +165,7 @@ fn multiply(cpu: &Cpu, matrix: &Matrix, input: &[f32]) -> Vec<f32> {
 fn exact_inputs(rng: &mut StdRng, rows: usize, columns: usize) -> Vec<f32> {
     let mut step = 1.0;
     let value = |at: usize| {
-        if at.is_multiple_of(64) {
+        if at.is_multiple_of(32) {
             step = 2f32.powi(rng.gen_range(-10..-6));
         }
         step * if at < columns || at.is_multiple_of(32) {
