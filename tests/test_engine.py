@@ -1,6 +1,8 @@
 """The runner itself: splits, caches, memory limits and resumption, on both compute paths."""
 
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -193,9 +195,10 @@ def test_a_draft_model_with_other_tokens_is_refused(folder, tmp_path):
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
 def test_the_threads_follow_the_affinity(folder):
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {min(cores)})
-    try:
-        assert exo_rs.Model.load(folder, kernels="on").backend.endswith(" 1 threads")
-    finally:
-        os.sched_setaffinity(0, cores)
+    # A process of its own, since the call pins only its thread and those started later.
+    script = (
+        "import os, sys; os.sched_setaffinity(0, {min(os.sched_getaffinity(0))}); import exo_rs; "
+        "print(exo_rs.Model.load(sys.argv[1], kernels='on').backend)"
+    )
+    backend = subprocess.check_output([sys.executable, "-c", script, folder], text=True)
+    assert backend.endswith(" 1 threads\n")
