@@ -12,8 +12,9 @@ from exo.api.routing import Body, Count, Items
 MAX_TOOLS = 1024
 MAX_CHOICES = 16
 ANY_OBJECT: JsonObject = {"type": "object"}
+IMAGE_OMITTED = "[image omitted]"
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 Stop = str | Items[str] | None
 
@@ -104,7 +105,7 @@ def chat(
         "tool_choice": unnamed if tool_name is None else {"name": tool_name},
         "parallel_calls": parallel_calls,
         "enable_thinking": thinking,
-        "reasoning_effort": effort,
+        "reasoning_effort": "xhigh" if effort == "max" else effort,
     }
     return {"chat": conversation}
 
@@ -136,13 +137,17 @@ def image_part(url: str) -> JsonObject:
 
 
 def tool_output(output: object) -> str:
-    """A tool's result as text. What is not text is given as JSON, and a picture only by its type,
-    since its base64 would fill the context."""
+    """A tool's result as text. What is not text is given as JSON, and a picture or a file is only
+    mentioned, since its base64 would fill the context."""
     match output:
-        case str(text) | {"text": str(text)}:
+        case str(text) | {"type": str(), "text": str(text)}:
             return text
-        case {"type": "image" | "input_image" | "computer_screenshot" as kind}:
-            return f"[{kind} omitted]"
+        case {"type": "document", "source": {"type": "text", "data": str(text)}}:
+            return text
+        case {"type": "image" | "image_url" | "input_image" | "computer_screenshot"}:
+            return IMAGE_OMITTED
+        case {"type": "document" | "file" | "input_file"}:
+            return "[file omitted]"
         case [*parts] if all(isinstance(part, dict) and "type" in part for part in parts):
             return "\n".join(map(tool_output, parts))
         case _:

@@ -34,6 +34,8 @@ class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | Items[JsonObject] | JsonObject | None = None
     reasoning_content: str | None = None
+    #: What vLLM and OpenRouter call `reasoning_content`. Ignored unless it is text.
+    reasoning: Any = None
     name: str | None = None
     tool_calls: Items[ToolCall] | None = None
     tool_call_id: str | None = None
@@ -79,6 +81,13 @@ class BenchRequest(ChatRequest):
     speculate: bool = False
 
 
+def _message(message: Message) -> JsonObject:
+    fields = message.model_dump(exclude_none=True)
+    if message.role == "tool" and isinstance(message.content, list):
+        fields["content"] = generation.tool_output(message.content or "")
+    return fields
+
+
 def _request(body: ChatRequest) -> JsonObject:
     template = dict(body.chat_template_kwargs or {})
     thinking = template.pop("enable_thinking", body.enable_thinking)
@@ -93,7 +102,7 @@ def _request(body: ChatRequest) -> JsonObject:
         raise invalid("top_logprobs", "top_logprobs needs logprobs to be true")
     choice = body.tool_choice
     prompt = generation.chat(
-        [message.model_dump(exclude_none=True) for message in body.messages],
+        [_message(message) for message in body.messages],
         tools=[tool.model_dump(exclude_none=True) for tool in body.tools or ()],
         tool_choice=choice if isinstance(choice, str) else None,
         tool_name=choice.function.name if isinstance(choice, Tool) else None,

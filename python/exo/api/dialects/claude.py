@@ -55,19 +55,38 @@ class ToolResult(Body):
     is_error: bool | None = None
 
 
-Block = Annotated[Text | Image | Thinking | ToolUse | ToolResult, Field(discriminator="type")]
+class Tool(Body):
+    type: str | None = None
+    name: str
+    description: str | None = None
+    #: Absent from the tools that Anthropic's servers run.
+    input_schema: JsonObject | None = None
+    defer_loading: bool | None = None
+
+
+class ToolReference(Body):
+    type: Literal["tool_reference"]
+    name: str
+
+
+class ToolDefinition(Body):
+    type: Literal["tool_definition"]
+    definition: Tool
+
+
+class ToolChange(Body):
+    type: Literal["tool_addition", "tool_removal"]
+    tool: Annotated[ToolReference | ToolDefinition, Field(discriminator="type")]
+
+
+Block = Annotated[
+    Text | Image | Thinking | ToolUse | ToolResult | ToolChange, Field(discriminator="type")
+]
 
 
 class Message(Body):
     role: Literal["user", "assistant", "system"]
     content: str | Items[Block]
-
-
-class Tool(Body):
-    name: str
-    description: str | None = None
-    #: Absent from the tools that Anthropic's servers run.
-    input_schema: JsonObject | None = None
 
 
 class ToolChoice(Body):
@@ -77,7 +96,7 @@ class ToolChoice(Body):
 
 
 class ThinkingConfig(Body):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
 
 
 class OutputConfig(Body):
@@ -127,9 +146,31 @@ def _turns(message: Message) -> Iterator[JsonObject]:
     reasoning = "\n".join(block.thinking for block in blocks if isinstance(block, Thinking))
     uses = (block for block in blocks if isinstance(block, ToolUse))
     calls = [generation.function_call(use.id, use.name, use.input) for use in uses]
-    if parts or calls or not results:
+    if parts or calls or not (results or message.role == "system"):
         extras = {"reasoning_content": reasoning or None, "tool_calls": calls or None}
         yield {"role": message.role, "content": parts or ""} | generation.without_nulls(extras)
+
+
+def _offered(body: CountRequest) -> list[Tool]:
+    """The tools on offer at the end of the conversation. A deferred one waits until a search has
+    found it or a message has added it."""
+    known = {tool.name: tool for tool in body.tools or ()}
+    # Anthropic's own search is skipped like any hosted tool, and so would never find them.
+    findable = not any((tool.type or "").startswith("tool_search") for tool in known.values())
+    hidden = {name for name, tool in known.items() if tool.defer_loading and findable}
+    for block in (b for m in body.messages if isinstance(m.content, list) for b in m.content):
+        match block:
+            case ToolResult(content=[*parts]):
+                found = (part for part in parts if part.get("type") == "tool_reference")
+                hidden -= {str(part.get("tool_name")) for part in found}
+            case ToolChange(type="tool_removal", tool=ToolReference(name=name)):
+                hidden.add(name)
+            case ToolChange(type="tool_addition", tool=ToolReference(name=name)):
+                hidden.discard(name)
+            case ToolChange(type="tool_addition", tool=ToolDefinition(definition=tool)):
+                known[tool.name] = tool
+                hidden.discard(tool.name)
+    return [tool for name, tool in known.items() if name not in hidden]
 
 
 def _prompt(body: CountRequest) -> JsonObject:
@@ -144,14 +185,14 @@ def _prompt(body: CountRequest) -> JsonObject:
         [{"role": "system", "content": system}, *turns] if system and turns else turns,
         tools=[
             generation.function_tool(tool.name, tool.description, tool.input_schema)
-            for tool in body.tools or ()
+            for tool in _offered(body)
             if tool.input_schema is not None
         ],
         tool_choice="required" if choice.type in ("any", "tool") else choice.type,
         tool_name=choice.name if choice.type == "tool" else None,
         parallel_calls=not choice.disable_parallel_tool_use,
         thinking=None if body.thinking is None else body.thinking.type != "disabled",
-        effort="xhigh" if output.effort == "max" else output.effort,
+        effort=output.effort,
     )
 
 
@@ -220,9 +261,12 @@ class ClaudeWriter(Writer):
     def start(self, choice: Choice) -> Iterator[bytes]:
         yield _event("message_start", message=self._message([], _usage(choice.prompt_tokens or 0)))
 
-    def progress(self, event: JsonObject) -> Iterator[bytes]:
+    def keep_alive(self) -> bytes:
         # Claude's clients time a stream out by its events, and do not count comments.
-        yield _event("ping")
+        return _event("ping")
+
+    def progress(self, event: JsonObject) -> Iterator[bytes]:
+        yield self.keep_alive()
 
     def _open(self, block: JsonObject) -> Iterator[bytes]:
         yield from self._close()

@@ -165,9 +165,15 @@ class ResponsesWriter(Writer):
         yield self._item_event(f"{kind}_{field}.done", name=names["name"], **{field: text})
         yield self._end_item("completed", **{field: text})
 
+    def opening(self) -> bytes:
+        return super().opening() + self._event("created", response=self._response)
+
+    def keep_alive(self) -> bytes:
+        # Codex times a stream out by its events, and does not count comments.
+        return self._event("in_progress", response=self._response)
+
     def start(self, choice: Choice) -> Iterator[bytes]:
-        yield self._event("created", response=self._response)
-        yield self._event("in_progress", response=self._response)
+        yield self.keep_alive()
 
     def token(self, choice: Choice, token: JsonObject) -> Iterator[bytes]:
         for kind, text in (("reasoning", token["reasoning"]), ("message", token["text"])):

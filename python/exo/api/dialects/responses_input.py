@@ -37,6 +37,7 @@ class Tool(Body, extra="allow"):
     name: str | None = None
     description: str | None = None
     parameters: JsonObject | None = None
+    format: JsonObject | None = None
     function: "Tool | None" = None
     tools: "Items[Tool] | None" = None
 
@@ -93,6 +94,14 @@ def _flat_name(namespace: str | None, name: str) -> str:
     return name if namespace is None else f"{namespace.removesuffix('__')}__{name}"
 
 
+def _free_text(tool: Tool) -> JsonObject:
+    """A custom tool's parameters. Its grammar may be the only account of what to write."""
+    text = {"type": "string"}
+    if grammar := (tool.format or {}).get("definition"):
+        text["description"] = f"Text that follows this grammar:\n{grammar}"
+    return {"type": "object", "properties": {CUSTOM_INPUT: text}, "required": [CUSTOM_INPUT]}
+
+
 def client_tools(tools: list[Tool], namespace: str | None = None) -> dict[str, ClientTool]:
     """By the name that the model sees. Hosted tools, such as web search, are left out."""
     found: dict[str, ClientTool] = {}
@@ -103,11 +112,7 @@ def client_tools(tools: list[Tool], namespace: str | None = None) -> dict[str, C
             custom, described = tool.type == "custom", tool.function or tool
             if not described.name:
                 raise invalid("tools", f"a {tool.type} tool needs a name")
-            free_text = {
-                "properties": {CUSTOM_INPUT: {"type": "string"}},
-                "required": [CUSTOM_INPUT],
-            }
-            parameters = {"type": "object", **free_text} if custom else described.parameters
+            parameters = _free_text(tool) if custom else described.parameters
             flat = _flat_name(namespace, described.name)
             definition = generation.function_tool(flat, described.description, parameters)
             found[flat] = ClientTool(described.name, namespace, custom, definition)
