@@ -1,24 +1,28 @@
 """Ollama's chat and generate routes."""
 
 import json
+import re
 import time
 from abc import abstractmethod
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
-from fastapi import Response
+from fastapi import Request, Response
+from fastapi.responses import JSONResponse
 from pydantic import Field
 from pydantic_core import to_json
 
+from exo import state
 from exo.api import generation
 from exo.api.dialects.chat import Tool, ToolCall
 from exo.api.errors import ApiError, JsonObject, ollama_error
-from exo.api.reply import Choice, Reply, Writer, token_logprobs
+from exo.api.reply import Choice, Reply, Writer, count_tokens, token_logprobs
 from exo.api.routing import Body, Count, Items, ThisNode, new_router
 from exo_rs import Node
 
 NDJSON = "application/x-ndjson"
+_NO_TIME = re.compile(r"0(\.0*)?[a-z]*")
 
 router = new_router("Ollama")
 
@@ -68,6 +72,8 @@ class OllamaRequest(Body):
     format: Literal["", "json"] | JsonObject | None = None
     logprobs: bool | None = None
     top_logprobs: Count | None = None
+    #: A duration. It matters only in an empty request, where zero unloads the model.
+    keep_alive: Any = None
 
 
 class Message(Body):
@@ -99,10 +105,11 @@ class GenerateRequest(OllamaRequest):
 def _message(message: Message) -> JsonObject:
     text = message.content or ""
     images = [generation.image_part(f"data:image/*;base64,{data}") for data in message.images or ()]
+    content: object = [*images, generation.text_part(text)] if images else text
     calls = [call.model_dump(exclude_none=True) for call in message.tool_calls or ()]
     fields = {
         "role": message.role,
-        "content": [*images, generation.text_part(text)] if images else text,
+        "content": generation.tool_output(content) if message.role == "tool" else content,
         "reasoning_content": message.thinking,
         "tool_calls": calls or None,
         "tool_call_id": message.tool_call_id,
@@ -220,19 +227,41 @@ def _reply(node: Node, body: OllamaRequest, prompt: JsonObject, writer: OllamaWr
     return Reply(node, [request], writer, stream=body.stream is not False)
 
 
+async def _load_or_unload(
+    node: Node, body: OllamaRequest, writer: OllamaWriter, http: Request
+) -> Response:
+    """What Ollama does with a request that has nothing to answer."""
+    model, unload = model_name(body.model), _NO_TIME.fullmatch(str(body.keep_alive))
+    if unload:
+        model_id = (await node.resolve_model(model))["modelId"]
+        for instance_id, placed in state.assignments(json.loads(node.state_json())).items():
+            if placed["modelId"] == model_id:
+                await node.delete_instance(instance_id)
+    else:
+        # Only a model that has loaded can count a prompt.
+        probe = generation.request(model, {"text": "."}, generation.Sampling(), max_tokens=1)
+        await count_tokens(node, probe, http.receive)
+    ending = {"done": True, "done_reason": "unload" if unload else "load"}
+    return JSONResponse(writer.part([]) | ending)
+
+
 @router.post("/chat")
-async def chat(body: ChatRequest, node: ThisNode) -> Response:
-    return _reply(node, body, _chat(body, body.messages or [], body.tools or []), ChatWriter(body))
+async def chat(body: ChatRequest, node: ThisNode, http: Request) -> Response:
+    if not body.messages:
+        return await _load_or_unload(node, body, ChatWriter(body), http)
+    return _reply(node, body, _chat(body, body.messages, body.tools or []), ChatWriter(body))
 
 
 @router.post("/generate")
-async def generate(body: GenerateRequest, node: ThisNode) -> Response:
+async def generate(body: GenerateRequest, node: ThisNode, http: Request) -> Response:
     generation.refuse_unsupported(
         suffix=body.suffix,
         template=body.template,
         context=body.context,
         images=body.raw and body.images,
     )
+    if not body.prompt and not body.images:
+        return await _load_or_unload(node, body, GenerateWriter(body), http)
     if body.raw:
         return _reply(node, body, {"text": body.prompt or ""}, GenerateWriter(body))
     messages = [Message(role="system", content=body.system)] if body.system else []
