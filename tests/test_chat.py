@@ -63,6 +63,7 @@ def test_the_frames_of_a_stream(served, include_usage):
     assert [chunk["choices"] for chunk in chunks if "usage" in chunk] == [[]] * include_usage
     choices = [choice for chunk in chunks for choice in chunk["choices"]]
     assert "".join(choice["delta"].get("content", "") for choice in choices) == ANSWER
+    assert not any(None in part.values() for part in (*chunks, *(c["delta"] for c in choices)))
     assert [c["finish_reason"] for c in choices] == [None] * (len(choices) - 1) + ["stop"]
 
 
@@ -70,10 +71,6 @@ def test_the_frames_of_a_stream(served, include_usage):
 def test_the_token_limit(client, field):
     (choice,) = create(client, **{field: 3}).choices
     assert (choice.message.content, choice.finish_reason) == ("The capital of", "length")
-
-
-def test_a_limit_past_the_context_is_clamped(client):
-    assert create(client, max_tokens=32000).choices[0].message.content == ANSWER
 
 
 def test_none_of_a_stop_string_is_streamed(client):

@@ -25,6 +25,10 @@ SCHEMA = City.model_json_schema()
 FUNCTIONS = [{"name": name, "parameters": SCHEMA} for name in ("describe", "visit")]
 TOOLS = [{"type": "function", "function": function} for function in FUNCTIONS]
 ASKING = {"model": MODEL, "messages": QUESTION, "temperature": 0, "max_tokens": 120}
+#: The model can know this word only from a tool's result.
+WORD = "marmalade"
+RESULT = f"The secret word is {WORD}."
+FOLLOW_UP = {"role": "user", "content": "What is the secret word?"}
 
 
 @pytest.fixture(scope="module")
@@ -41,49 +45,139 @@ def test_chat_output(gpt):
     assert isinstance(json.loads(reply.choices[0].message.content), dict)
 
 
-def test_chat_calls_and_their_result(gpt):
-    named = {"type": "function", "function": {"name": "visit"}}
-    with gpt.chat.completions.stream(**ASKING, tools=TOOLS, tool_choice=named) as events:
-        (choice,) = events.get_final_completion().choices
+@pytest.mark.parametrize("stream", [False, True])
+def test_chat_calls_and_their_result(gpt, stream):
+    def ask(**fields):
+        fields = ASKING | {"tools": TOOLS} | fields
+        if not stream:
+            return gpt.chat.completions.create(**fields).choices[0]
+        with gpt.chat.completions.stream(**fields) as events:
+            return events.get_final_completion().choices[0]
+
+    choice = ask(tool_choice={"type": "function", "function": {"name": "visit"}})
     (call,) = choice.message.tool_calls
     assert (choice.finish_reason, call.function.name) == ("tool_calls", "visit")
     City.model_validate_json(call.function.arguments)
 
-    result = {"role": "tool", "tool_call_id": call.id, "content": "Sunny"}
-    history = [*QUESTION, {"role": "assistant", "tool_calls": [call.model_dump()]}, result]
-    (choice,) = gpt.chat.completions.create(
-        **ASKING | {"messages": history},
-        tools=TOOLS,
-        tool_choice="required",
-    ).choices
+    result = {"role": "tool", "tool_call_id": call.id, "content": RESULT}
+    history = [*QUESTION, choice.message.model_dump(), result]
+    assert WORD in ask(messages=[*history, FOLLOW_UP], tool_choice="none").message.content
+    choice = ask(messages=history, tool_choice="required")
     assert choice.finish_reason == "tool_calls" and len(choice.message.tool_calls) == 1
 
 
-def test_responses(gpt):
-    fields = {"model": MODEL, "input": QUESTION, "temperature": 0, "max_output_tokens": 120}
-    assert isinstance(gpt.responses.parse(**fields, text_format=City).output_parsed, City)
-    tools = [{"type": "function"} | function for function in FUNCTIONS]
-    named = {"type": "function", "name": "visit"}
-    (call,) = gpt.responses.create(**fields, tools=tools, tool_choice=named).output
+RESPONDING = {"model": MODEL, "input": QUESTION, "temperature": 0, "max_output_tokens": 120}
+FLAT_TOOLS = [{"type": "function"} | function for function in FUNCTIONS]
+
+
+def test_responses_output(gpt):
+    assert isinstance(gpt.responses.parse(**RESPONDING, text_format=City).output_parsed, City)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_responses_calls_and_their_result(gpt, stream):
+    def ask(**fields):
+        fields = RESPONDING | {"tools": FLAT_TOOLS} | fields
+        if not stream:
+            return gpt.responses.create(**fields)
+        with gpt.responses.stream(**fields) as events:
+            return events.get_final_response()
+
+    first = ask(tool_choice={"type": "function", "name": "visit"})
+    (call,) = first.output
     assert call.name == "visit" and City.model_validate_json(call.arguments)
 
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": RESULT}
+    resent = ask(input=[*QUESTION, call, result, FOLLOW_UP], tool_choice="none")
+    stored = ask(input=[result, FOLLOW_UP], previous_response_id=first.id, tool_choice="none")
+    assert WORD in resent.output_text and stored.output_text == resent.output_text
 
-def test_claude(served):
-    fields = {"model": MODEL, "messages": QUESTION, "max_tokens": 120, "extra_body": {"seed": 1}}
-    tools = [{"name": "visit", "input_schema": SCHEMA}]
+
+CLAUDE_TOOLS = [{"name": "visit", "input_schema": SCHEMA}]
+MESSAGING = {
+    "model": MODEL,
+    "messages": QUESTION,
+    "max_tokens": 120,
+    "extra_body": {"temperature": 0},
+}
+
+
+@pytest.fixture(scope="module")
+def claude(served):
     with anthropic.Anthropic(base_url=served.url, api_key="unused", max_retries=0) as client:
-        output = {"format": {"type": "json_schema", "schema": SCHEMA}}
-        (block,) = client.messages.create(**fields, output_config=output).content
-        City.model_validate_json(block.text)
-        choice = {"type": "any"}
-        message = client.messages.create(**fields, tools=tools, tool_choice=choice)
+        yield client.messages
+
+
+def test_claudes_output(claude):
+    output = {"format": {"type": "json_schema", "schema": SCHEMA}}
+    (block,) = claude.create(**MESSAGING, output_config=output).content
+    City.model_validate_json(block.text)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_claudes_calls_and_their_result(claude, stream):
+    def ask(**fields):
+        fields = MESSAGING | {"tools": CLAUDE_TOOLS} | fields
+        if not stream:
+            return claude.create(**fields)
+        with claude.stream(**fields) as events:
+            return events.get_final_message()
+
+    message = ask(tool_choice={"type": "tool", "name": "visit"} if stream else {"type": "any"})
     (use,) = message.content
     assert (message.stop_reason, use.name) == ("tool_use", "visit") and City(**use.input)
 
+    result = {"type": "tool_result", "tool_use_id": use.id, "content": RESULT}
+    answer = {"role": "user", "content": [result, {"type": "text", "text": FOLLOW_UP["content"]}]}
+    history = [*QUESTION, {"role": "assistant", "content": message.content}, answer]
+    assert WORD in ask(messages=history, tool_choice={"type": "none"}).content[0].text
 
-def test_ollama(served):
+
+def test_ollamas_output(served):
     reply = ollama.Client(served.url).chat(MODEL, QUESTION, format=SCHEMA, options={"seed": 1})
     City.model_validate_json(reply.message.content)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_ollamas_calls_and_their_result(served, model_dir, stream):
+    def ask(messages, options, **fields):
+        options |= {"temperature": 0, "num_predict": 120}
+        reply = ollama.Client(served.url).chat(
+            MODEL, messages, options=options, stream=stream, **fields
+        )
+        return [part.message for part in (reply if stream else [reply])]
+
+    size = {"type": "string", "enum": ["small", "large"]}
+    schema = {"type": "object", "properties": {"size": size}, "required": ["size"]}
+    tools = [{"type": "function", "function": {"name": "visit", "parameters": schema}}]
+    # Ollama has no tool_choice. A format allows only its JSON or a call; the bias bans the JSON.
+    (zero,) = exo_rs.Tokenizer.load(model_dir).encode("0")
+    said = ask(QUESTION, {"logit_bias": {zero: -100}}, tools=tools, format={"const": 0})
+    (calling,) = (message for message in said if message.tool_calls)
+    (call,) = calling.tool_calls
+    assert call.function.name == "visit" and call.function.arguments["size"] in size["enum"]
+
+    result = {"role": "tool", "tool_name": "visit", "content": RESULT}
+    said = ask([*QUESTION, calling, result, FOLLOW_UP], {})
+    assert WORD in "".join(message.content for message in said)
+
+
+def test_a_call_cut_short_comes_back_as_text(gpt, claude):
+    (choice,) = gpt.chat.completions.create(
+        **ASKING | {"max_tokens": 12}, tools=TOOLS, tool_choice="required"
+    ).choices
+    assert (choice.finish_reason, choice.message.tool_calls) == ("length", None)
+    response = gpt.responses.create(
+        **RESPONDING | {"max_output_tokens": 12}, tools=FLAT_TOOLS, tool_choice="required"
+    )
+    assert (response.status, [item.type for item in response.output]) == ("incomplete", ["message"])
+    message = claude.create(
+        **MESSAGING | {"max_tokens": 12}, tools=CLAUDE_TOOLS, tool_choice={"type": "any"}
+    )
+    (block,) = message.content
+    assert message.stop_reason == "max_tokens"
+    for text in (choice.message.content, response.output_text, block.text):
+        assert text.startswith("<tool_call>")
 
 
 def schema_format(schema):

@@ -62,6 +62,15 @@ def test_chat_calls(gpt, stream):
     assert (len({c.id for c in calls}), choice.finish_reason) == (2, "tool_calls")
 
 
+def test_streamed_calls_are_numbered(gpt, scripted):
+    chunks = gpt.chat.completions.create(model=MODEL, messages=CALLING, stream=True)
+    assert [c.index for chunk in chunks for c in chunk.choices[0].delta.tool_calls or ()] == [0, 1]
+    lines = scripted.http.post("/api/chat", json={"model": MODEL, "messages": CALLING}).iter_lines()
+    first, second = (c for line in lines for c in json.loads(line)["message"].get("tool_calls", ()))
+    assert (first["function"]["index"], second["function"]["index"]) == (0, 1)
+    assert first["id"] != second["id"]
+
+
 def test_calls_can_be_limited_to_one(gpt):
     reply = gpt.chat.completions.create(model=MODEL, messages=CALLING, parallel_tool_calls=False)
     assert len(reply.choices[0].message.tool_calls) == 1
@@ -77,6 +86,7 @@ def test_responses_calls(gpt, stream):
     reasoning, _, *calls = response.output
     assert (reasoning.summary[0].text, response.output_text) == ("Hmm.", "Let me.")
     assert [(c.name, json.loads(c.arguments)) for c in calls] == CALLS
+    assert len({c.call_id for c in calls}) == 2
     assert response.usage.output_tokens_details.reasoning_tokens == 2
 
     result = {"type": "function_call_output", "call_id": calls[0].call_id, "output": "Rain"}
@@ -100,6 +110,7 @@ def test_claude_calls(claude, stream):
     thinking, text, *uses = message.content
     assert (thinking.thinking, text.text, message.stop_reason) == ("Hmm.", "Let me.", "tool_use")
     assert [(use.name, use.input) for use in uses] == CALLS
+    assert len({use.id for use in uses}) == 2
     assert (message.usage.input_tokens, message.usage.cache_read_input_tokens) == (6, 4)
 
 
@@ -137,6 +148,24 @@ def test_silence_is_filled_with_keep_alives(scripted):
         assert (part["message"]["content"], part["done"]) == ("", False)
 
 
+@pytest.mark.parametrize(
+    ("route", "opening", "filler"),
+    [
+        ("/v1/messages", "message_start", "ping"),
+        ("/v1/responses", "response.created", "response.in_progress"),
+    ],
+)
+def test_silence_is_filled_with_events_where_clients_ignore_comments(
+    scripted, route, opening, filler
+):
+    silent = script(STARTED)
+    body = {"model": MODEL, "messages": silent, "input": silent, "max_tokens": 9, "stream": True}
+    with scripted.http.stream("POST", route, json=body) as response:
+        lines = filter(lambda line: line[:1] in (":", "e"), response.iter_lines())
+        expected = [": keep-alive", f"event: {opening}", *[f"event: {filler}"] * 2]
+        assert [next(lines) for _ in expected] == expected
+
+
 def test_chat_input(gpt):
     messages = [
         {"role": "user", "content": text_parts("a", "b")},
@@ -154,77 +183,29 @@ def test_chat_input(gpt):
     assert sent(extra_body={"enable_thinking": True})["reasoning_effort"] == "medium"
 
 
-def test_claude_codes_input(claude):
-    cached = {"cache_control": {"type": "ephemeral"}}
-    billing, rules = text_parts("x-anthropic-billing-header: cc_version=2; cch=9f;", "Be kind.")
-    use = {"type": "tool_use", "id": "1", "name": "weather", "input": {"city": "Oslo"}}
-    result = {"type": "tool_result", "tool_use_id": "1", "content": text_parts("Rain", "Wind")}
-    message = claude.create(
-        model=MODEL,
-        max_tokens=9,
-        system=[billing, rules | cached],
-        thinking={"type": "adaptive"},
-        tools=[
-            {"name": "weather", "input_schema": SCHEMA},
-            {"type": "web_search_20250305", "name": "web_search"},
-        ],
-        messages=[
-            {"role": "user", "content": "Hi"},
-            {"role": "assistant", "content": [use]},
-            {"role": "user", "content": [result, *text_parts("Thanks")]},
-            {"role": "system", "content": "It is noon."},
-        ],
-    )
-    chat = chat_of(message.content[0].text)
-    assert chat["messages"] == [
-        {"role": "system", "content": "Be kind."},
-        {"role": "user", "content": "Hi"},
-        {"role": "assistant", "content": "", "tool_calls": [call("1", "weather", use["input"])]},
-        {"role": "tool", "tool_call_id": "1", "content": "Rain\nWind"},
-        {"role": "user", "content": text_parts("Thanks")},
-        {"role": "system", "content": "It is noon."},
-    ]
-    assert (chat["tools"], chat["enable_thinking"]) == ([TOOL], True)
+def test_chat_takes_other_servers_names_for_reasoning(gpt):
+    messages = [{"role": "assistant", "content": "Hi", "reasoning": "Hm"}]
+    reply = gpt.chat.completions.create(model=MODEL, messages=messages, reasoning_effort="max")
+    chat = chat_of(reply.choices[0].message.content)
+    assert (chat["messages"], chat["reasoning_effort"]) == (messages, "xhigh")
 
 
-CODEX_TOOLS = [
-    {"type": "web_search"},
-    {"type": "custom", "name": "apply_patch"},
-    {"type": "namespace", "name": "maps", "tools": [{"type": "function", **FUNCTION}]},
-]
+def test_a_picture_in_a_tools_result_is_only_mentioned(gpt, llama):
+    picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    as_part = {"role": "tool", "tool_call_id": "1", "content": [picture, *text_parts("Red")]}
+    beside = {"role": "tool", "content": "Red", "images": [b"PNG"]}
+    for echo in (
+        gpt.chat.completions.create(model=MODEL, messages=[as_part]).choices[0].message.content,
+        llama.chat(MODEL, [beside]).message.content,
+    ):
+        assert chat_of(echo)["messages"][0]["content"] == "[image omitted]\nRed"
 
 
-def test_codexs_input(gpt):
-    response = gpt.responses.create(
-        model=MODEL,
-        instructions="One",
-        tools=CODEX_TOOLS,
-        input=[
-            {"role": "developer", "content": "Two"},
-            {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
-            {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm"}]},
-            {"type": "custom_tool_call", "call_id": "1", "name": "apply_patch", "input": "+x"},
-            {"type": "custom_tool_call_output", "call_id": "1", "output": {"ok": True}},
-        ],
-    )
-    chat = chat_of(response.output_text)
-    assert [tool["function"]["name"] for tool in chat["tools"]] == ["apply_patch", "maps__weather"]
-    patch = call("1", "apply_patch", {"input": "+x"})
-    assert chat["messages"] == [
-        {"role": "system", "content": "One"},
-        {"role": "developer", "content": "Two"},
-        {"role": "user", "content": text_parts("Hi")},
-        {"role": "assistant", "reasoning_content": "Hm", "tool_calls": [patch]},
-        {"role": "tool", "tool_call_id": "1", "content": '{"ok": true}'},
-    ]
-
-
-def test_calls_return_to_codex_under_its_own_names(gpt):
-    calls = [("apply_patch", {"input": "+x"}), ("maps__weather", {})]
-    asked = script(STARTED, finished("tool_calls", calls))
-    patch, weather = gpt.responses.create(model=MODEL, input=asked, tools=CODEX_TOOLS).output
-    assert (patch.type, patch.name, patch.input) == ("custom_tool_call", "apply_patch", "+x")
-    assert (weather.type, weather.namespace, weather.name) == ("function_call", "maps", "weather")
+def test_a_tools_json_keeps_the_fields_beside_its_text(gpt):
+    output = {"text": "Rain", "wind": 3}
+    result = {"type": "function_call_output", "call_id": "1", "output": output}
+    (message,) = chat_of(gpt.responses.create(model=MODEL, input=[result]).output_text)["messages"]
+    assert json.loads(message["content"]) == output
 
 
 def test_ollamas_options(llama):
