@@ -6,7 +6,7 @@ from fastapi import FastAPI
 from starlette.types import ASGIApp
 
 import exo_rs
-from exo.api import errors
+from exo.api import errors, openapi
 from exo.api.dialects import chat, claude, completions, ollama, ollama_models, responses
 from exo.api.guard import Guard
 from exo.api.metrics import Metrics
@@ -19,6 +19,7 @@ def create_app(
     app = FastAPI(
         title="exo",
         version=exo_rs.__version__,
+        swagger_ui_oauth2_redirect_url=None,
         # FastAPI's telemetry can record request bodies, which hold prompts.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
@@ -26,6 +27,7 @@ def create_app(
     app.state.metrics = Metrics()
     app.state.conversations = responses.Conversations()
     errors.install(app)
+    openapi.install(app, needs_key=bool(api_key))
     for module in (chat, completions, responses, claude, cluster, instances, models, images):
         app.include_router(module.router)
     for router in (ollama.router, ollama_models.router):

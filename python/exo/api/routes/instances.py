@@ -52,6 +52,10 @@ class LinkBody(Body):
     decode_instances: Items[str]
 
 
+class EventStream(StreamingResponse):
+    media_type = "text/event-stream"
+
+
 def _acknowledge(**fields: object) -> JsonObject:
     return {"message": "Command received.", **fields}
 
@@ -116,7 +120,7 @@ async def _await_frames(node: Node, model: str, seconds: float) -> AsyncIterator
         yield sse({"type": "error"} | exo_error(ApiError.of_kind(cause.kind, cause.message, None)))
 
 
-@router.get("/instance/await", response_class=StreamingResponse)
+@router.get("/instance/await", response_class=EventStream)
 async def await_instance(
     model_id: str,
     node: ThisNode,
@@ -124,7 +128,7 @@ async def await_instance(
 ) -> Response:
     """Sends one event once the model has an instance. A timeout of 0 means none."""
     frames = _await_frames(node, model_id, timeout_seconds)
-    return StreamingResponse(frames, headers=STREAM_HEADERS, media_type="text/event-stream")
+    return EventStream(frames, headers=STREAM_HEADERS)
 
 
 @router.get("/instance/{instance_id}")
