@@ -1,5 +1,7 @@
 """The API key, web origins, and the Host check."""
 
+import base64
+
 import pytest
 
 from support.nodes import Cluster
@@ -32,6 +34,25 @@ def test_the_key_is_required(node, path):
     assert send(node, path, x_api_key=KEY).status_code == 200
 
 
+def basic(password):
+    return f"Basic {base64.b64encode(f'anyone:{password}'.encode()).decode()}"
+
+
+@pytest.mark.parametrize("path", ["/docs", "/redoc", "/openapi.json"])
+def test_a_browser_is_asked_for_the_key_to_the_documentation(node, path):
+    for offered in ("", basic("wrong"), "Basic !", "Basic a"):
+        refused = send(node, path, authorization=offered)
+        assert refused.status_code == 401
+        assert refused.headers["www-authenticate"].startswith("Basic ")
+    page = send(node, path, authorization=basic(KEY), origin=node.url)
+    assert page.status_code == 200 and "openapi" in page.text
+
+
+def test_the_password_that_a_browser_remembers_opens_nothing_else(node):
+    refused = send(node, "/state", authorization=basic(KEY))
+    assert (refused.status_code, refused.headers["www-authenticate"]) == (401, "Bearer")
+
+
 def test_health_needs_no_key(node):
     assert send(node, "/health").json() == {"status": "ok"}
 
@@ -41,6 +62,7 @@ def test_a_refusal_is_in_the_routes_dialect(node):
         return send(node, path, "POST").json()["error"]
 
     assert refusal("/v1/chat/completions")["code"] == "invalid_api_key"
+    assert refusal("/v1/embeddings")["code"] == "invalid_api_key"
     assert refusal("/v1/messages")["type"] == "authentication_error"
     assert "API key" in refusal("/api/chat")
 

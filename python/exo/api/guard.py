@@ -3,6 +3,7 @@
 This is plain ASGI, and leaves `send` alone unless a reply needs CORS headers.
 """
 
+import base64
 import hmac
 import ipaddress
 import socket
@@ -19,6 +20,9 @@ from exo.api.errors import ApiError, error_response
 PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".home.arpa")
 #: These say nothing about the cluster, and probes cannot always send a key.
 OPEN_PATHS = frozenset({"/", "/health"})
+#: A browser cannot add a header to these, so it is asked for the key as a password. No other path
+#: takes that form, since a browser repeats it unasked.
+DOCUMENTATION_PATHS = frozenset({"/docs", "/redoc", "/openapi.json"})
 PREFLIGHT_LIFETIME_SECONDS = 600
 
 
@@ -35,6 +39,13 @@ def _is_address(name: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+def _password(basic_token: str) -> str:
+    try:
+        return base64.b64decode(basic_token).decode("latin-1").partition(":")[2]
+    except ValueError:
+        return ""
 
 
 class Guard:
@@ -59,7 +70,7 @@ class Guard:
             if origin and scope["method"] == "OPTIONS":
                 app = _preflight(headers)
             elif scope["path"] not in OPEN_PATHS:
-                self._check_key(headers)
+                self._check_key(headers, or_password=scope["path"] in DOCUMENTATION_PATHS)
         except ApiError as refusal:
             app = error_response(scope["path"], refusal)
         await app(scope, receive, send)
@@ -86,18 +97,20 @@ class Guard:
         remedy = f"start the node with --allow-origin {origin}"
         raise ApiError(403, f"pages from the origin {origin!r} are not allowed; {remedy}")
 
-    def _check_key(self, headers: Headers) -> None:
+    def _check_key(self, headers: Headers, *, or_password: bool) -> None:
         if self._key is None:
             return
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offered = [
             token.strip() if scheme.lower() == "bearer" else "",
+            _password(token) if or_password and scheme.lower() == "basic" else "",
             headers.get("x-api-key", ""),
         ]
         if not any(hmac.compare_digest(key.encode("latin-1"), self._key) for key in offered):
             fault = "the API key is wrong" if any(offered) else "this node needs an API key"
             message = f"{fault}; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`"
-            raise ApiError(401, message, headers={"WWW-Authenticate": "Bearer"})
+            challenge = 'Basic realm="exo", charset="UTF-8"' if or_password else "Bearer"
+            raise ApiError(401, message, headers={"WWW-Authenticate": challenge})
 
 
 def _preflight(headers: Headers) -> Response:
