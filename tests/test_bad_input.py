@@ -2,11 +2,20 @@
 
 import json
 import random
+import socket
+import sys
+from contextlib import contextmanager
+from http.client import HTTPResponse
 
 import pytest
 
+from exo.api.dialects.responses import Conversations
+from exo.api.errors import ApiError
 from exo.api.routing import MAX_BODY_BYTES, MAX_BODY_CONTAINERS, MAX_BODY_DEPTH
+from exo.api.server import MAX_HEAD_BYTES
+from support import scripted as script
 from support.models import ANSWER, MODEL, QUESTION
+from support.waiting import DEADLINE_SECONDS, wait_for
 
 CHAT = "/v1/chat/completions"
 GOOD = {"model": MODEL, "messages": QUESTION, "max_tokens": 1}
@@ -136,6 +145,144 @@ def test_management_routes_keep_exos_errors(served):
     assert served.http.get("/nowhere").json()["detail"] == "Not Found"
     missing = served.http.get("/instance/nope").json()["error"]
     assert (missing["type"], missing["code"]) == ("Not Found", 404)
+
+
+def nested(levels):
+    return json.loads("[" * levels + "]" * levels)
+
+
+def schema_of(size):
+    schema = {"type": "string", "description": "x" * size}
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+
+
+#: The documented limits: each one's value, and the fields that use that much of it.
+LIMITS = {
+    "depth": (64, lambda n: {"unknown": nested(n - 1)}),
+    "containers": (500_000, lambda n: {"unknown": [[]] * (n - 4)}),
+    "messages": (20_000, lambda n: {"messages": QUESTION * n}),
+    "tools": (1024, lambda n: {"tools": [{"function": {"name": f"f{i}"}} for i in range(n)]}),
+    "stop strings": (64, lambda n: {"stop": ["x"] * n}),
+    "stop bytes": (1024, lambda n: {"stop": "é" + "x" * (n - 2)}),
+    "biases": (1024, lambda n: {"logit_bias": {str(token): 1 for token in range(n)}}),
+    "top_logprobs": (20, lambda n: {"logprobs": True, "top_logprobs": n}),
+    "choices": (16, lambda n: {"n": n}),
+}
+
+
+@pytest.mark.parametrize("name", LIMITS)
+def test_a_request_at_a_limit_is_answered(scripted, name):
+    limit, fields = LIMITS[name]
+    assert scripted.post(CHAT, **GOOD | fields(limit))["choices"]
+
+
+def test_a_request_past_a_limit_is_refused_before_a_model_is_loaded(cluster, models_root):
+    node = cluster.start(models=models_root)
+    for name, (limit, fields) in LIMITS.items():
+        assert str(limit) in refusal(node.http.post(CHAT, json=GOOD | fields(limit + 1))), name
+    prompts = {"model": MODEL, "prompt": ["a", "b", "c"], "n": 6}
+    assert "16" in refusal(node.http.post("/v1/completions", json=prompts))
+    assert node.get("/state/instances") == {}
+
+
+def test_the_limit_on_a_schema(served):
+    assert served.post(CHAT, **GOOD | schema_of(2**20 - 1000))["choices"]
+    assert str(2**20) in refusal(served.http.post(CHAT, json=GOOD | schema_of(2**20)))
+
+
+def test_brackets_in_text_are_not_arrays(scripted):
+    text = '\\"[{' * MAX_BODY_CONTAINERS + "\\"
+    assert scripted.post(CHAT, **GOOD, unknown=[text, text])["choices"]
+
+
+@pytest.mark.parametrize(("kept", "size"), [(1024, 1), (63, 2**20)])
+def test_only_the_latest_responses_are_kept(kept, size):
+    conversations, messages = Conversations(), [{"role": "user", "content": "x" * size}]
+    for number in range(kept + 1):
+        conversations.put(str(number), messages)
+    assert conversations.get("1") == conversations.get(str(kept)) == messages
+    with pytest.raises(ApiError, match="not found"):
+        conversations.get("0")
+
+
+@contextmanager
+def raw_request(node, body, *, length=None, padding=""):
+    """A connection that has sent a request, and reads only when the test does."""
+    head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length or len(body)}\r\n"
+    with socket.socket() as connection:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
+        connection.settimeout(DEADLINE_SECONDS)
+        connection.connect(("127.0.0.1", node.api_port))
+        connection.sendall(f"{head}X-Padding: {padding}\r\n\r\n".encode() + body)
+        yield connection
+
+
+def answer_on(connection):
+    with HTTPResponse(connection) as response:
+        response.begin()
+        return response.status, response.read()
+
+
+def test_a_body_that_is_declared_too_large_is_refused_before_it_is_sent(served):
+    with raw_request(served, b"", length=MAX_BODY_BYTES + 1) as connection:
+        assert answer_on(connection)[0] == 413
+
+
+@pytest.mark.parametrize(("spare", "status"), [(100, 200), (0, 400)])
+def test_the_limit_on_headers(served, spare, status):
+    body, padding = json.dumps(GOOD).encode(), "x" * (MAX_HEAD_BYTES - spare)
+    with raw_request(served, body, padding=padding) as connection:
+        assert answer_on(connection)[0] == status
+
+
+#: More bytes than the sockets hold, in more events than any queue between here and the runner.
+FLOOD_TOKENS, FLOOD_TEXT = 20_000, "x" * 500
+
+
+def flood(stream):
+    tokens = [script.token(FLOOD_TEXT)] * FLOOD_TOKENS
+    messages = script.script(script.STARTED, *tokens, script.finished("length"))
+    return json.dumps({"model": MODEL, "messages": messages, "stream": stream}).encode()
+
+
+def test_a_client_that_stops_reading_holds_up_nobody(scripted):
+    with raw_request(scripted, flood(stream=True)) as stalled:
+        assert stalled.recv(1, socket.MSG_PEEK)
+        # The scripted runner takes one request at a time, so it has got rid of the whole flood.
+        assert "France" in scripted.reply(QUESTION)
+        wait_for(lambda: not scripted.get("/state/tasks"), "the unread reply to free its runner")
+        status, body = answer_on(stalled)
+    assert (status, body.count(FLOOD_TEXT.encode())) == (200, FLOOD_TOKENS)
+    assert body.endswith(b"data: [DONE]\n\n")
+
+
+IMPATIENT_NODE = f"""
+import runpy
+from exo.api import routing, server
+
+routing.BODY_DEADLINE_SECONDS = server.SEND_DEADLINE_SECONDS = 2
+runpy.run_path({script.__file__!r}, run_name="__main__")
+"""
+
+
+def test_clients_that_stop_sending_or_reading_are_dropped(cluster, models_root):
+    command = [sys.executable, "-c", IMPATIENT_NODE, "node"]
+    node = cluster.prepare(models=models_root).start(command=command)
+    with raw_request(node, b"{", length=2) as connection:
+        assert answer_on(connection)[0] == 408
+
+    def was_reset():
+        # A closed socket shows only when something is sent to it.
+        try:
+            connection.send(b"\r\n")
+        except ConnectionError:
+            return True
+
+    for stream in (True, False):
+        with raw_request(node, flood(stream)) as connection:
+            assert connection.recv(12, socket.MSG_WAITALL) == b"HTTP/1.1 200"
+            wait_for(was_reset, "the node to drop the client")
+    assert "Traceback" not in node.output()
 
 
 ODD_VALUES = [None, True, -1, 0, 2**40, 1.5, 1e308, "", "\0é", [], [[]], [{}], {}, {"type": 1}]

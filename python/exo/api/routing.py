@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections.abc import Callable, Coroutine
 from typing import Annotated, Any, TypeVar
 
@@ -22,6 +23,9 @@ MAX_BODY_CONTAINERS = 500_000
 #: How long a client may take to send its body.
 BODY_DEADLINE_SECONDS = 120
 
+#: The closing quote is optional, so that a string without one is not scanned again and again.
+_JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+
 Item = TypeVar("Item")
 #: A list whose first bad item ends its validation, so that a long one is refused quickly.
 Items = Annotated[list[Item], Field(fail_fast=True)]
@@ -34,9 +38,18 @@ class Body(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
 
-def _check_structure(value: object) -> None:
+def _check_containers(body: bytes) -> None:
+    """Counts before parsing, which would take twenty times the body's size in memory."""
+
+    def too_many(text: bytes) -> bool:
+        return text.count(b"[") + text.count(b"{") > MAX_BODY_CONTAINERS
+
+    if too_many(body) and too_many(_JSON_STRING.sub(b"", body)):
+        raise invalid(None, f"the body has more than {MAX_BODY_CONTAINERS} arrays and objects")
+
+
+def _check_depth(value: object) -> None:
     level: list[Any] = [value] if isinstance(value, dict | list) else []
-    containers = 0
     for _ in range(MAX_BODY_DEPTH):
         level = [
             child
@@ -44,9 +57,6 @@ def _check_structure(value: object) -> None:
             for child in (parent.values() if type(parent) is dict else parent)
             if type(child) is dict or type(child) is list
         ]
-        containers += len(level)
-        if containers > MAX_BODY_CONTAINERS:
-            raise invalid(None, f"the body has more than {MAX_BODY_CONTAINERS} arrays and objects")
         if not level:
             return
     raise _too_deep()
@@ -81,8 +91,10 @@ class _JsonRequest(Request):
         return bytes(body)
 
     async def json(self) -> Any:
+        body = await self.body()
+        _check_containers(body)
         try:
-            value = from_json(await self.body(), allow_inf_nan=False, cache_strings="keys")
+            value = from_json(body, allow_inf_nan=False, cache_strings="keys")
         except ValueError as cause:
             if "recursion limit" in str(cause):
                 raise _too_deep() from None
@@ -90,7 +102,7 @@ class _JsonRequest(Request):
                 # FastAPI makes exo's 422 of this.
                 raise json.JSONDecodeError(str(cause), "", 0) from None
             raise invalid(None, f"the body is not valid JSON: {cause}") from None
-        _check_structure(value)
+        _check_depth(value)
         return value
 
 
