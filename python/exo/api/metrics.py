@@ -46,6 +46,7 @@ class Metrics:
         self.open: set[Tally] = set()
         self.outcomes = Counter(dict.fromkeys(OUTCOMES, 0))
         self.tokens: Counter[str] = Counter()
+        self.cache_hits = 0
         self.first_token = _Histogram(FIRST_TOKEN_BUCKETS)
         self.speed = _Histogram(SPEED_BUCKETS)
 
@@ -70,6 +71,12 @@ class Metrics:
                 "histogram",
                 "Time from a request to its first token.",
                 self.first_token.samples(),
+            ),
+            _family(
+                "cache_hits_total",
+                "counter",
+                "Finished replies whose prompt began in the prefix cache.",
+                [("", self.cache_hits)],
             ),
             _family("tokens_per_second", "histogram", "Speed of replies.", self.speed.samples()),
         ]
@@ -100,6 +107,7 @@ class Tally:
                 self._metrics.first_token.add(time.monotonic() - self._began)
             case "finished":
                 self._metrics.tokens.update(event["usage"])
+                self._metrics.cache_hits += event["usage"]["cached_tokens"] > 0
                 if speed := event["stats"]["generation_tps"]:
                     self._metrics.speed.add(speed)
                 self.close(event["reason"])

@@ -7,7 +7,7 @@ from fastapi import Query
 from pydantic import ConfigDict
 from pydantic.alias_generators import to_camel
 
-from exo.api.errors import JsonObject, invalid
+from exo.api.errors import ApiError, JsonObject, invalid
 from exo.api.routing import Body, ThisNode, new_router
 from exo_rs import NotFoundError
 
@@ -101,7 +101,11 @@ async def search_models(
     query: str = "",
     limit: Annotated[int, Query(ge=1, le=MAX_SEARCH_RESULTS)] = 20,
 ) -> list[JsonObject]:
-    return list(await node.search_models(query, limit))
+    try:
+        return list(await node.search_models(query, limit))
+    except NotFoundError as cause:
+        # As when the node is offline. A 404 would say that there is no such route.
+        raise ApiError.of_kind("unavailable", cause.message, None) from None
 
 
 @router.post("/download/start")
