@@ -142,6 +142,21 @@ def test_claude_codes_next_turn_is_read_from_the_cache(served):
     assert second.cache_read_input_tokens >= shared > 100
 
 
+def test_claude_codes_title_needs_no_thinking(scripted):
+    schema = {"type": "object", "properties": {"title": {"type": "string"}}}
+    output = {"effort": "high", "format": {"type": "json_schema", "schema": schema}}
+    reply = claude_code(scripted, QUESTION, tools=[], thinking=None, output_config=output)
+    request = json.loads(reply.content[0].text)
+    assert (request["json_schema"], request["prompt"]["chat"]["enable_thinking"]) == (schema, False)
+
+
+def test_claude_code_counts_a_piece_of_its_context(served):
+    route = "/v1/messages/count_tokens?beta=true"
+    bare = served.post(route, model=MODEL, messages=QUESTION, tools=[])
+    with_tool = served.post(route, model=MODEL, messages=QUESTION, tools=[claude_tool(READ)])
+    assert with_tool["input_tokens"] > bare["input_tokens"] == 37
+
+
 def tool_change(kind, **tool):
     return {"role": "system", "content": [{"type": f"tool_{kind}", "tool": tool}]}
 
@@ -306,3 +321,14 @@ def test_open_webuis_turn_over_ollama(scripted, model_dir):
     ]
     assert (chat["tools"], request["max_tokens"], request["stop"]) == (TOOLS, 64, ["END"])
     assert_reaches_the_prompt(model_dir, chat, "Hi", "note.txt", "Rain")
+
+
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/responses"])
+def test_open_webui_sends_ollamas_options_to_openais_routes(scripted, route):
+    message = {"type": "message", "role": "user", "content": text_parts(ASK, kind="input_text")}
+    responding = route.endswith("responses")
+    fields = {"input": [message]} if responding else {"messages": QUESTION}
+    reply = scripted.post(route, model=MODEL, seed=1, top_k=40, num_ctx=4096, **fields)
+    echo = reply["output_text"] if responding else reply["choices"][0]["message"]["content"]
+    sampling = json.loads(echo)["sampling"]
+    assert (sampling["seed"], sampling["top_k"]) == (1, 40)

@@ -181,6 +181,7 @@ def _prompt(body: CountRequest) -> JsonObject:
     choice = body.tool_choice or ToolChoice(type="auto")
     if choice.type == "tool" and choice.name is None:
         raise invalid("tool_choice", "a tool_choice of type tool needs a name")
+    thinking = None if body.thinking is None else body.thinking.type != "disabled"
     return generation.chat(
         [{"role": "system", "content": system}, *turns] if system and turns else turns,
         tools=[
@@ -191,7 +192,8 @@ def _prompt(body: CountRequest) -> JsonObject:
         tool_choice="required" if choice.type in ("any", "tool") else choice.type,
         tool_name=choice.name if choice.type == "tool" else None,
         parallel_calls=not choice.disable_parallel_tool_use,
-        thinking=None if body.thinking is None else body.thinking.type != "disabled",
+        # Here an effort does not ask for thinking: Claude Code sends one even for a title.
+        thinking=bool(thinking) if output.effort else thinking,
         effort=output.effort,
     )
 
