@@ -134,6 +134,13 @@ def test_an_unknown_model_and_one_that_is_not_downloaded(served):
     assert "not downloaded" in refusal(absent, 404)
 
 
+def test_a_refusal_does_not_repeat_a_long_value(served):
+    long = "x" * 100_000
+    assert "logit_bias" in refusal(served.http.post(CHAT, json=GOOD | {"logit_bias": {long: 1}}))
+    instance = {"MlxRingInstance": {"ephemeralPort": long}}
+    assert "expected" in refusal(served.http.post("/instance", json={"instance": instance}))
+
+
 def test_management_routes_keep_exos_errors(served):
     response = served.http.post("/place_instance", json={"model_id": MODEL, "min_nodes": "two"})
     assert "min_nodes" in refusal(response, 422)

@@ -18,6 +18,8 @@ CANCELLED = 499
 MAX_REPORTED_FAULTS = 8
 #: A refusal quotes a faulty string only if it is at most this long.
 MAX_QUOTED_CHARACTERS = 200
+#: A message may quote its request, so a longer one loses its middle.
+MAX_MESSAGE_CHARACTERS = 3000
 
 _STATUS_BY_KIND = {
     "invalid_request": 400,
@@ -32,6 +34,10 @@ _STATUS_BY_KIND = {
 }
 
 
+def _shortened(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[: limit // 2]}…{text[-limit // 2 :]}"
+
+
 class ApiError(HTTPException):
     """A failed request, in no dialect yet. `kind` is as in `exo_rs.ExoError`."""
 
@@ -44,9 +50,9 @@ class ApiError(HTTPException):
         kind: str | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        super().__init__(status, message, headers)
-        self.message = message
-        self.param = param
+        self.message = _shortened(message, MAX_MESSAGE_CHARACTERS)
+        super().__init__(status, self.message, headers)
+        self.param = param and _shortened(param, MAX_QUOTED_CHARACTERS)
         self.kind = kind
 
     @classmethod
