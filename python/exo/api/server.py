@@ -9,12 +9,12 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from exo.api.reply import SEND_DEADLINE_SECONDS
-
 #: How long open requests get to send their last words once the node stops.
 SHUTDOWN_DEADLINE_SECONDS = 3
 #: Longer than clients keep an idle connection, so that they are the side that closes it.
 IDLE_CONNECTION_SECONDS = 120
+#: A client that reads nothing between two checks this far apart is dropped.
+SEND_DEADLINE_SECONDS = 300
 #: A request's line and headers together.
 MAX_HEAD_BYTES = 64 * 1024
 
