@@ -106,10 +106,6 @@ _CAUSES = {
     503: "The model, the master or the Hub is unavailable",
     507: "The change could not be written to disk, and was not made",
 }
-_STREAMS = {
-    SSE: "Server-sent events whose `data` is JSON. OpenAI's completions end with `[DONE]`.",
-    NDJSON: "One JSON object a line.",
-}
 _KEY_SCHEMES = {
     "bearer": {"type": "http", "scheme": "bearer"},
     "apiKey": {"type": "apiKey", "in": "header", "name": "x-api-key"},
@@ -123,6 +119,15 @@ def _object(**members: object) -> JsonObject:
     return {"type": "object", "properties": members, "required": list(members)}
 
 
+_STREAM_ITEMS = {
+    SSE: {
+        "description": "One event. Its `data` is JSON, or the `[DONE]` of OpenAI's completions.",
+        "type": "object",
+        "properties": {"event": _TEXT, "data": _TEXT},
+        "required": ["data"],
+    },
+    NDJSON: {"description": "One line.", "type": "object"},
+}
 _EXO_CAUSE = _object(message=_TEXT, type=_TEXT, param=_TEXT_OR_NULL, code={"type": "integer"})
 _FAULT = _object(
     type=_TEXT, loc={"type": "array", "items": {"type": ["string", "integer"]}}, msg=_TEXT, input={}
@@ -170,8 +175,8 @@ def _correct(method: str, path: str, operation: JsonObject, *, needs_key: bool) 
     content = success["content"]
     if route.stream:
         content["application/json"] = {"schema": {"type": "object"}}
-    for media_type in _STREAMS.keys() & {route.stream, *content}:
-        content[media_type] = {"schema": _TEXT | {"description": _STREAMS[media_type]}}
+    for media_type in _STREAM_ITEMS.keys() & {route.stream, *content}:
+        content[media_type] = {"schema": _STREAM_ITEMS[media_type]}
     operation["operationId"] = "_".join([method, *re.findall(r"\w+", path)])
     operation["summary"] = route.summary
     operation["responses"] = {"200": success} | _failures(path, operation, route)
