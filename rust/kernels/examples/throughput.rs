@@ -74,6 +74,7 @@ fn attention(cpu: &Cpu) {
         scale: 0.1,
         window: None,
         sinks: None,
+        ahead: None,
         rotation: None,
     };
     let input = vec![0.5; depth * heads * width];

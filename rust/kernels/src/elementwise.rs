@@ -1,6 +1,6 @@
 //! The small operations between matrix products.
 
-use std::f32::consts::LOG2_E;
+use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
 
 use crate::Cpu;
 use crate::simd::{Kernel, LANES, Simd};
@@ -19,6 +19,10 @@ pub enum Gate {
     Sigmoid,
     /// `max(gate, 0)^2`, with no up projection.
     ReluSquared,
+    /// `gelu(gate)` by the error function, with no up projection.
+    ExactGelu,
+    /// The same by the tanh approximation.
+    TanhGelu,
     /// `min(silu(gate), limit) * up`, with `up` clamped to the limit on both sides.
     CappedSilu { limit: f32 },
     /// `silu(min(gate, limit)) * up`, with `up` clamped likewise.
@@ -31,7 +35,7 @@ pub enum Gate {
 impl Gate {
     /// Whether there is an up projection.
     pub fn takes_two(self) -> bool {
-        self != Self::ReluSquared
+        !matches!(self, Self::ReluSquared | Self::ExactGelu | Self::TanhGelu)
     }
 }
 
@@ -42,6 +46,22 @@ impl Cpu {
         let size = VALUES_PER_TASK.next_multiple_of(weight.len());
         self.pool.for_chunks(output, size, |task, output| {
             self.run(RmsNorm { input: &input[task * size..], weight, epsilon, output });
+        });
+    }
+
+    /// Gives each run of `weight.len()` values mean 0 and variance 1, then scales and shifts it.
+    pub fn layer_norm(
+        &self,
+        input: &[f32],
+        [weight, bias]: [&[f32]; 2],
+        epsilon: f32,
+        output: &mut [f32],
+    ) {
+        assert!(input.len() == output.len() && input.len().is_multiple_of(weight.len()));
+        assert_eq!(weight.len(), bias.len());
+        let size = VALUES_PER_TASK.next_multiple_of(weight.len());
+        self.pool.for_chunks(output, size, |task, output| {
+            self.run(LayerNorm { input: &input[task * size..], weight, bias, epsilon, output });
         });
     }
 
@@ -84,6 +104,44 @@ impl Kernel for RmsNorm<'_> {
     }
 }
 
+struct LayerNorm<'a> {
+    input: &'a [f32],
+    weight: &'a [f32],
+    bias: &'a [f32],
+    epsilon: f32,
+    output: &'a mut [f32],
+}
+
+impl Kernel for LayerNorm<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        let width = self.weight.len();
+        for (input, output) in
+            self.input.chunks_exact(width).zip(self.output.chunks_exact_mut(width))
+        {
+            let mut sums = simd.splat(0.0);
+            for values in input.chunks(LANES) {
+                sums = simd.add(sums, simd.load_some(values));
+            }
+            let mean = simd.sum(sums) / width as f32;
+            for (output, input) in output.iter_mut().zip(input) {
+                *output = input - mean;
+            }
+            let mut squares = simd.splat(0.0);
+            for values in output.chunks(LANES) {
+                let values = simd.load_some(values);
+                squares = simd.fma(values, values, squares);
+            }
+            let factor = (simd.sum(squares) / width as f32 + self.epsilon).sqrt().recip();
+            for ((output, weight), bias) in output.iter_mut().zip(self.weight).zip(self.bias) {
+                *output = *output * factor * weight + bias;
+            }
+        }
+    }
+}
+
 struct Gated<'a> {
     kind: Gate,
     gate: &'a mut [f32],
@@ -100,15 +158,9 @@ impl Kernel for Gated<'_> {
             let up = simd.load_some(self.up.get(index * LANES..).unwrap_or_default());
             let (left, right) = match self.kind {
                 Gate::Silu => (times_sigmoid(simd, gate, gate), up),
-                // (1 + tanh(y)) / 2 = sigmoid(2y).
-                Gate::Gelu => {
-                    let slope = simd.fma(
-                        simd.mul(gate, gate),
-                        simd.splat(0.071_354_814),
-                        simd.splat(1.595_769_2),
-                    );
-                    (times_sigmoid(simd, gate, simd.mul(gate, slope)), up)
-                }
+                Gate::Gelu => (tanh_gelu(simd, gate), up),
+                Gate::TanhGelu => (tanh_gelu(simd, gate), simd.splat(1.0)),
+                Gate::ExactGelu => (exact_gelu(simd, gate), simd.splat(1.0)),
                 Gate::Sigmoid => (times_sigmoid(simd, simd.splat(1.0), gate), up),
                 Gate::ReluSquared => {
                     let positive = simd.max(simd.splat(0.0), gate);
@@ -137,6 +189,30 @@ impl Kernel for Gated<'_> {
 fn times_sigmoid<S: Simd>(simd: S, value: S::Floats, argument: S::Floats) -> S::Floats {
     let decay = simd.exp2(simd.mul(argument, simd.splat(-LOG2_E)));
     simd.div(value, simd.add(simd.splat(1.0), decay))
+}
+
+/// (1 + tanh(y)) / 2 = sigmoid(2y).
+#[inline(always)]
+fn tanh_gelu<S: Simd>(simd: S, value: S::Floats) -> S::Floats {
+    let slope =
+        simd.fma(simd.mul(value, value), simd.splat(0.071_354_814), simd.splat(1.595_769_2));
+    times_sigmoid(simd, value, simd.mul(value, slope))
+}
+
+/// `max(x, 0) - |x| * erfc(|x| / sqrt(2)) / 2`, with Abramowitz and Stegun's formula 7.1.26.
+#[inline(always)]
+fn exact_gelu<S: Simd>(simd: S, value: S::Floats) -> S::Floats {
+    const SERIES: [f32; 5] = [1.061_405_4, -1.453_152, 1.421_413_7, -0.284_496_74, 0.254_829_6];
+    let size = simd.with_bits(simd.mask(simd.to_bits(value), !(1 << 31)));
+    let one = simd.splat(1.0);
+    let term = simd.div(one, simd.fma(size, simd.splat(0.327_591_1 * FRAC_1_SQRT_2), one));
+    let mut series = simd.splat(0.0);
+    for coefficient in SERIES {
+        series = simd.mul(simd.add(series, simd.splat(coefficient)), term);
+    }
+    let bell = simd.exp2(simd.mul(simd.mul(size, size), simd.splat(-0.5 * LOG2_E)));
+    let tail = simd.mul(simd.mul(series, bell), simd.splat(-0.5));
+    simd.fma(size, tail, simd.max(simd.splat(0.0), value))
 }
 
 #[inline(always)]

@@ -1,4 +1,4 @@
-//! Causal attention over paged keys and values, with rotary positions applied on the way in.
+//! Attention over paged keys and values, with rotary positions applied on the way in.
 
 mod pages;
 mod scan;
@@ -25,6 +25,9 @@ pub struct Attention<'a> {
     pub scale: f32,
     /// How many tokens a query sees, its own included.
     pub window: Option<usize>,
+    /// For each row of the batch, how many later rows of its sequence it sees too. A row sees at
+    /// least as far as the one before it. Unset means none, which is causal attention.
+    pub ahead: Option<&'a [usize]>,
     /// For each head, a logit that takes part in the softmax but has no value.
     pub sinks: Option<&'a [f32]>,
     pub rotation: Option<Rotation<'a>>,

@@ -85,11 +85,9 @@ impl Scan<'_> {
         let member = (self.members.start + slot).min(self.members.end - 1);
         let end = pages.tokens - rows.len() + member / group + 1;
         let start = self.attention.window.map_or(0, |window| end.saturating_sub(window));
-        Query {
-            row: rows.start + member / group,
-            head: self.kv_head * group + member % group,
-            visible: start..end,
-        }
+        let row = rows.start + member / group;
+        let ahead = self.attention.ahead.map_or(0, |ahead| ahead[row]);
+        Query { row, head: self.kv_head * group + member % group, visible: start..end + ahead }
     }
 
     #[inline(always)]

@@ -42,6 +42,7 @@ impl Case {
                 value_width,
                 scale: 0.9,
                 window,
+                ahead: None,
                 sinks: None,
                 rotation: None,
             };
@@ -83,7 +84,10 @@ impl Case {
             let query = self.rotated(query, position);
             let mut total = self.sinks.as_ref().map_or(0.0, |sinks| f64::from(sinks[head]).exp());
             let mut sums = vec![0.0; value_width];
-            for seen in (position + 1).saturating_sub(window.unwrap_or(usize::MAX))..=position {
+            let ahead = self.shape.ahead.map_or(0, |ahead| ahead[position]);
+            for seen in
+                (position + 1).saturating_sub(window.unwrap_or(usize::MAX))..=position + ahead
+            {
                 let index = seen * kv_heads + head / (heads / kv_heads);
                 let score: f64 =
                     query.iter().zip(&keys[index]).map(|(&q, &k)| f64::from(q) * stored(k)).sum();
@@ -184,6 +188,21 @@ fn chunks_batches_forks_and_rewinds_change_no_bit() {
             let both = case.run(&cpu, &mut [(&mut first, 140..141), (&mut second, 100..150)]);
             assert_eq!(both, [rows(140..141), rows(100..150)].concat());
             assert_eq!((first.tokens(), second.tokens()), (141, 150));
+        }
+    }
+}
+
+#[test]
+fn rows_of_a_run_see_each_other() {
+    for runs in [[0..0, 0..0, 0..150], [3..5, 20..90, 90..131]] {
+        let end = |row| runs.iter().find(|run| run.contains(&row)).map_or(row + 1, |run| run.end);
+        let ahead = &*(0..150).map(|row| end(row) - 1 - row).collect::<Vec<_>>().leak();
+        for mut case in Case::all() {
+            case.shape.ahead = Some(ahead);
+            for cpu in cpus() {
+                let output = case.run(&cpu, &mut [(&mut KvPages::default(), 0..case.tokens)]);
+                assert_close(&output, &case.reference(), 2e-5, &format!("{:?}", cpu.isa()));
+            }
         }
     }
 }

@@ -25,15 +25,47 @@ fn rms_norm_matches_the_formula() {
 }
 
 #[test]
+fn layer_norm_matches_the_formula() {
+    let rng = &mut StdRng::seed_from_u64(3);
+    for (rows, width) in [(1, 1), (3, 15), (2, 16), (5, 577), (40, 1000)] {
+        let input: Vec<_> = random(rng, rows * width).iter().map(|x| x + 1.0).collect();
+        let (weight, bias) = (random(rng, width), random(rng, width));
+        let mut expected = Vec::new();
+        for row in input.chunks(width) {
+            let mean = row.iter().map(|&x| f64::from(x)).sum::<f64>() / width as f64;
+            let centred = || row.iter().map(|&x| f64::from(x) - mean);
+            let spread = (centred().map(|x| x * x).sum::<f64>() / width as f64 + 1e-5).sqrt();
+            let affine = centred().zip(&weight).zip(&bias);
+            expected.extend(affine.map(|((x, &w), &b)| x / spread * f64::from(w) + f64::from(b)));
+        }
+        for cpu in cpus() {
+            let mut output = vec![f32::NAN; input.len()];
+            cpu.layer_norm(&input, [&weight, &bias], 1e-5, &mut output);
+            assert_close(&output, &expected, 2e-6, &format!("{:?} {rows}x{width}", cpu.isa()));
+        }
+    }
+}
+
+/// The normal distribution's share below `x`, by the midpoint rule.
+fn normal_below(x: f64) -> f64 {
+    let step = x.clamp(-9.0, 9.0) / 400.0;
+    let area: f64 = (0..400).map(|at| (-((f64::from(at) + 0.5) * step).powi(2) / 2.0).exp()).sum();
+    // Less the rule's leading error, which depends on the slope at the end.
+    let error = step * step / 24.0 * 400.0 * step * (-(400.0 * step).powi(2) / 2.0).exp();
+    0.5 + (area * step - error) / std::f64::consts::TAU.sqrt()
+}
+
+#[test]
 fn gates_match_their_formulas_from_tiny_to_huge_inputs() {
     let rng = &mut StdRng::seed_from_u64(2);
     let sigmoid = |x: f64| 1.0 / (1.0 + (-x).exp());
     let combine = |kind, x: f64, up: f64| match kind {
         Gate::Silu => x * sigmoid(x) * up,
-        Gate::Gelu => {
+        Gate::Gelu | Gate::TanhGelu => {
             let argument = (2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3));
-            x / 2.0 * (1.0 + argument.tanh()) * up
+            x / 2.0 * (1.0 + argument.tanh()) * if kind == Gate::Gelu { up } else { 1.0 }
         }
+        Gate::ExactGelu => x * normal_below(x),
         Gate::Sigmoid => sigmoid(x) * up,
         Gate::ReluSquared => x.max(0.0).powi(2),
         Gate::CappedSilu { .. } => (x * sigmoid(x)).min(0.5) * up.clamp(-0.5, 0.5),
@@ -47,6 +79,8 @@ fn gates_match_their_formulas_from_tiny_to_huge_inputs() {
         Gate::Gelu,
         Gate::Sigmoid,
         Gate::ReluSquared,
+        Gate::ExactGelu,
+        Gate::TanhGelu,
         Gate::CappedSilu { limit: 0.5 },
         Gate::ClampedSilu { limit: 0.5 },
         Gate::ShiftedSwish { slope: 1.75, limit: 0.5 },

@@ -176,6 +176,7 @@ impl Attention {
                 value_width,
                 scale,
                 window,
+                ahead: None,
                 sinks: sinks.as_deref(),
                 rotation,
             };
