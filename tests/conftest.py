@@ -4,28 +4,37 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
-from support import models  # noqa: E402
+from support import minilm, models  # noqa: E402
 from support.hub import MockHub  # noqa: E402
 from support.nodes import Cluster  # noqa: E402
 from support.scripted import COMMAND as SCRIPTED_COMMAND  # noqa: E402
 
 
-@pytest.fixture(scope="session")
-def models_root(tmp_path_factory):
-    """The folder that holds the test model, which is downloaded the first time. Read only."""
+def _downloaded(model, tmp_path_factory):
+    """A real model's folder, which is downloaded the first time. Read only."""
     root = models.models_root()
-    folder = root / models.folder_name(models.MODEL)
+    folder = root / models.folder_name(model)
     if not all((folder / name).is_file() for name in ("model.safetensors", "tokenizer.json")):
         with closing(Cluster(tmp_path_factory.mktemp("download"))) as cluster:
             online = {"EXO_OFFLINE": None, "EXO_DEFAULT_MODELS_DIR": root}
-            pulled = cluster.prepare(env=online).command("pull", models.MODEL)
-        assert pulled.returncode == 0, f"cannot download the test model: {pulled.stderr}"
-    return root
+            pulled = cluster.prepare(env=online).command("pull", model)
+        assert pulled.returncode == 0, f"cannot download {model}: {pulled.stderr}"
+    return folder
 
 
 @pytest.fixture(scope="session")
-def model_dir(models_root):
-    return models_root / models.folder_name(models.MODEL)
+def model_dir(tmp_path_factory):
+    return _downloaded(models.MODEL, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def minilm_dir(tmp_path_factory):
+    return _downloaded(minilm.MODEL, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def models_root(model_dir):
+    return model_dir.parent
 
 
 @pytest.fixture

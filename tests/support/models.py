@@ -29,6 +29,8 @@ def variant_of(source, root, model_id):
     for file in source.iterdir():
         if file.suffix == ".safetensors":
             (folder / file.name).symlink_to(file)
-        elif file.is_file() and not file.name.startswith("."):
+        elif file.is_dir():
+            shutil.copytree(file, folder / file.name)
+        elif not file.name.startswith("."):
             shutil.copyfile(file, folder / file.name)
     return folder

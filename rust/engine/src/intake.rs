@@ -3,17 +3,26 @@
 
 use std::sync::Arc;
 
-use exo_text::{Reply, TextModel};
-use exo_types::generation::{GenerationError, GenerationRequest};
+use exo_text::{EmbeddingText, Reply, TextModel};
+use exo_types::generation::{GenerationError, GenerationRequest, Prompt};
 use exo_types::runner::RequestId;
 
+use crate::embedder::Batch;
+use crate::leader::Input;
 use crate::replier::{Replier, Sink};
 use crate::sampling::{BANNED, Sampler};
 use crate::scheduler::Job;
 
+/// How a model reads text, which depends on what it makes of it.
+pub(crate) enum Reader {
+    Generating(Arc<TextModel>),
+    Embedding(Box<EmbeddingText>),
+}
+
 pub(crate) struct Intake {
-    pub(crate) text: Arc<TextModel>,
+    pub(crate) reader: Reader,
     pub(crate) vocab_size: usize,
+    pub(crate) hidden_size: usize,
     /// Prompt and reply together.
     pub(crate) context: usize,
     pub(crate) speculation: bool,
@@ -25,20 +34,62 @@ impl Intake {
         id: RequestId,
         request: &GenerationRequest,
         sink: Sink,
-    ) -> Result<(Job, Replier), GenerationError> {
+    ) -> Result<Input, GenerationError> {
         request.validate()?;
+        Ok(match &self.reader {
+            Reader::Generating(text) => Input::Admit(Box::new(self.job(text, id, request, sink)?)),
+            Reader::Embedding(text) => Input::Embed(Box::new(self.batch(text, id, request, sink)?)),
+        })
+    }
+
+    pub(crate) fn text(&self) -> Result<&TextModel, GenerationError> {
+        match &self.reader {
+            Reader::Generating(text) => Ok(text),
+            Reader::Embedding(_) => Err(only_embeds()),
+        }
+    }
+
+    fn batch(
+        &self,
+        text: &EmbeddingText,
+        id: RequestId,
+        request: &GenerationRequest,
+        sink: Sink,
+    ) -> Result<Batch, GenerationError> {
+        let Prompt::Embed(embed) = &request.prompt else { return Err(only_embeds()) };
+        let width = self.hidden_size;
+        let dimensions = embed.dimensions.map_or(width, |count| count as usize);
+        if !(1..=width).contains(&dimensions) {
+            let message = format!("dimensions must be between 1 and {width}, not {dimensions}");
+            return Err(GenerationError::invalid("dimensions", message));
+        }
+        let inputs = embed.inputs.iter().enumerate().map(|(index, input)| {
+            text.tokens(&format!("input {index}"), input, self.context, embed.truncate)
+        });
+        let inputs = inputs.collect::<Result<Vec<_>, _>>()?;
+        self.check_tokens("input", inputs.iter().flatten())?;
+        Ok(Batch { id, inputs, done: request.resume.len(), dimensions, sink })
+    }
+
+    fn job(
+        &self,
+        text: &Arc<TextModel>,
+        id: RequestId,
+        request: &GenerationRequest,
+        sink: Sink,
+    ) -> Result<(Job, Replier), GenerationError> {
         self.check_tokens("logit_bias", request.sampling.logit_bias.keys())?;
         self.check_tokens("resume", &request.resume)?;
         // The reply needs room for one token at least.
-        let prepared = self.text.prepare(&request.prompt, self.context - 1)?;
+        let prepared = text.prepare(&request.prompt, self.context - 1)?;
         self.check_tokens("prompt", &prepared.tokens)?;
         let reply = Reply::new(&prepared, &request.stop, request.bench);
-        let guide = self.text.guide(request, &prepared)?;
+        let guide = text.guide(request, &prepared)?;
 
         let mut sampler = Sampler::new(&request.sampling);
         sampler.top_logprobs = request.top_logprobs.map(|count| count as usize);
         sampler.allowed = guide.as_ref().map(|_| Vec::new());
-        let stops = self.text.stop_tokens();
+        let stops = text.stop_tokens();
         if request.bench {
             sampler.biases.retain(|(token, _)| !stops.contains(token));
             sampler.biases.extend(
@@ -65,7 +116,7 @@ impl Intake {
             // A guess would need the allowed tokens after it, before it is known to be right.
             speculate: request.speculate && self.speculation && guide.is_none(),
         };
-        Ok((job, Replier::new(Arc::clone(&self.text), reply, guide, sink)))
+        Ok((job, Replier::new(Arc::clone(text), reply, guide, sink)))
     }
 
     pub(crate) fn check_tokens<'a>(
@@ -81,4 +132,8 @@ impl Intake {
             None => Ok(()),
         }
     }
+}
+
+fn only_embeds() -> GenerationError {
+    GenerationError::invalid("model", "this is an embedding model, which does not generate text")
 }

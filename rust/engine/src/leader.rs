@@ -9,7 +9,8 @@ use exo_types::runner::{EngineSettings, RequestId};
 use exo_types::sampling::Sampling;
 
 use crate::drafter::Drafter;
-use crate::memory::{CPU_CHUNK, Capacity};
+use crate::embedder::Batch;
+use crate::memory::{CPU_CHUNK, Capacity, usable};
 use crate::plan::{Entry, Outcome, Plan};
 use crate::replier::Replier;
 use crate::ring::{Message, Packet, Ring, failure};
@@ -22,11 +23,10 @@ use crate::{Error, Result};
 /// The share of cache memory that finished sequences may keep.
 const RETAINED_SHARE: f64 = 0.25;
 
-/// A context shorter than this would serve nobody.
-const LEAST_CONTEXT: usize = 256;
-
 pub(crate) enum Input {
     Admit(Box<(Job, Replier)>),
+    /// Only an embedding model is sent these, and it is sent no `Admit`.
+    Embed(Box<Batch>),
     Cancel(RequestId),
     Packet(Packet),
     Logits(Vec<u32>, Sender<Result<Vec<f32>>>),
@@ -78,12 +78,7 @@ impl Leader {
             retained_share: RETAINED_SHARE,
         };
         let wanted = stage.model.info().context_length;
-        let context = limits.context(wanted);
-        if context < wanted.min(LEAST_CONTEXT) {
-            return Err(Error::Memory(format!(
-                "the weights fit in memory, but leave room for a context of only {context} tokens"
-            )));
-        }
+        let context = usable(limits.context(wanted), wanted)?;
         let scheduler = Scheduler::new(limits);
         Ok(Self {
             stage,
@@ -156,6 +151,7 @@ impl Leader {
     fn take(&mut self, input: Input) -> Result<()> {
         match input {
             Input::Admit(request) => self.admit(request.0, request.1),
+            Input::Embed(_) => {}
             Input::Cancel(id) => self.end(id),
             Input::Packet(packet) => {
                 match self.ring.as_ref().map(|ring| ring.read(&packet)).transpose()? {

@@ -7,10 +7,12 @@
 //! [`LocalEngine`], a model inside the caller's own process.
 
 mod drafter;
+mod embedder;
 mod error;
 mod follower;
 mod intake;
 mod leader;
+mod loading;
 mod local;
 mod memory;
 mod plan;

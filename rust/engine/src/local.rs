@@ -2,7 +2,6 @@
 
 use std::ops::ControlFlow;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
@@ -16,8 +15,9 @@ use parking_lot::Mutex;
 
 use crate::drafter::Drafter;
 use crate::intake::Intake;
-use crate::leader::{Input, Leader};
-use crate::runner::{Pulse, load};
+use crate::leader::Input;
+use crate::loading::load;
+use crate::runner::Pulse;
 use crate::{Error, Result};
 
 /// Usable from any thread. MLX lives on a thread of the engine's own.
@@ -47,36 +47,36 @@ impl LocalEngine {
     ) -> Result<Self> {
         let (inbox, inputs) = mpsc::channel();
         let (report, started) = mpsc::channel();
-        let speculation = settings.speculation;
         let prepare = move || -> Result<_> {
             let backend = match kernels {
                 Some(kernels) => Backend::with_setting(&location, &kernels, settings.threads)?,
                 None => Backend::start(&location, settings.threads)?,
             };
-            let (stage, mut capacity, text) =
+            let (mut loaded, reader) =
                 load(&folder, &backend, Shard::default(), &settings, true, |_, _| ())?;
-            let info = stage.model.info().clone();
-            let draft = |folder: &PathBuf| Drafter::load(folder, &backend, &info, &mut capacity);
-            let drafter = settings.draft_model.as_ref().map(draft).transpose()?;
-            let leader =
-                Leader::new(stage, drafter, None, capacity, &settings, inputs, Pulse::unwatched())?;
-            Ok((leader, info, backend.to_string(), text.ok_or(Error::Stopped)?))
+            let info = loaded.stage.model.info().clone();
+            if let Some(folder) = &settings.draft_model {
+                loaded.drafter =
+                    Some(Drafter::load(folder, &backend, &info, &mut loaded.capacity)?);
+            }
+            let reader = reader.ok_or(Error::Stopped)?;
+            let (main, intake) =
+                loaded.lead(reader, None, &settings, inputs, Pulse::unwatched())?;
+            Ok((main, (intake, info, backend.to_string())))
         };
         let serve = move || match prepare() {
             Err(error) => drop(report.send(Err(error))),
-            Ok((leader, info, backend, text)) => {
-                if report.send(Ok((leader.context, info, backend, text))).is_ok() {
+            Ok((main, facts)) => {
+                if report.send(Ok(facts)).is_ok() {
                     // Each open request has been told of any error.
-                    leader.serve().ok();
+                    main.serve().ok();
                 }
             }
         };
         let thread = thread::Builder::new().name("exo-engine".into()).spawn(serve);
         let thread = thread
             .map_err(|error| Error::Memory(format!("cannot start the engine's thread: {error}")))?;
-        let (context, info, backend, text) = started.recv().map_err(|_| Error::Stopped)??;
-        let intake =
-            Intake { text: Arc::new(text), vocab_size: info.vocab_size, context, speculation };
+        let (intake, info, backend) = started.recv().map_err(|_| Error::Stopped)??;
         Ok(Self {
             inbox,
             intake,
@@ -101,8 +101,9 @@ impl LocalEngine {
         self.intake.context
     }
 
-    pub fn text(&self) -> &TextModel {
-        &self.intake.text
+    /// Fails for an embedding model.
+    pub fn text(&self) -> Result<&TextModel, GenerationError> {
+        self.intake.text()
     }
 
     /// Tokenizes on the calling thread. Requests from several threads share steps.
@@ -112,13 +113,14 @@ impl LocalEngine {
         let (sender, events) = mpsc::channel();
         let sink =
             move |event| sender.send(event).map_or(ControlFlow::Break(()), ControlFlow::Continue);
-        let admission = self.intake.prepare(id, request, Box::new(sink))?;
-        self.inbox.send(Input::Admit(Box::new(admission))).map_err(|_| stopped())?;
+        let input = self.intake.prepare(id, request, Box::new(sink))?;
+        self.inbox.send(input).map_err(|_| stopped())?;
         Ok(Generation { id, events, inbox: self.inbox.clone() })
     }
 
     /// The logits after each token, row by row.
     pub fn logits(&self, tokens: Vec<u32>) -> Result<Vec<f32>, GenerationError> {
+        self.text()?;
         if tokens.is_empty() || tokens.len() > self.context() {
             let message =
                 format!("there must be 1 to {} tokens, not {}", self.context(), tokens.len());

@@ -4,6 +4,8 @@ use exo_models::{Backend, CacheCosts, ModelInfo};
 use serde::{Deserialize, Serialize};
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
+use crate::{Error, Result};
+
 /// Prompt tokens in a step. A CPU gains nothing past a few hundred. A GPU needs many to be busy,
 /// and gets the larger number where their scratch is a small part of its memory.
 pub(crate) const CPU_CHUNK: usize = 256;
@@ -12,6 +14,9 @@ const GPU_CHUNKS: [usize; 2] = [512, 2048];
 const SCRATCH_STATES: u64 = 32;
 /// The share of free memory taken when the node gives no budget.
 const SHARE_OF_FREE: f64 = 0.8;
+
+/// A context shorter than this would serve nobody.
+const LEAST_CONTEXT: usize = 256;
 
 /// What one rank can hold.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -39,6 +44,26 @@ impl Capacity {
         };
         Self { costs: info.cache.clone(), bytes: spare.saturating_sub(scratch(chunk)), chunk }
     }
+}
+
+/// The longest sequence that `fits`, up to `wanted`.
+pub(crate) fn longest(wanted: usize, fits: impl Fn(usize) -> bool) -> usize {
+    let (mut fitting, mut too_long) = (0, wanted + 1);
+    while too_long - fitting > 1 {
+        let middle = fitting.midpoint(too_long);
+        *if fits(middle) { &mut fitting } else { &mut too_long } = middle;
+    }
+    fitting
+}
+
+/// Refuses a context that memory has made useless.
+pub(crate) fn usable(context: usize, wanted: usize) -> Result<usize> {
+    if context < wanted.min(LEAST_CONTEXT) {
+        return Err(Error::Memory(format!(
+            "the weights fit in memory, but leave room for a context of only {context} tokens"
+        )));
+    }
+    Ok(context)
 }
 
 fn free_bytes() -> u64 {

@@ -20,6 +20,7 @@ mod weights;
 pub use backend::Backend;
 pub use cache::{Cache, CacheCosts, Step};
 pub use error::{Error, Result};
+pub use exo_hub::checkpoint::{EmbeddingSettings, Pooling};
 pub use group::{Group, Partition};
 pub use mlx_sys::Location;
 pub use model::{Model, ModelInfo, Shard};

@@ -3,17 +3,14 @@
 use std::ops::Range;
 use std::path::Path;
 
-use exo_hub::checkpoint::{Checkpoint, Role, read_config};
+use exo_hub::checkpoint::{Checkpoint, EmbeddingSettings, Role, is_encoder, read_config};
 use mlx_rs::{Array, Dtype};
 
 use crate::architectures::{self, Block, Head};
 use crate::config::Config;
-use crate::layers::Embedding;
+use crate::layers::{Embedding, RmsNorm};
 use crate::weights::{Loader, Weights, float_type, text_prefix};
 use crate::{Backend, CacheCosts, Error, Partition, Result, Step, ffi};
-
-/// Used when `config.json` states no context length.
-const DEFAULT_CONTEXT: usize = 4096;
 
 /// What to load. The default is everything.
 #[derive(Clone, Default)]
@@ -39,6 +36,10 @@ pub struct ModelInfo {
     pub cache: CacheCosts,
     /// Of the activations.
     pub dtype: Dtype,
+    /// Set for a model that makes vectors rather than text. It has no head.
+    pub embeds: Option<EmbeddingSettings>,
+    /// Whether tokens see later ones, so that a sequence must go through in one step.
+    pub is_encoder: bool,
 }
 
 pub struct Model {
@@ -46,6 +47,7 @@ pub struct Model {
     embedding: Option<Embedding>,
     blocks: Vec<Box<dyn Block>>,
     head: Option<Head>,
+    final_norm: Option<RmsNorm>,
 }
 
 impl Model {
@@ -65,6 +67,10 @@ impl Model {
             return Err(Error::Split(format!(
                 "it has {count} layers, and this rank was given {layers:?}"
             )));
+        }
+        let embeds = EmbeddingSettings::in_folder(folder, &config)?;
+        if embeds.is_some() && (layers.len() < count || shard.partition.is_some()) {
+            return Err(Error::Split("an embedding model runs on one node".into()));
         }
         let samples = shard.partition.as_ref().is_none_or(|partition| partition.rank == 0);
         let checkpoint = Checkpoint::open(folder)?;
@@ -91,9 +97,10 @@ impl Model {
         let embedding =
             (layers.start == 0).then(|| architecture.embedding(&weights)).transpose()?;
         // The largest tensors come first, since each is briefly held twice as it is repacked.
-        let head = (layers.end == count && samples)
+        let head = (layers.end == count && samples && embeds.is_none())
             .then(|| architecture.head(&weights, embedding.as_ref()))
             .transpose()?;
+        let final_norm = embeds.map(|_| architecture.final_norm(&weights)).transpose()?.flatten();
         mlx_rs::memory::clear_cache()?;
         let mut blocks = Vec::new();
         for index in layers.clone() {
@@ -108,14 +115,21 @@ impl Model {
             layers: count,
             hidden_size: config.size("hidden_size")?,
             vocab_size: config.size("vocab_size")?,
-            context_length: config
-                .optional_size("max_position_embeddings")?
-                .unwrap_or(DEFAULT_CONTEXT),
+            context_length: architecture
+                .context_length(&weights)?
+                .min(embeds.and_then(|settings| settings.max_tokens).unwrap_or(usize::MAX)),
             weight_bytes: loader.bytes.get(),
             cache: loader.caches.borrow().costs.clone(),
             dtype: loader.dtype,
+            embeds,
+            is_encoder: is_encoder(&loader.config),
         };
-        Ok(Self { info, embedding, blocks, head })
+        Ok(Self { info, embedding, blocks, head, final_norm })
+    }
+
+    /// What [`ModelInfo::embeds`] will be, without loading anything.
+    pub fn embedding_settings(folder: &Path) -> Result<Option<EmbeddingSettings>> {
+        Ok(EmbeddingSettings::in_folder(folder, &read_config(folder)?)?)
     }
 
     pub fn info(&self) -> &ModelInfo {
@@ -140,6 +154,11 @@ impl Model {
         // The rank before may compute in another type.
         let hidden = hidden.as_dtype(self.info.dtype)?;
         self.blocks.iter().try_fold(hidden, |hidden, block| block.forward(&hidden, step))
+    }
+
+    /// What an embedding model pools, from the result of [`Self::forward`].
+    pub fn last_hidden_state(&self, hidden: Array) -> Result<Array> {
+        self.final_norm.iter().try_fold(hidden, |hidden, norm| norm.forward(&hidden))
     }
 
     /// `[rows.len(), vocabulary]` for the given rows of `hidden`, which ascend.

@@ -28,7 +28,7 @@ impl Wake for Doorbell {
 }
 
 /// One reply, as an asynchronous iterator of dicts whose `type` is `started`, then any number of
-/// `prefill_progress` and `token`, then `finished`. A failure is raised.
+/// `prefill_progress`, `token` and `embedding`, then `finished`. A failure is raised.
 ///
 /// Closing or dropping it cancels the reply.
 #[gen_stub_pyclass]

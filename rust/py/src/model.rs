@@ -7,7 +7,9 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Weak};
 
 use exo_engine::LocalEngine;
-use exo_types::generation::{Chat, GenerationRequest, Prompt, ToolChoice};
+use exo_types::generation::{
+    Chat, Embed, EmbedInput, GenerationEvent, GenerationRequest, Prompt, ToolChoice,
+};
 use exo_types::runner::EngineSettings;
 use exo_types::sampling::Sampling;
 use parking_lot::Mutex;
@@ -160,8 +162,35 @@ impl Model {
     fn logits<'py>(&self, py: Python<'py>, tokens: Vec<u32>) -> PyResult<Bound<'py, PyAny>> {
         let (engine, shape) = (Arc::clone(&self.engine), (tokens.len(), self.vocab_size()));
         let logits = blocking(py, move || engine.logits(tokens))?.map_err(Error::from)?;
-        let bytes = PyByteArray::new(py, bytemuck::cast_slice(&logits));
-        PyMemoryView::from(bytes.as_any())?.call_method1("cast", ("f", shape))
+        matrix(py, &logits, shape)
+    }
+
+    /// An embedding model's vector for each text, of length 1: float32 `[texts, dimensions]`,
+    /// which `numpy.asarray` accepts. A text past `context_length` is refused unless `truncate`.
+    #[pyo3(signature = (texts, *, dimensions=None, truncate=false))]
+    #[gen_stub(override_return_type(type_repr = "memoryview"))]
+    fn embed<'py>(
+        &self,
+        py: Python<'py>,
+        texts: Json<Vec<EmbedInput>>,
+        dimensions: Option<u32>,
+        truncate: bool,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (engine, count) = (Arc::clone(&self.engine), texts.0.len());
+        let prompt = Prompt::Embed(Embed { inputs: texts.0, truncate, dimensions });
+        let request = GenerationRequest::new(&self.name, prompt);
+        let generation = blocking(py, move || engine.generate(&request))?.map_err(Error::from)?;
+        let mut values = Vec::new();
+        let values = interruptible(py, move |period| match generation.next(period)? {
+            GenerationEvent::Failed(error) => Some(Err(Error::from(error))),
+            GenerationEvent::Finished(_) => Some(Ok(std::mem::take(&mut values))),
+            GenerationEvent::Embedding(embedding) => {
+                values.extend(embedding.values);
+                None
+            }
+            _ => None,
+        })??;
+        matrix(py, &values, (count, values.len() / count))
     }
 
     /// The text of the prompt that `chat` would make.
@@ -176,20 +205,21 @@ impl Model {
     ) -> PyResult<String> {
         let (engine, chat) =
             (Arc::clone(&self.engine), chat(messages, tools, enable_thinking, reasoning_effort));
-        Ok(blocking(py, move || engine.text().render(&chat))?.map_err(Error::from)?)
+        Ok(blocking(py, move || engine.text()?.render(&chat))?.map_err(Error::from)?)
     }
 
     /// The token ids of a text. Special tokens that are spelled out in it become their ids.
     #[pyo3(signature = (text, *, add_special_tokens=false))]
     fn encode(&self, py: Python<'_>, text: String, add_special_tokens: bool) -> PyResult<Vec<u32>> {
         let engine = Arc::clone(&self.engine);
-        Ok(blocking(py, move || engine.text().encode(&text, add_special_tokens))?
+        Ok(blocking(py, move || engine.text()?.encode(&text, add_special_tokens))?
             .map_err(Error::from)?)
     }
 
     /// The text of token ids, special tokens included.
-    fn decode(&self, py: Python<'_>, tokens: Vec<u32>) -> String {
-        py.detach(|| self.engine.text().decode(&tokens))
+    fn decode(&self, py: Python<'_>, tokens: Vec<u32>) -> PyResult<String> {
+        let text = self.engine.text().map_err(Error::from)?;
+        Ok(py.detach(|| text.decode(&tokens)))
     }
 
     /// Ends any open reply and frees the weights now, rather than when the model is collected.
@@ -239,6 +269,15 @@ impl Model {
         let generation = blocking(py, move || engine.generate(&request))?.map_err(Error::from)?;
         Ok(Reply::new(Arc::clone(&self.engine), generation))
     }
+}
+
+fn matrix<'py>(
+    py: Python<'py>,
+    values: &[f32],
+    shape: (usize, usize),
+) -> PyResult<Bound<'py, PyAny>> {
+    let bytes = PyByteArray::new(py, bytemuck::cast_slice(values));
+    PyMemoryView::from(bytes.as_any())?.call_method1("cast", ("f", shape))
 }
 
 fn chat(

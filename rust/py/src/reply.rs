@@ -54,7 +54,9 @@ impl Reply {
             let event = generation.next(period)?;
             source.take_if(|_| event.is_last());
             match event {
-                GenerationEvent::Started { .. } | GenerationEvent::PrefillProgress { .. } => None,
+                GenerationEvent::Started { .. }
+                | GenerationEvent::PrefillProgress { .. }
+                | GenerationEvent::Embedding(_) => None,
                 GenerationEvent::Token(token) => Some(Ok(Some(Piece(token)))),
                 GenerationEvent::Failed(error) => Some(Err(Error::from(error))),
                 GenerationEvent::Finished(finish) => {

@@ -5,6 +5,7 @@
 //! Everything that differs between models is learned from their files, never from their ids.
 
 mod calls;
+mod embedding;
 mod files;
 mod guide;
 mod prompt;
@@ -19,6 +20,7 @@ use std::sync::Arc;
 use exo_types::generation::{Chat, ErrorKind, GenerationError, GenerationRequest, Prompt};
 use tokenizers::Tokenizer;
 
+pub use crate::embedding::EmbeddingText;
 use crate::files::ModelFiles;
 pub use crate::files::TextError;
 use crate::guide::Guides;
@@ -58,7 +60,7 @@ pub struct Prepared {
 impl TextModel {
     pub fn load(dir: impl AsRef<Path>) -> Result<Self, TextError> {
         let files = ModelFiles::read(dir.as_ref())?;
-        let (tokenizer, vocabulary) = tokenizer::load(&files)?;
+        let (tokenizer, vocabulary) = tokenizer::load(&files, |it| Ok(Vocabulary::new(it)?))?;
         let added = tokenizer.get_added_vocabulary().get_vocab();
         let chat = ChatFormats::load(&files, |name| added.contains_key(name))?;
         let id_limit = files.embedding_rows().unwrap_or(vocabulary.size());
@@ -96,6 +98,9 @@ impl TextModel {
                 (self.encode(text, true)?, None)
             }
             Prompt::Tokens(tokens) => (tokens.clone(), None),
+            Prompt::Embed(_) => {
+                return Err(GenerationError::invalid("model", "this is not an embedding model"));
+            }
         };
         let field = if syntax.is_some() { "messages" } else { "prompt" };
         if tokens.is_empty() {

@@ -10,7 +10,7 @@ use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 use tokenizers::{AddedToken, SplitDelimiterBehavior, Tokenizer};
 
 use crate::files::{self, ModelFiles, TextError};
-use crate::vocabulary::{Vocabulary, char_of_byte};
+use crate::vocabulary::char_of_byte;
 
 /// A tiktoken file holds only ranks; Kimi keeps this pattern in repository code.
 const KIMI_WORDS: &str = concat!(
@@ -23,23 +23,27 @@ const KIMI_WORDS: &str = concat!(
 );
 const KIMI_RESERVED_TOKENS: u32 = 256;
 
-pub fn load(model: &ModelFiles) -> Result<(Tokenizer, Vocabulary), TextError> {
+type Derive<T> = fn(&Tokenizer) -> tokenizers::Result<T>;
+
+/// The tokenizer, and what `derive` makes of it.
+pub fn load<T>(model: &ModelFiles, derive: Derive<T>) -> Result<(Tokenizer, T), TextError> {
     let (json, tiktoken) = (model.dir.join("tokenizer.json"), model.dir.join("tiktoken.model"));
     let added = model.added_tokens();
     if let Some(text) = files::read(&json)? {
-        complete(Tokenizer::from_bytes(text), &added, &json)
+        complete(Tokenizer::from_bytes(text), &added, &json, derive)
     } else if let Some(text) = files::read(&tiktoken)? {
-        complete(from_tiktoken(&text, &added), &added, &tiktoken)
+        complete(from_tiktoken(&text, &added), &added, &tiktoken, derive)
     } else {
         Err(TextError::new(&json, "not found, and neither is tiktoken.model"))
     }
 }
 
-fn complete(
+fn complete<T>(
     tokenizer: tokenizers::Result<Tokenizer>,
     added: &[(u32, &str)],
     path: &Path,
-) -> Result<(Tokenizer, Vocabulary), TextError> {
+    derive: Derive<T>,
+) -> Result<(Tokenizer, T), TextError> {
     let complete = || -> tokenizers::Result<_> {
         let mut tokenizer = tokenizer?;
         // Some files keep the settings of their training run, which would cut prompts short.
@@ -53,8 +57,8 @@ fn complete(
         if !missing.is_empty() {
             tokenizer.add_tokens(missing)?;
         }
-        let vocabulary = Vocabulary::new(&tokenizer)?;
-        Ok((tokenizer, vocabulary))
+        let derived = derive(&tokenizer)?;
+        Ok((tokenizer, derived))
     };
     complete().map_err(|error| TextError::new(path, error))
 }

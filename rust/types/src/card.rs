@@ -106,6 +106,15 @@ impl ModelCard {
         reason.map_or(Ok(()), |reason| Err(InvalidCard { model_id: self.model_id.clone(), reason }))
     }
 
+    pub fn embeds(&self) -> bool {
+        self.tasks.contains(&ModelTask::TextEmbedding)
+    }
+
+    /// Models that make images are the ones that cannot.
+    pub fn can_run(&self) -> bool {
+        self.embeds() || self.tasks.contains(&ModelTask::TextGeneration)
+    }
+
     /// The checkpoint's profile, or else an estimate from this card's figures.
     pub fn profile_or_estimate(&self) -> Arc<ModelProfile> {
         self.profile.clone().unwrap_or_else(|| Arc::new(ModelProfile::estimate(self)))
@@ -132,6 +141,7 @@ impl ModelCard {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ModelTask {
     TextGeneration,
+    TextEmbedding,
     TextToImage,
     ImageToImage,
 }

@@ -6,6 +6,7 @@ use serde_json::Value;
 use crate::sampling::Sampling;
 
 pub const MAX_MESSAGES: usize = 20_000;
+pub const MAX_EMBEDDING_INPUTS: usize = 2048;
 pub const MAX_STOP_STRINGS: usize = 64;
 pub const MAX_STOP_STRING_BYTES: usize = 1024;
 pub const MAX_TOP_LOGPROBS: u32 = 20;
@@ -37,7 +38,8 @@ pub struct GenerationRequest {
     #[serde(default = "yes")]
     pub speculate: bool,
     /// Tokens of this reply that the client already has. The runner replays them without
-    /// emitting them and carries on, which with the same seed gives the same text.
+    /// emitting them and carries on, which with the same seed gives the same text. For
+    /// embeddings, the indices of the vectors that it has.
     #[serde(default)]
     pub resume: Vec<u32>,
 }
@@ -52,6 +54,26 @@ pub enum Prompt {
     Chat(Chat),
     /// Continued as it stands, with no template.
     Text(String),
+    Tokens(Vec<u32>),
+    /// Answered with a vector for each input. The request's other settings do not apply.
+    Embed(Embed),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Embed {
+    pub inputs: Vec<EmbedInput>,
+    /// Whether an input past the model's limit loses its end, rather than being refused.
+    pub truncate: bool,
+    /// Keeps only this many of each vector's first values.
+    pub dimensions: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(untagged, expecting = "a string or a list of token ids")]
+pub enum EmbedInput {
+    Text(String),
+    /// Taken as they stand, with no special tokens added.
     Tokens(Vec<u32>),
 }
 
@@ -116,6 +138,13 @@ impl GenerationRequest {
                     "a tool call is required, but no tool is offered".into(),
                 );
             }
+            Prompt::Embed(embed) if !(1..=MAX_EMBEDDING_INPUTS).contains(&embed.inputs.len()) => {
+                let count = embed.inputs.len();
+                return refuse(
+                    "input",
+                    format!("there must be 1 to {MAX_EMBEDDING_INPUTS} inputs, not {count}"),
+                );
+            }
             _ => {}
         }
         if self.json_schema.as_ref().is_some_and(|schema| !schema.is_object()) {
@@ -147,7 +176,7 @@ impl GenerationRequest {
     }
 }
 
-/// A reply is `Started`, any number of `PrefillProgress` and `Token`, then `Finished`.
+/// A reply is `Started`, any number of `PrefillProgress`, `Token` and `Embedding`, then `Finished`.
 /// `Failed` ends it at any point; a refusal comes before `Started`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
@@ -155,6 +184,7 @@ pub enum GenerationEvent {
     Started { prompt_tokens: u32 },
     PrefillProgress { processed_tokens: u32, total_tokens: u32 },
     Token(Token),
+    Embedding(Embedding),
     Finished(Finish),
     Failed(GenerationError),
 }
@@ -163,6 +193,13 @@ impl GenerationEvent {
     pub fn is_last(&self) -> bool {
         matches!(self, Self::Finished(_) | Self::Failed(_))
     }
+}
+
+/// The vector of one input, of length 1. They come in the inputs' order.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Embedding {
+    pub index: u32,
+    pub values: Vec<f32>,
 }
 
 /// One sampled token, with the text that it released: none while part of a character or a

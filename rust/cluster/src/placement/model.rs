@@ -73,7 +73,7 @@ fn cache_bytes(layer: &LayerProfile, context: u32) -> u64 {
 impl Model {
     pub fn new(card: &Arc<ModelCard>) -> Result<Self, PlacementError> {
         card.validate().map_err(|error| Refusal::Invalid.because(error.to_string()))?;
-        if !card.tasks.contains(&ModelTask::TextGeneration) {
+        if !card.can_run() {
             let id = &card.model_id;
             return Err(Refusal::Unsupported.because(format!("{id} is not a text model")));
         }

@@ -5,25 +5,21 @@ mod pulse;
 mod requests;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 
-use exo_models::{Backend, Location, Model, Partition, Shard, ffi};
-use exo_text::TextModel;
-use exo_types::runner::{EngineSettings, Phase, RunnerSpec, Split, ToRunner};
+use exo_models::{Backend, Location, Partition, Shard, ffi};
+use exo_types::runner::{Phase, RunnerSpec, Split, ToRunner};
 
 use self::pipe::Outbox;
 pub(crate) use self::pulse::Pulse;
 use self::requests::Requests;
 use crate::drafter::Drafter;
 use crate::follower::Follower;
-use crate::intake::Intake;
-use crate::leader::{Input, Leader};
-use crate::memory::Capacity;
+use crate::leader::Input;
+use crate::loading::{Loaded, load};
 use crate::ring::Ring;
-use crate::stage::Stage;
 use crate::{Error, Result};
 
 /// Serves the node on standard input and output, with MLX on the calling thread. `location` is
@@ -97,9 +93,9 @@ impl Runner {
             self.pulse.progress();
             self.outbox.phase(Phase::Loading { layers_loaded, total_layers });
         };
-        let (stage, mut capacity, text) =
+        let (mut loaded, reader) =
             load(&spec.model_dir, &backend, shard, &spec.settings, spec.rank == 0, progress)?;
-        let info = stage.model.info().clone();
+        let info = loaded.stage.model.info().clone();
         if let Split::Pipeline { layers } = &spec.split
             && spec.rank + 1 == spec.world_size
             && layers.end != info.layers
@@ -111,13 +107,12 @@ impl Runner {
             .into());
         }
         // A node names one draft model for all that it runs, and it will not suit them all.
-        let draft = spec
-            .settings
-            .draft_model
-            .as_ref()
-            .filter(|folder| spec.rank == 0 && **folder != spec.model_dir);
-        let drafter = draft.and_then(|folder| {
-            let drafter = Drafter::load(folder, &backend, &info, &mut capacity);
+        let draft =
+            spec.settings.draft_model.as_ref().filter(|folder| {
+                spec.rank == 0 && info.embeds.is_none() && **folder != spec.model_dir
+            });
+        loaded.drafter = draft.and_then(|folder| {
+            let drafter = Drafter::load(folder, &backend, &info, &mut loaded.capacity);
             match &drafter {
                 Ok(_) => eprintln!("exo runner: drafts come from {}", folder.display()),
                 Err(error) => eprintln!("exo runner: no draft model: {error}"),
@@ -143,31 +138,20 @@ impl Runner {
             eprintln!("exo runner: rank {} is ready", spec.rank);
             self.outbox.phase(Phase::Ready);
         };
-        match (text, ring) {
-            (None, Some(ring)) => Follower { stage, ring, capacity, pulse: self.pulse.clone() }
-                .follow(&inputs, on_ready),
+        match (reader, ring) {
+            (None, Some(ring)) => {
+                let Loaded { stage, capacity, .. } = loaded;
+                Follower { stage, ring, capacity, pulse: self.pulse.clone() }
+                    .follow(&inputs, on_ready)
+            }
             (None, None) => Err(Error::Ring(format!("rank {} has no ring", spec.rank))),
-            (Some(text), ring) => {
-                let mut leader = Leader::new(
-                    stage,
-                    drafter,
-                    ring,
-                    capacity,
-                    &spec.settings,
-                    inputs,
-                    self.pulse.clone(),
-                )?;
-                leader.warm_up()?;
-                let (vocab_size, context, speculation) =
-                    (info.vocab_size, leader.context, spec.settings.speculation);
-                self.requests.intake.get_or_init(|| Intake {
-                    text: Arc::new(text),
-                    vocab_size,
-                    context,
-                    speculation,
-                });
+            (Some(reader), ring) => {
+                let (mut main, intake) =
+                    loaded.lead(reader, ring, &spec.settings, inputs, self.pulse.clone())?;
+                main.warm_up()?;
+                self.requests.intake.get_or_init(|| intake);
                 on_ready();
-                leader.serve()
+                main.serve()
             }
         }
     }
@@ -186,27 +170,4 @@ impl Runner {
         self.outbox.phase(Phase::Connected);
         Ok(Some(ring))
     }
-}
-
-/// Loads a rank's weights and, if it `leads`, the tokenizer beside them.
-pub(crate) fn load(
-    folder: &Path,
-    backend: &Backend,
-    shard: Shard,
-    settings: &EngineSettings,
-    leads: bool,
-    progress: impl FnMut(usize, usize),
-) -> Result<(Stage, Capacity, Option<TextModel>)> {
-    let (model, text) = thread::scope(|scope| {
-        let text = leads.then(|| scope.spawn(|| TextModel::load(folder)));
-        let shard = Shard { compact_kv: settings.compact_kv, ..shard };
-        let model = Model::load(folder, backend, shard, progress);
-        (
-            model,
-            text.map(|text| text.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))),
-        )
-    });
-    let (model, text) = (model?, text.transpose()?);
-    let capacity = Capacity::new(model.info(), backend, settings.memory_budget);
-    Ok((Stage::new(model, backend), capacity, text))
 }

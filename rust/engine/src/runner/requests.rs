@@ -77,7 +77,7 @@ impl Requests {
         let mut preparing = self.preparing.lock();
         match prepared {
             _ if !preparing.remove(&id) => {}
-            Ok(admission) => drop(self.inbox.send(Input::Admit(Box::new(admission)))),
+            Ok(input) => drop(self.inbox.send(input)),
             Err(error) => self.refuse(id, error),
         }
     }

@@ -15,7 +15,7 @@ use exo_types::runner::RequestId;
 
 use self::retained::Retained;
 use self::sequence::Sequence;
-use crate::memory::Capacity;
+use crate::memory::{Capacity, longest};
 use crate::plan::{CacheChange, Entry, Outcome, Plan, Sample, Slot};
 use crate::sampling::Sampler;
 
@@ -279,12 +279,7 @@ impl Limits {
 
     /// The longest sequence that fits alone, up to `wanted`.
     pub(crate) fn context(&self, wanted: usize) -> usize {
-        let (mut fits, mut too_long) = (0, wanted + 1);
-        while too_long - fits > 1 {
-            let middle = fits.midpoint(too_long);
-            *if self.fit([middle].into_iter(), 1.0) { &mut fits } else { &mut too_long } = middle;
-        }
-        fits
+        longest(wanted, |tokens| self.fit([tokens].into_iter(), 1.0))
     }
 }
 

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use exo_types::{LayerProfile, ModelCard, ModelId, ModelProfile, Vision};
+use exo_types::{LayerProfile, ModelCard, ModelId, ModelProfile, ModelTask, Vision};
 use serde_json::Value;
 
-use crate::checkpoint::{Dtype, HeaderEntry, Role, architecture};
+use crate::checkpoint::{Dtype, EmbeddingSettings, HeaderEntry, Role, architecture};
 use crate::{HubError, Result};
 
 const LAYER_COUNTS: [&str; 6] = [
@@ -27,7 +27,12 @@ fn count(config: &Value, keys: &[&str]) -> Option<u32> {
 }
 
 /// A card without a profile.
-pub(crate) fn card_from_config(model: &ModelId, config: &Value, bytes: u64) -> Result<ModelCard> {
+pub(crate) fn card_from_config(
+    model: &ModelId,
+    config: &Value,
+    embedding: Option<EmbeddingSettings>,
+    bytes: u64,
+) -> Result<ModelCard> {
     let required = |keys: &[&str]| {
         count(config, keys).ok_or_else(|| {
             HubError::invalid(format!("the config.json of {model} gives no {}", keys[0]))
@@ -53,6 +58,11 @@ pub(crate) fn card_from_config(model: &ModelId, config: &Value, bytes: u64) -> R
             image_token: None,
             processor_repo: None,
         });
+    if let Some(settings) = embedding {
+        (card.tasks, card.supports_tensor) = (vec![ModelTask::TextEmbedding], false);
+        let limit = settings.max_tokens.and_then(|limit| limit.try_into().ok());
+        card.context_length = card.context_length.min(limit.unwrap_or(u32::MAX));
+    }
     card.validate().map_err(|error| HubError::invalid(error.to_string()))?;
     Ok(card)
 }
@@ -60,9 +70,10 @@ pub(crate) fn card_from_config(model: &ModelId, config: &Value, bytes: u64) -> R
 pub(super) fn card_with_profile(
     model: &ModelId,
     config: &Value,
+    embedding: Option<EmbeddingSettings>,
     tensors: &[HeaderEntry],
 ) -> Result<ModelCard> {
-    let mut card = card_from_config(model, config, tensors.iter().map(size).sum())?;
+    let mut card = card_from_config(model, config, embedding, tensors.iter().map(size).sum())?;
     card.profile = Some(Arc::new(profile(&card, config, tensors)));
     Ok(card)
 }
@@ -112,7 +123,7 @@ fn profile(card: &ModelCard, config: &Value, tensors: &[HeaderEntry]) -> ModelPr
         embedding_bytes: embedding + unknown,
         head_bytes: norm + if tied { embedding } else { head },
         tied_bytes: if tied { embedding } else { 0 },
-        cuts: cache.cuts(),
+        cuts: if card.embeds() { Some(Vec::new()) } else { cache.cuts() },
         context_length: card.context_length,
         tensor_units: if card.supports_tensor {
             count(config, &["o_groups"]).unwrap_or(split_by)

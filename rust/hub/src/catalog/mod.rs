@@ -8,14 +8,14 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Duration;
 
-use exo_types::{ModelCard, ModelId, ModelProfile, ModelTask};
+use exo_types::{ModelCard, ModelId, ModelProfile};
 use futures::{StreamExt, TryStreamExt, stream};
 
 pub use files::CardFiles;
 
 use crate::checkpoint::{
-    Checkpoint, HeaderEntry, PREFIX_BYTES, architecture, header_length, parse_config, parse_header,
-    read_config,
+    Checkpoint, EMBEDDING_FILES, EmbeddingSettings, HeaderEntry, PREFIX_BYTES, architecture,
+    header_length, parse_config, parse_header, read_config,
 };
 use crate::manifest::FileEntry;
 use crate::retry::Patience;
@@ -31,7 +31,7 @@ impl Hub {
     pub fn cards(&self, custom: &[ModelCard]) -> Vec<ModelCard> {
         let mut cards = self.all_cards(custom);
         let images = self.config().list_image_models;
-        cards.retain(|card| images || card.tasks.contains(&ModelTask::TextGeneration));
+        cards.retain(|card| images || card.can_run());
         cards
     }
 
@@ -42,13 +42,17 @@ impl Hub {
         let from_config = |model: &ModelId| {
             let holding = self.folders().holding(model)?;
             let config = read_config(&holding.folder.dir).ok()?;
-            // Other programs fill the Hugging Face cache too, with encoders among other things.
-            let generates = config["architectures"][0].as_str().is_none_or(|name| {
-                name.ends_with("ForCausalLM") || name.ends_with("ForConditionalGeneration")
+            let embedding =
+                EmbeddingSettings::in_folder(&holding.folder.dir, &config).ok().flatten();
+            // Other programs fill the Hugging Face cache too, with classifiers among other things.
+            let is_of_use = config["architectures"][0].as_str().is_none_or(|name| {
+                name.ends_with("ForCausalLM")
+                    || name.ends_with("ForConditionalGeneration")
+                    || name.ends_with("Model") && embedding.is_some()
             });
-            let card =
-                derive::card_from_config(model, &config, holding.total.max(holding.downloaded));
-            card.ok().filter(|_| generates || !holding.folder.read_only)
+            let bytes = holding.total.max(holding.downloaded);
+            let card = derive::card_from_config(model, &config, embedding, bytes);
+            card.ok().filter(|_| is_of_use || !holding.folder.read_only)
         };
         let card = |model: ModelId| {
             known
@@ -168,8 +172,9 @@ impl Hub {
             shape: info.shape.clone(),
             bytes: info.bytes.clone(),
         });
-        let card =
-            derive::card_with_profile(model, &read_config(&dir)?, &tensors.collect::<Vec<_>>())?;
+        let (config, tensors) = (read_config(&dir)?, tensors.collect::<Vec<_>>());
+        let embedding = EmbeddingSettings::in_folder(&dir, &config)?;
+        let card = derive::card_with_profile(model, &config, embedding, &tensors)?;
         self.0.described.insert(key, card.clone());
         Ok(Some(card))
     }
@@ -201,8 +206,11 @@ impl Hub {
         };
         let config = parse_config(&remote.documents["config.json"])
             .map_err(|reason| broken("config.json", reason))?;
-        derive::card_from_config(model, &config, 0)?;
+        derive::card_from_config(model, &config, None, 0)?;
         refuse_unknown_architecture(model, &config)?;
+        let files = EMBEDDING_FILES.map(|name| remote.documents.get(name).map(Vec::as_slice));
+        let embedding = EmbeddingSettings::parse(&config, files)
+            .map_err(|reason| HubError::invalid(format!("cannot run {model}: {reason}")))?;
         let client = self.client(&format!("look {model} up")).await?;
         let header = async |file: FileEntry| {
             let read = |bytes| client.read(model, &remote.revision, &file, bytes, Patience::Brief);
@@ -215,7 +223,7 @@ impl Hub {
         let weights = remote.manifest.files.iter().filter(|file| file.is_weights());
         let headers: Vec<_> = weights.cloned().map(header).collect();
         let tensors = stream::iter(headers).buffer_unordered(PARALLEL_HEADERS).try_concat().await?;
-        derive::card_with_profile(model, &config, &tensors)
+        derive::card_with_profile(model, &config, embedding, &tensors)
     }
 }
 

@@ -4,6 +4,7 @@ use serde_json::Value;
 
 /// The values of `model_type` that `exo-models` implements.
 pub const ARCHITECTURES: &[&str] = &[
+    "bert",
     "deepseek_v3",
     "deepseek_v32",
     "deepseek_v4",
@@ -25,8 +26,17 @@ pub const ARCHITECTURES: &[&str] = &[
     "qwen3_moe",
     "qwen3_next",
     "qwen3_vl",
+    "roberta",
     "step3p5",
+    "xlm-roberta",
 ];
+
+/// Those whose tokens see later ones too, and which therefore cannot generate.
+const ENCODERS: [&str; 3] = ["bert", "roberta", "xlm-roberta"];
+
+pub fn is_encoder(config: &Value) -> bool {
+    architecture(config).is_ok_and(|name| ENCODERS.contains(&name))
+}
 
 /// The entry of [`ARCHITECTURES`] for a config from [`super::parse_config`], or why there is none.
 /// A multimodal model counts by its text part.

@@ -2,6 +2,7 @@
 
 mod architecture;
 mod config;
+mod embedding;
 mod header;
 mod layout;
 mod role;
@@ -13,8 +14,10 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-pub use architecture::{ARCHITECTURES, architecture};
+pub use architecture::{ARCHITECTURES, architecture, is_encoder};
 pub use config::{parse_config, parse_json, read_config, read_json};
+pub(crate) use embedding::EMBEDDING_FILES;
+pub use embedding::{EmbeddingSettings, Pooling};
 pub use header::{Dtype, HeaderEntry, PREFIX_BYTES, header_length, parse_header};
 pub use layout::{INDEX_FILE, WeightFiles};
 pub use role::Role;
@@ -25,6 +28,8 @@ pub enum CheckpointError {
     Io { path: PathBuf, source: io::Error },
     #[error("{} is broken: {reason}", path.display())]
     Broken { path: PathBuf, reason: String },
+    #[error("cannot use {}: {reason}", dir.display())]
+    Unsupported { dir: PathBuf, reason: String },
     #[error("{} holds no safetensors weights (GGUF and PyTorch files are not supported)", dir.display())]
     NoWeights { dir: PathBuf },
     #[error("the checkpoint in {} has no tensor {name}", dir.display())]

@@ -1,6 +1,6 @@
 //! What part of a model a tensor is, going by its name.
 
-const LAYER_LISTS: [&str; 3] = ["layers", "h", "blocks"];
+const LAYER_LISTS: [&str; 4] = ["layers", "layer", "h", "blocks"];
 const OTHER_TOWERS: [&str; 5] = ["vision", "visual", "audio", "projector", "mtp"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

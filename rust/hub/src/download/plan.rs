@@ -11,7 +11,7 @@ use super::Session;
 use super::job::{Claim, Plan};
 use super::partial::{Staging, set_aside};
 use super::source::{Source, Strikes};
-use crate::checkpoint::INDEX_FILE;
+use crate::checkpoint::{EMBEDDING_FILES, INDEX_FILE};
 use crate::hash::Hasher;
 use crate::manifest::{FileEntry, MANIFEST_FILE, Manifest, file_size};
 use crate::retry::Patience;
@@ -21,7 +21,7 @@ use crate::{Hub, HubError, Result};
 pub(crate) struct Remote {
     pub revision: String,
     pub manifest: Manifest,
-    /// `config.json`, and the index if there is one.
+    /// `config.json` and, of the index and an embedding model's settings, those that there are.
     pub documents: BTreeMap<&'static str, Vec<u8>>,
 }
 
@@ -34,7 +34,7 @@ impl Hub {
         let revision = client.revision(model, patience).await?;
         let listing = client.list(model, &revision, patience).await?;
         let mut documents = BTreeMap::new();
-        for name in ["config.json", INDEX_FILE] {
+        for name in ["config.json", INDEX_FILE].into_iter().chain(EMBEDDING_FILES) {
             if let Some(file) = listing.iter().find(|file| file.name == name) {
                 documents.insert(
                     name,

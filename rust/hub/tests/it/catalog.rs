@@ -20,7 +20,7 @@ fn every_bundled_card_loads_and_image_models_are_listed_on_request() {
             .hub
             .cards(&[])
             .iter()
-            .all(|card| card.tasks.contains(&ModelTask::TextGeneration))
+            .all(|card| !card.tasks.contains(&ModelTask::TextToImage))
     );
 }
 

@@ -1,5 +1,6 @@
 //! One file for each architecture, and the table that finds them by `model_type`.
 
+mod bert;
 mod decoder;
 mod deepseek_v3;
 mod deepseek_v4;
@@ -22,10 +23,14 @@ use crate::layers::{Embedding, Linear, RmsNorm, SoftCap, Split, Stored};
 use crate::weights::Weights;
 use crate::{Error, Result, Step};
 
+/// Used when `config.json` states no context length.
+const DEFAULT_CONTEXT: usize = 4096;
+
 type Build = fn(&Weights) -> Result<Box<dyn Architecture>>;
 
 /// One for each of [`exo_hub::checkpoint::ARCHITECTURES`].
 const BUILDERS: &[(&str, Build)] = &[
+    ("bert", bert::build),
     ("deepseek_v3", deepseek_v3::build),
     ("deepseek_v32", deepseek_v3::build_v32),
     ("deepseek_v4", deepseek_v4::build),
@@ -47,7 +52,9 @@ const BUILDERS: &[(&str, Build)] = &[
     ("qwen3_moe", qwen::build_3),
     ("qwen3_next", qwen3_next::build),
     ("qwen3_vl", qwen::build_3),
+    ("roberta", bert::build_roberta),
     ("step3p5", step3p5::build),
+    ("xlm-roberta", bert::build_roberta),
 ];
 
 pub(crate) fn find(config: &Value) -> Result<(&'static str, Build)> {
@@ -61,6 +68,15 @@ pub(crate) trait Architecture {
     fn norms(&self) -> Norms;
 
     fn block(&self, weights: &Weights, index: usize) -> Result<Box<dyn Block>>;
+
+    fn context_length(&self, weights: &Weights) -> Result<usize> {
+        Ok(weights.config().optional_size("max_position_embeddings")?.unwrap_or(DEFAULT_CONTEXT))
+    }
+
+    /// What an embedding model has in place of a head.
+    fn final_norm(&self, weights: &Weights) -> Result<Option<RmsNorm>> {
+        self.norms().load(&weights.text().at("norm")).map(Some)
+    }
 
     fn embedding(&self, weights: &Weights) -> Result<Embedding> {
         let vocabulary = weights.config().size("vocab_size")?;

@@ -1,6 +1,7 @@
 //! How two projections of one input are combined.
 
 use std::cell::RefCell;
+use std::f32::consts::FRAC_1_SQRT_2;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
@@ -9,8 +10,9 @@ use mlx_rs::error::Exception;
 use mlx_rs::transforms::compile::compile;
 use mlx_rs::{Array, ops};
 
+use crate::config::Config;
 use crate::weights::Weights;
-use crate::{Backend, Result, ffi};
+use crate::{Backend, Error, Result, ffi};
 
 type Compiled = Box<dyn for<'a> FnMut((&'a Array, &'a Array)) -> Result<Array, Exception>>;
 
@@ -28,6 +30,16 @@ pub(crate) struct Activation {
 impl Activation {
     pub(crate) fn new(weights: &Weights, kind: Gate) -> Self {
         Self::on(weights.backend(), kind)
+    }
+
+    /// The GELU that `hidden_act` names, for a layer without a gate.
+    pub(crate) fn gelu_of(config: Config, default: Gate) -> Result<Gate> {
+        match config.optional::<String>("hidden_act")?.as_deref() {
+            None => Ok(default),
+            Some("gelu") => Ok(Gate::ExactGelu),
+            Some("gelu_new" | "gelu_pytorch_tanh" | "gelu_fast") => Ok(Gate::TanhGelu),
+            Some(other) => Err(Error::Config(format!("hidden_act {other:?} is not supported"))),
+        }
     }
 
     pub(super) fn on(backend: &Backend, kind: Gate) -> Self {
@@ -83,11 +95,16 @@ fn combine(kind: Gate, gate: &Array, up: &Array) -> Result<Array, Exception> {
     let clamped = |limit: f32| ops::minimum(ops::maximum(up, constant(-limit)?)?, constant(limit)?);
     match kind {
         Gate::Silu => silu()?.multiply(up),
+        Gate::Gelu => combine(Gate::TanhGelu, gate, up)?.multiply(up),
         // (1 + tanh(y)) / 2 = sigmoid(2y).
-        Gate::Gelu => {
+        Gate::TanhGelu => {
             let slope =
                 gate.square()?.multiply(constant(0.071_354_814)?)?.add(constant(1.595_769_2)?)?;
-            gate.multiply(ops::sigmoid(gate.multiply(slope)?)?)?.multiply(up)
+            gate.multiply(ops::sigmoid(gate.multiply(slope)?)?)
+        }
+        Gate::ExactGelu => {
+            let error = ops::erf(gate.multiply(constant(FRAC_1_SQRT_2)?)?)?;
+            gate.multiply(constant(0.5)?)?.multiply(error.add(constant(1.0)?)?)
         }
         Gate::Sigmoid => ops::sigmoid(gate)?.multiply(up),
         Gate::ReluSquared => ops::maximum(gate, constant(0.0)?)?.square(),

@@ -35,9 +35,21 @@ pub(crate) struct Mlp {
 
 impl Mlp {
     pub(crate) fn with(weights: &Weights, shape: MlpShape) -> Result<Self> {
+        Self::named(weights, NAMES[usize::from(Stored::exists(&weights.at(NAMES[1][2])))], shape)
+    }
+
+    /// For an activation that takes one operand.
+    pub(crate) fn ungated(
+        weights: &Weights,
+        [up, down]: [&str; 2],
+        shape: MlpShape,
+    ) -> Result<Self> {
+        Self::named(weights, [up, up, down], shape)
+    }
+
+    fn named(weights: &Weights, names: [&str; 3], shape: MlpShape) -> Result<Self> {
         let MlpShape { width, inner, bias, gate } = shape;
-        let [gate_name, up_name, down_name] =
-            NAMES[usize::from(Stored::exists(&weights.at(NAMES[1][2])))];
+        let [gate_name, up_name, down_name] = names;
         let down = weights.at(down_name);
         let part =
             Stored::find(&down, [width, inner])?.column_part("groups of feed-forward columns")?;

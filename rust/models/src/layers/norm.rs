@@ -16,6 +16,17 @@ enum Weight {
     Mlx(Array),
 }
 
+impl Weight {
+    fn new(weights: &Weights, values: &[f32]) -> Result<Self> {
+        Ok(match weights.backend() {
+            Backend::Kernels(cpu) => Self::Kernels(Arc::clone(cpu), values.into()),
+            Backend::Mlx { .. } => Self::Mlx(
+                weights.like_activations(&Array::from_slice(values, &[ffi::dim(values.len())]))?,
+            ),
+        })
+    }
+}
+
 impl RmsNorm {
     pub(crate) fn load(weights: &Weights, width: usize, epsilon: f32) -> Result<Self> {
         Self::shifted(weights, width, epsilon, 0.0)
@@ -34,13 +45,7 @@ impl RmsNorm {
     }
 
     pub(crate) fn new(weights: &Weights, values: &[f32], epsilon: f32) -> Result<Self> {
-        let weight = match weights.backend() {
-            Backend::Kernels(cpu) => Weight::Kernels(Arc::clone(cpu), values.into()),
-            Backend::Mlx { .. } => Weight::Mlx(
-                weights.like_activations(&Array::from_slice(values, &[ffi::dim(values.len())]))?,
-            ),
-        };
-        Ok(Self { weight, epsilon })
+        Ok(Self { weight: Weight::new(weights, values)?, epsilon })
     }
 
     /// A row that is wider than the weight is normalised in runs, such as head by head.
@@ -60,6 +65,39 @@ impl RmsNorm {
                     cpu.rms_norm(inputs[0], &weight, epsilon, output)
                 })
             }
+        }
+    }
+}
+
+pub(crate) struct LayerNorm {
+    /// The weight, then the bias.
+    terms: [Weight; 2],
+    epsilon: f32,
+}
+
+impl LayerNorm {
+    pub(crate) fn load(weights: &Weights, width: usize, epsilon: f32) -> Result<Self> {
+        // The first BERT checkpoints kept TensorFlow's names.
+        let names = if weights.has("gamma") { ["gamma", "beta"] } else { ["weight", "bias"] };
+        let [weight, bias] = names.map(|name| {
+            Weight::new(weights, &ffi::to_floats(&weights.floats(name, &[width], None)?)?)
+        });
+        Ok(Self { terms: [weight?, bias?], epsilon })
+    }
+
+    pub(crate) fn forward(&self, input: &Array) -> Result<Array> {
+        let epsilon = self.epsilon;
+        match &self.terms {
+            [Weight::Kernels(cpu, weight), Weight::Kernels(_, bias)] => {
+                let (cpu, weight, bias) = (Arc::clone(cpu), Arc::clone(weight), Arc::clone(bias));
+                ffi::single_kernel(&[input], ffi::matrix_shape(input), move |inputs, output| {
+                    cpu.layer_norm(inputs[0], [&weight, &bias], epsilon, output)
+                })
+            }
+            [Weight::Mlx(weight), Weight::Mlx(bias)] => {
+                Ok(fast::layer_norm(input, weight, bias, epsilon)?)
+            }
+            _ => unreachable!("a model has one back end"),
         }
     }
 }

@@ -22,6 +22,7 @@ impl Fingerprint {
         // Blocks end with their message, so that a conversation's next turn starts with this one's.
         let parts: Vec<_> = match prompt {
             Prompt::Chat(chat) => chat.tools.iter().chain(&chat.messages).map(encode).collect(),
+            Prompt::Embed(_) => Vec::new(),
             other => vec![encode(other)],
         };
         let mut hasher = DefaultHasher::new();

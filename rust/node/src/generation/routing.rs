@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use exo_cluster::timing::{COMMAND_DEADLINE, DISCOVERY_WAIT, TICK};
 use exo_cluster::{Command, Intent, Machine, Refusal, failure};
-use exo_types::generation::{ErrorKind, GenerationError, GenerationRequest};
+use exo_types::generation::{ErrorKind, GenerationError, GenerationRequest, Prompt};
 use exo_types::{CommandId, Instance, InstanceId, ModelCard, ModelId, ModelTask, NodeId, RunnerId};
 
 use super::affinity::Fingerprint;
@@ -68,8 +68,12 @@ impl<'a> Router<'a> {
             NodeError::Invalid(reason) => GenerationError::invalid("model", reason).into(),
             other => other,
         })?;
-        if !card.tasks.contains(&ModelTask::TextGeneration) {
-            let reason = format!("{} does not generate text", card.model_id);
+        let (task, lack) = match request.prompt {
+            Prompt::Embed(_) => (ModelTask::TextEmbedding, "is not an embedding model"),
+            _ => (ModelTask::TextGeneration, "does not generate text"),
+        };
+        if !card.tasks.contains(&task) {
+            let reason = format!("{} {lack}", card.model_id);
             return Err(GenerationError::invalid("model", reason).into());
         }
         let cached = request.use_prefix_cache.then(|| Fingerprint::of(&request.prompt));

@@ -43,7 +43,7 @@ pub(super) async fn run(
     let mut router = Router::new(driver, command, &request).await?;
     let thinking = match &request.prompt {
         Prompt::Chat(chat) => chat.enable_thinking,
-        Prompt::Text(_) | Prompt::Tokens(_) => None,
+        _ => None,
     };
     request.model = router.card.model_id.to_string();
     request.sampling = request.sampling.or_defaults(&router.card.sampling_table(thinking));
@@ -103,6 +103,7 @@ impl Session<'_> {
                     GenerationEvent::Started { .. } if self.has_started => continue,
                     GenerationEvent::Started { .. } => self.has_started = true,
                     GenerationEvent::Token(ref token) => self.request.resume.push(token.id),
+                    GenerationEvent::Embedding(ref it) => self.request.resume.push(it.index),
                     GenerationEvent::PrefillProgress { .. } => {}
                 }
                 slot.send(event);

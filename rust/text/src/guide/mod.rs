@@ -54,7 +54,7 @@ impl Guides {
     ) -> Result<Option<Guide>, GenerationError> {
         let chat = match &request.prompt {
             Prompt::Chat(chat) => syntax.map(|syntax| (chat, syntax)),
-            Prompt::Text(_) | Prompt::Tokens(_) => None,
+            _ => None,
         };
         let must_call = chat.is_some_and(|(chat, _)| chat.tool_choice != ToolChoice::Auto);
         let schema = request.json_schema.as_ref().filter(|_| !must_call);

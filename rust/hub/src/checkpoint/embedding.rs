@@ -1,0 +1,101 @@
+//! How a model makes one vector of a text, as the files of sentence-transformers say.
+
+use std::path::Path;
+
+use serde_json::Value;
+
+use super::config::read_bounded;
+use super::{CheckpointError, is_encoder, parse_json};
+
+const MODULES: &str = "modules.json";
+const POOLING: &str = "1_Pooling/config.json";
+const INPUT: &str = "sentence_bert_config.json";
+pub(crate) const EMBEDDING_FILES: [&str; 3] = [MODULES, POOLING, INPUT];
+
+/// How the rows of a text's last hidden state become one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pooling {
+    First,
+    Last,
+    Max,
+    Mean,
+    /// Row *n* counts *n* times.
+    WeightedMean,
+}
+
+/// By the value of `pooling_mode`, and by the older flag. Vectors are given length 1 in the end,
+/// so it does not matter what a sum is divided by.
+const POOLINGS: [(&str, &str, Pooling); 6] = [
+    ("cls", "pooling_mode_cls_token", Pooling::First),
+    ("lasttoken", "pooling_mode_lasttoken", Pooling::Last),
+    ("max", "pooling_mode_max_tokens", Pooling::Max),
+    ("mean", "pooling_mode_mean_tokens", Pooling::Mean),
+    ("mean_sqrt_len_tokens", "pooling_mode_mean_sqrt_len_tokens", Pooling::Mean),
+    ("weightedmean", "pooling_mode_weightedmean_tokens", Pooling::WeightedMean),
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct EmbeddingSettings {
+    pub pooling: Pooling,
+    /// The longest input that the model is meant for, where it says.
+    pub max_tokens: Option<usize>,
+    pub lowercase: bool,
+}
+
+impl EmbeddingSettings {
+    /// Unset for a model that generates text.
+    pub fn in_folder(dir: &Path, config: &Value) -> Result<Option<Self>, CheckpointError> {
+        let read = |name| dir.join(name).is_file().then(|| read_bounded(&dir.join(name)));
+        let [modules, pooling, input] = EMBEDDING_FILES.map(|name| read(name).transpose());
+        let files = [modules?, pooling?, input?];
+        Self::parse(config, files.each_ref().map(Option::as_deref))
+            .map_err(|reason| CheckpointError::Unsupported { dir: dir.to_owned(), reason })
+    }
+
+    /// `files` has the contents of those of [`EMBEDDING_FILES`] that exist.
+    pub(crate) fn parse(config: &Value, files: [Option<&[u8]>; 3]) -> Result<Option<Self>, String> {
+        let [modules, pooling, input] = [0, 1, 2].map(|at| {
+            let parsed = files[at].map_or(Ok(Value::Null), parse_json);
+            parsed.map_err(|reason| format!("{} is broken: {reason}", EMBEDDING_FILES[at]))
+        });
+        let (modules, pooling, input) = (modules?, pooling?, input?);
+        if modules.is_null() && pooling.is_null() && !is_encoder(config) {
+            return Ok(None);
+        }
+        for module in modules.as_array().into_iter().flatten() {
+            let kind = module["type"].as_str().and_then(|path| path.rsplit('.').next());
+            if !matches!(kind, Some("Transformer" | "Pooling" | "Normalize")) {
+                let kind = kind.unwrap_or("nameless");
+                return Err(format!("{MODULES} has a {kind:.100} module, which is not supported"));
+            }
+        }
+        let pooling = match (pooling.is_null(), is_encoder(config)) {
+            (false, _) => pooling_in(&pooling)?,
+            // Conversions often lose the folder. Only this row of a decoder has seen the text.
+            (true, false) => Pooling::Last,
+            (true, true) if modules.is_null() => Pooling::Mean,
+            (true, true) => return Err(format!("{POOLING} is missing")),
+        };
+        let max_tokens = input["max_seq_length"].as_u64().filter(|limit| *limit > 0);
+        Ok(Some(Self {
+            pooling,
+            max_tokens: max_tokens.and_then(|limit| limit.try_into().ok()),
+            lowercase: input["do_lower_case"] == true,
+        }))
+    }
+}
+
+fn pooling_in(file: &Value) -> Result<Pooling, String> {
+    let named = &file["pooling_mode"];
+    let is_chosen = |name: &str, flag: &str| match named {
+        Value::Null => file[flag] == true,
+        Value::Array(names) => names.iter().any(|one| one == name),
+        one => one == name,
+    };
+    let mut chosen = POOLINGS.iter().filter(|(name, flag, _)| is_chosen(name, flag));
+    match (chosen.next(), chosen.next()) {
+        (Some((.., pooling)), None) => Ok(*pooling),
+        (None, _) => Err(format!("{POOLING} names no known kind of pooling")),
+        _ => Err(format!("{POOLING} joins several kinds of pooling, which is not supported")),
+    }
+}

@@ -1,0 +1,81 @@
+//! Turns the inputs of an embedding model into tokens.
+
+use std::path::Path;
+
+use exo_types::generation::{EmbedInput, ErrorKind, GenerationError};
+use tokenizers::{Encoding, PostProcessor, Tokenizer, TruncationDirection};
+
+use crate::files::ModelFiles;
+use crate::{COUNTING_CHUNK_BYTES, TOKENS_PER_CUT, TextError, tokenizer};
+
+pub struct EmbeddingText {
+    tokenizer: Tokenizer,
+    lowercase: bool,
+}
+
+impl EmbeddingText {
+    pub fn load(dir: &Path, lowercase: bool) -> Result<Self, TextError> {
+        let (tokenizer, ()) = tokenizer::load(&ModelFiles::read(dir)?, |_| Ok(()))?;
+        Ok(Self { tokenizer, lowercase })
+    }
+
+    /// 1 to `limit` tokens, with those that the model puts around every text. `name` is what an
+    /// error calls the input.
+    pub fn tokens(
+        &self,
+        name: &str,
+        input: &EmbedInput,
+        limit: usize,
+        truncate: bool,
+    ) -> Result<Vec<u32>, GenerationError> {
+        let refuse = |fault: String| GenerationError::invalid("input", format!("{name} {fault}"));
+        let (tokens, count) = match input {
+            EmbedInput::Tokens(tokens) => {
+                (tokens[..tokens.len().min(limit)].to_vec(), tokens.len())
+            }
+            EmbedInput::Text(text) => self
+                .encode(text, limit)
+                .map_err(|error| refuse(format!("cannot be tokenized: {error}")))?,
+        };
+        if tokens.is_empty() {
+            return Err(refuse("is empty".into()));
+        }
+        if count > limit && !truncate {
+            let error = refuse(format!(
+                "has {count} tokens, but this model's maximum context length is {limit} tokens. \
+                 Shorten it, or set truncate to true."
+            ));
+            return Err(GenerationError { kind: ErrorKind::ContextLengthExceeded, ..error });
+        }
+        Ok(tokens)
+    }
+
+    /// The text cut to `limit` tokens, and how many it had: an estimate, if it had far more.
+    fn encode(&self, text: &str, limit: usize) -> tokenizers::Result<(Vec<u32>, usize)> {
+        let added = self.tokenizer.get_post_processor().map_or(0, |it| it.added_tokens(false));
+        let (mut encoding, share) = self.start_of(text.trim(), limit)?;
+        let count = (encoding.len() as f64 / share) as usize + added;
+        encoding.truncate(limit.saturating_sub(added), 0, TruncationDirection::Right);
+        encoding.take_overflowing();
+        Ok((self.tokenizer.post_process(encoding, None, true)?.get_ids().to_vec(), count))
+    }
+
+    /// Tokenizes enough of a text to pass `limit`, and says what share of it that was.
+    fn start_of(&self, text: &str, limit: usize) -> tokenizers::Result<(Encoding, f64)> {
+        let mut bytes = COUNTING_CHUNK_BYTES;
+        loop {
+            let start = &text[..text.floor_char_boundary(bytes)];
+            let encoding = match self.lowercase {
+                true => self.tokenizer.encode_fast(start.to_lowercase(), false)?,
+                false => self.tokenizer.encode_fast(start, false)?,
+            };
+            if start.len() == text.len() {
+                return Ok((encoding, 1.0));
+            }
+            if encoding.len() > limit + TOKENS_PER_CUT {
+                return Ok((encoding, start.len() as f64 / text.len() as f64));
+            }
+            bytes *= 4;
+        }
+    }
+}
