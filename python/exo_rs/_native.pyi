@@ -62,7 +62,7 @@ class FromSwarm:
 class Generation:
     r"""
     One reply, as an asynchronous iterator of dicts whose `type` is `started`, then any number of
-    `prefill_progress` and `token`, then `finished`. A failure is raised.
+    `prefill_progress`, `token` and `embedding`, then `finished`. A failure is raised.
     
     Closing or dropping it cancels the reply.
     """
@@ -165,6 +165,11 @@ class Model:
     def logits(self, tokens: typing.Sequence[builtins.int]) -> memoryview:
         r"""
         The logits after each token: float32 `[tokens, vocabulary]`, which `numpy.asarray` accepts.
+        """
+    def embed(self, texts: typing.Any, *, dimensions: typing.Optional[builtins.int] = None, truncate: builtins.bool = False) -> memoryview:
+        r"""
+        An embedding model's vector for each text, of length 1: float32 `[texts, dimensions]`,
+        which `numpy.asarray` accepts. A text past `context_length` is refused unless `truncate`.
         """
     def render(self, messages: typing.Any, *, tools: typing.Optional[typing.Any] = None, enable_thinking: typing.Optional[builtins.bool] = None, reasoning_effort: typing.Optional[builtins.str] = None) -> builtins.str:
         r"""
@@ -322,6 +327,10 @@ class Node:
     def previews(self, model: builtins.str, node_ids: typing.Optional[typing.Sequence[builtins.str]] = None) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
         r"""
         Every way to place a model, optionally on given nodes, as `/instance/previews` lists them.
+        """
+    def estimates(self) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
+        r"""
+        For every known model, whether it fits and how fast it would run, from its card alone.
         """
     def create_instance(self, instance: typing.Any) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
         r"""

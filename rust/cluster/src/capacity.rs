@@ -12,7 +12,7 @@ use exo_types::{
 };
 
 use crate::intent::Intent;
-use crate::placement::{self, PlacementError, Placer, Preview, Request};
+use crate::placement::{self, Placement, PlacementError, Placer, Preview, Request};
 use crate::replica::Replica;
 use crate::telemetry::Telemetry;
 
@@ -105,9 +105,21 @@ impl Capacity {
         on: &BTreeSet<NodeId>,
         seed: u64,
     ) -> Vec<Preview> {
+        let state = self.without_on_demand();
+        Placer::with_reserved(&state, reserved(&state, None)).previews(card, on, seed)
+    }
+
+    /// Where each intent would go if it were the next one, on the same terms as `previews`.
+    pub fn each_alone(&self, intents: &[Intent]) -> Vec<Result<Placement, PlacementError>> {
+        let state = self.without_on_demand();
+        let placer = Placer::with_reserved(&state, reserved(&state, None));
+        intents.iter().map(|intent| placer.place(&request(intent, 0))).collect()
+    }
+
+    fn without_on_demand(&self) -> State {
         let mut state = self.state.clone();
         state.instances.retain(|id, _| !self.on_demand.contains(id));
-        Placer::with_reserved(&state, reserved(&state, None)).previews(card, on, seed)
+        state
     }
 
     /// What a rank may use: its reservation, and half of what is spare on its node, which leaves

@@ -176,7 +176,7 @@ impl Node {
         }
     }
 
-    async fn capacity(&self) -> Capacity {
+    pub(crate) async fn capacity(&self) -> Capacity {
         self.driver.wait_for(COMMAND_DEADLINE, Machine::is_informed).await;
         self.driver.read(Machine::capacity)
     }

@@ -7,6 +7,7 @@ mod config;
 mod downloads;
 mod driver;
 mod error;
+mod estimates;
 mod feeds;
 mod generation;
 mod home;
@@ -18,13 +19,17 @@ mod probes;
 mod relay;
 mod runners;
 mod store;
+mod survey;
 mod transfers;
+mod warnings;
 
 pub use config::{Folders, NodeConfig};
 pub use error::{NodeError, Result};
+pub use estimates::Estimate;
 pub use generation::Generation;
 pub use instances::{PlaceRequest, Placed};
 pub use node::{ClusterSummary, Node};
+pub use survey::{Survey, survey};
 
 const NO_BACKEND: &str =
     "MLX is not installed, so this node cannot run models; `uv sync --extra mlx` installs it";

@@ -47,7 +47,7 @@ fn _files() -> PyResult<(PathBuf, PathBuf)> {
     Ok((folders.pidfile(), folders.logs()))
 }
 
-fn parse<T: DeserializeOwned>(what: &str, value: Value) -> PyResult<T> {
+pub(crate) fn parse<T: DeserializeOwned>(what: &str, value: Value) -> PyResult<T> {
     from_value(&value).map_err(|cause| Kind::InvalidRequest.raise(format!("{what}: {cause}")))
 }
 
@@ -277,6 +277,11 @@ impl Node {
     ) -> PyResult<Reply<'py>> {
         let node_ids = node_ids.into_iter().flatten().map(Into::into).collect();
         self.call(py, async move |node| node.previews(&model, node_ids).await)
+    }
+
+    /// For every known model, whether it fits and how fast it would run, from its card alone.
+    fn estimates<'py>(&self, py: Python<'py>) -> PyResult<Reply<'py>> {
+        self.call(py, async move |node| node.estimates().await)
     }
 
     /// Creates an instance that `placement` or `previews` gave. Returns what `place` does.

@@ -91,6 +91,12 @@ async def previews(
         raise invalid("model_id", cause.message) from None
 
 
+@router.get("/instance/estimates")
+async def estimates(node: ThisNode) -> JsonObject:
+    """Whether each known model fits, and how fast it would run, going by its card alone."""
+    return {"estimates": await node.estimates()}
+
+
 async def _find_instance(node: Node, model: str) -> JsonObject | None:
     with suppress(NotFoundError):
         model = (await node.resolve_model(model))["modelId"]

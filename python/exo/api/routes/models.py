@@ -42,7 +42,10 @@ class DownloadBody(Body):
 
 
 class StartDownloadBody(DownloadBody):
-    shard_metadata: JsonObject
+    """A shard from a placement, or a model's id for the whole of it."""
+
+    shard_metadata: JsonObject | None = None
+    model_id: str | None = None
 
 
 class CancelDownloadBody(DownloadBody):
@@ -108,9 +111,19 @@ async def search_models(
         raise ApiError.of_kind("unavailable", cause.message, None) from None
 
 
+def _whole(card: JsonObject) -> JsonObject:
+    layers = {"startLayer": 0, "endLayer": card["nLayers"], "nLayers": card["nLayers"]}
+    return {"PipelineShardMetadata": {"modelCard": card, "deviceRank": 0, "worldSize": 1} | layers}
+
+
 @router.post("/download/start")
 async def start_download(body: StartDownloadBody, node: ThisNode) -> JsonObject:
-    return {"commandId": await node.start_download(body.target_node_id, body.shard_metadata)}
+    shard = body.shard_metadata
+    if shard is None:
+        if body.model_id is None:
+            raise invalid("shardMetadata", "the body needs a shardMetadata or a modelId")
+        shard = _whole(await node.resolve_model(body.model_id))
+    return {"commandId": await node.start_download(body.target_node_id, shard)}
 
 
 @router.post("/download/cancel")
