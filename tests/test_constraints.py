@@ -141,7 +141,7 @@ def test_ollamas_output(served):
 @pytest.mark.parametrize("stream", [False, True])
 def test_ollamas_calls_and_their_result(served, model_dir, stream):
     def ask(messages, options, **fields):
-        options |= {"temperature": 0, "num_predict": 120}
+        options = {"temperature": 0, "num_predict": 120} | options
         reply = ollama.Client(served.url).chat(
             MODEL, messages, options=options, stream=stream, **fields
         )
@@ -152,7 +152,12 @@ def test_ollamas_calls_and_their_result(served, model_dir, stream):
     tools = [{"type": "function", "function": {"name": "visit", "parameters": schema}}]
     # Ollama has no tool_choice. A format allows only its JSON or a call; the bias bans the JSON.
     (zero,) = exo_rs.Tokenizer.load(model_dir).encode("0")
-    said = ask(QUESTION, {"logit_bias": {zero: -100}}, tools=tools, format={"const": 0})
+    ban, forcing = {"logit_bias": {zero: -100}}, {"tools": tools, "format": {"const": 0}}
+    cut_short = ask(QUESTION, ban | {"num_predict": 12}, **forcing)
+    assert "".join(message.content for message in cut_short).lstrip().startswith("<tool_call>")
+    assert not any(message.tool_calls for message in cut_short)
+
+    said = ask(QUESTION, ban, **forcing)
     (calling,) = (message for message in said if message.tool_calls)
     (call,) = calling.tool_calls
     assert call.function.name == "visit" and call.function.arguments["size"] in size["enum"]

@@ -85,10 +85,7 @@ def test_each_dialect_has_its_own_errors_and_stream(document, path, status, erro
 
 def test_the_key_is_described_where_it_is_needed(document, served):
     described = operations(document)
-    assert {name for name, it in described.items() if "security" not in it} == {
-        "GET /",
-        "GET /health",
-    }
+    assert {name for name, it in described.items() if "security" not in it} == {"GET /health"}
     assert described["GET /state"]["security"] == [{"bearer": []}, {"apiKey": []}]
     assert {} in operations(served.get("/openapi.json"))["GET /state"]["security"]
 

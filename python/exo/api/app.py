@@ -6,8 +6,8 @@ from fastapi import FastAPI
 from starlette.types import ASGIApp
 
 import exo_rs
-from exo.api import errors, openapi
-from exo.api.dialects import chat, claude, completions, ollama, ollama_models, responses
+from exo.api import dashboard, errors, openapi
+from exo.api.dialects import chat, claude, completions, embeddings, ollama, ollama_models, responses
 from exo.api.guard import Guard
 from exo.api.metrics import Metrics
 from exo.api.routes import cluster, images, instances, models
@@ -28,12 +28,13 @@ def create_app(
     app.state.conversations = responses.Conversations()
     errors.install(app)
     openapi.install(app, needs_key=bool(api_key))
-    for module in (chat, completions, responses, claude, cluster, instances, models, images):
+    dialects = (chat, completions, responses, embeddings, claude)
+    for module in (*dialects, cluster, instances, models, images):
         app.include_router(module.router)
-    for router in (ollama.router, ollama_models.router):
+    for router in (ollama.router, ollama_models.router, embeddings.ollama_router):
         app.include_router(router, prefix="/ollama/api")
         # Clients add /api or /v1 to base URLs that end in either.
         for alias in ("/api", "/ollama/api/api", "/ollama/api/v1"):
             app.include_router(router, prefix=alias, include_in_schema=False)
-    app.add_api_route("/ollama/", cluster.root, methods=["GET", "HEAD"], include_in_schema=False)
+    app.router.default = dashboard.Site.from_environment(otherwise=app.router.default)
     return Guard(app, api_host=api_host, api_key=api_key, origins=origins)

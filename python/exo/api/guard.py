@@ -20,6 +20,8 @@ from exo.api.errors import ApiError, error_response
 PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".home.arpa")
 #: These say nothing about the cluster, and probes cannot always send a key.
 OPEN_PATHS = frozenset({"/", "/health"})
+#: The dashboard's own files, which must load before it can ask for the key.
+OPEN_FOLDER = "/assets/"
 #: A browser cannot add a header to these, so it is asked for the key as a password. No other path
 #: takes that form, since a browser repeats it unasked.
 DOCUMENTATION_PATHS = frozenset({"/docs", "/redoc", "/openapi.json"})
@@ -39,6 +41,10 @@ def _is_address(name: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+def _is_open(path: str) -> bool:
+    return path in OPEN_PATHS or (path.startswith(OPEN_FOLDER) and ".." not in path.split("/"))
 
 
 def _password(basic_token: str) -> str:
@@ -69,7 +75,7 @@ class Guard:
                 send = _with_cors(send, origin)
             if origin and scope["method"] == "OPTIONS":
                 app = _preflight(headers)
-            elif scope["path"] not in OPEN_PATHS:
+            elif not _is_open(scope["path"]):
                 self._check_key(headers, or_password=scope["path"] in DOCUMENTATION_PATHS)
         except ApiError as refusal:
             app = error_response(scope["path"], refusal)

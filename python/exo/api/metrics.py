@@ -105,6 +105,8 @@ class Tally:
             case "token" if not self.generating:
                 self.generating = True
                 self._metrics.first_token.add(time.monotonic() - self._began)
+            case "embedding":
+                self.generating = True
             case "finished":
                 self._metrics.tokens.update(event["usage"])
                 self._metrics.cache_hits += event["usage"]["cached_tokens"] > 0

@@ -5,16 +5,16 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from exo.api.errors import CANCELLED, ApiError, JsonObject
-from exo.api.metrics import Metrics, Tally
-from exo_rs import Generation, Node
+from exo.api.errors import ApiError, JsonObject
+from exo.api.events import Events, generating
+from exo.api.metrics import Metrics
+from exo_rs import Node
 
 #: A stream that has been silent for this long gets a keep-alive.
 KEEP_ALIVE_SECONDS = 10
@@ -22,8 +22,6 @@ KEEP_ALIVE_SECONDS = 10
 COMMIT_DEADLINE_SECONDS = 30
 #: A client that reads nothing for this long is dropped.
 SEND_DEADLINE_SECONDS = 300
-#: How often a waiting reply looks at the clock.
-TICK_SECONDS = 1
 
 SSE_KEEP_ALIVE = b": keep-alive\n\n"
 STREAM_HEADERS = {"Cache-Control": "no-cache", "Connection": "close", "X-Accel-Buffering": "no"}
@@ -107,67 +105,6 @@ class Writer(ABC):
     def fail(self, error: ApiError) -> Iterator[bytes]: ...
 
 
-class _Events:
-    """The events of several generations, as they arrive. No other thread takes part, since a
-    hand-over through the GIL would cost more than all else that is done for a token."""
-
-    def __init__(self, cleanup: ExitStack, receive: Receive) -> None:
-        self._cleanup = cleanup
-        self._loop = asyncio.get_running_loop()
-        #: Each with its generation's index. The model's context bounds their number.
-        self._pending: list[tuple[int, JsonObject]] = []
-        self._wake = asyncio.Event()
-        self._hung_up = False
-        self._ticker = self._loop.call_later(TICK_SECONDS, self._tick)
-        cleanup.callback(lambda: self._ticker.cancel())
-        cleanup.callback(asyncio.create_task(self._watch_client(receive)).cancel)
-
-    def follow(self, index: int, generation: Generation, tally: Tally) -> None:
-        self._cleanup.callback(tally.close)
-        self._cleanup.callback(generation.close)
-        self._loop.add_reader(generation.fileno(), self._collect, index, generation, tally)
-        self._cleanup.callback(self._loop.remove_reader, generation.fileno())
-        self._collect(index, generation, tally)
-
-    async def take(self) -> list[tuple[int, JsonObject]]:
-        """What has arrived, or nothing after a tick."""
-        await self._wake.wait()
-        if self._hung_up:
-            raise ApiError(CANCELLED, "the client hung up")
-        self._wake.clear()
-        events, self._pending = self._pending, []
-        return events
-
-    def _collect(self, index: int, generation: Generation, tally: Tally) -> None:
-        for event in generation.poll():
-            tally.observe(event)
-            self._pending.append((index, event))
-            self._wake.set()
-
-    def _tick(self) -> None:
-        self._ticker = self._loop.call_later(TICK_SECONDS, self._tick)
-        self._wake.set()
-
-    async def _watch_client(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._hung_up = True
-        self._wake.set()
-
-
-@contextmanager
-def _generating(
-    node: Node, requests: Sequence[JsonObject], command_id: str, receive: Receive, metrics: Metrics
-) -> Iterator[_Events]:
-    """However this block ends, so do the generations."""
-    with ExitStack() as cleanup:
-        events = _Events(cleanup, receive)
-        for index, request in enumerate(requests):
-            own_id = f"{command_id}-{index}" if index else command_id
-            events.follow(index, node.generate(request, own_id), Tally(metrics))
-        yield events
-
-
 def _record(choice: Choice, event: JsonObject) -> None:
     match event["type"]:
         case "token":
@@ -184,7 +121,7 @@ async def count_tokens(node: Node, request: JsonObject, receive: Receive) -> int
     """The size of a request's prompt, as the model that would answer it counts."""
     choice = Choice(0)
     # No reply is wanted, so none is counted.
-    with _generating(node, [request], str(uuid.uuid4()), receive, Metrics()) as events:
+    with generating(node, [request], str(uuid.uuid4()), receive, Metrics()) as events:
         while choice.prompt_tokens is None:
             for _, event in await events.take():
                 _record(choice, event)
@@ -207,7 +144,7 @@ class Reply(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         command_id, metrics = self._writer.command_id, scope["app"].state.metrics
-        with _generating(self._node, self._requests, command_id, receive, metrics) as events:
+        with generating(self._node, self._requests, command_id, receive, metrics) as events:
             if self._stream:
                 return await self._send_stream(events, send)
             while not self._finished():
@@ -234,7 +171,7 @@ class Reply(Response):
                 case "finished":
                     yield from self._writer.finish(choice)
 
-    async def _send_stream(self, events: _Events, send: Send) -> None:
+    async def _send_stream(self, events: Events, send: Send) -> None:
         frames = [self._writer.opening()]
         deadline = time.monotonic() + COMMIT_DEADLINE_SECONDS
         while any(c.prompt_tokens is None for c in self._choices) and time.monotonic() < deadline:

@@ -86,6 +86,7 @@ async def ps(node: ThisNode) -> JsonObject:
 async def show(body: Named, node: ThisNode) -> JsonObject:
     card = await node.resolve_model(body.chosen())
     family = card["family"] or "unknown"
+    embeds = "TextEmbedding" in card["tasks"]
     extras = [name for name in ("vision", "thinking") if name in card["capabilities"]]
     return {
         "modelfile": f"FROM {card['modelId']}",
@@ -98,7 +99,7 @@ async def show(body: Named, node: ThisNode) -> JsonObject:
             f"{family}.block_count": card["nLayers"],
             f"{family}.embedding_length": card["hiddenSize"],
         },
-        "capabilities": ["completion", "tools", *extras],
+        "capabilities": ["embedding"] if embeds else ["completion", "tools", *extras],
     }
 
 

@@ -14,9 +14,8 @@ from exo_rs import Node
 router = new_router("Cluster")
 
 
-@router.get("/", response_class=PlainTextResponse)
-@router.head("/", include_in_schema=False)
-async def root() -> Response:
+@router.api_route("/ollama/", methods=["GET", "HEAD"], include_in_schema=False)
+async def ollama_heartbeat() -> Response:
     return PlainTextResponse("exo is running. /docs describes its API.\n")
 
 

@@ -1,0 +1,44 @@
+"""Serves the dashboard's files, at the paths that no route has."""
+
+import os
+from pathlib import Path
+
+from starlette.datastructures import MutableHeaders
+from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+BUNDLED = Path(__file__).parent.parent / "dashboard"
+#: The page may load and call nothing but this node, and cannot turn a string into markup.
+POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'"
+)
+#: A browser asks each time, so that an upgrade never mixes old files with new.
+HEADERS = {"Cache-Control": "no-cache", "X-Content-Type-Options": "nosniff"}
+
+
+class Site:
+    def __init__(self, folder: Path, headers: dict[str, str], otherwise: ASGIApp) -> None:
+        # A missing folder is a 404, and no reason to keep the API from starting.
+        self._files = StaticFiles(directory=folder, html=True, check_dir=False)
+        self._folder = folder
+        self._headers = headers
+        self._otherwise = otherwise
+
+    @classmethod
+    def from_environment(cls, *, otherwise: ASGIApp) -> "Site":
+        if own := os.environ.get("EXO_DASHBOARD_DIR"):
+            return cls(Path.home() / own, HEADERS, otherwise)
+        return cls(BUNDLED, HEADERS | {"Content-Security-Policy": POLICY}, otherwise)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") not in ("GET", "HEAD") or not self._folder.is_dir():
+            return await self._otherwise(scope, receive, send)
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(self._headers)
+            await send(message)
+
+        await self._files(scope, receive, send_with_headers)
