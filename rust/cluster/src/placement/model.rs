@@ -3,9 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use exo_types::{
-    LayerProfile, Memory, ModelCard, ModelProfile, ModelTask, Shard, ShardKind, Sharding,
-};
+use exo_types::{LayerProfile, Memory, ModelCard, ModelProfile, Shard, ShardKind, Sharding};
 
 use super::{PlacementError, Refusal};
 
