@@ -1,0 +1,96 @@
+// Calls the node that served the page. Paths are relative, so a proxy may mount it anywhere.
+
+import { setting } from "./settings.js";
+import { redraw, store } from "./store.js";
+
+/** Longer than the node's own deadline for a command. */
+const DEADLINE_MS = 60_000;
+/** A stream has a keep-alive every 10 s, once its status has come within 30. */
+const SILENCE_MS = 60_000;
+
+/** @param {string} key */
+function bearer(key) {
+  // A header holds bytes, and the node compares them with the key's UTF-8.
+  return `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
+}
+
+/**
+ * @param {string} method
+ * @param {string} path
+ * @param {unknown} body
+ * @param {AbortSignal} signal
+ */
+async function send(method, path, body, signal) {
+  const key = setting("key");
+  const response = await fetch(path, {
+    method,
+    signal,
+    headers: key ? { Authorization: bearer(key) } : {},
+    body: body === undefined ? null : JSON.stringify(body),
+  }).catch(unreachable);
+  if (response.ok) return response;
+  if (response.status === 401 && key === setting("key")) {
+    store.needsKey = true;
+    redraw();
+  }
+  const { error } = await response.json().catch(() => ({}));
+  throw new Error(error?.message ?? error ?? `The node answered ${response.status}.`);
+}
+
+/**
+ * @param {Error} cause
+ * @returns {never}
+ */
+function unreachable(cause) {
+  throw cause.name === "AbortError" ? cause : new Error("The node does not answer.", { cause });
+}
+
+/**
+ * @param {string} method
+ * @param {string} path
+ * @param {unknown} [body]
+ * @returns {Promise<any>}
+ */
+export async function call(method, path, body, deadline = DEADLINE_MS) {
+  const response = await send(method, path, body, AbortSignal.timeout(deadline));
+  return response.json().catch(unreachable);
+}
+
+/**
+ * A path with its variable parts escaped: route`instance/${id}`.
+ * @param {TemplateStringsArray} fixed
+ * @param {string[]} parts
+ */
+export function route(fixed, ...parts) {
+  return String.raw(fixed, ...parts.map(encodeURIComponent));
+}
+
+/**
+ * The lines of a streamed reply. Aborting `signal` hangs up, which stops the node's work.
+ * @param {string} path
+ * @param {unknown} body
+ * @param {AbortSignal} signal
+ * @returns {AsyncGenerator<string>}
+ */
+export async function* lines(path, body, signal) {
+  const silence = new AbortController();
+  const watch = () => setTimeout(() => silence.abort(new Error("silence")), SILENCE_MS);
+  let timer = watch();
+  try {
+    const response = await send("POST", path, body, AbortSignal.any([signal, silence.signal]));
+    const reader = response.body?.pipeThrough(new TextDecoderStream()).getReader();
+    let rest = "";
+    while (reader) {
+      const { done, value } = await reader.read().catch(unreachable);
+      if (done) return;
+      clearTimeout(timer);
+      timer = watch();
+      const complete = (rest + value).split("\n");
+      rest = complete.pop() ?? "";
+      yield* complete;
+    }
+  } finally {
+    clearTimeout(timer);
+    silence.abort();
+  }
+}

@@ -1,0 +1,50 @@
+// Numbers as people read them.
+
+/** Three digits at most, and no false precision for large values. @param {number} value */
+export function figure(value) {
+  return value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 1 : 0 });
+}
+
+/** @param {number} count */
+export function bytes(count) {
+  const units = ["B", "KiB", "MiB", "GiB", "TiB"];
+  const power = Math.min(Math.floor(Math.log2(Math.max(count, 1)) / 10), units.length - 1);
+  return `${figure(count / 1024 ** power)} ${units[power]}`;
+}
+
+/** Links are sold in bits. @param {number} bytesPerSecond */
+export function linkSpeed(bytesPerSecond) {
+  const bits = bytesPerSecond * 8;
+  return bits >= 1e9 ? `${figure(bits / 1e9)} Gb/s` : `${figure(bits / 1e6)} Mb/s`;
+}
+
+/** @param {number} ms */
+export function duration(ms) {
+  if (ms < 1) return `${figure(ms * 1000)} µs`;
+  if (ms < 1000) return `${figure(ms)} ms`;
+  if (ms < 90_000) return `${figure(ms / 1000)} s`;
+  return ms < 5_400_000 ? `${figure(ms / 60_000)} min` : `${figure(ms / 3_600_000)} h`;
+}
+
+/** @param {number} fraction */
+export function percent(fraction) {
+  return `${Math.round(fraction * 100)}%`;
+}
+
+/**
+ * @param {number} number
+ * @param {string} noun
+ */
+export function count(number, noun) {
+  return `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+}
+
+/** @param {string} modelId */
+export function shortName(modelId) {
+  return modelId.slice(modelId.lastIndexOf("/") + 1);
+}
+
+/** The facts that are known, on one line. @param {unknown[]} facts */
+export function joined(...facts) {
+  return facts.filter(Boolean).join(" · ");
+}

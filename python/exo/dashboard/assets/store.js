@@ -1,0 +1,62 @@
+// What every view shares, and the way to ask for the page to be drawn again.
+
+/** @typedef {Record<string, any>} Json */
+/** @typedef {{ text: string, action: string, resolve: (agreed: boolean) => void }} Question */
+
+export const store = {
+  /** @type {import("./cluster.js").Cluster | null} */
+  cluster: null,
+  /** `/models`, each with its `estimate` once that has arrived. @type {Json[] | null} */
+  models: null,
+  onboarded: true,
+  /** Why the node cannot be reached; empty while it can. */
+  offline: "",
+  needsKey: false,
+  /** @type {string[]} */
+  notices: [],
+  /** @type {Question | null} */
+  question: null,
+  /** The names of the actions that are under way. @type {Set<string>} */
+  busy: new Set(),
+};
+
+let draw = () => {};
+let scheduled = false;
+
+/** @param {() => void} callback */
+export function onRedraw(callback) {
+  draw = callback;
+}
+
+/** Draws at the next frame, however often it is called before then. */
+export function redraw() {
+  if (scheduled) return;
+  scheduled = true;
+  requestAnimationFrame(() => {
+    scheduled = false;
+    draw();
+  });
+}
+
+/** @param {unknown} error */
+export function messageOf(error) {
+  return error instanceof Error ? error.message : String(error);
+}
+
+/** @param {unknown} error */
+export function notify(error) {
+  store.notices = [...new Set([...store.notices, messageOf(error)])].slice(-3);
+  redraw();
+}
+
+/**
+ * @param {string} text
+ * @param {string} action The label of the button that agrees.
+ * @returns {Promise<boolean>}
+ */
+export function ask(text, action) {
+  return new Promise((resolve) => {
+    store.question = { text, action, resolve };
+    redraw();
+  });
+}

@@ -1,0 +1,50 @@
+// A placed model: where its layers are, how far each node has come, and the way to stop it.
+
+import { call, route } from "../api.js";
+import { h } from "../dom.js";
+import { shortName } from "../format.js";
+import { action, badge, bar, nodeName, sentence, strip } from "../widgets.js";
+import { chatButton } from "./chat.js";
+
+/** @param {import("../cluster.js").Instance} instance */
+export function instanceCard({ id, model, kind, ranks, status }) {
+  const stop = () => call("DELETE", route`instance/${id}`);
+  const rows = ranks.map(({ node, part, status: own }) =>
+    h(
+      "li.gauge",
+      { style: { "--fill": node.colour } },
+      h(
+        "div.row.apart",
+        {},
+        nodeName(node),
+        h("span.row.muted", {}, part, own.tone === "busy" && badge(own)),
+      ),
+      own.fraction !== undefined && bar(`${own.label} on ${node.name}`, own.fraction),
+    ),
+  );
+  return h(
+    "article.card.stack.instance",
+    { key: id },
+    h(
+      "div.row.apart",
+      {},
+      h("h3", { title: model }, shortName(model)),
+      badge({ ...status, fraction: undefined }),
+    ),
+    status.detail &&
+      h("p", { class: status.tone === "bad" ? "error" : "muted" }, sentence(status.detail)),
+    ranks.length > 0 && strip(ranks),
+    h("ul.stack", {}, rows),
+    h(
+      "div.row.apart",
+      {},
+      h("span.muted", {}, kind),
+      h(
+        "div.row",
+        {},
+        status.tone === "good" && chatButton(model),
+        action("Stop", `stop ${id}`, stop),
+      ),
+    ),
+  );
+}

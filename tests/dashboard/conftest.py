@@ -1,0 +1,65 @@
+"""Real Chromium. Every page fails its test if it logs a fault or reaches for another host."""
+
+import os
+import shutil
+from contextlib import closing
+from urllib.parse import urlsplit
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from support.nodes import Cluster
+from support.waiting import DEADLINE_SECONDS
+
+#: Chromium logs these itself for any refused request, which a test may well make.
+FAILED_REQUEST = "Failed to load resource"
+
+
+# Playwright keeps an event loop running, which must be gone before the asyncio tests.
+@pytest.fixture(scope="module")
+def browser():
+    found = filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome")))
+    expect.set_options(timeout=DEADLINE_SECONDS * 1000)
+    with sync_playwright() as playwright:
+        path = os.environ.get("EXO_TEST_BROWSER") or next(found, None)
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture
+def visit(browser):
+    contexts, faults = [], []
+
+    def visit(node, path="", **options):
+        contexts.append(browser.new_context(**options))
+        contexts[-1].set_default_timeout(DEADLINE_SECONDS * 1000)
+        page = contexts[-1].new_page()
+
+        def note_message(message):
+            if message.type == "error" and not message.text.startswith(FAILED_REQUEST):
+                faults.append(message.text)
+
+        def note_request(request):
+            if urlsplit(request.url).netloc not in ("", urlsplit(node.url).netloc):
+                faults.append(request.url)
+
+        page.on("console", note_message)
+        page.on("request", note_request)
+        page.on("pageerror", faults.append)
+        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+        page.goto(f"{node.url}/#/{path}")
+        return page
+
+    yield visit
+    for context in contexts:
+        context.close()
+    assert faults == []
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory, models_root):
+    """Two nodes with the test model split between them."""
+    with closing(Cluster(tmp_path_factory.mktemp("pair"))) as cluster:
+        nodes = cluster.form(2, models=models_root)
+        nodes[0].place(min_nodes=2)
+        yield nodes
+        assert not any("Traceback" in node.output() for node in nodes)
