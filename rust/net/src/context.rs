@@ -1,6 +1,6 @@
 //! What every part of a running node shares: who it is, where it reports, and when to stop.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::LazyLock;
@@ -19,6 +19,9 @@ use crate::inbox::Feed;
 
 /// Distinct warnings remembered, of each kind. Further ones are not reported.
 const MAX_WARNINGS_OF_A_KIND: usize = 256;
+
+/// The id under which a survey greets nodes. No node may have it, and refusing it is no news.
+pub(crate) const SURVEYOR: &str = "";
 
 /// Networking has threads of its own, so that a busy caller cannot make the node look silent.
 pub(crate) static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
@@ -84,7 +87,8 @@ pub(crate) struct Context {
     pub stop: CancellationToken,
     /// Told whenever a connection or a peer comes or goes.
     pub routes_changed: Notify,
-    reported: Mutex<HashSet<Warning>>,
+    /// By cause.
+    reported: Mutex<HashMap<Warning, Warning>>,
 }
 
 impl Context {
@@ -117,18 +121,27 @@ impl Context {
             *address = Ipv4Addr::UNSPECIFIED.into();
         }
         let mut reported = self.reported.lock();
-        if reported.contains(&cause) {
+        if reported.contains_key(&cause) {
             return;
         }
         let kind = std::mem::discriminant(&cause);
-        let alike = reported.iter().filter(|other| std::mem::discriminant(*other) == kind);
+        let alike = reported.keys().filter(|other| std::mem::discriminant(*other) == kind);
         if alike.count() < MAX_WARNINGS_OF_A_KIND {
-            reported.insert(cause);
+            reported.insert(cause, warning.clone());
             self.events.push_notice(Event::Warning(warning));
         }
     }
 
+    pub fn resolve(&self, is_over: impl Fn(&Warning) -> bool) {
+        for (_, warning) in self.reported.lock().extract_if(|_, warning| is_over(warning)) {
+            self.events.push_notice(Event::Resolved(warning));
+        }
+    }
+
     pub fn report_refusal(&self, peer: &Identity, address: IpAddr, reason: Refusal) {
+        if peer.node == SURVEYOR {
+            return;
+        }
         let address = address.to_canonical();
         self.warn_once(Warning::Refused { node: peer.node.clone(), address, reason });
     }

@@ -24,7 +24,7 @@ use crate::interfaces::LocalAddress;
 
 const GROUP_V4: Ipv4Addr = Ipv4Addr::new(239, 255, 222, 137);
 const GROUP_V6: Ipv6Addr = Ipv6Addr::new(0xff12, 0, 0, 0, 0, 0, 0xe0a1, 0xde89);
-const MAX_DATAGRAM_BYTES: usize = 4096;
+pub(crate) const MAX_DATAGRAM_BYTES: usize = 4096;
 const RECEIVE_RETRY_PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Deserialize)]
@@ -57,12 +57,7 @@ impl Discovery {
     /// Opens and closes sockets to match the interfaces. One that fails is tried again at the
     /// next call: a new IPv6 address, for one, cannot be used for its first second or two.
     pub fn follow(&mut self, addresses: &[LocalAddress]) -> Result<()> {
-        let mut served = HashSet::new();
-        let wanted: Vec<_> = addresses
-            .iter()
-            .filter(|local| local.address.ip.is_ipv4() || local.address.needs_scope())
-            .filter(|local| served.insert((local.index, local.address.ip.is_ipv4())))
-            .collect();
+        let wanted = stations_among(addresses);
         self.stations.retain(|local, _| wanted.contains(&local));
         let port = self.context.config.discovery_port;
         for local in wanted {
@@ -101,33 +96,7 @@ impl Discovery {
     }
 
     fn open_station(&self, local: &LocalAddress, port: u16) -> io::Result<Station> {
-        let source = local.with_port(0);
-        let open = || {
-            let socket = Socket::new(Domain::for_address(source), Type::DGRAM, None)?;
-            socket.set_nonblocking(true).map(|()| socket)
-        };
-        let (sender, receiver) = (open()?, open()?);
-        sender.bind(&source.into())?;
-        receiver.set_reuse_address(true)?;
-        receiver.set_reuse_port(true)?;
-        let group = match local.address.ip {
-            IpAddr::V4(ip) => {
-                sender.set_multicast_if_v4(&ip)?;
-                // Linux alone also delivers what other sockets joined on other interfaces.
-                #[cfg(target_os = "linux")]
-                let _ = receiver.set_multicast_all_v4(false);
-                receiver.join_multicast_v4(&GROUP_V4, &ip)?;
-                SocketAddr::from((GROUP_V4, port))
-            }
-            IpAddr::V6(_) => {
-                sender.set_multicast_if_v6(local.index)?;
-                receiver.join_multicast_v6(&GROUP_V6, local.index)?;
-                SocketAddrV6::new(GROUP_V6, port, 0, local.index).into()
-            }
-        };
-        // Bound to the group, the socket takes no unicast from other interfaces.
-        receiver.bind(&group.into())?;
-        let receiver = UdpSocket::from_std(receiver.into())?;
+        let (sender, receiver, group) = join_group(local, port)?;
         let listening = self.context.stop.child_token();
         let listen = listen(receiver, self.context.clone(), self.gate.clone());
         tokio::spawn(listening.clone().run_until_cancelled_owned(listen));
@@ -135,25 +104,75 @@ impl Discovery {
     }
 }
 
-fn is_about_the_port(error: &io::Error) -> bool {
+/// One address for each interface and address family.
+pub(crate) fn stations_among(addresses: &[LocalAddress]) -> Vec<&LocalAddress> {
+    let mut served = HashSet::new();
+    addresses
+        .iter()
+        .filter(|local| local.address.ip.is_ipv4() || local.address.needs_scope())
+        .filter(|local| served.insert((local.index, local.address.ip.is_ipv4())))
+        .collect()
+}
+
+/// A sender and a receiver on one interface, and the address of their group.
+pub(crate) fn join_group(
+    local: &LocalAddress,
+    port: u16,
+) -> io::Result<(Socket, UdpSocket, SocketAddr)> {
+    let source = local.with_port(0);
+    let open = || {
+        let socket = Socket::new(Domain::for_address(source), Type::DGRAM, None)?;
+        socket.set_nonblocking(true).map(|()| socket)
+    };
+    let (sender, receiver) = (open()?, open()?);
+    sender.bind(&source.into())?;
+    receiver.set_reuse_address(true)?;
+    receiver.set_reuse_port(true)?;
+    let group = match local.address.ip {
+        IpAddr::V4(ip) => {
+            sender.set_multicast_if_v4(&ip)?;
+            // Linux alone also delivers what other sockets joined on other interfaces.
+            #[cfg(target_os = "linux")]
+            let _ = receiver.set_multicast_all_v4(false);
+            receiver.join_multicast_v4(&GROUP_V4, &ip)?;
+            SocketAddr::from((GROUP_V4, port))
+        }
+        IpAddr::V6(_) => {
+            sender.set_multicast_if_v6(local.index)?;
+            receiver.join_multicast_v6(&GROUP_V6, local.index)?;
+            SocketAddrV6::new(GROUP_V6, port, 0, local.index).into()
+        }
+    };
+    // Bound to the group, the socket takes no unicast from other interfaces.
+    receiver.bind(&group.into())?;
+    Ok((sender, UdpSocket::from_std(receiver.into())?, group))
+}
+
+/// Who announces itself in a datagram, and where it listens.
+pub(crate) fn read_announcement(
+    datagram: &[u8],
+    mut from: SocketAddr,
+) -> Option<(Identity, SocketAddr)> {
+    let Announcement { exo: peer, port } = serde_json::from_slice(datagram).ok()?;
+    from.set_port(port);
+    peer.is_well_formed().then_some((peer, from))
+}
+
+pub(crate) fn is_about_the_port(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::AddrInUse | io::ErrorKind::PermissionDenied)
 }
 
 async fn listen(socket: UdpSocket, context: Arc<Context>, gate: Arc<Gate>) {
     let mut datagram = vec![0; MAX_DATAGRAM_BYTES];
     loop {
-        let Ok((length, mut address)) = socket.recv_from(&mut datagram).await else {
+        let Ok((length, from)) = socket.recv_from(&mut datagram).await else {
             tokio::time::sleep(RECEIVE_RETRY_PERIOD).await;
             continue;
         };
-        let Ok(Announcement { exo: peer, port }) = serde_json::from_slice(&datagram[..length])
-        else {
-            continue;
-        };
-        if peer.incarnation == context.me.incarnation || !peer.is_well_formed() {
+        let Some((peer, address)) = read_announcement(&datagram[..length], from) else { continue };
+        if peer.incarnation == context.me.incarnation {
             continue;
         }
-        address.set_port(port);
         match context.me.refusal_of(&peer) {
             Some(reason) => context.report_refusal(&peer, address.ip(), reason),
             None => gate.discovered(peer.incarnation, address),

@@ -27,6 +27,8 @@ pub enum Event {
     },
     /// Sent once for each cause, and not logged here.
     Warning(Warning),
+    /// The cause of an earlier warning has gone. If it returns, so does the warning.
+    Resolved(Warning),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,13 +62,16 @@ pub enum Refusal {
         "it speaks protocol version {theirs} and this node {PROTOCOL_VERSION}; update the older"
     )]
     Protocol { theirs: u32 },
-    #[error("its namespace is {theirs:?} and this node's is {ours:?}")]
+    #[error(
+        "its namespace is {theirs:?} and this node's is {ours:?}; if they should form one \
+         cluster, give both the same --namespace"
+    )]
     Namespace { theirs: String, ours: String },
     #[error("it has a cluster key and this node has none; pass the same --cluster-key")]
     KeyRequired,
-    #[error("it has no cluster key and this node has one")]
+    #[error("it has no cluster key and this node has one; start it with the same --cluster-key")]
     KeyMissing,
-    #[error("its cluster key is different")]
+    #[error("its cluster key is different; give both the same --cluster-key")]
     KeyDiffers,
 }
 

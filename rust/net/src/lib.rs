@@ -10,7 +10,8 @@
 //! - Messages, [`LastValues`], [`Storage`] and [`Stream`]s travel as `packet`s. zenoh drops what
 //!   is in flight when a route changes, so the last three notice a loss and repair it.
 //!
-//! [`link`] is apart from all that: the ring between the runners of one model.
+//! [`link`] is apart from all that: the ring between the runners of one model. So is
+//! [`survey`], which looks at the network without joining it.
 
 mod beacon;
 mod config;
@@ -33,6 +34,7 @@ mod router;
 mod session;
 mod storage;
 mod stream;
+pub mod survey;
 mod values;
 
 pub use bytes::Bytes;

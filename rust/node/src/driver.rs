@@ -19,9 +19,10 @@ use crate::config::NodeConfig;
 use crate::downloads::Downloads;
 use crate::error::{NodeError, Result};
 use crate::generation::Requests;
-use crate::journal::{self, Warnings};
+use crate::journal;
 use crate::runners::Runners;
 use crate::store::Store;
+use crate::warnings::Warnings;
 
 pub(crate) const CLUSTER_TOPIC: &str = "cluster";
 

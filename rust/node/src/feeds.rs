@@ -12,7 +12,7 @@ use tokio::time::MissedTickBehavior;
 use crate::driver::{CLUSTER_TOPIC, Driver};
 use crate::error::Result;
 use crate::home::ID_FILE;
-use crate::store;
+use crate::{journal, store, warnings};
 
 pub(crate) const TELEMETRY_KEY: &str = "telemetry";
 
@@ -33,6 +33,7 @@ pub(crate) fn start(driver: &Arc<Driver>, events: Events) -> Result<()> {
     driver.spawn(follow_telemetry(driver.clone(), driver.net.values().watch(TELEMETRY_KEY)?));
     driver.spawn(follow_network(driver.clone(), events));
     driver.spawn(tick(driver.clone()));
+    driver.spawn(warnings::log_hazards(driver.clone()));
     Ok(())
 }
 
@@ -68,6 +69,7 @@ async fn follow_network(driver: Arc<Driver>, mut events: Events) {
                 driver.warnings.add(format!("{warning} (this node's id is in {})", file.display()));
             }
             Event::Warning(warning) => driver.warnings.add(warning.to_string()),
+            Event::Resolved(warning) => driver.warnings.remove(&warning.to_string()),
         }
     }
 }
@@ -104,8 +106,15 @@ async fn follow_paths(driver: Arc<Driver>) {
 fn follow_downloads(driver: &Arc<Driver>) {
     let mut statuses = driver.downloads.statuses();
     let mut reported: BTreeMap<ModelId, Arc<Download>> = BTreeMap::new();
-    let owner = driver.clone();
+    let (owner, mut is_first) = (driver.clone(), true);
     let mut report = move |latest: BTreeMap<ModelId, Download>| {
+        // What is on the disk at the start is no news.
+        if !std::mem::take(&mut is_first) {
+            let news = latest.iter().filter_map(|(model, now)| {
+                journal::download_news(reported.get(model).map(Arc::as_ref), now)
+            });
+            news.for_each(journal::Entry::log);
+        }
         reported.retain(|model, old| is_ongoing(old) && latest.get(model).is_some_and(is_ongoing));
         for (model, download) in latest {
             reported.entry(model).or_insert_with(|| Arc::new(download));

@@ -50,6 +50,11 @@ impl Home {
     }
 }
 
+/// The id of the node that uses the folder, or last did.
+pub(crate) fn stored_id(folder: &Path) -> Option<NodeId> {
+    parse(&fs::read(folder.join(ID_FILE)).ok()?)
+}
+
 fn parse(bytes: &[u8]) -> Option<NodeId> {
     let id = std::str::from_utf8(bytes).ok()?.strip_prefix(FORMAT)?.trim();
     let bits = u128::from_str_radix(id, 16).ok()?;

@@ -1,45 +1,27 @@
-//! What the node tells its user: log lines as things happen, and warnings that stay on show.
+//! The log's lines about the cluster: one for each thing that happened.
 
-use std::collections::VecDeque;
+use std::mem::discriminant;
 
-use exo_cluster::{Machine, failure};
-use exo_types::{EventKind, NodeId, RunnerStatus, State};
-use parking_lot::Mutex;
+use exo_cluster::Machine;
+use exo_types::{
+    Download, DownloadKind, EventKind, InstanceId, NodeId, NodeIdentity, RunnerStatus, State,
+};
 
-const MAX_WARNINGS: usize = 32;
-
-/// The latest one-off warnings, each logged once.
-#[derive(Default)]
-pub(crate) struct Warnings(Mutex<VecDeque<String>>);
-
-impl Warnings {
-    pub fn add(&self, warning: String) {
-        let mut warnings = self.0.lock();
-        if warnings.contains(&warning) {
-            return;
-        }
-        if warnings.len() == MAX_WARNINGS {
-            warnings.pop_front();
-        }
-        warnings.push_back(warning.clone());
-        drop(warnings);
-        tracing::warn!("{warning}");
+/// With the start of its id, since several nodes may share a host and so a name.
+pub(crate) fn name(state: &State, node: &NodeId) -> String {
+    let name = state.node_identities.get(node).map(|identity| &identity.friendly_name);
+    match name.filter(|name| **name != NodeIdentity::default().friendly_name) {
+        Some(name) => format!("{name:.64} ({node:.8})"),
+        None => format!("node {node:.8}"),
     }
+}
 
-    /// These, then whatever is wrong in the state now.
-    pub fn with_those_of(&self, state: &State) -> Vec<String> {
-        let mut all: Vec<_> = self.0.lock().iter().cloned().collect();
-        all.extend(state.waiting_instances.iter().map(|(id, waiting)| {
-            format!("instance {id} of {} is waiting: {}", waiting.model_id, waiting.reason)
-        }));
-        all.extend(state.instances.iter().filter_map(|(id, instance)| {
-            let message = failure(state, instance)?.message;
-            Some(format!("instance {id} of {} has failed: {message}", instance.model_id()))
-        }));
-        all.extend(state.thunderbolt_bridge_cycles.iter().map(|nodes| {
-            format!("Thunderbolt Bridge forms a loop through {nodes:?}; turn it off on one of them")
-        }));
-        all
+/// As in `A, B and C`.
+pub(crate) fn names<'a>(state: &State, nodes: impl IntoIterator<Item = &'a NodeId>) -> String {
+    let all: Vec<_> = nodes.into_iter().map(|node| name(state, node)).collect();
+    match all.split_last() {
+        Some((last, others)) if !others.is_empty() => format!("{} and {last}", others.join(", ")),
+        _ => all.concat(),
     }
 }
 
@@ -62,50 +44,76 @@ pub(crate) struct Mark {
     master: NodeId,
     event: i64,
     nodes: usize,
+    serving: Vec<InstanceId>,
 }
 
 impl Mark {
     pub fn of(machine: &Machine) -> Self {
         let state = &machine.replica().state;
         let (event, nodes) = (state.last_event_applied_idx, state.topology.nodes.len());
-        Self { master: machine.master().clone(), event, nodes }
+        let serving = state.instances.iter().filter(|(_, instance)| state.is_serving(instance));
+        let serving = serving.map(|(id, _)| id.clone()).collect();
+        Self { master: machine.master().clone(), event, nodes, serving }
     }
 
     pub fn news(self, machine: &Machine) -> Vec<Entry> {
-        let now = Self::of(machine);
+        let (now, state) = (Self::of(machine), &machine.replica().state);
         let count = usize::try_from(now.event.saturating_sub(self.event)).unwrap_or(0);
-        let mut news: Vec<_> =
-            machine.events().rev().take(count).filter_map(|event| describe(&event.kind)).collect();
+        let events = machine.events().rev().take(count);
+        let mut news: Vec<_> = events.filter_map(|event| describe(state, &event.kind)).collect();
         news.reverse();
         if now.master != self.master {
-            news.push(Entry::Info(format!("the master is now {}", now.master)));
+            news.push(Entry::Info(format!("the master is now {}", name(state, &now.master))));
         }
         if now.nodes > self.nodes.max(1) {
             news.push(Entry::Info(format!("the cluster now has {} nodes", now.nodes)));
+        }
+        for id in now.serving.iter().filter(|id| !self.serving.contains(id)) {
+            let model = state.instances[id].model_id();
+            news.push(Entry::Info(format!("instance {id:.8} of {model} is ready")));
         }
         news
     }
 }
 
-fn describe(event: &EventKind) -> Option<Entry> {
+/// The line for a change in one of this node's downloads, progress aside.
+pub(crate) fn download_news(before: Option<&Download>, now: &Download) -> Option<Entry> {
+    if before.is_some_and(|before| discriminant(&before.kind) == discriminant(&now.kind)) {
+        return None;
+    }
+    let model = now.model_id();
+    Some(match &now.kind {
+        DownloadKind::Pending { .. } => return None,
+        DownloadKind::Ongoing { .. } => Entry::Info(format!("downloading {model}")),
+        DownloadKind::Completed { total, .. } => {
+            Entry::Info(format!("{model} is downloaded ({total})"))
+        }
+        DownloadKind::Failed { error_message } => {
+            Entry::Warning(format!("the download of {model} failed: {error_message}"))
+        }
+    })
+}
+
+fn describe(state: &State, event: &EventKind) -> Option<Entry> {
     Some(match event {
         EventKind::InstanceCreated { instance } => {
             let (id, model) = (&instance.instance_id, instance.model_id());
-            let nodes: Vec<_> =
-                instance.ranks().iter().map(|it| format!("{:.8}", it.node)).collect();
-            Entry::Info(format!("instance {id} of {model} is placed on {}", nodes.join(", ")))
+            let nodes = names(state, instance.ranks().iter().map(|rank| rank.node));
+            Entry::Info(format!("instance {id:.8} of {model} is placed on {nodes}"))
         }
         EventKind::InstanceWaiting { instance_id, waiting } => {
-            Entry::Info(format!("instance {instance_id} is to be placed: {}", waiting.reason))
+            Entry::Info(format!("instance {instance_id:.8} is to be placed: {}", waiting.reason))
         }
         EventKind::InstanceDeleted { instance_id } => {
-            Entry::Info(format!("instance {instance_id} is gone"))
+            Entry::Info(format!("instance {instance_id:.8} is gone"))
         }
         EventKind::RunnerStatusUpdated {
             runner_id,
             runner_status: RunnerStatus::Failed { error_message: Some(message), .. },
         } => Entry::Warning(format!("runner {runner_id:.8} failed: {message}")),
-        EventKind::NodeTimedOut { node_id } => Entry::Warning(format!("node {node_id} has left")),
+        EventKind::NodeTimedOut { node_id } => {
+            Entry::Warning(format!("node {node_id:.8} has left"))
+        }
         _ => return None,
     })
 }

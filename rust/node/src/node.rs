@@ -14,7 +14,7 @@ use crate::downloads::Downloads;
 use crate::driver::{CLUSTER_TOPIC, Driver, blocking};
 use crate::error::{NodeError, Result};
 use crate::home::Home;
-use crate::{NO_BACKEND, feeds, probes, relay, transfers};
+use crate::{feeds, probes, relay, transfers};
 
 const STORAGE_FILE: &str = "storage.json";
 /// Longer than the cluster's own limit, so that a blip which it rides out breaks no stream.
@@ -64,9 +64,6 @@ impl Node {
         home.warning.iter().for_each(|warning| driver.warnings.add(warning.clone()));
         tokio::spawn(close_when_stopped(driver.clone(), home, node.stopped.clone().drop_guard()));
         if driver.config.worker {
-            if driver.config.backends.is_empty() {
-                driver.warnings.add(NO_BACKEND.into());
-            }
             probes::start(&driver);
         }
         relay::serve(&driver)?;
@@ -126,7 +123,7 @@ impl Node {
     }
 }
 
-fn net_config(config: &NodeConfig, id: &NodeId) -> NetConfig {
+pub(crate) fn net_config(config: &NodeConfig, id: &NodeId) -> NetConfig {
     NetConfig {
         port: config.zenoh_port,
         discovery_port: config.discovery_port,

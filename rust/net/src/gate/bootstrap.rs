@@ -17,10 +17,13 @@ const RESOLVE_DEADLINE: Duration = Duration::from_secs(10);
 const QUIET_PERIOD: Duration = Duration::from_secs(5);
 
 pub(crate) async fn keep_connected(gate: Arc<Gate>, name: String) {
-    let (mut period, mut since, mut warned) = (FIRST_RETRY_PERIOD, Instant::now(), false);
+    let (mut period, mut since, mut warned) = (FIRST_RETRY_PERIOD, Instant::now(), None);
     loop {
         match dial(&gate, &name).await {
             Ok(peer) => {
+                if let Some(warning) = warned.take() {
+                    gate.context.resolve(|other| *other == warning);
+                }
                 gate.disconnected(peer).await;
                 if since.elapsed() > QUIET_PERIOD {
                     period = FIRST_RETRY_PERIOD;
@@ -30,14 +33,16 @@ pub(crate) async fn keep_connected(gate: Arc<Gate>, name: String) {
             // The same list of peers may be given to every node.
             Err(Failure::Myself) => return,
             Err(Failure::Refused(..)) => tokio::time::sleep(REFUSED_RETRY_PERIOD).await,
-            Err(failure) if !warned && since.elapsed() > QUIET_PERIOD => {
-                warned = true;
+            Err(failure) if warned.is_none() && since.elapsed() > QUIET_PERIOD => {
                 let cause = match &failure {
                     Failure::Io(error) => explain(OS, error),
                     other => other.to_string(),
                 };
-                let text = format!("cannot reach the bootstrap peer {name}, still trying: {cause}");
-                gate.context.warn_once(Warning::Network(text));
+                let warning = Warning::Network(format!(
+                    "cannot reach the bootstrap peer {name}, still trying: {cause}; check that \
+                     exo runs there with that --zenoh-port"
+                ));
+                gate.context.warn_once(warned.insert(warning).clone());
             }
             Err(_) => {}
         }

@@ -53,7 +53,7 @@ pub(crate) enum Failure {
     Refused(Identity, Refusal),
 }
 
-pub(super) async fn exchange(
+pub(crate) async fn exchange(
     socket: &mut (impl AsyncRead + AsyncWrite + Unpin),
     me: &Identity,
     key: Option<&ClusterKey>,

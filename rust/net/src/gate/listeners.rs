@@ -72,29 +72,19 @@ impl Listeners {
         if !self.tasks.is_empty() {
             return Ok(());
         }
-        match self.listen((Ipv6Addr::UNSPECIFIED, 0).into()) {
-            Err(error) if error.kind() != io::ErrorKind::AddrInUse => {
-                self.listen((Ipv4Addr::UNSPECIFIED, 0).into())
-            }
-            result => result,
-        }
+        self.serve((Ipv6Addr::UNSPECIFIED, 0).into(), bind_everywhere(self.port)?)
     }
 
     fn listen(&mut self, address: SocketAddr) -> io::Result<()> {
         if self.tasks.contains_key(&address) {
             return Ok(());
         }
-        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-        if address.is_ipv6() {
-            socket.set_only_v6(!address.ip().is_unspecified())?;
-        }
-        socket.set_reuse_address(true)?;
-        socket.set_nonblocking(true)?;
         let mut endpoint = address;
         endpoint.set_port(self.port);
-        socket.bind(&endpoint.into())?;
-        socket.listen(BACKLOG)?;
-        let listener = TcpListener::from_std(socket.into())?;
+        self.serve(address, bind(endpoint)?)
+    }
+
+    fn serve(&mut self, address: SocketAddr, listener: TcpListener) -> io::Result<()> {
         self.port = listener.local_addr()?.port();
         self.tasks.insert(address, tokio::spawn(accept(listener, self.gate.clone())));
         Ok(())
@@ -114,4 +104,26 @@ async fn accept(listener: TcpListener, gate: Arc<Gate>) {
             Err(_) => tokio::time::sleep(ACCEPT_RETRY_PERIOD).await,
         }
     }
+}
+
+/// In both address families, or in IPv4 alone on a machine without IPv6.
+pub(crate) fn bind_everywhere(port: u16) -> io::Result<TcpListener> {
+    match bind((Ipv6Addr::UNSPECIFIED, port).into()) {
+        Err(error) if error.kind() != io::ErrorKind::AddrInUse => {
+            bind((Ipv4Addr::UNSPECIFIED, port).into())
+        }
+        result => result,
+    }
+}
+
+pub(crate) fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(!address.ip().is_unspecified())?;
+    }
+    socket.set_reuse_address(true)?;
+    socket.set_nonblocking(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+    TcpListener::from_std(socket.into())
 }

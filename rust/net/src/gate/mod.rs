@@ -25,8 +25,8 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::bootstrap::keep_connected;
-pub(crate) use self::hello::{Failure, Purpose};
-pub(crate) use self::listeners::Listeners;
+pub(crate) use self::hello::{Failure, Purpose, exchange};
+pub(crate) use self::listeners::{Listeners, bind, bind_everywhere};
 use self::splice::splice;
 use crate::context::{Context, Identity, Incarnation};
 use crate::error::{explain, is_local_network_denial};
@@ -184,10 +184,16 @@ impl Gate {
         purpose: Purpose,
     ) -> Result<(Identity, Purpose), Failure> {
         socket.set_nodelay(true)?;
-        let exchange = hello::exchange(socket, &self.context.me, self.key.as_ref(), purpose);
+        let exchange = exchange(socket, &self.context.me, self.key.as_ref(), purpose);
         let result = timeout(HANDSHAKE_DEADLINE, exchange).await.map_err(io::Error::from)?;
-        if let Err(Failure::Refused(peer, reason)) = &result {
-            self.context.report_refusal(peer, address.ip(), reason.clone());
+        match &result {
+            Ok((peer, _)) => self
+                .context
+                .resolve(|it| matches!(it, Warning::Refused { node, .. } if *node == peer.node)),
+            Err(Failure::Refused(peer, reason)) => {
+                self.context.report_refusal(peer, address.ip(), reason.clone());
+            }
+            Err(_) => {}
         }
         result
     }

@@ -77,6 +77,11 @@ pub(crate) fn start(driver: &Arc<Driver>) {
     });
 }
 
+/// Thunderbolt ports and cables, the bridge, and whether RDMA is on. Unset except on a Mac.
+pub(crate) async fn thunderbolt() -> Option<Vec<NodeInfo>> {
+    if IS_MACOS { Some(macos::thunderbolt(&macos::ports().await).await) } else { None }
+}
+
 /// The facts, as far as they are known.
 #[derive(Default)]
 struct Survey {

@@ -1,0 +1,196 @@
+//! The sentences that stay on show in `/v1/cluster`: what is wrong, where, and what to do.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use exo_cluster::failure;
+use exo_types::{Instance, InterfaceType, NodeId, State};
+use parking_lot::Mutex;
+
+use crate::driver::Driver;
+use crate::journal::{name, names};
+
+const MAX_WARNINGS: usize = 32;
+
+/// The latest one-off warnings, each logged once.
+#[derive(Default)]
+pub(crate) struct Warnings(Mutex<VecDeque<String>>);
+
+impl Warnings {
+    pub fn add(&self, warning: String) {
+        let mut warnings = self.0.lock();
+        if warnings.contains(&warning) {
+            return;
+        }
+        if warnings.len() == MAX_WARNINGS {
+            warnings.pop_front();
+        }
+        warnings.push_back(warning.clone());
+        drop(warnings);
+        tracing::warn!("{warning}");
+    }
+
+    pub fn remove(&self, warning: &str) {
+        self.0.lock().retain(|other| other != warning);
+    }
+
+    /// These, then whatever is wrong in the state now.
+    pub fn with_those_of(&self, state: &State) -> Vec<String> {
+        let mut all: Vec<_> = self.0.lock().iter().cloned().collect();
+        all.extend(state.waiting_instances.iter().map(|(id, waiting)| {
+            format!("instance {id} of {} is waiting: {}", waiting.model_id, waiting.reason)
+        }));
+        all.extend(state.instances.iter().filter_map(|(id, instance)| {
+            let message = failure(state, instance)?.message;
+            Some(format!("instance {id} of {} has failed: {message}", instance.model_id()))
+        }));
+        all.extend(hazards(state));
+        all
+    }
+}
+
+/// Logs each hazard as it appears. No single event announces one, so the journal cannot.
+pub(crate) async fn log_hazards(driver: Arc<Driver>) {
+    let (mut changes, mut known) = (driver.version.subscribe(), Vec::new());
+    loop {
+        let now = driver.read(|machine| hazards(&machine.replica().state));
+        now.iter().filter(|it| !known.contains(*it)).for_each(|it| tracing::warn!("{it}"));
+        known = now;
+        if changes.changed().await.is_err() {
+            return;
+        }
+    }
+}
+
+/// What is amiss with the machines and their wiring.
+fn hazards(state: &State) -> Vec<String> {
+    let is_bare = |node: &&NodeId| state.node_backends.get(*node).is_some_and(Vec::is_empty);
+    let bare = state.topology.nodes.iter().filter(is_bare).map(|node| {
+        format!(
+            "{} has no usable MLX, so it runs no models; run `uv sync --extra mlx` there and \
+             restart exo, or start it with --no-worker",
+            name(state, node)
+        )
+    });
+    let wireless = state.instances.values().filter_map(|instance| on_wifi(state, instance));
+    bare.chain(bridge_loop(state)).chain(wireless).collect()
+}
+
+/// One warning for all the loops, since a mesh has dozens through the same few Macs.
+fn bridge_loop(state: &State) -> Option<String> {
+    let looped: BTreeSet<_> = state.thunderbolt_bridge_cycles.iter().flatten().collect();
+    (!looped.is_empty()).then(|| {
+        format!(
+            "Thunderbolt Bridge forms a loop through {}, which can flood the network; turn it off \
+             on those Macs, in System Settings under Network",
+            names(state, looped)
+        )
+    })
+}
+
+fn on_wifi(state: &State, instance: &Instance) -> Option<String> {
+    let is_dialled_on_wifi = |node: &NodeId, rank: usize| {
+        let others = instance.hosts_by_node().iter().filter(|(viewer, _)| *viewer != node);
+        let dialled: Vec<_> = others.filter_map(|(_, hosts)| Some(hosts.get(rank)?.ip)).collect();
+        let interfaces = state.node_network.get(node).into_iter().flat_map(|it| &it.interfaces);
+        let mut wireless = interfaces.filter(|it| it.interface_type == InterfaceType::Wifi);
+        wireless.any(|interface| interface.ip().is_some_and(|ip| dialled.contains(&ip)))
+    };
+    let mut ranks = instance.ranks();
+    ranks.retain(|rank| is_dialled_on_wifi(rank.node, rank.shard.device_rank));
+    (!ranks.is_empty()).then(|| {
+        format!(
+            "instance {} of {} reaches {} over Wi-Fi, which slows every token; connect its nodes \
+             by Ethernet or Thunderbolt, then stop the model and place it again",
+            instance.instance_id,
+            instance.model_id(),
+            names(state, ranks.iter().map(|rank| rank.node))
+        )
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::SocketAddr;
+
+    use exo_cluster::placement::{Placer, Request};
+    use exo_types::*;
+
+    use super::*;
+
+    const NAMES: [&str; 2] = ["Laptop", "Studio"];
+
+    fn node(index: usize) -> NodeId {
+        format!("{index}").repeat(32).into()
+    }
+
+    fn pair() -> State {
+        let mut state = State::default();
+        for (index, name) in NAMES.into_iter().enumerate() {
+            let identity = NodeIdentity { friendly_name: name.into(), ..Default::default() };
+            let memory = MemoryUsage { ram_available: (8 << 30).into(), ..Default::default() };
+            state.topology.add_node(&node(index));
+            state.node_identities.insert(node(index), identity);
+            state.node_memory.insert(node(index), memory);
+            state.node_backends.insert(node(index), vec![Backend::MlxCpu]);
+        }
+        state
+    }
+
+    fn connect(state: &mut State, subnet: u8, kinds: [InterfaceType; 2]) {
+        for (index, interface_type) in kinds.into_iter().enumerate() {
+            let address = SocketAddr::from(([10, 0, subnet, index as u8], 52414));
+            let (name, ip_address) = (format!("en{subnet}"), address.ip().to_string());
+            let interfaces = &mut state.node_network.entry(node(index)).or_default().interfaces;
+            interfaces.push(NetworkInterface { name, ip_address, interface_type });
+            let (source, sink) = (node(1 - index), node(index));
+            state.topology.add_edge(&Connection { source, sink, edge: Edge::socket(address) });
+        }
+    }
+
+    fn placed(state: &State, min_nodes: usize) -> Vec<String> {
+        let card = ModelCard::new("test/model".parse().unwrap(), 1 << 30, 8, 512);
+        let command = PlaceInstance { min_nodes, ..PlaceInstance::new(Arc::new(card)) };
+        let placement = Placer::new(state).place(&Request::new(command, "i".into(), 1)).unwrap();
+        let mut state = state.clone();
+        state.instances.insert("i".into(), Arc::new(placement.instance));
+        Warnings::default().with_those_of(&state)
+    }
+
+    #[test]
+    fn wifi_counts_only_where_ranks_use_it() {
+        let mut state = pair();
+        connect(&mut state, 0, [InterfaceType::Wifi, InterfaceType::Ethernet]);
+        assert_eq!(
+            placed(&state, 2),
+            ["instance i of test/model reaches Laptop (00000000) over Wi-Fi, which slows every \
+              token; connect its nodes by Ethernet or Thunderbolt, then stop the model and place \
+              it again"]
+        );
+        assert!(placed(&state, 1).is_empty());
+        connect(&mut state, 1, [InterfaceType::Thunderbolt; 2]);
+        assert!(placed(&state, 2).is_empty());
+    }
+
+    #[test]
+    fn all_bridge_loops_make_one_warning() {
+        let mut state = pair();
+        state.thunderbolt_bridge_cycles = vec![vec![node(0), node(1)], (0..3).map(node).collect()];
+        assert_eq!(
+            hazards(&state),
+            ["Thunderbolt Bridge forms a loop through Laptop (00000000), Studio (11111111) and \
+              node 22222222, which can flood the network; turn it off on those Macs, in System \
+              Settings under Network"]
+        );
+    }
+
+    #[test]
+    fn a_node_without_mlx_is_named() {
+        let mut state = pair();
+        state.node_backends.insert(node(1), Vec::new());
+        let [warning] = &hazards(&state)[..] else { panic!("{:?}", hazards(&state)) };
+        assert!(warning.starts_with("Studio (11111111) has no usable MLX"), "{warning}");
+        state.topology.remove_node(&node(1));
+        assert!(hazards(&state).is_empty());
+    }
+}
