@@ -18,6 +18,7 @@ __all__ = [
     "Pidfile",
     "PidfileError",
     "Piece",
+    "Plan",
     "Reply",
     "SessionHandle",
     "State",
@@ -32,6 +33,7 @@ class FromSwarm:
     r"""
     What `NetworkingHandle.recv` returns.
     """
+    def __repr__(self) -> builtins.str: ...
     @typing.final
     class Message(FromSwarm):
         r"""
@@ -56,7 +58,6 @@ class FromSwarm:
         def node_id(self) -> typing.Optional[builtins.str]: ...
         def __new__(cls, connected: builtins.bool, *, node_id: typing.Optional[builtins.str] = None) -> FromSwarm.Connection: ...
     
-    ...
 
 @typing.final
 class Generation:
@@ -97,6 +98,7 @@ class LVAggregator:
         r"""
         A copy of the values by `NODE/NAME`, for this node and the others that are up.
         """
+    def __repr__(self) -> builtins.str: ...
 
 @typing.final
 class LVPublisher:
@@ -108,6 +110,7 @@ class LVPublisher:
         Publishes a value. Raises `ConnectionError` if the node is closed, or its last values
         would take more than 16 MiB together.
         """
+    def __repr__(self) -> builtins.str: ...
 
 @typing.final
 class LVSubscriber:
@@ -121,6 +124,7 @@ class LVSubscriber:
         Raises `RuntimeError` if it is already being awaited, and once after values were dropped
         because 256 MiB of them were unread.
         """
+    def __repr__(self) -> builtins.str: ...
 
 @typing.final
 class Model:
@@ -231,6 +235,7 @@ class NetworkingHandle:
         Sends what is queued, leaves the cluster and frees the port. This also ends the
         `SessionHandle` that shares the node, if there is one.
         """
+    def __repr__(self) -> builtins.str: ...
 
 @typing.final
 class Node:
@@ -407,6 +412,7 @@ class Pidfile:
         r"""
         Removes the file and releases the lock. Calling it again does nothing.
         """
+    def __repr__(self) -> builtins.str: ...
 
 class PidfileError(builtins.Exception):
     r"""
@@ -436,6 +442,48 @@ class Piece:
     def logprobs(self) -> typing.Any:
         r"""
         With `top_logprobs`: `chosen`, and the likeliest tokens as `top`. Otherwise None.
+        """
+    def __repr__(self) -> builtins.str: ...
+
+@typing.final
+class Plan:
+    r"""
+    One way to run a model on a cluster, from `State.plan` or `State.plans`. Nothing is loaded.
+    """
+    @property
+    def tokens_per_second(self) -> builtins.float:
+        r"""
+        The predicted speed of one reply at a time.
+        """
+    @property
+    def context_tokens(self) -> builtins.int:
+        r"""
+        The longest conversation for which every node has room.
+        """
+    @property
+    def sharding(self) -> builtins.str:
+        r"""
+        "Pipeline" or "Tensor".
+        """
+    @property
+    def instance_meta(self) -> builtins.str:
+        r"""
+        "MlxRing", or "MlxJaccl" for RDMA.
+        """
+    @property
+    def nodes(self) -> builtins.list[builtins.str]:
+        r"""
+        The nodes' ids, in the order of their ranks.
+        """
+    @property
+    def memory(self) -> builtins.dict[builtins.str, builtins.int]:
+        r"""
+        The bytes that each node would set aside, for weights, cache and scratch.
+        """
+    @property
+    def instance(self) -> typing.Any:
+        r"""
+        What `Node.create_instance` and `POST /instance` take.
         """
     def __repr__(self) -> builtins.str: ...
 
@@ -502,6 +550,7 @@ class SessionHandle:
         r"""
         The storage that all nodes share.
         """
+    def __repr__(self) -> builtins.str: ...
 
 @typing.final
 class State:
@@ -521,6 +570,26 @@ class State:
         Reads the JSON of `GET /state`. Keys may be camelCase or snake_case.
         
         Raises `InvalidRequestError`, naming the field, if the text is not a state.
+        """
+    @staticmethod
+    def made_up(nodes: typing.Any, *, link: builtins.str = 'ethernet') -> State:
+        r"""
+        A cluster that does not exist, to try placements on: `{"studio": 96, "laptop": 24}`.
+        
+        Each node is the GiB that it has free for models, or a dict of that `memory`, a `backend`
+        ("metal", the default, "cuda" or "cpu") and the `speed` at which it reads weights, in GB/s.
+        `link` joins every pair: "wifi", "ethernet", "thunderbolt" or "rdma".
+        """
+    def plan(self, model: typing.Any, *, sharding: builtins.str = 'Pipeline', instance_meta: builtins.str = 'MlxRing', min_nodes: builtins.int = 1) -> Plan:
+        r"""
+        The placement that a node would choose, or `PlacementError` with the sums.
+        
+        `model` is a card, or the name of a model in the catalogue or on this machine.
+        """
+    def plans(self, model: typing.Any) -> builtins.list[Plan]:
+        r"""
+        The best placement for each sharding, transport and number of nodes, fastest first.
+        If there is none, `plan` says why.
         """
     def to_json(self) -> builtins.str:
         r"""
@@ -565,6 +634,7 @@ class Storage:
         r"""
         The entries that match a key or a pattern. Raises `ConnectionError` for a malformed one.
         """
+    def __repr__(self) -> builtins.str: ...
 
 @typing.final
 class StorageGetter:
@@ -576,6 +646,7 @@ class StorageGetter:
         The next key and value, in the order of the keys, or `None` after the last. Raises
         `RuntimeError` if it is already being awaited.
         """
+    def __repr__(self) -> builtins.str: ...
 
 @typing.final
 class Tokenizer:
@@ -610,10 +681,21 @@ class Tokenizer:
         r"""
         The text of these ids, special tokens included.
         """
+    def __repr__(self) -> builtins.str: ...
+
+def _backend(threads: typing.Optional[builtins.int]) -> builtins.str:
+    r"""
+    Loads MLX as a runner does, and says what would compute, in the words of `Model.backend`.
+    """
 
 def _files() -> tuple[pathlib.Path, pathlib.Path]:
     r"""
     The pidfile and the log folder that the environment names, which `exo` needs before its node.
+    """
+
+def _survey(settings: typing.Any) -> typing.Any:
+    r"""
+    The folders, ports, interfaces and peers that a node with these settings would find.
     """
 
 def place(state: State, place_instance_command_json: builtins.str, required_nodes: collections.abc.Iterable[str] | None = None) -> builtins.str:

@@ -12,14 +12,17 @@ mod exit;
 mod generation;
 pub mod json;
 mod logging;
+mod made_up;
 mod model;
 mod net;
 mod node;
 mod pidfile;
+mod plan;
 mod reply;
 mod runner;
 pub mod runtime;
 mod state;
+mod survey;
 mod tokenizer;
 
 use pyo3::prelude::*;
@@ -41,6 +44,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     runner::register(module)?;
     node::register(module)?;
     state::register(module)?;
+    plan::register(module)?;
+    survey::register(module)?;
     tokenizer::register(module)?;
     module.setattr("__version__", env!("CARGO_PKG_VERSION"))?;
     add_private(module, wrap_pyfunction!(_stub, module)?)?;

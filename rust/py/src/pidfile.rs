@@ -21,7 +21,7 @@ pyo3_stub_gen::create_exception!(
 /// The lock survives a fork. Closing the object, or collecting it, removes the file.
 #[gen_stub_pyclass]
 #[pyclass(module = "exo_rs")]
-struct Pidfile(Option<pidfile::Pidfile>);
+struct Pidfile(Option<pidfile::Pidfile>, PathBuf);
 
 #[gen_stub_pymethods]
 #[pymethods]
@@ -29,7 +29,7 @@ impl Pidfile {
     #[new]
     fn new(py: Python<'_>, path: PathBuf, mode: u32) -> PyResult<Self> {
         let locked = py.detach(|| pidfile::Pidfile::lock(&path, mode));
-        Ok(Self(Some(locked.map_err(raise)?)))
+        Ok(Self(Some(locked.map_err(raise)?), path))
     }
 
     /// Replaces the file's contents with the id of the calling process.
@@ -45,6 +45,11 @@ impl Pidfile {
     /// Removes the file and releases the lock. Calling it again does nothing.
     fn close(&mut self) {
         self.0 = None;
+    }
+
+    fn __repr__(&self) -> String {
+        let status = if self.0.is_some() { "locked" } else { "closed" };
+        format!("<exo_rs.Pidfile {:?}: {status}>", self.1)
     }
 }
 

@@ -9,6 +9,9 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::error::{Error, Kind};
+use crate::json::Json;
+use crate::plan::{self, Plan};
+use crate::{made_up, node};
 
 /// The state of a cluster, as `GET /state` shows it. It is immutable, and `State()` is empty.
 #[gen_stub_pyclass]
@@ -30,6 +33,45 @@ impl State {
     #[staticmethod]
     fn from_json(py: Python<'_>, text: &str) -> PyResult<Self> {
         Ok(Self(py.detach(|| parse("state", text))?))
+    }
+
+    /// A cluster that does not exist, to try placements on: `{"studio": 96, "laptop": 24}`.
+    ///
+    /// Each node is the GiB that it has free for models, or a dict of that `memory`, a `backend`
+    /// ("metal", the default, "cuda" or "cpu") and the `speed` at which it reads weights, in GB/s.
+    /// `link` joins every pair: "wifi", "ethernet", "thunderbolt" or "rdma".
+    #[staticmethod]
+    #[pyo3(signature = (nodes, *, link = "ethernet"))]
+    fn made_up(nodes: Json<Value>, link: &str) -> PyResult<Self> {
+        made_up::state(nodes.0, link).map(Self)
+    }
+
+    /// The placement that a node would choose, or `PlacementError` with the sums.
+    ///
+    /// `model` is a card, or the name of a model in the catalogue or on this machine.
+    #[pyo3(signature = (model, *, sharding = "Pipeline", instance_meta = "MlxRing", min_nodes = 1))]
+    fn plan(
+        &self,
+        py: Python<'_>,
+        model: Json<Value>,
+        sharding: &str,
+        instance_meta: &str,
+        min_nodes: usize,
+    ) -> PyResult<Plan> {
+        let command = PlaceInstance {
+            model_card: plan::card(py, &self.0, model.0)?,
+            sharding: node::parse("sharding", sharding.into())?,
+            instance_meta: node::parse("instance_meta", instance_meta.into())?,
+            min_nodes,
+        };
+        Ok(py.detach(|| Plan::best(&self.0, command))?)
+    }
+
+    /// The best placement for each sharding, transport and number of nodes, fastest first.
+    /// If there is none, `plan` says why.
+    fn plans(&self, py: Python<'_>, model: Json<Value>) -> PyResult<Vec<Plan>> {
+        let card = plan::card(py, &self.0, model.0)?;
+        Ok(py.detach(|| Plan::all(&self.0, &card)))
     }
 
     /// The state in the form of `GET /state`.

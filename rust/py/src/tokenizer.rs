@@ -16,7 +16,7 @@ use crate::runtime::blocking;
 /// A model's tokenizer and chat template. It needs neither weights nor MLX.
 #[gen_stub_pyclass]
 #[pyclass(frozen, module = "exo_rs")]
-struct Tokenizer(Arc<TextModel>);
+struct Tokenizer(Arc<TextModel>, PathBuf);
 
 #[gen_stub_pymethods]
 #[pymethods]
@@ -24,8 +24,9 @@ impl Tokenizer {
     /// Reads the tokenizer and chat template in a model's folder.
     #[staticmethod]
     fn load(py: Python<'_>, folder: PathBuf) -> PyResult<Self> {
-        let model = blocking(py, move || TextModel::load(folder))?;
-        Ok(Self(Arc::new(model.map_err(|cause| Kind::Unavailable.raise(cause))?)))
+        let source = folder.clone();
+        let model = blocking(py, move || TextModel::load(source))?;
+        Ok(Self(Arc::new(model.map_err(|cause| Kind::Unavailable.raise(cause))?), folder))
     }
 
     /// The prompt that a node makes of these messages and tools, which are in OpenAI's form.
@@ -74,6 +75,10 @@ impl Tokenizer {
     #[getter]
     fn vocab_size(&self) -> usize {
         self.0.vocab_size()
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<exo_rs.Tokenizer {:?}: {} tokens>", self.1, self.0.vocab_size())
     }
 }
 

@@ -35,6 +35,19 @@ impl Deref for Member {
     }
 }
 
+impl Member {
+    /// The repr of an object that belongs to this node.
+    fn repr(&self, object: &str) -> String {
+        let status = match self.peers().borrow().len() {
+            _ if self.is_closed() => "closed".to_owned(),
+            peers => {
+                format!("port {}, {peers} peer{}", self.port(), if peers == 1 { "" } else { "s" })
+            }
+        };
+        format!("<exo_rs.{object} of node {}: {status}>", self.node_id())
+    }
+}
+
 impl Drop for Member {
     fn drop(&mut self) {
         let (net, (done, stopped)) = (self.0.clone(), mpsc::channel());

@@ -62,4 +62,8 @@ impl SessionHandle {
     fn storage_interface(&self) -> Storage {
         Storage(self.net.clone())
     }
+
+    fn __repr__(&self) -> String {
+        self.net.repr("SessionHandle")
+    }
 }

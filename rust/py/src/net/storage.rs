@@ -67,8 +67,13 @@ impl Storage {
     /// The entries that match a key or a pattern. Raises `ConnectionError` for a malformed one.
     fn get_many(&self, key: String) -> PyResult<StorageGetter> {
         self.0.storage().matching(&key).map_err(connection_error)?;
+        let repr = format!("<exo_rs.StorageGetter for {key:?}>");
         let entries = Entries { net: self.0.clone(), pattern: key, found: Mutex::new(None) };
-        Ok(StorageGetter(Receiver::new(entries)))
+        Ok(StorageGetter(Receiver::new(entries), repr))
+    }
+
+    fn __repr__(&self) -> String {
+        self.0.repr("Storage")
     }
 }
 
@@ -79,7 +84,7 @@ fn written(outcome: exo_net::Result<()>) -> PyResult<Option<()>> {
 /// The result of `Storage.get_many`.
 #[gen_stub_pyclass]
 #[pyclass(frozen, module = "exo_rs")]
-pub(super) struct StorageGetter(Receiver);
+pub(super) struct StorageGetter(Receiver, String);
 
 #[gen_stub_pymethods]
 #[pymethods]
@@ -88,6 +93,10 @@ impl StorageGetter {
     /// `RuntimeError` if it is already being awaited.
     fn recv<'py>(&self, py: Python<'py>) -> PyResult<Receiving<'py, Option<(String, String)>>> {
         self.0.recv(py)
+    }
+
+    fn __repr__(&self) -> String {
+        self.1.clone()
     }
 }
 

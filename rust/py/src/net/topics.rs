@@ -26,6 +26,23 @@ pub(super) enum FromSwarm {
     Connection { connected: bool, node_id: Option<String> },
 }
 
+#[gen_stub_pymethods]
+#[pymethods]
+impl FromSwarm {
+    fn __repr__(&self, py: Python<'_>) -> String {
+        match self {
+            Self::Message { topic, data } => {
+                format!("<FromSwarm.Message on {topic:?}: {} bytes>", data.as_bytes(py).len())
+            }
+            Self::Connection { connected, node_id } => {
+                let node = node_id.as_ref().map_or("a node".into(), |id| format!("node {id}"));
+                let change = if *connected { "appeared" } else { "left" };
+                format!("<FromSwarm.Connection: {node} {change}>")
+            }
+        }
+    }
+}
+
 /// A node that finds the others of its namespace and exchanges messages with them on topics.
 ///
 /// It runs until it is closed or collected. After `close`, its coroutines raise `ConnectionError`.
@@ -127,6 +144,10 @@ impl NetworkingHandle {
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         block_on(py, self.net.shutdown())
     }
+
+    fn __repr__(&self) -> String {
+        self.net.repr("NetworkingHandle")
+    }
 }
 
 fn check_open(net: &Member) -> PyResult<()> {
@@ -154,6 +175,7 @@ impl Items for Swarm {
                     tracing::warn!("{warning}");
                     continue;
                 }
+                Event::Resolved(_) => continue,
             };
             return item.into_py_any(py).map(Some);
         }

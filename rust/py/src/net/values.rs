@@ -59,12 +59,16 @@ impl LVPublisher {
             PyResult::Ok(NONE)
         })
     }
+
+    fn __repr__(&self) -> String {
+        self.0.net.repr(&format!("LVPublisher for {:?}", self.0.key))
+    }
 }
 
 /// Receives the value that each matching publisher retains, on any node, and then its updates.
 #[gen_stub_pyclass]
 #[pyclass(frozen, module = "exo_rs")]
-pub(super) struct LVSubscriber(Receiver);
+pub(super) struct LVSubscriber(Receiver, String);
 
 struct Changes {
     inbox: Inbox<LastValue>,
@@ -73,7 +77,10 @@ struct Changes {
 
 impl LVSubscriber {
     pub(super) fn new(net: Arc<Member>, pattern: &str) -> exo_net::Result<Self> {
-        Ok(Self(Receiver::new(Changes { inbox: net.values().watch(pattern)?, _net: net })))
+        Ok(Self(
+            Receiver::new(Changes { inbox: net.values().watch(pattern)?, _net: net }),
+            pattern.into(),
+        ))
     }
 }
 
@@ -86,6 +93,10 @@ impl LVSubscriber {
     /// because 256 MiB of them were unread.
     fn recv<'py>(&self, py: Python<'py>) -> PyResult<Receiving<'py, Option<(String, String)>>> {
         self.0.recv(py)
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<exo_rs.LVSubscriber to {:?}>", self.1)
     }
 }
 
@@ -134,5 +145,9 @@ impl LVAggregator {
             Some((format!("{node}/{name}"), value.filter(|_| is_up)?))
         };
         Ok(values.into_iter().filter_map(entry).collect())
+    }
+
+    fn __repr__(&self) -> String {
+        self.net.repr(&format!("LVAggregator for {:?}", self.pattern))
     }
 }
