@@ -2,11 +2,15 @@
 
 import json
 import os
+import plistlib
 import pty
 import select
+import shutil
 import signal
 import socket
 import subprocess
+import sys
+from pathlib import Path
 
 import openai
 import pytest
@@ -17,6 +21,7 @@ from support.waiting import wait_for
 
 ASK = QUESTION[0]["content"]
 GREEDY = ("--temperature", "0")
+EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 
 
 def one_line(result):
@@ -49,6 +54,21 @@ def test_bad_usage(cluster, words):
     assert cluster.prepare().command(*words).returncode == 2
 
 
+@pytest.mark.parametrize(
+    ("words", "status", "expected"),
+    [
+        (["rnu"], 2, "did you mean run?"),
+        (["stop", "x", "--jsno"], 2, "did you mean --json?"),
+        (["run"], 2, "required: MODEL\n"),
+        (["help"], 0, "  doctor  "),
+        (["help", "run"], 0, "usage: exo run [flags] MODEL [PROMPT]\n"),
+    ],
+)
+def test_help_and_slips(words, status, expected):
+    result = subprocess.run([*EXO, *words], capture_output=True, text=True)
+    assert result.returncode == status and expected in result.stdout + result.stderr
+
+
 def test_a_bad_variable_is_named(cluster):
     assert "EXO_THREADS" in one_line(cluster.prepare(env={"EXO_THREADS": "many"}).command())
 
@@ -74,7 +94,7 @@ def test_a_signal_stops_the_node_its_runner_and_its_streams(cluster, models_root
 def test_a_restart_keeps_the_id_and_begins_a_new_log(cluster):
     node = cluster.start()
     first_id = node.id
-    assert "--cluster-key" in node.output() and node.url in node.output()
+    assert "--cluster-key" in node.output() and f"Dashboard  {node.url}\n" in node.output()
     node.stop()
     assert node.start().id == first_id
     assert "stopping" in (node.home / "exo_log/exo.log.1").read_text()
@@ -82,11 +102,13 @@ def test_a_restart_keeps_the_id_and_begins_a_new_log(cluster):
 
 def test_the_daemon_detaches(cluster):
     node = cluster.prepare()
-    assert node.command("--legacy-daemon").returncode == 0
+    result = node.command("--legacy-daemon")
+    assert result.returncode == 0
     pidfile = node.home / "exo.pid"
     pid = int(pidfile.read_text())
     try:
         assert node.get("/health") == {"status": "ok"}
+        assert node.url in result.stderr and f"kill {pid}" in result.stderr
         assert os.getsid(pid) != os.getsid(0)
     finally:
         os.kill(pid, signal.SIGTERM)
@@ -105,7 +127,44 @@ def test_run_starts_a_node_and_downloads_the_model(cluster, hub, model_dir):
     result = node.command("run", MODEL, *GREEDY, ASK)
     assert (result.returncode, result.stdout) == (0, ANSWER + "\n"), result.stderr
     assert not (node.home / "exo.pid").exists()
+    log = (node.home / "exo_log/exo.log").read_text()
+    lines = (f"downloading {MODEL}", f"{MODEL} is downloaded", "is placed on", f"{MODEL} is ready")
+    assert [log.count(line) for line in lines] == [1] * 4, log
     assert "nope/nope" in one_line(node.command("run", "nope/nope", "Hi"))
+
+
+def test_run_downloads_nothing_that_it_cannot_use(cluster, hub, model_dir, minilm_dir):
+    hub.models |= {MODEL: model_dir, "someone/embedder": minilm_dir}
+    node = cluster.start(hub=hub.url, env={"OVERRIDE_MEMORY_MB": 200})
+    for name in ("all-minilm", "someone/embedder"):
+        assert "is an embedding model" in one_line(node.command("run", name, "Hi"))
+    assert "not enough memory" in one_line(node.command("run", MODEL, "Hi"))
+    assert not list(node.home.rglob("*.safetensors*"))
+
+
+def test_a_misspelt_model_gets_suggestions(served):
+    for words in (["run", "smolm2-135m", "Hi"], ["pull", "smolm2-135m"], ["stop", "smolm2-135m"]):
+        assert f"Did you mean {MODEL}?" in one_line(served.command(*words))
+    reply = served.http.post(
+        "/v1/chat/completions", json={"model": "smolm2-135m", "messages": QUESTION}
+    )
+    assert reply.status_code == 404 and f"Did you mean {MODEL}?" in reply.text
+    assert "give more of the name" in one_line(served.command("run", "qwen3-0.6b", "Hi"))
+
+
+def test_sigterm_stops_the_node_that_a_command_started(cluster, hub, model_dir):
+    hub.models[MODEL], hub.hold_at = model_dir, 1 << 20
+    node = cluster.prepare("pull", MODEL, hub=hub.url).start()
+    wait_for(lambda: "DownloadOngoing" in json.dumps(node.state()), "the download to begin")
+    assert node.stop() == 128 + signal.SIGTERM
+    assert not (node.home / "exo.pid").exists() and "Traceback" not in node.output()
+
+
+def test_a_command_without_the_key_says_how_to_give_it(cluster):
+    node = cluster.start(api_key="secret")
+    assert "wrong; set EXO_API_KEY" in one_line(node.command("ps", "--api-key", "guess"))
+    result = node.command("ps")
+    assert (result.returncode, result.stdout) == (0, "") and "no model is loaded" in result.stderr
 
 
 def test_run_uses_the_running_node(served):
@@ -146,6 +205,9 @@ def test_run_holds_a_conversation_on_a_terminal(served):
         say(b"")
         assert ANSWER in say(ASK.encode() + b"\n")
         assert "Madrid" in say(b"And of Spain?\n")
+        assert "/clear" in say(b"/help\n")
+        assert "forgotten" in say(b"/clear\n")
+        assert ANSWER in say(b'"""\n' + ASK.encode() + b'\n"""\n')
         os.write(ours, b"/bye\n")
         assert process.wait(60) == 0
     finally:
@@ -160,6 +222,37 @@ def test_ps_and_stop(cluster, models_root):
     instance_id = node.start().place()
     listed = json.loads(node.command("ps", "--json").stdout)
     assert listed == [{"id": instance_id, "model": MODEL, "nodes": [node.id], "status": "ready"}]
-    assert MODEL in node.command("ps").stdout
+    _, row = node.command("ps").stdout.splitlines()
+    assert MODEL in row and f"({node.id[:8]})" in row
     assert json.loads(node.command("stop", "smollm2-135m", "--json").stdout) == [instance_id]
     assert "has no instance" in one_line(node.command("stop", MODEL))
+
+
+@pytest.fixture
+def installed(tmp_path):
+    """A home folder with `exo` where the service files look for it."""
+    (tmp_path / ".local/bin").mkdir(parents=True)
+    (tmp_path / ".local/bin/exo").symlink_to(Path(sys.executable).with_name("exo"))
+    return tmp_path
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")
+def test_systemd_accepts_the_unit(installed):
+    result = subprocess.run(
+        ["systemd-analyze", "--user", "verify", EXAMPLES / "exo.service"],
+        env=os.environ | {"HOME": str(installed), "XDG_RUNTIME_DIR": str(installed)},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0 and "exo.service" not in result.stderr, result.stderr
+
+
+def test_the_launchd_agents_command_runs_a_node(cluster, installed):
+    agent = plistlib.loads((EXAMPLES / "exo.plist").read_bytes())
+    (installed / "Library/Logs").mkdir(parents=True)
+    *shell, script = agent["ProgramArguments"]
+    node = cluster.prepare(env={"HOME": installed} | agent["EnvironmentVariables"])
+    node.start(command=[*shell, f'{script} "$@"', "sh"])
+    # launchd signals the process that it started, and restarts one that exits with a failure.
+    assert (node.home / "exo.pid").read_text() == str(node.process.pid)
+    assert node.stop() == 0

@@ -1,11 +1,10 @@
 """The whole path: finding peers, downloading, placing, loading and answering."""
 
 import json
-import sys
 from pathlib import Path
 
 from support.models import ANSWER, MODEL, QUESTION, STORY, folder_name, variant_of
-from support.nodes import ok, variant
+from support.nodes import WITHOUT_MLX, ok, variant
 from support.waiting import wait_for
 
 CHAT = "/v1/chat/completions"
@@ -138,20 +137,8 @@ def test_a_broken_checkpoint_is_named_and_not_retried(cluster, model_dir, tmp_pa
     assert node.get("/state/runners") == runners
 
 
-HIDE_MLX = """
-from importlib import metadata
-
-def distribution(name, real=metadata.distribution):
-    return real("no-such-distribution" if name.startswith("mlx") else name)
-
-metadata.distribution = distribution
-from exo.cli import main
-main()
-"""
-
-
 def test_without_mlx_a_node_coordinates_and_names_the_remedy(cluster, models_root):
-    node = cluster.prepare(models=models_root).start(command=[sys.executable, "-c", HIDE_MLX])
+    node = cluster.prepare(models=models_root).start(command=WITHOUT_MLX)
     wait_for(lambda: node.state()["nodeBackends"].get(node.id) == [], "the node's report")
     assert "uv sync --extra mlx" in node.output()
     response = node.http.post(CHAT, json={"model": MODEL, "messages": QUESTION})

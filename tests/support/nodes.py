@@ -15,6 +15,17 @@ from support.models import MODEL
 from support.waiting import DEADLINE_SECONDS, wait_for
 
 EXO = [sys.executable, "-m", "exo"]
+_HIDE_MLX = """
+from importlib import metadata
+
+def distribution(name, real=metadata.distribution):
+    return real("no-such-distribution" if name.startswith("mlx") else name)
+
+metadata.distribution = distribution
+from exo.cli import main
+main()
+"""
+WITHOUT_MLX = [sys.executable, "-c", _HIDE_MLX]
 
 #: Below the ranges from which systems draw ports, so that no connection takes one first.
 _ports = iter(random.sample(range(20000, 32000, 2), 6000))

@@ -19,9 +19,15 @@ def main() -> None:
             from exo.cli.serve import serve
 
             serve(arguments)
+        elif arguments.command == "doctor":
+            from exo.cli.doctor import doctor
+
+            doctor(arguments)
         else:
             from exo.cli.commands import COMMANDS
 
+            # Unwinding stops a node that the command started, and restores the terminal.
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
             COMMANDS[arguments.command](arguments)
     except (CliError, ExoError) as error:
         sys.exit(f"exo: {error}")

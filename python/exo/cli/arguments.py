@@ -1,7 +1,17 @@
 """The command line's flags and subcommands."""
 
 import os
-from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
+import re
+from argparse import (
+    SUPPRESS,
+    ArgumentParser,
+    ArgumentTypeError,
+    BooleanOptionalAction,
+    Namespace,
+    RawDescriptionHelpFormatter,
+)
+from collections.abc import Iterable
+from typing import NoReturn
 from urllib.parse import urlsplit
 
 import exo_rs
@@ -29,6 +39,33 @@ NODE_SETTINGS = (
     "fast_synch",
     "threads",
 )
+
+#: Each subcommand's operands and summary.
+COMMANDS = {
+    "run": ("MODEL [PROMPT]", "chat with a model, downloading it if need be"),
+    "pull": ("MODEL", "download a model"),
+    "ps": ("", "list the models that are loaded, and where"),
+    "stop": ("MODEL", "unload a model"),
+    "bench": ("MODEL", "measure how fast the cluster runs a model"),
+    "doctor": ("", "check this machine and its network, and say what to fix"),
+}
+EXAMPLES = """examples:
+  exo                                   run a node; the dashboard lists the models
+  exo run smollm2-135m                  hold a conversation
+  git diff | exo run llama-3.2-1b "Summarise this change."
+
+The exit status is 1 for a failure and 2 for bad usage."""
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}\n`{self.prog} --help` shows the usage.\n")
+
+
+def _suggestion(word: str, known: Iterable[str]) -> str:
+    from difflib import get_close_matches
+
+    return "".join(f"; did you mean {match}?" for match in get_close_matches(word, known, 1))
 
 
 def _whole_number(text: str, highest: int, what: str, lowest: int = 1) -> int:
@@ -110,12 +147,17 @@ def _node_flags() -> ArgumentParser:
     return parser
 
 
-def _parser() -> ArgumentParser:
+def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
+    """That of `exo` itself, and those of its subcommands."""
     api, node = _api_flags(), _node_flags()
-    parser = ArgumentParser(
+    # Listed here, since argparse would put them below thirty flags.
+    listing = (f"  {f'{name} {words}':22}{summary}" for name, (words, summary) in COMMANDS.items())
+    parser: ArgumentParser = _Parser(
         prog="exo",
         usage="exo [flags]\n       exo COMMAND [flags] ...",
-        description="Runs a node, which finds the others nearby and serves models with them.",
+        description="Runs a node, which finds the others nearby and serves models with them.\n\n"
+        + "\n".join(["commands:", *listing, "", EXAMPLES]),
+        formatter_class=RawDescriptionHelpFormatter,
         parents=[api, node],
     )
     add = parser.add_argument
@@ -131,27 +173,30 @@ def _parser() -> ArgumentParser:
         help="let web pages from this origin, and requests for its host name, use the API",
     )
 
-    commands = parser.add_subparsers(
-        dest="command", title="commands", metavar="COMMAND", prog="exo"
-    )
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", prog="exo", help=SUPPRESS)
 
-    def command(name: str, summary: str, *parents: ArgumentParser) -> ArgumentParser:
-        return commands.add_parser(name, help=summary, description=summary, parents=parents)
+    def command(name: str, note: str, *parents: ArgumentParser) -> ArgumentParser:
+        operands, summary = COMMANDS[name]
+        usage = f"exo {name} [flags] {operands}".rstrip()
+        description = f"{summary[0].upper()}{summary[1:]}. {note}"
+        return commands.add_parser(name, usage=usage, description=description, parents=parents)
 
     model_help = "a Hub id, or a short name such as llama-3.2-1b"
-    add = command("run", "chat with a model, starting a node if none is up", api, node).add_argument
+    own_node = "If no node is up, one runs until this ends, with the cluster and model flags below."
+    add = command("run", own_node, api, node).add_argument
     add("model", metavar="MODEL", help=model_help)
-    add("prompt", metavar="PROMPT", nargs="*", help="piped input is added; with neither, converse")
+    prompt_help = "piped input is added; with neither, converse"
+    add("prompt", metavar="PROMPT", nargs="*", default=[], help=prompt_help)
     add("--system", metavar="TEXT", help="the system prompt")
     add("--max-tokens", metavar="N", type=_count, help="the longest reply")
     add("--temperature", metavar="T", type=float, help="0 always takes the likeliest token")
     add("--json", action="store_true", help="print the API's reply")
 
-    add = command("pull", "download a model, starting a node if none is up", api, node).add_argument
+    add = command("pull", own_node, api, node).add_argument
     add("model", metavar="MODEL", help=model_help)
     add("--json", action="store_true", help="print progress as lines of JSON")
 
-    add = command("bench", "measure how fast the cluster runs a model", api, node).add_argument
+    add = command("bench", own_node, api, node).add_argument
     add("model", metavar="MODEL", help=model_help)
     add("--prompt-tokens", metavar="N", type=_count, default=512, help="default 512")
     add("--max-tokens", metavar="N", type=_reply_length, default=64, help="a reply's; default 64")
@@ -159,13 +204,17 @@ def _parser() -> ArgumentParser:
     add("--rounds", metavar="N", type=_count, default=3, help="default 3")
     add("--json", action="store_true", help="print each round's tokens a second as JSON")
 
-    add = command("ps", "list the cluster's instances", api).add_argument
+    add = command("ps", "It asks the running node, about the whole cluster.", api).add_argument
     add("--json", action="store_true", help="print JSON")
 
-    add = command("stop", "unload a model", api).add_argument
+    add = command("stop", "Its files stay, and the node keeps running.", api).add_argument
     add("model", metavar="MODEL", help="a model, or an instance's id")
     add("--json", action="store_true", help="print the ids of the stopped instances as JSON")
-    return parser
+
+    note = "Give it the node's flags; the node need not be running. A failed check exits with 1."
+    add = command("doctor", note, api, node).add_argument
+    add("--json", action="store_true", help="print the findings as JSON")
+    return parser, dict(commands.choices)
 
 
 def parse(words: list[str]) -> Namespace:
@@ -178,11 +227,18 @@ def parse(words: list[str]) -> Namespace:
         verbose=0,
         quiet=False,
     )
-    parser = _parser()
+    parser, commands = _parsers()
+    if words[:1] == ["help"]:
+        words = [*words[1:2], "--help"]
+    if words and not words[0].startswith("-") and words[0] not in commands:
+        parser.error(f"{words[0]!r} is not a command{_suggestion(words[0], commands)}")
     arguments, rest = parser.parse_known_args(words, defaults)
     # argparse leaves over the words of a prompt that follows a flag.
     if arguments.command == "run" and not any(word.startswith("--") for word in rest):
-        arguments.prompt += rest
+        arguments.prompt = [*arguments.prompt, *rest]
     elif rest:
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        parser = commands.get(arguments.command, parser)
+        word = next((word for word in rest if word.startswith("--")), rest[0]).partition("=")[0]
+        flags = re.findall(r"--[a-z-]+", parser.format_help()) if word.startswith("-") else []
+        parser.error(f"unrecognized argument {word}{_suggestion(word, flags)}")
     return arguments

@@ -13,13 +13,30 @@ from exo.cli.client import ApiFailure, Client
 from exo.state import JsonObject
 
 ROUTE = "/v1/chat/completions"
+FENCE = '"""'
+HELP = f"""Ctrl-C        stops a reply
+{FENCE}           begins and ends a message of several lines
+/clear        forgets the conversation so far
+/bye, Ctrl-D  quits"""
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_COMMAND = re.compile(r"/[a-z?]*")
 
 
 def printable(text: str) -> str:
     """Without the characters by which a model or a peer could drive the terminal."""
     return _CONTROLS.sub("", text)
+
+
+def _read() -> str:
+    """One message, which is one line unless it is fenced."""
+    lines = [input(">>> ")]
+    if lines[0].lstrip().startswith(FENCE):
+        lines[0] = lines[0].lstrip().removeprefix(FENCE)
+        while not lines[-1].rstrip().endswith(FENCE):
+            lines.append(input("... "))
+        lines[-1] = lines[-1].rstrip().removesuffix(FENCE)
+    return "\n".join(lines).strip()
 
 
 class Chat:
@@ -51,14 +68,14 @@ class Chat:
 
     def _stream(self, request: JsonObject) -> str:
         pieces: list[str] = []
-        finished = False
+        reason = None
         with self._console.status("waiting for the model") as waiting:
             chunks = self._client.stream(ROUTE, request | {"stream": True})
             try:
                 for chunk in chunks:
                     waiting.stop()
                     (choice,) = chunk["choices"]
-                    finished = choice["finish_reason"] is not None
+                    reason = choice["finish_reason"]
                     if reasoning := choice["delta"].get("reasoning_content"):
                         self._console.out(printable(reasoning), style="dim", end="")
                     if text := choice["delta"].get("content"):
@@ -67,24 +84,31 @@ class Chat:
             finally:
                 if pieces:
                     print()
-        if not finished:
+        if reason is None:
             raise CliError("the node stopped before the reply was complete")
+        if reason == "length" and self._console.is_terminal:
+            self._console.print("(cut short by --max-tokens, or by the context)", style="dim")
         return "".join(pieces)
 
     def converse(self) -> None:
         # Importing it gives `input` line editing and history.
         with suppress(ImportError):
-            import readline  # noqa: F401
-        self._console.print(
-            "Ctrl-C stops a reply, /clear starts afresh, Ctrl-D quits.", style="dim"
-        )
+            import readline
+
+            # Python turns this off, which would send each line of a paste as a message.
+            if "libedit" not in (readline.__doc__ or ""):
+                readline.parse_and_bind("set enable-bracketed-paste on")
+        self._console.print("Type a message. /help lists the keys, and Ctrl-D quits.", style="dim")
         while True:
             try:
-                prompt = input(">>> ").strip()
+                prompt = _read()
                 if prompt in ("/bye", "/exit", "/quit"):
                     return
                 if prompt == "/clear":
                     self._messages = list(self._opening)
+                    self._console.print("The conversation is forgotten.", style="dim")
+                elif _COMMAND.fullmatch(prompt):
+                    self._console.print(HELP, style="dim")
                 elif prompt:
                     self.ask(prompt)
             except EOFError:
@@ -92,4 +116,6 @@ class Chat:
             except KeyboardInterrupt:
                 print()
             except ApiFailure as failure:
-                self._console.print(printable(str(failure)), style="red")
+                is_full = failure.code == "context_length_exceeded"
+                advice = "; /clear starts afresh" if is_full else ""
+                self._console.print(printable(f"{failure}{advice}"), style="red")

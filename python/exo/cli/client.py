@@ -20,52 +20,66 @@ class ApiFailure(CliError):
         error = body.get("error", body) if isinstance(body, dict) else body
         super().__init__(error.get("message", error) if isinstance(error, dict) else error)
         self.status = status
+        self.code = error.get("code") if isinstance(error, dict) else None
 
 
 class Client:
-    def __init__(self, arguments: Namespace) -> None:
+    def __init__(self, arguments: Namespace, deadline: float = SILENCE_DEADLINE_SECONDS) -> None:
         host = arguments.api_host
         self._host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         self._port: int = arguments.api_port
+        self._where = f"{self._host}, port {self._port}"
+        self._deadline = deadline
         key = arguments.api_key
         self._headers = {"Authorization": f"Bearer {key}".encode()} if key else {}
 
     def is_up(self) -> bool:
         try:
             socket.create_connection((self._host, self._port), CONNECT_DEADLINE_SECONDS).close()
-        except OSError:
+        except (OSError, UnicodeError):
             return False
         return True
+
+    def not_exo(self) -> CliError:
+        return CliError(f"the server at {self._where} is not exo; see --api-port")
+
+    def _refusal(self, response: HTTPResponse) -> ApiFailure:
+        if response.status != 401:
+            return ApiFailure(json.load(response), response.status)
+        fault = "the API key is wrong" if self._headers else "the node needs its API key"
+        return ApiFailure(f"{fault}; set EXO_API_KEY, or pass --api-key", response.status)
 
     @contextmanager
     def _open(
         self, method: str, path: str, body: object, deadline: float | None
     ) -> Iterator[HTTPResponse]:
-        where = f"{self._host}, port {self._port}"
+        where = self._where
         payload = None if body is None else json.dumps(body).encode()
         try:
             with closing(HTTPConnection(self._host, self._port, deadline)) as connection:
                 connection.request(method, path, payload, self._headers)
                 with connection.getresponse() as response:
                     if response.status != 200:
-                        raise ApiFailure(json.load(response), response.status)
+                        raise self._refusal(response)
                     yield response
         except ConnectionRefusedError:
             raise CliError(f"no node is running at {where}; start one with `exo`") from None
         except ValueError:
-            raise CliError(f"the server at {where} is not exo; see --api-port") from None
+            raise self.not_exo() from None
+        except TimeoutError:
+            raise CliError(f"the server at {where} has not answered in {deadline} s") from None
         except (OSError, HTTPException) as cause:
             raise CliError(f"lost the node at {where}: {cause}") from None
 
     def call(self, method: str, path: str, body: object = None, *, patient: bool = False) -> Any:
         """A `patient` call is for a reply that is silent until it is complete."""
-        deadline = None if patient else SILENCE_DEADLINE_SECONDS
+        deadline = None if patient else self._deadline
         with self._open(method, path, body, deadline) as response:
             return json.load(response)
 
     def stream(self, path: str, body: object) -> Iterator[Any]:
         """The objects of a server-sent or line-delimited stream. An error among them is raised."""
-        with self._open("POST", path, body, SILENCE_DEADLINE_SECONDS) as response:
+        with self._open("POST", path, body, self._deadline) as response:
             while chunk := response.readline():
                 text = chunk.removeprefix(b"data: ")
                 if text.startswith(b"{"):

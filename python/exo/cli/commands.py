@@ -1,6 +1,7 @@
 """The subcommands, which are clients of the local node."""
 
 import json
+import select
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
@@ -24,7 +25,11 @@ from exo.cli import CliError
 from exo.cli.bench import measure
 from exo.cli.chat import Chat, printable
 from exo.cli.client import ApiFailure, Client
+from exo.cli.names import node_name
 from exo.state import JsonObject
+
+#: After this, a pipe that has brought nothing is mentioned, since it may never end.
+SILENT_PIPE_SECONDS = 2
 
 
 @contextmanager
@@ -40,10 +45,14 @@ def _node(arguments: Namespace) -> Iterator[Client]:
         yield client
 
 
-def _resolve(client: Client, name: str) -> str | None:
-    """The id of a known model."""
+def _listing(client: Client, name: str) -> JsonObject:
+    return dict(client.call("GET", f"/v1/models/{quote(name, errors='replace')}"))
+
+
+def _look_up(client: Client, name: str) -> JsonObject | None:
+    """The listing of a known model."""
     try:
-        return str(client.call("GET", f"/v1/models/{quote(name, errors='replace')}")["id"])
+        return _listing(client, name)
     except ApiFailure as failure:
         if failure.status == 404:
             return None
@@ -64,23 +73,42 @@ def _download(client: Client, model: str) -> None:
         bar.update(task, completed=report["total"])
 
 
-def _is_available(client: Client, model: str) -> bool:
-    """Whether the cluster has the model, or is fetching it for an instance."""
-    model_id = _resolve(client, model)
-    placed = state.assignments(client.call("GET", "/state")).values()
-    downloaded = client.call("GET", "/models?status=downloaded")["data"]
-    return model_id in [one["modelId"] for one in placed] + [one["id"] for one in downloaded]
+def _require_chat(model_id: str, tasks: list[str]) -> None:
+    if "TextEmbedding" in tasks and "TextGeneration" not in tasks:
+        remedy = "`exo pull` downloads it, and POST /v1/embeddings uses it"
+        raise CliError(f"{model_id} is an embedding model, and cannot chat; {remedy}")
+
+
+def _obtain(client: Client, name: str) -> None:
+    """Downloads a model that the cluster lacks, once it is known to chat and to fit."""
+    if listing := _look_up(client, name):
+        _require_chat(listing["id"], listing["tasks"])
+        placed = state.assignments(client.call("GET", "/state")).values()
+        downloaded = client.call("GET", "/models?status=downloaded")["data"]
+        if listing["id"] in [one["modelId"] for one in placed] + [one["id"] for one in downloaded]:
+            return
+    with Console(stderr=True).status("looking the model up"):
+        trial = client.call("GET", f"/instance/placement?model_id={quote(name, errors='replace')}")
+    shards = state.variant(trial)[1]["shardAssignments"]["runnerToShard"]
+    card = state.card_of(next(iter(shards.values())))
+    _require_chat(card["modelId"], card["tasks"])
+    _download(client, card["modelId"])
+
+
+def _piped() -> str:
+    if not select.select([sys.stdin], [], [], SILENT_PIPE_SECONDS)[0] and sys.stderr.isatty():
+        print("waiting for standard input to end; `< /dev/null` skips it", file=sys.stderr)
+    return sys.stdin.buffer.read().decode(errors="replace")
 
 
 def run(arguments: Namespace) -> None:
-    interactive = sys.stdin.isatty()
-    piped = "" if interactive else sys.stdin.buffer.read().decode(errors="replace")
+    interactive = sys.stdin is not None and sys.stdin.isatty()
+    piped = "" if interactive or sys.stdin is None else _piped()
     prompt = "\n\n".join(filter(None, [" ".join(arguments.prompt), piped.strip("\n")]))
     if not prompt and not interactive:
         raise CliError("there is no prompt; give one as an argument or on standard input")
     with _node(arguments) as client:
-        if not _is_available(client, arguments.model):
-            _download(client, arguments.model)
+        _obtain(client, arguments.model)
         chat = Chat(client, arguments)
         if prompt:
             chat.ask(prompt)
@@ -95,13 +123,13 @@ def pull(arguments: Namespace) -> None:
                 print(json.dumps(progress), flush=True)
         else:
             _download(client, arguments.model)
-            print(f"{_resolve(client, arguments.model) or arguments.model} is downloaded")
+            listing = _look_up(client, arguments.model)
+            print(f"{listing['id'] if listing else arguments.model} is downloaded")
 
 
 def bench(arguments: Namespace) -> None:
     with _node(arguments) as client:
-        if not _is_available(client, arguments.model):
-            _download(client, arguments.model)
+        _obtain(client, arguments.model)
         measure(client, arguments)
 
 
@@ -118,8 +146,7 @@ def _status(cluster: JsonObject, placed: JsonObject) -> str:
     return "downloading" if any(d and d[0] == "DownloadOngoing" for d in downloads) else "loading"
 
 
-def _instances(client: Client) -> list[JsonObject]:
-    cluster = client.call("GET", "/state")
+def _instances(cluster: JsonObject) -> list[JsonObject]:
     rows = [
         (key, placed["modelId"], list(placed["nodeToRunner"]), _status(cluster, placed))
         for key, placed in state.assignments(cluster).items()
@@ -130,24 +157,33 @@ def _instances(client: Client) -> list[JsonObject]:
 
 
 def ps(arguments: Namespace) -> None:
-    instances = _instances(Client(arguments))
+    cluster = Client(arguments).call("GET", "/state")
+    instances = _instances(cluster)
     if arguments.json:
         return print(json.dumps(instances))
+    if not instances:
+        return print("no model is loaded; `exo run MODEL` loads one", file=sys.stderr)
     table = Table("ID", "MODEL", "NODES", "STATUS", box=None, pad_edge=False)
     for column in table.columns:
         column.overflow = "fold"
     for one in instances:
-        cells = (one["id"][:8], one["model"], str(len(one["nodes"])), one["status"])
+        nodes = "\n".join(node_name(cluster, node) for node in one["nodes"])
+        cells = (one["id"][:8], one["model"], nodes, one["status"])
         table.add_row(*map(printable, cells))
-    Console(markup=False, emoji=False, highlight=False).print(table)
+    # In a pipe, a folded id would defeat grep.
+    width = None if sys.stdout.isatty() else 10_000
+    Console(markup=False, emoji=False, highlight=False, width=width).print(table)
 
 
 def stop(arguments: Namespace) -> None:
     client, name = Client(arguments), arguments.model
-    instances = _instances(client)
+    instances = _instances(client.call("GET", "/state"))
     chosen = [one for one in instances if name in (one["id"], one["id"][:8], one["model"])]
     if not chosen:
-        model_id = _resolve(client, name)
+        try:
+            model_id = _listing(client, name)["id"]
+        except ApiFailure as failure:
+            raise CliError(f"`exo ps` lists no {name!r}: {failure}") from None
         chosen = [one for one in instances if one["model"] == model_id]
     if not chosen:
         raise CliError(f"{name!r} has no instance; `exo ps` lists them")

@@ -1,7 +1,10 @@
 """`--legacy-daemon`: the double fork, for init systems that expect one."""
 
+import json
 import os
 import sys
+
+DIED = "exo: the node died; see its log\n"
 
 
 class Daemon:
@@ -14,10 +17,10 @@ class Daemon:
             os.close(writer)
             with os.fdopen(reader) as pipe:
                 verdict = pipe.readline()
-            if verdict != "\n":
-                print(f"exo: {verdict.strip() or 'the node died; see its log'}", file=sys.stderr)
+            status, text = json.loads(verdict) if verdict else (1, DIED)
+            print(text, end="", file=sys.stderr, flush=True)
             # An ordinary exit would remove the pidfile, which is now the daemon's.
-            os._exit(0 if verdict == "\n" else 1)
+            os._exit(status)
         os.close(reader)
         os.setsid()
         if os.fork():
@@ -28,7 +31,8 @@ class Daemon:
         os.close(null)
         self._pipe = os.fdopen(writer, "w")
 
-    def report(self, failure: str = "") -> None:
+    def report(self, status: int, text: str) -> None:
+        """Has that command print the text and exit with the status."""
         if not self._pipe.closed:
             with self._pipe:
-                print(failure.replace("\n", " "), file=self._pipe)
+                print(json.dumps([status, text]), file=self._pipe)

@@ -22,7 +22,7 @@ import exo_rs
 from exo.cli import CliError, log
 from exo.cli.arguments import NODE_SETTINGS
 from exo.cli.daemon import Daemon
-from exo_rs import ExoError, Node, Pidfile, PidfileError, _mlx, _native
+from exo_rs import ExoError, Node, Pidfile, PidfileError, _native
 
 #: In order of preference; macOS refuses the first.
 DESCRIPTOR_LIMITS = (65535, 10240)
@@ -40,7 +40,7 @@ def _lock_home() -> Pidfile:
         raise CliError(f"cannot use the home folder {path.parent}: {cause}; {remedy}") from None
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server(
@@ -63,8 +63,12 @@ def _raise_descriptor_limit() -> None:
 
 def _banner(node: Node, arguments: Namespace) -> list[str]:
     settings, host = node.settings, arguments.api_host
-    url = f"http://{f'[{host}]' if ':' in host else host}:{arguments.api_port}"
+    is_shared = host in ("0.0.0.0", "::")
+    # A browser cannot open the address that stands for all of them.
+    host = "127.0.0.1" if is_shared else f"[{host}]" if ":" in host else host
+    url = f"http://{host}:{arguments.api_port}"
     clients = "needs the API key" if arguments.api_key else "no API key"
+    clients += "; open to the network" if is_shared else ""
     joining = (
         "nodes need the cluster key, and links are encrypted"
         if settings["cluster_key"]
@@ -72,10 +76,11 @@ def _banner(node: Node, arguments: Namespace) -> list[str]:
     )
     return [
         f"exo {exo_rs.__version__}, node {node.id}",
-        f"  API       {'off' if arguments.no_api else f'{url} ({clients})'}",
-        f"  Cluster   {settings['namespace']!r}: {joining}",
-        f"  Back end  {', '.join(settings['backends']) or 'none'}",
-        f"  Log       {_native._files()[1] / 'exo.log'}",
+        f"  Dashboard  {'off' if arguments.no_api else url}",
+        f"  API        {'off' if arguments.no_api else f'{url}/v1 ({clients})'}",
+        f"  Cluster    {settings['namespace']!r}: {joining}",
+        f"  Back end   {', '.join(settings['backends']) or 'none'}",
+        f"  Log        {_native._files()[1] / 'exo.log'}",
     ]
 
 
@@ -114,8 +119,7 @@ async def _run(
             )
             tasks.create_task(server.serve(app, listener, stop))
         started(node)
-        if node.settings["worker"] and (problem := _mlx.problem()):
-            logger.warning("this node cannot run models: %s", problem)
+        logger.info("node %.8s has started", node.id)
         await stop.wait()
         logger.info("stopping")
         # This ends the replies in flight, for which the server is waiting.
@@ -129,7 +133,7 @@ def _prepare(arguments: Namespace, cleanup: ExitStack) -> tuple[Pidfile, socket.
     _raise_descriptor_limit()
     if arguments.no_api:
         return pidfile, None
-    return pidfile, cleanup.enter_context(_listen(arguments.api_host, arguments.api_port))
+    return pidfile, cleanup.enter_context(listen(arguments.api_host, arguments.api_port))
 
 
 def _begin(arguments: Namespace, pidfile: Pidfile, *, quiet: bool) -> None:
@@ -158,10 +162,14 @@ def serve(arguments: Namespace) -> None:
         daemon = Daemon() if arguments.legacy_daemon else None
 
         def started(node: Node) -> None:
-            if not arguments.quiet:
-                print(*_banner(node, arguments), sep="\n", file=sys.stderr)
+            lines = _banner(node, arguments)
             if daemon:
-                daemon.report()
+                lines.append(f"  Process    detached; `kill {os.getpid()}` stops it")
+            banner = "" if arguments.quiet else "\n".join(lines) + "\n"
+            if daemon:
+                daemon.report(0, banner)
+            else:
+                sys.stderr.write(banner)
 
         try:
             _begin(arguments, pidfile, quiet=arguments.quiet)
@@ -171,7 +179,7 @@ def serve(arguments: Namespace) -> None:
             runner.run(_run(arguments, listener, stop, started))
         except (CliError, ExoError) as error:
             if daemon:
-                daemon.report(str(error))
+                daemon.report(1, f"exo: {error}\n")
             raise
 
 

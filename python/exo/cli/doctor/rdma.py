@@ -1,0 +1,43 @@
+"""Whether RDMA over Thunderbolt is ready. It only makes models faster, so nothing here fails."""
+
+from collections.abc import Iterator
+
+from exo.cli.doctor.finding import Finding
+from exo.cli.doctor.running import Running
+from exo.state import JsonObject, variant
+
+ENABLE = "start the Mac in Recovery, run `rdma_ctl enable` in Terminal, and restart"
+
+
+def check(facts: list[JsonObject] | None, running: Running | None) -> Iterator[Finding]:
+    """`facts` are this machine's Thunderbolt reports, which only a Mac has."""
+    known = dict(map(variant, facts or ()))
+    if "RdmaCtlStatus" not in known:
+        yield Finding("rdma", "skip", "it needs a Mac with Thunderbolt 5 and macOS 26.2 or later")
+        return
+    cables = len(known.get("MacThunderboltConnections", {}).get("conns", ()))
+    if not known["RdmaCtlStatus"]["enabled"]:
+        if cables:
+            detail = "it is off, so Thunderbolt carries only slower TCP"
+            yield Finding("rdma", "warn", detail, f"on Macs with Thunderbolt 5, {ENABLE}")
+        else:
+            yield Finding("rdma", "skip", "it is off, and no other Mac is cabled to this one")
+        return
+    yield Finding("rdma", "ok", f"it is on; Thunderbolt cables to other Macs: {cables}")
+    if cables and known["ThunderboltBridgeInfo"]["status"]["enabled"]:
+        detail = "Thunderbolt Bridge is on, and holds the ports that RDMA needs"
+        yield Finding("rdma", "warn", detail, "turn it off in System Settings, under Network")
+    if running:
+        yield from _peers(running)
+
+
+def _peers(running: Running) -> Iterator[Finding]:
+    for node in running.fellow_workers():
+        if (status := running.state["nodeRdmaCtl"].get(node)) is None:
+            continue
+        name = running.name(node)
+        if not status["enabled"]:
+            yield Finding("rdma", "warn", f"it is off on {name}", ENABLE)
+        elif not any("sourceRdmaIface" in edge for edge in running.edges(node)):
+            remedy = "join the two with a Thunderbolt 5 cable, which can take a minute to show"
+            yield Finding("rdma", "warn", f"there is no RDMA link to {name}", remedy)

@@ -1,0 +1,244 @@
+"""`exo doctor`, and the warnings that it shares with the dashboard."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from exo.cli.doctor import backend, rdma
+from exo.cli.doctor.running import Running
+from support import namespaces
+from support.nodes import EXO, WITHOUT_MLX, free_port
+from support.waiting import DEADLINE_SECONDS, wait_for
+
+NEEDS_NAMESPACES = pytest.mark.skipif(not namespaces.are_available(), reason="needs namespaces")
+
+
+class Report:
+    def __init__(self, node, *flags, command=EXO):
+        words = [*command, *node.flags, "doctor", "--json", *flags]
+        result = subprocess.run(
+            words, env=node.env, capture_output=True, text=True, timeout=DEADLINE_SECONDS
+        )
+        assert result.stdout, result.stderr
+        report = json.loads(result.stdout)
+        self.checks = report["checks"]
+        self.failed = [one["check"] for one in self.checks if one["status"] == "fail"]
+        assert (result.returncode, report["ok"]) == ((1, False) if self.failed else (0, True))
+
+    def says(self, check, status):
+        """The details and remedies of those findings."""
+        found = [one for one in self.checks if (one["check"], one["status"]) == (check, status)]
+        assert found, self.checks
+        return "\n".join(f"{one['detail']} => {one['remedy']}" for one in found)
+
+
+def warnings(node):
+    return node.get("/v1/cluster")["warnings"]
+
+
+def test_a_healthy_machine_with_no_node(cluster):
+    node = cluster.prepare()
+    result = node.command("doctor")
+    assert result.returncode == 0, result.stdout
+    checks = ["mlx", "kernels", "api port", "zenoh port", "discovery port", "multicast", "peers"]
+    assert all(f"ok    {check}" in result.stdout for check in checks), result.stdout
+    assert f"TCP {node.zenoh_port} is free" in result.stdout
+    assert str(node.home / "models") in result.stdout and "rdma" in result.stdout
+    assert list(node.home.iterdir()) == []
+
+
+def test_a_running_cluster_is_described_and_left_alone(cluster):
+    nodes = cluster.form(2, "--cluster-key", "one")
+    first, second = nodes
+    wait_for(lambda: first.get("/state/topology/connections").get(first.id), "a measured link")
+    report = Report(first)
+    assert report.failed == []
+    assert all("the running node" in report.says(f"{it} port", "ok") for it in ("api", "zenoh"))
+    assert f"{socket.gethostname()} ({second.id[:8]})" in report.says("peers", "ok")
+
+    assert "the node's flags" in Report(first, "--cluster-key", "two").says("peers", "warn")
+    newcomer = cluster.prepare()
+    assert Report(newcomer, "--cluster-key", "one").says("peers", "ok").count("would join") == 2
+    refusals = Report(newcomer, "--cluster-key", "two").says("peers", "fail")
+    assert refusals.count("key is different => give both the same --cluster-key") == 2
+    assert [warnings(node) for node in nodes] == [[], []]
+    assert len(first.get("/v1/cluster")["nodes"]) == 2
+
+
+def test_ports_that_other_programs_hold(cluster, hub):
+    node = cluster.prepare()
+    with (
+        socket.create_server(("127.0.0.1", node.zenoh_port)),
+        socket.socket(type=socket.SOCK_DGRAM) as udp,
+    ):
+        udp.bind(("0.0.0.0", cluster.discovery_port))
+        report = Report(node, "--api-port", str(hub.server_port))
+    assert report.failed == ["api port", "zenoh port", "discovery port"]
+    for name in ("api", "zenoh", "discovery"):
+        assert f"--{name}-port" in report.says(f"{name} port", "fail")
+
+
+def test_a_node_is_known_without_its_api(cluster):
+    keyed = cluster.start(api_key="secret")
+    del keyed.env["EXO_API_KEY"]
+    report = Report(keyed)
+    assert report.failed == [] and "EXO_API_KEY" in report.says("api port", "warn")
+    assert "the running node" in report.says("zenoh port", "ok")
+    other = Report(cluster.prepare(), "--zenoh-port", str(keyed.zenoh_port))
+    assert f"another node, {keyed.id[:8]}" in other.says("zenoh port", "fail")
+
+
+def test_a_frozen_node_does_not_hang_it(cluster):
+    node = cluster.start()
+    node.process.send_signal(signal.SIGSTOP)
+    assert "has not answered" in Report(node).says("api port", "fail")
+
+
+def test_bootstrap_peers_are_greeted(cluster):
+    peer = cluster.start("--discovery-port", str(free_port()))
+    good, closed, api = (f"127.0.0.1:{it}" for it in (peer.zenoh_port, free_port(), peer.api_port))
+    report = Report(cluster.prepare(), "--bootstrap-peers", f"{good},{closed},{api}")
+    assert f"{good} would join" in report.says("peers", "ok")
+    first, second = report.says("peers", "fail").splitlines()
+    assert closed in first and "refused" in first and "--zenoh-port" in first
+    assert api in second and "not an exo node's peer port" in second
+
+
+def test_a_refused_peer_is_a_warning_until_it_joins(cluster):
+    node, stranger = cluster.start(), cluster.start("--namespace", f"{cluster.namespace}-other")
+    (warning,) = wait_for(lambda: warnings(node), "a refusal")
+    assert stranger.id in warning and "the same --namespace" in warning
+    assert Report(node).says("peers", "warn") == f"{warning} => None"
+    stranger.stop()
+    assert Report(node).says("cluster", "warn") == f"{warning} => None"
+    stranger.flags += ["--namespace", cluster.namespace]
+    cluster.wait_until_joined([node, stranger.start()])
+    assert warnings(node) == []
+
+
+def test_an_absent_bootstrap_peer_is_a_warning_until_it_answers(cluster):
+    late = cluster.prepare("--discovery-port", str(free_port()))
+    node = cluster.start("--bootstrap-peers", f"127.0.0.1:{late.zenoh_port}")
+    (warning,) = wait_for(lambda: warnings(node), "a warning")
+    assert Report(node).says("peers", "fail") == f"{warning} => None"
+    late.start()
+    wait_for(lambda: warnings(node) == [], "the warning to end")
+
+
+def test_every_node_warns_of_a_worker_without_mlx(cluster):
+    node = cluster.start()
+    bare = cluster.prepare().start(command=WITHOUT_MLX)
+    front = cluster.prepare("--no-worker").start(command=WITHOUT_MLX)
+    wait_for(lambda: len(node.get("/v1/cluster")["nodes"]) == 3, "three nodes")
+    for each in (node, bare, front):
+        (warning,) = wait_for(lambda each=each: warnings(each), "a warning")
+        assert warning.startswith(f"{socket.gethostname()} ({bare.id[:8]}) has no usable MLX")
+    assert "uv sync --extra mlx" in Report(bare, command=WITHOUT_MLX).says("mlx", "fail")
+    assert Report(front, command=WITHOUT_MLX).failed == []
+    assert node.output().count("MLX") == 1
+    bare.stop()
+    wait_for(lambda: warnings(node) == [], "the warning to end")
+
+
+def test_without_mlx_a_node_says_so_once(cluster):
+    node = cluster.prepare().start(command=WITHOUT_MLX)
+    node.stop()
+    assert node.output().count("uv sync --extra mlx") == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="a Mac computes on its GPU")
+@pytest.mark.parametrize(
+    ("setting", "status", "words"),
+    [("portable", "warn", "portable kernels"), ("avx9", "fail", "not an instruction set")],
+)
+def test_the_kernels_are_those_that_a_runner_would_use(cluster, setting, status, words):
+    report = Report(cluster.prepare(env={"EXO_CPU_KERNELS": setting}))
+    assert words in report.says("kernels", status)
+
+
+@pytest.mark.parametrize(
+    ("in_use", "backends", "has_nvidia", "remedy"),
+    [
+        ("MLX on the GPU", ["MlxCuda", "MlxCpu"], True, None),
+        ("avx2 kernels, 2 threads", ["MlxCuda", "MlxCpu"], True, "driver"),
+        ("avx2 kernels, 2 threads", ["MlxCpu"], True, "mlx-cuda13"),
+        ("MLX on the CPU", ["MlxCpu"], False, "EXO_CPU_KERNELS"),
+    ],
+)
+def test_an_idle_gpu_is_noticed(in_use, backends, has_nvidia, remedy):
+    finding = backend.judge(in_use, backends, has_nvidia=has_nvidia)
+    assert finding.status == ("warn" if remedy else "ok")
+    assert remedy is None or remedy in finding.remedy
+
+
+def test_bad_settings_are_named(cluster):
+    node = cluster.prepare()
+    assert "HOST:PORT" in Report(node, "--bootstrap-peers", "studio").says("settings", "fail")
+    node.flags[node.flags.index("lo")] = "nope0"
+    assert "nope0" in Report(node).says("settings", "fail")
+
+
+def test_a_models_folder_that_cannot_be_made(cluster, tmp_path):
+    (tmp_path / "file").touch()
+    node = cluster.prepare(env={"EXO_DEFAULT_MODELS_DIR": tmp_path / "file" / "models"})
+    assert "EXO_DEFAULT_MODELS_DIR" in Report(node).says("disk", "fail")
+
+
+@NEEDS_NAMESPACES
+def test_a_full_disk(cluster):
+    node = cluster.prepare()
+    mount = 'mount -t tmpfs -o size=1m tmpfs "$EXO_HOME" && exec "$@"'
+    report = Report(node, command=["unshare", "--mount", "sh", "-c", mount, "sh", *EXO])
+    assert "only 1.0 MB is free for models" in report.says("disk", "fail")
+
+
+@NEEDS_NAMESPACES
+def test_a_peer_across_a_cable_that_is_then_pulled(cluster):
+    with namespaces.cabled_pair() as (here, there):
+        peer = there.start(cluster.prepare())
+        node = cluster.prepare("--interface", namespaces.CABLE)
+        with here.entered():
+            report = Report(node)
+        assert namespaces.CABLE in report.says("multicast", "ok")
+        assert peer.id[:8] in report.says("peers", "ok")
+
+        # Announcements still arrive, but nothing can be sent to the peer port.
+        here.ip(f"rule add ipproto tcp dport {peer.zenoh_port} prohibit")
+        here.ip(f"-6 rule add ipproto tcp dport {peer.zenoh_port} prohibit")
+        with here.entered():
+            assert "firewall" in Report(node).says("peers", "fail")
+
+        here.ip(f"link set {namespaces.CABLE} down")
+        with here.entered():
+            assert "no network is connected" in Report(node).says("multicast", "warn")
+
+
+def mac(*, enabled, cables=1, bridge=False):
+    return [
+        {"ThunderboltBridgeInfo": {"status": {"enabled": bridge, "exists": True}}},
+        {"RdmaCtlStatus": {"enabled": enabled}},
+        {"MacThunderboltConnections": {"conns": [{"source_uuid": "a", "sink_uuid": "b"}] * cables}},
+    ]
+
+
+def test_rdma_is_judged_from_a_macs_reports():
+    def judged(facts, running=None):
+        return [f"{it.status}: {it.detail} => {it.remedy}" for it in rdma.check(facts, running)]
+
+    assert judged(mac(enabled=False, cables=0))[0].startswith("skip")
+    assert "rdma_ctl enable" in judged(mac(enabled=False))[0]
+    assert judged(mac(enabled=True, bridge=True))[1].startswith("warn: Thunderbolt Bridge is on")
+
+    nodes = ["me", "cabled", "loose", "off", "linux"]
+    cable = {"sourceRdmaIface": "rdma_en2", "sinkRdmaIface": "rdma_en3"}
+    state = {
+        "topology": {"nodes": nodes, "connections": {"me": {"cabled": [cable]}}},
+        "nodeRdmaCtl": {node: {"enabled": node != "off"} for node in nodes[:4]},
+        "nodeIdentities": {"off": {"friendlyName": "Mini"}},
+    }
+    on, loose, off = judged(mac(enabled=True), Running("me", "me", nodes, [], state))
+    assert on.startswith("ok") and "no RDMA link to node loose" in loose and "on Mini (off)" in off
