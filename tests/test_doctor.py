@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -215,6 +216,17 @@ def test_a_peer_across_a_cable_that_is_then_pulled(cluster):
         here.ip(f"link set {namespaces.CABLE} down")
         with here.entered():
             assert "no network is connected" in Report(node).says("multicast", "warn")
+
+
+@NEEDS_NAMESPACES
+def test_multicast_that_the_system_refuses(cluster):
+    node = cluster.prepare()
+    with namespaces.cabled_pair() as (here, _), here.entered():
+        # The limit belongs to this namespace alone.
+        Path("/proc/sys/net/ipv4/igmp_max_memberships").write_text("0")
+        alone, named = Report(node), Report(node, "--bootstrap-peers", "127.0.0.1:9")
+    assert alone.failed == ["multicast"] and "--bootstrap-peers" in alone.says("multicast", "fail")
+    assert "fails on lo" in named.says("multicast", "warn")
 
 
 def mac(*, enabled, cables=1, bridge=False):
