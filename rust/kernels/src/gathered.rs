@@ -31,6 +31,11 @@ impl RowPages {
         self.count
     }
 
+    /// A list whose first `count` rows have been forgotten.
+    pub fn starting_at(count: usize) -> Self {
+        Self { first: count / PAGE, pages: Vec::new(), count }
+    }
+
     pub fn push(&mut self, row: &[f32]) {
         let index = self.count / PAGE - self.first;
         if index == self.pages.len() {

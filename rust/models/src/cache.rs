@@ -9,6 +9,8 @@ use mlx_rs::Array;
 use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 
+use crate::portable::Portables;
+
 /// One layer's memory of one sequence.
 pub(crate) trait State: Any {
     /// A copy that shares what it can until either side is written.
@@ -34,6 +36,12 @@ impl<T: KernelState> State for Shared<T> {
 
     fn truncate(&mut self, tokens: usize) -> crate::Result<()> {
         self.0.lock().keep_first(tokens)
+    }
+}
+
+impl<T> Shared<T> {
+    pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
+        self.0.lock()
     }
 }
 
@@ -95,6 +103,7 @@ impl CacheCosts {
 pub(crate) struct CachePlan {
     states: usize,
     pub(crate) costs: CacheCosts,
+    pub(crate) portables: Portables,
 }
 
 impl CachePlan {
@@ -102,6 +111,11 @@ impl CachePlan {
         self.costs.add(costs);
         self.states += 1;
         StateKey(self.states - 1, PhantomData)
+    }
+
+    pub(crate) fn into_portables(self) -> Portables {
+        assert_eq!(self.portables.0.len(), self.states, "every state must be portable");
+        self.portables
     }
 }
 
@@ -133,6 +147,20 @@ impl Cache {
         }
         self.tokens = tokens;
         self.states.iter_mut().flatten().try_for_each(|state| state.truncate(tokens))
+    }
+
+    pub(crate) fn extend_to(&mut self, tokens: usize) {
+        self.tokens = tokens;
+    }
+
+    pub(crate) fn state<T: State + Default>(&mut self, key: &StateKey<T>) -> &mut T {
+        let states = &mut self.states;
+        if states.len() <= key.0 {
+            states.resize_with(key.0 + 1, || None);
+        }
+        let state: &mut dyn Any =
+            states[key.0].get_or_insert_with(|| Box::new(T::default())).as_mut();
+        state.downcast_mut().expect("a cache is used with one model only")
     }
 }
 
@@ -194,12 +222,6 @@ impl<'a> Step<'a> {
 
 impl Segment<'_> {
     pub(crate) fn state<T: State + Default>(&mut self, key: &StateKey<T>) -> &mut T {
-        let states = &mut self.cache.states;
-        if states.len() <= key.0 {
-            states.resize_with(key.0 + 1, || None);
-        }
-        let state: &mut dyn Any =
-            states[key.0].get_or_insert_with(|| Box::new(T::default())).as_mut();
-        state.downcast_mut().expect("a cache is used with one model only")
+        self.cache.state(key)
     }
 }

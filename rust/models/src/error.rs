@@ -16,6 +16,8 @@ pub enum Error {
     Tensor { name: String, fault: String },
     #[error("the model cannot be split this way: {0}")]
     Split(String),
+    #[error("the other instance's cache does not fit this model: {0}")]
+    Transfer(String),
     #[error("MLX failed: {0}")]
     Mlx(String),
 }

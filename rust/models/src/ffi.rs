@@ -294,6 +294,7 @@ where
                 payload.outputs.iter().enumerate().map(output).collect::<Vec<_>>(),
             )
         };
+        let _timing = crate::kernel_clock::start();
         if catch_unwind(AssertUnwindSafe(|| run(&inputs, &mut outputs))).is_err() {
             KERNEL_PANICKED.store(true, Ordering::Relaxed);
         }

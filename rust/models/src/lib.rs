@@ -13,8 +13,10 @@ mod config;
 mod error;
 pub mod ffi;
 mod group;
+pub mod kernel_clock;
 mod layers;
 mod model;
+mod portable;
 mod weights;
 
 pub use backend::Backend;
@@ -24,3 +26,4 @@ pub use exo_hub::checkpoint::{EmbeddingSettings, Pooling};
 pub use group::{Group, Partition};
 pub use mlx_sys::Location;
 pub use model::{Model, ModelInfo, Shard};
+pub use portable::CacheSpan;

@@ -9,8 +9,9 @@ use mlx_rs::{Array, Dtype};
 use crate::architectures::{self, Block, Head};
 use crate::config::Config;
 use crate::layers::{Embedding, RmsNorm};
+use crate::portable::Portables;
 use crate::weights::{Loader, Weights, float_type, text_prefix};
-use crate::{Backend, CacheCosts, Error, Partition, Result, Step, ffi};
+use crate::{Backend, Cache, CacheCosts, CacheSpan, Error, Partition, Result, Step, ffi};
 
 /// What to load. The default is everything.
 #[derive(Clone, Default)]
@@ -48,6 +49,7 @@ pub struct Model {
     blocks: Vec<Box<dyn Block>>,
     head: Option<Head>,
     final_norm: Option<RmsNorm>,
+    portables: Portables,
 }
 
 impl Model {
@@ -124,7 +126,8 @@ impl Model {
             embeds,
             is_encoder: is_encoder(&loader.config),
         };
-        Ok(Self { info, embedding, blocks, head, final_norm })
+        let portables = loader.caches.take().into_portables();
+        Ok(Self { info, embedding, blocks, head, final_norm, portables })
     }
 
     /// What [`ModelInfo::embeds`] will be, without loading anything.
@@ -154,6 +157,22 @@ impl Model {
         // The rank before may compute in another type.
         let hidden = hidden.as_dtype(self.info.dtype)?;
         self.blocks.iter().try_fold(hidden, |hidden, block| block.forward(&hidden, step))
+    }
+
+    /// Appends this rank's part of `span`, which `cache` holds, for another instance to import.
+    pub fn export_cache(
+        &self,
+        cache: &mut Cache,
+        span: &CacheSpan,
+        bytes: &mut Vec<u8>,
+    ) -> Result<()> {
+        self.portables.export(cache, span, bytes)
+    }
+
+    /// Extends `cache`, which ends where `span` starts, with this rank's part of what all ranks of
+    /// another instance exported. If it has a `rewind`, it is of no use until the last span.
+    pub fn import_cache(&self, cache: &mut Cache, span: &CacheSpan, bytes: &[u8]) -> Result<()> {
+        self.portables.import(cache, span, bytes)
     }
 
     /// What an embedding model pools, from the result of [`Self::forward`].

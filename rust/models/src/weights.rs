@@ -13,6 +13,7 @@ use serde_json::Value;
 
 use crate::cache::{CacheCosts, CachePlan, StateKey};
 use crate::config::Config;
+use crate::portable::Portable;
 use crate::{Backend, Error, Partition, Result, ffi};
 
 /// Where checkpoints keep the language model: text-only ones, multimodal ones as published and
@@ -107,6 +108,16 @@ impl<'a> Weights<'a> {
 
     pub(crate) fn declare_state<T>(&self, costs: &CacheCosts) -> StateKey<T> {
         self.loader.caches.borrow_mut().declare(costs)
+    }
+
+    /// Every layer that declares a state declares this too.
+    pub(crate) fn declare_portable(&self, layer: impl Portable + 'static) {
+        self.loader.caches.borrow_mut().portables.0.push((self.prefix.clone(), Box::new(layer)));
+    }
+
+    /// Of the ranks that each hold all of a state, this one speaks for the rest.
+    pub(crate) fn is_first_rank(&self) -> bool {
+        self.loader.partition.as_ref().is_none_or(|partition| partition.rank == 0)
     }
 
     pub(crate) fn fault(&self, name: &str, fault: impl Display) -> Error {

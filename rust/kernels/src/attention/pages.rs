@@ -1,8 +1,10 @@
 //! One sequence's keys and values for one layer, in half precision or in bytes.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::Pod;
+use half::{bf16, f16};
 
 use super::{Attention, Rotation};
 use crate::simd::{Kernel, LANES, ROUNDER, Simd};
@@ -114,6 +116,40 @@ impl KvPages {
         }
     }
 
+    /// Forgets everything, and goes on at `position`, before which no query may look.
+    pub fn restart_at(&mut self, position: usize, heads: usize) {
+        self.tokens = position;
+        self.heads = vec![HeadPages { first: position / PAGE, pages: Vec::new() }; heads];
+    }
+
+    /// One head's rotated keys and its values at these positions, both `[token][dimension]`.
+    pub fn read(&self, shape: &Attention, head: usize, positions: Range<usize>) -> [Vec<f32>; 2] {
+        assert!(positions.end <= self.tokens);
+        let Attention { key_width, value_width, .. } = *shape;
+        let [mut keys, mut values] =
+            [key_width, value_width].map(|width| Vec::with_capacity(positions.len() * width));
+        for position in positions {
+            let page = self.heads[head].page(position / PAGE).expect("the page is still kept");
+            let slot = position % PAGE;
+            let in_keys = (0..key_width).map(|dimension| dimension * PAGE + slot);
+            let value = (shape.key_vectors() + slot * shape.vectors_per_value()) * LANES;
+            let in_values = value..value + value_width;
+            if self.compact {
+                let (stored, scales) = page.split_at(shape.stored_halves::<Bytes>());
+                let bytes: &[i8] = bytemuck::cast_slice(stored);
+                let [key_scale, value_scale] = [slot, PAGE + slot]
+                    .map(|at| bf16::from_bits(scales.as_flattened()[at]).to_f32());
+                keys.extend(in_keys.map(|at| f32::from(bytes[at]) * key_scale));
+                values.extend(in_values.map(|at| f32::from(bytes[at]) * value_scale));
+            } else {
+                let widen = |at: usize| f16::from_bits(page.as_flattened()[at]).to_f32_const();
+                keys.extend(in_keys.map(widen));
+                values.extend(in_values.map(widen));
+            }
+        }
+        [keys, values]
+    }
+
     /// Frees whole pages before `position`, which no later query may look at.
     pub fn forget_before(&mut self, position: usize) {
         for head in &mut self.heads {
@@ -146,7 +182,7 @@ pub(super) struct Append<'a> {
     pub(super) keys: &'a [f32],
     pub(super) values: &'a [f32],
     pub(super) head: usize,
-    pub(super) rows: std::ops::Range<usize>,
+    pub(super) rows: Range<usize>,
     pub(super) position: usize,
     pub(super) compact: bool,
     pub(super) pages: &'a mut HeadPages,
@@ -216,7 +252,11 @@ fn inverse_scale<S: Simd>(simd: S, values: &[f32], scale: Option<&mut u16>) -> S
         let magnitudes = simd.mask(simd.to_bits(simd.load_some(lanes)), !(1 << 31));
         largest = simd.max(largest, simd.with_bits(magnitudes));
     }
-    // Rounded up, so that no byte overflows.
-    *scale = ((simd.largest(largest).min(1e30) / 127.0).to_bits() >> 16) as u16 + 1;
+    let [least, next] =
+        [127.0, 126.0].map(|byte| (simd.largest(largest).min(1e30) / byte).to_bits());
+    // Rounded up, so that no byte overflows. That leaves the largest byte at 127 or 126, by which
+    // values that were read from a page are known, and get the same bytes again.
+    let exact = [least, next].into_iter().find(|bits| bits & 0xffff == 0);
+    *scale = exact.map_or((least >> 16) + 1, |bits| bits >> 16) as u16;
     simd.splat(f32::from_bits(u32::from(*scale) << 16).recip())
 }

@@ -23,6 +23,14 @@ impl LatentPages {
         self.tokens
     }
 
+    /// The token at `position`, which has `width` values.
+    pub fn read(&self, position: usize, width: usize) -> impl Iterator<Item = f32> {
+        assert!(position < self.tokens);
+        let page = &self.pages[position / Self::PAGE];
+        let halves = page[position % Self::PAGE * width.div_ceil(LANES)..].as_flattened();
+        halves[..width].iter().map(|&bits| half::f16::from_bits(bits).to_f32_const())
+    }
+
     /// Keeps the first `tokens` tokens.
     pub fn truncate(&mut self, tokens: usize) {
         self.tokens = self.tokens.min(tokens);

@@ -32,6 +32,29 @@ impl Memory {
         let [history, matrices] = Self::sizes(shape);
         history * size_of::<f32>() + matrices * size_of::<TileRow>()
     }
+
+    /// For each entry of `[value][key]` in turn: its row of `matrices`, its vector and its lane.
+    fn places(shape: &RecurrentShape) -> impl Iterator<Item = (usize, usize, usize)> {
+        let (keys, vectors) = (shape.key_width, Self::sizes(shape)[1] / shape.key_width * TILE);
+        (0..vectors).flat_map(move |vector| {
+            (0..Column::new(shape, vector).values.len()).flat_map(move |lane| {
+                (0..keys).map(move |key| (vector / TILE * keys + key, vector % TILE, lane))
+            })
+        })
+    }
+
+    pub(super) fn read(&self, shape: &RecurrentShape) -> [Vec<f32>; 2] {
+        let entry = |(row, vector, lane): (usize, usize, usize)| self.matrices[row].0[vector][lane];
+        [self.history.clone(), Self::places(shape).map(entry).collect()]
+    }
+
+    pub(super) fn new(shape: &RecurrentShape, [history, entries]: [Vec<f32>; 2]) -> Self {
+        let mut matrices = vec![TileRow::default(); Self::sizes(shape)[1]];
+        for ((row, vector, lane), entry) in Self::places(shape).zip(entries) {
+            matrices[row].0[vector][lane] = entry;
+        }
+        Self { history, matrices }
+    }
 }
 
 pub(super) struct Advance<'a> {

@@ -111,6 +111,17 @@ impl RecurrentState {
     pub fn bytes(shape: &RecurrentShape) -> usize {
         shape.groups * Memory::bytes(shape)
     }
+
+    /// One group of a state that has seen a token: the convolution's latest inputs as
+    /// `[token][channel]`, and the matrices as `[head][value][key]`.
+    pub fn read(&self, shape: &RecurrentShape, group: usize) -> [Vec<f32>; 2] {
+        self.0[group].read(shape)
+    }
+
+    /// From every group, as [`Self::read`] gives it.
+    pub fn new(shape: &RecurrentShape, groups: Vec<[Vec<f32>; 2]>) -> Self {
+        Self(groups.into_iter().map(|group| Arc::new(Memory::new(shape, group))).collect())
+    }
 }
 
 impl Cpu {

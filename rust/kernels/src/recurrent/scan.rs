@@ -14,7 +14,7 @@ pub(super) const TILE: usize = 2;
 /// A tile's entries for one dimension of the key.
 #[derive(Clone, Copy, Default)]
 #[repr(align(64))]
-pub(super) struct TileRow([[f32; LANES]; TILE]);
+pub(super) struct TileRow(pub(super) [[f32; LANES]; TILE]);
 
 /// How one token changes one head's matrix.
 #[derive(Clone, Copy)]
@@ -27,7 +27,7 @@ pub(super) struct Pace {
 pub(super) struct Column {
     head: usize,
     /// Within the group. Empty for a vector that only fills the last tile.
-    values: Range<usize>,
+    pub(super) values: Range<usize>,
 }
 
 impl Column {

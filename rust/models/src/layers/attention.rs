@@ -7,8 +7,9 @@ use exo_kernels::{Cpu, Rotation, Sequence};
 use mlx_rs::fast::{self, ScaledDotProductAttentionMask as Mask};
 use mlx_rs::{Array, ops};
 
-use super::Rope;
 use super::kv::{ArrayKv, PagedKv};
+use super::portable_kv::PortableKv;
+use super::{Heads, Rope};
 use crate::cache::{CacheCosts, Segment, StateKey};
 use crate::config::Config;
 use crate::weights::Weights;
@@ -41,7 +42,8 @@ pub(crate) struct Attention {
     sinks: Option<(Array, Arc<[f32]>)>,
 }
 
-enum Kv {
+#[derive(Clone)]
+pub(super) enum Kv {
     Paged(Arc<Cpu>, StateKey<PagedKv>),
     Arrays(StateKey<ArrayKv>),
 }
@@ -113,6 +115,18 @@ impl Attention {
             }
         };
         Self { shape, rope, cache, compact, sinks: None }
+    }
+
+    /// Lets the cache move to another instance. `keys` are this rank's key heads.
+    pub(crate) fn portable(self, weights: &Weights, keys: &Heads) -> Self {
+        weights.declare_portable(PortableKv {
+            shape: self.shape,
+            heads: keys.part.clone(),
+            cache: self.cache.clone(),
+            compact: self.compact,
+            dtype: weights.loader.dtype,
+        });
+        self
     }
 
     /// Gives each head a logit that takes part in the softmax but has no value.

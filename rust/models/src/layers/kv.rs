@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use exo_kernels::KvPages;
-use mlx_rs::{Array, ops};
+use mlx_rs::{Array, Dtype, ops};
 use parking_lot::Mutex;
 
 use crate::cache::State;
@@ -92,6 +92,35 @@ impl ArrayKv {
 
     pub(super) fn visible_compact(&self, group: usize, from: usize) -> Result<[Array; 2]> {
         widen(self.visible(from)?, group)
+    }
+
+    /// Each head's values for the first `count` tokens of what `visible` gave.
+    pub(super) fn by_head(buffer: &Array, count: usize) -> Result<Vec<Vec<f32>>> {
+        let values = ffi::to_floats(&ffi::narrow(buffer, TOKENS, 0..count)?)?;
+        Ok(values.chunks(values.len() / buffer.dim(1) as usize).map(<[f32]>::to_vec).collect())
+    }
+
+    /// `[1, heads, tokens, width]`, to append.
+    pub(super) fn buffer(
+        values: &[f32],
+        heads: usize,
+        tokens: usize,
+        dtype: Dtype,
+    ) -> Result<Array> {
+        let shape = ffi::dims([1, heads, tokens, values.len() / (heads * tokens)]);
+        Ok(Array::from_slice(values, &shape).as_dtype(dtype)?)
+    }
+
+    /// Makes `position` the next one. If that leaves a gap, what came before is forgotten.
+    pub(super) fn skip_to(&mut self, position: usize) {
+        if self.first + self.length != position {
+            *self = Self { first: position, ..Self::default() };
+        }
+    }
+
+    /// Frees what was appended from, which no step may do for a while.
+    pub(super) fn evaluate(&self) -> Result<()> {
+        ffi::evaluate(&self.buffers)
     }
 
     fn grow(&mut self, new: &[Array], count: usize, kept: usize) -> Result<()> {

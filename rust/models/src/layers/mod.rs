@@ -18,6 +18,7 @@ mod mlp;
 mod mutual;
 mod norm;
 mod per_head;
+mod portable_kv;
 mod qk_norm;
 mod recurrent;
 mod rope;

@@ -67,7 +67,7 @@ impl SelfAttention {
             }
         };
         let own = AttentionShape { heads: queries.count(), kv_heads: keys.count(), ..shape };
-        let mut attention = Attention::new(weights, own, rope);
+        let mut attention = Attention::new(weights, own, rope).portable(weights, keys);
         if options.sinks {
             let slice = Slice::new(0, queries.columns(1));
             let sinks = weights.floats("sinks", &[shape.heads], Some(&slice))?;

@@ -59,7 +59,8 @@ impl GemmaAttention {
             query_norm: norm("q_norm")?,
             own: shared.is_none().then(own).transpose()?,
             attention: shared.unwrap_or_else(|| {
-                Rc::new(Attention::new(weights, shape, Some(Rc::clone(&kind.rope))))
+                let attention = Attention::new(weights, shape, Some(Rc::clone(&kind.rope)));
+                Rc::new(attention.portable(weights, &keys))
             }),
             output: queries.join(&weights.at("o_proj"), width, key_width, false)?,
         })

@@ -5,6 +5,7 @@
 //! it offers to each [`Pooling`]. The pool grows by an entry whenever a run is complete.
 
 mod output;
+mod portable;
 mod with_kernels;
 mod with_mlx;
 
@@ -99,14 +100,21 @@ impl CompressedShape {
         (self.head_width as f32).sqrt().recip()
     }
 
+    /// Of an entry with the indexer's key for it.
+    fn entry_width(&self) -> usize {
+        self.head_width + self.indexer.map_or(0, |indexer| indexer.width)
+    }
+
+    fn recent_width(&self) -> usize {
+        self.head_width + self.ratio.map_or(0, |_| 2 * self.runs() * self.entry_width())
+    }
+
     /// `chunk_is_kept` says whether `recent` may hold all of a step's tokens after it.
     fn costs(&self, value_bytes: usize, block: usize, chunk_is_kept: bool) -> CacheCosts {
-        let entry = self.head_width + self.indexer.map_or(0, |indexer| indexer.width);
-        let offers = self.ratio.map_or(0, |_| 2 * self.runs() * entry);
-        let entry_bytes = entry * value_bytes;
+        let entry_bytes = self.entry_width() * value_bytes;
         CacheCosts {
             bytes_per_token: self.ratio.map_or(0, |ratio| entry_bytes.div_ceil(ratio)) as u64,
-            windowed_bytes_per_token: ((self.head_width + offers) * value_bytes) as u64,
+            windowed_bytes_per_token: (self.recent_width() * value_bytes) as u64,
             window: self.reach() + REWIND + block + if chunk_is_kept { LONGEST_CHUNK } else { 0 },
             // The pool grows by a block of entries, not of tokens.
             fixed_bytes: self.ratio.map_or(0, |_| block * entry_bytes) as u64,

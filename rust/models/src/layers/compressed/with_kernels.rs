@@ -5,6 +5,7 @@ use std::sync::Arc;
 use exo_kernels::{Cpu, LatentPages, RowPages, Visible};
 use mlx_rs::Array;
 
+use super::portable::{self, Stored};
 use super::{CompressedShape, Inputs, Pooling};
 use crate::cache::{KernelState, Shared, StateKey};
 use crate::weights::Weights;
@@ -23,11 +24,11 @@ struct Layer {
 }
 
 #[derive(Clone, Default)]
-struct Pages {
-    recent: RowPages,
-    pool: RowPages,
-    index_keys: LatentPages,
-    ratio: Option<usize>,
+pub(super) struct Pages {
+    pub(super) recent: RowPages,
+    pub(super) pool: RowPages,
+    pub(super) index_keys: LatentPages,
+    pub(super) ratio: Option<usize>,
 }
 
 impl KernelState for Pages {
@@ -52,8 +53,10 @@ impl OnKernels {
             let (bias, norm) = (ffi::to_floats(bias)?, ffi::to_floats(norm)?);
             Ok(Pooling { width: *width, columns: columns.clone(), bias, norm })
         };
+        let cache = weights.declare_state(&shape.costs(size_of::<f32>(), LatentPages::PAGE, false));
+        portable::declare(weights, &shape, Stored::Pages(Arc::clone(cpu), cache.clone()));
         Ok(Self {
-            cache: weights.declare_state(&shape.costs(size_of::<f32>(), LatentPages::PAGE, false)),
+            cache,
             layer: Arc::new(Layer {
                 cpu: Arc::clone(cpu),
                 shape,

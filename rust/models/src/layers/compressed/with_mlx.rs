@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use mlx_rs::{Array, Dtype, fast, ops};
 
+use super::portable::{self, Stored};
 use super::{CompressedShape, Inputs, Pooling};
 use crate::cache::{Segment, State, StateKey};
 use crate::ffi::{self, dim, dims, narrow};
@@ -32,11 +33,11 @@ pub(super) struct OnMlx {
 
 /// Each list is one buffer, so that every step evaluates all of it and leaves no graph behind.
 #[derive(Clone, Default)]
-struct Buffers {
-    recent: ArrayKv,
+pub(super) struct Buffers {
+    pub(super) recent: ArrayKv,
     /// An entry, then the indexer's key for it.
-    pool: ArrayKv,
-    ratio: Option<usize>,
+    pub(super) pool: ArrayKv,
+    pub(super) ratio: Option<usize>,
 }
 
 impl State for Buffers {
@@ -82,13 +83,9 @@ impl OnMlx {
             Array::from_slice(&[&still[..], &shape.periods].concat(), &[dim(width / 2)])
         });
         let sinks = weights.like_activations(&sinks.reshape(&[-1, 1])?)?;
-        Ok(Self {
-            cache: weights.declare_state(&shape.costs(sinks.item_size(), ArrayKv::BLOCK, true)),
-            periods: periods.collect(),
-            shape,
-            poolings,
-            sinks,
-        })
+        let cache = weights.declare_state(&shape.costs(sinks.item_size(), ArrayKv::BLOCK, true));
+        portable::declare(weights, &shape, Stored::Buffers(sinks.dtype(), cache.clone()));
+        Ok(Self { cache, periods: periods.collect(), shape, poolings, sinks })
     }
 
     pub(super) fn forward(&self, inputs: &Inputs, step: &mut Step) -> Result<Array> {

@@ -5,6 +5,7 @@
 //! that too, and a query sees only the tokens that the indexer rates best. Every rank keeps the
 //! whole cache.
 
+mod portable;
 mod with_kernels;
 mod with_mlx;
 

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use exo_kernels::{Cpu, LatentPages, Rotation, Visible};
 use mlx_rs::Array;
 
+use super::portable::{self, Stored};
 use super::{INDEX_EPSILON, Inputs, Parts, Shape};
 use crate::cache::{KernelState, Shared, StateKey};
 use crate::layers::Rope;
@@ -34,9 +35,9 @@ struct Layer {
 }
 
 #[derive(Clone, Default)]
-struct Pages {
-    tokens: LatentPages,
-    index_keys: LatentPages,
+pub(super) struct Pages {
+    pub(super) tokens: LatentPages,
+    pub(super) index_keys: LatentPages,
 }
 
 impl KernelState for Pages {
@@ -67,6 +68,7 @@ impl OnKernels {
             values: values.pack(cpu)?,
         };
         let cache = weights.declare_state(&parts.shape.costs(size_of::<u16>(), LatentPages::PAGE));
+        portable::declare(weights, parts.shape, Stored::Pages(Arc::clone(cpu), cache.clone()));
         Ok(Self { layer: Arc::new(layer), ropes: parts.ropes, cache })
     }
 

@@ -8,6 +8,7 @@ use std::ops::Range;
 use mlx_rs::fast::{self, ScaledDotProductAttentionMask as Mask};
 use mlx_rs::{Array, ops};
 
+use super::portable::{self, Stored};
 use super::{INDEX_EPSILON, Inputs, Parts, Shape};
 use crate::cache::{Segment, StateKey};
 use crate::ffi::{self, dim, narrow};
@@ -47,12 +48,9 @@ impl OnMlx {
             *vector = weights.like_activations(vector)?;
         }
         let costs = parts.shape.costs(parts.norm.item_size(), ArrayKv::BLOCK);
-        Ok(Self {
-            cache: weights.declare_state(&costs),
-            parts,
-            keys: keys.stack()?,
-            values: values.stack()?,
-        })
+        let cache = weights.declare_state(&costs);
+        portable::declare(weights, parts.shape, Stored::Buffer(parts.norm.dtype(), cache.clone()));
+        Ok(Self { cache, parts, keys: keys.stack()?, values: values.stack()? })
     }
 
     pub(super) fn forward(&self, inputs: &Inputs, step: &mut Step) -> Result<Array> {

@@ -6,6 +6,7 @@
 mod load;
 mod metal;
 mod plain;
+mod portable;
 #[cfg(test)]
 mod tests;
 
@@ -23,6 +24,7 @@ use crate::cache::{CacheCosts, KernelState, Shared, State, StateKey};
 use crate::weights::Weights;
 use crate::{Backend, Error, Result, Step, ffi};
 use metal::Metal;
+use portable::Stored;
 
 /// What all of a model's recurrent layers share.
 pub(crate) struct RecurrentPlan {
@@ -76,11 +78,13 @@ impl Core {
         match weights.backend() {
             Backend::Kernels(cpu) => {
                 let key = weights.declare_state(&costs(RecurrentState::bytes(&layer.shape)));
+                portable::declare(weights, plan, Stored::Kernels(key.clone()));
                 Self::Kernels(Arc::clone(cpu), Arc::new(layer), key)
             }
             Backend::Mlx { .. } => {
                 let values = Memory::shapes(&layer.shape).map(|[rows, columns]| rows * columns);
                 let key = weights.declare_state(&costs((values[0] + values[1]) * size_of::<f32>()));
+                portable::declare(weights, plan, Stored::Arrays(key.clone()));
                 Self::Mlx(Parameters::new(&layer), plan.metal(weights), key)
             }
         }
