@@ -26,6 +26,7 @@ class Runners:
 
     def __init__(self, folder, splits, logs, *, env=None, **settings):
         self.messages, self.ids, self.processes = queue.Queue(), itertools.count(), []
+        self.on_frame = None
         self.logs = [logs / f"rank{rank}-{uuid.uuid4().hex}.log" for rank in range(len(splits))]
         hosts = [f"127.0.0.1:{free_port(following=1)}" for _ in splits]
         spec = {
@@ -54,20 +55,41 @@ class Runners:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stderr,
-                text=True,
             )
 
         def read():
             with process.stdout:
                 for message in map(json.loads, process.stdout):
-                    if "heartbeat" not in message:
+                    if "prefill" in message:
+                        frame = message["prefill"]["frame"]
+                        length = frame["part"]["length"] if "part" in frame else 0
+                        self.on_frame(message["prefill"]["id"], frame, process.stdout.read(length))
+                    elif "heartbeat" not in message:
                         self.messages.put(message)
 
         threading.Thread(target=read, daemon=True).start()
         return process
 
-    def send(self, message, rank=0):
-        print(json.dumps(message), file=self.processes[rank].stdin, flush=True)
+    def send(self, message, rank=0, body=b""):
+        self.processes[rank].stdin.write(json.dumps(message).encode() + b"\n" + body)
+        self.processes[rank].stdin.flush()
+
+    def link(self, prefiller, meddle=lambda frame, body: (frame, body)):
+        """Carries frames as the two instances' nodes would. `meddle` sees those that come here.
+        Returns a list that gets each ask and each piece's end."""
+        log, offset = [], next(prefiller.ids) << 32
+
+        def ask(number, frame, body):
+            log.extend([frame["ask"]] if "ask" in frame else [])
+            prefiller.send({"prefill": {"id": offset + number + 2**60, "frame": frame}})
+
+        def answer(number, frame, body):
+            log.extend([frame["part"]["end"]] if "part" in frame else [])
+            frame, body = meddle(frame, body)
+            self.send({"prefill": {"id": number % 2**32, "frame": frame}}, body=body)
+
+        self.on_frame, prefiller.on_frame = ask, answer
+        return log
 
     def receive(self):
         message = self.messages.get(timeout=DEADLINE_SECONDS)
@@ -79,7 +101,8 @@ class Runners:
         """Sends the requests together, and returns each one's events."""
         events = {next(self.ids): [] for _ in requests}
         for number, request in zip(events, requests, strict=True):
-            self.send({"generate": {"id": number, "request": {"model": "any"} | request}})
+            order = {"id": number, "request": {"model": "any"} | request}
+            self.send({"generate": order | {"linked": self.on_frame is not None}})
         for _ in requests:
             while True:
                 message = self.receive()["event"]

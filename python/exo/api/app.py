@@ -10,7 +10,7 @@ from exo.api import dashboard, errors, openapi
 from exo.api.dialects import chat, claude, completions, embeddings, ollama, ollama_models, responses
 from exo.api.guard import Guard
 from exo.api.metrics import Metrics
-from exo.api.routes import cluster, images, instances, models
+from exo.api.routes import cluster, images, instances, models, traces
 
 
 def create_app(
@@ -29,7 +29,7 @@ def create_app(
     errors.install(app)
     openapi.install(app, needs_key=bool(api_key))
     dialects = (chat, completions, responses, embeddings, claude)
-    for module in (*dialects, cluster, instances, models, images):
+    for module in (*dialects, cluster, instances, models, images, traces):
         app.include_router(module.router)
     for router in (ollama.router, ollama_models.router, embeddings.ollama_router):
         app.include_router(router, prefix="/ollama/api")

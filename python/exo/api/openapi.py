@@ -87,7 +87,10 @@ ROUTES = {
     "DELETE /download/{node_id}/{model_id}": Route("Delete a model's files", _CHANGE),
     "GET /images": Route("List the generated images"),
     "GET /v1/traces": Route("List the traces"),
-    "POST /v1/traces/delete": Route("Delete traces"),
+    "GET /v1/traces/{task_id}": Route("Get a trace's spans", (400, 404)),
+    "GET /v1/traces/{task_id}/stats": Route("Sum up a trace", (400, 404)),
+    "GET /v1/traces/{task_id}/raw": Route("Download a trace", (400, 404)),
+    "POST /v1/traces/delete": Route("Delete traces", (507,)),
 }
 
 _CAUSES = {

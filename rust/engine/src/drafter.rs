@@ -8,7 +8,7 @@ use std::path::Path;
 use exo_models::{Backend, Model, ModelInfo, Shard};
 
 use crate::memory::Capacity;
-use crate::plan::{Draw, Entry, Feed, Outcome, Plan};
+use crate::plan::{Draw, Entry, Feed, Outcome, Plan, Slot};
 use crate::stage::Stage;
 use crate::{Error, Result};
 
@@ -54,7 +54,8 @@ impl Drafter {
             if entries.is_empty() && changes.is_empty() {
                 break;
             }
-            let outcome = self.run(Plan { changes: std::mem::take(&mut changes), entries })?;
+            let outcome =
+                self.run(Plan { changes: std::mem::take(&mut changes), entries, traced: false })?;
             for (index, samples) in asking.into_iter().zip(outcome) {
                 if let (Feed::Tokens(tokens), [guess]) =
                     (&mut plan.entries[index].feed, &samples[..])
@@ -64,6 +65,12 @@ impl Drafter {
             }
         }
         Ok(())
+    }
+
+    /// Reads tokens that the large model got from a linked instance.
+    pub(crate) fn catch_up(&mut self, slot: Slot, position: usize, tokens: Vec<u32>) -> Result<()> {
+        let entries = vec![Entry { slot, position, feed: Feed::Tokens(tokens), draw: None }];
+        self.run(Plan { entries, ..Plan::default() }).map(drop)
     }
 
     fn run(&mut self, plan: Plan) -> Result<Outcome> {

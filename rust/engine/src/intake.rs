@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use exo_text::{EmbeddingText, Reply, TextModel};
 use exo_types::generation::{GenerationError, GenerationRequest, Prompt};
+use exo_types::prefill::Ask;
 use exo_types::runner::RequestId;
 
 use crate::embedder::Batch;
-use crate::leader::Input;
+use crate::leader::{Input, Request};
 use crate::replier::{Replier, Sink};
 use crate::sampling::{BANNED, Sampler};
-use crate::scheduler::Job;
+use crate::scheduler::{Job, Link};
 
 /// How a model reads text, which depends on what it makes of it.
 pub(crate) enum Reader {
@@ -26,6 +27,7 @@ pub(crate) struct Intake {
     /// Prompt and reply together.
     pub(crate) context: usize,
     pub(crate) speculation: bool,
+    pub(crate) least_linked_tokens: usize,
 }
 
 impl Intake {
@@ -37,8 +39,28 @@ impl Intake {
     ) -> Result<Input, GenerationError> {
         request.validate()?;
         Ok(match &self.reader {
-            Reader::Generating(text) => Input::Admit(Box::new(self.job(text, id, request, sink)?)),
+            Reader::Generating(text) => {
+                let (job, replier) = self.job(text, id, request, sink)?;
+                Input::Admit(Box::new(Request {
+                    job,
+                    replier: Some(replier),
+                    tunnel: None,
+                    recording: None,
+                }))
+            }
             Reader::Embedding(text) => Input::Embed(Box::new(self.batch(text, id, request, sink)?)),
+        })
+    }
+
+    /// Unset if this instance cannot compute what a linked one asks for.
+    pub(crate) fn export(&self, id: RequestId, ask: Ask) -> Option<Job> {
+        let Ask { tokens, from, use_prefix_cache, .. } = ask;
+        let length = tokens.len();
+        self.text().and(self.check_tokens("prompt", &tokens)).ok()?;
+        (from < length && length < self.context).then(|| Job {
+            use_prefix_cache,
+            link: Link::Exporting,
+            ..Job::plain(id, tokens, length + 1)
         })
     }
 
@@ -115,6 +137,7 @@ impl Intake {
             use_prefix_cache: request.use_prefix_cache,
             // A guess would need the allowed tokens after it, before it is known to be right.
             speculate: request.speculate && self.speculation && guide.is_none(),
+            link: Link::None,
         };
         Ok((job, Replier::new(Arc::clone(text), reply, guide, sink)))
     }

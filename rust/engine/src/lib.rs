@@ -12,6 +12,7 @@ mod error;
 mod follower;
 mod intake;
 mod leader;
+mod linked;
 mod loading;
 mod local;
 mod memory;
@@ -22,6 +23,7 @@ mod runner;
 mod sampling;
 mod scheduler;
 mod stage;
+mod trace;
 
 pub use error::Error;
 pub use exo_models::{Location, ModelInfo};

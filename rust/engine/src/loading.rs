@@ -84,8 +84,11 @@ impl Loaded {
             }
         };
         let (vocab_size, hidden_size) = (info.vocab_size, info.hidden_size);
-        let speculation = settings.speculation;
-        Ok((main, Intake { reader, vocab_size, hidden_size, context, speculation }))
+        let EngineSettings { speculation, least_linked_tokens, .. } = *settings;
+        Ok((
+            main,
+            Intake { reader, vocab_size, hidden_size, context, speculation, least_linked_tokens },
+        ))
     }
 }
 

@@ -12,6 +12,8 @@ pub(crate) struct Plan {
     /// Applied in order, before the entries.
     pub(crate) changes: Vec<CacheChange>,
     pub(crate) entries: Vec<Entry>,
+    /// Whether the ranks will be asked how they spent the step.
+    pub(crate) traced: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -3,16 +3,17 @@
 use std::io::Write;
 use std::mem::ManuallyDrop;
 use std::os::fd::AsRawFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use exo_models::{Group, ffi};
+use exo_models::{CacheSpan, Group, ffi};
 use exo_net::link::{LinkEvent, RingConfig, RingLink};
 use exo_types::runner::{Ring as Addresses, RunnerSpec, Split};
 use mlx_rs::{Array, Dtype};
 use serde::{Deserialize, Serialize};
 
 use crate::memory::Capacity;
-use crate::plan::{Outcome, Plan};
+use crate::plan::{Outcome, Plan, Slot};
+use crate::trace::Stamp;
 use crate::{Error, Result};
 
 /// How long a rank waits for its neighbours' processes.
@@ -29,6 +30,19 @@ pub(crate) enum Message {
         activations: Option<Activations>,
     },
     Outcome(Outcome),
+    /// Goes round once, and each rank adds its part of a cache to the bytes that follow.
+    Export {
+        slot: Slot,
+        span: CacheSpan,
+    },
+    /// Goes round once, and each rank takes its part of a cache from the bytes that follow.
+    Import {
+        slot: Slot,
+        span: CacheSpan,
+        fits: bool,
+    },
+    /// Goes round once after a traced step, and each rank adds how it spent it.
+    Stamps(Vec<Stamp>),
 }
 
 /// Describes hidden states, which follow the message's JSON unless MLX carries them.
@@ -38,15 +52,31 @@ pub(crate) struct Activations {
     dtype: u32,
 }
 
-/// A message as it arrived: the length of its JSON, the JSON, then any activations.
-pub(crate) struct Packet(Vec<u8>);
+/// A message as it arrived: the length of its JSON, the JSON, then any activations or cache.
+pub(crate) struct Packet {
+    bytes: Vec<u8>,
+    pub(crate) arrived: Instant,
+}
+
+impl Packet {
+    fn parts(&self) -> Result<(&[u8], &[u8])> {
+        let parts = self.bytes.split_first_chunk().and_then(|(length, rest)| {
+            rest.split_at_checked(usize::try_from(u64::from_le_bytes(*length)).ok()?)
+        });
+        parts.ok_or_else(|| failure("a message is cut short"))
+    }
+
+    pub(crate) fn payload(&self) -> Result<&[u8]> {
+        Ok(self.parts()?.1)
+    }
+}
 
 pub(crate) struct Ring {
     /// Closes with the process, so that a rank has reported its own failure before its neighbours
     /// report losing it.
     link: ManuallyDrop<RingLink>,
     pub(crate) rank: usize,
-    size: usize,
+    pub(crate) size: usize,
     /// Whether every rank computes every layer.
     pub(crate) tensor_parallel: bool,
     pub(crate) group: Option<Group>,
@@ -67,7 +97,7 @@ impl Ring {
             deadline: MEETING_DEADLINE,
         };
         let link = RingLink::open(config, move |event| match event {
-            LinkEvent::Message(bytes) => deliver(Ok(Packet(bytes))),
+            LinkEvent::Message(bytes) => deliver(Ok(Packet { bytes, arrived: Instant::now() })),
             LinkEvent::Lost(reason) => deliver(Err(Error::Ring(reason))),
         });
         let tensor_parallel = matches!(spec.split, Split::Tensor { .. });
@@ -96,7 +126,7 @@ impl Ring {
         self.send_with(message, &[])
     }
 
-    fn send_with(&self, message: &Message, payload: &[u8]) -> Result<()> {
+    pub(crate) fn send_with(&self, message: &Message, payload: &[u8]) -> Result<()> {
         let json = serde_json::to_vec(message).map_err(failure)?;
         self.link
             .send([&(json.len() as u64).to_le_bytes(), &json[..], payload].concat())
@@ -126,10 +156,7 @@ impl Ring {
 
     /// A packet's message, and the hidden states that came with it.
     pub(crate) fn read(&self, packet: &Packet) -> Result<(Message, Option<Array>)> {
-        let parts = packet.0.split_first_chunk().and_then(|(length, rest)| {
-            rest.split_at_checked(usize::try_from(u64::from_le_bytes(*length)).ok()?)
-        });
-        let (json, payload) = parts.ok_or_else(|| failure("a message is cut short"))?;
+        let (json, payload) = packet.parts()?;
         let message = serde_json::from_slice(json).map_err(failure)?;
         let Message::Step { activations: Some(Activations { shape, dtype }), .. } = message else {
             return Ok((message, None));

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use exo_models::{Backend, Cache, Model, Step, ffi};
+use exo_models::{Backend, Cache, CacheSpan, Model, Step, ffi};
 use mlx_rs::{Array, ops, transforms};
 
 use crate::plan::{CacheChange, Draw, Entry, Feed, Outcome, Plan, Sample, Slot};
@@ -130,6 +130,32 @@ impl Stage {
             ffi::evaluate(running.arrays())?;
         }
         Ok(running)
+    }
+
+    /// Appends this rank's part of a cache to `bytes`.
+    pub(crate) fn export(
+        &mut self,
+        slot: Slot,
+        span: &CacheSpan,
+        bytes: &mut Vec<u8>,
+    ) -> Result<()> {
+        let cache = self.caches.get_mut(&slot).filter(|cache| cache.tokens() >= span.tokens.end);
+        Ok(self.model.export_cache(cache.ok_or_else(|| out_of_step(slot))?, span, bytes)?)
+    }
+
+    /// False if the bytes are not what this model needs, which is no fault of this instance.
+    pub(crate) fn import(&mut self, slot: Slot, span: &CacheSpan, bytes: &[u8]) -> Result<bool> {
+        let cache = self.caches.entry(slot).or_default();
+        if cache.tokens() != span.tokens.start {
+            return Err(out_of_step(slot));
+        }
+        match self.model.import_cache(cache, span, bytes) {
+            Err(error @ exo_models::Error::Transfer(_)) => {
+                eprintln!("exo runner: {error}");
+                Ok(false)
+            }
+            result => Ok(result.map(|()| true)?),
+        }
     }
 
     /// The logits after each of `tokens`, row by row, from a cache of their own.

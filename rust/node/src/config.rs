@@ -75,6 +75,8 @@ pub struct NodeConfig {
     pub memory_override_mb: Option<u64>,
     pub macmon_path: Option<PathBuf>,
     pub disaggregation: bool,
+    /// Whether requests that this node is asked or leads are traced, and traces kept here.
+    pub tracing: bool,
     /// The program and arguments that start a runner.
     pub runner_command: Vec<String>,
     /// What the runner can compute on; empty when MLX is not installed.
@@ -139,6 +141,7 @@ impl NodeConfig {
             memory_override_mb: number("OVERRIDE_MEMORY_MB", text)?,
             macmon_path: text("EXO_MACMON_PATH").map(PathBuf::from),
             disaggregation: flag("ENABLE_DISAGGREGATION"),
+            tracing: flag("EXO_TRACING_ENABLED"),
             runner_command: Vec::new(),
             backends: Vec::new(),
         })

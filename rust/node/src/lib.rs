@@ -15,11 +15,13 @@ mod instances;
 mod journal;
 mod models;
 mod node;
+mod prefill;
 mod probes;
 mod relay;
 mod runners;
 mod store;
 mod survey;
+mod traces;
 mod transfers;
 mod warnings;
 

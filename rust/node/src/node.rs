@@ -14,7 +14,7 @@ use crate::downloads::Downloads;
 use crate::driver::{CLUSTER_TOPIC, Driver, blocking};
 use crate::error::{NodeError, Result};
 use crate::home::Home;
-use crate::{feeds, probes, relay, transfers};
+use crate::{feeds, prefill, probes, relay, traces, transfers};
 
 const STORAGE_FILE: &str = "storage.json";
 /// Longer than the cluster's own limit, so that a blip which it rides out breaks no stream.
@@ -67,6 +67,8 @@ impl Node {
             probes::start(&driver);
         }
         relay::serve(&driver)?;
+        prefill::serve(&driver)?;
+        traces::serve(&driver)?;
         transfers::serve(&driver)?;
         feeds::start(&driver, events)?;
         Ok(node)

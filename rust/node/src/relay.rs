@@ -22,6 +22,8 @@ pub(crate) struct Call {
     pub runner: RunnerId,
     pub command: CommandId,
     pub request: GenerationRequest,
+    #[serde(default)]
+    pub traced: bool,
 }
 
 /// Dropping it cancels the attempt.
@@ -34,8 +36,7 @@ impl Attempt {
     /// Unset if the runner cannot be reached; an error if trying again would not help.
     pub async fn open(driver: &Arc<Driver>, node: &NodeId, call: Call) -> Result<Option<Self>> {
         if *node == driver.id {
-            let reply = LocalReply::open(driver, &call.runner, call.command, call.request);
-            return Ok(reply.map(Self::Local));
+            return Ok(LocalReply::open(driver, call).map(Self::Local));
         }
         let Ok(mut stream) = driver.net.open(node.as_str(), SERVICE, Traffic::Interactive).await
         else {
@@ -75,8 +76,7 @@ pub(crate) fn serve(driver: &Arc<Driver>) -> Result<()> {
 async fn answer(driver: &Arc<Driver>, stream: Stream) -> Option<()> {
     let Stream { mut sender, mut receiver, .. } = stream;
     let call = tokio::time::timeout(CALL_LIMIT, receiver.recv()).await.ok()?.ok()??;
-    let Call { runner, command, request } = serde_json::from_slice(&call).ok()?;
-    let mut reply = LocalReply::open(driver, &runner, command, request)?;
+    let mut reply = LocalReply::open(driver, serde_json::from_slice(&call).ok()?)?;
     loop {
         let events = tokio::select! {
             events = reply.next() => events,

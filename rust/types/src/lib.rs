@@ -5,8 +5,10 @@
 
 pub mod generation;
 pub mod json;
+pub mod prefill;
 pub mod runner;
 pub mod sampling;
+pub mod trace;
 
 mod card;
 mod command;

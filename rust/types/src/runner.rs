@@ -1,5 +1,6 @@
 //! What a node and its runner process say to each other: one JSON value a line, over the
-//! runner's standard input and output. The runner exits when its input closes.
+//! runner's standard input and output, and after a [`Frame`] its body.
+//! The runner exits when its input closes.
 
 use std::net::SocketAddr;
 use std::ops::Range;
@@ -9,6 +10,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::generation::{GenerationEvent, GenerationRequest};
+use crate::prefill::Frame;
+use crate::trace::Trace;
 
 /// How often a runner sends `FromRunner::Heartbeat`, from its start to its exit.
 pub const HEARTBEAT_PERIOD: Duration = Duration::from_secs(1);
@@ -23,7 +26,18 @@ pub enum ToRunner {
     Start(Box<RunnerSpec>),
     /// For rank 0 only, once every rank is ready. The card's sampling defaults and a seed are
     /// already filled in.
-    Generate { id: RequestId, request: Box<GenerationRequest> },
+    Generate {
+        id: RequestId,
+        request: Box<GenerationRequest>,
+        /// Whether a long prompt may be sent to a linked instance to prefill.
+        #[serde(default)]
+        linked: bool,
+        /// When set, a trace of this name follows the reply.
+        #[serde(default)]
+        trace: Option<String>,
+    },
+    /// From the other instance. An `Ask` brings a new id.
+    Prefill { id: RequestId, frame: Frame },
     /// No further event is promised for the request.
     Cancel { id: RequestId },
 }
@@ -85,6 +99,8 @@ pub struct EngineSettings {
     pub draft_model: Option<PathBuf>,
     /// Whether keys and values are cached in 8 bits rather than 16.
     pub compact_kv: bool,
+    /// The fewest uncached tokens that are worth a linked instance's round trips.
+    pub least_linked_tokens: usize,
 }
 
 impl Default for EngineSettings {
@@ -97,6 +113,7 @@ impl Default for EngineSettings {
             speculation: true,
             draft_model: None,
             compact_kv: false,
+            least_linked_tokens: 256,
         }
     }
 }
@@ -109,6 +126,12 @@ pub enum FromRunner {
         id: RequestId,
         event: GenerationEvent,
     },
+    /// For the other instance.
+    Prefill {
+        id: RequestId,
+        frame: Frame,
+    },
+    Trace(Trace),
     Heartbeat(Heartbeat),
     /// The last message before the runner exits. A `permanent` failure, such as a broken
     /// checkpoint or a missing MLX, would recur and is not to be retried.

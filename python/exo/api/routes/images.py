@@ -1,13 +1,7 @@
-"""exo's image routes. No image model runs in this version, so there are no images, and none
-of the traces that only image generation records.
-"""
-
-from typing import Annotated
-
-from pydantic import Field
+"""exo's image routes. No image model runs in this version, so there are no images."""
 
 from exo.api.errors import ApiError, JsonObject
-from exo.api.routing import Body, Items, new_router
+from exo.api.routing import new_router
 
 router = new_router("Images")
 
@@ -23,22 +17,3 @@ async def generate_image() -> None:
 @router.get("/images")
 async def list_images() -> JsonObject:
     return {"data": []}
-
-
-@router.get("/v1/traces")
-async def list_traces() -> JsonObject:
-    return {"traces": []}
-
-
-@router.get("/v1/traces/{task_id:path}", include_in_schema=False)
-async def get_trace(task_id: str) -> None:
-    raise ApiError(404, f"Trace not found: {task_id}")
-
-
-class DeleteTracesBody(Body):
-    task_ids: Annotated[Items[str], Field(alias="taskIds")]
-
-
-@router.post("/v1/traces/delete")
-async def delete_traces(body: DeleteTracesBody) -> JsonObject:
-    return {"deleted": [], "notFound": body.task_ids}

@@ -102,7 +102,7 @@ impl Embedder {
             Input::Embed(batch) => self.admit(*batch),
             Input::Cancel(id) => self.end(id),
             Input::Stop => return Err(Error::Stopped),
-            Input::Admit(_) | Input::Packet(_) | Input::Logits(..) => {}
+            Input::Admit(_) | Input::Frame(..) | Input::Packet(_) | Input::Logits(..) => {}
         }
         Ok(())
     }

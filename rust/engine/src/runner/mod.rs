@@ -12,7 +12,7 @@ use std::thread;
 use exo_models::{Backend, Location, Partition, Shard, ffi};
 use exo_types::runner::{Phase, RunnerSpec, Split, ToRunner};
 
-use self::pipe::Outbox;
+pub(crate) use self::pipe::Outbox;
 pub(crate) use self::pulse::Pulse;
 use self::requests::Requests;
 use crate::drafter::Drafter;
@@ -57,7 +57,10 @@ fn listen(requests: Arc<Requests>, outbox: Outbox) -> Receiver<Box<RunnerSpec>> 
     thread::spawn(move || {
         pipe::listen(&outbox, |message| match message {
             ToRunner::Start(spec) => drop(start.send(spec)),
-            ToRunner::Generate { id, request } => requests.generate(id, request),
+            ToRunner::Generate { id, request, linked, trace } => {
+                requests.generate(id, request, linked, trace)
+            }
+            ToRunner::Prefill { id, frame } => requests.take_frame(id, frame),
             ToRunner::Cancel { id } => requests.cancel(id),
         });
     });

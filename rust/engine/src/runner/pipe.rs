@@ -1,7 +1,7 @@
 //! The runner's end of its pipes to the node.
 
 use std::fs::File;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufRead, BufWriter, Read, Write};
 use std::os::fd::AsFd;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
@@ -13,9 +13,10 @@ use sysinfo::System;
 use super::Pulse;
 use crate::memory::resident_bytes;
 
-/// Never blocks. The queue is bounded by the tokens that the open requests may still produce.
+/// Never blocks. The queue is bounded by the tokens that the open requests may still produce,
+/// and by the pieces of caches that may be in flight.
 #[derive(Clone)]
-pub(super) struct Outbox(Sender<FromRunner>);
+pub(crate) struct Outbox(Sender<FromRunner>);
 
 impl Outbox {
     /// Takes standard output for itself. Whatever a library prints goes to the log instead.
@@ -34,7 +35,7 @@ impl Outbox {
         Ok(Self(sender))
     }
 
-    pub(super) fn send(&self, message: FromRunner) {
+    pub(crate) fn send(&self, message: FromRunner) {
         // The receiver ends only with the process.
         self.0.send(message).ok();
     }
@@ -72,8 +73,10 @@ fn write_all(
         for message in first.into_iter().chain(messages.try_iter()) {
             serde_json::to_writer(&mut output, &message)?;
             output.write_all(b"\n")?;
-            if matches!(message, FromRunner::Failed { .. }) {
-                return output.flush();
+            match message {
+                FromRunner::Prefill { frame, .. } => output.write_all(frame.body())?,
+                FromRunner::Failed { .. } => return output.flush(),
+                _ => {}
             }
         }
         output.flush()?;
@@ -82,8 +85,15 @@ fn write_all(
 
 /// Hands each of the node's messages to `take`, and ends the process when the pipe closes.
 pub(super) fn listen(outbox: &Outbox, mut take: impl FnMut(ToRunner)) {
-    for line in io::stdin().lines().map_while(Result::ok) {
-        match serde_json::from_str(&line) {
+    let (mut input, mut line) = (io::stdin().lock(), String::new());
+    while input.read_line(&mut line).is_ok_and(|count| count > 0) {
+        match serde_json::from_str(&std::mem::take(&mut line)) {
+            Ok(ToRunner::Prefill { id, mut frame }) => {
+                if frame.body_to_fill().is_none_or(|body| input.read_exact(body).is_err()) {
+                    break;
+                }
+                take(ToRunner::Prefill { id, frame });
+            }
             Ok(message) => take(message),
             // The error itself could quote a prompt.
             Err(error) => {

@@ -8,13 +8,16 @@ use std::sync::{Arc, OnceLock};
 use std::thread;
 
 use exo_types::generation::{ErrorKind, GenerationError, GenerationEvent, GenerationRequest};
+use exo_types::prefill::Frame;
 use exo_types::runner::{FromRunner, RequestId};
 use parking_lot::Mutex;
 
 use super::pipe::Outbox;
 use crate::intake::Intake;
-use crate::leader::Input;
-use crate::scheduler::MAX_WAITING;
+use crate::leader::{Input, Request};
+use crate::linked::Tunnel;
+use crate::scheduler::{Link, MAX_WAITING};
+use crate::trace::Recording;
 
 pub(super) struct Requests {
     /// Set once the model is ready.
@@ -30,11 +33,20 @@ impl Requests {
         Arc::new(Self { intake: OnceLock::new(), preparing: Mutex::default(), inbox, outbox })
     }
 
-    pub(super) fn generate(self: &Arc<Self>, id: RequestId, request: Box<GenerationRequest>) {
+    pub(super) fn generate(
+        self: &Arc<Self>,
+        id: RequestId,
+        request: Box<GenerationRequest>,
+        linked: bool,
+        trace: Option<String>,
+    ) {
+        let recording = self.record(trace);
         let mut preparing = self.preparing.lock();
         let this = Arc::clone(self);
         if preparing.len() < MAX_WAITING
-            && thread::Builder::new().spawn(move || this.prepare(id, &request)).is_ok()
+            && thread::Builder::new()
+                .spawn(move || this.prepare(id, &request, linked, recording))
+                .is_ok()
         {
             preparing.insert(id);
         } else {
@@ -55,7 +67,33 @@ impl Requests {
         }
     }
 
-    fn prepare(&self, id: RequestId, request: &GenerationRequest) {
+    pub(super) fn take_frame(&self, id: RequestId, frame: Frame) {
+        let Frame::Ask(mut ask) = frame else {
+            if self.intake.get().is_some() {
+                self.inbox.send(Input::Frame(id, frame)).ok();
+            }
+            return;
+        };
+        let tunnel = Tunnel::exporting(self.outbox.clone(), ask.from);
+        let recording = self.record(ask.trace.take());
+        let Some(job) = self.intake.get().and_then(|intake| intake.export(id, ask)) else {
+            return tunnel.close(id);
+        };
+        let request = Request { job, replier: None, tunnel: Some(tunnel), recording };
+        self.inbox.send(Input::Admit(Box::new(request))).ok();
+    }
+
+    fn record(&self, trace: Option<String>) -> Option<Recording> {
+        trace.map(|name| Recording::new(name, self.outbox.clone()))
+    }
+
+    fn prepare(
+        &self,
+        id: RequestId,
+        request: &GenerationRequest,
+        linked: bool,
+        recording: Option<Recording>,
+    ) {
         let outbox = self.outbox.clone();
         let sink = move |event| {
             outbox.send(FromRunner::Event { id, event });
@@ -69,10 +107,18 @@ impl Requests {
                 Err(GenerationError::new(ErrorKind::Internal, "the prompt could not be read"))
             })
         };
-        let prepared = self.intake.get().map_or_else(
+        let mut prepared = self.intake.get().map_or_else(
             || Err(GenerationError::new(ErrorKind::Unavailable, "the model is not ready")),
             prepare,
         );
+        if let (Ok(Input::Admit(request)), Some(intake)) = (&mut prepared, self.intake.get()) {
+            if linked {
+                let trace = recording.as_ref().map(Recording::name);
+                request.job.link = Link::Available { least: intake.least_linked_tokens };
+                request.tunnel = Some(Tunnel::importing(self.outbox.clone(), trace));
+            }
+            request.recording = recording;
+        }
         // Held while sending, so that a cancellation comes either before this or after it.
         let mut preparing = self.preparing.lock();
         match prepared {

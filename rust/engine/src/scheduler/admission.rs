@@ -81,6 +81,7 @@ impl Scheduler {
                 // Two prompts have parted here, so a third may too.
                 sequence.job.boundaries.push(shared);
             }
+            sequence.consider_importing(self.limits.rewind());
             self.notices.push((sequence.job.id, Notice::Admitted { cached }));
             self.running.push(sequence);
             self.evict();
@@ -131,7 +132,8 @@ impl Scheduler {
     pub(super) fn snapshot_boundaries(&mut self) {
         for index in 0..self.running.len() {
             let Sequence { job, slot, fed, floor, .. } = &mut self.running[index];
-            if job.boundaries.extract_if(.., |at| at == fed).count() == 0 || *fed < WORTH_SHARING {
+            let is_boundary = job.boundaries.extract_if(.., |at| at == fed).count() > 0;
+            if !is_boundary || *fed < WORTH_SHARING.max(*floor) {
                 continue;
             }
             let (from, tokens, floor) = (*slot, job.tokens[..*fed].to_vec(), *floor);

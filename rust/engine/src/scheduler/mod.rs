@@ -5,6 +5,7 @@
 //! of each plan, in order.
 
 mod admission;
+mod linked;
 mod lookup;
 mod retained;
 mod sequence;
@@ -12,7 +13,9 @@ mod sequence;
 use std::collections::VecDeque;
 
 use exo_types::runner::RequestId;
+use exo_types::sampling::Sampling;
 
+pub(crate) use self::linked::{Link, Standing};
 use self::retained::Retained;
 use self::sequence::Sequence;
 use crate::memory::{Capacity, longest};
@@ -39,6 +42,24 @@ pub(crate) struct Job {
     /// Lengths at which a later prompt is likely to branch off. Caches that cannot be cut back
     /// are copied there.
     pub(crate) boundaries: Vec<usize>,
+    pub(crate) link: Link,
+}
+
+impl Job {
+    /// A short greedy reply that shares no cache.
+    pub(crate) fn plain(id: RequestId, tokens: Vec<u32>, max_length: usize) -> Self {
+        Self {
+            id,
+            prompt_length: tokens.len(),
+            tokens,
+            max_length,
+            sampler: Sampler::new(&Sampling::default()),
+            use_prefix_cache: false,
+            speculate: false,
+            boundaries: Vec::new(),
+            link: Link::None,
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -121,6 +142,10 @@ impl Scheduler {
         self.waiting.is_empty() && self.running.is_empty() && self.in_flight.is_empty()
     }
 
+    pub(crate) fn has_plans_in_flight(&self) -> bool {
+        !self.in_flight.is_empty()
+    }
+
     pub(crate) fn submit(&mut self, job: Job) {
         self.waiting.push_back(Sequence::new(job));
     }
@@ -136,6 +161,10 @@ impl Scheduler {
 
     pub(crate) fn request_in(&self, slot: Slot) -> Option<RequestId> {
         self.running.iter().find(|sequence| sequence.slot == slot).map(|sequence| sequence.job.id)
+    }
+
+    pub(crate) fn is_in_prompt(&self, slot: Slot, position: usize) -> bool {
+        self.running.iter().any(|it| it.slot == slot && position < it.job.prompt_length)
     }
 
     /// What has happened to each request since the last call.
@@ -161,7 +190,7 @@ impl Scheduler {
             guesses: entry.draw.as_ref().map(|draw| draw.guesses),
         };
         self.in_flight.push_back(entries.iter().map(flown).collect());
-        let plan = Plan { changes: std::mem::take(&mut self.changes), entries };
+        let plan = Plan { changes: std::mem::take(&mut self.changes), entries, traced: false };
         self.snapshot_boundaries();
         Some(plan)
     }
@@ -242,7 +271,7 @@ impl Scheduler {
         let mut left = if shared { self.limits.shared_chunk } else { self.limits.chunk };
         let rewind = self.limits.rewind();
         let mut prompts: Vec<_> =
-            self.running.iter_mut().filter(|sequence| !sequence.is_decoding()).collect();
+            self.running.iter_mut().filter(|sequence| sequence.is_prefilling()).collect();
         let Some(oldest) = prompts.first().map(|sequence| (sequence.slot, sequence.unfed())) else {
             return Vec::new();
         };

@@ -1,7 +1,7 @@
 //! One request's progress.
 
 use super::lookup::{Lookup, RECENCY};
-use super::{CHEAP_ROWS, Job};
+use super::{CHEAP_ROWS, Job, Link};
 use crate::plan::{Draw, Entry, Feed, Slot};
 
 /// A drafted token is worth its cost if it is at least this likely to be used.
@@ -43,7 +43,10 @@ impl Sequence {
     }
 
     /// Forgets the cache and any draws in flight, which will come out the same again.
-    pub(super) fn restart(self) -> Self {
+    pub(super) fn restart(mut self) -> Self {
+        if self.job.link != Link::Exporting {
+            self.job.link = Link::None;
+        }
         Self::new(self.job)
     }
 
@@ -63,6 +66,11 @@ impl Sequence {
 
     pub(super) fn is_decoding(&self) -> bool {
         self.decoding
+    }
+
+    /// Whether it has prompt tokens that this instance must compute now.
+    pub(super) fn is_prefilling(&self) -> bool {
+        !self.decoding && self.unfed() > 0 && !matches!(self.job.link, Link::Importing { .. })
     }
 
     pub(super) fn is_drawing(&self) -> bool {
@@ -99,7 +107,7 @@ impl Sequence {
         let boundary = self.job.boundaries.iter().copied().filter(|&at| at > self.fed).min();
         let end = (self.fed + most).min(self.job.tokens.len()).min(boundary.unwrap_or(usize::MAX));
         let feed = Feed::Tokens(self.job.tokens[self.fed..end].to_vec());
-        self.decoding = end == self.job.tokens.len();
+        self.decoding = end == self.job.tokens.len() && self.job.link != Link::Exporting;
         self.entry(feed, self.decoding.then_some(0), rewind)
     }
 

@@ -69,16 +69,7 @@ fn limits(bytes: u64, rewind: Option<usize>) -> Limits {
 }
 
 fn job(id: RequestId, prompt: &[u32], count: usize) -> Job {
-    Job {
-        id,
-        tokens: prompt.to_vec(),
-        prompt_length: prompt.len(),
-        max_length: prompt.len() + count,
-        sampler: Sampler::new(&Sampling::default()),
-        use_prefix_cache: true,
-        speculate: false,
-        boundaries: Vec::new(),
-    }
+    Job { use_prefix_cache: true, ..Job::plain(id, prompt.to_vec(), prompt.len() + count) }
 }
 
 fn prompt(first: u32, length: u32) -> Vec<u32> {
@@ -155,6 +146,39 @@ impl Harness {
         true
     }
 
+    /// Moves up to `count` tokens of a request's cache, in or out. False if none could move.
+    fn transfer(&mut self, id: RequestId, count: usize, is_damaged: bool) -> bool {
+        let Standing::Ready { slot, held, tokens, .. } = self.scheduler.standing(id) else {
+            return false;
+        };
+        let (cache, total) = (self.caches.entry(slot).or_default(), tokens.len());
+        assert_eq!(cache.tokens, tokens[..held]);
+        if self.scheduler.running.iter().any(|it| it.slot == slot && it.job.link == Link::Exporting)
+        {
+            return held == total && {
+                self.scheduler.finish(id);
+                true
+            };
+        }
+        let end = total.min(held + count);
+        cache.tokens.extend(tokens[held..end].iter().map(|token| token + u32::from(is_damaged)));
+        if self.scheduler.limits.rewind().is_some() {
+            cache.floor = total;
+        }
+        match is_damaged {
+            true => self.scheduler.stop_importing(id),
+            false => self.scheduler.imported(id, end),
+        }
+        true
+    }
+
+    /// As `run`, with a linked instance that is always ready.
+    fn run_linked(&mut self, requests: u64) {
+        let mut moves = || self.turn() || (0..requests).any(|id| self.transfer(id, 9, false));
+        assert!((0..100_000).any(|_| !moves()), "the scheduler never rests");
+        assert!(self.scheduler.is_idle(), "the scheduler is stuck");
+    }
+
     fn run(&mut self, jobs: impl IntoIterator<Item = Job>) {
         jobs.into_iter().for_each(|job| self.scheduler.submit(job));
         assert!((0..100_000).any(|_| !self.turn()), "the scheduler never rests");
@@ -175,6 +199,12 @@ enum Action {
         own: Vec<u32>,
         count: usize,
         flags: [bool; 3],
+        link: Link,
+    },
+    Transfer {
+        id: RequestId,
+        count: usize,
+        is_damaged: bool,
     },
     Cancel(RequestId),
     Turns(usize),
@@ -183,8 +213,10 @@ enum Action {
 fn action() -> impl Strategy<Value = Action> {
     let parts =
         (0..2u32, 0..70u32, prop::collection::vec(0..9u32, 1..12), 1..50usize, any::<[bool; 3]>());
+    let link = prop_oneof![4 => Just(Link::None), 2 => Just(Link::Available { least: 8 }), 1 => Just(Link::Exporting)];
     prop_oneof![
-        4 => parts.prop_map(|(family, shared, own, count, flags)| Action::Submit { family, shared, own, count, flags }),
+        4 => (parts, link).prop_map(|((family, shared, own, count, flags), link)| Action::Submit { family, shared, own, count, flags, link }),
+        4 => (0..6u64, 1..30usize, prop::bool::weighted(0.3)).prop_map(|(id, count, is_damaged)| Action::Transfer { id, count, is_damaged }),
         1 => (0..12u64).prop_map(Action::Cancel),
         4 => (1..25usize).prop_map(Action::Turns),
     ]
@@ -205,22 +237,23 @@ proptest! {
         let (mut expected, mut cancelled) = (Vec::new(), Vec::new());
         for action in actions {
             match action {
-                Action::Submit { family, shared, own, count, flags: [use_prefix_cache, speculate, penalised] } => {
+                Action::Submit { family, shared, own, count, flags: [use_prefix_cache, speculate, penalised], link } => {
                     let tokens = [prompt(100 * family, shared), own].concat();
                     let sampler = Sampler::new(&Sampling { presence_penalty: penalised.then_some(1.0), ..Default::default() });
                     let boundaries = vec![shared as usize];
-                    harness.scheduler.submit(Job { use_prefix_cache, speculate, sampler, boundaries, ..job(expected.len() as u64, &tokens, count) });
-                    expected.push(plain_reply(&tokens, count));
+                    harness.scheduler.submit(Job { use_prefix_cache, speculate, sampler, boundaries, link, ..job(expected.len() as u64, &tokens, count) });
+                    expected.push(plain_reply(&tokens, if link == Link::Exporting { 0 } else { count }));
                 }
                 Action::Cancel(id) if (id as usize) < expected.len() => {
                     harness.scheduler.finish(id);
                     cancelled.push(id);
                 }
                 Action::Cancel(_) => {}
+                Action::Transfer { id, count, is_damaged } => _ = harness.transfer(id, count, is_damaged),
                 Action::Turns(count) => (0..count).for_each(|_| _ = harness.turn()),
             }
         }
-        harness.run([]);
+        harness.run_linked(expected.len() as u64);
         for (id, expected) in (0..).zip(expected) {
             let reply = harness.replies.remove(&id).unwrap_or_default();
             prop_assert!(reply == expected || cancelled.contains(&id) && expected.starts_with(&reply), "request {id}");
@@ -335,4 +368,19 @@ fn the_context_is_what_the_tightest_rank_holds() {
     assert_eq!(limits.context(300), 300);
     limits.capacities.push(Capacity { bytes: 103, ..limits.capacities[0].clone() });
     assert_eq!(limits.context(300), 100);
+}
+
+#[test]
+fn an_imported_prompt_is_not_computed_and_serves_the_next_turn() {
+    for rewind in [None, Some(0)] {
+        let mut harness = Harness::new(limits(1000, rewind));
+        let link = Link::Available { least: 20 };
+        for (id, question) in [(0, 300), (1, 400)] {
+            let tokens = [prompt(100, 90), prompt(question, 4)].concat();
+            harness.scheduler.submit(Job { link, boundaries: vec![90], ..job(id, &tokens, 1) });
+            harness.run_linked(2);
+        }
+        assert_eq!(harness.rows(), if rewind.is_some() { 8 } else { 5 });
+        assert_eq!(Vec::from_iter(harness.cached.into_values()), [0, 90]);
+    }
 }

@@ -15,6 +15,8 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use self::affinity::Affinity;
+pub(crate) use self::routing::{Target, ready};
+pub(crate) use self::session::unless_lost;
 use crate::error::{NodeError, Result};
 use crate::node::Node;
 

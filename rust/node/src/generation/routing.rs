@@ -23,7 +23,7 @@ const BUSY_LIMIT: Duration = Duration::from_secs(120);
 const CACHED_PROMPT_WORTH: usize = 3;
 
 /// Rank 0 of an instance that is ready.
-pub(super) struct Target {
+pub(crate) struct Target {
     pub node: NodeId,
     pub runner: RunnerId,
     instance: Arc<Instance>,
@@ -174,6 +174,13 @@ impl<'a> Router<'a> {
             }
             Err(refusal) => Err(refusal.into()),
         }
+    }
+}
+
+pub(crate) fn ready(machine: &Machine, id: &InstanceId) -> Option<Target> {
+    match prospect(machine, id)? {
+        Prospect::Ready(target) => Some(target),
+        _ => None,
     }
 }
 

@@ -81,7 +81,12 @@ impl Session<'_> {
     /// Unset if the runner was lost before the reply ended.
     async fn attempt(&mut self, target: &Target) -> Option<Ending> {
         let (runner, command) = (target.runner.clone(), self.command.clone());
-        let call = Call { runner, command, request: self.request.clone() };
+        let call = Call {
+            runner,
+            command,
+            request: self.request.clone(),
+            traced: self.driver.config.tracing,
+        };
         let opening = Attempt::open(self.driver, &target.node, call);
         let mut attempt = match unless_lost(self.driver, target, opening).await? {
             Ok(attempt) => attempt?,
@@ -114,7 +119,7 @@ impl Session<'_> {
 
 /// Gives up on `work` if the runner has left the state and stays quiet. A frozen node closes no
 /// stream, while a runner that still talks is only missing from a new master's first state.
-async fn unless_lost<T>(
+pub(crate) async fn unless_lost<T>(
     driver: &Driver,
     target: &Target,
     work: impl Future<Output = T>,

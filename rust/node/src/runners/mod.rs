@@ -2,21 +2,26 @@
 
 mod log;
 mod process;
+mod tunnel;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use exo_cluster::{Input, Intent, RunnerEvent};
-use exo_types::generation::{ErrorKind, GenerationError, GenerationEvent, GenerationRequest};
+use exo_types::generation::{ErrorKind, GenerationError, GenerationEvent};
+use exo_types::prefill::Frame;
 use exo_types::runner::{RequestId, ToRunner};
-use exo_types::{CommandId, Instance, RunnerId, TaskId};
+use exo_types::{Instance, RunnerId, TaskId};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc};
 use tokio_util::sync::CancellationToken;
 
+pub(crate) use self::tunnel::Tunnel;
 use crate::config::NodeConfig;
 use crate::driver::Driver;
+use crate::relay::Call;
+use crate::{prefill, traces};
 
 /// Requests that one runner holds, running or queued. It also bounds the runner's outbox.
 const MAX_OPEN_REQUESTS: usize = 1024;
@@ -37,6 +42,8 @@ struct Runner {
     outbox: mpsc::UnboundedSender<ToRunner>,
     /// Unset once the process is gone.
     replies: Mutex<Option<HashMap<RequestId, mpsc::Sender<GenerationEvent>>>>,
+    /// Unset likewise. What is in flight is bounded by the runners, which wait for each other.
+    tunnels: Mutex<Option<HashMap<RequestId, mpsc::UnboundedSender<Frame>>>>,
     footprint: Mutex<Option<Footprint>>,
 }
 
@@ -63,6 +70,7 @@ impl Runners {
             stop: driver.stop.child_token(),
             outbox,
             replies: Mutex::new(Some(HashMap::new())),
+            tunnels: Mutex::new(Some(HashMap::new())),
             footprint: Mutex::new(None),
         });
         self.by_id.lock().insert(id.clone(), runner.clone());
@@ -103,20 +111,22 @@ pub(crate) struct LocalReply {
 
 impl LocalReply {
     /// Unset if the runner is gone.
-    pub fn open(
-        driver: &Arc<Driver>,
-        runner: &RunnerId,
-        command: CommandId,
-        request: GenerationRequest,
-    ) -> Option<Self> {
-        let runner = driver.runners.by_id.lock().get(runner)?.clone();
+    pub fn open(driver: &Arc<Driver>, call: Call) -> Option<Self> {
+        let Call { runner, command, request, traced } = call;
+        let runner = driver.runners.by_id.lock().get(&runner)?.clone();
+        let task = TaskId::from_random(rand::random());
+        let trace = (traced || driver.config.tracing).then(|| traces::name(&command, &task));
+        let linked = prefill::choose(driver, &runner.instance.instance_id).is_some();
         let id = driver.runners.next_request.fetch_add(1, Ordering::Relaxed);
         let (sender, events) = mpsc::channel(MAX_UNREAD_EVENTS);
         {
             let mut replies = runner.replies.lock();
             let replies = replies.as_mut()?;
             if replies.len() < MAX_OPEN_REQUESTS {
-                runner.outbox.send(ToRunner::Generate { id, request: Box::new(request) }).ok()?;
+                runner
+                    .outbox
+                    .send(ToRunner::Generate { id, request: Box::new(request), linked, trace })
+                    .ok()?;
                 replies.insert(id, sender);
             } else {
                 let message = format!("the model already has {MAX_OPEN_REQUESTS} requests");
@@ -124,7 +134,6 @@ impl LocalReply {
                 sender.try_send(GenerationEvent::Failed(error)).ok()?;
             }
         }
-        let task = TaskId::from_random(rand::random());
         let started = RunnerEvent::TaskStarted(task.clone(), command);
         driver.input(Input::Runner(runner.id.clone(), started));
         Some(Self { driver: driver.clone(), runner, id, task, events })

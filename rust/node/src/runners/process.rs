@@ -9,14 +9,15 @@ use std::time::Duration;
 use exo_cluster::{Input, RunnerEvent};
 use exo_types::runner::{FromRunner, RunnerSpec, ToRunner};
 use exo_types::{Instance, Rank, RunnerStatus, Shard};
-use tokio::io::{AsyncWriteExt, BufReader};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout, Command};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::timeout;
 
 use super::log::{Tail, read_line};
-use super::{Footprint, Runner};
+use super::{Footprint, Runner, tunnel};
 use crate::driver::Driver;
+use crate::traces;
 
 const MAX_MESSAGE_BYTES: u64 = 16 << 20;
 const MAX_STDERR_LINE_BYTES: u64 = 2048;
@@ -34,7 +35,7 @@ enum Ending {
 
 pub(super) async fn supervise(
     driver: &Arc<Driver>,
-    runner: &Runner,
+    runner: &Arc<Runner>,
     outgoing: UnboundedReceiver<ToRunner>,
 ) {
     let failure = match runner.stop.run_until_cancelled(start(driver, runner)).await {
@@ -48,6 +49,7 @@ pub(super) async fn supervise(
     }
     // Only now, so that the requests that this ends find the failure already in the state.
     *runner.replies.lock() = None;
+    *runner.tunnels.lock() = None;
 }
 
 fn report(driver: &Arc<Driver>, runner: &Runner, event: RunnerEvent) {
@@ -132,7 +134,7 @@ fn dialled_address(instance: &Instance, rank: usize) -> Option<SocketAddr> {
 /// Returns the failure, unless the runner ended because it was told to.
 async fn run(
     driver: &Arc<Driver>,
-    runner: &Runner,
+    runner: &Arc<Runner>,
     mut child: Child,
     spec: RunnerSpec,
     outgoing: UnboundedReceiver<ToRunner>,
@@ -197,6 +199,9 @@ async fn speak(
             }
         };
         line.push(b'\n');
+        if let ToRunner::Prefill { frame, .. } = &message {
+            line.extend_from_slice(frame.body());
+        }
         if stdin.write_all(&line).await.is_err() {
             break;
         }
@@ -205,11 +210,19 @@ async fn speak(
     std::future::pending().await
 }
 
-async fn listen(driver: &Arc<Driver>, runner: &Runner, stdout: ChildStdout) -> Ending {
+async fn listen(driver: &Arc<Driver>, runner: &Arc<Runner>, stdout: ChildStdout) -> Ending {
     let (mut stdout, mut line) = (BufReader::new(stdout), Vec::new());
     while read_line(&mut stdout, MAX_MESSAGE_BYTES, &mut line).await {
         match serde_json::from_slice(&line) {
             Ok(FromRunner::Event { id, event }) => runner.deliver(id, event),
+            Ok(FromRunner::Prefill { id, mut frame }) => {
+                let Some(body) = frame.body_to_fill() else { break };
+                if stdout.read_exact(body).await.is_err() {
+                    break;
+                }
+                tunnel::forward(driver, runner, id, frame);
+            }
+            Ok(FromRunner::Trace(trace)) => traces::publish(driver, runner.instance.clone(), trace),
             Ok(FromRunner::Phase(phase)) => report(driver, runner, RunnerEvent::Phase(phase)),
             Ok(FromRunner::Heartbeat(heartbeat)) => {
                 if let Some(footprint) = runner.footprint.lock().as_mut() {

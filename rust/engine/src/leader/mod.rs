@@ -1,30 +1,45 @@
 //! The loop of rank 0: take requests, plan steps, run its own share, and report tokens.
 
+mod transfers;
+
 use std::collections::{HashMap, VecDeque};
 use std::ops::ControlFlow;
 use std::sync::mpsc::{Receiver, Sender, TryRecvError};
+use std::time::Instant;
 
+use exo_models::ffi;
 use exo_types::generation::{ErrorKind, GenerationError};
+use exo_types::prefill::Frame;
 use exo_types::runner::{EngineSettings, RequestId};
-use exo_types::sampling::Sampling;
 
 use crate::drafter::Drafter;
 use crate::embedder::Batch;
+use crate::linked::{Tunnel, Tunnels};
 use crate::memory::{CPU_CHUNK, Capacity, usable};
 use crate::plan::{Entry, Outcome, Plan};
 use crate::replier::Replier;
 use crate::ring::{Message, Packet, Ring, failure};
 use crate::runner::Pulse;
-use crate::sampling::Sampler;
-use crate::scheduler::{Job, Limits, MAX_WAITING, Scheduler};
+use crate::scheduler::{Job, Limits, MAX_WAITING, Notice, Scheduler};
 use crate::stage::{Running, Stage};
+use crate::trace::{Recording, Stopwatch, Tracer};
 use crate::{Error, Result};
 
 /// The share of cache memory that finished sequences may keep.
 const RETAINED_SHARE: f64 = 0.25;
 
+pub(crate) struct Request {
+    pub(crate) job: Job,
+    /// Unset for a prompt that is computed for a linked instance.
+    pub(crate) replier: Option<Replier>,
+    pub(crate) tunnel: Option<Tunnel>,
+    pub(crate) recording: Option<Recording>,
+}
+
 pub(crate) enum Input {
-    Admit(Box<(Job, Replier)>),
+    Admit(Box<Request>),
+    /// From a linked instance.
+    Frame(RequestId, Frame),
     /// Only an embedding model is sent these, and it is sent no `Admit`.
     Embed(Box<Batch>),
     Cancel(RequestId),
@@ -43,6 +58,11 @@ pub(crate) struct Leader {
     repliers: HashMap<RequestId, Replier>,
     /// Steps whose draws this rank makes, oldest first.
     running: VecDeque<Running>,
+    tunnels: Tunnels,
+    /// For each piece of a cache that is going round the ring, oldest first: its request, and
+    /// this rank's part of an export.
+    circling: VecDeque<(RequestId, Vec<u8>)>,
+    tracer: Tracer,
     /// The longest sequence that the model and the memory allow.
     pub(crate) context: usize,
 }
@@ -79,6 +99,8 @@ impl Leader {
         };
         let wanted = stage.model.info().context_length;
         let context = usable(limits.context(wanted), wanted)?;
+        let tunnels = Tunnels::new(&limits.capacities);
+        let tracer = Tracer::new(ring.as_ref().map_or(1, |ring| ring.size), stages > 1);
         let scheduler = Scheduler::new(limits);
         Ok(Self {
             stage,
@@ -89,22 +111,16 @@ impl Leader {
             scheduler,
             repliers: HashMap::new(),
             running: VecDeque::new(),
+            tunnels,
+            circling: VecDeque::new(),
+            tracer,
             context,
         })
     }
 
     /// Runs a tiny request through every rank, so that faults show now and kernels are built.
     pub(crate) fn warm_up(&mut self) -> Result<()> {
-        self.scheduler.submit(Job {
-            id: RequestId::MAX,
-            tokens: vec![0; 2],
-            prompt_length: 2,
-            max_length: 4.min(self.context),
-            sampler: Sampler::new(&Sampling::default()),
-            use_prefix_cache: false,
-            speculate: false,
-            boundaries: Vec::new(),
-        });
+        self.scheduler.submit(Job::plain(RequestId::MAX, vec![0; 2], 4.min(self.context)));
         while !self.scheduler.is_idle() {
             self.turn()?;
         }
@@ -125,23 +141,34 @@ impl Leader {
         if matches!(error, Error::Stopped) { Ok(()) } else { Err(error) }
     }
 
-    /// Does one thing, the most urgent: take an input, start a step, finish one, or wait.
+    /// Does one thing, the most urgent: take an input, move a piece of a cache, start a step,
+    /// finish one, or wait.
     fn turn(&mut self) -> Result<()> {
         match self.inbox.try_recv() {
             Ok(input) => return self.take(input),
             Err(TryRecvError::Disconnected) => return Err(Error::Stopped),
             Err(TryRecvError::Empty) => {}
         }
-        if let Some(plan) = self.scheduler.plan() {
+        if self.transfer()? {
+            return Ok(());
+        }
+        let plan = self.scheduler.plan();
+        self.notify();
+        if let Some(plan) = plan {
             self.pulse.expect();
-            self.notify();
             return self.start(plan);
         }
         if let Some(running) = self.running.pop_front() {
-            self.record(running.finish()?);
+            let outcome = running.finish()?;
+            self.record(outcome, Instant::now());
             return Ok(());
         }
-        if self.scheduler.is_idle() {
+        // Planning may have admitted a sequence that needs no step until its cache has come.
+        if self.transfer()? {
+            return Ok(());
+        }
+        // A wait for a linked instance is not this one's stall.
+        if !self.scheduler.has_plans_in_flight() && self.circling.is_empty() {
             self.pulse.rest();
         }
         let input = self.inbox.recv().map_err(|_| Error::Stopped)?;
@@ -150,12 +177,18 @@ impl Leader {
 
     fn take(&mut self, input: Input) -> Result<()> {
         match input {
-            Input::Admit(request) => self.admit(request.0, request.1),
+            Input::Admit(request) => self.admit(*request),
+            Input::Frame(id, frame) => self.take_frame(id, frame),
             Input::Embed(_) => {}
             Input::Cancel(id) => self.end(id),
             Input::Packet(packet) => {
                 match self.ring.as_ref().map(|ring| ring.read(&packet)).transpose()? {
-                    Some((Message::Outcome(outcome), _)) => self.record(outcome),
+                    Some((Message::Outcome(outcome), _)) => self.record(outcome, packet.arrived),
+                    Some((Message::Stamps(stamps), _)) => self.tracer.stamped(stamps),
+                    Some((Message::Export { span, .. }, _)) => {
+                        self.exported(&span, packet.payload()?)
+                    }
+                    Some((Message::Import { span, fits, .. }, _)) => self.imported(&span, fits),
                     _ => return Err(failure("rank 0 expected an outcome")),
                 }
             }
@@ -166,31 +199,60 @@ impl Leader {
         Ok(())
     }
 
-    fn admit(&mut self, job: Job, mut replier: Replier) {
+    fn admit(&mut self, Request { job, replier, tunnel, recording }: Request) {
+        let id = job.id;
         if !self.scheduler.has_room_to_wait() {
             let message = format!(
                 "{MAX_WAITING} requests are already waiting for this model; try again later"
             );
-            return replier.fail(GenerationError::new(ErrorKind::Overloaded, message));
+            if let Some(replier) = replier {
+                replier.fail(GenerationError::new(ErrorKind::Overloaded, message));
+            }
+            return tunnel.map_or((), |tunnel| tunnel.close(id));
         }
-        if replier.start(&job).is_continue() {
-            self.repliers.insert(job.id, replier);
-            self.scheduler.submit(job);
+        if let Some(mut replier) = replier {
+            if replier.start(&job).is_break() {
+                return;
+            }
+            self.repliers.insert(id, replier);
         }
+        if let Some(tunnel) = tunnel {
+            self.tunnels.open(id, tunnel);
+        }
+        if let Some(recording) = recording {
+            self.tracer.follow(id, recording);
+        }
+        self.scheduler.submit(job);
     }
 
     fn start(&mut self, mut plan: Plan) -> Result<()> {
         self.constrain(&mut plan);
+        self.tracer.begin(&mut plan, &self.scheduler);
+        let traced = plan.traced;
+        let tensor_ring = self.ring.as_ref().filter(|ring| ring.tensor_parallel);
+        let watch = Stopwatch::start(Instant::now(), traced && tensor_ring.is_some());
         if let Some(drafter) = &mut self.drafter {
             drafter.fill(&mut plan)?;
         }
-        if let Some(ring) = self.ring.as_ref().filter(|ring| ring.tensor_parallel) {
+        if let Some(ring) = tensor_ring {
             ring.send_step(plan.clone(), None)?;
         }
         let hidden = self.stage.forward(&plan, None)?;
-        match &self.ring {
-            Some(ring) if !ring.tensor_parallel => ring.send_step(plan, hidden.as_ref())?,
-            _ => self.running.push_back(self.stage.start_draws(plan, hidden)?),
+        let stamp = match &self.ring {
+            Some(ring) if !ring.tensor_parallel => {
+                ffi::evaluate(&hidden)?;
+                let stamp = watch.stop();
+                ring.send_step(plan, hidden.as_ref())?;
+                stamp
+            }
+            _ => {
+                self.running.push_back(self.stage.start_draws(plan, hidden)?);
+                watch.stop()
+            }
+        };
+        if traced {
+            self.tracer.computed(stamp);
+            self.ring.iter().try_for_each(|ring| ring.send(&Message::Stamps(Vec::new())))?;
         }
         Ok(())
     }
@@ -210,14 +272,18 @@ impl Leader {
         }
     }
 
-    fn record(&mut self, outcome: Outcome) {
+    fn record(&mut self, outcome: Outcome, arrived: Instant) {
         self.pulse.progress();
+        self.tracer.returned(arrived);
         self.scheduler.record(outcome);
         self.notify();
     }
 
     fn notify(&mut self) {
         for (id, notice) in self.scheduler.take_notices() {
+            if matches!(notice, Notice::Admitted { .. }) {
+                self.tracer.admitted(id);
+            }
             if self.repliers.get_mut(&id).is_some_and(|replier| replier.tell(notice).is_break()) {
                 self.end(id);
             }
@@ -227,6 +293,8 @@ impl Leader {
     fn end(&mut self, id: RequestId) {
         self.repliers.remove(&id);
         self.scheduler.finish(id);
+        self.tunnels.close(id);
+        self.tracer.end(id);
     }
 }
 
