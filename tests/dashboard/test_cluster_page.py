@@ -93,6 +93,7 @@ def test_every_page_fits_a_phone_and_can_be_read(visit, pair, scheme):
         ("Cluster", "Round trip"),
         ("Models", "Room for a context"),
         ("Chat", "anything"),
+        ("Traces", "EXO_TRACING_ENABLED"),
         ("Connect", "Base URLs"),
     ]:
         page.get_by_role("link", name=name).click()

@@ -52,6 +52,7 @@
  * @property {Link[]} links
  * @property {Instance[]} instances
  * @property {Download[]} downloads
+ * @property {{ linkId: string, prefillInstances: string[], decodeInstances: string[] }[]} instanceLinks
  * @property {string[]} warnings
  */
 
@@ -119,6 +120,7 @@ export function readCluster(state, summary, self) {
     links,
     downloads,
     instances: [...placed, ...waiting],
+    instanceLinks: Object.values(state.instanceLinks),
     warnings: summary.warnings,
   };
 }

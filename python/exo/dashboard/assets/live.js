@@ -39,12 +39,13 @@ async function refreshCatalogue(state) {
   if (basis === catalogue.basis && Date.now() - catalogue.at < CATALOGUE_PERIOD_MS) return;
   const asked = (catalogue = { basis, at: Date.now() });
   try {
-    const [{ data }, { completed }] = await Promise.all(["models", "onboarding"].map(get));
+    const paths = ["models", "onboarding", "v1/feature-flags"];
+    const [{ data }, { completed }, { disaggregation }] = await Promise.all(paths.map(get));
     const show = (/** @type {Json[]} */ estimates) => {
       if (catalogue !== asked) return;
       const byId = new Map(estimates.map((estimate) => [estimate?.model_id, estimate]));
       store.models = data.map((/** @type {Json} */ it) => ({ ...it, estimate: byId.get(it.id) }));
-      store.onboarded = completed;
+      Object.assign(store, { onboarded: completed, disaggregation });
       redraw();
     };
     show(store.models?.map((model) => model.estimate) ?? []);

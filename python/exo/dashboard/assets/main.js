@@ -10,12 +10,14 @@ import { clusterView } from "./views/cluster.js";
 import { connectView } from "./views/connect.js";
 import { keyForm, questionDialog } from "./views/dialogs.js";
 import { modelsView } from "./views/models.js";
+import { tracesView } from "./views/traces.js";
 import { button, select, sentence } from "./widgets.js";
 
 const PAGES = [
   { path: "cluster", title: "Cluster", view: clusterView },
   { path: "models", title: "Models", view: modelsView },
   { path: "chat", title: "Chat", view: chatView },
+  { path: "traces", title: "Traces", view: tracesView },
   { path: "connect", title: "Connect", view: connectView },
 ];
 

@@ -9,6 +9,7 @@ export const store = {
   /** `/models`, each with its `estimate` once that has arrived. @type {Json[] | null} */
   models: null,
   onboarded: true,
+  disaggregation: false,
   /** Why the node cannot be reached; empty while it can. */
   offline: "",
   needsKey: false,

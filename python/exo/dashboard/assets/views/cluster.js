@@ -2,8 +2,10 @@
 
 import { h } from "../dom.js";
 import { bytes, duration, figure, joined, linkSpeed, percent, shortName } from "../format.js";
+import { store } from "../store.js";
 import { bar, nodeName, sentence } from "../widgets.js";
 import { instanceCard } from "./instance.js";
+import { instanceLinks } from "./instance-links.js";
 import { topology } from "./topology.js";
 import { welcome } from "./welcome.js";
 
@@ -37,6 +39,7 @@ export function clusterView(cluster) {
         instances.length ? instances.map(instanceCard) : idle,
       ),
     ),
+    store.disaggregation && instanceLinks(cluster),
     h(
       "section.stack",
       {},

@@ -1,0 +1,45 @@
+"""Instance links and traces in the browser."""
+
+import json
+
+from playwright.sync_api import expect
+
+from support.models import QUESTION
+
+
+def test_linking_two_instances_and_unlinking_them(visit, cluster, models_root):
+    node, _ = cluster.form(2, models=models_root, env={"ENABLE_DISAGGREGATION": "true"})
+    page = visit(node)
+    expect(page.get_by_text("Launch a model twice")).to_be_visible()
+    decode, prefill = sorted(node.place() for _ in range(2))
+    page.get_by_role("combobox", name="Prefill on").select_option(prefill)
+    expect(page.get_by_role("combobox", name="Decode on")).to_have_value(decode)
+    page.get_by_role("button", name="Link", exact=True).click()
+    expect(page.get_by_role("list", name="Instance links")).to_contain_text("prefills on")
+    (link,) = node.get("/v1/instance-links")
+    assert (link["prefillInstances"], link["decodeInstances"]) == ([prefill], [decode])
+    page.get_by_role("button", name="Unlink").click()
+    expect(page.get_by_role("list", name="Instance links")).to_be_empty()
+    assert node.get("/v1/instance-links") == []
+
+
+def test_a_trace_is_drawn_downloaded_and_deleted(visit, cluster, models_root):
+    settings = {"models": models_root, "env": {"EXO_TRACING_ENABLED": "true"}}
+    node, _ = cluster.form(2, **settings)
+    page = visit(node, "traces")
+    expect(page.get_by_text("There are no traces")).to_be_visible()
+    node.place(min_nodes=2)
+    node.reply(QUESTION)
+    lanes = page.get_by_role("list", name="Ranks and links").get_by_role("listitem")
+    expect(lanes).to_contain_text(["Rank 0", "Link from rank 0", "Rank 1", "Link from rank 1"])
+    expect(lanes.filter(has_text="Takes longest")).to_have_count(1)
+    expect(lanes.nth(2).locator("rect.prefill")).to_have_count(1)
+
+    (trace,) = node.get("/v1/traces")["traces"]
+    with page.expect_download() as saved:
+        page.get_by_role("button", name="Download").click()
+    assert json.loads(saved.value.path().read_text()) == node.get(
+        f"/v1/traces/{trace['taskId']}/raw"
+    )
+    page.get_by_role("button", name="Delete").click()
+    expect(page.get_by_text("There are no traces")).to_be_visible()
