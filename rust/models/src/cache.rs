@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::Arc;
 
+use exo_vision::Layout;
 use mlx_rs::Array;
 use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
@@ -178,6 +179,7 @@ pub(crate) struct Segment<'a> {
     pub(crate) rows: Range<usize>,
     /// Of the first row, in its sequence.
     pub(crate) position: usize,
+    pub(crate) layout: Layout,
     cache: &'a mut Cache,
 }
 
@@ -189,9 +191,18 @@ impl<'a> Step<'a> {
 
     /// Gives the next `count` rows to the sequence that `cache` remembers.
     pub fn push(&mut self, cache: &'a mut Cache, count: usize) {
+        self.push_with_images(cache, count, Layout::default());
+    }
+
+    /// For a sequence that has images, in these rows or before them.
+    pub fn push_with_images(&mut self, cache: &'a mut Cache, count: usize, layout: Layout) {
         let (start, position) = (self.rows(), cache.tokens);
         cache.tokens += count;
-        self.segments.push(Segment { rows: start..start + count, position, cache });
+        self.segments.push(Segment { rows: start..start + count, position, layout, cache });
+    }
+
+    pub(crate) fn has_images(&self) -> bool {
+        self.segments.iter().any(|segment| !segment.layout.spans.is_empty())
     }
 
     pub fn rows(&self) -> usize {
@@ -214,13 +225,20 @@ impl<'a> Step<'a> {
     }
 
     pub(crate) fn positions(&self) -> impl Iterator<Item = usize> + Clone {
-        self.segments
-            .iter()
-            .flat_map(|segment| segment.position..segment.position + segment.rows.len())
+        self.segments.iter().flat_map(Segment::positions)
     }
 }
 
 impl Segment<'_> {
+    pub(crate) fn positions(&self) -> Range<usize> {
+        self.position..self.position + self.rows.len()
+    }
+
+    /// For each row, how many later ones belong to the same image.
+    pub(crate) fn ahead(&self) -> impl Iterator<Item = usize> {
+        self.positions().map(|at| self.layout.ahead(at).min(self.positions().end - 1 - at))
+    }
+
     pub(crate) fn state<T: State + Default>(&mut self, key: &StateKey<T>) -> &mut T {
         self.cache.state(key)
     }

@@ -17,6 +17,8 @@ pub mod kernel_clock;
 mod layers;
 mod model;
 mod portable;
+mod seeing;
+mod towers;
 mod weights;
 
 pub use backend::Backend;
@@ -27,3 +29,4 @@ pub use group::{Group, Partition};
 pub use mlx_sys::Location;
 pub use model::{Model, ModelInfo, Shard};
 pub use portable::CacheSpan;
+pub use towers::{Encoding, Tower};

@@ -11,7 +11,7 @@ use crate::config::Config;
 use crate::layers::{Embedding, RmsNorm};
 use crate::portable::Portables;
 use crate::weights::{Loader, Weights, float_type, text_prefix};
-use crate::{Backend, Cache, CacheCosts, CacheSpan, Error, Partition, Result, Step, ffi};
+use crate::{Backend, Cache, CacheCosts, CacheSpan, Error, Partition, Result, Step, ffi, seeing};
 
 /// What to load. The default is everything.
 #[derive(Clone, Default)]
@@ -50,6 +50,9 @@ pub struct Model {
     head: Option<Head>,
     final_norm: Option<RmsNorm>,
     portables: Portables,
+    partition: Option<Partition>,
+    /// How many layers, from this rank's first on, add features of their own to an image.
+    deep_layers: usize,
 }
 
 impl Model {
@@ -126,8 +129,10 @@ impl Model {
             embeds,
             is_encoder: is_encoder(&loader.config),
         };
-        let portables = loader.caches.take().into_portables();
-        Ok(Self { info, embedding, blocks, head, final_norm, portables })
+        let deep_layers = seeing::tapped_layers(config).len().saturating_sub(layers.start);
+        let (portables, partition) =
+            (loader.caches.take().into_portables(), loader.partition.clone());
+        Ok(Self { info, embedding, blocks, head, final_norm, portables, partition, deep_layers })
     }
 
     /// What [`ModelInfo::embeds`] will be, without loading anything.
@@ -151,12 +156,29 @@ impl Model {
             .forward(&step.tokens)
     }
 
+    /// Puts a tower's `features` in the step's image rows, in order. Only rank 0 has any.
+    pub fn insert_images(&self, embedded: Array, step: &Step, features: &[Array]) -> Result<Array> {
+        let runs = seeing::image_rows(step);
+        if runs.is_empty() {
+            return Ok(embedded);
+        }
+        let form = ((1 + self.deep_layers) * self.info.hidden_size, self.info.dtype);
+        seeing::insert(&embedded, &runs, features, form, self.partition.as_ref())
+    }
+
     /// Runs this rank's layers. The caches hold the step once the result has been evaluated.
     /// Between pipeline ranks, the hidden state may be wider than `hidden_size`.
     pub fn forward(&self, hidden: &Array, step: &mut Step) -> Result<Array> {
         // The rank before may compute in another type.
         let hidden = hidden.as_dtype(self.info.dtype)?;
-        self.blocks.iter().try_fold(hidden, |hidden, block| block.forward(&hidden, step))
+        let deep_layers = if step.has_images() { self.deep_layers } else { 0 };
+        self.blocks.iter().enumerate().try_fold(hidden, |hidden, (index, block)| {
+            let mut layer = |hidden: &Array| block.forward(hidden, step);
+            match index < deep_layers {
+                true => seeing::adding_features(&hidden, self.info.hidden_size, layer),
+                false => layer(&hidden),
+            }
+        })
     }
 
     /// Appends this rank's part of `span`, which `cache` holds, for another instance to import.

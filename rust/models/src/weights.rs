@@ -17,9 +17,15 @@ use crate::portable::Portable;
 use crate::{Backend, Error, Partition, Result, ffi};
 
 /// Where checkpoints keep the language model: text-only ones, multimodal ones as published and
-/// as converted for MLX, and Nemotron's.
-const TEXT_PREFIXES: [&str; 4] =
-    ["model", "model.language_model", "language_model.model", "backbone"];
+/// as converted for MLX, Nemotron's, and Idefics3's in both forms.
+const TEXT_PREFIXES: [&str; 6] = [
+    "model",
+    "model.language_model",
+    "language_model.model",
+    "backbone",
+    "model.text_model",
+    "language_model",
+];
 
 /// Runs of a tensor that are shorter than this share a read, as a slice of columns has many.
 const READ_BUFFER: usize = 64 << 10;
@@ -157,6 +163,17 @@ impl<'a> Weights<'a> {
         slice: Option<&Slice>,
     ) -> Result<Array> {
         self.read(name, shape, slice, self.float_type(name)?)
+    }
+
+    /// One float, which may be stored with no axes.
+    pub(crate) fn scalar(&self, name: &str) -> Result<Array> {
+        let info = if self.info(name)?.shape.is_empty() {
+            self.info(name)
+        } else {
+            self.shaped(name, &[1])
+        }?;
+        let all = std::iter::once(0..info.dtype.size());
+        ffi::array_from(&[1], self.float_type(name)?, |bytes| self.copy(info, all, bytes))
     }
 
     /// Reads straight into the array's buffer, and only the bytes that `slice` selects.

@@ -1,5 +1,5 @@
 //! Qwen2, whose attention has biases, and Qwen3, which normalises queries and keys instead:
-//! dense, sparse, or as the text part of Qwen3-VL, whose three position axes agree on text.
+//! dense, sparse, or as the text part of Qwen3-VL.
 
 use std::rc::Rc;
 

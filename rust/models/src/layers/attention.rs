@@ -3,13 +3,14 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use exo_kernels::{Cpu, Rotation, Sequence};
+use exo_kernels::{Cpu, Sequence};
 use mlx_rs::fast::{self, ScaledDotProductAttentionMask as Mask};
 use mlx_rs::{Array, ops};
 
+use super::blocks::column;
 use super::kv::{ArrayKv, PagedKv};
 use super::portable_kv::PortableKv;
-use super::{Heads, Rope};
+use super::{Angles, Heads, Rope};
 use crate::cache::{CacheCosts, Segment, StateKey};
 use crate::config::Config;
 use crate::weights::Weights;
@@ -40,6 +41,8 @@ pub(crate) struct Attention {
     compact: Option<usize>,
     /// For either back end.
     sinks: Option<(Array, Arc<[f32]>)>,
+    /// Whether the tokens of an image see its later ones too.
+    mutual_images: bool,
 }
 
 #[derive(Clone)]
@@ -114,7 +117,11 @@ impl Attention {
                 Kv::Arrays(weights.declare_state(&shape.costs(bits, ArrayKv::BLOCK)))
             }
         };
-        Self { shape, rope, cache, compact, sinks: None }
+        Self { shape, rope, cache, compact, sinks: None, mutual_images: false }
+    }
+
+    pub(crate) fn with_mutual_images(self, mutual_images: bool) -> Self {
+        Self { mutual_images, ..self }
     }
 
     /// Lets the cache move to another instance. `keys` are this rank's key heads.
@@ -150,9 +157,9 @@ impl Attention {
         match &self.cache {
             Kv::Paged(cpu, key) => self.with_kernels(Arc::clone(cpu), key, inputs, step),
             Kv::Arrays(key) => {
-                let outputs =
-                    step.segments.iter_mut().map(|segment| self.with_mlx(key, inputs, segment));
-                Ok(ops::concatenate(&outputs.collect::<Result<Vec<_>>>()?, 0)?)
+                let rope = self.rope.as_ref().filter(|rope| rope.needs_table(step));
+                let angles = rope.map(|rope| rope.angles(step));
+                step.by_sequence(|segment| self.with_mlx(key, inputs, angles.as_ref(), segment))
             }
         }
     }
@@ -167,8 +174,9 @@ impl Attention {
         let sinks = self.sinks.as_ref().map(|(_, values)| Arc::clone(values));
         let shape @ AttentionShape { heads, kv_heads, key_width, value_width, scale, window } =
             self.shape;
-        let rope =
-            self.rope.as_ref().map(|rope| (rope.pairs(), rope.interleaved, rope.table(step)));
+        let angles = self.rope.as_ref().map(|rope| rope.angles(step));
+        let ahead: Option<Vec<_>> = (self.mutual_images && step.has_images())
+            .then(|| step.segments.iter().flat_map(Segment::ahead).collect());
         let caches = step
             .segments
             .iter_mut()
@@ -178,11 +186,6 @@ impl Attention {
             caches.iter().for_each(|(_, pages)| pages.lock().make_compact());
         }
         ffi::single_kernel(inputs, [step.rows(), heads * value_width], move |inputs, output| {
-            let rotation = rope.as_ref().map(|(pairs, interleaved, table)| Rotation {
-                pairs: *pairs,
-                interleaved: *interleaved,
-                table,
-            });
             let attention = exo_kernels::Attention {
                 heads,
                 kv_heads,
@@ -190,9 +193,9 @@ impl Attention {
                 value_width,
                 scale,
                 window,
-                ahead: None,
+                ahead: ahead.as_deref(),
                 sinks: sinks.as_deref(),
-                rotation,
+                rotation: angles.as_ref().map(Angles::for_kernels),
             };
             let mut locked: Vec<_> =
                 caches.iter().map(|(rows, pages)| (rows.clone(), pages.lock())).collect();
@@ -215,6 +218,7 @@ impl Attention {
         &self,
         key: &StateKey<ArrayKv>,
         inputs: &[&Array],
+        angles: Option<&Angles>,
         segment: &mut Segment,
     ) -> Result<Array> {
         let AttentionShape { heads, kv_heads, scale, window, .. } = self.shape;
@@ -227,8 +231,11 @@ impl Attention {
             }
             Ok(rows.reshape(&[1, ffi::dim(count), ffi::dim(heads), -1])?.swap_axes(1, 2)?)
         };
-        let rotate = |heads: Array| {
-            self.rope.as_ref().map_or(Ok(heads.clone()), |rope| rope.apply(&heads, position))
+        let has_images = !segment.layout.spans.is_empty();
+        let rotate = |heads: Array| match (&self.rope, angles.filter(|_| has_images)) {
+            (_, Some(angles)) => angles.apply(&heads, segment.rows.start),
+            (Some(rope), None) => rope.apply(&heads, rope.coordinates(segment, position)[0]),
+            (None, None) => Ok(heads),
         };
         let queries = rotate(by_head(inputs[0], heads)?)?;
         let new = match inputs {
@@ -246,9 +253,10 @@ impl Attention {
             (None, None) => cache.visible(first)?,
         };
 
-        let band = window
-            .filter(|&window| position + count - first > window)
-            .map(|window| band(first, position, count, window));
+        let ahead = (self.mutual_images && has_images).then(|| column(segment.ahead()));
+        let seen = position + count - first;
+        let band = (ahead.is_some() || window.is_some_and(|window| seen > window))
+            .then(|| band(first, position, count, window.unwrap_or(seen), ahead));
         let band = band.transpose()?;
         let mask = band.as_ref().map(Mask::Array).or((count > 1).then_some(Mask::Causal));
         let sinks = self.sinks.as_ref().map(|(array, _)| array);
@@ -258,12 +266,18 @@ impl Attention {
     }
 }
 
-/// `[count, keys]`: whether each query sees each key from position `first` on.
-fn band(first: usize, position: usize, count: usize, window: usize) -> Result<Array> {
+/// `[count, keys]`: whether each query sees each key from position `first` on. `ahead` is
+/// how many later keys each query sees.
+fn band(
+    first: usize,
+    position: usize,
+    count: usize,
+    window: usize,
+    ahead: Option<Array>,
+) -> Result<Array> {
     let range =
         |start: usize| ops::arange::<_, i32>(ffi::dim(start), ffi::dim(position + count), None);
     let distance = range(position)?.expand_dims(1)?.subtract(range(first)?)?;
-    Ok(distance
-        .ge(Array::from_int(0))?
-        .logical_and(distance.lt(Array::from_int(ffi::dim(window)))?)?)
+    let nearest = ahead.map_or(Ok(Array::from_int(0)), |ahead| ahead.negative())?;
+    Ok(distance.ge(nearest)?.logical_and(distance.lt(Array::from_int(ffi::dim(window)))?)?)
 }

@@ -21,6 +21,12 @@ impl Embedding {
         })
     }
 
+    pub(crate) fn from_array(weights: &Weights, table: Array) -> Result<Self> {
+        ffi::evaluate([&table])?;
+        let table = Rc::new(Matrix::Dense(table).for_backend(weights)?);
+        Ok(Self { table, dtype: weights.loader.dtype })
+    }
+
     /// The same weights as a projection onto the vocabulary.
     pub(crate) fn tied(&self) -> Linear {
         Linear::sharing(&self.table)

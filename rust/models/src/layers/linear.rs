@@ -33,6 +33,15 @@ enum Bias {
     Array(Array),
 }
 
+impl Bias {
+    fn new(weights: &Weights, matrix: &Matrix, values: &Array) -> Result<Self> {
+        Ok(match matrix {
+            Matrix::Packed(..) => Self::Values(ffi::to_floats(values)?.into()),
+            _ => Self::Array(weights.like_activations(&values.reshape(&[-1])?)?),
+        })
+    }
+}
+
 /// A sum over ranks. The default has one term.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Sum {
@@ -114,12 +123,16 @@ impl Linear {
         if sum.leads()
             && let Some(values) = Stored::read_biases(&[stored], slice.as_ref())?
         {
-            bias = Some(match matrix {
-                Matrix::Packed(..) => Bias::Values(ffi::to_floats(&values)?.into()),
-                _ => Bias::Array(weights.like_activations(&values.reshape(&[-1])?)?),
-            });
+            bias = Some(Bias::new(weights, &matrix, &values)?);
         }
         Ok(Self { matrix: Rc::new(matrix), bias, sum })
+    }
+
+    /// For a matrix that had to be rearranged first.
+    pub(crate) fn from_arrays(weights: &Weights, matrix: &Array, bias: &Array) -> Result<Self> {
+        let matrix = Matrix::Dense(weights.like_activations(matrix)?).for_backend(weights)?;
+        let bias = Some(Bias::new(weights, &matrix, bias)?);
+        Ok(Self { matrix: Rc::new(matrix), bias, sum: Sum::default() })
     }
 
     pub(crate) fn sharing(matrix: &Rc<Matrix>) -> Self {

@@ -19,12 +19,13 @@ pub(crate) enum Matrix {
 
 impl Matrix {
     pub(crate) fn load(stored: &Stored, slice: Option<&Slice>) -> Result<Self> {
-        let matrix = stored.read(slice)?;
-        Ok(match stored.weights.backend() {
-            Backend::Kernels(cpu) => {
-                Self::Packed(Arc::clone(cpu), matrix.pack(cpu, &stored.weights)?)
-            }
-            Backend::Mlx { .. } => matrix,
+        stored.read(slice)?.for_backend(&stored.weights)
+    }
+
+    pub(super) fn for_backend(self, weights: &Weights) -> Result<Self> {
+        Ok(match weights.backend() {
+            Backend::Kernels(cpu) => Self::Packed(Arc::clone(cpu), self.pack(cpu, weights)?),
+            Backend::Mlx { .. } => self,
         })
     }
 

@@ -1,6 +1,7 @@
 //! The layers that architectures share. Each chooses its back end once, when it loads.
 
 mod activation;
+mod angles;
 mod attention;
 mod blocks;
 mod compressed;
@@ -29,6 +30,7 @@ mod soft_cap;
 mod stored;
 
 pub(crate) use activation::Activation;
+pub(crate) use angles::Angles;
 pub(crate) use attention::{Attention, AttentionShape};
 pub(crate) use compressed::{CompressedAttention, CompressedShape};
 pub(crate) use embedding::Embedding;

@@ -7,6 +7,8 @@ use std::sync::Arc;
 
 use mlx_rs::{Array, fast};
 
+use super::Angles;
+use crate::cache::Segment;
 use crate::config::Config;
 use crate::{Error, Result, Step, ffi};
 
@@ -20,8 +22,12 @@ pub(crate) struct Rope {
     /// Multiplies the rotated dimensions.
     amplitude: f32,
     period_array: Array,
-    latest_table: RefCell<(Vec<usize>, Arc<[f32]>)>,
+    /// Set for multimodal positions: how many pairs follow a token's time, row and column.
+    sections: Option<[usize; 3]>,
+    latest_table: RefCell<(Vec<Coordinates>, Arc<[f32]>)>,
 }
+
+type Coordinates = [usize; 3];
 
 impl Rope {
     /// Rotates the share of each head that `partial_rotary_factor` gives, or else `share`.
@@ -77,8 +83,36 @@ impl Rope {
             periods,
             interleaved,
             amplitude: amplitude as f32,
+            sections: Self::sections(config)?,
             latest_table: RefCell::new((Vec::new(), Arc::new([]))),
         })
+    }
+
+    pub(crate) fn sections(config: Config) -> Result<Option<[usize; 3]>> {
+        let scaling = config.section("rope_scaling").or(config.section("rope_parameters"));
+        scaling.map_or(Ok(None), |scaling| scaling.optional("mrope_section"))
+    }
+
+    /// The axes take turns until the rows and the columns have had their share.
+    fn axis(&self, pair: usize) -> usize {
+        if self.sections.is_some_and(|sections| pair / 3 < sections[pair % 3]) {
+            pair % 3
+        } else {
+            0
+        }
+    }
+
+    pub(super) fn coordinates(&self, segment: &Segment, position: usize) -> Coordinates {
+        if self.sections.is_some() { segment.layout.coordinates(position) } else { [position; 3] }
+    }
+
+    /// Whether the step has rows that [`Self::apply`] cannot rotate.
+    pub(super) fn needs_table(&self, step: &Step) -> bool {
+        self.sections.is_some() && step.has_images()
+    }
+
+    pub(super) fn angles(&self, step: &Step) -> Angles {
+        Angles { pairs: self.pairs(), interleaved: self.interleaved, table: self.table(step) }
     }
 
     pub(crate) fn into_periods(self) -> Vec<f32> {
@@ -114,12 +148,15 @@ impl Rope {
     /// The cosines and sines of each row of the step, as our kernels take them.
     pub(super) fn table(&self, step: &Step) -> Arc<[f32]> {
         let (positions, table) = &mut *self.latest_table.borrow_mut();
-        if !step.positions().eq(positions.iter().copied()) {
-            *positions = step.positions().collect();
+        let wanted = step.segments.iter().flat_map(|segment| {
+            segment.positions().map(|position| self.coordinates(segment, position))
+        });
+        if !wanted.clone().eq(positions.iter().copied()) {
+            *positions = wanted.collect();
             let mut values = vec![0.0; positions.len() * 2 * self.pairs()];
-            for (&position, row) in positions.iter().zip(values.chunks_exact_mut(2 * self.pairs()))
-            {
+            for (place, row) in positions.iter().zip(values.chunks_exact_mut(2 * self.pairs())) {
                 for (pair, &period) in self.periods.iter().enumerate() {
+                    let position = place[self.axis(pair)];
                     let (sine, cosine) = (position as f64 / f64::from(period)).sin_cos();
                     row[pair] = cosine as f32 * self.amplitude;
                     row[self.pairs() + pair] = sine as f32 * self.amplitude;

@@ -14,6 +14,7 @@ pub(super) struct Kind {
     pub(super) shape: AttentionShape,
     pub(super) rope: Rc<Rope>,
     pub(super) keys_are_values: bool,
+    pub(super) mutual_images: bool,
 }
 
 pub(super) struct GemmaAttention {
@@ -60,7 +61,7 @@ impl GemmaAttention {
             own: shared.is_none().then(own).transpose()?,
             attention: shared.unwrap_or_else(|| {
                 let attention = Attention::new(weights, shape, Some(Rc::clone(&kind.rope)));
-                Rc::new(attention.portable(weights, &keys))
+                Rc::new(attention.portable(weights, &keys).with_mutual_images(kind.mutual_images))
             }),
             output: queries.join(&weights.at("o_proj"), width, key_width, false)?,
         })

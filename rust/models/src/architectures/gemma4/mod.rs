@@ -102,6 +102,7 @@ fn kind(config: Config, is_full: bool) -> Result<Kind> {
         },
         rope: Rc::new(Rope::new(Config(&rope), width, false)?),
         keys_are_values,
+        mutual_images: !is_full && config.0["use_bidirectional_attention"] == "vision",
     })
 }
 
