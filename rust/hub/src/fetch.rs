@@ -4,6 +4,8 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use exo_types::ModelId;
+
 use crate::{Dirs, DownloadProgress, ErrorKind, Hub, HubConfig, HubError, Need, Result};
 
 const REPORT_PERIOD: Duration = Duration::from_millis(100);
@@ -17,6 +19,17 @@ pub fn fetch_blocking(
     Hub::new(HubConfig::from_env(&Dirs::from_env().data, offline)).fetch_blocking(name, on_progress)
 }
 
+/// As [`fetch_blocking`], for the tower of a model whose card keeps it in another repository.
+pub fn fetch_tower_blocking(
+    name: &str,
+    offline: bool,
+    on_progress: impl FnMut(&DownloadProgress) -> ControlFlow<()>,
+) -> Result<Option<PathBuf>> {
+    let hub = Hub::new(HubConfig::from_env(&Dirs::from_env().data, offline));
+    let repo = hub.resolve(name, &[]).ok().and_then(|card| card.tower_repo());
+    repo.map(|repo| hub.download_blocking(&repo, &Need::Tower, on_progress)).transpose()
+}
+
 impl Hub {
     /// The folder for a Hub id, a short name or a path, after downloading it if need be.
     ///
@@ -25,7 +38,7 @@ impl Hub {
     pub fn fetch_blocking(
         &self,
         name: &str,
-        mut on_progress: impl FnMut(&DownloadProgress) -> ControlFlow<()>,
+        on_progress: impl FnMut(&DownloadProgress) -> ControlFlow<()>,
     ) -> Result<PathBuf> {
         let in_home =
             name.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
@@ -38,19 +51,29 @@ impl Hub {
             }
             other => other?,
         };
-        if let Some(folder) = self.folders().find(&model) {
+        let folder = self.download_blocking(&model, &Need::All, on_progress);
+        folder.map_err(|error| self.with_suggestion(error, name, &[]))
+    }
+
+    fn download_blocking(
+        &self,
+        model: &ModelId,
+        need: &Need,
+        mut on_progress: impl FnMut(&DownloadProgress) -> ControlFlow<()>,
+    ) -> Result<PathBuf> {
+        if let Some(folder) = self.folders().find_for(model, need) {
             return Ok(folder.dir);
         }
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         let runtime = runtime
             .map_err(|error| HubError::unavailable(format!("cannot start a download: {error}")))?;
         let result = runtime.block_on(async {
-            let mut download = std::pin::pin!(self.download(&model, &Need::All));
+            let mut download = std::pin::pin!(self.download(model, need));
             loop {
                 if let Ok(result) = tokio::time::timeout(REPORT_PERIOD, &mut download).await {
                     return result;
                 }
-                if on_progress(&self.progress(&model).unwrap_or_default()).is_break() {
+                if on_progress(&self.progress(model).unwrap_or_default()).is_break() {
                     return Err(HubError::new(
                         ErrorKind::Cancelled,
                         format!("the download of {model} was cancelled"),
@@ -60,7 +83,7 @@ impl Hub {
         });
         // A name lookup cannot be interrupted, and must not hold Ctrl-C up.
         runtime.shutdown_timeout(REPORT_PERIOD);
-        result.map_err(|error| self.with_suggestion(error, name, &[]))
+        result
     }
 }
 

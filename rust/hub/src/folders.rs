@@ -211,6 +211,7 @@ pub(crate) fn missing_files(dir: &Path, need: &Need) -> Vec<String> {
         }
         None => missing_essentials(dir),
     };
+    missing.retain(|name| *need != Need::Tower || name != TOKENIZERS[0]);
     if !missing.is_empty() {
         let spare = need.spare_files(dir);
         missing.retain(|name| !spare.contains(name));

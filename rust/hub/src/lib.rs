@@ -29,7 +29,7 @@ pub use client::SearchResult;
 pub use config::{Dirs, HubConfig};
 pub use error::{ErrorKind, HubError, Result};
 pub use exo_types::DownloadProgress;
-pub use fetch::fetch_blocking;
+pub use fetch::{fetch_blocking, fetch_tower_blocking};
 pub use folders::{Folders, Holding, Located, free_bytes};
 pub use need::Need;
 pub use peers::Peers;

@@ -15,6 +15,8 @@ pub enum Need {
         layers: Range<usize>,
         total: usize,
     },
+    /// All of a repository that holds only the vision tower of another.
+    Tower,
 }
 
 impl Need {
@@ -31,7 +33,7 @@ impl Need {
             Role::Layer(layer) => layers.contains(&layer),
             Role::Embedding => first || (last && !untied),
             Role::FinalNorm | Role::Head => last,
-            Role::OtherTower => first,
+            Role::Vision | Role::OtherTower => first,
             Role::Unknown => true,
         };
         let own: BTreeSet<&String> =

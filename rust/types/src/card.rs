@@ -110,6 +110,11 @@ impl ModelCard {
         self.tasks.contains(&ModelTask::TextEmbedding)
     }
 
+    /// The repository of the vision tower, if that is not the model's own.
+    pub fn tower_repo(&self) -> Option<ModelId> {
+        ModelId::new(&self.vision.as_ref()?.weights_repo).ok().filter(|repo| *repo != self.model_id)
+    }
+
     /// Models that make images are the ones that cannot.
     pub fn can_run(&self) -> bool {
         self.embeds() || self.tasks.contains(&ModelTask::TextGeneration)

@@ -13,7 +13,7 @@ const MAX_KV_BYTES_PER_TOKEN: u64 = 1 << 26;
 pub struct ModelProfile {
     /// One entry for each of the card's layers.
     pub layers: Vec<LayerProfile>,
-    /// What only a pipeline's first rank holds: the token embedding.
+    /// What only a pipeline's first rank holds: the token embedding and any vision tower.
     pub embedding_bytes: u64,
     /// What only its last rank holds: the final norm and the head, even if that is tied.
     pub head_bytes: u64,

@@ -88,14 +88,14 @@ fn profile(card: &ModelCard, config: &Value, tensors: &[HeaderEntry]) -> ModelPr
     let mut layers: Vec<LayerProfile> =
         (0..card.n_layers).map(|layer| cache.of_layer(layer)).collect();
     let experts = count(config, &EXPERT_COUNTS).zip(count(config, &ACTIVE_EXPERTS));
-    let (mut embedding, mut norm, mut head, mut unknown) = (0, 0, 0, 0);
+    let (mut embedding, mut norm, mut head, mut beside) = (0, 0, 0, 0);
     for tensor in tensors {
         let bytes = size(tensor);
         match Role::of(&tensor.name) {
             Role::Embedding => embedding += bytes,
             Role::FinalNorm => norm += bytes,
             Role::Head => head += bytes,
-            Role::Unknown => unknown += bytes,
+            Role::Unknown | Role::Vision => beside += bytes,
             Role::OtherTower => {}
             // Layers past the last one belong to a draft model, which is not loaded.
             Role::Layer(index) => {
@@ -120,7 +120,7 @@ fn profile(card: &ModelCard, config: &Value, tensors: &[HeaderEntry]) -> ModelPr
     };
     ModelProfile {
         layers,
-        embedding_bytes: embedding + unknown,
+        embedding_bytes: embedding + beside,
         head_bytes: norm + if tied { embedding } else { head },
         tied_bytes: if tied { embedding } else { 0 },
         cuts: if card.embeds() { Some(Vec::new()) } else { cache.cuts() },

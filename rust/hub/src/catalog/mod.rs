@@ -19,7 +19,7 @@ use crate::checkpoint::{
 };
 use crate::manifest::FileEntry;
 use crate::retry::Patience;
-use crate::{ErrorKind, Hub, HubError, Result, SearchResult, blocking};
+use crate::{ErrorKind, Hub, HubError, Need, Result, SearchResult, blocking};
 
 /// For reading every header of a repository; the largest have about two hundred.
 const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -61,7 +61,8 @@ impl Hub {
                 .cloned()
                 .or_else(|| from_config(&model))
         };
-        self.folders().models().into_iter().filter_map(card).collect()
+        let towers: BTreeSet<_> = known.iter().filter_map(ModelCard::tower_repo).collect();
+        self.folders().models().difference(&towers).cloned().filter_map(card).collect()
     }
 
     /// The user's own cards, read afresh. A warning is also logged when it first appears.
@@ -106,6 +107,17 @@ impl Hub {
     /// Exact figures for placement, from a local folder, a peer or the headers on the Hub.
     pub async fn profile(&self, model: &ModelId) -> Result<ModelProfile> {
         Ok(ModelProfile::clone(&self.describe(model).await?.profile_or_estimate()))
+    }
+
+    /// The size of a separate vision tower, from a local folder or else the Hub.
+    pub async fn tower_bytes(&self, repo: &ModelId) -> Result<u64> {
+        match self.present(repo, &Need::Tower).await {
+            Some(dir) => {
+                let checkpoint = blocking(move || Checkpoint::open(dir)).await?;
+                Ok(checkpoint.tensors().map(|(_, it)| it.bytes.end - it.bytes.start).sum())
+            }
+            None => Ok(self.remote(repo, Patience::Brief).await?.manifest.total_bytes()),
+        }
     }
 
     pub async fn search(&self, query: &str, limit: usize) -> Result<Vec<SearchResult>> {

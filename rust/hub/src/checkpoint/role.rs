@@ -1,7 +1,8 @@
 //! What part of a model a tensor is, going by its name.
 
 const LAYER_LISTS: [&str; 4] = ["layers", "layer", "h", "blocks"];
-const OTHER_TOWERS: [&str; 5] = ["vision", "visual", "audio", "projector", "mtp"];
+const VISION_TOWERS: [&str; 4] = ["vision", "visual", "projector", "connector"];
+const OTHER_TOWERS: [&str; 2] = ["audio", "mtp"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -10,7 +11,9 @@ pub enum Role {
     Layer(usize),
     FinalNorm,
     Head,
-    /// Of a vision, audio or draft model beside the language model.
+    /// Of the vision tower, or of what joins it to the language model.
+    Vision,
+    /// Of an audio or draft model beside the language model, which is never loaded.
     OtherTower,
     Unknown,
 }
@@ -20,6 +23,7 @@ impl Role {
         let mut parts = tensor.split('.');
         while let Some(part) = parts.next() {
             return match part {
+                _ if VISION_TOWERS.iter().any(|tower| part.contains(tower)) => Self::Vision,
                 _ if OTHER_TOWERS.iter().any(|tower| part.contains(tower)) => Self::OtherTower,
                 _ if LAYER_LISTS.contains(&part) => parts
                     .next()

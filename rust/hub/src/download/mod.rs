@@ -104,8 +104,10 @@ impl Session<'_> {
         let (weights, small): (Vec<_>, Vec<_>) =
             plan.manifest.files.iter().partition(|file| file.is_weights());
         self.obtain_all(plan, small).await?;
-        let dir = plan.dir.clone();
-        refuse_unknown_architecture(self.model, &blocking(move || read_config(dir)).await?)?;
+        if *need != Need::Tower {
+            let dir = plan.dir.clone();
+            refuse_unknown_architecture(self.model, &blocking(move || read_config(dir)).await?)?;
+        }
         let (dir, need) = (plan.dir.clone(), need.clone());
         let spare = blocking(move || need.spare_files(&dir)).await;
         self.obtain_all(

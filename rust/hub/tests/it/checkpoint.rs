@@ -113,7 +113,7 @@ fn tensors_are_told_apart_by_name() {
         ("backbone.embeddings.weight", Role::Embedding),
         ("backbone.norm_f.weight", Role::FinalNorm),
         ("lm_head.scales", Role::Head),
-        ("vision_tower.encoder.layers.3.mlp.weight", Role::OtherTower),
+        ("vision_tower.encoder.layers.3.mlp.weight", Role::Vision),
         ("model.embed_tokens_per_layer.weight", Role::Unknown),
     ] {
         assert_eq!(Role::of(name), role, "{name}");
