@@ -4,7 +4,7 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
-from support import minilm, models  # noqa: E402
+from support import minilm, models, pictures  # noqa: E402
 from support.hub import MockHub  # noqa: E402
 from support.nodes import Cluster  # noqa: E402
 from support.scripted import COMMAND as SCRIPTED_COMMAND  # noqa: E402
@@ -30,6 +30,11 @@ def model_dir(tmp_path_factory):
 @pytest.fixture(scope="session")
 def minilm_dir(tmp_path_factory):
     return _downloaded(minilm.MODEL, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def smolvlm_dir(tmp_path_factory):
+    return _downloaded(pictures.SMOLVLM, tmp_path_factory)
 
 
 @pytest.fixture(scope="session")

@@ -155,7 +155,8 @@ class Model:
         """
     def chat(self, messages: typing.Any, *, tools: typing.Optional[typing.Any] = None, enable_thinking: typing.Optional[builtins.bool] = None, reasoning_effort: typing.Optional[builtins.str] = None, **options: typing.Any) -> Reply:
         r"""
-        Starts a reply to messages in OpenAI's form.
+        Starts a reply to messages in OpenAI's form. A vision model takes `image_url` parts that
+        hold `data:` URLs.
         
         The options are `max_tokens`, `stop`, `seed`, `temperature`, `top_p`, `top_k`, `min_p`,
         `repetition_penalty`, `repetition_context_size`, `presence_penalty`, `frequency_penalty`,

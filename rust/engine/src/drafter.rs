@@ -6,6 +6,7 @@
 use std::path::Path;
 
 use exo_models::{Backend, Model, ModelInfo, Shard};
+use exo_vision::Layout;
 
 use crate::memory::Capacity;
 use crate::plan::{Draw, Entry, Feed, Outcome, Plan, Slot};
@@ -69,7 +70,13 @@ impl Drafter {
 
     /// Reads tokens that the large model got from a linked instance.
     pub(crate) fn catch_up(&mut self, slot: Slot, position: usize, tokens: Vec<u32>) -> Result<()> {
-        let entries = vec![Entry { slot, position, feed: Feed::Tokens(tokens), draw: None }];
+        let entries = vec![Entry {
+            slot,
+            position,
+            feed: Feed::Tokens(tokens),
+            images: Layout::default(),
+            draw: None,
+        }];
         self.run(Plan { entries, ..Plan::default() }).map(drop)
     }
 
@@ -79,10 +86,14 @@ impl Drafter {
     }
 }
 
-/// What the draft model does of `entry` in one round, if anything.
+/// What the draft model does of `entry` in one round, if anything. It is shown no images.
 fn part(entry: &Entry, round: usize) -> Option<Entry> {
     let Some(draw) = entry.draw.as_ref().filter(|draw| draw.drafted) else {
-        return (round == 0).then(|| Entry { draw: None, ..entry.clone() });
+        return (round == 0).then(|| Entry {
+            draw: None,
+            images: Layout::default(),
+            ..entry.clone()
+        });
     };
     let tokens = entry.feed.tokens().get(..=round)?;
     // With the same random draw, two similar distributions tend to give the same token.
@@ -96,6 +107,7 @@ fn part(entry: &Entry, round: usize) -> Option<Entry> {
         slot: entry.slot,
         position: entry.position + round,
         feed: Feed::Tokens(vec![tokens[round]]),
+        images: Layout::default(),
         draw: next,
     })
 }

@@ -9,6 +9,8 @@ pub enum Error {
     Memory(String),
     #[error("{0}")]
     Draft(String),
+    #[error("an image that had passed its check {0}")]
+    Image(String),
     #[error("{0}")]
     Ring(String),
     #[error("the engine has stopped")]
@@ -21,7 +23,7 @@ impl Error {
         match self {
             Self::Model(error) => error.is_permanent(),
             Self::Text(_) | Self::Draft(_) => true,
-            Self::Memory(_) | Self::Ring(_) | Self::Stopped => false,
+            Self::Memory(_) | Self::Image(_) | Self::Ring(_) | Self::Stopped => false,
         }
     }
 }

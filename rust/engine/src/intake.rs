@@ -129,6 +129,7 @@ impl Intake {
             id,
             boundaries: message_ends.next().into_iter().chain(message_ends.next_back()).collect(),
             tokens: [&prepared.tokens[..], &request.resume].concat(),
+            images: prepared.images,
             prompt_length,
             max_length: request
                 .max_tokens

@@ -22,6 +22,7 @@ mod ring;
 mod runner;
 mod sampling;
 mod scheduler;
+mod sight;
 mod stage;
 mod trace;
 

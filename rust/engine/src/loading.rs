@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::thread;
 
-use exo_models::{Backend, EmbeddingSettings, Model, Shard};
+use exo_models::{Backend, EmbeddingSettings, Model, ModelInfo, Shard, Tower};
 use exo_text::{EmbeddingText, TextModel};
 use exo_types::runner::EngineSettings;
 
@@ -24,6 +24,7 @@ pub(crate) struct Loaded {
     pub(crate) stage: Stage,
     pub(crate) capacity: Capacity,
     pub(crate) drafter: Option<Drafter>,
+    pub(crate) tower: Option<Tower>,
 }
 
 /// What rank 0 runs.
@@ -32,7 +33,7 @@ pub(crate) enum Loop {
     Embedding(Box<Embedder>),
 }
 
-/// If the rank `leads`, its tokenizer is loaded beside the weights.
+/// If the rank `leads`, its tokenizer is loaded beside the weights, and then any vision tower.
 pub(crate) fn load(
     folder: &Path,
     backend: &Backend,
@@ -47,9 +48,21 @@ pub(crate) fn load(
         let model = Model::load(folder, backend, shard, progress);
         (model, reader.map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic))))
     });
-    let (model, reader) = (model?, reader.transpose()?);
-    let capacity = Capacity::new(model.info(), backend, settings.memory_budget);
-    Ok((Loaded { stage: Stage::new(model, backend), capacity, drafter: None }, reader))
+    let (model, mut reader) = (model?, reader.transpose()?);
+    let mut tower = None;
+    if let Some(Reader::Generating(text)) = &mut reader {
+        match Tower::load(folder, settings.tower_dir.as_deref(), backend, model.info()) {
+            // Many conversions leave the tower out, and are of use for text all the same.
+            Err(error) if error.is_permanent() => {
+                Arc::get_mut(text).expect("it is not shared yet").lose_tower(&error.to_string())
+            }
+            loaded => tower = loaded?,
+        }
+    }
+    let weight_bytes = model.info().weight_bytes + tower.as_ref().map_or(0, |it| it.weight_bytes);
+    let with_tower = ModelInfo { weight_bytes, ..model.info().clone() };
+    let capacity = Capacity::new(&with_tower, backend, settings.memory_budget);
+    Ok((Loaded { stage: Stage::new(model, backend), capacity, drafter: None, tower }, reader))
 }
 
 fn reader(folder: &Path) -> Result<Reader> {
@@ -71,15 +84,15 @@ impl Loaded {
         inbox: Receiver<Input>,
         pulse: Pulse,
     ) -> Result<(Loop, Intake)> {
-        let Self { stage, capacity, drafter } = self;
-        let info = stage.model.info().clone();
+        let info = self.stage.model.info().clone();
         let (context, main) = match info.embeds {
             Some(EmbeddingSettings { pooling, .. }) => {
-                let embedder = Embedder::new(stage.model, pooling, &capacity, inbox, pulse)?;
+                let embedder =
+                    Embedder::new(self.stage.model, pooling, &self.capacity, inbox, pulse)?;
                 (embedder.context, Loop::Embedding(Box::new(embedder)))
             }
             None => {
-                let leader = Leader::new(stage, drafter, ring, capacity, settings, inbox, pulse)?;
+                let leader = Leader::new(self, ring, settings, inbox, pulse)?;
                 (leader.context, Loop::Generating(Box::new(leader)))
             }
         };

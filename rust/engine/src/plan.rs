@@ -1,5 +1,6 @@
 //! One step, as the leader decides it and every rank carries it out, and what comes of it.
 
+use exo_vision::Layout;
 use serde::{Deserialize, Serialize};
 
 use crate::sampling::Sampler;
@@ -34,6 +35,8 @@ pub(crate) struct Entry {
     /// Of the first row. Whatever the cache holds from here on is dropped first.
     pub(crate) position: usize,
     pub(crate) feed: Feed,
+    #[serde(default, skip_serializing_if = "Layout::is_plain")]
+    pub(crate) images: Layout,
     pub(crate) draw: Option<Draw>,
 }
 

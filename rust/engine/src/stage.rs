@@ -39,6 +39,16 @@ impl Stage {
     /// Gives `None` if the plan has no entries. The result must be evaluated, or given to
     /// [`Self::start_draws`], before the next call.
     pub(crate) fn forward(&mut self, plan: &Plan, hidden: Option<Array>) -> Result<Option<Array>> {
+        self.forward_seeing(plan, hidden, &[])
+    }
+
+    /// As [`Self::forward`], for the rank that has the `features` of the plan's image rows.
+    pub(crate) fn forward_seeing(
+        &mut self,
+        plan: &Plan,
+        hidden: Option<Array>,
+        features: &[Array],
+    ) -> Result<Option<Array>> {
         plan.changes.iter().try_for_each(|change| self.apply(*change))?;
         if plan.entries.is_empty() {
             return Ok(None);
@@ -55,9 +65,10 @@ impl Stage {
             if cache.tokens() != entry.position {
                 return Err(out_of_step(entry.slot));
             }
-            step.push(cache, entry.feed.rows());
+            step.push_with_images(cache, entry.feed.rows(), entry.images.clone());
         }
-        let hidden = hidden.map_or_else(|| self.model.embed(&step), Ok)?;
+        let embed = || self.model.insert_images(self.model.embed(&step)?, &step, features);
+        let hidden = hidden.map_or_else(embed, Ok)?;
         let hidden = self.model.forward(&hidden, &mut step)?;
         self.caches.extend(plan.entries.iter().map(|entry| entry.slot).zip(caches));
         Ok(Some(hidden))

@@ -97,13 +97,22 @@ impl Driver {
     pub(crate) async fn with_profile(&self, card: ModelCard) -> Arc<ModelCard> {
         let (hub, model) = (self.hub.clone(), card.model_id.clone());
         let profile = self.see_through(async move { Ok(hub.profile(&model).await?) });
-        let Ok(Ok(profile)) = tokio::time::timeout(PROFILE_LIMIT, profile).await else {
+        let (profile, tower_bytes) =
+            tokio::join!(tokio::time::timeout(PROFILE_LIMIT, profile), self.tower_bytes(&card));
+        let Ok(Ok(mut profile)) = profile else {
             return Arc::new(card);
         };
+        profile.embedding_bytes += tower_bytes.unwrap_or(0);
         // Cards miscount layers, exo's own included, and a short count would leave the head out.
         let n_layers = profile.layers.len();
         let exact = ModelCard { n_layers, profile: Some(Arc::new(profile)), ..card.clone() };
         Arc::new(if exact.validate().is_ok() { exact } else { card })
+    }
+
+    /// Of a vision tower that the card keeps in another repository.
+    async fn tower_bytes(&self, card: &ModelCard) -> Option<u64> {
+        let repo = card.tower_repo()?;
+        tokio::time::timeout(PROFILE_LIMIT, self.hub.tower_bytes(&repo)).await.ok()?.ok()
     }
 
     pub(crate) async fn is_downloaded(&self, model: &ModelId) -> Result<bool> {

@@ -7,6 +7,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Weak};
 
 use exo_engine::LocalEngine;
+use exo_hub::DownloadProgress;
 use exo_types::generation::{
     Chat, Embed, EmbedInput, GenerationEvent, GenerationRequest, Prompt, ToolChoice,
 };
@@ -99,6 +100,7 @@ impl Model {
         let location = locate_mlx(py)?.map_err(|remedy| Kind::Unavailable.raise(remedy))?;
         let name = model.to_string_lossy().into_owned();
         let folder = fetch(py, name.clone(), offline)?;
+        let tower_dir = fetch_tower(py, name.clone(), offline)?;
         let draft_model = draft
             .map(|draft| fetch(py, draft.to_string_lossy().into_owned(), offline))
             .transpose()?;
@@ -106,6 +108,7 @@ impl Model {
             threads,
             memory_budget,
             draft_model,
+            tower_dir,
             compact_kv: kv_bits == 8,
             ..EngineSettings::default()
         };
@@ -117,7 +120,8 @@ impl Model {
         Ok(Self { name, engine })
     }
 
-    /// Starts a reply to messages in OpenAI's form.
+    /// Starts a reply to messages in OpenAI's form. A vision model takes `image_url` parts that
+    /// hold `data:` URLs.
     ///
     /// The options are `max_tokens`, `stop`, `seed`, `temperature`, `top_p`, `top_k`, `min_p`,
     /// `repetition_penalty`, `repetition_context_size`, `presence_penalty`, `frequency_penalty`,
@@ -338,27 +342,41 @@ fn request(
     })
 }
 
-/// Ctrl-C stops the download, and keeps what has arrived.
 fn fetch(py: Python<'_>, name: String, offline: bool) -> PyResult<PathBuf> {
-    let (sender, outcome) = mpsc::channel();
-    let wanted = Arc::new(());
-    let still_wanted = Arc::downgrade(&wanted);
-    std::thread::Builder::new().spawn(move || {
-        let go_on = |_: &_| {
-            still_wanted.upgrade().map_or(ControlFlow::Break(()), |_| ControlFlow::Continue(()))
-        };
-        sender.send(exo_hub::fetch_blocking(&name, offline, go_on))
-    })?;
-    let outcome = interruptible(py, move |period| match outcome.recv_timeout(period) {
-        Err(RecvTimeoutError::Timeout) => None,
-        outcome => Some(outcome),
-    })?;
-    let folder = outcome.map_err(|_| Kind::Internal.raise("the download's thread panicked"))?;
+    let folder = download(py, move |go_on| exo_hub::fetch_blocking(&name, offline, go_on))?;
     folder.map_err(|cause| match cause.kind() {
         exo_hub::ErrorKind::Invalid => Kind::InvalidRequest.raise(cause),
         exo_hub::ErrorKind::NotFound => Kind::ModelNotFound.raise(cause),
         _ => Kind::Unavailable.raise(cause),
     })
+}
+
+/// A model runs on text alone if a tower that its card keeps elsewhere cannot be had.
+fn fetch_tower(py: Python<'_>, name: String, offline: bool) -> PyResult<Option<PathBuf>> {
+    let folder = download(py, move |go_on| exo_hub::fetch_tower_blocking(&name, offline, go_on))?;
+    let warn = |cause: &_| tracing::warn!("cannot get the vision tower: {cause}");
+    Ok(folder.inspect_err(warn).unwrap_or_default())
+}
+
+/// Ctrl-C stops the download, and keeps what has arrived.
+fn download<T: Send + 'static>(
+    py: Python<'_>,
+    run: impl FnOnce(&dyn Fn(&DownloadProgress) -> ControlFlow<()>) -> T + Send + 'static,
+) -> PyResult<T> {
+    let (sender, outcome) = mpsc::channel();
+    let wanted = Arc::new(());
+    let still_wanted = Arc::downgrade(&wanted);
+    std::thread::Builder::new().spawn(move || {
+        let go_on = |_: &DownloadProgress| {
+            still_wanted.upgrade().map_or(ControlFlow::Break(()), |_| ControlFlow::Continue(()))
+        };
+        sender.send(run(&go_on))
+    })?;
+    let outcome = interruptible(py, move |period| match outcome.recv_timeout(period) {
+        Err(RecvTimeoutError::Timeout) => None,
+        outcome => Some(outcome),
+    })?;
+    outcome.map_err(|_| Kind::Internal.raise("the download's thread panicked"))
 }
 
 #[pyfunction]

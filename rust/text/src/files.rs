@@ -76,7 +76,7 @@ pub struct TemplateSource {
 
 pub struct ModelFiles {
     pub dir: PathBuf,
-    config: Value,
+    pub config: Value,
     generation: Value,
     tokenizer: Value,
     /// `bos_token` and its like, as templates see them.

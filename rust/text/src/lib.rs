@@ -8,6 +8,7 @@ mod calls;
 mod embedding;
 mod files;
 mod guide;
+mod images;
 mod prompt;
 mod python;
 mod reply;
@@ -18,6 +19,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use exo_types::generation::{Chat, ErrorKind, GenerationError, GenerationRequest, Prompt};
+use exo_vision::Images;
 use tokenizers::Tokenizer;
 
 pub use crate::embedding::EmbeddingText;
@@ -25,7 +27,8 @@ use crate::files::ModelFiles;
 pub use crate::files::TextError;
 use crate::guide::Guides;
 pub use crate::guide::{Guide, TokenSet};
-use crate::prompt::ChatFormats;
+use crate::images::Sight;
+use crate::prompt::{ChatFormats, Rendered};
 use crate::reply::Syntax;
 pub use crate::reply::{Piece, Reply, Tail};
 use crate::vocabulary::Vocabulary;
@@ -45,12 +48,15 @@ pub struct TextModel {
     /// Prompts given as tokens must stay below this id.
     id_limit: usize,
     guides: Guides,
+    /// Or why the model takes no images.
+    sight: Result<Sight, String>,
 }
 
 /// A prompt as tokens, with what a [`Reply`] must know to read the tokens that follow it.
 #[derive(Clone, Debug)]
 pub struct Prepared {
     pub tokens: Vec<u32>,
+    pub images: Images,
     vocabulary: Arc<Vocabulary>,
     stop_tokens: Arc<[u32]>,
     /// Only the reply to a chat is parsed.
@@ -77,21 +83,39 @@ impl TextModel {
         stop_tokens.sort_unstable();
         stop_tokens.dedup();
         let (vocabulary, stop_tokens) = (vocabulary.into(), stop_tokens.into());
-        Ok(Self { tokenizer, vocabulary, chat, stop_tokens, id_limit, guides: Guides::default() })
+        let (guides, sight) = (Guides::default(), Sight::load(&files, &tokenizer));
+        Ok(Self { tokenizer, vocabulary, chat, stop_tokens, id_limit, guides, sight })
     }
 
-    /// The text of the prompt for a chat.
+    /// Refuses images from now on, for this `reason`.
+    pub fn lose_tower(&mut self, reason: &str) {
+        self.sight = Err(images::unusable(reason));
+    }
+
+    fn placeholder(&self) -> Result<&str, &str> {
+        self.sight.as_ref().map(|sight| sight.placeholder.as_str()).map_err(String::as_str)
+    }
+
+    /// The text of the prompt for a chat, with one placeholder for each image.
     pub fn render(&self, chat: &Chat) -> Result<String, GenerationError> {
-        Ok(self.chat.render(chat)?.0)
+        let placeholder = self.placeholder();
+        Ok(self.chat.render(chat, placeholder)?.texts.join(placeholder.unwrap_or_default()))
     }
 
     /// Tokenizes a prompt, refusing an empty one and one of more than `max_tokens` tokens.
     pub fn prepare(&self, prompt: &Prompt, max_tokens: usize) -> Result<Prepared, GenerationError> {
+        let mut images = Images::default();
         let (tokens, syntax) = match prompt {
             Prompt::Chat(chat) => {
-                let (text, syntax) = self.chat.render(chat)?;
-                self.refuse_if_huge(&text, max_tokens)?;
-                (self.encode(&text, false)?, Some(Arc::new(syntax)))
+                let Rendered { texts, images: attached, syntax } =
+                    self.chat.render(chat, self.placeholder())?;
+                self.refuse_if_huge(&texts.concat(), max_tokens)?;
+                let tokens;
+                (tokens, images) = match &self.sight {
+                    Ok(sight) => sight.tokens(self, &texts, &attached, max_tokens)?,
+                    Err(_) => (self.encode(&texts[0], false)?, images),
+                };
+                (tokens, Some(Arc::new(syntax)))
             }
             Prompt::Text(text) => {
                 self.refuse_if_huge(text, max_tokens)?;
@@ -114,7 +138,7 @@ impl TextModel {
             return Err(GenerationError::invalid(field, message));
         }
         let (vocabulary, stop_tokens) = (self.vocabulary.clone(), self.stop_tokens.clone());
-        Ok(Prepared { tokens, vocabulary, stop_tokens, syntax })
+        Ok(Prepared { tokens, images, vocabulary, stop_tokens, syntax })
     }
 
     /// What holds the reply to the request's schema or required call, if it has either. The guide

@@ -97,6 +97,8 @@ pub struct EngineSettings {
     pub speculation: bool,
     /// The folder of a small model that guesses them where the prompt gives no hint.
     pub draft_model: Option<PathBuf>,
+    /// The folder of the vision tower, where that is not the model's own.
+    pub tower_dir: Option<PathBuf>,
     /// Whether keys and values are cached in 8 bits rather than 16.
     pub compact_kv: bool,
     /// The fewest uncached tokens that are worth a linked instance's round trips.
@@ -112,6 +114,7 @@ impl Default for EngineSettings {
             fast_synch: None,
             speculation: true,
             draft_model: None,
+            tower_dir: None,
             compact_kv: false,
             least_linked_tokens: 256,
         }

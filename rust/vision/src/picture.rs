@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io::Cursor;
+use std::sync::Arc;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
@@ -22,8 +23,9 @@ static SOUND: Mutex<VecDeque<Digest>> = Mutex::new(VecDeque::new());
 
 pub type Digest = [u8; 32];
 
+#[derive(Clone)]
 pub struct Picture {
-    bytes: Vec<u8>,
+    bytes: Arc<[u8]>,
     format: ImageFormat,
     pub digest: Digest,
     /// Once it is upright.
@@ -58,7 +60,7 @@ impl Picture {
         let format = image::guess_format(&bytes).ok().filter(ImageFormat::reading_enabled);
         let format = format.ok_or("is not a PNG, JPEG, WebP or GIF file")?;
         let (size, _, _) = open(&bytes, format)?;
-        Ok(Self { digest: blake3::hash(&bytes).into(), bytes, format, size })
+        Ok(Self { digest: blake3::hash(&bytes).into(), bytes: bytes.into(), format, size })
     }
 
     /// Fails where [`Self::pixels`] would.

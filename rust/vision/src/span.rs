@@ -1,7 +1,6 @@
 //! Where images lie in a sequence of tokens.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -54,7 +53,7 @@ pub struct Mark {
 pub struct Images {
     /// In the prompt's order.
     pub marks: Vec<Mark>,
-    pub pictures: Vec<Arc<Picture>>,
+    pub pictures: Vec<Picture>,
     /// Whether a span's tokens see each other, so that it must go through the model in one step.
     pub indivisible: bool,
 }

@@ -1,5 +1,6 @@
 //! The loop of rank 0: take requests, plan steps, run its own share, and report tokens.
 
+mod images;
 mod transfers;
 
 use std::collections::{HashMap, VecDeque};
@@ -15,12 +16,14 @@ use exo_types::runner::{EngineSettings, RequestId};
 use crate::drafter::Drafter;
 use crate::embedder::Batch;
 use crate::linked::{Tunnel, Tunnels};
+use crate::loading::Loaded;
 use crate::memory::{CPU_CHUNK, Capacity, usable};
 use crate::plan::{Entry, Outcome, Plan};
 use crate::replier::Replier;
 use crate::ring::{Message, Packet, Ring, failure};
 use crate::runner::Pulse;
 use crate::scheduler::{Job, Limits, MAX_WAITING, Notice, Scheduler};
+use crate::sight::Sight;
 use crate::stage::{Running, Stage};
 use crate::trace::{Recording, Stopwatch, Tracer};
 use crate::{Error, Result};
@@ -51,6 +54,9 @@ pub(crate) enum Input {
 pub(crate) struct Leader {
     stage: Stage,
     drafter: Option<Drafter>,
+    sight: Option<Sight>,
+    /// Whether a step has started since the tower last worked. The two take turns.
+    is_towers_turn: bool,
     ring: Option<Ring>,
     inbox: Receiver<Input>,
     pulse: Pulse,
@@ -70,14 +76,13 @@ pub(crate) struct Leader {
 impl Leader {
     /// Waits until every rank has loaded and said what it can hold.
     pub(crate) fn new(
-        stage: Stage,
-        drafter: Option<Drafter>,
+        Loaded { stage, mut capacity, drafter, tower }: Loaded,
         ring: Option<Ring>,
-        capacity: Capacity,
         settings: &EngineSettings,
         inbox: Receiver<Input>,
         pulse: Pulse,
     ) -> Result<Self> {
+        let sight = tower.map(|tower| Sight::new(tower, &mut capacity, pulse.is_watched()));
         let capacities = match &ring {
             Some(ring) => gather(ring, capacity, &inbox)?,
             None => vec![capacity],
@@ -105,6 +110,8 @@ impl Leader {
         Ok(Self {
             stage,
             drafter,
+            sight,
+            is_towers_turn: false,
             ring,
             inbox,
             pulse,
@@ -142,20 +149,21 @@ impl Leader {
     }
 
     /// Does one thing, the most urgent: take an input, move a piece of a cache, start a step,
-    /// finish one, or wait.
+    /// finish one, work on an image, or wait.
     fn turn(&mut self) -> Result<()> {
         match self.inbox.try_recv() {
             Ok(input) => return self.take(input),
             Err(TryRecvError::Disconnected) => return Err(Error::Stopped),
             Err(TryRecvError::Empty) => {}
         }
-        if self.transfer()? {
+        if self.transfer()? || std::mem::take(&mut self.is_towers_turn) && self.look()? {
             return Ok(());
         }
         let plan = self.scheduler.plan();
         self.notify();
         if let Some(plan) = plan {
             self.pulse.expect();
+            self.is_towers_turn = true;
             return self.start(plan);
         }
         if let Some(running) = self.running.pop_front() {
@@ -163,8 +171,9 @@ impl Leader {
             self.record(outcome, Instant::now());
             return Ok(());
         }
-        // Planning may have admitted a sequence that needs no step until its cache has come.
-        if self.transfer()? {
+        // Planning may have admitted a sequence that needs no step until its cache has come, or
+        // its image has been encoded.
+        if self.transfer()? || self.look()? {
             return Ok(());
         }
         // A wait for a linked instance is not this one's stall.
@@ -237,7 +246,8 @@ impl Leader {
         if let Some(ring) = tensor_ring {
             ring.send_step(plan.clone(), None)?;
         }
-        let hidden = self.stage.forward(&plan, None)?;
+        let features = self.sight.as_mut().map(|sight| sight.features(&plan)).transpose()?;
+        let hidden = self.stage.forward_seeing(&plan, None, &features.unwrap_or_default())?;
         let stamp = match &self.ring {
             Some(ring) if !ring.tensor_parallel => {
                 ffi::evaluate(&hidden)?;

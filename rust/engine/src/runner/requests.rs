@@ -112,7 +112,8 @@ impl Requests {
             prepare,
         );
         if let (Ok(Input::Admit(request)), Some(intake)) = (&mut prepared, self.intake.get()) {
-            if linked {
+            // The other instance is sent tokens alone.
+            if linked && request.job.images.marks.is_empty() {
                 let trace = recording.as_ref().map(Recording::name);
                 request.job.link = Link::Available { least: intake.least_linked_tokens };
                 request.tunnel = Some(Tunnel::importing(self.outbox.clone(), trace));

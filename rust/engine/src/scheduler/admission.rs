@@ -3,7 +3,8 @@
 //! Memory is set aside as a sequence grows, not for its whole `max_length`. Caches that share
 //! pages are each counted in full, which is exact on a GPU and errs on the safe side on a CPU.
 
-use super::retained::{Prefix, common_length};
+use super::images::Content;
+use super::retained::Prefix;
 use super::sequence::Sequence;
 use super::{Notice, Scheduler};
 use crate::plan::{CacheChange, Slot};
@@ -94,16 +95,16 @@ impl Scheduler {
             return (None, 0);
         }
         // The last token is always computed, for its logits.
-        let wanted = &candidate.job.tokens[..candidate.job.tokens.len() - 1];
+        let wanted = candidate.first(candidate.job.tokens.len() - 1);
         let sharing = self.running.iter().filter(|sequence| sequence.job.use_prefix_cache);
         let caches = sharing.map(|sequence| (sequence.slot, sequence.cached(), sequence.floor));
         let caches = caches.chain(
-            self.retained.iter().map(|prefix| (prefix.slot, &prefix.tokens[..], prefix.floor)),
+            self.retained.iter().map(|prefix| (prefix.slot, prefix.content(), prefix.floor)),
         );
         let matches: Vec<_> = caches
-            .map(|(slot, tokens, floor)| Source {
+            .map(|(slot, content, floor)| Source {
                 slot,
-                tokens: common_length(tokens, wanted),
+                tokens: content.common_length(wanted),
                 floor,
             })
             .collect();
@@ -115,11 +116,11 @@ impl Scheduler {
     /// Whether a running sequence is on its way to a much longer prefix than `cached`, so that
     /// requests which arrive together compute what they share once.
     fn will_soon_compute(&self, candidate: &Sequence, cached: usize) -> bool {
-        let wanted = &candidate.job.tokens[..candidate.job.tokens.len() - 1];
+        let wanted = candidate.first(candidate.job.tokens.len() - 1);
         let brings = |sequence: &Sequence| {
-            let shared = common_length(&sequence.job.tokens, wanted);
-            let worthwhile =
-                shared >= cached + WORTH_SHARING || shared == wanted.len() && shared > cached;
+            let shared = sequence.first(sequence.job.tokens.len()).common_length(wanted);
+            let worthwhile = shared >= cached + WORTH_SHARING
+                || shared == wanted.tokens.len() && shared > cached;
             sequence.job.use_prefix_cache
                 && !sequence.is_decoding()
                 && sequence.fed < shared
@@ -137,20 +138,22 @@ impl Scheduler {
                 continue;
             }
             let (from, tokens, floor) = (*slot, job.tokens[..*fed].to_vec(), *floor);
+            let marks = job.images.marks.clone();
             let (slot, length) = (self.new_slot(), tokens.len());
             self.changes.push(CacheChange::Fork { from, to: slot, tokens: length });
-            self.retain(Prefix { slot, tokens, floor, length });
+            self.retain(Prefix { slot, tokens, marks, floor, length });
         }
     }
 
     /// Takes the cache from a sequence that has left `running`.
     pub(super) fn release(&mut self, sequence: &Sequence) {
         let Sequence { slot, floor, .. } = *sequence;
-        let tokens = sequence.cached();
+        let Content { tokens, marks } = sequence.cached();
         if sequence.job.use_prefix_cache && tokens.len() >= floor.max(1) {
             self.retain(Prefix {
                 slot,
                 tokens: tokens.to_vec(),
+                marks: marks.to_vec(),
                 floor,
                 length: sequence.reserved().min(sequence.fed + super::CHEAP_ROWS),
             });

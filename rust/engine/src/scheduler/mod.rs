@@ -5,6 +5,7 @@
 //! of each plan, in order.
 
 mod admission;
+mod images;
 mod linked;
 mod lookup;
 mod retained;
@@ -14,6 +15,7 @@ use std::collections::VecDeque;
 
 use exo_types::runner::RequestId;
 use exo_types::sampling::Sampling;
+use exo_vision::Images;
 
 pub(crate) use self::linked::{Link, Standing};
 use self::retained::Retained;
@@ -33,6 +35,7 @@ pub(crate) struct Job {
     pub(crate) id: RequestId,
     /// The prompt, then any part of the reply that is being resumed.
     pub(crate) tokens: Vec<u32>,
+    pub(crate) images: Images,
     pub(crate) prompt_length: usize,
     /// The length at which the reply is cut off; more than `tokens`, at most `Limits::context`.
     pub(crate) max_length: usize,
@@ -52,6 +55,7 @@ impl Job {
             id,
             prompt_length: tokens.len(),
             tokens,
+            images: Images::default(),
             max_length,
             sampler: Sampler::new(&Sampling::default()),
             use_prefix_cache: false,
@@ -118,6 +122,8 @@ pub(crate) struct Scheduler {
     changes: Vec<CacheChange>,
     notices: Vec<(RequestId, Notice)>,
     slots_made: Slot,
+    /// The sequence that the tower is working for.
+    looking: Option<Slot>,
 }
 
 impl Scheduler {
@@ -131,6 +137,7 @@ impl Scheduler {
             changes: Vec::new(),
             notices: Vec::new(),
             slots_made: 0,
+            looking: None,
         }
     }
 
@@ -272,6 +279,7 @@ impl Scheduler {
         let rewind = self.limits.rewind();
         let mut prompts: Vec<_> =
             self.running.iter_mut().filter(|sequence| sequence.is_prefilling()).collect();
+        prompts.retain(|sequence| sequence.unseen(self.limits.chunk).is_none());
         let Some(oldest) = prompts.first().map(|sequence| (sequence.slot, sequence.unfed())) else {
             return Vec::new();
         };
@@ -284,7 +292,7 @@ impl Scheduler {
             }
             if left > promised {
                 let entry = sequence.prefill(left - promised, rewind);
-                left -= entry.feed.rows();
+                left = left.saturating_sub(entry.feed.rows());
                 entries.push(entry);
             }
         }

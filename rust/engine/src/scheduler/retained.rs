@@ -1,14 +1,24 @@
 //! The prefix cache: the caches of sequences that no longer run, least recently used first.
 
+use exo_vision::Mark;
+
+use super::images::Content;
 use crate::plan::Slot;
 
 pub(super) struct Prefix {
     pub(super) slot: Slot,
     pub(super) tokens: Vec<u32>,
+    pub(super) marks: Vec<Mark>,
     /// The shortest length to which the cache can be cut back.
     pub(super) floor: usize,
     /// What the cache holds, which may include guesses that went unchecked.
     pub(super) length: usize,
+}
+
+impl Prefix {
+    pub(super) fn content(&self) -> Content<'_> {
+        Content { tokens: &self.tokens, marks: &self.marks }
+    }
 }
 
 #[derive(Default)]
@@ -21,7 +31,9 @@ impl Retained {
 
     /// Returns the slots that have become useless, which may be the new one.
     pub(super) fn insert(&mut self, new: Prefix) -> Vec<Slot> {
-        let covers = |a: &Prefix, b: &Prefix| a.floor <= b.floor && a.tokens.starts_with(&b.tokens);
+        let covers = |a: &Prefix, b: &Prefix| {
+            a.floor <= b.floor && a.content().common_length(b.content()) == b.tokens.len()
+        };
         if let Some(slot) = self.0.iter().find(|old| covers(old, &new)).map(|old| old.slot) {
             self.touch(slot);
             return vec![new.slot];
@@ -40,8 +52,4 @@ impl Retained {
     pub(super) fn evict(&mut self) -> Option<Slot> {
         (!self.0.is_empty()).then(|| self.0.remove(0).slot)
     }
-}
-
-pub(super) fn common_length(a: &[u32], b: &[u32]) -> usize {
-    a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }

@@ -1,5 +1,6 @@
 //! One request's progress.
 
+use super::images::Content;
 use super::lookup::{Lookup, RECENCY};
 use super::{CHEAP_ROWS, Job, Link};
 use crate::plan::{Draw, Entry, Feed, Slot};
@@ -16,6 +17,8 @@ pub(super) struct Sequence {
     pub(super) fed: usize,
     /// The shortest length to which the cache can still be cut back.
     pub(super) floor: usize,
+    /// The end of the last span that has been given its features.
+    pub(super) seen: usize,
     /// Orders the sequences that compete for a step.
     pub(super) last_turn: u64,
     /// Draws that are planned but not recorded.
@@ -34,6 +37,7 @@ impl Sequence {
             slot: 0,
             fed: 0,
             floor: 0,
+            seen: 0,
             last_turn: 0,
             drawing: 0,
             decoding: false,
@@ -55,8 +59,12 @@ impl Sequence {
     }
 
     /// The tokens in the cache that are known to be right.
-    pub(super) fn cached(&self) -> &[u32] {
-        &self.job.tokens[..self.fed.min(self.job.tokens.len())]
+    pub(super) fn cached(&self) -> Content<'_> {
+        self.first(self.fed.min(self.job.tokens.len()))
+    }
+
+    pub(super) fn first(&self, length: usize) -> Content<'_> {
+        Content { tokens: &self.job.tokens[..length], marks: &self.job.images.marks }
     }
 
     /// The length that memory is set aside for: what is known, and what the next steps can add.
@@ -106,6 +114,7 @@ impl Sequence {
     pub(super) fn prefill(&mut self, most: usize, rewind: Option<usize>) -> Entry {
         let boundary = self.job.boundaries.iter().copied().filter(|&at| at > self.fed).min();
         let end = (self.fed + most).min(self.job.tokens.len()).min(boundary.unwrap_or(usize::MAX));
+        let end = self.around_spans(end);
         let feed = Feed::Tokens(self.job.tokens[self.fed..end].to_vec());
         self.decoding = end == self.job.tokens.len() && self.job.link != Link::Exporting;
         self.entry(feed, self.decoding.then_some(0), rewind)
@@ -147,7 +156,8 @@ impl Sequence {
                 history: history.to_vec(),
             }
         });
-        Entry { slot: self.slot, position, feed, draw }
+        let images = self.job.images.layout(position..self.fed);
+        Entry { slot: self.slot, position, feed, images, draw }
     }
 
     /// A draw with `guesses` guesses gave `count` tokens; the wrong guesses leave the cache.

@@ -6,6 +6,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use exo_models::CacheCosts;
 use exo_types::sampling::Sampling;
+use exo_vision::{Mark, Span};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -30,6 +31,11 @@ fn plain_reply(prompt: &[u32], count: usize) -> Vec<u32> {
     tokens.split_off(prompt.len())
 }
 
+/// What the stand-in for the tower makes of a view.
+fn feature(mark: &Mark) -> u32 {
+    1000 + u32::from(mark.digest[0])
+}
+
 #[derive(Clone, Default)]
 struct FakeCache {
     tokens: Vec<u32>,
@@ -51,6 +57,8 @@ struct Harness {
     plans: Vec<Plan>,
     replies: BTreeMap<RequestId, Vec<u32>>,
     cached: BTreeMap<RequestId, usize>,
+    /// Each view that the tower has been asked for, and for whom.
+    seen: Vec<(Slot, Mark)>,
 }
 
 fn limits(bytes: u64, rewind: Option<usize>) -> Limits {
@@ -78,8 +86,17 @@ fn prompt(first: u32, length: u32) -> Vec<u32> {
 
 impl Harness {
     fn new(limits: Limits) -> Self {
-        let (caches, drawn, outcomes, plans, replies, cached) = Default::default();
-        Self { scheduler: Scheduler::new(limits), caches, drawn, outcomes, plans, replies, cached }
+        let (caches, drawn, outcomes, plans, replies, cached, seen) = Default::default();
+        Self {
+            scheduler: Scheduler::new(limits),
+            caches,
+            drawn,
+            outcomes,
+            plans,
+            replies,
+            cached,
+            seen,
+        }
     }
 
     fn execute(&mut self, plan: &Plan) -> Outcome {
@@ -94,12 +111,17 @@ impl Harness {
             }
         }
         let (mut outcome, mut drawn) = (Vec::new(), BTreeMap::new());
-        for Entry { slot, position, feed, draw } in &plan.entries {
+        for Entry { slot, position, feed, images, draw } in &plan.entries {
             let cache = self.caches.entry(*slot).or_default();
             cache.truncate(*position);
             cache.tokens.extend(feed.tokens());
             cache.tokens.extend((*feed == Feed::Pending).then(|| self.drawn[slot]));
             let length = cache.tokens.len();
+            for span in &images.spans {
+                let is_this = |(at, mark): &&(Slot, Mark)| at == slot && mark.span == *span;
+                let (_, mark) = self.seen.iter().find(is_this).expect("it was never encoded");
+                cache.tokens[span.within(&(*position..length))].fill(feature(mark));
+            }
             cache.floor = cache
                 .floor
                 .max(length.saturating_sub(self.scheduler.limits.rewind().unwrap_or(length)));
@@ -131,6 +153,9 @@ impl Harness {
             self.plans.push(plan);
         } else if let Some(outcome) = self.outcomes.pop_front() {
             self.scheduler.record(outcome);
+        } else if let Some((slot, mark)) = self.scheduler.wanted_view() {
+            self.seen.push((slot, mark));
+            self.scheduler.saw(mark);
         } else {
             return false;
         }
@@ -383,4 +408,60 @@ fn an_imported_prompt_is_not_computed_and_serves_the_next_turn() {
         assert_eq!(harness.rows(), if rewind.is_some() { 8 } else { 5 });
         assert_eq!(Vec::from_iter(harness.cached.into_values()), [0, 90]);
     }
+}
+
+/// Text, then an image, for each of `parts`. Those of kind 0 are only tokens like an image's.
+fn job_with_images(id: RequestId, parts: &[(u32, u8)], indivisible: bool) -> (Job, Vec<u32>) {
+    let (mut tokens, mut seen, mut marks) = (Vec::new(), Vec::new(), Vec::new());
+    for &(text, kind) in parts {
+        tokens.extend(prompt(100, text));
+        seen.extend(prompt(100, text));
+        let span = Span { start: tokens.len(), rows: 5, columns: if kind == 3 { 8 } else { 4 } };
+        let mark = Mark { span, digest: [kind; 32], view: 0 };
+        tokens.resize(span.end(), 7);
+        seen.resize(span.end(), if kind == 0 { 7 } else { feature(&mark) });
+        marks.extend((kind > 0).then_some(mark));
+    }
+    tokens.push(1);
+    seen.push(1);
+    let images = Images { marks, indivisible, ..Images::default() };
+    (Job { images, speculate: true, ..job(id, &tokens, 40) }, plain_reply(&seen, 40))
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(2), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn no_reply_sees_another_prompts_images(
+        prompts in prop::collection::vec((prop::collection::vec((prop_oneof![Just(0u32), Just(18)], 0..4u8), 1..4), 0..9usize), 1..7),
+        rewind in prop_oneof![Just(None), Just(Some(0)), Just(Some(12))],
+        bytes in 230..900u64,
+        stages in 1..3usize,
+        indivisible: bool,
+    ) {
+        let mut harness = Harness::new(Limits { stages, ..limits(bytes, rewind) });
+        let mut expected = BTreeMap::new();
+        for (id, (parts, turns)) in (0..).zip(prompts) {
+            let (job, reply) = job_with_images(id, &parts, indivisible);
+            expected.insert(id, reply);
+            harness.scheduler.submit(job);
+            (0..turns).for_each(|_| _ = harness.turn());
+        }
+        harness.run([]);
+        prop_assert_eq!(&harness.replies, &expected);
+        for entry in harness.plans.iter().flat_map(|plan| &plan.entries).filter(|_| indivisible) {
+            let edges = [entry.position, entry.position + entry.feed.rows()];
+            prop_assert!(!entry.images.spans.iter().any(|span| edges.iter().any(|&at| span.straddles(at))));
+        }
+    }
+}
+
+#[test]
+fn an_image_whose_tokens_are_cached_is_not_encoded() {
+    let mut harness = Harness::new(limits(1000, None));
+    for (id, second) in [(0, 2), (1, 3)] {
+        harness.run([job_with_images(id, &[(5, 1), (5, second)], false).0]);
+    }
+    assert_eq!(Vec::from_iter(harness.seen.iter().map(|(_, mark)| mark.digest[0])), [1, 2, 3]);
+    assert_eq!(harness.cached[&1], 30);
 }

@@ -210,3 +210,12 @@ async fn search_falls_back_to_the_whole_hub_and_keeps_the_query_as_text() {
     );
     assert_says(machine.hub.search("", 0).await, &["limit"]);
 }
+
+#[test]
+fn the_first_rank_holds_the_vision_tower_and_nobody_the_audio_one() {
+    let first_rank = |tensors: &[_]| profile_of(json!({}), tensors).embedding_bytes;
+    let text = ("model.embed_tokens.weight", 100);
+    let tower = [("model.vision_model.encoder.layers.0.weight", 300), ("connector.weight", 100)];
+    let all = [text, tower[0], tower[1], ("audio_tower.layers.0.weight", 700)];
+    assert_eq!(first_rank(&all), 5 * first_rank(&[text]));
+}

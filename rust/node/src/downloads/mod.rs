@@ -126,6 +126,12 @@ impl Downloads {
         Ok(dir)
     }
 
+    /// The folder of the vision tower, if the card keeps that in another repository.
+    pub async fn ensure_tower(&self, shard: &Shard) -> Option<PathBuf> {
+        let cancel = self.service.with_model(shard, |model| model.cancel.clone());
+        self.service.tower(shard, &cancel).await
+    }
+
     /// Starts downloading the whole model. The outcome shows in [`Self::statuses`].
     pub fn begin(&self, shard: Shard) {
         // Now, so that whoever asked cannot take an earlier failure for this download's.
@@ -134,6 +140,8 @@ impl Downloads {
             &shard,
             |model| &mut model.manual,
             async |service, shard, cancel| {
+                // First, so that a model which shows as complete has its tower.
+                service.tower(&shard, &cancel).await;
                 // The status carries the error.
                 let _ = service.attempt(&shard.model_card.model_id, &Need::All, &cancel).await;
             },
@@ -264,6 +272,15 @@ impl Service {
         };
         self.set_failure(model, result.as_ref().err().map(ToString::to_string));
         result
+    }
+
+    /// A model runs on text alone if its tower cannot be had.
+    async fn tower(&self, shard: &Shard, cancel: &CancellationToken) -> Option<PathBuf> {
+        let repo = shard.model_card.tower_repo()?;
+        let folder = cancel.run_until_cancelled(self.download(&repo, &Need::Tower)).await?;
+        folder
+            .inspect_err(|error| tracing::warn!("cannot get the vision tower {repo}: {error}"))
+            .ok()
     }
 
     fn set_failure(&self, model: &ModelId, failure: Option<String>) {

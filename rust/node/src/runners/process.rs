@@ -65,6 +65,10 @@ async fn start(driver: &Arc<Driver>, runner: &Runner) -> Result<(Child, RunnerSp
     };
     let model_dir = driver.downloads.ensure(rank.shard.clone()).await;
     let model_dir = model_dir.map_err(|it| RunnerStatus::failed(it.message, it.permanent))?;
+    let tower_dir = match rank.shard.device_rank {
+        0 => driver.downloads.ensure_tower(rank.shard).await,
+        _ => None,
+    };
     let draft_model = draft_folder(driver, rank).await;
     report(driver, runner, RunnerEvent::Prepared);
     runner.launch.notified().await;
@@ -88,6 +92,7 @@ async fn start(driver: &Arc<Driver>, runner: &Runner) -> Result<(Child, RunnerSp
         child.id().map(|pid| Footprint { pid, resident_bytes: 0, reserved_bytes });
     let mut spec = spec(driver, runner, rank, model_dir);
     spec.settings.draft_model = draft_model;
+    spec.settings.tower_dir = tower_dir;
     Ok((child, spec))
 }
 

@@ -41,6 +41,8 @@ pub struct Conversation {
     pub tools: Vec<Value>,
     pub thinking: Option<bool>,
     pub effort: Option<String>,
+    /// What the template writes for an image, if there are any.
+    pub placeholder: Option<String>,
 }
 
 impl Message {
@@ -93,12 +95,13 @@ fn without_nulls(mut object: Value) -> Value {
 }
 
 impl Conversation {
-    pub fn new(chat: &Chat) -> Result<Self, GenerationError> {
-        if chat.messages.is_empty() {
+    /// `given` replaces the chat's own messages.
+    pub fn new(chat: &Chat, given: &[Value]) -> Result<Self, GenerationError> {
+        if given.is_empty() {
             return Err(GenerationError::invalid("messages", "messages must not be empty"));
         }
         let mut messages: Vec<Message> = Vec::new();
-        for message in each("messages", &chat.messages, message)? {
+        for message in each("messages", given, message)? {
             match messages.as_mut_slice() {
                 [first] if first.role == Role::System && message.role == Role::System => {
                     first.append("\n", &message.content)
@@ -111,6 +114,7 @@ impl Conversation {
             tools: each("tools", &chat.tools, tool)?,
             thinking: chat.enable_thinking,
             effort: chat.reasoning_effort.clone(),
+            placeholder: None,
         })
     }
 
@@ -156,7 +160,7 @@ fn message(message: &Value) -> Checked<Message> {
         _ => return Err(".role must be system, developer, user, assistant or tool".into()),
     };
     if message["images"].as_array().is_some_and(|images| !images.is_empty()) {
-        return Err(format!(".images{NO_IMAGES}"));
+        return Err(".images holds an image, which must be an image_url part of content".into());
     }
     let content = match &message["content"] {
         Value::Null => String::new(),
@@ -198,14 +202,15 @@ fn is_data(content: &Value) -> bool {
     }
 }
 
-const NO_IMAGES: &str = " holds an image, but this model takes only text";
+pub fn is_image(part: &Value) -> bool {
+    matches!(part["type"].as_str(), Some("image" | "image_url" | "input_image"))
+}
 
 fn part(part: &Value) -> Checked<String> {
     let key = match (part, part["type"].as_str()) {
         (Value::String(text), _) => return Ok(text.clone()),
         (_, Some("text" | "input_text" | "output_text")) => "text",
         (_, Some("refusal")) => "refusal",
-        (_, Some("image" | "image_url" | "input_image")) => return Err(NO_IMAGES.into()),
         (_, Some(other)) => return Err(format!(" has the unsupported type \"{other:.40}\"")),
         (_, None) => return Err(" must be a string, or a part with a type".into()),
     };

@@ -1,6 +1,7 @@
 //! Turns a chat into the text of a prompt, and says how to read the reply to it.
 
 mod adapt;
+mod attachments;
 mod conversation;
 mod deepseek;
 mod jinja;
@@ -11,6 +12,7 @@ mod typescript;
 use exo_types::generation::{Chat, GenerationError};
 
 use self::adapt::Abilities;
+pub use self::attachments::Attachment;
 use self::conversation::{Conversation, Message};
 use self::deepseek::{DSML, DeepSeek};
 use self::passages::Passages;
@@ -23,6 +25,13 @@ use crate::reply::{Markers, Opening, Syntax};
 pub struct ChatFormats {
     default: Option<Format>,
     with_tools: Option<Format>,
+}
+
+pub struct Rendered<'a> {
+    /// The texts before, between and after the images.
+    pub texts: Vec<String>,
+    pub images: Vec<Attachment<'a>>,
+    pub syntax: Syntax,
 }
 
 enum Format {
@@ -65,9 +74,18 @@ impl ChatFormats {
         endings
     }
 
-    pub fn render(&self, chat: &Chat) -> Result<(String, Syntax), GenerationError> {
+    /// `placeholder` is what the template writes for an image, or else why the model takes none.
+    pub fn render<'a>(
+        &self,
+        chat: &'a Chat,
+        placeholder: Result<&str, &str>,
+    ) -> Result<Rendered<'a>, GenerationError> {
         let refuse = |message: String| GenerationError::invalid("messages", message);
-        let mut conversation = Conversation::new(chat)?;
+        let (messages, found) =
+            attachments::lift(&chat.messages, placeholder.err()).map_err(refuse)?;
+        let placeholder = placeholder.ok().filter(|_| !found.is_empty());
+        let mut conversation = Conversation::new(chat, &messages)?;
+        conversation.placeholder = placeholder.map(Into::into);
         let with_tools = self.with_tools.as_ref().filter(|_| !chat.tools.is_empty());
         let format = with_tools.or(self.default.as_ref()).ok_or_else(|| {
             refuse("this model has no chat template; send it a text prompt instead".into())
@@ -76,7 +94,9 @@ impl ChatFormats {
         let unfinished = conversation.take_unfinished();
         let abilities = format.abilities();
         adapt::adapt(&mut conversation, &abilities);
-        let (mut text, reasoning) = match format {
+        let order = attachments::order(&conversation.messages);
+        let images: Vec<_> = order.filter_map(|number| found.get(number).cloned()).collect();
+        let (text, reasoning) = match format {
             Format::DeepSeek(encoding, passages) => {
                 (encoding.render(conversation, passages), Markers::THINK)
             }
@@ -87,10 +107,22 @@ impl ChatFormats {
                 (text, template.reasoning)
             }
         };
-        let opening = continue_turn(&mut text, &unfinished.unwrap_or_default(), reasoning);
+        let mut texts = match placeholder {
+            Some(placeholder) => attachments::split(&text, placeholder),
+            None => vec![text],
+        };
+        if texts.len() != found.len() + 1 || images.len() != found.len() {
+            let (placed, given) = (texts.len() - 1, found.len());
+            return Err(refuse(format!(
+                "the model's chat template placed {placed} images, where the chat has {given}"
+            )));
+        }
+        let opening =
+            continue_turn(&mut texts[found.len()], &unfinished.unwrap_or_default(), reasoning);
         let calls = abilities.calls.unwrap_or(CallFormat::Json);
         let parallel_calls = abilities.calls.is_some() && abilities.parallel_calls;
-        Ok((text, Syntax { reasoning, calls, parallel_calls, tools, opening }))
+        let syntax = Syntax { reasoning, calls, parallel_calls, tools, opening };
+        Ok(Rendered { texts, images, syntax })
     }
 }
 

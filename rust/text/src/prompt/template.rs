@@ -3,6 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::adapt::Abilities;
+use super::attachments::{as_parts, disguise, texts_around};
 use super::conversation::{Call, Conversation, Message, Role};
 use super::jinja::Jinja;
 use super::typescript;
@@ -19,6 +20,8 @@ pub struct Template {
     special_tokens: Map<String, Value>,
     /// Kimi K2.5 expects its tokenizer class to declare the tools, in TypeScript.
     wants_typescript: bool,
+    /// Whether it loses content that is a string rather than a list of parts.
+    wants_parts: bool,
     pub reasoning: Markers,
     pub abilities: Abilities,
 }
@@ -45,9 +48,11 @@ impl Template {
             jinja: Jinja::compile(&text).map_err(|error| TextError::new(&path, error))?,
             special_tokens: special_tokens.clone(),
             wants_typescript: text.contains("tools_ts_str"),
+            wants_parts: false,
             reasoning,
             abilities: Abilities::default(),
         };
+        template.learn_content();
         template.learn_roles();
         template.abilities.no_think_command =
             text.contains("/no_think") && template.ignores_thinking();
@@ -61,6 +66,15 @@ impl Template {
         let mut variables = Value::from(self.special_tokens.clone());
         variables["messages"] = messages.into();
         variables["tools"] = json!(Some(&conversation.tools).filter(|tools| !tools.is_empty()));
+        if let Some(placeholder) = &conversation.placeholder {
+            disguise(&mut variables["messages"], placeholder);
+            disguise(&mut variables["tools"], placeholder);
+        }
+        if self.wants_parts || conversation.placeholder.is_some() {
+            for message in variables["messages"].as_array_mut().into_iter().flatten() {
+                message["content"] = self.content(message)?;
+            }
+        }
         variables["documents"] = Value::Null;
         variables["add_generation_prompt"] = open_turn.into();
         if let Some(thinking) = conversation.thinking {
@@ -77,10 +91,37 @@ impl Template {
         self.jinja.render(&variables)
     }
 
+    /// Many templates look for images only in what the user says, so others get them as text.
+    fn content(&self, message: &Value) -> Result<Value, String> {
+        let texts = texts_around(message["content"].as_str().unwrap_or_default());
+        if self.wants_parts || texts.len() > 1 && message["role"] == "user" {
+            return Ok(as_parts(&texts));
+        }
+        let image = if texts.len() > 1 { self.image_text()? } else { String::new() };
+        Ok(texts.join(&image).into())
+    }
+
+    /// What the template writes for an image.
+    fn image_text(&self) -> Result<String, String> {
+        let (before, after) = (probe_text(0), probe_text(1));
+        let mut variables = Value::from(self.special_tokens.clone());
+        variables["messages"] = json!([{"role": "user", "content": as_parts(&[&before, &after])}]);
+        let text = self.jinja.render(&variables)?;
+        let between = text.split_once(&before).and_then(|(_, rest)| rest.split_once(&after));
+        Ok(between.unwrap_or_default().0.to_owned())
+    }
+
     /// What the template writes after the assistant's last word.
     pub fn turn_ending(&self) -> Option<String> {
         let text = self.render(&probe(&[Role::User, Role::Assistant]), false).ok()?;
         Some(text.rsplit_once(&probe_text(1))?.1.trim_start().to_owned())
+    }
+
+    fn learn_content(&mut self) {
+        if !self.keeps_in_order(&[Role::User]) {
+            self.wants_parts = true;
+            self.wants_parts = self.keeps_in_order(&[Role::User]);
+        }
     }
 
     fn learn_roles(&mut self) {

@@ -298,3 +298,10 @@ Hi"#;
     let untyped = with_tool(question(), json!({"x": {"not": {}}}));
     assert!(model.render(&untyped).unwrap().starts_with("[{\"function\": {\"description\""));
 }
+
+#[test]
+fn a_template_that_reads_only_lists_of_parts_is_given_them() {
+    let template = "{% for m in messages %}[{{ m.role }}]\
+        {% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}";
+    assert_eq!(render(template, json!([{"role": "user", "content": "Hi"}])), "[user]Hi");
+}

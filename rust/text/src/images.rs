@@ -1,0 +1,74 @@
+//! Tokenizes a chat that has images, and leaves a span for each of their views.
+
+use exo_types::generation::GenerationError;
+use exo_vision::{Images, Mark, Picture, Piece, Processor, Span};
+use tokenizers::Tokenizer;
+
+use crate::files::ModelFiles;
+use crate::prompt::Attachment;
+use crate::{TextModel, too_long};
+
+pub(crate) struct Sight {
+    processor: Processor,
+    pub(crate) placeholder: String,
+}
+
+impl Sight {
+    /// The error completes "… holds an image, but".
+    pub(crate) fn load(files: &ModelFiles, tokenizer: &Tokenizer) -> Result<Self, String> {
+        let processor = Processor::read(&files.dir, &files.config).map_err(|it| unusable(&it))?;
+        let processor = processor.ok_or("this model takes only text")?;
+        let placeholder = tokenizer.id_to_token(processor.placeholder);
+        let placeholder =
+            placeholder.ok_or_else(|| unusable("its tokenizer has no image token"))?;
+        Ok(Self { processor, placeholder })
+    }
+
+    /// `texts` lie before, between and after the `attachments`.
+    pub(crate) fn tokens(
+        &self,
+        model: &TextModel,
+        texts: &[String],
+        attachments: &[Attachment],
+        max_tokens: usize,
+    ) -> Result<(Vec<u32>, Images), GenerationError> {
+        let mut images = Images { indivisible: self.processor.indivisible, ..Images::default() };
+        // Text waits for the next special token, as it may merge with the text after it.
+        let (mut tokens, mut pending) = (Vec::new(), texts[0].clone());
+        for (attachment, after) in attachments.iter().zip(&texts[1..]) {
+            let picture = Picture::from_url(attachment.url).map_err(|it| attachment.refuse(it))?;
+            let pieces = self.processor.pieces(picture.size).map_err(|it| attachment.refuse(it))?;
+            let first = images.marks.len();
+            for piece in pieces {
+                if !matches!(piece, Piece::Text(_)) {
+                    tokens.extend(model.encode(&std::mem::take(&mut pending), false)?);
+                }
+                match piece {
+                    Piece::Text(text) => pending += &text,
+                    Piece::Token(id) => tokens.push(id),
+                    Piece::View(grid) => {
+                        let (span, view) =
+                            (Span::new(tokens.len(), grid), images.marks.len() - first);
+                        images.marks.push(Mark { span, digest: picture.digest, view });
+                        tokens.resize(span.end(), self.processor.filler);
+                    }
+                }
+            }
+            pending += after;
+            images.pictures.push(picture);
+        }
+        tokens.extend(model.encode(&pending, false)?);
+        // Headers alone have told the length, so a prompt that is too long costs no decoding.
+        if tokens.len() > max_tokens {
+            return Err(too_long(&tokens.len().to_string(), max_tokens));
+        }
+        for (picture, attachment) in images.pictures.iter().zip(attachments) {
+            picture.check().map_err(|fault| attachment.refuse(fault))?;
+        }
+        Ok((tokens, images))
+    }
+}
+
+pub(crate) fn unusable(reason: &str) -> String {
+    format!("this model's vision tower cannot be used: {reason}")
+}
