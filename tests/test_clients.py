@@ -25,6 +25,7 @@ CLOCK = {"name": "clock", "description": "Tells the time.", "parameters": NO_PAR
 TOOLS = [{"type": "function", "function": function} for function in (READ, CLOCK)]
 PATH = {"path": "note.txt"}
 BASE64 = "AAAA"
+PICTURE_PART = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{BASE64}"}}
 
 
 @pytest.fixture(scope="module")
@@ -180,12 +181,14 @@ def test_claude_codes_deferred_tools_wait_until_found(scripted):
     assert offered(tools=[*tools, hosted]) == ["read", "clock"]
 
 
-def test_claude_code_reads_a_picture_and_a_pdf(scripted):
+def test_claude_code_reads_a_picture_and_a_pdf(scripted, model_dir):
     source = {"type": "base64", "data": BASE64}
     picture = {"type": "image", "source": source | {"media_type": "image/png"}}
     pdf = {"type": "document", "source": source | {"media_type": "application/pdf"}}
     chat = claude_codes_chat(scripted, [*QUESTION, *claude_result(picture, pdf)])
-    assert chat["messages"][-1]["content"] == "[image omitted]\n[file omitted]"
+    assert chat["messages"][-1]["content"] == [PICTURE_PART, *text_parts("[file omitted]")]
+    prompt = exo_rs.Tokenizer.load(model_dir).render(chat["messages"])
+    assert "[image omitted]\n[file omitted]" in prompt
 
 
 # Codex
@@ -248,7 +251,7 @@ def test_codexs_turn(gpt, model_dir):
         {"role": "assistant", "reasoning_content": "Hm", "content": text_parts("Let me.")}
         | {"tool_calls": calls},
         {"role": "tool", "tool_call_id": "1", "content": '{"ok": true}'},
-        {"role": "tool", "tool_call_id": "2", "content": "[image omitted]"},
+        {"role": "tool", "tool_call_id": "2", "content": [PICTURE_PART]},
     ]
     assert names(chat) == ["read", "time__clock", "apply_patch"]
     read, clock, patch = (tool["function"]["parameters"] for tool in chat["tools"])

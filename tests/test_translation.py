@@ -7,6 +7,7 @@ import ollama
 import openai
 import pytest
 
+import exo_rs
 from support.models import MODEL
 from support.scripted import STARTED, failed, finished, script, token
 
@@ -190,7 +191,7 @@ def test_chat_takes_other_servers_names_for_reasoning(gpt):
     assert (chat["messages"], chat["reasoning_effort"]) == (messages, "xhigh")
 
 
-def test_a_picture_in_a_tools_result_is_only_mentioned(gpt, llama):
+def test_a_picture_in_a_tools_result_is_only_mentioned_to_a_text_model(gpt, llama, model_dir):
     picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     as_part = {"role": "tool", "tool_call_id": "1", "content": [picture, *text_parts("Red")]}
     beside = {"role": "tool", "content": "Red", "images": [b"PNG"]}
@@ -198,7 +199,9 @@ def test_a_picture_in_a_tools_result_is_only_mentioned(gpt, llama):
         gpt.chat.completions.create(model=MODEL, messages=[as_part]).choices[0].message.content,
         llama.chat(MODEL, [beside]).message.content,
     ):
-        assert chat_of(echo)["messages"][0]["content"] == "[image omitted]\nRed"
+        messages = chat_of(echo)["messages"]
+        assert [part["type"] for part in messages[0]["content"]] == ["image_url", "text"]
+        assert "[image omitted]\nRed" in exo_rs.Tokenizer.load(model_dir).render(messages)
 
 
 def test_a_tools_json_keeps_the_fields_beside_its_text(gpt):

@@ -154,6 +154,24 @@ def tool_output(output: object) -> str:
             return json.dumps(output, ensure_ascii=False)
 
 
+def _inline_picture(part: object) -> JsonObject | None:
+    match part:
+        case {"type": "image", "source": {"media_type": str(kind), "data": str(data)}}:
+            return image_part(f"data:{kind};base64,{data}")
+        case {"type": str(), "image_url": str(url) | {"url": str(url)}} if url.startswith("data:"):
+            return image_part(url)
+        case _:
+            return None
+
+
+def tool_content(output: object) -> str | list[JsonObject]:
+    """As `tool_output`, but the pictures that a result holds stay, for a model that can see."""
+    parts = output if isinstance(output, list) else [output]
+    if not any(map(_inline_picture, parts)):
+        return tool_output(output)
+    return [_inline_picture(part) or text_part(tool_output(part)) for part in parts]
+
+
 def refuse_unsupported(**asked_for: object) -> None:
     """Refuses a request that asks for any of these, where ignoring it would change the answer."""
     for name, asked in asked_for.items():

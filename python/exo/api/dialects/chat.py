@@ -84,7 +84,7 @@ class BenchRequest(ChatRequest):
 def _message(message: Message) -> JsonObject:
     fields = message.model_dump(exclude_none=True)
     if message.role == "tool" and isinstance(message.content, list):
-        fields["content"] = generation.tool_output(message.content or "")
+        fields["content"] = generation.tool_content(message.content or "")
     return fields
 
 

@@ -129,8 +129,10 @@ def _part(block: Text | Image) -> JsonObject:
 
 
 def _tool_message(result: ToolResult) -> JsonObject:
-    text = generation.tool_output(result.content or "")
-    content = f"Error: {text}" if result.is_error else text
+    content = generation.tool_content(result.content or "")
+    if result.is_error:
+        label = generation.text_part("Error:")
+        content = f"Error: {content}" if isinstance(content, str) else [label, *content]
     return {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
 
 

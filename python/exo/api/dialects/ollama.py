@@ -109,7 +109,7 @@ def _message(message: Message) -> JsonObject:
     calls = [call.model_dump(exclude_none=True) for call in message.tool_calls or ()]
     fields = {
         "role": message.role,
-        "content": generation.tool_output(content) if message.role == "tool" else content,
+        "content": generation.tool_content(content) if message.role == "tool" else content,
         "reasoning_content": message.thinking,
         "tool_calls": calls or None,
         "tool_call_id": message.tool_call_id,

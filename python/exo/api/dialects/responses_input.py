@@ -143,7 +143,7 @@ def _call(item: Item) -> JsonObject:
 def _tool_message(item: Item) -> JsonObject:
     output = (item.model_extra or {}) if item.output is None else item.output
     call_id = item.call_id or item.id or ""
-    return {"role": "tool", "tool_call_id": call_id, "content": generation.tool_output(output)}
+    return {"role": "tool", "tool_call_id": call_id, "content": generation.tool_content(output)}
 
 
 def _fragments(item: Item) -> Iterator[JsonObject]:
