@@ -77,6 +77,8 @@ pub struct NodeConfig {
     pub disaggregation: bool,
     /// Whether requests that this node is asked or leads are traced, and traces kept here.
     pub tracing: bool,
+    /// Whether a prompt's images may be fetched from this machine or its own network.
+    pub private_image_urls: bool,
     /// The program and arguments that start a runner.
     pub runner_command: Vec<String>,
     /// What the runner can compute on; empty when MLX is not installed.
@@ -142,6 +144,7 @@ impl NodeConfig {
             macmon_path: text("EXO_MACMON_PATH").map(PathBuf::from),
             disaggregation: flag("ENABLE_DISAGGREGATION"),
             tracing: flag("EXO_TRACING_ENABLED"),
+            private_image_urls: flag("EXO_ALLOW_PRIVATE_IMAGE_URLS"),
             runner_command: Vec::new(),
             backends: Vec::new(),
         })

@@ -2,6 +2,7 @@
 //! is lost it carries on elsewhere from the tokens that the client already has.
 
 mod affinity;
+mod pictures;
 mod routing;
 mod session;
 

@@ -11,6 +11,7 @@ use exo_types::generation::{
 use tokio::sync::mpsc::Sender;
 use tokio::time::{sleep, timeout};
 
+use super::pictures;
 use super::routing::{Router, Target};
 use crate::driver::Driver;
 use crate::relay::{Attempt, Call};
@@ -41,6 +42,7 @@ pub(super) async fn run(
 ) -> Ending {
     request.validate()?;
     let mut router = Router::new(driver, command, &request).await?;
+    pictures::embed(&mut request, &router.card, driver.config.private_image_urls).await?;
     let thinking = match &request.prompt {
         Prompt::Chat(chat) => chat.enable_thinking,
         _ => None,
