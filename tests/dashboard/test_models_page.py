@@ -81,6 +81,11 @@ def test_a_model_from_the_hub_from_search_to_deletion(visit, cluster, hub, model
 
     placements = page.locator(".placement")
     expect(placements.filter(has_text="One node").get_by_role("button")).to_have_text("Launch")
+    must_use_first = page.get_by_role("checkbox", name=first.id[:4])
+    must_use_first.check()
+    expect(placements.filter(has_text="One node")).to_contain_text(first.id[:4])
+    must_use_first.uncheck()
+    expect(placements.filter(has_text="One node")).to_contain_text(second.id[:4])
     expect(placements.filter(has_text="Tensor split")).to_contain_text("of every layer")
     placements.filter(has_text="Pipeline").get_by_role("button", name="Download 257 MiB").click()
     expect(page.locator(".instance")).to_contain_text("Ready")

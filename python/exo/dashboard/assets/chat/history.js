@@ -7,6 +7,7 @@ import { notify, redraw } from "../store.js";
  * @typedef {object} Message
  * @property {"user" | "assistant"} role
  * @property {string} content
+ * @property {string[]} [pictures] Data URLs.
  * @property {string} [reasoning]
  * @property {string} [model]
  * @property {string} [ending] The finish reason, or `stopped`.

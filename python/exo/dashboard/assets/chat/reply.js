@@ -28,13 +28,7 @@ addEventListener("pagehide", () => underWay.forEach(({ conversation }) => save(c
  */
 export async function reply(conversation, options) {
   const { id, model } = conversation;
-  const messages = conversation.messages
-    .filter(({ content }) => content)
-    .map(({ role, content, reasoning }) => ({
-      role,
-      content,
-      reasoning_content: reasoning || undefined,
-    }));
+  const messages = conversation.messages.filter((it) => it.content || it.pictures).map(toSend);
   /** @type {Message} */
   const message = { role: "assistant", content: "", reasoning: "", model, ending: "stopped" };
   /** @type {Progress} */
@@ -99,4 +93,11 @@ function take(line, message, progress) {
 export function discard(id) {
   const progress = underWay.get(id);
   if (progress) Object.assign(progress, { isDiscarded: true }).stopper.abort();
+}
+
+/** @param {Message} message */
+function toSend({ role, content, pictures, reasoning }) {
+  if (!pictures) return { role, content, reasoning_content: reasoning || undefined };
+  const parts = pictures.map((url) => ({ type: "image_url", image_url: { url } }));
+  return { role, content: [...parts, { type: "text", text: content }] };
 }

@@ -8,6 +8,7 @@ import { shortName } from "../format.js";
 import { setSetting, setting } from "../settings.js";
 import { ask, redraw, store } from "../store.js";
 import { badge, button, select, sentence } from "../widgets.js";
+import { composer, focusComposer } from "./composer.js";
 import { messageView } from "./message.js";
 import { welcome } from "./welcome.js";
 
@@ -19,8 +20,6 @@ const TITLE_CHARACTERS = 80;
 const FOLLOW_PIXELS = 40;
 
 const page = {
-  /** By conversation; the new one's id is empty. @type {Map<string, string>} */
-  drafts: new Map(),
   showsHistory: false,
   follows: true,
   scrolledTo: 0,
@@ -101,14 +100,14 @@ export function chatView(cluster, id = "") {
         { key: id, mounted: followAgain, role: "log", "aria-label": "Conversation", tabindex: 0 },
         current ? transcript(current, model, status) : emptyLog(cluster, model, status),
       ),
-      model && composer(current, model),
+      model && composerFor(current, model),
     ),
   );
 }
 
 /** @param {Conversation} about */
 function titleOf({ messages }) {
-  return [...(messages[0]?.content ?? "").slice(0, 2 * TITLE_CHARACTERS)]
+  return [...(messages[0]?.content || "Picture").slice(0, 2 * TITLE_CHARACTERS)]
     .slice(0, TITLE_CHARACTERS)
     .join("");
 }
@@ -204,47 +203,17 @@ function transcript(current, model, status) {
   );
 }
 
-function focusComposer() {
-  // On a phone, that would raise the keyboard over the reply.
-  if (matchMedia("(pointer: fine)").matches) document.querySelector("textarea")?.focus();
-}
-
 /**
  * @param {Conversation | undefined} current
  * @param {string} model
  */
-function composer(current, model) {
+function composerFor(current, model) {
   const id = current?.id ?? "";
-  const send = () => {
-    const content = page.drafts.get(id)?.trim();
-    if (!content || underWay.has(id)) return;
+  const send = (/** @type {import("../chat/history.js").Message} */ message) => {
     const target = current ?? newConversation(model);
-    page.drafts.delete(id);
-    target.messages.push({ role: "user", content });
+    target.messages.push(message);
     answer(target, model);
     location.hash = `#/chat/${target.id}`;
   };
-  const stop = () => underWay.get(id)?.stopper.abort();
-  const onkeydown = (/** @type {KeyboardEvent} */ event) => {
-    if (event.isComposing) return;
-    if (event.key === "Escape") stop();
-    if (event.key !== "Enter" || event.shiftKey) return;
-    event.preventDefault();
-    send();
-  };
-  const oninput = (/** @type {{ target: HTMLTextAreaElement }} */ { target }) =>
-    page.drafts.set(id, target.value);
-  const field = { "aria-label": "Message", placeholder: "Message", rows: 1, dir: "auto" };
-  return h(
-    "div.composer",
-    {},
-    h("textarea", {
-      ...field,
-      value: page.drafts.get(id) ?? "",
-      oninput,
-      onkeydown,
-      mounted: focusComposer,
-    }),
-    underWay.has(id) ? button("Stop", stop) : button("Send", send, { class: "primary" }),
-  );
+  return composer(id, Boolean(card(model)?.capabilities.includes("vision")), send);
 }

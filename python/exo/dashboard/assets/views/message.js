@@ -55,8 +55,15 @@ function waiting({ prefill }, status) {
  */
 export function messageView(message, { progress, status, controls }) {
   const { role, content, reasoning, model, stats, ending, error } = message;
-  if (role === "user")
-    return h("article.message.user", { "aria-label": "You", dir: "auto" }, content);
+  if (role === "user") {
+    const pictures = message.pictures?.map((src) => h("img", { src, alt: "Attached picture" }));
+    return h(
+      "article.message.user",
+      { "aria-label": "You", dir: "auto" },
+      pictures && h("div.row", {}, pictures),
+      content,
+    );
+  }
   const facts = joined(
     model && shortName(model),
     stats && stats.tokens > 1 && `${figure(stats.tokensPerSecond)} tok/s`,

@@ -14,6 +14,9 @@ import { instanceCard } from "./instance.js";
 /** @type {{ model: string, basis?: string, list?: Json[], error?: string }} */
 let previews = { model: "" };
 
+/** The nodes that every placement must use. @type {Set<string>} */
+const required = new Set();
+
 /**
  * @param {string} model
  * @param {string} [basis] What the cluster was like; unset means as it is when they arrive.
@@ -23,7 +26,11 @@ export async function loadPreviews(model, basis) {
   /** @type {typeof previews} */
   const asked = (previews = { model, basis, list });
   try {
-    asked.list = (await call("GET", route`instance/previews?model_id=${model}`)).previews;
+    const query = new URLSearchParams([
+      ["model_id", model],
+      ...[...required].map((id) => ["node_ids", id]),
+    ]);
+    asked.list = (await call("GET", `instance/previews?${query}`)).previews;
   } catch (error) {
     asked.error = messageOf(error);
   }
@@ -36,7 +43,23 @@ export async function loadPreviews(model, basis) {
  */
 export function modelDetails(model, cluster) {
   const { nodes, links, instances } = cluster;
-  const basis = [...nodes, ...instances].map(({ id }) => id).join() + links.length;
+  const workers = nodes.filter((node) => node.isWorker);
+  required.forEach((id) => workers.some((node) => node.id === id) || required.delete(id));
+  const basis = [[...nodes, ...instances].map(({ id }) => id), links.length, ...required].join();
+  const choices = workers.map((node) => {
+    const onchange = () => {
+      if (!required.delete(node.id)) required.add(node.id);
+      redraw();
+    };
+    return h(
+      "label.row",
+      {},
+      h("input", { type: "checkbox", checked: required.has(node.id), onchange }),
+      nodeName(node),
+    );
+  });
+  const chooser =
+    workers.length > 1 && h("div.row.small", {}, h("span.muted", {}, "Must use"), choices);
   previews.basis ??= basis;
   if (previews.basis !== basis) loadPreviews(model.id, basis);
   const forget = () => call("DELETE", route`models/custom/${model.id}`);
@@ -44,7 +67,12 @@ export function modelDetails(model, cluster) {
     "div.details",
     {},
     h("div.nodes", {}, instances.filter((it) => it.model === model.id).map(instanceCard)),
-    h("section.stack", {}, h("h3", {}, "Placements"), placements(model, cluster)),
+    h(
+      "section.stack",
+      {},
+      h("div.row.apart", {}, h("h3", {}, "Placements"), chooser),
+      placements(model, cluster),
+    ),
     h(
       "section.stack",
       {},
@@ -52,7 +80,7 @@ export function modelDetails(model, cluster) {
       h(
         "ul.stack",
         {},
-        nodes.filter((node) => node.isWorker).map((node) => files(model.id, node, cluster)),
+        workers.map((node) => files(model.id, node, cluster)),
       ),
     ),
     model.is_custom &&

@@ -16,7 +16,10 @@ function position(index, total) {
   if (total === 1) return { x: 50, y: 42 };
   const angle =
     Math.PI * (total === 2 ? index - 1 : (2 * index + (total % 2 ? 0 : 1)) / total - 0.5);
-  return { x: 50 + 33 * Math.cos(angle), y: (total === 3 ? 48 : 42) + 31 * Math.sin(angle) };
+  return {
+    x: 50 + 33 * Math.cos(angle),
+    y: (total === 2 ? 42 : total % 2 ? 52 : 50) + 30 * Math.sin(angle),
+  };
 }
 
 /** @param {{ x: number, y: number }} point */
@@ -59,6 +62,8 @@ export function topology({ nodes, links, instances }) {
       "div.spot",
       {
         key: node.id,
+        // Its name goes above it, away from the links.
+        class: place(node).y < 35 && "upper",
         style: { ...at(place(node)), "--node": node.colour, "--used": percent(used) },
       },
       h(
