@@ -5,6 +5,7 @@ import re
 
 from playwright.sync_api import expect
 
+from support import pictures
 from support.models import MODEL
 from support.scripted import STARTED, failed, finished, pause, script, token
 from support.waiting import wait_for
@@ -162,3 +163,22 @@ def test_full_storage_is_reported_and_the_chat_goes_on(visit, scripted):
     }""")
     expect(play(page, token("Fine"), finished())).to_contain_text("Fine")
     expect(page.locator(".notices")).to_contain_text("storage is full")
+
+
+def test_a_picture_is_attached_seen_and_kept(visit, cluster, smolvlm_dir):
+    page = visit(cluster.start(models=smolvlm_dir.parent, env={"EXO_THREADS": None}), "chat")
+    page.get_by_label("Model").select_option(pictures.SMOLVLM)
+    files = {"notes.png": b"text", "disc.png": pictures.file_of(pictures.disc("red", (4000, 1000)))}
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="Attach pictures").click()
+    chooser.value.set_files(
+        [{"name": n, "mimeType": "image/png", "buffer": files[n]} for n in files]
+    )
+    expect(page.locator(".notices")).to_contain_text("notes.png")
+    expect(page.get_by_role("button", name="Remove picture 1")).to_be_visible()
+    reply = say(page, "What color is the circle?")
+    expect(reply.locator(".prose")).to_contain_text("red", ignore_case=True)
+    page.reload()
+    expect(page.get_by_role("img", name="Attached picture")).to_have_js_property(
+        "naturalWidth", 1536
+    )

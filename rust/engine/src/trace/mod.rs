@@ -126,6 +126,13 @@ impl Tracer {
         }
     }
 
+    /// The vision tower has worked for the request since `began`.
+    pub(crate) fn looked(&mut self, id: RequestId, began: Instant) {
+        if let Some(recording) = self.recordings.get_mut(&id) {
+            recording.timeline.look(micros(began), micros(Instant::now()));
+        }
+    }
+
     /// To be called with every plan. If it is traced, [`Self::computed`] must follow.
     pub(crate) fn begin(&mut self, plan: &mut Plan, scheduler: &Scheduler) {
         self.started += 1;

@@ -6,10 +6,13 @@
 
 use exo_types::trace::{Category, Span};
 
-use super::Stamp;
+use super::{MAX_STAMPS, Stamp};
 
 /// Two clocks drift apart by less than this, so an old best says less about the present.
 const DRIFT: f64 = 100e-6;
+
+/// Slices of the tower's work that are nearer than this count as one.
+const LEAST_GAP_US: i64 = 1000;
 
 pub(super) struct Step {
     pub(super) category: Category,
@@ -33,6 +36,8 @@ pub(super) struct Timeline {
     start: i64,
     /// What rank 0 did other than steps, each up to a time.
     marks: Vec<(String, Category, i64)>,
+    /// When the vision tower ran.
+    looks: Vec<(i64, i64)>,
     steps: Vec<Step>,
     left_out: (usize, i64),
 }
@@ -71,12 +76,26 @@ impl Lane {
 
 impl Timeline {
     pub(super) fn new(start: i64) -> Self {
-        Self { start, marks: Vec::new(), steps: Vec::new(), left_out: (0, start) }
+        Self {
+            start,
+            marks: Vec::new(),
+            looks: Vec::new(),
+            steps: Vec::new(),
+            left_out: (0, start),
+        }
     }
 
     /// Names the time since the last mark.
     pub(super) fn mark(&mut self, name: String, category: Category, until: i64) {
         self.marks.push((name, category, until));
+    }
+
+    pub(super) fn look(&mut self, from: i64, to: i64) {
+        let has_room = self.looks.len() < MAX_STAMPS;
+        match self.looks.last_mut() {
+            Some((_, end)) if from - *end < LEAST_GAP_US => *end = to,
+            _ => self.looks.extend(has_room.then_some((from, to))),
+        }
     }
 
     pub(super) fn push(&mut self, step: Step) {
@@ -108,7 +127,14 @@ impl Timeline {
         }
         let bests: Vec<_> =
             (0..ranks).filter(|_| is_pipeline).map(|rank| self.bests(rank)).collect();
+        let mut looks = self.looks.iter().peekable();
+        let mut look_until = |lane: &mut Lane, time: i64| {
+            while let Some(&(from, to)) = looks.next_if(|(from, _)| *from < time) {
+                lane.add("encoding an image", Category::Prefill, from, to);
+            }
+        };
         for (index, step) in self.steps.iter().enumerate() {
+            look_until(&mut lanes[0][0], step.stamps[0].began);
             let name = match (step.category, step.rows) {
                 (Category::Decode, 1) => "decode".to_owned(),
                 (Category::Decode, rows) => format!("decode, checking {} guesses", rows - 1),
@@ -138,6 +164,7 @@ impl Timeline {
                 }
             }
         }
+        look_until(&mut lanes[0][0], i64::MAX);
         if let ((steps @ 1.., until), Some(last)) = (self.left_out, self.steps.last()) {
             let name = format!("{steps} later steps, not recorded");
             lanes[0][0].add(&name, Category::Waiting, last.returned, until);

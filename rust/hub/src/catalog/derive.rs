@@ -58,6 +58,9 @@ pub(crate) fn card_from_config(
             image_token: None,
             processor_repo: None,
         });
+    if card.vision.is_some() {
+        card.capabilities = vec!["text".into(), "vision".into()];
+    }
     if let Some(settings) = embedding {
         (card.tasks, card.supports_tensor) = (vec![ModelTask::TextEmbedding], false);
         let limit = settings.max_tokens.and_then(|limit| limit.try_into().ok());
