@@ -45,7 +45,14 @@ export function modelDetails(model, cluster) {
   const { nodes, links, instances } = cluster;
   const workers = nodes.filter((node) => node.isWorker);
   required.forEach((id) => workers.some((node) => node.id === id) || required.delete(id));
-  const basis = [[...nodes, ...instances].map(({ id }) => id), links.length, ...required].join();
+  // Placement prefers the nodes that have the files.
+  const held = cluster.downloads.filter((it) => it.model === model.id).map(({ kind }) => kind);
+  const basis = [
+    [...nodes, ...instances].map(({ id }) => id),
+    links.length,
+    held,
+    ...required,
+  ].join();
   const choices = workers.map((node) => {
     const onchange = () => {
       if (!required.delete(node.id)) required.add(node.id);
