@@ -1,6 +1,5 @@
 """Runs generation requests for one HTTP request, and sends what a dialect makes of their events."""
 
-import asyncio
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -20,8 +19,6 @@ from exo_rs import Node
 KEEP_ALIVE_SECONDS = 10
 #: A stream's status waits this long for the model to take the request. Later failures are events.
 COMMIT_DEADLINE_SECONDS = 30
-#: A client that reads nothing for this long is dropped.
-SEND_DEADLINE_SECONDS = 300
 
 SSE_KEEP_ALIVE = b": keep-alive\n\n"
 STREAM_HEADERS = {"Cache-Control": "no-cache", "Connection": "close", "X-Accel-Buffering": "no"}
@@ -197,5 +194,5 @@ class Reply(Response):
 async def _send_frames(send: Send, frames: list[bytes], *, more: bool) -> None:
     body = b"".join(frames)
     frames.clear()
-    async with asyncio.timeout(SEND_DEADLINE_SECONDS):
-        await send({"type": "http.response.body", "body": body, "more_body": more})
+    # The server drops a client that has stopped reading, which ends this wait.
+    await send({"type": "http.response.body", "body": body, "more_body": more})
