@@ -71,6 +71,22 @@ impl AttentionShape {
         Ok(Self { window, ..self })
     }
 
+    /// Causal, with no rotation or sinks.
+    pub(super) fn for_kernels(self) -> exo_kernels::Attention<'static> {
+        let Self { heads, kv_heads, key_width, value_width, scale, window } = self;
+        exo_kernels::Attention {
+            heads,
+            kv_heads,
+            key_width,
+            value_width,
+            scale,
+            window,
+            ahead: None,
+            sinks: None,
+            rotation: None,
+        }
+    }
+
     /// The first position that the query at `position` sees.
     fn first_visible(&self, position: usize) -> usize {
         self.window.map_or(0, |window| (position + 1).saturating_sub(window))
@@ -172,8 +188,7 @@ impl Attention {
         step: &mut Step,
     ) -> Result<Array> {
         let sinks = self.sinks.as_ref().map(|(_, values)| Arc::clone(values));
-        let shape @ AttentionShape { heads, kv_heads, key_width, value_width, scale, window } =
-            self.shape;
+        let shape @ AttentionShape { heads, value_width, window, .. } = self.shape;
         let angles = self.rope.as_ref().map(|rope| rope.angles(step));
         let ahead: Option<Vec<_>> = (self.mutual_images && step.has_images())
             .then(|| step.segments.iter().flat_map(Segment::ahead).collect());
@@ -187,15 +202,10 @@ impl Attention {
         }
         ffi::single_kernel(inputs, [step.rows(), heads * value_width], move |inputs, output| {
             let attention = exo_kernels::Attention {
-                heads,
-                kv_heads,
-                key_width,
-                value_width,
-                scale,
-                window,
                 ahead: ahead.as_deref(),
                 sinks: sinks.as_deref(),
                 rotation: angles.as_ref().map(Angles::for_kernels),
+                ..shape.for_kernels()
             };
             let mut locked: Vec<_> =
                 caches.iter().map(|(rows, pages)| (rows.clone(), pages.lock())).collect();

@@ -37,7 +37,7 @@ impl MutualAttention {
         runs: &[Range<usize>],
         angles: Option<&Angles>,
     ) -> Result<Array> {
-        let AttentionShape { heads, kv_heads, key_width, value_width, scale, .. } = self.shape;
+        let shape @ AttentionShape { heads, value_width, .. } = self.shape;
         let Backend::Kernels(cpu) = &self.backend else {
             let outputs = runs.iter().map(|rows| self.with_mlx(inputs, rows, angles));
             return Ok(ops::concatenate(&outputs.collect::<Result<Vec<_>>>()?, 0)?);
@@ -46,15 +46,10 @@ impl MutualAttention {
         let ahead: Vec<_> = runs.iter().flat_map(|rows| (0..rows.len()).rev()).collect();
         ffi::single_kernel(&inputs, [ahead.len(), heads * value_width], move |inputs, output| {
             let attention = exo_kernels::Attention {
-                heads,
-                kv_heads,
-                key_width,
-                value_width,
-                scale,
                 window: None,
                 ahead: Some(&ahead),
-                sinks: None,
                 rotation: angles.as_ref().map(Angles::for_kernels),
+                ..shape.for_kernels()
             };
             let mut pages = vec![KvPages::default(); runs.len()];
             let sequences = runs.iter().cloned().zip(&mut pages);

@@ -27,22 +27,6 @@ pub(super) struct PortableKv {
 }
 
 impl PortableKv {
-    /// Without rotation, which the keys have already had.
-    fn layout(&self) -> exo_kernels::Attention<'static> {
-        let AttentionShape { heads, kv_heads, key_width, value_width, scale, window } = self.shape;
-        exo_kernels::Attention {
-            heads,
-            kv_heads,
-            key_width,
-            value_width,
-            scale,
-            window,
-            ahead: None,
-            sinks: None,
-            rotation: None,
-        }
-    }
-
     /// Unset unless the other instance has the same 8-bit form.
     fn quantised(&self, from: &Incoming, group: usize, tokens: usize) -> Option<[Array; 6]> {
         let widths = [self.shape.key_width, self.shape.value_width];
@@ -77,7 +61,7 @@ impl Portable for PortableKv {
                 let precision =
                     if self.compact.is_some() { Dtype::Float32 } else { Dtype::Float16 };
                 for (own, head) in self.heads.clone().enumerate() {
-                    let [keys, values] = pages.read(&self.layout(), own, tokens.clone());
+                    let [keys, values] = pages.read(&self.shape.for_kernels(), own, tokens.clone());
                     out.write(KEYS, head, &keys, precision);
                     out.write(VALUES, head, &values, precision);
                 }
@@ -132,7 +116,8 @@ impl Portable for PortableKv {
                 pages.forget_before(kept);
                 let [keys, values] = lists.map(|heads| by_token(&heads, tokens.len()));
                 let sequence = Sequence { rows: 0..tokens.len(), pages };
-                cpu.append(&self.layout(), &keys, &values, &mut [sequence]);
+                // Without rotation, which the keys have already had.
+                cpu.append(&self.shape.for_kernels(), &keys, &values, &mut [sequence]);
                 Ok(())
             }
             Kv::Arrays(key) => {
