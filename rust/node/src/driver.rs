@@ -146,6 +146,22 @@ impl Driver {
         self.spawn_to_completion(async move { _ = stop.run_until_cancelled(task).await });
     }
 
+    /// Gives each stream that a peer opens to `service` a task of its own.
+    pub fn serve<F: Future<Output = Option<()>> + Send + 'static>(
+        self: &Arc<Self>,
+        service: &str,
+        answer: fn(Arc<Self>, exo_net::Stream) -> F,
+    ) -> Result<()> {
+        let (mut listener, driver) = (self.net.listen(service)?, self.clone());
+        self.spawn(async move {
+            while let Some(stream) = listener.accept().await {
+                let answering = answer(driver.clone(), stream);
+                driver.spawn(async move { _ = answering.await });
+            }
+        });
+        Ok(())
+    }
+
     /// Runs a task that ends by itself soon after the node stops.
     pub fn spawn_to_completion(&self, task: impl Future<Output = ()> + Send + 'static) {
         let running = self.tasks.subscribe();

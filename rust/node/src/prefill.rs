@@ -61,19 +61,12 @@ pub(crate) async fn fetch(driver: Arc<Driver>, decoder: InstanceId, tunnel: Tunn
 }
 
 pub(crate) fn serve(driver: &Arc<Driver>) -> Result<()> {
-    let (mut listener, owner) = (driver.net.listen(SERVICE)?, driver.clone());
-    driver.spawn(async move {
-        while let Some(stream) = listener.accept().await {
-            let driver = owner.clone();
-            owner.spawn(async move { _ = answer(&driver, stream).await });
-        }
-    });
-    Ok(())
+    driver.serve(SERVICE, answer)
 }
 
-async fn answer(driver: &Arc<Driver>, mut stream: Stream) -> Option<()> {
+async fn answer(driver: Arc<Driver>, mut stream: Stream) -> Option<()> {
     let runner = timeout(SILENCE_LIMIT, stream.receiver.recv()).await.ok()?.ok()??;
-    let tunnel = Tunnel::to_prefill(driver, &serde_json::from_slice(&runner).ok()?)?;
+    let tunnel = Tunnel::to_prefill(&driver, &serde_json::from_slice(&runner).ok()?)?;
     splice(End::Node(stream), End::Runner(tunnel)).await
 }
 

@@ -62,21 +62,14 @@ impl Attempt {
 }
 
 pub(crate) fn serve(driver: &Arc<Driver>) -> Result<()> {
-    let (mut listener, owner) = (driver.net.listen(SERVICE)?, driver.clone());
-    driver.spawn(async move {
-        while let Some(stream) = listener.accept().await {
-            let driver = owner.clone();
-            owner.spawn(async move { _ = answer(&driver, stream).await });
-        }
-    });
-    Ok(())
+    driver.serve(SERVICE, answer)
 }
 
 /// Any failure just ends the stream, which tells the caller to look for a runner again.
-async fn answer(driver: &Arc<Driver>, stream: Stream) -> Option<()> {
+async fn answer(driver: Arc<Driver>, stream: Stream) -> Option<()> {
     let Stream { mut sender, mut receiver, .. } = stream;
     let call = tokio::time::timeout(CALL_LIMIT, receiver.recv()).await.ok()?.ok()??;
-    let mut reply = LocalReply::open(driver, serde_json::from_slice(&call).ok()?)?;
+    let mut reply = LocalReply::open(&driver, serde_json::from_slice(&call).ok()?)?;
     loop {
         let events = tokio::select! {
             events = reply.next() => events,
