@@ -95,6 +95,7 @@ def test_a_model_from_the_hub_from_search_to_deletion(visit, cluster, hub, model
     page.get_by_role("button", name="Stop").click()
     expect(page.locator(".instance")).to_have_count(0)
     on_second("Delete").click()
+    expect(page.get_by_role("dialog")).to_be_visible()
     page.keyboard.press("Escape")
     expect(on_second("Delete")).to_be_focused()
     assert (second.home / "models/me--found").exists()

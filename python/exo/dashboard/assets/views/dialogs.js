@@ -30,9 +30,11 @@ function focus(element) {
 }
 
 /** @param {import("../store.js").Question} question */
-export function questionDialog({ text, action, resolve }) {
+export function questionDialog(question) {
+  const { text, action, resolve } = question;
   const onclose = (/** @type {{ target: HTMLDialogElement }} */ { target }) => {
-    store.question = null;
+    // This event comes late, so the next question may have been asked already.
+    if (store.question === question) store.question = null;
     resolve(target.returnValue === "yes");
     redraw();
   };
@@ -41,7 +43,7 @@ export function questionDialog({ text, action, resolve }) {
   const mounted = (/** @type {HTMLDialogElement} */ dialog) => dialog.showModal();
   return h(
     "dialog.card",
-    { mounted, onclose, "aria-labelledby": "question" },
+    { key: question, mounted, onclose, "aria-labelledby": "question" },
     h("p", { id: "question" }, text),
     h(
       "div.row.end",

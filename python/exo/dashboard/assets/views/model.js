@@ -4,8 +4,9 @@ import { call, route } from "../api.js";
 import { readLayout } from "../cluster.js";
 import { h } from "../dom.js";
 import { bytes, count, duration, figure, joined, shortName } from "../format.js";
-import { ask, messageOf, redraw } from "../store.js";
-import { action, bar, nodeName, sentence, strip } from "../widgets.js";
+import { act } from "../live.js";
+import { ask, messageOf, redraw, store } from "../store.js";
+import { action, bar, button, nodeName, sentence, strip } from "../widgets.js";
 import { instanceCard } from "./instance.js";
 
 /** @typedef {import("../store.js").Json} Json */
@@ -186,9 +187,11 @@ function files(modelId, node, { downloads }) {
   const download = downloads.find((it) => it.node === node && it.model === modelId);
   const { kind = "paused", done = 0, total = 0, readOnly = false } = download ?? {};
   const target = { targetNodeId: node.id, modelId };
+  const removal = `Delete ${modelId} ${node.id}`;
   const remove = async () => {
     if (await ask(`Delete the files of ${shortName(modelId)} from ${node.name}?`, "Delete")) {
-      await call("DELETE", route`download/${node.id}/${modelId}`);
+      const work = () => call("DELETE", route`download/${node.id}/${modelId}`);
+      await act(removal, work);
     }
   };
   const control = (/** @type {string} */ label, /** @type {() => Promise<unknown>} */ work) =>
@@ -210,7 +213,12 @@ function files(modelId, node, { downloads }) {
           ? control("Pause", () => call("POST", "download/cancel", target))
           : kind !== "complete" &&
               control(kind === "failed" ? "Retry" : done ? "Resume" : "Download", start),
-        (kind !== "paused" || done > 0) && !readOnly && control("Delete", remove),
+        (kind !== "paused" || done > 0) &&
+          !readOnly &&
+          button("Delete", remove, {
+            "aria-label": `Delete on ${node.name}`,
+            "aria-busy": store.busy.has(removal),
+          }),
       ),
     ),
     kind === "running" && bar(`Downloading on ${node.name}`, done / (total || 1)),
