@@ -75,6 +75,16 @@ impl Cpu {
     }
 }
 
+#[inline(always)]
+fn inverse_rms<S: Simd>(simd: S, row: &[f32], epsilon: f32) -> f32 {
+    let mut squares = simd.splat(0.0);
+    for values in row.chunks(LANES) {
+        let values = simd.load_some(values);
+        squares = simd.fma(values, values, squares);
+    }
+    (simd.sum(squares) / row.len() as f32 + epsilon).sqrt().recip()
+}
+
 struct RmsNorm<'a> {
     input: &'a [f32],
     weight: &'a [f32],
@@ -91,12 +101,7 @@ impl Kernel for RmsNorm<'_> {
         for (input, output) in
             self.input.chunks_exact(width).zip(self.output.chunks_exact_mut(width))
         {
-            let mut squares = simd.splat(0.0);
-            for values in input.chunks(LANES) {
-                let values = simd.load_some(values);
-                squares = simd.fma(values, values, squares);
-            }
-            let factor = (simd.sum(squares) / width as f32 + self.epsilon).sqrt().recip();
+            let factor = inverse_rms(simd, input, self.epsilon);
             for ((output, input), weight) in output.iter_mut().zip(input).zip(self.weight) {
                 *output = input * factor * weight;
             }
@@ -129,12 +134,7 @@ impl Kernel for LayerNorm<'_> {
             for (output, input) in output.iter_mut().zip(input) {
                 *output = input - mean;
             }
-            let mut squares = simd.splat(0.0);
-            for values in output.chunks(LANES) {
-                let values = simd.load_some(values);
-                squares = simd.fma(values, values, squares);
-            }
-            let factor = (simd.sum(squares) / width as f32 + self.epsilon).sqrt().recip();
+            let factor = inverse_rms(simd, output, self.epsilon);
             for ((output, weight), bias) in output.iter_mut().zip(self.weight).zip(self.bias) {
                 *output = *output * factor * weight + bias;
             }
