@@ -26,6 +26,12 @@ impl<F: Fn(&str) -> Option<OsString>> Env<F> {
         self.text(name).is_some_and(|value| value.eq_ignore_ascii_case("true"))
     }
 
+    /// One of huggingface_hub's, which has more words for true.
+    fn hub_flag(&self, name: &str) -> bool {
+        let value = self.text(name).unwrap_or_default().to_ascii_lowercase();
+        matches!(value.as_str(), "1" | "on" | "yes" | "true")
+    }
+
     fn home(&self) -> PathBuf {
         self.get("HOME").map(PathBuf::from).or_else(std::env::home_dir).unwrap_or_default()
     }
@@ -87,15 +93,29 @@ impl Dirs {
     }
 }
 
+/// Whether the variables forbid requests to the Hub.
+pub fn is_offline(vars: impl Fn(&str) -> Option<OsString>) -> bool {
+    let env = Env(vars);
+    env.flag("EXO_OFFLINE")
+        || env.hub_flag("HF_HUB_OFFLINE")
+        || env.hub_flag("TRANSFORMERS_OFFLINE")
+}
+
+#[derive(Clone)]
+pub enum TokenSource {
+    Given(String),
+    /// Read at each request, so that logging in needs no restart.
+    File(PathBuf),
+    Disabled,
+}
+
 /// Not `Debug`, since it holds the token.
 #[derive(Clone)]
 pub struct HubConfig {
     pub folders: Folders,
     pub endpoint: String,
     /// Sent to the endpoint only, never to a host that it redirects to.
-    pub token: Option<String>,
-    /// Read at each request when there is no `token`, so that logging in needs no restart.
-    pub token_file: PathBuf,
+    pub token: TokenSource,
     /// Certificates to trust besides the system's.
     pub ca_file: Option<PathBuf>,
     /// For every request, except to the hosts in the comma-separated `no_proxy`.
@@ -111,10 +131,12 @@ pub struct HubConfig {
     pub retry_delay: Duration,
     /// How long the Hub may stay silent in the middle of an answer.
     pub idle_timeout: Duration,
+    /// A larger file is fetched in ranges, since the Hub's storage refuses to send 50 GB at once.
+    pub max_request_bytes: u64,
 }
 
 impl HubConfig {
-    /// `offline` adds to `EXO_OFFLINE`.
+    /// `offline` adds to [`is_offline`].
     pub fn from_env(data_dir: &Path, offline: bool) -> Self {
         let config = Self::from_vars(|name| std::env::var_os(name), data_dir);
         Self { offline: offline || config.offline, ..config }
@@ -122,33 +144,39 @@ impl HubConfig {
 
     /// As [`Self::from_env`], for the given variables.
     pub fn from_vars(vars: impl Fn(&str) -> Option<OsString>, data_dir: &Path) -> Self {
-        let env = Env(vars);
+        let env = Env(&vars);
         let hf_home = env
             .path("HF_HOME")
             .unwrap_or_else(|| env.xdg("XDG_CACHE_HOME", ".cache").join("huggingface"));
         let default_root =
             env.path("EXO_DEFAULT_MODELS_DIR").unwrap_or_else(|| data_dir.join("models"));
+        let hf_cache = env.path("HF_HUB_CACHE").or_else(|| env.path("HUGGINGFACE_HUB_CACHE"));
+        let token = match env.text("HF_TOKEN").or_else(|| env.text("HUGGING_FACE_HUB_TOKEN")) {
+            _ if env.hub_flag("HF_HUB_DISABLE_IMPLICIT_TOKEN") => TokenSource::Disabled,
+            Some(token) => TokenSource::Given(token),
+            None => TokenSource::File(env.path("HF_TOKEN_PATH").unwrap_or(hf_home.join("token"))),
+        };
         Self {
             folders: Folders::new(
                 default_root,
                 env.paths("EXO_MODELS_DIRS"),
                 env.paths("EXO_MODELS_READ_ONLY_DIRS"),
-                env.path("HF_HUB_CACHE").unwrap_or_else(|| hf_home.join("hub")),
+                hf_cache.unwrap_or_else(|| hf_home.join("hub")),
             ),
             endpoint: env.text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into()),
-            token: env.text("HF_TOKEN"),
-            token_file: hf_home.join("token"),
+            token,
             ca_file: env.path("SSL_CERT_FILE"),
             proxy: ["HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY"]
                 .iter()
                 .find_map(|name| env.either_case(name)),
             no_proxy: env.either_case("NO_PROXY").unwrap_or_default(),
-            offline: env.flag("EXO_OFFLINE"),
+            offline: is_offline(&vars),
             resources_dir: env.path_from_home("EXO_RESOURCES_DIR"),
             custom_cards_dir: data_dir.join("custom_model_cards"),
             list_image_models: env.flag("EXO_ENABLE_IMAGE_MODELS"),
             retry_delay: Duration::from_millis(500),
             idle_timeout: Duration::from_secs(60),
+            max_request_bytes: 16 << 30,
         }
     }
 }

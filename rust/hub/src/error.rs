@@ -54,6 +54,12 @@ impl HubError {
         Self::new(ErrorKind::Unavailable, message)
     }
 
+    /// For a request about a repository that has just been found. A 404 then tells of a fault of
+    /// the server, and must not pass for an unknown model.
+    pub(crate) fn of_found(self) -> Self {
+        if self.kind == ErrorKind::NotFound { Self::invalid(self.message) } else { self }
+    }
+
     pub(crate) fn disk(path: &Path) -> impl Fn(io::Error) -> Self {
         move |error| {
             let path = path.display();

@@ -26,7 +26,7 @@ use parking_lot::Mutex;
 
 pub use catalog::CardFiles;
 pub use client::SearchResult;
-pub use config::{Dirs, HubConfig};
+pub use config::{Dirs, HubConfig, TokenSource, is_offline};
 pub use error::{ErrorKind, HubError, Result};
 pub use exo_types::DownloadProgress;
 pub use fetch::{fetch_blocking, fetch_tower_blocking};
@@ -76,7 +76,7 @@ impl Hub {
     async fn client(&self, purpose: &str) -> Result<&client::Client> {
         if self.config().offline {
             return Err(HubError::not_found(format!(
-                "cannot {purpose} while offline (--offline or EXO_OFFLINE)"
+                "cannot {purpose} while offline (--offline, EXO_OFFLINE or HF_HUB_OFFLINE)"
             )));
         }
         let config = self.config().clone();

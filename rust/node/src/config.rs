@@ -131,7 +131,7 @@ impl NodeConfig {
             force_master: false,
             worker: true,
             downloads: true,
-            offline: flag("EXO_OFFLINE"),
+            offline: exo_hub::is_offline(|name| lookup(name).map(Into::into)),
             speculation: true,
             draft_model: None,
             kv_bits: 16,

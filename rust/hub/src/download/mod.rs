@@ -76,7 +76,7 @@ impl Hub {
         });
         let lack = lack.unwrap_or_else(|| "it is not on this machine".into());
         HubError::not_found(format!(
-            "cannot download {model} while offline (--offline or EXO_OFFLINE), and {lack}"
+            "cannot download {model} while offline (--offline, EXO_OFFLINE or HF_HUB_OFFLINE), and {lack}"
         ))
     }
 }
@@ -178,7 +178,7 @@ impl Session<'_> {
 
     /// False if the copy has the wrong hash.
     async fn copy(&self, peer: &Peer, file: &FileEntry, partial: &Partial) -> Result<bool> {
-        let transfer = partial.append(peer.read(self.model, file, partial.length()));
+        let transfer = partial.append(peer.read(self.model, file, partial.length()), file.size);
         let hash = async {
             match &file.hash {
                 Some(known) => Ok(known.clone()),
@@ -200,8 +200,9 @@ impl Session<'_> {
                 && start < file.size
             {
                 let attempt = async {
-                    let body = client.open(self.model, revision, file, start..file.size).await?;
-                    partial.append(body).await.map_err(Failure::from)
+                    let bytes = client.next_range(start..file.size);
+                    let body = client.open(self.model, revision, file, bytes.clone()).await?;
+                    partial.append(body, bytes.end).await.map_err(Failure::from)
                 };
                 if let Err(failure) = attempt.await {
                     if partial.length() > start {

@@ -157,12 +157,12 @@ impl Partial {
         self.written.lock().length
     }
 
-    /// Writes `body` until the file is full. What arrived before an error is kept.
-    pub async fn append(&self, mut body: Body) -> Result<()> {
+    /// Writes `body` until the file is `length` long. What arrived before an error is kept.
+    pub async fn append(&self, mut body: Body, length: u64) -> Result<()> {
         let (queue, mut chunks) = mpsc::channel::<Bytes>(QUEUED_CHUNKS);
         let (staging, written) = (self.staging.clone(), self.written.clone());
         let (job, name) = (self.job.clone(), self.entry.name.clone());
-        let mut lacking = self.entry.size - self.length();
+        let mut lacking = length - self.length();
         let writer = blocking(move || {
             while let Some(chunk) = chunks.blocking_recv() {
                 (&staging.file).write_all(&chunk).map_err(HubError::disk(&staging.path))?;

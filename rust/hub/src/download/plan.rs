@@ -12,6 +12,7 @@ use super::job::{Claim, Plan};
 use super::partial::{Staging, set_aside};
 use super::source::{Source, Strikes};
 use crate::checkpoint::{EMBEDDING_FILES, INDEX_FILE};
+use crate::client::Listing;
 use crate::hash::Hasher;
 use crate::manifest::{FileEntry, MANIFEST_FILE, Manifest, file_size};
 use crate::retry::Patience;
@@ -31,8 +32,7 @@ impl Hub {
             return Ok(remote);
         }
         let client = self.client(&format!("look {model} up")).await?;
-        let revision = client.revision(model, patience).await?;
-        let listing = client.list(model, &revision, patience).await?;
+        let Listing { commit: revision, files: listing } = client.list(model, patience).await?;
         let mut documents = BTreeMap::new();
         for name in ["config.json", INDEX_FILE].into_iter().chain(EMBEDDING_FILES) {
             if let Some(file) = listing.iter().find(|file| file.name == name) {

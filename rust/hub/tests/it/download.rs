@@ -5,13 +5,7 @@ use exo_hub::{ErrorKind, Hub};
 use serde_json::json;
 
 use crate::fixtures::*;
-use crate::mock_hub::{Fault, MockHub};
-
-async fn hub_and_machine() -> (MockHub, Machine) {
-    let hub = MockHub::start(&sharded(0)).await;
-    let machine = Machine::online(&hub.url);
-    (hub, machine)
-}
+use crate::mock_hub::{Fault, MockHub, hub_and_machine};
 
 #[tokio::test]
 async fn only_the_models_files_are_fetched_each_once() {
@@ -138,6 +132,17 @@ async fn a_server_that_ignores_range_or_falls_silent_does_no_harm() {
 }
 
 #[tokio::test]
+async fn a_file_too_large_for_one_answer_comes_in_ranges() {
+    let hub = MockHub::start(&sharded(0)).await;
+    hub.state().longest_answer = Some(250_000);
+    let machine =
+        Machine::tuned(&[("HF_ENDPOINT", &hub.url)], |config| config.max_request_bytes = 250_000);
+    assert_holds(&machine.download().await.unwrap(), &sharded(0));
+    assert_eq!(hub.ranges(&shard(2)), ["bytes=0-249999", "bytes=250000-499999", "bytes=500000-"]);
+    assert_eq!(hub.ranges(&shard(1)), [""]);
+}
+
+#[tokio::test]
 async fn corrupt_files_are_fetched_again_and_never_kept() {
     let (hub, machine) = hub_and_machine().await;
     for name in [&shard(2), "tokenizer.json", "config.json"] {
@@ -210,86 +215,6 @@ async fn a_rate_limit_is_waited_out_and_other_failures_end() {
         );
         assert_says(Err::<(), _>(error), &[&shard(2), MODEL]);
     }
-}
-
-#[tokio::test]
-async fn a_gated_model_needs_a_token_which_storage_never_sees() {
-    let (hub, machine) = hub_and_machine().await;
-    let storage = MockHub::start(&sharded(0)).await;
-    hub.state().gated_by = Some("secret");
-    hub.state().storage = Some(storage.url.clone());
-    assert_says(machine.download().await, &["gated", "HF_TOKEN"]);
-    assert!(!machine.dir().exists());
-
-    write(&machine.path(".cache/huggingface"), &files(&[("token", b"secret\n")]));
-    assert_holds(&machine.download().await.unwrap(), &sharded(0));
-    Machine::with(&[("HF_ENDPOINT", &hub.url), ("HF_TOKEN", "secret")]).download().await.unwrap();
-    assert_eq!(storage.ranges(&shard(1)).len(), 2);
-    assert!(storage.state().seen.iter().all(|seen| !seen.headers.contains_key("authorization")));
-}
-
-#[tokio::test]
-async fn a_bare_mirror_still_gives_a_revision_and_hashes() {
-    let (hub, machine) = hub_and_machine().await;
-    let storage = MockHub::start(&sharded(0)).await;
-    hub.state().bare_mirror = true;
-    hub.state().storage = Some(storage.url.clone());
-    storage.fail(&shard(2), [Fault::Corrupt]);
-    assert_holds(&machine.download().await.unwrap(), &sharded(0));
-    assert!(
-        hub.state()
-            .seen
-            .iter()
-            .all(|seen| seen.method == "HEAD" || !seen.target.contains("resolve/main"))
-    );
-}
-
-#[tokio::test]
-async fn requests_go_through_the_proxy_unless_the_host_is_exempt() {
-    let (hub, proxy) = (MockHub::start(&sharded(0)).await, MockHub::start(&sharded(1)).await);
-    for (variable, exempt, seed) in
-        [("HTTPS_PROXY", "", 1), ("http_proxy", "", 1), ("HTTPS_PROXY", "127.0.0.1", 0)]
-    {
-        let machine = Machine::with(&[
-            ("HF_ENDPOINT", &hub.url),
-            (variable, &proxy.url),
-            ("NO_PROXY", exempt),
-        ]);
-        assert_holds(&machine.download().await.unwrap(), &sharded(seed));
-    }
-}
-
-#[tokio::test]
-async fn bad_settings_are_named() {
-    let hub = MockHub::start(&sharded(0)).await;
-    assert_says(Machine::online("not a url").download().await, &["HF_ENDPOINT"]);
-    for (variable, value, word) in
-        [("SSL_CERT_FILE", "~/absent.pem", "SSL_CERT_FILE"), ("HF_TOKEN", "a\nb", "token")]
-    {
-        assert_says(
-            Machine::with(&[("HF_ENDPOINT", &hub.url), (variable, value)]).download().await,
-            &[word],
-        );
-    }
-    let read_only =
-        Machine::with(&[("HF_ENDPOINT", &hub.url), ("EXO_MODELS_READ_ONLY_DIRS", "~/models")]);
-    assert_says(read_only.download().await, &["read-only"]);
-}
-
-#[tokio::test]
-async fn offline_makes_no_request() {
-    let hub = MockHub::start(&sharded(0)).await;
-    let machine = Machine::with(&[("HF_ENDPOINT", &hub.url), ("EXO_OFFLINE", "true")]);
-    assert_says(machine.download().await, &["offline", "not on this machine"]);
-    assert_says(machine.hub.card(MODEL, &[]).await, &["offline"]);
-    assert_says(machine.hub.profile(&model()).await, &["offline"]);
-    assert_says(machine.hub.search("x", 1).await, &["offline"]);
-    let mut files = sharded(0);
-    files.remove(&shard(4));
-    write(&machine.dir(), &files);
-    assert_says(machine.download().await, &["offline", &shard(4)]);
-    assert_eq!(machine.hub.download(&model(), &layers(0..2)).await.unwrap(), machine.dir());
-    assert!(hub.state().seen.is_empty());
 }
 
 #[tokio::test]

@@ -1,7 +1,9 @@
+mod access;
 mod catalog;
 mod checkpoint;
 mod download;
 mod fixtures;
 mod folders;
+mod mirrors;
 mod mock_hub;
 mod peers;

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 
-use crate::fixtures::{Files, MODEL};
+use crate::fixtures::{Files, MODEL, Machine, sharded};
 
 const PAGE_SIZE: usize = 3;
 
@@ -31,6 +31,12 @@ pub struct Seen {
     pub headers: BTreeMap<String, String>,
 }
 
+impl Seen {
+    pub fn has_token(&self, token: &str) -> bool {
+        self.headers.get("authorization") == Some(&format!("Bearer {token}"))
+    }
+}
+
 #[derive(Default)]
 pub struct State {
     /// The last is `main`.
@@ -41,6 +47,14 @@ pub struct State {
     pub ignore_range: bool,
     /// No revision route, and listings without hashes.
     pub bare_mirror: bool,
+    /// Answers 404 to the requests whose path and query this accepts, as a mirror may.
+    pub unserved: Option<fn(&str) -> bool>,
+    /// Becomes the newest revision when `main` is next listed.
+    pub pushed_while_listing: Option<Files>,
+    /// Answered with 401 on every route.
+    pub expired_token: Option<&'static str>,
+    /// A GET of more bytes than this is answered with 400.
+    pub longest_answer: Option<usize>,
     pub gated_by: Option<&'static str>,
     /// Where requests for weights are redirected.
     pub storage: Option<String>,
@@ -90,6 +104,12 @@ impl MockHub {
     }
 }
 
+pub async fn hub_and_machine() -> (MockHub, Machine) {
+    let hub = MockHub::start(&sharded(0)).await;
+    let machine = Machine::online(&hub.url);
+    (hub, machine)
+}
+
 fn hex(bytes: impl AsRef<[u8]>) -> String {
     bytes.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }
@@ -117,6 +137,12 @@ impl State {
 
     fn answer(&self, seen: &Seen, path: &str, query: &str) -> Answer {
         let json = |value: Value| (200, String::new(), value.to_string().into());
+        if self.unserved.is_some_and(|is_unserved| is_unserved(&seen.target)) {
+            return (404, String::new(), Vec::new());
+        }
+        if self.expired_token.is_some_and(|token| seen.has_token(token)) {
+            return (401, String::new(), Vec::new());
+        }
         let route = path.replace(MODEL, "MODEL");
         match route.splitn(5, '/').skip(1).collect::<Vec<_>>()[..] {
             ["api", "models"] if query.contains("author=mlx-community") => json(json!([])),
@@ -124,17 +150,28 @@ impl State {
                 json(json!([{"id": MODEL, "downloads": 7, "lastModified": "today", "tags": null}]))
             }
             ["api", "models", "MODEL", "revision/main"] if !self.bare_mirror => {
-                json(json!({"sha": self.commit()}))
+                let siblings = self.files("main").keys().map(|name| json!({"rfilename": name}));
+                json(json!({"sha": self.commit(), "siblings": siblings.collect::<Vec<_>>()}))
             }
             ["api", "models", "MODEL", rest] if rest.starts_with("tree/") => {
                 self.page(path, &rest[5..], query)
             }
-            ["MODEL", "resolve", revision, name] => self.file(seen, revision, name),
+            ["MODEL", "resolve", revision, name] => match self.file(seen, revision, name) {
+                (_, _, body)
+                    if seen.method == "GET"
+                        && self.longest_answer.is_some_and(|most| body.len() > most) =>
+                {
+                    (400, String::new(), Vec::new())
+                }
+                answer => answer,
+            },
             _ => (404, String::new(), Vec::new()),
         }
     }
 
-    fn page(&self, path: &str, revision: &str, query: &str) -> Answer {
+    fn page(&self, path: &str, place: &str, query: &str) -> Answer {
+        let (revision, folder) = place.split_once('/').unwrap_or((place, ""));
+        let is_recursive = query.contains("recursive=true");
         let entry = |(name, data): (&String, &Vec<u8>)| {
             let mut entry = json!({"type": "file", "path": name, "size": data.len()});
             match object_id(name, data) {
@@ -144,11 +181,23 @@ impl State {
             }
             entry
         };
-        let entries: Vec<Value> =
-            self.files(revision).iter().map(entry).chain(self.extra_entries.clone()).collect();
+        let mut entries = Vec::new();
+        for file @ (name, _) in self.files(revision) {
+            let prefix = if folder.is_empty() { String::new() } else { format!("{folder}/") };
+            match name.strip_prefix(&prefix).map(|rest| rest.split_once('/')) {
+                Some(Some((inner, _))) if !is_recursive => {
+                    entries.push(json!({"type": "directory", "path": format!("{prefix}{inner}")}));
+                }
+                Some(_) => entries.push(entry(file)),
+                None => {}
+            }
+        }
+        entries.dedup();
+        entries.extend(self.extra_entries.clone());
         let start = query.split_once("cursor=").map_or(0, |(_, cursor)| cursor.parse().unwrap());
         let end = entries.len().min(start + PAGE_SIZE);
-        let link = format!("Link: <{path}?recursive=true&cursor={end}>; rel=\"next\"\r\n");
+        let link =
+            format!("Link: <{path}?recursive={is_recursive}&cursor={end}>; rel=\"next\"\r\n");
         (
             200,
             if end < entries.len() { link } else { String::new() },
@@ -157,9 +206,7 @@ impl State {
     }
 
     fn file(&self, seen: &Seen, revision: &str, name: &str) -> Answer {
-        if self.gated_by.is_some_and(|token| {
-            seen.headers.get("authorization") != Some(&format!("Bearer {token}"))
-        }) {
+        if self.gated_by.is_some_and(|token| !seen.has_token(token)) {
             return (401, "X-Error-Code: GatedRepo\r\n".into(), Vec::new());
         }
         let Some(data) = self.files(revision).get(name) else {
@@ -210,6 +257,11 @@ async fn serve(socket: TcpStream, state: Arc<Mutex<State>>) -> Option<()> {
     let (fault, (status, headers, mut body)) = {
         let mut state = state.lock();
         state.seen.push(seen.clone());
+        if path.ends_with("tree/main")
+            && let Some(files) = state.pushed_while_listing.take()
+        {
+            state.revisions.push(files);
+        }
         let fault = state
             .faults
             .iter_mut()

@@ -1,0 +1,270 @@
+//! Pins a model to one commit and lists its files there.
+//!
+//! Mirrors serve only parts of the Hub's API, so each question has several routes. Whichever
+//! answers, the files are those of one commit, with their hashes.
+
+use exo_types::ModelId;
+use reqwest::Url;
+use reqwest::header::{self, HeaderMap};
+use serde::Deserialize;
+
+use super::{Client, METADATA_TIMEOUT, text};
+use crate::hash::FileHash;
+use crate::manifest::{FileEntry, SUPPORT_FOLDERS, is_model_file};
+use crate::retry::Patience;
+use crate::{ErrorKind, HubError, Result};
+
+/// A page of the Hub's holds a thousand entries.
+const MAX_PAGES: usize = 1000;
+const BRANCH: &str = "main";
+
+pub(crate) struct Listing {
+    /// From a mirror that does not tell, the branch's name. Then only the hashes pin the files.
+    pub commit: String,
+    /// Those that could be part of a model.
+    pub files: Vec<FileEntry>,
+}
+
+#[derive(Deserialize)]
+struct RevisionInfo {
+    sha: Option<String>,
+    siblings: Option<Vec<Sibling>>,
+}
+
+#[derive(Deserialize)]
+struct Sibling {
+    rfilename: String,
+}
+
+#[derive(Deserialize)]
+struct TreeEntry {
+    r#type: String,
+    path: String,
+    size: Option<u64>,
+    oid: Option<String>,
+    lfs: Option<LargeFile>,
+}
+
+#[derive(Deserialize)]
+struct LargeFile {
+    oid: String,
+    size: Option<u64>,
+}
+
+/// What a revision stands for, as far as the server says.
+#[derive(Default)]
+struct Pin {
+    /// Whether any route knew the repository.
+    is_found: bool,
+    commit: Option<String>,
+    /// Of the commit's files.
+    paths: Option<Vec<String>>,
+}
+
+#[derive(Clone, Copy)]
+enum Route {
+    TreeOfCommit,
+    FoldersOfCommit,
+    /// Of use only if the branch is still at the commit afterwards.
+    TreeOfBranch,
+    /// The paths that came with the commit. Each file then takes a request of its own.
+    Siblings,
+}
+
+struct Lister<'a> {
+    client: &'a Client,
+    model: &'a ModelId,
+    patience: Patience,
+}
+
+impl Client {
+    pub async fn list(&self, model: &ModelId, patience: Patience) -> Result<Listing> {
+        Lister { client: self, model, patience }.list().await
+    }
+}
+
+impl Lister<'_> {
+    async fn list(&self) -> Result<Listing> {
+        let mut refusals = Vec::new();
+        let pin = self.pin(&mut refusals).await?;
+        let commit = pin.commit.as_deref().unwrap_or(BRANCH);
+        if pin.is_found {
+            refusals.clear();
+        }
+        for route in
+            [Route::TreeOfCommit, Route::FoldersOfCommit, Route::TreeOfBranch, Route::Siblings]
+        {
+            match self.entries(route, &pin, commit).await {
+                Ok(Some(entries)) => {
+                    let files = self.files(commit, entries).await.map_err(HubError::of_found)?;
+                    return Ok(Listing { commit: commit.to_owned(), files });
+                }
+                Ok(None) => {}
+                Err(error) if error.is_permanent() => refusals.push(error),
+                Err(error) => return Err(error),
+            }
+        }
+        Err(if pin.is_found { self.unlisted(&refusals) } else { self.not_found(refusals)? })
+    }
+
+    /// Adds to `refusals` the routes that the server does not answer.
+    async fn pin(&self, refusals: &mut Vec<HubError>) -> Result<Pin> {
+        let Self { client, model, patience } = *self;
+        let mut pin = Pin::default();
+        let url = client.url(&["api/models", model.as_str(), "revision", BRANCH]);
+        match client.json::<RevisionInfo>(&url, model.as_str(), patience).await {
+            Ok((RevisionInfo { sha, siblings }, _)) => {
+                let paths = siblings.map(|all| all.into_iter().map(|it| it.rfilename).collect());
+                pin = Pin { is_found: true, commit: sha, paths };
+            }
+            Err(error) if error.is_permanent() => refusals.push(error),
+            Err(error) => return Err(error),
+        }
+        if pin.commit.is_none() {
+            match self.head(BRANCH, "config.json").await {
+                Ok(headers) => {
+                    pin.is_found = true;
+                    pin.commit = text(&headers, "x-repo-commit").map(String::from);
+                }
+                Err(error) if error.is_permanent() => refusals.push(error),
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(pin)
+    }
+
+    /// `None` if the route has nothing to add to those before it.
+    async fn entries(
+        &self,
+        route: Route,
+        pin: &Pin,
+        commit: &str,
+    ) -> Result<Option<Vec<TreeEntry>>> {
+        Ok(match route {
+            Route::TreeOfCommit => Some(self.tree(&[commit], Some("recursive=true")).await?),
+            Route::FoldersOfCommit => Some(self.folders(commit).await?),
+            Route::TreeOfBranch if commit == BRANCH => None,
+            Route::TreeOfBranch => {
+                let entries = self.tree(&[BRANCH], Some("recursive=true")).await?;
+                if self.pin(&mut Vec::new()).await?.commit != pin.commit {
+                    let model = self.model;
+                    let message = format!("{model} changed while it was listed; try again");
+                    return Err(HubError::unavailable(message));
+                }
+                Some(entries)
+            }
+            Route::Siblings => {
+                pin.paths.as_ref().map(|paths| paths.iter().map(TreeEntry::bare_file).collect())
+            }
+        })
+    }
+
+    /// The top level, and the folders in it that can hold a model's files.
+    async fn folders(&self, commit: &str) -> Result<Vec<TreeEntry>> {
+        let mut entries = self.tree(&[commit], None).await?;
+        for folder in SUPPORT_FOLDERS {
+            if entries.iter().any(|entry| entry.r#type == "directory" && entry.path == folder) {
+                entries.extend(self.tree(&[commit, folder], None).await?);
+            }
+        }
+        Ok(entries)
+    }
+
+    /// Every page of a listing. `place` is a revision, and perhaps a folder in it.
+    async fn tree(&self, place: &[&str], query: Option<&str>) -> Result<Vec<TreeEntry>> {
+        let Self { client, model, patience } = *self;
+        let mut url = client.url(&[&["api/models", model.as_str(), "tree"], place].concat());
+        url.set_query(query);
+        let mut entries = Vec::new();
+        for _ in 0..MAX_PAGES {
+            let (page, headers) =
+                client.json::<Vec<TreeEntry>>(&url, model.as_str(), patience).await?;
+            entries.extend(page);
+            // Mirrors pass on the Hub's own address, where neither we nor the token should go.
+            match next_page(&url, &headers) {
+                Some(next) if next.origin() == url.origin() => url = next,
+                Some(next) => url.set_query(next.query()),
+                None => return Ok(entries),
+            }
+        }
+        Err(HubError::invalid(format!("the listing of {model} has more than {MAX_PAGES} pages")))
+    }
+
+    async fn files(&self, commit: &str, entries: Vec<TreeEntry>) -> Result<Vec<FileEntry>> {
+        let mut files = Vec::new();
+        for entry in entries {
+            if entry.r#type == "file" && is_model_file(&entry.path) {
+                files.push(self.file(commit, entry).await?);
+            }
+        }
+        Ok(files)
+    }
+
+    /// Asks for whatever the listing left out, as it does with a gated repository's hashes.
+    async fn file(&self, commit: &str, entry: TreeEntry) -> Result<FileEntry> {
+        let (oid, size) = entry
+            .lfs
+            .map_or((entry.oid, entry.size), |lfs| (Some(lfs.oid), lfs.size.or(entry.size)));
+        let (name, hash) = (entry.path, oid.as_deref().and_then(FileHash::parse));
+        if let (Some(size), Some(_)) = (size, &hash) {
+            return Ok(FileEntry { name, size, hash });
+        }
+        let headers = self.head(commit, &name).await?;
+        let either = |linked, plain| text(&headers, linked).or(text(&headers, plain));
+        let size = size.or_else(|| either("x-linked-size", "content-length")?.parse().ok());
+        let size = size.ok_or_else(|| {
+            HubError::invalid(format!("the Hub gives no size for {name} of {}", self.model))
+        })?;
+        let hash = hash.or_else(|| FileHash::parse(either("x-linked-etag", "etag")?));
+        Ok(FileEntry { name, size, hash })
+    }
+
+    async fn head(&self, revision: &str, name: &str) -> Result<HeaderMap> {
+        let Self { client, model, patience } = *self;
+        let url = client.file_url(model, revision, name);
+        let request = || client.direct.head(url.clone()).timeout(METADATA_TIMEOUT);
+        let what = format!("{name} of {model}");
+        Ok(client.retries(patience).run(|| client.send(request(), &what)).await?.headers().clone())
+    }
+
+    /// For a repository that exists, and that no route lists.
+    fn unlisted(&self, refusals: &[HubError]) -> HubError {
+        if let Some(denial) = refusals.iter().find(|error| error.kind() == ErrorKind::Denied) {
+            return denial.clone();
+        }
+        let reasons: Vec<String> = refusals.iter().map(ToString::to_string).collect();
+        HubError::invalid(format!(
+            "{} exists, but the server lists none of its files; if HF_ENDPOINT is a mirror, try \
+             another ({})",
+            self.model,
+            reasons.join("; ")
+        ))
+    }
+
+    fn not_found(&self, mut refusals: Vec<HubError>) -> Result<HubError> {
+        let first = refusals.swap_remove(0);
+        if first.kind() != ErrorKind::NotFound {
+            return Ok(first);
+        }
+        let remedy = self.client.tokens.login()?.remedy();
+        Ok(HubError::not_found(format!(
+            "{} was not found on the Hub ({first}); if it is private, {remedy}",
+            self.model
+        )))
+    }
+}
+
+impl TreeEntry {
+    fn bare_file(path: impl Into<String>) -> Self {
+        Self { r#type: "file".into(), path: path.into(), size: None, oid: None, lfs: None }
+    }
+}
+
+fn next_page(url: &Url, headers: &HeaderMap) -> Option<Url> {
+    let links = headers.get_all(header::LINK).iter().filter_map(|value| value.to_str().ok());
+    let mut links =
+        links.flat_map(|value| value.split('<')).filter_map(|link| link.split_once('>'));
+    let (target, _) =
+        links.find(|(_, parameters)| parameters.replace('"', "").contains("rel=next"))?;
+    url.join(target).ok()
+}
