@@ -7,7 +7,9 @@ use std::time::SystemTime;
 use exo_types::ModelId;
 
 use crate::checkpoint::{Checkpoint, WeightFiles};
-use crate::manifest::{Manifest, file_size, is_plain_name, is_support_name, names_in};
+use crate::manifest::{
+    DEFAULT_REVISION, Manifest, file_size, is_plain_name, is_support_name, names_in,
+};
 use crate::{ErrorKind, HubError, Need, Result};
 
 const TOKENIZERS: [&str; 5] =
@@ -136,7 +138,7 @@ impl Folders {
         let name = model.folder_name();
         let read_only = self.read_only.iter().map(|root| (root.join(&name), true));
         let writable = self.writable.iter().map(|root| (root.join(&name), false));
-        let cached = self.snapshots(&name).into_iter().map(|dir| (dir, true));
+        let cached = self.snapshots(model).into_iter().map(|dir| (dir, true));
         let folders = read_only.chain(writable).chain(cached).filter(|(dir, _)| dir.is_dir());
         folders.map(|(dir, read_only)| Located { dir, read_only }).collect()
     }
@@ -148,20 +150,25 @@ impl Folders {
         dirs.find(|dir| !missing_files(dir, &Need::All).iter().any(essential))
     }
 
-    /// The cache's snapshot of `main`, or else those of revisions that were asked for by name.
-    fn snapshots(&self, name: &str) -> Vec<PathBuf> {
-        let repository = self.hf_cache.join(format!("{CACHE_PREFIX}{name}"));
+    /// The cache's snapshot of the model's revision. For an id that names none, that is `main`, or
+    /// else any that the cache has.
+    fn snapshots(&self, model: &ModelId) -> Vec<PathBuf> {
+        let folder = format!("{CACHE_PREFIX}{}", model.repo().replace('/', "--"));
+        let repository = self.hf_cache.join(folder);
         let snapshots = repository.join("snapshots");
-        let revisions: BTreeSet<String> =
-            match std::fs::read_to_string(repository.join("refs/main")) {
-                Ok(main) => BTreeSet::from([main.trim().to_owned()]),
-                Err(_) => names_in(&snapshots).collect(),
-            };
-        revisions
-            .iter()
-            .filter(|name| is_plain_name(name))
-            .map(|name| snapshots.join(name))
-            .collect()
+        let reference = repository.join("refs").join(model.revision().unwrap_or(DEFAULT_REVISION));
+        let commits: BTreeSet<String> = match (std::fs::read_to_string(reference), model.revision())
+        {
+            (Ok(commit), _) => BTreeSet::from([commit.trim().to_owned()]),
+            (Err(_), Some(commit)) => BTreeSet::from([commit.to_owned()]),
+            (Err(_), None) => names_in(&snapshots).collect(),
+        };
+        let folder_in = |commit: &String| {
+            let mut folder = snapshots.join(commit);
+            folder.extend(model.subfolder());
+            folder
+        };
+        commits.iter().filter(|commit| is_plain_name(commit)).map(folder_in).collect()
     }
 
     /// The first writable folder in which a download has pinned its revision.

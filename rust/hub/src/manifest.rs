@@ -12,6 +12,8 @@ use crate::{HubError, Result};
 
 /// Kept in the model's folder, where it pins the revision across restarts.
 pub(crate) const MANIFEST_FILE: &str = ".exo-manifest.json";
+/// For a model whose id names none.
+pub(crate) const DEFAULT_REVISION: &str = "main";
 const FORMAT_VERSION: u32 = 1;
 /// Keeps a manifest within one message between peers.
 const MAX_FILES: usize = 2048;

@@ -87,9 +87,12 @@ fn uuid4(bits: u128) -> String {
 
 /// The Hub's limit on an owner or a repository name.
 const MAX_PART_BYTES: usize = 96;
+/// A folder's name may have 255 bytes, and a card's file adds to it.
+const MAX_FOLDER_BYTES: usize = 240;
 
-/// `OWNER/NAME` or `NAME`, by the Hub's rules. It is safe in a URL, and its folder name is always
-/// one ordinary path component that no other id shares.
+/// `OWNER/NAME` or `NAME`, by the Hub's rules, and then perhaps `@REVISION` or
+/// `@REVISION/SUBFOLDER`, as in the Hub's `hf://` paths. It is safe in a URL, and its folder name
+/// is always one ordinary path component that no other id shares.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct ModelId(Arc<str>);
@@ -105,10 +108,13 @@ pub struct InvalidModelId {
 
 impl ModelId {
     pub fn new(id: &str) -> Result<Self, InvalidModelId> {
-        let fault = if id.matches('/').count() > 1 {
-            Some("it has more than one '/'")
+        let (repo, place) = id.split_once('@').map_or((id, None), |(repo, at)| (repo, Some(at)));
+        let fault = if repo.matches('/').count() > 1 {
+            Some("it has more than one '/'; a subfolder is written OWNER/NAME@main/SUBFOLDER")
         } else {
-            id.split('/').find_map(fault_in_part)
+            let mut parts = [repo].into_iter().chain(place).flat_map(|half| half.split('/'));
+            let is_too_long = id.len() + id.matches('/').count() > MAX_FOLDER_BYTES;
+            parts.find_map(fault_in_part).or(is_too_long.then_some("it is too long"))
         };
         match fault {
             None => Ok(Self(id.into())),
@@ -128,9 +134,24 @@ impl ModelId {
         self.0.replace('/', "--")
     }
 
-    /// What follows the slash.
+    /// What follows the first slash.
     pub fn name(&self) -> &str {
-        self.0.split_once('/').map_or(&self.0, |(_, name)| name)
+        self.repo().find('/').map_or(&self.0, |slash| &self.0[slash + 1..])
+    }
+
+    /// The Hub's id of the repository.
+    pub fn repo(&self) -> &str {
+        self.0.split_once('@').map_or(&self.0, |(repo, _)| repo)
+    }
+
+    /// A branch, a tag or a commit, if the id names one.
+    pub fn revision(&self) -> Option<&str> {
+        self.0.split_once('@')?.1.split('/').next()
+    }
+
+    /// Where in the repository the model is, if not at its top.
+    pub fn subfolder(&self) -> Option<&str> {
+        Some(self.0.split_once('@')?.1.split_once('/')?.1)
     }
 }
 

@@ -18,14 +18,16 @@ pub(super) fn resolve<'a>(name: &str, ids: &'a BTreeSet<ModelId>) -> Result<Opti
     let wanted = words(name);
     // With an owner, the user means a repository, which the Hub may have even if we do not.
     let is_short = !name.contains('/') && !wanted.is_empty();
+    // A copy of another revision must not make a short name ambiguous.
+    let fits = |id: &ModelId| is_short && id.revision().is_some() == name.contains('@');
     let rules: [&dyn Fn(&ModelId) -> bool; 5] = [
         &|id| id.as_str() == name,
         &|id| id.as_str().eq_ignore_ascii_case(name) || id.folder_name() == name,
-        &|id| is_short && words(id.name()) == wanted,
-        &|id| is_short && words(id.name()).windows(wanted.len()).any(|run| run == wanted),
+        &|id| fits(id) && words(id.name()) == wanted,
+        &|id| fits(id) && words(id.name()).windows(wanted.len()).any(|run| run == wanted),
         &|id| {
             let mut own = words(id.name()).into_iter();
-            is_short && wanted.iter().all(|word| own.any(|other| other == *word))
+            fits(id) && wanted.iter().all(|word| own.any(|other| other == *word))
         },
     ];
     let mut matches = rules.iter().map(|rule| ids.iter().filter(|id| rule(id)).collect::<Vec<_>>());
@@ -54,7 +56,7 @@ pub(super) fn suggestion(name: &str, ids: &BTreeSet<ModelId>) -> String {
 }
 
 fn words(name: &str) -> Vec<String> {
-    name.split(['-', '_', ':', ' '])
+    name.split(['-', '_', ':', ' ', '@'])
         .filter(|word| !word.is_empty())
         .map(str::to_ascii_lowercase)
         .collect()

@@ -10,13 +10,12 @@ use serde::Deserialize;
 
 use super::{Client, METADATA_TIMEOUT, text};
 use crate::hash::FileHash;
-use crate::manifest::{FileEntry, SUPPORT_FOLDERS, is_model_file};
+use crate::manifest::{DEFAULT_REVISION, FileEntry, SUPPORT_FOLDERS, is_model_file};
 use crate::retry::Patience;
 use crate::{ErrorKind, HubError, Result};
 
 /// A page of the Hub's holds a thousand entries.
 const MAX_PAGES: usize = 1000;
-const BRANCH: &str = "main";
 
 pub(crate) struct Listing {
     /// From a mirror that does not tell, the branch's name. Then only the hashes pin the files.
@@ -74,12 +73,15 @@ enum Route {
 struct Lister<'a> {
     client: &'a Client,
     model: &'a ModelId,
+    /// A branch, a tag or a commit.
+    revision: &'a str,
     patience: Patience,
 }
 
 impl Client {
     pub async fn list(&self, model: &ModelId, patience: Patience) -> Result<Listing> {
-        Lister { client: self, model, patience }.list().await
+        let revision = model.revision().unwrap_or(DEFAULT_REVISION);
+        Lister { client: self, model, revision, patience }.list().await
     }
 }
 
@@ -87,7 +89,7 @@ impl Lister<'_> {
     async fn list(&self) -> Result<Listing> {
         let mut refusals = Vec::new();
         let pin = self.pin(&mut refusals).await?;
-        let commit = pin.commit.as_deref().unwrap_or(BRANCH);
+        let commit = pin.commit.as_deref().unwrap_or(self.revision);
         if pin.is_found {
             refusals.clear();
         }
@@ -109,9 +111,9 @@ impl Lister<'_> {
 
     /// Adds to `refusals` the routes that the server does not answer.
     async fn pin(&self, refusals: &mut Vec<HubError>) -> Result<Pin> {
-        let Self { client, model, patience } = *self;
+        let Self { client, model, patience, .. } = *self;
         let mut pin = Pin::default();
-        let url = client.url(&["api/models", model.as_str(), "revision", BRANCH]);
+        let url = client.url(&["api/models", model.repo(), "revision", self.revision]);
         match client.json::<RevisionInfo>(&url, model.as_str(), patience).await {
             Ok((RevisionInfo { sha, siblings }, _)) => {
                 let paths = siblings.map(|all| all.into_iter().map(|it| it.rfilename).collect());
@@ -121,7 +123,7 @@ impl Lister<'_> {
             Err(error) => return Err(error),
         }
         if pin.commit.is_none() {
-            match self.head(BRANCH, "config.json").await {
+            match self.head(self.revision, "config.json").await {
                 Ok(headers) => {
                     pin.is_found = true;
                     pin.commit = text(&headers, "x-repo-commit").map(String::from);
@@ -143,9 +145,9 @@ impl Lister<'_> {
         Ok(match route {
             Route::TreeOfCommit => Some(self.tree(&[commit], Some("recursive=true")).await?),
             Route::FoldersOfCommit => Some(self.folders(commit).await?),
-            Route::TreeOfBranch if commit == BRANCH => None,
+            Route::TreeOfBranch if commit == self.revision => None,
             Route::TreeOfBranch => {
-                let entries = self.tree(&[BRANCH], Some("recursive=true")).await?;
+                let entries = self.tree(&[self.revision], Some("recursive=true")).await?;
                 if self.pin(&mut Vec::new()).await?.commit != pin.commit {
                     let model = self.model;
                     let message = format!("{model} changed while it was listed; try again");
@@ -159,21 +161,31 @@ impl Lister<'_> {
         })
     }
 
-    /// The top level, and the folders in it that can hold a model's files.
+    /// The model's own folder, and those in it that can hold a model's files.
     async fn folders(&self, commit: &str) -> Result<Vec<TreeEntry>> {
-        let mut entries = self.tree(&[commit], None).await?;
+        let top: Vec<&str> = [commit].into_iter().chain(self.model.subfolder()).collect();
+        let mut entries = self.tree(&top, None).await?;
         for folder in SUPPORT_FOLDERS {
-            if entries.iter().any(|entry| entry.r#type == "directory" && entry.path == folder) {
-                entries.extend(self.tree(&[commit, folder], None).await?);
+            let is_it = |entry: &TreeEntry| self.name_of(&entry.path) == Some(folder);
+            if entries.iter().any(is_it) {
+                entries.extend(self.tree(&[&top[..], &[folder]].concat(), None).await?);
             }
         }
         Ok(entries)
     }
 
+    /// A path of the repository as seen from the model's folder, if it is inside that.
+    fn name_of<'p>(&self, path: &'p str) -> Option<&'p str> {
+        match self.model.subfolder() {
+            Some(subfolder) => path.strip_prefix(subfolder)?.strip_prefix('/'),
+            None => Some(path),
+        }
+    }
+
     /// Every page of a listing. `place` is a revision, and perhaps a folder in it.
     async fn tree(&self, place: &[&str], query: Option<&str>) -> Result<Vec<TreeEntry>> {
-        let Self { client, model, patience } = *self;
-        let mut url = client.url(&[&["api/models", model.as_str(), "tree"], place].concat());
+        let Self { client, model, patience, .. } = *self;
+        let mut url = client.url(&[&["api/models", model.repo(), "tree"], place].concat());
         url.set_query(query);
         let mut entries = Vec::new();
         for _ in 0..MAX_PAGES {
@@ -193,19 +205,20 @@ impl Lister<'_> {
     async fn files(&self, commit: &str, entries: Vec<TreeEntry>) -> Result<Vec<FileEntry>> {
         let mut files = Vec::new();
         for entry in entries {
-            if entry.r#type == "file" && is_model_file(&entry.path) {
-                files.push(self.file(commit, entry).await?);
+            let name = self.name_of(&entry.path).filter(|name| is_model_file(name));
+            if let Some(name) = name.filter(|_| entry.r#type == "file") {
+                files.push(self.file(commit, name.to_owned(), entry).await?);
             }
         }
         Ok(files)
     }
 
     /// Asks for whatever the listing left out, as it does with a gated repository's hashes.
-    async fn file(&self, commit: &str, entry: TreeEntry) -> Result<FileEntry> {
+    async fn file(&self, commit: &str, name: String, entry: TreeEntry) -> Result<FileEntry> {
         let (oid, size) = entry
             .lfs
             .map_or((entry.oid, entry.size), |lfs| (Some(lfs.oid), lfs.size.or(entry.size)));
-        let (name, hash) = (entry.path, oid.as_deref().and_then(FileHash::parse));
+        let hash = oid.as_deref().and_then(FileHash::parse);
         if let (Some(size), Some(_)) = (size, &hash) {
             return Ok(FileEntry { name, size, hash });
         }
@@ -220,7 +233,7 @@ impl Lister<'_> {
     }
 
     async fn head(&self, revision: &str, name: &str) -> Result<HeaderMap> {
-        let Self { client, model, patience } = *self;
+        let Self { client, model, patience, .. } = *self;
         let url = client.file_url(model, revision, name);
         let request = || client.direct.head(url.clone()).timeout(METADATA_TIMEOUT);
         let what = format!("{name} of {model}");

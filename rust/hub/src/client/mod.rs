@@ -168,7 +168,8 @@ impl Client {
     }
 
     fn file_url(&self, model: &ModelId, revision: &str, name: &str) -> Url {
-        self.url(&[model.as_str(), "resolve", revision, name])
+        let path: Vec<&str> = model.subfolder().into_iter().chain([name]).collect();
+        self.url(&[model.repo(), "resolve", revision, &path.join("/")])
     }
 
     fn url(&self, parts: &[&str]) -> Url {

@@ -18,7 +18,7 @@ use crate::manifest::{FileEntry, MANIFEST_FILE, Manifest, file_size};
 use crate::retry::Patience;
 use crate::{Hub, HubError, Result};
 
-/// A repository's `main`, as it was a moment ago.
+/// A model's revision on the Hub, as it was a moment ago.
 pub(crate) struct Remote {
     pub revision: String,
     pub manifest: Manifest,

@@ -7,3 +7,4 @@ mod folders;
 mod mirrors;
 mod mock_hub;
 mod peers;
+mod revisions;

@@ -39,7 +39,7 @@ impl Seen {
 
 #[derive(Default)]
 pub struct State {
-    /// The last is `main`.
+    /// The first has the tag `v0`, and the last is `main`.
     pub revisions: Vec<Files>,
     /// For the next requests whose paths end in the key.
     pub faults: BTreeMap<String, VecDeque<Fault>>,
@@ -153,6 +153,7 @@ impl State {
                 let siblings = self.files("main").keys().map(|name| json!({"rfilename": name}));
                 json(json!({"sha": self.commit(), "siblings": siblings.collect::<Vec<_>>()}))
             }
+            ["api", "models", "MODEL", "revision/v0"] => json(json!({"sha": "0".repeat(40)})),
             ["api", "models", "MODEL", rest] if rest.starts_with("tree/") => {
                 self.page(path, &rest[5..], query)
             }

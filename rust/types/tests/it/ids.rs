@@ -13,6 +13,22 @@ fn a_model_id_has_a_folder_and_a_name() {
 }
 
 #[test]
+fn an_id_may_name_a_revision_and_a_subfolder() {
+    let parts = |id: &ModelId| {
+        let [revision, subfolder] = [id.revision(), id.subfolder()].map(Option::unwrap_or_default);
+        [id.repo(), revision, subfolder, id.name(), &id.folder_name()].join(" ")
+    };
+    let of = |id| parts(&ModelId::new(id).unwrap());
+    assert_eq!(of("a/b"), "a/b   b a--b");
+    assert_eq!(of("a/b@v1.2"), "a/b v1.2  b@v1.2 a--b@v1.2");
+    assert_eq!(of("b@main/mlx/4bit"), "b main mlx/4bit b@main/mlx/4bit b@main--mlx--4bit");
+    let long = format!("a/b@main{}", "/c".repeat(80));
+    for id in ["a/b@", "@v1", "a/b@v1/", "a/b@v1/../c", "a/b@v1@v2", "a/b/c@v1", &long] {
+        assert!(ModelId::new(id).is_err(), "{id:?}");
+    }
+}
+
+#[test]
 fn paths_are_not_model_ids() {
     let long = "a".repeat(97);
     let ids = ["", ".", "..", "../a", "a/..", "/a", "a/", "a/b/c", "a\\b", "~/a", "C:a", "a b"];
@@ -32,7 +48,7 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 4096, ..<_>::default() })]
 
     #[test]
-    fn a_folder_name_is_one_component_and_leads_back(text in "[ab./_\\\\-]{0,6}") {
+    fn a_folder_name_is_one_component_and_leads_back(text in "[ab./_@\\\\-]{0,6}") {
         if let Ok(id) = ModelId::new(&text) {
             let folder = id.folder_name();
             let components: Vec<_> = Path::new(&folder).components().collect();
