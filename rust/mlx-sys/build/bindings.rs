@@ -1,40 +1,41 @@
 //! Runs bindgen, then turns each `extern` declaration into a function that looks its symbol up.
 
-use std::env;
 use std::ffi::CString;
-use std::process::Command;
+use std::path::Path;
+use std::{env, fs};
 
 use quote::{ToTokens, quote};
-use syn::{FnArg, ForeignItem, ForeignItemFn, Item, LitCStr};
+use syn::{FnArg, ForeignItem, ForeignItemFn, Item, LitCStr, parse_quote};
 
 use crate::Result;
-use crate::sources::{Sources, output_of};
+use crate::sources::Sources;
 
-/// Stands in for `half.h`, which has no half types on x86. mlx-rs only reinterprets their bits.
-const HALF_TYPES: &str = "
-#define MLX_HALF_H
-#define HAS_FLOAT16
-#define HAS_BFLOAT16
-typedef _Float16 float16_t;
-typedef unsigned short bfloat16_t;
-";
+/// What the API includes. Each is replaced by an empty file, and `standard.h` has their types.
+const STANDARD_HEADERS: [&str; 7] =
+    ["complex.h", "float.h", "stdbool.h", "stddef.h", "stdint.h", "stdio.h", "stdlib.h"];
 
-pub fn generate(sources: &Sources) -> Result<String> {
+pub fn generate(sources: &Sources, out: &Path) -> Result<String> {
     if env::var_os("LIBCLANG_PATH").is_none() {
         // SAFETY: the build script has one thread.
         unsafe { env::set_var("LIBCLANG_PATH", &sources.libclang) };
     }
-    let mut header = String::from(HALF_TYPES);
+    let empty_headers = out.join("include");
+    fs::create_dir_all(&empty_headers)?;
+    for name in STANDARD_HEADERS {
+        fs::write(empty_headers.join(name), "")?;
+    }
+    let mut header = String::from(include_str!("standard.h"));
     for file in sources.mlx_c_files("h")? {
         header += &format!("#include \"{}\"\n", file.display());
     }
     header += "#include \"exo.h\"\n";
     let declarations = bindgen::Builder::default()
         .header_contents("all.h", &header)
-        // The API is the same on every 64-bit system, and only the host's headers are at hand.
-        .clang_arg(format!("--target={}", env::var("HOST")?))
-        .clang_args(["-Icpp".to_owned(), format!("-I{}", sources.mlx_c.display())])
-        .clang_args(system_headers()?)
+        .detect_include_paths(false)
+        .clang_args(["-nostdinc", "-Icpp"])
+        .clang_args(
+            [&empty_headers, &sources.mlx_c].map(|folder| format!("-I{}", folder.display())),
+        )
         .allowlist_item("_?mlx_.*|MLX_.*|exo_.*")
         .formatter(bindgen::Formatter::None)
         .generate_comments(false)
@@ -48,9 +49,10 @@ pub fn generate(sources: &Sources) -> Result<String> {
             continue;
         };
         for declaration in block.items {
-            if let ForeignItem::Fn(function) = declaration
+            if let ForeignItem::Fn(mut function) = declaration
                 && function.sig.variadic.is_none()
             {
+                suit_mlx_rs(&mut function);
                 code += &lazy_function(&function)?;
             }
         }
@@ -58,15 +60,18 @@ pub fn generate(sources: &Sources) -> Result<String> {
     Ok(code)
 }
 
-/// The libclang wheel has no headers of its own, so it borrows the C compiler's.
-fn system_headers() -> Result<Vec<String>> {
-    let builtin = output_of(Command::new("cc").arg("-print-file-name=include"))?;
-    let mut arguments = vec!["-isystem".to_owned(), builtin.trim().to_owned()];
-    if env::var("HOST")?.contains("apple") {
-        let sdk = output_of(Command::new("xcrun").arg("--show-sdk-path"))?;
-        arguments.extend(["-isysroot".to_owned(), sdk.trim().to_owned()]);
+/// mlx-rs passes `mlx_pad` its mode as `*const i8`, and on Arm Linux a `c_char` is a `u8`.
+fn suit_mlx_rs(function: &mut ForeignItemFn) {
+    if function.sig.ident != "mlx_pad" {
+        return;
     }
-    Ok(arguments)
+    for input in &mut function.sig.inputs {
+        if let FnArg::Typed(argument) = input
+            && argument.pat.to_token_stream().to_string() == "mode"
+        {
+            *argument.ty = parse_quote!(*const i8);
+        }
+    }
 }
 
 fn lazy_function(function: &ForeignItemFn) -> Result<String> {

@@ -14,10 +14,14 @@ use sources::Sources;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
+/// For a cross-build: the `mlx` folder of the target's wheel, which holds `include` and `lib`.
+const TARGET_MLX: &str = "EXO_TARGET_MLX";
+
 fn main() {
     // The Python environment is left out on purpose. An isolated build has a new one each
     // time, and MLX's version is pinned, so its headers are always the same.
     println!("cargo::rerun-if-changed=cpp");
+    println!("cargo::rerun-if-env-changed={TARGET_MLX}");
     if let Err(error) = build() {
         println!("cargo::error={}", error.to_string().replace('\n', " "));
     }
@@ -26,14 +30,15 @@ fn main() {
 fn build() -> Result<()> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     let sources = Sources::find(&out)?;
-    fs::write(out.join("bindings.rs"), bindings::generate(&sources)?)?;
+    fs::write(out.join("bindings.rs"), bindings::generate(&sources, &out)?)?;
     let library = out.join(if is_macos() { "libexo_mlx.dylib" } else { "libexo_mlx.so" });
     println!("cargo::rustc-env=EXO_BUILT_SHIM={}", library.display());
-    // Type-checking for another system needs the bindings alone.
-    if env::var("TARGET")? == env::var("HOST")? {
-        compile(&sources, &out, &library)?;
+    match env::var_os(TARGET_MLX) {
+        Some(mlx) => compile(&Sources { mlx: mlx.into(), ..sources }, &out, &library),
+        None if env::var("TARGET")? == env::var("HOST")? => compile(&sources, &out, &library),
+        // Type-checking for another system needs the bindings alone.
+        None => Ok(()),
     }
-    Ok(())
 }
 
 fn is_macos() -> bool {

@@ -10,8 +10,12 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 
 use libloading::Library;
 
-/// MLX, then our shim. Neither is ever unloaded, because MLX's threads outlive any caller.
-static LIBRARIES: OnceLock<[Library; 2]> = OnceLock::new();
+/// Those of [`Location::libraries`]. None is ever unloaded, because MLX's threads outlive any caller.
+static LIBRARIES: OnceLock<Vec<Library>> = OnceLock::new();
+
+/// Libraries beside `libmlx` that it may name. On macOS it has no search path of its own, and
+/// relies on that of MLX's Python module, which we do not load.
+const DEPENDENCIES: [&str; 1] = ["libjaccl.dylib"];
 
 #[derive(Clone, Debug)]
 pub struct Location {
@@ -22,6 +26,15 @@ pub struct Location {
 }
 
 impl Location {
+    /// What to open, in order. Each names the ones before it without a folder, and the system
+    /// finds those among the libraries that are loaded. The shim is last.
+    pub fn libraries(&self) -> Vec<PathBuf> {
+        let dependencies = DEPENDENCIES.iter().map(|name| self.mlx.with_file_name(name));
+        let mut libraries: Vec<_> = dependencies.filter(|path| path.exists()).collect();
+        libraries.extend([self.mlx.clone(), self.shim.clone()]);
+        libraries
+    }
+
     /// For Cargo's tests and examples: the checkout's `.venv` and the build folder.
     pub fn in_checkout() -> Option<Self> {
         let versions =
@@ -46,15 +59,15 @@ pub struct LoadError {
 /// Loads MLX for the life of the process. Calls after the first success do nothing.
 pub fn load(location: &Location) -> Result<(), LoadError> {
     if LIBRARIES.get().is_none() {
-        // The shim names `libmlx` without a folder, and finds it among the loaded libraries.
-        let libraries = [open(&location.mlx)?, open(&location.shim)?];
+        let libraries =
+            location.libraries().iter().map(|path| open(path)).collect::<Result<_, _>>()?;
         LIBRARIES.get_or_init(|| libraries);
     }
     Ok(())
 }
 
 fn open(path: &Path) -> Result<Library, LoadError> {
-    // SAFETY: both libraries' initialisers only construct their own C++ statics.
+    // SAFETY: these libraries' initialisers only construct their own C++ statics.
     unsafe { Library::new(path) }.map_err(|error| LoadError {
         path: path.to_owned(),
         reason: error.source().map_or_else(|| error.to_string(), ToString::to_string),
@@ -79,7 +92,8 @@ impl Symbol {
 
     #[cold]
     fn resolve(&self) -> *mut c_void {
-        let [_, shim] = LIBRARIES.get().expect("mlx_sys::load comes before any use of MLX");
+        let shim = LIBRARIES.get().and_then(|libraries| libraries.last());
+        let shim = shim.expect("mlx_sys::load comes before any use of MLX");
         // SAFETY: the symbol is read as a bare address; the caller gives it its type.
         let found = unsafe { shim.get::<*mut c_void>(self.name) };
         let address =
