@@ -54,7 +54,7 @@ def _send(message):
 
 def _beat():
     while True:
-        _send({"heartbeat": {"stalled_ms": 0, "slowest_step_ms": 0, "memory_bytes": 1}})
+        _send({"heartbeat": {"stalled_ms": 0, "slowest_step_ms": 0}})
         time.sleep(0.5)
 
 

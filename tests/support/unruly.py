@@ -22,7 +22,7 @@ def send(message):
 
 def beat():
     while True:
-        send({"heartbeat": {"stalled_ms": 0, "slowest_step_ms": 0, "memory_bytes": 1}})
+        send({"heartbeat": {"stalled_ms": 0, "slowest_step_ms": 0}})
         time.sleep(0.5)
 
 

@@ -6,7 +6,6 @@ import gc
 import importlib
 import logging
 import os
-import resource
 import signal
 import socket
 import sys
@@ -24,8 +23,6 @@ from exo.cli.arguments import NODE_SETTINGS
 from exo.cli.daemon import Daemon
 from exo_rs import ExoError, Node, Pidfile, PidfileError, _native
 
-#: In order of preference; macOS refuses the first.
-DESCRIPTOR_LIMITS = (65535, 10240)
 LISTEN_BACKLOG = 2048
 
 logger = logging.getLogger("exo")
@@ -51,14 +48,6 @@ def listen(host: str, port: int) -> socket.socket:
             message = f"port {port} is already in use; choose another with --api-port"
             raise CliError(message) from None
         raise CliError(f"cannot serve the API on {host}, port {port}: {cause}") from None
-
-
-def _raise_descriptor_limit() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for limit in DESCRIPTOR_LIMITS:
-        with suppress(ValueError, OSError):
-            allowed = limit if hard == resource.RLIM_INFINITY else min(limit, hard)
-            return resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, allowed), hard))
 
 
 def _banner(node: Node, arguments: Namespace) -> list[str]:
@@ -130,7 +119,6 @@ def _prepare(arguments: Namespace, cleanup: ExitStack) -> tuple[Pidfile, socket.
     """Claims the home folder and the API's port, before any slow work."""
     pidfile = _lock_home()
     cleanup.callback(pidfile.close)
-    _raise_descriptor_limit()
     if arguments.no_api:
         return pidfile, None
     return pidfile, cleanup.enter_context(listen(arguments.api_host, arguments.api_port))

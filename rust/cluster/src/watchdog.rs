@@ -81,7 +81,7 @@ mod tests {
     }
 
     fn beat(stalled_s: u64, slowest_step_ms: u64) -> Heartbeat {
-        Heartbeat { stalled_ms: stalled_s * 1000, slowest_step_ms, memory_bytes: 0 }
+        Heartbeat { stalled_ms: stalled_s * 1000, slowest_step_ms }
     }
 
     #[test]

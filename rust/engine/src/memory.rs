@@ -2,7 +2,6 @@
 
 use exo_models::{Backend, CacheCosts, ModelInfo};
 use serde::{Deserialize, Serialize};
-use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 use crate::{Error, Result};
 
@@ -33,7 +32,9 @@ impl Capacity {
     pub(crate) fn new(info: &ModelInfo, backend: &Backend, budget: Option<u64>) -> Self {
         let spare = match budget {
             Some(budget) => budget.saturating_sub(info.weight_bytes),
-            None => (free_bytes() as f64 * SHARE_OF_FREE) as u64,
+            None => {
+                (exo_host::memory::usage().ram_available.in_bytes as f64 * SHARE_OF_FREE) as u64
+            }
         };
         let value_bytes = if backend.is_gpu() { 2 } else { 4 };
         let scratch =
@@ -64,21 +65,6 @@ pub(crate) fn usable(context: usize, wanted: usize) -> Result<usize> {
         )));
     }
     Ok(context)
-}
-
-fn free_bytes() -> u64 {
-    let mut system = System::new();
-    system.refresh_memory();
-    let limited =
-        system.cgroup_limits().map(|limits| limits.total_memory.saturating_sub(limits.rss));
-    system.available_memory().min(limited.unwrap_or(u64::MAX))
-}
-
-pub(crate) fn resident_bytes(system: &mut System) -> u64 {
-    let Ok(pid) = sysinfo::get_current_pid() else { return 0 };
-    let memory_only = ProcessRefreshKind::nothing().without_tasks().with_memory();
-    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, memory_only);
-    system.process(pid).map_or(0, sysinfo::Process::memory)
 }
 
 /// The larger of the process's own peak and MLX's, since a GPU's memory may not count as resident.

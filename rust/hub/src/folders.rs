@@ -242,7 +242,6 @@ fn missing_essentials(dir: &Path) -> Vec<String> {
 
 /// The room on the disk that holds, or would hold, `path`; unlimited if the disk does not say.
 pub fn free_bytes(path: &Path) -> u64 {
-    let disk = path.ancestors().find_map(|dir| rustix::fs::statvfs(dir).ok());
-    disk.filter(|disk| disk.f_blocks > 0)
-        .map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize))
+    let disk = exo_host::disk::usage(path).filter(|disk| disk.total.in_bytes > 0);
+    disk.map_or(u64::MAX, |disk| disk.available.in_bytes)
 }

@@ -58,6 +58,7 @@ impl Net {
     /// Returns once the node listens and has announced itself; peers then arrive as events.
     pub async fn start(config: NetConfig) -> Result<(Self, Events)> {
         config.check()?;
+        exo_host::raise_descriptor_limit();
         let (feed, events) = inbox();
         let context = Arc::new(Context::new(config, feed));
         let net = RUNTIME.spawn(start(context)).await.map_err(Error::start)??;

@@ -65,7 +65,7 @@ fn write(path: &Path, id: &NodeId) -> io::Result<()> {
     let draft = path.with_extension("new");
     let mut file = File::create(&draft)?;
     writeln!(file, "{FORMAT} {id}")?;
-    file.sync_all()?;
+    exo_host::disk::sync(&file)?;
     fs::rename(draft, path)
 }
 

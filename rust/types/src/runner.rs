@@ -164,6 +164,4 @@ pub struct Heartbeat {
     pub stalled_ms: u64,
     /// The slowest step so far, by which the node scales its deadline.
     pub slowest_step_ms: u64,
-    /// Resident bytes of the process.
-    pub memory_bytes: u64,
 }

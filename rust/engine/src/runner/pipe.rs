@@ -8,10 +8,8 @@ use std::thread;
 use std::time::Instant;
 
 use exo_types::runner::{FromRunner, HEARTBEAT_PERIOD, Heartbeat, Phase, ToRunner};
-use sysinfo::System;
 
 use super::Pulse;
-use crate::memory::resident_bytes;
 
 /// Never blocks. The queue is bounded by the tokens that the open requests may still produce,
 /// and by the pieces of caches that may be in flight.
@@ -56,7 +54,7 @@ fn write_all(
     mut output: impl Write,
     pulse: &Pulse,
 ) -> io::Result<()> {
-    let (mut system, mut next_beat) = (System::new(), Instant::now());
+    let mut next_beat = Instant::now();
     loop {
         let first = match next_beat.checked_duration_since(Instant::now()) {
             Some(wait) => messages.recv_timeout(wait).ok(),
@@ -66,7 +64,6 @@ fn write_all(
                 Some(FromRunner::Heartbeat(Heartbeat {
                     stalled_ms: stalled.as_millis() as u64,
                     slowest_step_ms: slowest.as_millis() as u64,
-                    memory_bytes: resident_bytes(&mut system),
                 }))
             }
         };

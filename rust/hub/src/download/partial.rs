@@ -77,7 +77,7 @@ impl Staging {
     }
 
     fn commit(&self) -> Result<()> {
-        self.file.sync_all().map_err(HubError::disk(&self.path))?;
+        exo_host::disk::sync(&self.file).map_err(HubError::disk(&self.path))?;
         if read_header(&self.target).is_ok() {
             set_aside(&self.target)?;
         }

@@ -93,10 +93,10 @@ fn replace(path: &Path, temporary: &Path, replica: &Replica) -> io::Result<()> {
     let mut options = OpenOptions::new();
     let mut file = options.write(true).create(true).truncate(true).mode(0o600).open(temporary)?;
     file.write_all(&[serde_json::to_vec(&header)?, body].concat())?;
-    file.sync_all()?;
+    exo_host::disk::sync(&file)?;
     fs::rename(temporary, path)?;
     // Some file systems cannot sync a folder, and the new file is in place either way.
-    let _ = File::open(folder).and_then(|folder| folder.sync_all());
+    let _ = File::open(folder).and_then(|folder| exo_host::disk::sync(&folder));
     Ok(())
 }
 

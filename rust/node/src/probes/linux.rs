@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use exo_types::{InterfaceType, MemoryUsage};
+use exo_types::InterfaceType;
 
 fn text(path: impl AsRef<Path>) -> Option<String> {
     Some(fs::read_to_string(path).ok()?.trim_matches([' ', '\n', '\0']).to_owned())
@@ -40,28 +40,6 @@ pub(super) fn interface_type(root: &Path, name: &str) -> InterfaceType {
         InterfaceType::Ethernet
     } else {
         InterfaceType::Unknown
-    }
-}
-
-/// What ending the process would free. Mapped files already count as available.
-pub(super) fn private_bytes(root: &Path, pid: u32) -> Option<u64> {
-    let status = text(root.join(format!("proc/{pid}/status")))?;
-    Some(field(&status, "RssAnon")?.strip_suffix(" kB")?.parse::<u64>().ok()? * 1024)
-}
-
-/// Lowers the machine's figures to those of the container or service that this node runs in.
-pub(super) fn apply_cgroup_limits(root: &Path, memory: &mut MemoryUsage) {
-    let Some(groups) = text(root.join("proc/self/cgroup")) else { return };
-    let Some(group) = field(&groups, "0::/") else { return };
-    for group in Path::new(group).ancestors() {
-        let folder = root.join("sys/fs/cgroup").join(group);
-        let Some(limit) = number(folder.join("memory.max")) else { continue };
-        let statistics = text(folder.join("memory.stat")).unwrap_or_default();
-        let bytes = |key| field(&statistics, key).and_then(|it| it.parse().ok()).unwrap_or(0u64);
-        let reclaimable = bytes("active_file ") + bytes("inactive_file ");
-        let used = number(folder.join("memory.current")).unwrap_or(0).saturating_sub(reclaimable);
-        memory.ram_total = memory.ram_total.min(limit.into());
-        memory.ram_available = memory.ram_available.min(limit.saturating_sub(used).into());
     }
 }
 
@@ -114,25 +92,6 @@ mod tests {
     }
 
     #[test]
-    fn the_tightest_cgroup_wins_and_its_file_cache_is_available() {
-        let root = tempfile::tempdir().unwrap();
-        put(
-            root.path(),
-            &[
-                ("proc/self/cgroup", "0::/pod/exo\n"),
-                ("sys/fs/cgroup/pod/exo/memory.max", "max\n"),
-                ("sys/fs/cgroup/pod/memory.max", "1000\n"),
-                ("sys/fs/cgroup/pod/memory.current", "900\n"),
-                ("sys/fs/cgroup/pod/memory.stat", "anon 300\ninactive_file 400\nactive_file 200\n"),
-            ],
-        );
-        let (ram_total, ram_available) = (8000.into(), 5000.into());
-        let mut memory = MemoryUsage { ram_total, ram_available, ..Default::default() };
-        apply_cgroup_limits(root.path(), &mut memory);
-        assert_eq!((memory.ram_total.in_bytes, memory.ram_available.in_bytes), (1000, 700));
-    }
-
-    #[test]
     fn reads_the_machine_and_its_sensors() {
         let root = tempfile::tempdir().unwrap();
         let root = root.path();
@@ -142,7 +101,6 @@ mod tests {
             &[
                 ("proc/device-tree/model", "Raspberry Pi 5\0"),
                 ("proc/cpuinfo", "processor\t: 0\nmodel\t\t: 97\nmodel name\t: Ryzen 9\n"),
-                ("proc/7/status", "VmRSS:\t 900 kB\nRssAnon:\t     300 kB\n"),
                 ("sys/class/net/wlan0/wireless/x", ""),
                 ("sys/class/net/eth0/device/x", ""),
                 ("sys/class/hwmon/hwmon0/name", "nvme\n"),
@@ -153,7 +111,6 @@ mod tests {
         );
         assert_eq!(model(root).unwrap(), "Raspberry Pi 5");
         assert_eq!(chip(root).unwrap(), "Ryzen 9");
-        assert_eq!(private_bytes(root, 7), Some(300 * 1024));
         let types = ["wlan0", "eth0", "thunderbolt0", "lo"].map(|name| interface_type(root, name));
         use InterfaceType::*;
         assert_eq!(types, [Wifi, Ethernet, Thunderbolt, Unknown]);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use exo_types::{
-    InterfaceType, Memory, MemoryUsage, NodeInfo, RdmaCtl, SystemProfile, ThunderboltBridge,
+    InterfaceType, Memory, NodeInfo, RdmaCtl, SystemProfile, ThunderboltBridge,
     ThunderboltConnection, ThunderboltInterface,
 };
 use serde_json::Value;
@@ -70,9 +70,10 @@ async fn bridge(ports: &Ports) -> ThunderboltBridge {
     ThunderboltBridge::default()
 }
 
-pub(super) type Macmon = (MemoryUsage, SystemProfile);
-
-pub(super) async fn follow_macmon(path: Option<&Path>, latest: &watch::Sender<Option<Macmon>>) {
+pub(super) async fn follow_macmon(
+    path: Option<&Path>,
+    latest: &watch::Sender<Option<SystemProfile>>,
+) {
     let program = path.unwrap_or("macmon".as_ref()).as_os_str();
     command::follow(program, &["pipe", "--interval", "1000"], parse_macmon, latest).await;
 }
@@ -159,25 +160,16 @@ fn parse_thunderbolt(
     Some((buses.iter().filter_map(interface).collect(), buses.iter().filter_map(cable).collect()))
 }
 
-fn parse_macmon(line: &str) -> Option<Macmon> {
+fn parse_macmon(line: &str) -> Option<SystemProfile> {
     let sample: Value = serde_json::from_str(line).ok()?;
-    let bytes = |key: &str| sample["memory"][key].as_u64();
-    let spare = |total, used| Some(bytes(total)?.saturating_sub(bytes(used)?).into());
-    let memory = MemoryUsage {
-        ram_total: bytes("ram_total")?.into(),
-        ram_available: spare("ram_total", "ram_usage")?,
-        swap_total: bytes("swap_total")?.into(),
-        swap_available: spare("swap_total", "swap_usage")?,
-    };
     let figure = |path| sample.pointer(path).and_then(Value::as_f64).unwrap_or(0.0);
-    let system = SystemProfile {
+    Some(SystemProfile {
         gpu_usage: figure("/gpu_usage/1"),
         temp: figure("/temp/gpu_temp_avg"),
         sys_power: figure("/sys_power"),
         pcpu_usage: figure("/pcpu_usage/1"),
         ecpu_usage: figure("/ecpu_usage/1"),
-    };
-    Some((memory, system))
+    })
 }
 
 // The samples follow the tools' documented formats; they are not captures from a Mac.
@@ -236,8 +228,7 @@ VLAN Configurations\n===================";
         let line = r#"{"temp": {"cpu_temp_avg": 40.0, "gpu_temp_avg": 36.5}, "sys_power": 12.5,
             "memory": {"ram_total": 1000, "ram_usage": 400, "swap_total": 10, "swap_usage": 12},
             "ecpu_usage": [1181, 0.25], "pcpu_usage": [1974, 0.5], "gpu_usage": [461, 0.75]}"#;
-        let (memory, system) = parse_macmon(line).unwrap();
-        assert_eq!((memory.ram_available.in_bytes, memory.swap_available.in_bytes), (600, 0));
+        let system = parse_macmon(line).unwrap();
         let SystemProfile { gpu_usage, temp, sys_power, pcpu_usage, ecpu_usage } = system;
         assert_eq!(
             [gpu_usage, temp, sys_power, pcpu_usage, ecpu_usage],

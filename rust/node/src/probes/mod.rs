@@ -58,7 +58,8 @@ pub(crate) fn start(driver: &Arc<Driver>) {
         let surveying = async {
             let survey = survey.completed().await;
             if has_metal {
-                sampler.set_working_set(macos::working_set(sampler.ram_total()).await);
+                sampler
+                    .set_working_set(macos::working_set(exo_host::memory::usage().ram_total).await);
             }
             let known_speed = match survey.chip.as_deref() {
                 _ if has_cuda => Some(speed::CUDA_BYTES_PER_SECOND),

@@ -4,18 +4,18 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use exo_cluster::{Input, Telemetry, is_ongoing};
-use exo_types::{DiskUsage, LinkMeasurement, Memory, MemoryUsage, NodeCompute, SystemProfile};
+use exo_types::{LinkMeasurement, Memory, NodeCompute, SystemProfile};
 use parking_lot::Mutex;
 use sysinfo::System;
 use tokio::sync::watch;
 
-use super::{IS_MACOS, cuda, linux, macos, root};
+use super::{cuda, linux, root};
 use crate::driver::Driver;
 use crate::feeds::TELEMETRY_KEY;
 use crate::runners::Footprint;
 
 pub(super) struct Sampler {
-    pub macmon: watch::Sender<Option<macos::Macmon>>,
+    pub macmon: watch::Sender<Option<SystemProfile>>,
     pub gpu: watch::Sender<Option<cuda::Gpu>>,
     driver: Arc<Driver>,
     system: Mutex<System>,
@@ -33,10 +33,6 @@ impl Sampler {
             sensors: Mutex::new(linux::Sensors::find(root())),
             compute: Mutex::default(),
         }
-    }
-
-    pub fn ram_total(&self) -> Memory {
-        self.system.lock().total_memory().into()
     }
 
     pub fn set_working_set(&self, working_set: Memory) {
@@ -61,7 +57,8 @@ impl Sampler {
         let footprints = self.driver.runners.footprints();
         // Read before the machine's memory, so that a loading runner is never counted twice.
         let mut held = footprints.iter().map(held_bytes).sum();
-        let (mut memory, mut system) = self.macmon.borrow().unwrap_or_else(|| self.read_system());
+        let mut memory = exo_host::memory::usage();
+        let mut system = self.macmon.borrow().unwrap_or_else(|| self.read_system());
         if let Some(mebibytes) = self.driver.config.memory_override_mb {
             (memory.ram_available, held) = (mebibytes.saturating_mul(1 << 20).into(), 0);
         }
@@ -80,7 +77,7 @@ impl Sampler {
             memory,
             held: held.into(),
             gpu_held,
-            disk: self.read_disk(),
+            disk: exo_host::disk::usage(self.driver.hub.folders().default_root()),
             system: Some(system),
             compute,
             links: self.links(),
@@ -88,34 +85,18 @@ impl Sampler {
         }
     }
 
-    fn read_system(&self) -> (MemoryUsage, SystemProfile) {
+    fn read_system(&self) -> SystemProfile {
         let mut system = self.system.lock();
-        system.refresh_memory();
         system.refresh_cpu_usage();
-        let mut memory = MemoryUsage {
-            ram_total: system.total_memory().into(),
-            ram_available: system.available_memory().into(),
-            swap_total: system.total_swap().into(),
-            swap_available: system.free_swap().into(),
-        };
-        linux::apply_cgroup_limits(root(), &mut memory);
         let mut sensors = self.sensors.lock();
         let usage = f64::from(system.global_cpu_usage()) / 100.0;
-        let profile = SystemProfile {
+        SystemProfile {
             // JSON has no NaN.
             pcpu_usage: if usage.is_finite() { usage } else { 0.0 },
             temp: sensors.celsius().unwrap_or(0.0),
             sys_power: sensors.watts(Instant::now()).unwrap_or(0.0),
             ..SystemProfile::default()
-        };
-        (memory, profile)
-    }
-
-    fn read_disk(&self) -> Option<DiskUsage> {
-        let mut folders = self.driver.hub.folders().default_root().ancestors();
-        let disk = folders.find_map(|folder| rustix::fs::statvfs(folder).ok())?;
-        let bytes = |blocks: u64| blocks.saturating_mul(disk.f_frsize).into();
-        Some(DiskUsage { total: bytes(disk.f_blocks), available: bytes(disk.f_bavail) })
+        }
     }
 
     fn links(&self) -> Vec<LinkMeasurement> {
@@ -134,10 +115,5 @@ impl Sampler {
 
 /// Use beyond the reservation is not counted, so that it shows as memory that is not available.
 fn held_bytes(footprint: &Footprint) -> u64 {
-    let bytes = if IS_MACOS {
-        footprint.resident_bytes
-    } else {
-        linux::private_bytes(root(), footprint.pid).unwrap_or(0)
-    };
-    bytes.min(footprint.reserved_bytes)
+    exo_host::memory::private_bytes(footprint.pid).unwrap_or(0).min(footprint.reserved_bytes)
 }

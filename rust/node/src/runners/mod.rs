@@ -51,7 +51,6 @@ struct Runner {
 #[derive(Clone, Copy)]
 pub(crate) struct Footprint {
     pub pid: u32,
-    pub resident_bytes: u64,
     pub reserved_bytes: u64,
 }
 

@@ -88,8 +88,7 @@ async fn start(driver: &Arc<Driver>, runner: &Runner) -> Result<(Child, RunnerSp
             RunnerStatus::failed(format!("cannot start the runner {program}: {error}"), permanent)
         })?;
     let reserved_bytes = rank.shard.reserved_memory.unwrap_or_default().in_bytes;
-    *runner.footprint.lock() =
-        child.id().map(|pid| Footprint { pid, resident_bytes: 0, reserved_bytes });
+    *runner.footprint.lock() = child.id().map(|pid| Footprint { pid, reserved_bytes });
     let mut spec = spec(driver, runner, rank, model_dir);
     spec.settings.draft_model = draft_model;
     spec.settings.tower_dir = tower_dir;
@@ -230,9 +229,6 @@ async fn listen(driver: &Arc<Driver>, runner: &Arc<Runner>, stdout: ChildStdout)
             Ok(FromRunner::Trace(trace)) => traces::publish(driver, runner.instance.clone(), trace),
             Ok(FromRunner::Phase(phase)) => report(driver, runner, RunnerEvent::Phase(phase)),
             Ok(FromRunner::Heartbeat(heartbeat)) => {
-                if let Some(footprint) = runner.footprint.lock().as_mut() {
-                    footprint.resident_bytes = heartbeat.memory_bytes;
-                }
                 report(driver, runner, RunnerEvent::Heartbeat(heartbeat));
             }
             Ok(FromRunner::Failed { message, permanent }) => {
