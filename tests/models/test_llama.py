@@ -164,14 +164,16 @@ def test_a_bad_config_names_its_key(tmp_path, changes, message):
         exo_rs.Model.load(folder)
 
 
-def test_weights_that_are_not_numbers_fail_the_request_alone(tmp_path):
+@pytest.mark.parametrize("kernels", ["on", "off"])
+@pytest.mark.parametrize("temperature", [0, 0.7])
+def test_weights_that_are_not_numbers_fail_the_request_alone(kernels, temperature, tmp_path):
     folder = tiny.write(tmp_path / "model", LLAMA)
     name = "model.embed_tokens.weight"
     poisoned = mx.arange(tiny.VOCABULARY)[:, None] == 7
     tiny.rewrite(
         folder, lambda weights: weights | {name: mx.where(poisoned, mx.nan, weights[name])}
     )
-    model = exo_rs.Model.load(folder)
+    model = exo_rs.Model.load(folder, kernels=kernels)
     with pytest.raises(exo_rs.InternalError, match="not a number"):
-        model.complete([1, 7, 2], max_tokens=1).read()
+        model.complete([1, 7, 2], max_tokens=4, temperature=temperature).read()
     assert len(list(model.complete([1, 2], max_tokens=1))) == 1

@@ -25,6 +25,9 @@ pub(crate) struct Capacity {
     pub(crate) bytes: u64,
     /// The most prompt tokens in a step.
     pub(crate) chunk: usize,
+    /// See [`exo_models::Device::compiles_shapes`].
+    #[serde(default)]
+    pub(crate) compiles_shapes: bool,
 }
 
 impl Capacity {
@@ -43,7 +46,12 @@ impl Capacity {
             true => GPU_CHUNKS[usize::from(scratch(GPU_CHUNKS[1]) <= spare / 4)],
             false => CPU_CHUNK,
         };
-        Self { costs: info.cache.clone(), bytes: spare.saturating_sub(scratch(chunk)), chunk }
+        Self {
+            costs: info.cache.clone(),
+            bytes: spare.saturating_sub(scratch(chunk)),
+            chunk,
+            compiles_shapes: backend.device().compiles_shapes(),
+        }
     }
 }
 

@@ -6,6 +6,7 @@ use exo_models::{Backend, Cache, CacheSpan, Model, Step, ffi};
 use mlx_rs::{Array, ops, transforms};
 
 use crate::plan::{CacheChange, Draw, Entry, Feed, Outcome, Plan, Sample, Slot};
+use crate::sampling::DeviceDraw;
 use crate::{Error, Result};
 
 pub(crate) struct Stage {
@@ -25,7 +26,7 @@ pub(crate) struct Running {
 }
 
 enum Drawing {
-    OnDevice(Array),
+    OnDevice(DeviceDraw),
     OnHost { logits: Array, draw: Draw, guessed: Vec<u32> },
 }
 
@@ -120,9 +121,9 @@ impl Stage {
                 row += draw.guesses + 1;
                 draws.push(
                     if self.asynchronous && draw.guesses == 0 && draw.sampler.runs_on_device() {
-                        let token = draw.sampler.draw_on_device(&logits, draw.index)?;
-                        self.pending_tokens.insert(slot, token.clone());
-                        Drawing::OnDevice(token)
+                        let drawn = draw.sampler.draw_on_device(&logits, draw.index)?;
+                        self.pending_tokens.insert(slot, drawn.token.clone());
+                        Drawing::OnDevice(drawn)
                     } else {
                         let guessed = feed.tokens()[feed.tokens().len() - draw.guesses..].to_vec();
                         Drawing::OnHost {
@@ -190,8 +191,9 @@ fn out_of_step(slot: Slot) -> Error {
 
 impl Running {
     fn arrays(&self) -> impl Iterator<Item = &Array> {
-        self.hidden.iter().chain(self.draws.iter().map(|drawing| match drawing {
-            Drawing::OnDevice(array) | Drawing::OnHost { logits: array, .. } => array,
+        self.hidden.iter().chain(self.draws.iter().flat_map(|drawing| match drawing {
+            Drawing::OnDevice(draw) => draw.arrays().to_vec(),
+            Drawing::OnHost { logits, .. } => vec![logits],
         }))
     }
 
@@ -199,9 +201,11 @@ impl Running {
     pub(crate) fn finish(self) -> Result<Outcome> {
         ffi::evaluate(self.arrays())?;
         let samples = self.draws.into_iter().map(|drawing| match drawing {
-            Drawing::OnDevice(token) => {
-                vec![Sample { token: token.as_slice::<u32>()[0], logprobs: Vec::new() }]
-            }
+            Drawing::OnDevice(draw) => draw
+                .read()
+                .map(|token| Sample { token, logprobs: Vec::new() })
+                .into_iter()
+                .collect(),
             Drawing::OnHost { logits, draw, guessed } => {
                 draw_while_right(logits.as_slice(), draw, &guessed)
             }

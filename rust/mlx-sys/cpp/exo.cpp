@@ -111,3 +111,9 @@ extern "C" int exo_array_uninitialized(
   }
   return 0;
 }
+
+extern "C" bool exo_is_fused_attention(mlx_array array) {
+  auto& result = mlx_array_get_(array);
+  return result.has_primitive() &&
+      std::string_view(result.primitive().name()) == "ScaledDotProductAttention";
+}

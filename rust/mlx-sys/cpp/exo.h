@@ -1,4 +1,4 @@
-// Our additions to MLX's C API. Each returns 0, or reports through MLX's error handler.
+// Our additions to MLX's C API. One that can fail returns 0, or reports through MLX's error handler.
 #pragma once
 
 #include "mlx/c/array.h"
@@ -33,6 +33,9 @@ int exo_array_uninitialized(
     const int* shape,
     size_t rank,
     mlx_dtype dtype);
+
+// Whether `array` is the result of one fused attention kernel, rather than of plain operations.
+bool exo_is_fused_attention(mlx_array array);
 
 #ifdef __cplusplus
 }

@@ -7,20 +7,15 @@ use std::sync::Arc;
 use std::thread::available_parallelism;
 
 use exo_kernels::{Cpu, Isa};
-use mlx_rs::{Device, DeviceType, memory};
 
-use crate::{Location, Result, ffi};
-
-/// Freed buffers that MLX may keep for reuse. Its default is all of the machine's memory.
-const GPU_BUFFER_CACHE: usize = 1 << 30;
-const CPU_BUFFER_CACHE: usize = 64 << 20;
+use crate::{Device, Location, Result};
 
 #[derive(Clone)]
 pub enum Backend {
     /// Our kernels inside MLX's graph, with activations in float32.
     Kernels(Arc<Cpu>),
     /// MLX's operations, with activations in the model's own type.
-    Mlx { gpu: bool },
+    Mlx { device: Device },
 }
 
 impl Backend {
@@ -35,20 +30,12 @@ impl Backend {
         kernels: &str,
         threads: Option<usize>,
     ) -> Result<Self> {
-        ffi::start(location)?;
-        if matches!(Device::try_default()?.get_type()?, DeviceType::Gpu) {
-            memory::set_cache_limit(GPU_BUFFER_CACHE)?;
-            // Unwired weights are paged out between steps, which slows large models severalfold.
-            let wanted =
-                !env::var("EXO_WIRE_MEMORY").is_ok_and(|value| value.eq_ignore_ascii_case("false"));
-            if let Some(bytes) = ffi::recommended_working_set().filter(|_| wanted) {
-                memory::set_wired_limit(bytes)?;
-            }
-            return Ok(Self::Mlx { gpu: true });
+        let device = Device::start(location)?;
+        if device != Device::Cpu {
+            return Ok(Self::Mlx { device });
         }
-        memory::set_cache_limit(CPU_BUFFER_CACHE)?;
         let isa = match kernels.trim().to_ascii_lowercase().as_str() {
-            "off" => return Ok(Self::Mlx { gpu: false }),
+            "off" => return Ok(Self::Mlx { device }),
             "" | "on" => Isa::best(),
             name => name.parse()?,
         };
@@ -56,8 +43,15 @@ impl Backend {
         Ok(Self::Kernels(Arc::new(Cpu::new(isa, threads))))
     }
 
+    pub fn device(&self) -> Device {
+        match self {
+            Self::Kernels(_) => Device::Cpu,
+            Self::Mlx { device } => *device,
+        }
+    }
+
     pub fn is_gpu(&self) -> bool {
-        matches!(self, Self::Mlx { gpu: true })
+        self.device() != Device::Cpu
     }
 }
 
@@ -67,8 +61,8 @@ impl fmt::Display for Backend {
             Self::Kernels(cpu) => {
                 write!(formatter, "{} kernels, {} threads", cpu.isa().name(), cpu.threads())
             }
-            Self::Mlx { gpu: true } => formatter.write_str("MLX on the GPU"),
-            Self::Mlx { gpu: false } => formatter.write_str("MLX on the CPU"),
+            Self::Mlx { device: Device::Cpu } => formatter.write_str("MLX on the CPU"),
+            Self::Mlx { .. } => formatter.write_str("MLX on the GPU"),
         }
     }
 }

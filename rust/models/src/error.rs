@@ -8,6 +8,8 @@ pub enum Error {
     Library(#[from] mlx_sys::LoadError),
     #[error("EXO_CPU_KERNELS must be on, off or an instruction set: {0}")]
     Setting(#[from] exo_kernels::IsaError),
+    #[error("EXO_DEVICE must be auto or cpu, not {0:?}")]
+    Device(String),
     #[error(transparent)]
     Checkpoint(#[from] CheckpointError),
     #[error("config.json: {0}")]

@@ -1,5 +1,6 @@
 //! The calls into MLX that mlx-rs does not make for us. All of this crate's `unsafe` is here.
 
+pub(crate) mod device;
 mod lists;
 pub(crate) mod metal;
 
@@ -344,30 +345,17 @@ pub(crate) fn single_kernel(
     Ok(kernel(inputs, &[shape], move |inputs, outputs| run(inputs, outputs[0]))?.swap_remove(0))
 }
 
-/// The bytes that Metal recommends keeping resident, or `None` on any other device.
-pub(crate) fn recommended_working_set() -> Option<usize> {
-    let mut bytes = 0;
-    // SAFETY: both handles are made and freed here, and each getter writes one value.
-    let found = unsafe {
-        let (mut device, mut info) = (sys::mlx_device_new(), sys::mlx_device_info_new());
-        let found = sys::mlx_get_default_device(&raw mut device) == 0
-            && sys::mlx_device_info_get(&raw mut info, device) == 0
-            && sys::mlx_device_info_get_size(
-                &raw mut bytes,
-                info,
-                c"max_recommended_working_set_size".as_ptr(),
-            ) == 0;
-        sys::mlx_device_info_free(info);
-        sys::mlx_device_free(device);
-        found
-    };
-    found.then_some(bytes)
+/// Whether MLX gave this attention to one kernel, which keeps no scores in memory.
+pub(crate) fn is_fused_attention(output: &Array) -> bool {
+    // SAFETY: the handle is live.
+    unsafe { sys::exo_is_fused_attention(output.as_ptr()) }
 }
 
-/// Sets a variable that MLX reads, since its distributed back ends take no arguments.
+/// Sets a variable that MLX reads, since some of its settings have no other form.
 pub fn set_variable(name: &str, value: impl AsRef<std::ffi::OsStr>) {
     // SAFETY: Rust's own readers of the environment take the same lock. MLX reads it only
-    // during calls from this thread, and a runner has no other foreign code that does.
+    // during calls from this thread, and a runner has no other foreign code that does. In a
+    // notebook's process, only a start on CUDA comes here, and only once.
     unsafe { std::env::set_var(name, value) };
 }
 

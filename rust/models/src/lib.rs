@@ -10,6 +10,7 @@ mod architectures;
 mod backend;
 mod cache;
 mod config;
+mod device;
 mod error;
 pub mod ffi;
 mod group;
@@ -23,6 +24,7 @@ mod weights;
 
 pub use backend::Backend;
 pub use cache::{Cache, CacheCosts, Step};
+pub use device::{Device, DeviceFacts};
 pub use error::{Error, Result};
 pub use exo_hub::checkpoint::{EmbeddingSettings, Pooling};
 pub use group::{Group, Partition};

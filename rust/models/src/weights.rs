@@ -193,7 +193,7 @@ impl<'a> Weights<'a> {
         });
         let mut kept = shape.to_vec();
         kept[axis] = slice.len();
-        ffi::array_from(&kept, dtype, |bytes| self.copy(info, runs, bytes))
+        self.backend().device().weight_from(&kept, dtype, |bytes| self.copy(info, runs, bytes))
     }
 
     /// Fills `bytes` with these runs of a tensor's bytes, one after another.

@@ -6,10 +6,29 @@ use mlx_rs::{Array, Dtype, ops};
 use super::Sampler;
 use crate::Result;
 
+/// A draw that may still be computing.
+pub struct DeviceDraw {
+    /// `[1]` of `u32`. It is within the vocabulary even if the logits are not numbers, so the next
+    /// step can be queued on it.
+    pub(crate) token: Array,
+    /// Of the logits, in float32. MLX's maximum passes a NaN on, which its argmax does not.
+    largest: Array,
+}
+
+impl DeviceDraw {
+    pub fn arrays(&self) -> [&Array; 2] {
+        [&self.token, &self.largest]
+    }
+
+    /// `None` if the logits were not numbers. Its arrays must have been evaluated.
+    pub fn read(&self) -> Option<u32> {
+        self.largest.as_slice::<f32>()[0].is_finite().then(|| self.token.as_slice()[0])
+    }
+}
+
 impl Sampler {
-    /// Takes one row of logits, `[1, vocabulary]`, and gives its token as `[1]` of `u32`.
-    /// Only for a sampler that [`Self::runs_on_device`].
-    pub(crate) fn draw_on_device(&self, logits: &Array, index: usize) -> Result<Array> {
+    /// Takes one row of logits, `[1, vocabulary]`. Only for a sampler that [`Self::runs_on_device`].
+    pub fn draw_on_device(&self, logits: &Array, index: usize) -> Result<DeviceDraw> {
         let mut logits = logits.clone();
         if !self.is_greedy() || !self.biases.is_empty() {
             logits = logits.as_dtype(Dtype::Float32)?;
@@ -22,16 +41,21 @@ impl Sampler {
                 logits.take_along_axis(&tokens, 1)?.add(Array::from_slice(&biases, &shape))?;
             logits = logits.put_along_axis(&tokens, biased, 1)?;
         }
+        let largest = logits.max(true)?.as_dtype(Dtype::Float32)?;
         if self.is_greedy() {
-            return Ok(ops::indexing::argmax_axis(logits, 1, false)?);
+            return Ok(DeviceDraw {
+                token: ops::indexing::argmax_axis(logits, 1, false)?,
+                largest,
+            });
         }
         let weights =
-            logits.subtract(logits.max(true)?)?.divide(Array::from_f32(self.temperature))?.exp()?;
+            logits.subtract(&largest)?.divide(Array::from_f32(self.temperature))?.exp()?;
         let kept = weights.ge(self.least_weight(&weights)?)?;
         let running = weights.multiply(&kept)?.cumsum(1, None, None)?;
         let target = last(&running)?.multiply(Array::from_f32(self.uniform(index)))?;
         // A parallel sum may creep up at a dropped token, so the mask is applied again.
-        Ok(ops::indexing::argmax_axis(running.gt(target)?.logical_and(kept)?, 1, false)?)
+        let token = ops::indexing::argmax_axis(running.gt(target)?.logical_and(kept)?, 1, false)?;
+        Ok(DeviceDraw { token, largest })
     }
 
     fn least_weight(&self, weights: &Array) -> Result<Array> {

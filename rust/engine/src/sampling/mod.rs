@@ -11,6 +11,8 @@ use exo_text::TokenSet;
 use exo_types::sampling::Sampling;
 use serde::{Deserialize, Serialize};
 
+pub use self::device::DeviceDraw;
+
 /// The bias that rules a token out. It is finite, because JSON has no infinity.
 pub(crate) const BANNED: f32 = -1e9;
 

@@ -93,7 +93,28 @@ fn the_device_draws_the_same_tokens_as_the_host() {
         });
         let logits: Vec<f32> = (0..101).map(|_| rng.gen_range(-4.0..4.0)).collect();
         let sampler = sampler(settings.clone());
-        let drawn = sampler.draw_on_device(&Array::from_slice(&logits, &[1, 101]), index).unwrap();
-        assert_eq!(drawn.as_slice::<u32>(), [token(&sampler, &logits, &[], index)], "{settings}");
+        let drawn = on_device(&sampler, &logits, index);
+        assert_eq!(drawn, Some(token(&sampler, &logits, &[], index)), "{settings}");
     }
+}
+
+#[test]
+fn the_device_draws_nothing_from_logits_that_are_not_numbers() {
+    Backend::with_setting(&Location::in_checkout().unwrap(), "off", None).unwrap();
+    for temperature in [0.0, 0.7] {
+        let sampler = sampler(json!({"temperature": temperature, "top_k": 5}));
+        for (at, value) in [(0, f32::NAN), (57, f32::NAN), (100, f32::NAN), (3, f32::INFINITY)] {
+            let mut logits = vec![0.5; 101];
+            logits[at] = value;
+            assert_eq!(on_device(&sampler, &logits, 0), None, "{value} at {at}");
+        }
+        assert_eq!(on_device(&sampler, &[f32::NEG_INFINITY, 0.5], 0), Some(1));
+    }
+}
+
+fn on_device(sampler: &Sampler, logits: &[f32], index: usize) -> Option<u32> {
+    let row = Array::from_slice(logits, &[1, logits.len() as i32]);
+    let drawn = sampler.draw_on_device(&row, index).unwrap();
+    exo_models::ffi::evaluate(drawn.arrays()).unwrap();
+    drawn.read()
 }

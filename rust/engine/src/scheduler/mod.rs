@@ -241,8 +241,11 @@ impl Scheduler {
         // A pipeline works on several plans at once, so each gets its share of the sequences.
         let share = decoding.div_ceil(self.limits.stages);
         let rewind = self.limits.rewind();
+        // Each guess has a new shape, and the prompt's are too seldom right to pay for compiling it.
+        let compiles = self.limits.capacities.iter().any(|rank| rank.compiles_shapes);
+        let cheap_rows = if compiles && !self.limits.drafts { 1 } else { CHEAP_ROWS };
         let guesses =
-            (CHEAP_ROWS / share.max(1)).saturating_sub(1).min(rewind.unwrap_or(usize::MAX));
+            (cheap_rows / share.max(1)).saturating_sub(1).min(rewind.unwrap_or(usize::MAX));
 
         if self.limits.lookahead && self.running.iter().any(Sequence::is_drawing) {
             // All or none, since a sequence left behind would run in every second step only.

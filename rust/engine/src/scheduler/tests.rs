@@ -63,7 +63,7 @@ struct Harness {
 
 fn limits(bytes: u64, rewind: Option<usize>) -> Limits {
     let costs = CacheCosts { bytes_per_token: 1, block: 4, rewind, ..Default::default() };
-    let capacities = vec![Capacity { costs, bytes, chunk: 32 }];
+    let capacities = vec![Capacity { costs, bytes, chunk: 32, compiles_shapes: false }];
     Limits {
         max_running: 4,
         stages: 1,
@@ -373,6 +373,16 @@ fn guessing_saves_steps_on_repetitive_text() {
     let mut harness = Harness::new(limits(1000, None));
     harness.run([Job { speculate: true, ..job(1, &prompt(0, 9), 400) }]);
     assert!(harness.plans.len() < 250, "{} steps", harness.plans.len());
+}
+
+#[test]
+fn nothing_is_guessed_if_any_rank_compiles_each_shape() {
+    let mut limits = limits(1000, None);
+    limits.capacities.push(Capacity { compiles_shapes: true, ..limits.capacities[0].clone() });
+    let mut harness = Harness::new(limits);
+    harness.run([Job { speculate: true, ..job(1, &prompt(0, 9), 400) }]);
+    assert_eq!(harness.rows(), 9 + 399);
+    assert!(harness.plans.len() >= 400, "{} steps", harness.plans.len());
 }
 
 #[test]

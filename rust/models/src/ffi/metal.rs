@@ -10,6 +10,7 @@ use super::lists::Owned;
 use super::{check, dims, operation};
 use crate::{Error, Result};
 
+#[cfg(test)]
 pub(crate) fn is_available() -> bool {
     let mut available = false;
     // SAFETY: it writes one value.

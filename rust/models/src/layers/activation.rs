@@ -12,7 +12,7 @@ use mlx_rs::{Array, ops};
 
 use crate::config::Config;
 use crate::weights::Weights;
-use crate::{Backend, Error, Result, ffi};
+use crate::{Backend, Device, Error, Result, ffi};
 
 type Compiled = Box<dyn for<'a> FnMut((&'a Array, &'a Array)) -> Result<Array, Exception>>;
 
@@ -70,8 +70,8 @@ impl Activation {
                 Ok(combine(kind, &gate, &runs)?.reshape(up.shape())?)
             }
             // On a CPU, MLX would compile by running a C++ compiler.
-            Backend::Mlx { gpu: false } => Ok(combine(kind, gate, up)?),
-            Backend::Mlx { gpu: true } => Ok(compiled(kind, gate, up)?),
+            Backend::Mlx { device: Device::Cpu } => Ok(combine(kind, gate, up)?),
+            Backend::Mlx { .. } => Ok(compiled(kind, gate, up)?),
         }
     }
 }

@@ -4,17 +4,16 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use exo_kernels::{Cpu, Sequence};
-use mlx_rs::fast::{self, ScaledDotProductAttentionMask as Mask};
-use mlx_rs::{Array, ops};
+use mlx_rs::Array;
 
-use super::blocks::column;
 use super::kv::{ArrayKv, PagedKv};
 use super::portable_kv::PortableKv;
+use super::sdpa::{Causal, score_budget};
 use super::{Angles, Heads, Rope};
 use crate::cache::{CacheCosts, Segment, StateKey};
 use crate::config::Config;
 use crate::weights::Weights;
-use crate::{Backend, Result, Step, ffi};
+use crate::{Backend, Device, Result, Step, ffi};
 
 /// Tokens that a sliding cache keeps beyond its window, so that it can be cut back by as many.
 pub(super) const REWIND: usize = 256;
@@ -37,6 +36,7 @@ pub(crate) struct Attention {
     shape: AttentionShape,
     rope: Option<Rc<Rope>>,
     cache: Kv,
+    device: Device,
     /// Set when keys and values are cached in 8 bits: how many share a scale on MLX's operations.
     compact: Option<usize>,
     /// For either back end.
@@ -133,7 +133,8 @@ impl Attention {
                 Kv::Arrays(weights.declare_state(&shape.costs(bits, ArrayKv::BLOCK)))
             }
         };
-        Self { shape, rope, cache, compact, sinks: None, mutual_images: false }
+        let device = weights.backend().device();
+        Self { shape, rope, cache, device, compact, sinks: None, mutual_images: false }
     }
 
     pub(crate) fn with_mutual_images(self, mutual_images: bool) -> Self {
@@ -263,31 +264,18 @@ impl Attention {
             (None, None) => cache.visible(first)?,
         };
 
-        let ahead = (self.mutual_images && has_images).then(|| column(segment.ahead()));
-        let seen = position + count - first;
-        let band = (ahead.is_some() || window.is_some_and(|window| seen > window))
-            .then(|| band(first, position, count, window.unwrap_or(seen), ahead));
-        let band = band.transpose()?;
-        let mask = band.as_ref().map(Mask::Array).or((count > 1).then_some(Mask::Causal));
-        let sinks = self.sinks.as_ref().map(|(array, _)| array);
-        let output = fast::scaled_dot_product_attention(queries, keys, values, scale, mask, sinks)?;
+        let ahead: Option<Vec<_>> =
+            (self.mutual_images && has_images).then(|| segment.ahead().collect());
+        let causal = Causal {
+            device: self.device,
+            scale,
+            window,
+            sinks: self.sinks.as_ref().map(|(array, _)| array),
+            ahead: ahead.as_deref(),
+            max_scores: score_budget(&queries),
+        };
+        let output = causal.attend(&queries, &keys, &values)?;
         let output = if count == 1 { output } else { output.swap_axes(1, 2)? };
         Ok(output.reshape(&[ffi::dim(count), -1])?)
     }
-}
-
-/// `[count, keys]`: whether each query sees each key from position `first` on. `ahead` is
-/// how many later keys each query sees.
-fn band(
-    first: usize,
-    position: usize,
-    count: usize,
-    window: usize,
-    ahead: Option<Array>,
-) -> Result<Array> {
-    let range =
-        |start: usize| ops::arange::<_, i32>(ffi::dim(start), ffi::dim(position + count), None);
-    let distance = range(position)?.expand_dims(1)?.subtract(range(first)?)?;
-    let nearest = ahead.map_or(Ok(Array::from_int(0)), |ahead| ahead.negative())?;
-    Ok(distance.ge(nearest)?.logical_and(distance.lt(Array::from_int(ffi::dim(window)))?)?)
 }

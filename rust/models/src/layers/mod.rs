@@ -24,8 +24,9 @@ mod qk_norm;
 mod recurrent;
 mod rope;
 mod router;
+mod sdpa;
 mod self_attention;
-mod shaders;
+pub(crate) mod shaders;
 mod soft_cap;
 mod stored;
 

@@ -327,7 +327,7 @@ impl<'a> Stored<'a> {
         });
         let entries = |columns: usize| columns * row_length / shape[1];
         let kept = [leading, &[rows.len(), entries(columns.len())]].concat();
-        let array = ffi::array_from(&kept, dtype, |bytes| {
+        let array = all[0].weights.backend().device().weight_from(&kept, dtype, |bytes| {
             let each = bytes.len() / all.len();
             for (stored, bytes) in all.iter().zip(bytes.chunks_exact_mut(each)) {
                 let Table { info, first_row, .. } = table(stored).expect("all are stored alike");

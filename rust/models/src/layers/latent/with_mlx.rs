@@ -5,8 +5,7 @@
 
 use std::ops::Range;
 
-use mlx_rs::fast::{self, ScaledDotProductAttentionMask as Mask};
-use mlx_rs::{Array, ops};
+use mlx_rs::{Array, fast, ops};
 
 use super::portable::{self, Stored};
 use super::{INDEX_EPSILON, Inputs, Parts, Shape};
@@ -17,8 +16,9 @@ use crate::layers::blocks::{
 };
 use crate::layers::kv::ArrayKv;
 use crate::layers::per_head::{PerHead, StoredPerHead};
+use crate::layers::sdpa::{Causal, score_budget};
 use crate::weights::Weights;
-use crate::{Result, Step};
+use crate::{Device, Result, Step};
 
 /// The most rows in a block. Under an indexer each gathers a copy of its tokens.
 const BLOCK_ROWS: usize = 64;
@@ -32,6 +32,7 @@ const WIDTH: usize = 3;
 
 pub(super) struct OnMlx {
     parts: Parts,
+    device: Device,
     keys: PerHead,
     values: PerHead,
     /// One buffer holds the indexer's keys too, so that they are evaluated while nothing reads them.
@@ -50,7 +51,8 @@ impl OnMlx {
         let costs = parts.shape.costs(parts.norm.item_size(), ArrayKv::BLOCK);
         let cache = weights.declare_state(&costs);
         portable::declare(weights, parts.shape, Stored::Buffer(parts.norm.dtype(), cache.clone()));
-        Ok(Self { cache, parts, keys: keys.stack()?, values: values.stack()? })
+        let device = weights.backend().device();
+        Ok(Self { cache, parts, device, keys: keys.stack()?, values: values.stack()? })
     }
 
     pub(super) fn forward(&self, inputs: &Inputs, step: &mut Step) -> Result<Array> {
@@ -104,13 +106,20 @@ impl OnMlx {
         let latents = narrow(cached, WIDTH, 0..shape.latent_width)?;
         let positional = narrow(cached, WIDTH, shape.latent_width..shape.token_width())?;
         let (count, end) = (queries.shape()[TOKENS] as usize, cached.shape()[TOKENS] as usize);
+        let causal = Causal {
+            device: self.device,
+            scale: shape.scale,
+            window: None,
+            sinks: None,
+            ahead: None,
+            max_scores: score_budget(queries),
+        };
         in_blocks(queries, HEADS, block_size(count * end, BLOCK_HEADS), |queries, heads| {
             let shared = ffi::dims([1, heads.len(), end, shape.positional_width]);
             let keys = keys.of_heads(heads.clone())?.transposed().forward(&latents)?;
             let keys = ops::concatenate(&[keys, ops::broadcast_to(&positional, &shared)?], -1)?;
             let values = values.of_heads(heads)?.forward(&latents)?;
-            let mask = (count > 1).then_some(Mask::Causal);
-            Ok(fast::scaled_dot_product_attention(queries, keys, values, shape.scale, mask, None)?)
+            causal.attend(&queries, &keys, &values)
         })
     }
 

@@ -2,7 +2,7 @@
 //! on the machine at hand.
 
 #[cfg(test)]
-pub(super) mod emulator;
+pub(crate) mod emulator;
 
 use std::io::{self, Write};
 use std::rc::Rc;
@@ -11,7 +11,7 @@ use mlx_rs::Array;
 
 use crate::ffi::metal::{self, Kernel, Program};
 use crate::weights::Weights;
-use crate::{Error, Result, ffi};
+use crate::{Device, Error, Result, ffi};
 
 /// Threads in a SIMD group, on every Apple GPU.
 pub(super) const LANES: usize = 32;
@@ -28,7 +28,7 @@ pub(super) fn on_metal<T>(
     what: &str,
     checked: impl FnOnce(Compile) -> Result<T>,
 ) -> Option<Rc<T>> {
-    if !(weights.backend().is_gpu() && metal::is_available()) {
+    if weights.backend().device() != Device::Metal {
         return None;
     }
     or_warning(checked(&metal::compile), what, &mut io::stderr()).map(Rc::new)
