@@ -15,6 +15,8 @@ pub enum Isa {
     Avx2,
     /// With the dot-product extension.
     Neon,
+    /// Without it, as on a Raspberry Pi 4.
+    NeonPlain,
     Portable,
 }
 
@@ -31,9 +33,17 @@ fn names_available() -> String {
 impl Isa {
     /// The sets that this machine has, fastest first.
     pub fn available() -> impl Iterator<Item = Self> {
-        [Self::Avx512Bf16, Self::Avx512, Self::AvxVnni, Self::Avx2, Self::Neon, Self::Portable]
-            .into_iter()
-            .filter(|isa| isa.is_available())
+        [
+            Self::Avx512Bf16,
+            Self::Avx512,
+            Self::AvxVnni,
+            Self::Avx2,
+            Self::Neon,
+            Self::NeonPlain,
+            Self::Portable,
+        ]
+        .into_iter()
+        .filter(|isa| isa.is_available())
     }
 
     pub fn best() -> Self {
@@ -47,6 +57,7 @@ impl Isa {
             Self::AvxVnni => "avx-vnni",
             Self::Avx2 => "avx2",
             Self::Neon => "neon",
+            Self::NeonPlain => "neon-plain",
             Self::Portable => "portable",
         }
     }
@@ -68,6 +79,9 @@ impl Isa {
             Self::Avx2 => has!("avx2") && has!("fma") && has!("f16c"),
             #[cfg(target_arch = "aarch64")]
             Self::Neon => std::arch::is_aarch64_feature_detected!("dotprod"),
+            // Every Mac has the extension, so the second set of kernels is not built there.
+            #[cfg(all(target_arch = "aarch64", target_os = "linux"))]
+            Self::NeonPlain => true,
             other => other == Self::Portable,
         }
     }
@@ -96,7 +110,9 @@ impl Cpu {
                 #[cfg(target_arch = "x86_64")]
                 Isa::Avx2 => simd::Avx2::<false>::assume().run(kernel),
                 #[cfg(target_arch = "aarch64")]
-                Isa::Neon => simd::Neon::assume().run(kernel),
+                Isa::Neon => simd::Neon::<true>::assume().run(kernel),
+                #[cfg(all(target_arch = "aarch64", target_os = "linux"))]
+                Isa::NeonPlain => simd::Neon::<false>::assume().run(kernel),
                 _ => simd::Portable::assume().run(kernel),
             }
         }

@@ -62,7 +62,8 @@ pub(crate) fn explain(os: &str, error: &io::Error) -> String {
     format!(
         "{error}. macOS gives this error to programs without Local Network access: allow the \
          app that starts exo in System Settings > Privacy & Security > Local Network, or start \
-         exo from Terminal rather than launchd"
+         exo from Terminal or SSH and keep that open. launchd, and a node left behind with \
+         --legacy-daemon, nohup or tmux, have no such access"
     )
 }
 
@@ -73,7 +74,8 @@ mod tests {
     #[test]
     fn errno_65_is_explained_on_macos_only() {
         let error = io::Error::from_raw_os_error(65);
-        assert!(explain("macos", &error).contains("Local Network"));
+        let text = explain("macos", &error);
+        assert!(["Local Network", "launchd", "tmux"].iter().all(|word| text.contains(word)));
         assert_eq!(explain("linux", &error), error.to_string());
         assert!(!explain("macos", &io::Error::from_raw_os_error(61)).contains("Local Network"));
     }

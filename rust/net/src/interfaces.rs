@@ -61,6 +61,12 @@ pub(crate) fn scan(names: &[String]) -> Vec<LocalAddress> {
     found
 }
 
+/// The addresses of the running interfaces with these names, whether or not a node uses them.
+pub fn addresses_of(names: &[String]) -> Vec<InterfaceAddress> {
+    let all = scan(&[]).into_iter().map(|found| found.address);
+    all.filter(|address| names.contains(&address.interface)).collect()
+}
+
 /// A missing interface may be plugged in later, but if all are missing the names are wrong.
 pub(crate) fn check_names(context: &Context) -> Result<()> {
     let names = &context.config.interfaces;

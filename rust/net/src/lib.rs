@@ -43,7 +43,7 @@ pub use crate::config::NetConfig;
 pub use crate::error::{Error, Result};
 pub use crate::event::{Event, Events, Loss, Refusal, Warning};
 pub use crate::inbox::Inbox;
-pub use crate::interfaces::InterfaceAddress;
+pub use crate::interfaces::{InterfaceAddress, addresses_of};
 pub use crate::names::check_key;
 pub use crate::net::Net;
 pub use crate::outbox::Traffic;

@@ -74,6 +74,8 @@ pub struct NodeConfig {
     /// Reported as the available memory, in MiB, instead of the measured figure.
     pub memory_override_mb: Option<u64>,
     pub macmon_path: Option<PathBuf>,
+    /// Whether a Mac is kept from idle sleep while it has a model loaded.
+    pub keep_awake: bool,
     pub disaggregation: bool,
     /// Whether requests that this node is asked or leads are traced, and traces kept here.
     pub tracing: bool,
@@ -142,6 +144,7 @@ impl NodeConfig {
             threads: number("EXO_THREADS", text)?,
             memory_override_mb: number("OVERRIDE_MEMORY_MB", text)?,
             macmon_path: text("EXO_MACMON_PATH").map(PathBuf::from),
+            keep_awake: !text("EXO_KEEP_AWAKE").is_some_and(|it| it.eq_ignore_ascii_case("false")),
             disaggregation: flag("ENABLE_DISAGGREGATION"),
             tracing: flag("EXO_TRACING_ENABLED"),
             private_image_urls: flag("EXO_ALLOW_PRIVATE_IMAGE_URLS"),

@@ -24,6 +24,8 @@ pub struct Survey {
     pub network: exo_net::survey::Survey,
     /// Unset except on a Mac.
     pub thunderbolt: Option<Vec<NodeInfo>>,
+    /// Of the Thunderbolt ports.
+    pub rdma_addresses: Vec<exo_net::InterfaceAddress>,
 }
 
 /// Writes nothing, and leaves a running node undisturbed. Fails if the settings are unusable.
@@ -40,6 +42,7 @@ pub async fn survey(config: NodeConfig) -> Result<Survey> {
         zenoh_port,
         discovery_port,
         folders,
+        rdma_addresses: probes::rdma_addresses(thunderbolt.as_deref().unwrap_or_default()),
         thunderbolt,
     })
 }

@@ -1,14 +1,14 @@
 //! The cluster as `/state` shows it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Backend, DiskUsage, Download, Instance, InstanceId, InstanceLink, LinkId, LinkMeasurement,
-    MemoryUsage, ModelCard, ModelId, NodeCompute, NodeId, NodeIdentity, NodeNetwork,
-    NodeThunderbolt, RdmaCtl, RunnerId, RunnerStatus, SystemProfile, Task, TaskId,
+    Backend, DiskUsage, Download, Edge, Instance, InstanceId, InstanceLink, LinkId,
+    LinkMeasurement, MemoryUsage, ModelCard, ModelId, NodeCompute, NodeId, NodeIdentity,
+    NodeNetwork, NodeThunderbolt, RdmaCtl, RunnerId, RunnerStatus, SystemProfile, Task, TaskId,
     ThunderboltBridge, Timestamp, Topology, WaitingInstance,
 };
 
@@ -91,5 +91,29 @@ impl State {
 
     pub fn has_rdma(&self, node: &NodeId) -> bool {
         self.node_rdma_ctl.get(node).is_some_and(|status| status.enabled)
+    }
+
+    /// Whether the node reports this Thunderbolt port, such as `rdma_en2`, and no IPv4 address on
+    /// its `en2`. JACCL names a port by that address, and cannot start without one.
+    pub fn lacks_ipv4(&self, node: &NodeId, rdma_interface: &str) -> bool {
+        let mut ports = self.node_thunderbolt.get(node).into_iter().flat_map(|it| &it.interfaces);
+        let mut addresses = self.node_network.get(node).into_iter().flat_map(|it| &it.interfaces);
+        let device = rdma_interface.strip_prefix("rdma_");
+        ports.any(|port| port.rdma_interface == rdma_interface)
+            && !addresses.any(|address| {
+                Some(address.name.as_str()) == device && address.ip().is_some_and(|ip| ip.is_ipv4())
+            })
+    }
+
+    /// The node's network devices that have an RDMA cable and [lack an address](Self::lacks_ipv4).
+    pub fn unaddressed_rdma_ports(&self, node: &NodeId) -> BTreeSet<&str> {
+        let edges =
+            self.topology.connections.get(node).into_iter().flat_map(|sinks| sinks.values());
+        let ports = edges.flatten().filter_map(|edge| match edge {
+            Edge::Rdma { source_rdma_iface, .. } => Some(source_rdma_iface.as_str()),
+            Edge::Socket { .. } => None,
+        });
+        let unaddressed = ports.filter(|port| self.lacks_ipv4(node, port));
+        unaddressed.map(|port| port.trim_start_matches("rdma_")).collect()
     }
 }

@@ -126,10 +126,20 @@ pub(super) fn parts(model: &Model, sharding: Sharding) -> String {
     }
 }
 
-pub(super) fn connected(pool: &Pool<'_>) -> &'static str {
-    match pool.meta {
-        InstanceMeta::MlxRing => "are connected both ways in a ring",
-        InstanceMeta::MlxJaccl => "are connected all-to-all by both RDMA and IPv4",
+pub(super) fn connected(pool: &Pool<'_>) -> String {
+    let unaddressed = pool.members.iter().flat_map(|member| {
+        let ports = pool.state.unaddressed_rdma_ports(member.id);
+        ports.into_iter().map(|port| format!("{port} of {}", label(pool, member.id)))
+    });
+    match (pool.meta, unaddressed.collect::<Vec<_>>().join(", ")) {
+        (InstanceMeta::MlxRing, _) => "are connected both ways in a ring".into(),
+        (InstanceMeta::MlxJaccl, ports) if ports.is_empty() => {
+            "are connected all-to-all by both RDMA and IPv4".into()
+        }
+        (InstanceMeta::MlxJaccl, ports) => format!(
+            "are connected all-to-all by RDMA, which needs an IPv4 address on {ports} (`exo \
+             doctor` there says how)"
+        ),
     }
 }
 

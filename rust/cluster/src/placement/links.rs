@@ -95,14 +95,17 @@ impl<'a> Sink<'a> {
     }
 }
 
-/// The source's interfaces that lead to the sink.
+/// The source's RDMA interfaces that lead to the sink, over cables that JACCL can use.
 pub(super) fn rdma_interfaces<'a>(
     state: &'a State,
-    source: &NodeId,
-    sink: &NodeId,
-) -> impl Iterator<Item = &'a String> + use<'a> {
-    state.topology.edges(source, sink).iter().filter_map(|edge| match edge {
-        Edge::Rdma { source_rdma_iface, .. } => Some(source_rdma_iface),
+    source: &'a NodeId,
+    sink: &'a NodeId,
+) -> impl Iterator<Item = &'a String> {
+    state.topology.edges(source, sink).iter().filter_map(move |edge| match edge {
+        Edge::Rdma { source_rdma_iface: ours, sink_rdma_iface: theirs } => {
+            let is_unusable = state.lacks_ipv4(source, ours) || state.lacks_ipv4(sink, theirs);
+            (!is_unusable).then_some(ours)
+        }
         Edge::Socket { .. } => None,
     })
 }

@@ -3,15 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use exo_types::{Host, Instance, InstanceKind, InstanceMeta, NodeId, State};
+use exo_types::{Backend, Host, Instance, InstanceKind, InstanceMeta, NodeId, State};
 
 use super::links::{Sink, rdma_interfaces};
 use super::pool::Pool;
 use super::{PlacementError, Refusal};
 
-/// Above Linux's ephemeral range, so that no outgoing connection holds one.
-const FIRST_PORT: u16 = 61_000;
-const PORT_PAIRS: u16 = (65_534 - FIRST_PORT) / 2;
+/// Each is outside its system's ephemeral range, so that no outgoing connection holds a rank's
+/// port. Linux draws those from 32768 to 60999, and macOS from 49152 up.
+const FIRST_LINUX_PORT: u16 = 61_000;
+const FIRST_MAC_PORT: u16 = 44_000;
+const PORT_PAIRS: u16 = (65_534 - FIRST_LINUX_PORT) / 2;
 
 /// SplitMix64: the ids and ports that follow from a seed.
 pub(super) struct Draws(u64);
@@ -53,15 +55,27 @@ pub(super) fn taken_ports(state: &State) -> BTreeSet<u16> {
     firsts.flat_map(|port| [port, port.wrapping_add(1)]).collect()
 }
 
-fn free_ports(state: &State, count: usize, draws: &mut Draws) -> Result<Vec<u16>, PlacementError> {
-    let taken = taken_ports(state);
+/// The first of a pair of ports for each of `listeners`.
+fn free_ports(
+    state: &State,
+    listeners: &[&NodeId],
+    draws: &mut Draws,
+) -> Result<Vec<u16>, PlacementError> {
+    let mut taken = taken_ports(state);
     let offset = (draws.narrow() % u64::from(PORT_PAIRS)) as u16;
-    let pairs = (0..PORT_PAIRS).map(|pair| FIRST_PORT + 2 * ((offset + pair) % PORT_PAIRS));
-    let free = pairs.filter(|port| !taken.contains(port) && !taken.contains(&(port + 1)));
-    let ports: Vec<u16> = free.take(count).collect();
-    if ports.len() < count {
-        let message = format!("every port from {FIRST_PORT} up is in use; delete an instance");
-        return Err(Refusal::Network.because(message));
+    let mut ports = Vec::new();
+    for node in listeners {
+        let backends = state.node_backends.get(*node);
+        let is_mac = backends.is_some_and(|backends| backends.contains(&Backend::MlxMetal));
+        let first = if is_mac { FIRST_MAC_PORT } else { FIRST_LINUX_PORT };
+        let mut pairs = (0..PORT_PAIRS).map(|pair| first + 2 * ((offset + pair) % PORT_PAIRS));
+        let is_free = |port: &u16| !taken.contains(port) && !taken.contains(&(port + 1));
+        let Some(port) = pairs.find(is_free) else {
+            let message = format!("every port from {first} up is in use; delete an instance");
+            return Err(Refusal::Network.because(message));
+        };
+        taken.insert(port);
+        ports.push(port);
     }
     Ok(ports)
 }
@@ -77,7 +91,9 @@ pub(super) fn wire(
     draws: &mut Draws,
 ) -> Result<InstanceKind, PlacementError> {
     let count = ranks.len();
-    let ports = free_ports(pool.state, count + 1, draws)?;
+    let nodes: Vec<&NodeId> = ranks.iter().map(|&member| pool.id(member)).collect();
+    // The last is for JACCL's coordinator, which the first rank runs.
+    let ports = free_ports(pool.state, &[&nodes[..], &nodes[..1]].concat(), draws)?;
     let host = |viewer: usize, rank: usize| {
         let route = |source: usize, sink: usize| {
             pool.route(ranks[source], ranks[sink]).filter(|_| are_neighbours(source, sink, count))
@@ -91,7 +107,6 @@ pub(super) fn wire(
         };
         ip.map_or(Host::PLACEHOLDER, |ip| Host { ip, port: ports[rank] })
     };
-    let nodes: Vec<&NodeId> = ranks.iter().map(|&member| pool.id(member)).collect();
     let view = |viewer: usize| (0..count).map(|rank| host(viewer, rank)).collect();
     let hosts_by_node: BTreeMap<_, _> = (0..count).map(|i| (nodes[i].clone(), view(i))).collect();
     if pool.meta == InstanceMeta::MlxRing || count == 1 {

@@ -7,13 +7,18 @@ type Floats = [float32x4_t; 4];
 type Words = [uint32x4_t; 4];
 type Dots = [int32x4_t; 4];
 
-/// NEON with the dot-product extension.
+/// NEON, with the dot-product extension or without.
 #[derive(Clone, Copy)]
-pub(crate) struct Neon(());
+pub(crate) struct Neon<const DOTPROD: bool>(());
 
 #[inline(never)]
 #[target_feature(enable = "dotprod")]
-fn run<K: Kernel>(simd: Neon, kernel: K) -> K::Output {
+fn run_with_dotprod<S: Simd, K: Kernel>(simd: S, kernel: K) -> K::Output {
+    kernel.run(simd)
+}
+
+#[inline(never)]
+fn run_plain<S: Simd, K: Kernel>(simd: S, kernel: K) -> K::Output {
     kernel.run(simd)
 }
 
@@ -53,7 +58,16 @@ fn sdot(mut dots: int32x4_t, weights: uint32x4_t, inputs: uint32x4_t) -> int32x4
     dots
 }
 
-impl Simd for Neon {
+/// What [`sdot`] gives, by widening products. No input is -128, so a pair of them fits 16 bits.
+#[inline]
+#[target_feature(enable = "neon")]
+fn widening_dot(dots: int32x4_t, weights: uint32x4_t, inputs: uint32x4_t) -> int32x4_t {
+    let (weights, inputs) = (vreinterpretq_s8_u32(weights), vreinterpretq_s8_u32(inputs));
+    let low = vmull_s8(vget_low_s8(weights), vget_low_s8(inputs));
+    vpadalq_s16(dots, vpaddq_s16(low, vmull_high_s8(weights, inputs)))
+}
+
+impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
     type Floats = Floats;
     type Words = Words;
     type Dots = Dots;
@@ -67,8 +81,11 @@ impl Simd for Neon {
 
     #[inline(always)]
     fn run<K: Kernel>(self, kernel: K) -> K::Output {
+        if !DOTPROD {
+            return run_plain(self, kernel);
+        }
         // SAFETY: `self` proves that the CPU has the instructions.
-        unsafe { run(self, kernel) }
+        unsafe { run_with_dotprod(self, kernel) }
     }
 
     intrinsics! {
@@ -118,7 +135,12 @@ impl Simd for Neon {
         fn dot(dots: Dots, weights: Words, inputs: u32, largest: u32) -> Dots {
             // Both operands are signed, so full bytes are centred first.
             let centre = vdupq_n_u32(if largest < 128 { 0 } else { 0x8080_8080 });
-            each!(i => sdot(dots[i], veorq_u32(weights[i], centre), vdupq_n_u32(inputs)))
+            let inputs = vdupq_n_u32(inputs);
+            if DOTPROD {
+                each!(i => sdot(dots[i], veorq_u32(weights[i], centre), inputs))
+            } else {
+                each!(i => widening_dot(dots[i], veorq_u32(weights[i], centre), inputs))
+            }
         }
         fn total(dots: Dots) -> Floats { each!(i => vcvtq_f32_s32(dots[i])) }
 

@@ -32,8 +32,17 @@ pub(super) async fn hardware() -> Hardware {
     Hardware { model: labelled("Model Name:"), chip: labelled("Chip:"), build, name }
 }
 
-/// Metal's recommended working set: the administrator's wired limit, or the system's default.
-pub(super) async fn working_set(ram: Memory) -> Memory {
+/// Metal's recommended working set, which only a process that has loaded MLX can ask for.
+pub(super) async fn working_set(runner_command: &[String]) -> Option<Memory> {
+    let (program, arguments) = runner_command.split_first()?;
+    let arguments: Vec<&str> = arguments.iter().map(String::as_str).chain(["--device"]).collect();
+    let printed = output(program, &arguments).await?;
+    let device: Value = serde_json::from_str(printed.lines().last()?).ok()?;
+    device["working_set"].as_u64().filter(|&bytes| bytes > 0).map(Memory::from)
+}
+
+/// The administrator's wired limit, or else the default of macOS 15. Later systems allow more.
+pub(super) async fn estimated_working_set(ram: Memory) -> Memory {
     let limit = output("sysctl", &["-n", "iogpu.wired_limit_mb"]).await;
     parse_working_set(limit.as_deref(), ram)
 }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use exo_cluster::Input;
-use exo_types::{Backend, InterfaceType, NetworkInterface, NodeInfo};
+use exo_types::{Backend, InterfaceType, NetworkInterface, NodeInfo, ThunderboltInterface};
 use sysinfo::System;
 use tokio::time::sleep;
 
@@ -58,8 +58,12 @@ pub(crate) fn start(driver: &Arc<Driver>) {
         let surveying = async {
             let survey = survey.completed().await;
             if has_metal {
-                sampler
-                    .set_working_set(macos::working_set(exo_host::memory::usage().ram_total).await);
+                // The estimate stands while the runner starts, and if it fails.
+                let ram = exo_host::memory::usage().ram_total;
+                sampler.set_working_set(macos::estimated_working_set(ram).await);
+                if let Some(bytes) = macos::working_set(&owner.config.runner_command).await {
+                    sampler.set_working_set(bytes);
+                }
             }
             let known_speed = match survey.chip.as_deref() {
                 _ if has_cuda => Some(speed::CUDA_BYTES_PER_SECOND),
@@ -81,6 +85,17 @@ pub(crate) fn start(driver: &Arc<Driver>) {
 /// Thunderbolt ports and cables, the bridge, and whether RDMA is on. Unset except on a Mac.
 pub(crate) async fn thunderbolt() -> Option<Vec<NodeInfo>> {
     if IS_MACOS { Some(macos::thunderbolt(&macos::ports().await).await) } else { None }
+}
+
+/// Of the Thunderbolt ports that `thunderbolt` lists.
+pub(crate) fn rdma_addresses(thunderbolt: &[NodeInfo]) -> Vec<exo_net::InterfaceAddress> {
+    let ports = thunderbolt.iter().find_map(|fact| match fact {
+        NodeInfo::MacThunderboltIdentifiers { idents } => Some(idents),
+        _ => None,
+    });
+    let Some(ports) = ports else { return Vec::new() };
+    let device = |port: &ThunderboltInterface| port.rdma_interface.replace("rdma_", "");
+    exo_net::addresses_of(&ports.iter().map(device).collect::<Vec<_>>())
 }
 
 /// The facts, as far as they are known.
@@ -136,7 +151,14 @@ impl Survey {
             ip_address: address.ip.to_string(),
             name: address.interface,
         };
-        driver.net.addresses().into_iter().map(interface).collect()
+        let mut addresses = driver.net.addresses();
+        // RDMA needs these, even where `--interface` keeps the node's own traffic off the ports.
+        for address in rdma_addresses(&self.thunderbolt) {
+            if !addresses.contains(&address) {
+                addresses.push(address);
+            }
+        }
+        addresses.into_iter().map(interface).collect()
     }
 
     fn interface_type(&self, name: &str) -> InterfaceType {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use exo_cluster::{Input, RunnerEvent};
 use exo_types::runner::{FromRunner, RunnerSpec, ToRunner};
-use exo_types::{Instance, Rank, RunnerStatus, Shard};
+use exo_types::{Backend, Instance, Rank, RunnerStatus, Shard};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout, Command};
 use tokio::sync::mpsc::UnboundedReceiver;
@@ -147,6 +147,7 @@ async fn run(
     let model = runner.instance.model_id();
     tracing::info!("starting rank {} of {} for {model}", spec.rank, spec.world_size);
 
+    let _awake = child.id().and_then(|pid| prevent_idle_sleep(driver, pid));
     let mut tail = Tail::default();
     let (ending, status) = {
         let mut logging = std::pin::pin!(log_stderr(driver, runner, stderr, &mut tail));
@@ -176,6 +177,18 @@ async fn run(
             Some(tail.failure(format!("the runner died ({how}){}", tail.quote()), false))
         }
     }
+}
+
+/// A Mac that nobody touches falls asleep, and takes every split model with it. The lid and the
+/// Sleep command still work. `caffeinate` ends with the runner, even if this node is killed.
+fn prevent_idle_sleep(driver: &Driver, runner: u32) -> Option<Child> {
+    if !(driver.config.keep_awake && driver.config.backends.contains(&Backend::MlxMetal)) {
+        return None;
+    }
+    let mut command = Command::new("caffeinate");
+    command.args(["-i", "-w", &runner.to_string()]).process_group(0).kill_on_drop(true);
+    command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+    command.spawn().inspect_err(|error| tracing::debug!("cannot run caffeinate: {error}")).ok()
 }
 
 async fn reap(child: &mut Child) -> Option<ExitStatus> {

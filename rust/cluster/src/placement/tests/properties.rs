@@ -93,7 +93,7 @@ proptest! {
             prop_assert!(instance.ranks().len() >= fewest && placement.context_tokens >= 256);
             prop_assert_eq!(&Placer::new(&state).validate(instance.clone(), 0)?, &instance);
             for port in wiring::listening_ports(&instance) {
-                prop_assert!((61_000..65_534).contains(&port));
+                prop_assert!((44_000..48_534).contains(&port));
                 prop_assert!(ports.insert(port) && ports.insert(port + 1));
             }
             create(&mut state, &instance);

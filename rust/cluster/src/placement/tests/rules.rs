@@ -233,6 +233,44 @@ fn jaccl_needs_a_full_mesh_and_coordinates_over_ethernet() {
 }
 
 #[test]
+fn jaccl_needs_an_ipv4_address_at_both_ends_of_each_cable() {
+    let mut state = with_rdma(mesh(&[6; 2]));
+    let request = tensor(InstanceMeta::MlxJaccl, 2);
+    let address = |state: &mut State, index: usize, ip: &str| {
+        let (name, ip_address) = (format!("en{}", 1 - index), ip.into());
+        let interface =
+            NetworkInterface { name, ip_address, interface_type: InterfaceType::Unknown };
+        state.node_network.entry(node(index)).or_default().interfaces.push(interface);
+    };
+    for index in 0..2 {
+        let port = ThunderboltInterface {
+            rdma_interface: format!("rdma_en{}", 1 - index),
+            domain_uuid: index.to_string(),
+            link_speed: String::new(),
+        };
+        state.node_thunderbolt.insert(node(index), NodeThunderbolt { interfaces: vec![port] });
+    }
+    address(&mut state, 0, "169.254.7.1");
+    address(&mut state, 1, "fe80::1");
+    let refusal = outcome(&state, &request);
+    assert!(refusal.contains("needs an IPv4 address on en0 of n1 ("), "{refusal}");
+    address(&mut state, 1, "169.254.7.2");
+    assert_eq!(place(&state, &request).instance.meta(), InstanceMeta::MlxJaccl);
+}
+
+#[test]
+fn each_rank_listens_outside_its_own_systems_ephemeral_ports() {
+    let mut state = mesh(&[6; 2]);
+    state.node_backends.insert(node(1), vec![Backend::MlxCpu]);
+    let instance = place(&state, &request(profile(), 2)).instance;
+    for rank in instance.ranks() {
+        let port = instance.hosts_by_node()[rank.node][rank.shard.device_rank].port;
+        let ephemeral = if *rank.node == node(0) { 49_152..=65_535 } else { 32_768..=60_999 };
+        assert!(!ephemeral.contains(&port) && !ephemeral.contains(&(port + 1)), "{port}");
+    }
+}
+
+#[test]
 fn large_meshes_and_rings_are_placed() {
     let layers = vec![profile().layers[0]; 128];
     let big = request(ModelProfile { layers, ..profile() }, 64);
