@@ -1,7 +1,12 @@
+import os
 from contextlib import closing
 
 import pytest
 
+# The tolerances are a CPU's, and on a GPU our kernels would never run. `test_self_test.py` covers
+# the machine's GPU, and `EXO_DEVICE=auto` runs every test on it.
+os.environ.setdefault("EXO_DEVICE", "cpu")
+os.environ.setdefault("MLX_ENABLE_TF32", "0")
 pytest.register_assert_rewrite("support")
 
 from support import minilm, models, pictures  # noqa: E402

@@ -100,8 +100,10 @@ def test_a_restart_keeps_the_id_and_begins_a_new_log(cluster):
     assert "stopping" in (node.home / "exo_log/exo.log.1").read_text()
 
 
-def test_the_daemon_detaches(cluster):
-    node = cluster.prepare()
+def test_the_daemon_detaches_without_a_bare_fork_and_downloads(cluster, hub, model_dir, tmp_path):
+    hub.models[MODEL] = model_dir
+    (tmp_path / "sitecustomize.py").write_text("import os\ndel os.fork\n")
+    node = cluster.prepare(hub=hub.url, env={"PYTHONPATH": tmp_path})
     result = node.command("--legacy-daemon")
     assert result.returncode == 0
     pidfile = node.home / "exo.pid"
@@ -110,6 +112,8 @@ def test_the_daemon_detaches(cluster):
         assert node.get("/health") == {"status": "ok"}
         assert node.url in result.stderr and f"kill {pid}" in result.stderr
         assert os.getsid(pid) != os.getsid(0)
+        assert node.command("pull", MODEL).returncode == 0
+        assert "already running" in one_line(node.command("--legacy-daemon"))
     finally:
         os.kill(pid, signal.SIGTERM)
     wait_for(lambda: not pidfile.exists(), "the daemon to stop")
@@ -209,7 +213,15 @@ def test_run_holds_a_conversation_on_a_terminal(served):
         assert "forgotten" in say(b"/clear\n")
         assert ANSWER in say(b'"""\n' + ASK.encode() + b'\n"""\n')
         os.write(ours, b"/bye\n")
-        assert process.wait(60) == 0
+
+        def has_exited():
+            # On macOS, restoring a terminal waits until its output has been read.
+            while select.select([ours], [], [], 0)[0]:
+                os.read(ours, 4096)
+            return process.poll() is not None
+
+        wait_for(has_exited, "the conversation to end")
+        assert process.returncode == 0
     finally:
         process.kill()
         os.close(ours)

@@ -4,12 +4,12 @@ import json
 import signal
 import socket
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-from exo.cli.doctor import backend, rdma
+from exo.cli.nvidia import IdleGpu
+from exo.cli.doctor import backend, peers, rdma
 from exo.cli.doctor.running import Running
 from support import namespaces
 from support.nodes import EXO, WITHOUT_MLX, free_port
@@ -41,6 +41,10 @@ def warnings(node):
     return node.get("/v1/cluster")["warnings"]
 
 
+def name_of(node):
+    return node.get(f"/state/nodeIdentities/{node.id}/friendlyName")
+
+
 def test_a_healthy_machine_with_no_node(cluster):
     node = cluster.prepare()
     result = node.command("doctor")
@@ -59,7 +63,7 @@ def test_a_running_cluster_is_described_and_left_alone(cluster):
     report = Report(first)
     assert report.failed == []
     assert all("the running node" in report.says(f"{it} port", "ok") for it in ("api", "zenoh"))
-    assert f"{socket.gethostname()} ({second.id[:8]})" in report.says("peers", "ok")
+    assert f"{name_of(second)} ({second.id[:8]})" in report.says("peers", "ok")
 
     assert "the node's flags" in Report(first, "--cluster-key", "two").says("peers", "warn")
     newcomer = cluster.prepare()
@@ -76,7 +80,8 @@ def test_ports_that_other_programs_hold(cluster, hub):
         socket.create_server(("127.0.0.1", node.zenoh_port)),
         socket.socket(type=socket.SOCK_DGRAM) as udp,
     ):
-        udp.bind(("0.0.0.0", cluster.discovery_port))
+        # The group's own address, since macOS sees no conflict with any other.
+        udp.bind(("239.255.222.137", cluster.discovery_port))
         report = Report(node, "--api-port", str(hub.server_port))
     assert report.failed == ["api port", "zenoh port", "discovery port"]
     for name in ("api", "zenoh", "discovery"):
@@ -137,7 +142,8 @@ def test_every_node_warns_of_a_worker_without_mlx(cluster):
     wait_for(lambda: len(node.get("/v1/cluster")["nodes"]) == 3, "three nodes")
     for each in (node, bare, front):
         (warning,) = wait_for(lambda each=each: warnings(each), "a warning")
-        assert warning.startswith(f"{socket.gethostname()} ({bare.id[:8]}) has no usable MLX")
+        assert f" ({bare.id[:8]}) has no usable MLX" in warning
+    wait_for(lambda: warnings(node)[0].startswith(f"{name_of(bare)} ("), "the node's name")
     assert "uv sync --extra mlx" in Report(bare, command=WITHOUT_MLX).says("mlx", "fail")
     assert Report(front, command=WITHOUT_MLX).failed == []
     assert node.output().count("MLX") == 1
@@ -151,13 +157,12 @@ def test_without_mlx_a_node_says_so_once(cluster):
     assert node.output().count("uv sync --extra mlx") == 1
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="a Mac computes on its GPU")
 @pytest.mark.parametrize(
     ("setting", "status", "words"),
     [("portable", "warn", "portable kernels"), ("avx9", "fail", "not an instruction set")],
 )
 def test_the_kernels_are_those_that_a_runner_would_use(cluster, setting, status, words):
-    report = Report(cluster.prepare(env={"EXO_CPU_KERNELS": setting}))
+    report = Report(cluster.prepare(env={"EXO_CPU_KERNELS": setting, "EXO_DEVICE": "cpu"}))
     assert words in report.says("kernels", status)
 
 
@@ -171,9 +176,28 @@ def test_the_kernels_are_those_that_a_runner_would_use(cluster, setting, status,
     ],
 )
 def test_an_idle_gpu_is_noticed(in_use, backends, has_nvidia, remedy):
-    finding = backend.judge(in_use, backends, has_nvidia=has_nvidia)
+    finding = backend.judge(in_use, backends, IdleGpu("", "mlx-cuda13") if has_nvidia else None)
     assert finding.status == ("warn" if remedy else "ok")
     assert remedy is None or remedy in finding.remedy
+
+
+def test_an_unknown_device_is_named(cluster):
+    report = Report(cluster.prepare(env={"EXO_DEVICE": "tpu"}))
+    assert "must be auto or cpu" in report.says("kernels", "fail")
+
+
+def test_a_macs_own_interfaces_are_no_network():
+    def status(*more):
+        own = [("lo0", "127.0.0.1", None), ("lo0", "fe80::1", None), ("utun0", "fe80::2", "no")]
+        keys = ("interface", "ip", "problem", "port_is_at_fault")
+        stations = [dict(zip(keys, (*one, False), strict=True)) for one in [*own, *more]]
+        network = {"warnings": [], "named": [], "stations": stations}
+        (finding,) = peers.multicast({"network": network, "discovery_port": 1}, None)
+        return finding.status
+
+    assert status() == "warn"
+    assert status(("en0", "10.0.0.2", "No route to host")) == "fail"
+    assert status(("en0", "10.0.0.2", None)) == "ok"
 
 
 def test_bad_settings_are_named(cluster):
@@ -238,8 +262,15 @@ def mac(*, enabled, cables=1, bridge=False):
 
 
 def test_rdma_is_judged_from_a_macs_reports():
-    def judged(facts, running=None):
-        return [f"{it.status}: {it.detail} => {it.remedy}" for it in rdma.check(facts, running)]
+    def judged(facts, running=None, addresses=()):
+        findings = rdma.check(facts, addresses, running)
+        return [f"{it.status}: {it.detail} => {it.remedy}" for it in findings]
+
+    ports = [{"rdma_interface": f"rdma_en{n}", "domain_uuid": it} for n, it in enumerate("ac", 2)]
+    cabled = [*mac(enabled=True), {"MacThunderboltIdentifiers": {"idents": ports}}]
+    _, bare = judged(cabled, addresses=[{"interface": "en2", "ip": "fe80::1"}])
+    assert bare.startswith("warn: en2 has a cable but no IPv4 address") and "DHCP" in bare
+    assert len(judged(cabled, addresses=[{"interface": "en2", "ip": "169.254.3.1"}])) == 1
 
     assert judged(mac(enabled=False, cables=0))[0].startswith("skip")
     assert "rdma_ctl enable" in judged(mac(enabled=False))[0]

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import zlib
 
 import mlx.core as mx
@@ -15,6 +16,8 @@ import exo_rs
 
 # On a CPU, MLX compiles by running a C++ compiler.
 mx.disable_compile()
+if os.environ.get("EXO_DEVICE") == "cpu":
+    mx.set_default_device(mx.cpu)
 
 
 def _gather_qmm(*arguments, global_scale=None, original=mx.gather_qmm, **options):

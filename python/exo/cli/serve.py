@@ -18,12 +18,13 @@ from threading import Thread
 import uvloop
 
 import exo_rs
-from exo.cli import CliError, log
+from exo.cli import CliError, log, nvidia
 from exo.cli.arguments import NODE_SETTINGS
-from exo.cli.daemon import Daemon
+from exo.cli.daemon import detach
 from exo_rs import ExoError, Node, Pidfile, PidfileError, _native
 
 LISTEN_BACKLOG = 2048
+CONNECT_SECONDS = 1
 
 logger = logging.getLogger("exo")
 
@@ -37,7 +38,20 @@ def _lock_home() -> Pidfile:
         raise CliError(f"cannot use the home folder {path.parent}: {cause}; {remedy}") from None
 
 
+def _answers(host: str, port: int) -> bool:
+    """macOS lets one address be bound while another program holds all of them, and the reverse."""
+    address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    if address not in ("127.0.0.1", "::1", "localhost"):
+        return False
+    with suppress(OSError), socket.create_connection((address, port), CONNECT_SECONDS):
+        return True
+    return False
+
+
 def listen(host: str, port: int) -> socket.socket:
+    in_use = CliError(f"port {port} is already in use; choose another with --api-port")
+    if _answers(host, port):
+        raise in_use
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server(
@@ -45,8 +59,7 @@ def listen(host: str, port: int) -> socket.socket:
         )
     except (OSError, ValueError, TypeError) as cause:
         if isinstance(cause, OSError) and cause.errno == errno.EADDRINUSE:
-            message = f"port {port} is already in use; choose another with --api-port"
-            raise CliError(message) from None
+            raise in_use from None
         raise CliError(f"cannot serve the API on {host}, port {port}: {cause}") from None
 
 
@@ -124,13 +137,19 @@ def _prepare(arguments: Namespace, cleanup: ExitStack) -> tuple[Pidfile, socket.
     return pidfile, cleanup.enter_context(listen(arguments.api_host, arguments.api_port))
 
 
-def _begin(arguments: Namespace, pidfile: Pidfile, *, quiet: bool) -> None:
+def _begin(arguments: Namespace, pidfile: Pidfile, *, quiet: bool) -> list[str]:
+    """Starts the log, and returns the warnings that it begins with."""
     try:
         pidfile.write()
     except PidfileError as cause:
         raise CliError(cause) from None
     level = logging.DEBUG if arguments.verbose else logging.WARNING if quiet else logging.INFO
     log.configure(_native._files()[1], terminal_level=level)
+    if arguments.worker is False or (idle := nvidia.idle_gpu()) is None:
+        return []
+    warning = f"{idle.problem}; {idle.remedy}"
+    logger.warning("%s", warning)
+    return [warning]
 
 
 def _stop_on_signals(loop: asyncio.AbstractEventLoop, stop: asyncio.Event) -> None:
@@ -145,14 +164,14 @@ def _stop_on_signals(loop: asyncio.AbstractEventLoop, stop: asyncio.Event) -> No
 
 def serve(arguments: Namespace) -> None:
     """Runs until SIGINT or SIGTERM. A second signal exits at once."""
+    daemon = detach() if arguments.legacy_daemon else None
     with ExitStack() as cleanup:
-        pidfile, listener = _prepare(arguments, cleanup)
-        daemon = Daemon() if arguments.legacy_daemon else None
 
         def started(node: Node) -> None:
             lines = _banner(node, arguments)
             if daemon:
                 lines.append(f"  Process    detached; `kill {os.getpid()}` stops it")
+                lines += (f"  Warning    {warning}" for warning in warnings)
             banner = "" if arguments.quiet else "\n".join(lines) + "\n"
             if daemon:
                 daemon.report(0, banner)
@@ -160,7 +179,8 @@ def serve(arguments: Namespace) -> None:
                 sys.stderr.write(banner)
 
         try:
-            _begin(arguments, pidfile, quiet=arguments.quiet)
+            pidfile, listener = _prepare(arguments, cleanup)
+            warnings = _begin(arguments, pidfile, quiet=arguments.quiet)
             runner = cleanup.enter_context(asyncio.Runner(loop_factory=uvloop.new_event_loop))
             stop = asyncio.Event()
             _stop_on_signals(runner.get_loop(), stop)

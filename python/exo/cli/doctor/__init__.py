@@ -74,7 +74,7 @@ def _of_survey(arguments: Namespace) -> Iterator[Finding]:
         yield from _begin(lambda: disk.check(survey))()
     except TimeoutError:
         yield _late("disk", drives)
-    yield from rdma.check(survey["thunderbolt"], running)
+    yield from rdma.check(survey["thunderbolt"], survey["rdma_addresses"], running)
 
 
 def _show(findings: list[Finding]) -> None:

@@ -1,5 +1,6 @@
 """Whether other nodes can be found, and whether those that are found would join."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from ipaddress import ip_address
@@ -9,6 +10,13 @@ from exo.cli.doctor.running import Running
 from exo.state import JsonObject
 
 BOOTSTRAP = "name a peer with --bootstrap-peers HOST:PORT"
+#: A Mac has these, with link-local addresses, even when no network is connected.
+MAC_INTERNAL = re.compile(r"(lo|utun|awdl|llw|anpi|ap)\d+")
+
+
+def _leads_to_others(station: JsonObject) -> bool:
+    is_local = ip_address(station["ip"]).is_loopback
+    return not (is_local or MAC_INTERNAL.fullmatch(station["interface"]))
 
 
 def multicast(survey: JsonObject, chosen: list[str] | None) -> Iterator[Finding]:
@@ -19,12 +27,13 @@ def multicast(survey: JsonObject, chosen: list[str] | None) -> Iterator[Finding]
     if any(station["port_is_at_fault"] for station in stations):
         yield Finding(check, "skip", "it needs the discovery port")
         return
-    outward = [station for station in stations if not ip_address(station["ip"]).is_loopback]
+    outward = [station for station in stations if _leads_to_others(station)]
+    inward = [station for station in stations if ip_address(station["ip"]).is_loopback]
     working = dict.fromkeys(one["interface"] for one in stations if not one["problem"])
     # Tunnels carry no multicast, so a fault counts only when no network works.
     if any(not station["problem"] for station in outward):
         yield Finding(check, "ok", f"this machine sends and receives it on {', '.join(working)}")
-    elif faults := [station for station in outward or stations if station["problem"]]:
+    elif faults := [station for station in outward or inward if station["problem"]]:
         status: Status = "warn" if network["named"] else "fail"
         detail = f"it fails on {faults[0]['interface']}: {faults[0]['problem']}"
         remedy = f"let UDP {survey['discovery_port']} through the firewall, or {BOOTSTRAP}"
