@@ -45,8 +45,7 @@ def free_port(following=0):
 
 def environment(**variables):
     """This process's, without the settings of whoever runs the tests. None removes a variable."""
-    ours = ("EXO_", "OVERRIDE_MEMORY_MB", "ENABLE_DISAGGREGATION")
-    ours += ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")
+    ours = ("EXO_", "OVERRIDE_MEMORY_MB", "ENABLE_DISAGGREGATION", "HF_HUB_OFFLINE")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     kept["EXO_DEVICE"] = os.environ.get("EXO_DEVICE")
     return {name: str(value) for name, value in (kept | variables).items() if value is not None}

@@ -96,9 +96,7 @@ impl Dirs {
 /// Whether the variables forbid requests to the Hub.
 pub fn is_offline(vars: impl Fn(&str) -> Option<OsString>) -> bool {
     let env = Env(vars);
-    env.flag("EXO_OFFLINE")
-        || env.hub_flag("HF_HUB_OFFLINE")
-        || env.hub_flag("TRANSFORMERS_OFFLINE")
+    env.flag("EXO_OFFLINE") || env.hub_flag("HF_HUB_OFFLINE")
 }
 
 #[derive(Clone)]

@@ -1,11 +1,11 @@
 //! Pins a model to one commit and lists its files there.
 //!
 //! Mirrors serve only parts of the Hub's API, so each question has several routes. Whichever
-//! answers, the files are those of one commit, with their hashes.
+//! answers, the files are those of one commit, with every hash that the server tells.
 
 use exo_types::ModelId;
-use reqwest::Url;
 use reqwest::header::{self, HeaderMap};
+use reqwest::{Response, Url};
 use serde::Deserialize;
 
 use super::{Client, METADATA_TIMEOUT, text};
@@ -123,14 +123,21 @@ impl Lister<'_> {
             Err(error) => return Err(error),
         }
         if pin.commit.is_none() {
-            match self.head(self.revision, "config.json").await {
-                Ok(headers) => {
+            match self.head(&client.direct, self.revision, "config.json").await {
+                Ok(answer) => {
                     pin.is_found = true;
-                    pin.commit = text(&headers, "x-repo-commit").map(String::from);
+                    pin.commit = text(answer.headers(), "x-repo-commit").map(String::from);
                 }
                 Err(error) if error.is_permanent() => refusals.push(error),
                 Err(error) => return Err(error),
             }
+        }
+        if let Some(commit) = &pin.commit
+            && is_commit(self.revision)
+            && !commit.eq_ignore_ascii_case(self.revision)
+        {
+            let message = format!("the server answers for {model} with another commit, {commit}");
+            return Err(HubError::invalid(message));
         }
         Ok(pin)
     }
@@ -222,22 +229,29 @@ impl Lister<'_> {
         if let (Some(size), Some(_)) = (size, &hash) {
             return Ok(FileEntry { name, size, hash });
         }
-        let headers = self.head(commit, &name).await?;
-        let either = |linked, plain| text(&headers, linked).or(text(&headers, plain));
-        let size = size.or_else(|| either("x-linked-size", "content-length")?.parse().ok());
+        let answer = self.head(&self.client.direct, commit, &name).await?;
+        let hash = hash.or_else(|| FileHash::parse(of_file(&answer, "x-linked-etag", "etag")?));
+        let mut size = size.or_else(|| size_of_file(&answer));
+        if size.is_none() && answer.status().is_redirection() {
+            // Storage knows the size, but its ETag is no hash of ours.
+            size = size_of_file(&self.head(&self.client.http, commit, &name).await?);
+        }
         let size = size.ok_or_else(|| {
             HubError::invalid(format!("the Hub gives no size for {name} of {}", self.model))
         })?;
-        let hash = hash.or_else(|| FileHash::parse(either("x-linked-etag", "etag")?));
+        if hash.is_none() {
+            let model = self.model;
+            tracing::warn!("the Hub gives no hash for {name} of {model}; only its size is checked");
+        }
         Ok(FileEntry { name, size, hash })
     }
 
-    async fn head(&self, revision: &str, name: &str) -> Result<HeaderMap> {
+    async fn head(&self, http: &reqwest::Client, revision: &str, name: &str) -> Result<Response> {
         let Self { client, model, patience, .. } = *self;
         let url = client.file_url(model, revision, name);
-        let request = || client.direct.head(url.clone()).timeout(METADATA_TIMEOUT);
+        let request = || http.head(url.clone()).timeout(METADATA_TIMEOUT);
         let what = format!("{name} of {model}");
-        Ok(client.retries(patience).run(|| client.send(request(), &what)).await?.headers().clone())
+        client.retries(patience).run(|| client.send(request(), &what)).await
     }
 
     /// For a repository that exists, and that no route lists.
@@ -259,7 +273,7 @@ impl Lister<'_> {
         if first.kind() != ErrorKind::NotFound {
             return Ok(first);
         }
-        let remedy = self.client.tokens.login()?.remedy();
+        let remedy = self.client.tokens.remedy()?;
         Ok(HubError::not_found(format!(
             "{} was not found on the Hub ({first}); if it is private, {remedy}",
             self.model
@@ -271,6 +285,20 @@ impl TreeEntry {
     fn bare_file(path: impl Into<String>) -> Self {
         Self { r#type: "file".into(), path: path.into(), size: None, oid: None, lfs: None }
     }
+}
+
+fn is_commit(revision: &str) -> bool {
+    revision.len() == 40 && revision.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+/// A redirect describes the file in `linked`. Its `plain` header describes the redirect itself.
+fn of_file<'a>(answer: &'a Response, linked: &str, plain: &str) -> Option<&'a str> {
+    let plain = text(answer.headers(), plain).filter(|_| answer.status().is_success());
+    text(answer.headers(), linked).or(plain)
+}
+
+fn size_of_file(answer: &Response) -> Option<u64> {
+    of_file(answer, "x-linked-size", "content-length")?.parse().ok()
 }
 
 fn next_page(url: &Url, headers: &HeaderMap) -> Option<Url> {

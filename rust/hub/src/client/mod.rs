@@ -209,11 +209,14 @@ impl Client {
             first = first.bearer_auth(token);
         }
         let (sent, mut response) = execute(first, what).await?;
-        if let (Login::Token(token), StatusCode::UNAUTHORIZED) = (&login, response.status()) {
+        if let Login::Token(token) = &login
+            && response.status() == StatusCode::UNAUTHORIZED
+            && response.url().origin() == self.endpoint.origin()
+        {
             (_, response) = execute(request, what).await?;
             // Only a success shows that the token was at fault, and not its rights to one model.
             if is_success(&response) {
-                self.tokens.set_aside(token);
+                self.tokens.note_rejected(token);
             }
             login = Login::Rejected;
         }

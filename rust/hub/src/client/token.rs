@@ -51,15 +51,22 @@ impl Tokens {
             Ok(Login::Anonymous)
         } else if !token.bytes().all(|byte| byte.is_ascii_graphic()) {
             Err(HubError::invalid("the Hugging Face token has spaces or other stray characters"))
-        } else if self.rejected.lock().as_deref() == Some(token) {
-            Ok(Login::Rejected)
         } else {
             Ok(Login::Token(token.to_owned()))
         }
     }
 
-    /// Stops sending `token`. A new login replaces it without a restart.
-    pub(super) fn set_aside(&self, token: &str) {
+    /// What might give access to a repository that was not found.
+    pub(super) fn remedy(&self) -> Result<&'static str> {
+        let login = match self.login()? {
+            Login::Token(token) if self.rejected.lock().as_ref() == Some(&token) => Login::Rejected,
+            login => login,
+        };
+        Ok(login.remedy())
+    }
+
+    /// Warns once for each token. It is still sent first, since the refusal may not last.
+    pub(super) fn note_rejected(&self, token: &str) {
         if self.rejected.lock().replace(token.to_owned()).as_deref() != Some(token) {
             tracing::warn!(
                 "the Hub rejected the Hugging Face token, which may have expired; public models \

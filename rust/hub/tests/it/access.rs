@@ -1,7 +1,7 @@
 //! Tokens, proxies and the variables that huggingface_hub reads too.
 
 use crate::fixtures::*;
-use crate::mock_hub::{MockHub, hub_and_machine};
+use crate::mock_hub::{Fault, MockHub, hub_and_machine};
 
 #[tokio::test]
 async fn a_gated_model_needs_a_token_which_storage_never_sees() {
@@ -45,12 +45,20 @@ async fn an_expired_token_holds_up_no_public_model_and_is_named_for_a_gated_one(
     log_in(b"old");
     let dir = machine.download().await.unwrap();
     assert_holds(&dir, &sharded(0));
-    assert_eq!(hub.state().seen.iter().filter(|seen| seen.has_token("old")).count(), 1);
 
     std::fs::remove_dir_all(dir).unwrap();
     hub.state().gated_by = Some("new");
     assert_says(machine.download().await, &["gated", "the Hub rejected", "hf auth login"]);
     log_in(b"new");
+    assert_holds(&machine.download().await.unwrap(), &sharded(0));
+}
+
+#[tokio::test]
+async fn a_token_that_was_refused_once_still_opens_a_gated_model() {
+    let hub = MockHub::start(&sharded(0)).await;
+    let machine = Machine::with(&[("HF_ENDPOINT", &hub.url), ("HF_TOKEN", "secret")]);
+    hub.state().gated_by = Some("secret");
+    hub.fail("revision/main", [Fault::Status(401, "")]);
     assert_holds(&machine.download().await.unwrap(), &sharded(0));
 }
 
@@ -63,11 +71,9 @@ async fn the_older_name_of_the_cache_is_honoured() {
 }
 
 #[tokio::test]
-async fn huggingface_hubs_offline_variables_count_too() {
+async fn huggingface_hubs_offline_variable_counts_too() {
     let hub = MockHub::start(&sharded(0)).await;
-    for variable in
-        [("HF_HUB_OFFLINE", "1"), ("HF_HUB_OFFLINE", "Yes"), ("TRANSFORMERS_OFFLINE", "on")]
-    {
+    for variable in [("HF_HUB_OFFLINE", "1"), ("HF_HUB_OFFLINE", "Yes")] {
         let machine = Machine::with(&[("HF_ENDPOINT", &hub.url), variable]);
         assert_says(machine.download().await, &["offline", "HF_HUB_OFFLINE"]);
     }

@@ -65,6 +65,24 @@ async fn a_bare_mirror_still_gives_a_revision_and_hashes() {
 }
 
 #[tokio::test]
+async fn the_length_of_a_redirect_is_not_taken_for_its_files() {
+    let (hub, machine) = hub_and_machine().await;
+    let storage = MockHub::start(&sharded(0)).await;
+    hub.state().unserved = Some(|target| target.contains("tree/"));
+    hub.state().storage = Some(storage.url.clone());
+    hub.state().bare_redirects = true;
+    assert_holds(&machine.download().await.unwrap(), &sharded(0));
+}
+
+#[tokio::test]
+async fn a_mirror_that_answers_with_another_commit_is_refused() {
+    let (hub, machine) = hub_and_machine().await;
+    hub.state().revisions.push(sharded(1));
+    let first = format!("{MODEL}@{}", "0".repeat(40));
+    assert_says(machine.hub.card(&first, &[]).await, &["another commit", "0001"]);
+}
+
+#[tokio::test]
 async fn a_repository_that_was_found_is_never_called_missing() {
     let cases: [(fn(&str) -> bool, &str); 2] = [
         (|target| target.contains("/api/"), "?recursive=true answered 404"),

@@ -58,6 +58,8 @@ pub struct State {
     pub gated_by: Option<&'static str>,
     /// Where requests for weights are redirected.
     pub storage: Option<String>,
+    /// Those redirects tell neither the file's size nor its hash.
+    pub bare_redirects: bool,
     /// Listed besides the files.
     pub extra_entries: Vec<Value>,
     pub seen: Vec<Seen>,
@@ -219,7 +221,9 @@ impl State {
                 object_id(name, data),
                 data.len()
             );
-            return (302, format!("Location: {storage}{}\r\n{linked}", seen.target), Vec::new());
+            let linked = if self.bare_redirects { "" } else { &linked };
+            let headers = format!("Location: {storage}{}\r\n{linked}", seen.target);
+            return (302, headers, b"Found".to_vec());
         }
         let headers =
             format!("ETag: \"{}\"\r\nX-Repo-Commit: {}\r\n", object_id(name, data), self.commit());
