@@ -148,4 +148,6 @@ def test_a_batch_a_short_prompt_and_a_draft_model(tmp_path):
         plain = prefiller.run(*(one | {"use_prefix_cache": False} for one in asked))
         log = decoder.link(prefiller)
         assert list(map(token_ids, decoder.run(*asked))) == list(map(token_ids, plain))
-        assert [len(ask["tokens"]) for ask in log if isinstance(ask, dict)] == [89, 129, 199]
+        # Requests are tokenized on threads of their own, so they are admitted in any order.
+        lengths = sorted(len(ask["tokens"]) for ask in log if isinstance(ask, dict))
+        assert lengths == [89, 129, 199]
