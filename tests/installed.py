@@ -28,7 +28,12 @@ def check(url, folder):
 
     with closing(Cluster(folder, quiet=True)) as cluster:
         online = {"EXO_OFFLINE": None, "EXO_DEFAULT_MODELS_DIR": models_root(), "PYTHONPATH": None}
-        node = cluster.prepare(env=online)
+        # Some build machines are slow, and the report must be whole.
+        node = cluster.prepare(env=online | {"EXO_SELF_TEST_SECONDS": 600, "EXO_THREADS": None})
+        doctor = [exo, *node.flags, "doctor", "--report"]
+        report = subprocess.run(doctor, env=node.env, stdout=subprocess.PIPE, text=True)
+        assert report.returncode == 0 and "ok    attention, bfloat16" in report.stdout, report.stdout
+
         run = [exo, *node.flags, "run", MODEL, "--temperature=0", QUESTION[0]["content"]]
         said = subprocess.check_output(run, env=node.env, stdin=subprocess.DEVNULL, text=True)
         assert said.strip() == ANSWER, said
@@ -45,4 +50,4 @@ if __name__ == "__main__":
     url = source if "://" in source else Path(source).resolve().as_uri()
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         check(url, Path(folder).resolve())
-    print(f"{source} installs, answers and serves the dashboard")
+    print(f"{source} installs, passes the self-test, answers and serves the dashboard")

@@ -73,6 +73,16 @@ def locate() -> tuple[str, str] | None:
     return str(libmlx), str(shim)
 
 
+def describe() -> str:
+    """The wheel, its version, and the system that it was built for."""
+    if (found := _wheel()) is None:
+        return "not installed"
+    name, wheel = found
+    lines = (wheel.read_text("WHEEL") or "").splitlines()
+    tags = [line.removeprefix("Tag: ") for line in lines if line.startswith("Tag: ")]
+    return " ".join([name, wheel.version, *tags])
+
+
 def is_cpu_wanted() -> bool:
     return os.environ.get("EXO_DEVICE", "").strip().lower() == "cpu"
 

@@ -178,14 +178,15 @@ def describe(folder: Path, family: Family) -> Path:
     return folder
 
 
-def seeded(name: str, shape: list[int]) -> mx.array:
-    values = tiny.random_like(name, shape)
+def adjust(name: str, values: np.ndarray) -> np.ndarray:
     if name.endswith(("_min", "_max")):
-        values = values + (1.5 if name.endswith("_max") else -1.5)
-    elif name.endswith(("q_norm.weight", "k_norm.weight")):
-        # Gemma does not scale its scores, which would then pick out single keys.
-        values = values / 2
-    return mx.array(np.asarray(values, "float32"))
+        return values + (1.5 if name.endswith("_max") else -1.5)
+    # Gemma does not scale its scores, which would then pick out single keys.
+    return values / 2 if name.endswith(("q_norm.weight", "k_norm.weight")) else values
+
+
+def seeded(name: str, shape: list[int]) -> mx.array:
+    return mx.array(np.asarray(adjust(name, tiny.random_like(name, shape)), "float32"))
 
 
 def write(folder: Path, name: str, shapes: dict[str, list[int]] | None = None) -> Path:

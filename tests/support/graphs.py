@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 from collections import Counter
-from importlib.metadata import distribution
 from pathlib import Path
 
 import mlx.core as mx
@@ -13,7 +12,7 @@ from mlx_lm.generate import generate_step
 from mlx_lm.utils import load_model
 
 import exo_rs
-from support import tiny
+from support import preload, tiny
 
 #: Which of `models.cases` stand for each kind of architecture.
 KINDS = {"dense": "qwen3", "experts": "qwen3_moe", "hybrid": "qwen3_5"}
@@ -21,11 +20,7 @@ PROMPT, STEPS = tiny.tokens(8), 48
 
 
 def build_spy(folder):
-    mlx, library = Path(distribution("mlx").locate_file("mlx")), folder / "graph_spy.so"
-    command = ["c++", "-std=c++20", "-shared", "-fPIC", "-w", f"-I{mlx}/include", "-o", library]
-    command += [Path(__file__).with_name("graph_spy.cpp"), f"-L{mlx}/lib", "-lmlx"]
-    subprocess.run([*command, f"-Wl,-rpath,{mlx}/lib"], check=True)
-    return library
+    return preload.build("graph_spy", folder)
 
 
 def write_model(folder, case):

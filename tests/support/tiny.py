@@ -58,14 +58,25 @@ def write_tokenizer(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def random_like(name, shape):
-    """Matrices keep their input's size. Vectors are far from both 0 and 1, so that a bias or
-    a norm that is dropped shows."""
-    values = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape)
+def distribution(name, shape):
+    """A tensor's mean and standard deviation. Matrices keep their input's size. Vectors are far
+    from both 0 and 1, so that a bias or a norm that is dropped shows."""
     if len(shape) > 1:
-        inputs = shape[-1] if shape[-1] > 1 else shape[-2]
-        return values / np.sqrt(inputs)
-    return 0.3 * values + (1 if name.endswith(("weight", "scale", "scalar")) else 0)
+        return 0, 1 / np.sqrt(shape[-1] if shape[-1] > 1 else shape[-2])
+    return 1 if name.endswith(("weight", "scale", "scalar")) else 0, 0.3
+
+
+def random_like(name, shape):
+    mean, deviation = distribution(name, shape)
+    values = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape)
+    return mean + deviation * values
+
+
+def build(config):
+    """mlx-lm's model for a config."""
+    model_type = MODEL_REMAPPING.get(config["model_type"], config["model_type"])
+    module = importlib.import_module(f"mlx_lm.models.{model_type}")
+    return module.Model(module.ModelArgs.from_dict(config))
 
 
 def write(
@@ -75,9 +86,7 @@ def write(
     `adjust` takes each tensor's name and seeded values, and returns those to use."""
     folder.mkdir(parents=True)
     config = {"vocab_size": VOCABULARY, "eos_token_id": END} | config
-    model_type = MODEL_REMAPPING.get(config["model_type"], config["model_type"])
-    module = importlib.import_module(f"mlx_lm.models.{model_type}")
-    model = module.Model(module.ModelArgs.from_dict(config))
+    model = build(config)
 
     def seeded(name, shape):
         values = random_like(name, shape)

@@ -214,6 +214,8 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     note = "Give it the node's flags; the node need not be running. A failed check exits with 1."
     add = command("doctor", note, api, node).add_argument
     add("--json", action="store_true", help="print the findings as JSON")
+    add("--self-test", action="store_true", help="also try every layer and sampler on this device")
+    add("--report", action="store_true", help="the self-test, with versions, for a bug report")
     return parser, dict(commands.choices)
 
 

@@ -30,5 +30,6 @@ pub use error::Error;
 pub use exo_models::{Location, ModelInfo};
 pub use local::{Generation, LocalEngine};
 pub use runner::run_runner;
+pub use sampling::{DeviceDraw, Sampler};
 
 type Result<T, E = Error> = std::result::Result<T, E>;

@@ -36,7 +36,9 @@ impl Capacity {
         let spare = match budget {
             Some(budget) => budget.saturating_sub(info.weight_bytes),
             None => {
-                (exo_host::memory::usage().ram_available.in_bytes as f64 * SHARE_OF_FREE) as u64
+                let of_host = || exo_host::memory::usage().ram_available.in_bytes;
+                let free = backend.device().free_bytes().unwrap_or_else(of_host);
+                (free as f64 * SHARE_OF_FREE) as u64
             }
         };
         let value_bytes = if backend.is_gpu() { 2 } else { 4 };

@@ -1,8 +1,7 @@
 //! What ranks say to each other. Every message goes to the next rank, and the last rank's to 0.
 
-use std::io::Write;
 use std::mem::ManuallyDrop;
-use std::os::fd::AsRawFd;
+use std::net::{SocketAddr, SocketAddrV4};
 use std::time::{Duration, Instant};
 
 use exo_models::{CacheSpan, Group, ffi};
@@ -188,28 +187,21 @@ pub(crate) fn failure(cause: impl std::fmt::Display) -> Error {
 
 /// Forms MLX's group and tries it, which is quick to fail, unlike loading the weights.
 fn join_group(spec: &RunnerSpec, addresses: &Addresses) -> Result<Group> {
-    let (backend, variable, description) = match &addresses.jaccl {
-        Some(jaccl) => {
-            ffi::set_variable("MLX_JACCL_COORDINATOR", &jaccl.coordinator);
-            (c"jaccl", "MLX_IBV_DEVICES", serde_json::json!(jaccl.devices))
-        }
+    let group = match &addresses.jaccl {
+        Some(jaccl) => Group::over_rdma(spec.rank, &jaccl.coordinator, &jaccl.devices)?,
         None => {
-            if let Some(host) = addresses.hosts.iter().find(|host| !host.is_ipv4()) {
-                return Err(failure(format!("MLX's ring needs IPv4 addresses, not {host}")));
-            }
-            let hosts = addresses
-                .hosts
-                .iter()
-                .map(|host| [format!("{}:{}", host.ip(), host.port().saturating_add(1))]);
-            (c"ring", "MLX_HOSTFILE", serde_json::json!(hosts.collect::<Vec<_>>()))
+            let next_port = |host: &SocketAddr| match host {
+                SocketAddr::V4(host) => {
+                    Ok(SocketAddrV4::new(*host.ip(), host.port().saturating_add(1)))
+                }
+                SocketAddr::V6(_) => {
+                    Err(failure(format!("MLX's ring needs IPv4 addresses, not {host}")))
+                }
+            };
+            let hosts = addresses.hosts.iter().map(next_port).collect::<Result<Vec<_>>>()?;
+            Group::over_tcp(spec.rank, &hosts)?
         }
     };
-    // MLX wants a file. A pipe leaves nothing behind if the runner is killed while it waits.
-    let (reader, mut writer) = std::io::pipe().map_err(failure)?;
-    std::thread::spawn(move || writer.write_all(description.to_string().as_bytes()));
-    ffi::set_variable(variable, format!("/dev/fd/{}", reader.as_raw_fd()));
-    ffi::set_variable("MLX_RANK", spec.rank.to_string());
-    let group = Group::join(backend)?;
     match group.count_ranks()? {
         count if count == spec.world_size => {
             eprintln!("exo runner: the trial collective reached {count} ranks")

@@ -86,6 +86,12 @@ impl Device {
         if self == Self::Cpu { CPU_BUFFER_CACHE } else { GPU_BUFFER_CACHE }
     }
 
+    /// Of the device's own memory. `None` where it shares the host's.
+    pub fn free_bytes(self) -> Option<u64> {
+        let info = DeviceInfo::of_default().filter(|_| self == Self::Cuda)?;
+        Some(info.size(c"free_memory")? as u64)
+    }
+
     /// Whether a step of a new shape must be compiled first, which takes longer than many steps.
     pub fn compiles_shapes(self) -> bool {
         self == Self::Cuda

@@ -1,9 +1,13 @@
 //! Ranks that compute together through MLX distributed.
 
 use std::ffi::CStr;
+use std::io::Write;
+use std::net::SocketAddrV4;
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 
 use mlx_rs::{Array, Dtype};
+use serde_json::{Value, json};
 
 use crate::ffi::{self, Collective};
 use crate::{Error, Result};
@@ -12,8 +16,31 @@ use crate::{Error, Result};
 pub struct Group(Collective);
 
 impl Group {
-    /// Joins the group that the environment describes, and blocks until every rank has.
-    pub fn join(backend: &CStr) -> Result<Self> {
+    /// Joins MLX's ring, in which rank *n* listens at `hosts[n]`. Blocks until every rank has.
+    pub fn over_tcp(rank: usize, hosts: &[SocketAddrV4]) -> Result<Self> {
+        let hosts: Vec<_> = hosts.iter().map(|host| [host.to_string()]).collect();
+        Self::join(c"ring", rank, "MLX_HOSTFILE", json!(hosts))
+    }
+
+    /// Joins JACCL's mesh, in which `devices[i][j]` is rank i's RDMA interface towards rank j.
+    /// Blocks until every rank has.
+    pub fn over_rdma(
+        rank: usize,
+        coordinator: &str,
+        devices: &[Vec<Option<String>>],
+    ) -> Result<Self> {
+        ffi::set_variable("MLX_JACCL_COORDINATOR", coordinator);
+        Self::join(c"jaccl", rank, "MLX_IBV_DEVICES", json!(devices))
+    }
+
+    /// MLX reads `description` from the file that `variable` names.
+    fn join(backend: &CStr, rank: usize, variable: &str, description: Value) -> Result<Self> {
+        // A pipe leaves nothing behind if the process is killed while it waits.
+        let (reader, mut writer) = std::io::pipe()
+            .map_err(|error| Error::Mlx(format!("cannot describe the group: {error}")))?;
+        std::thread::spawn(move || writer.write_all(description.to_string().as_bytes()));
+        ffi::set_variable(variable, format!("/dev/fd/{}", reader.as_raw_fd()));
+        ffi::set_variable("MLX_RANK", rank.to_string());
         Collective::join(backend).map(Self)
     }
 
@@ -25,7 +52,7 @@ impl Group {
         Ok(count.as_slice::<f32>()[0] as usize)
     }
 
-    pub(crate) fn sum(self, array: &Array) -> Result<Array> {
+    pub fn sum(self, array: &Array) -> Result<Array> {
         self.0.sum(array)
     }
 

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use exo_hub::checkpoint::{Checkpoint, EmbeddingSettings, Role, is_encoder, read_config};
 use mlx_rs::{Array, Dtype};
+use serde_json::Value;
 
 use crate::architectures::{self, Block, Head};
 use crate::config::Config;
@@ -65,6 +66,28 @@ impl Model {
         mut progress: impl FnMut(usize, usize),
     ) -> Result<Self> {
         let config = read_config(folder)?;
+        // Of an unknown model, that is what to say, whatever is wrong with its other files.
+        architectures::find(&config)?;
+        let embeds = EmbeddingSettings::in_folder(folder, &config)?;
+        Self::from_checkpoint(
+            config,
+            Checkpoint::open(folder)?,
+            embeds,
+            backend,
+            shard,
+            &mut progress,
+        )
+    }
+
+    /// As [`Self::load`], for a config from [`exo_hub::checkpoint::parse_config`].
+    pub fn from_checkpoint(
+        config: Value,
+        checkpoint: Checkpoint,
+        embeds: Option<EmbeddingSettings>,
+        backend: &Backend,
+        shard: Shard,
+        progress: &mut dyn FnMut(usize, usize),
+    ) -> Result<Self> {
         let (name, build) = architectures::find(&config)?;
         let count = Config(&config).size("num_hidden_layers")?;
         let layers = shard.layers.unwrap_or(0..count);
@@ -73,12 +96,10 @@ impl Model {
                 "it has {count} layers, and this rank was given {layers:?}"
             )));
         }
-        let embeds = EmbeddingSettings::in_folder(folder, &config)?;
         if embeds.is_some() && (layers.len() < count || shard.partition.is_some()) {
             return Err(Error::Split("an embedding model runs on one node".into()));
         }
         let samples = shard.partition.as_ref().is_none_or(|partition| partition.rank == 0);
-        let checkpoint = Checkpoint::open(folder)?;
         let loader = Loader {
             dtype: match backend {
                 Backend::Kernels(_) => Dtype::Float32,

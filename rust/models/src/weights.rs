@@ -2,7 +2,6 @@
 
 use std::cell::{Cell, RefCell};
 use std::fmt::Display;
-use std::fs::File;
 use std::io::{self, BufReader, Read};
 use std::ops::Range;
 
@@ -205,7 +204,8 @@ impl<'a> Weights<'a> {
     ) -> Result<()> {
         self.count_bytes(bytes.len());
         let copy = || -> io::Result<()> {
-            let mut file = BufReader::with_capacity(READ_BUFFER, File::open(&info.path)?);
+            let mut file =
+                BufReader::with_capacity(READ_BUFFER, self.loader.checkpoint.file_of(info)?);
             file.seek_relative(info.bytes.start as i64)?;
             let (mut runs, mut position) = (runs.peekable(), 0);
             while let Some(mut run) = runs.next() {

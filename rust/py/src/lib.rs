@@ -21,6 +21,7 @@ mod plan;
 mod reply;
 mod runner;
 pub mod runtime;
+mod self_test;
 mod state;
 mod survey;
 mod tokenizer;
@@ -45,6 +46,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     node::register(module)?;
     state::register(module)?;
     plan::register(module)?;
+    self_test::register(module)?;
     survey::register(module)?;
     tokenizer::register(module)?;
     module.setattr("__version__", env!("CARGO_PKG_VERSION"))?;

@@ -5,6 +5,7 @@ Each check turns facts into findings. None changes anything, and each has a dead
 
 import json
 import sys
+import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -18,7 +19,7 @@ from rich.text import Text
 from exo.cli import CliError
 from exo.cli.arguments import NODE_SETTINGS
 from exo.cli.chat import printable
-from exo.cli.doctor import backend, disk, peers, ports, rdma
+from exo.cli.doctor import backend, disk, peers, ports, rdma, report, self_test
 from exo.cli.doctor.finding import Finding
 from exo.cli.doctor.running import Running, ask
 from exo_rs import ExoError, _native
@@ -30,7 +31,7 @@ STYLES = {"ok": "green", "skip": "dim", "warn": "yellow", "fail": "bold red"}
 T = TypeVar("T")
 
 
-def _begin(work: Callable[[], T]) -> Callable[[], T]:
+def _begin(work: Callable[[], T], deadline: float | None = DEADLINE_SECONDS) -> Callable[[], T]:
     """Starts `work` on a thread that may be abandoned, and returns the means to wait for it."""
     outcome: Future[T] = Future()
 
@@ -41,7 +42,7 @@ def _begin(work: Callable[[], T]) -> Callable[[], T]:
             outcome.set_exception(error)
 
     Thread(target=run, daemon=True).start()
-    return lambda: outcome.result(DEADLINE_SECONDS)
+    return lambda: outcome.result(deadline)
 
 
 def _late(check: str, remedy: str) -> Finding:
@@ -84,23 +85,44 @@ def _show(findings: list[Finding]) -> None:
     for finding in findings:
         status = (f"{finding.status:4}", STYLES[finding.status])
         rest = f"  {finding.check:{width}}  {printable(finding.detail)}"
-        console.print(Text.assemble(status, rest))
+        console.print(Text.assemble(status, rest.rstrip()))
         if finding.remedy:
             console.print(Text(f"{'':{width + 8}}fix: {printable(finding.remedy)}", "bold"))
 
 
+def _of_device(arguments: Namespace, loading: Callable[[], list[Finding]], began: float) -> list[Finding]:
+    try:
+        findings = loading()
+    except TimeoutError:
+        findings = [_late("mlx", "check the drive that holds exo's environment")]
+    if not (arguments.self_test or arguments.report):
+        return findings
+    if not any(one.check == "kernels" and one.status != "fail" for one in findings):
+        return [*findings, Finding("self-test", "skip", "it needs MLX")]
+    seconds = self_test.allowed_seconds()
+    return [*findings, *self_test.check(backend.environment(arguments), seconds, began)]
+
+
 def doctor(arguments: Namespace) -> None:
+    began = time.monotonic()
     with Console(stderr=True).status("checking"):
         loading = _begin(lambda: backend.check(arguments))
-        rest = list(_of_survey(arguments))
-        try:
-            findings = [*loading(), *rest]
-        except TimeoutError:
-            findings = [_late("mlx", "check the drive that holds exo's environment"), *rest]
+        surveying = _begin(lambda: list(_of_survey(arguments)), deadline=None)
+        of_device, of_survey = _of_device(arguments, loading, began), surveying()
+    machine = report.machine() if arguments.report else {}
+    if arguments.report:
+        of_device = list(map(report.without_paths, of_device))
+        of_survey = list(map(report.status_only, of_survey))
+    findings = [*of_device, *of_survey]
     is_well = all(finding.status != "fail" for finding in findings)
     if arguments.json:
-        print(json.dumps({"ok": is_well, "checks": list(map(asdict, findings))}))
+        whole = {"ok": is_well, "checks": list(map(asdict, findings))}
+        print(json.dumps(whole | ({"machine": machine} if machine else {})))
     else:
+        for name, value in machine.items():
+            print(f"{name:10} {printable(value)}")
+        if machine:
+            print()
         _show(findings)
     sys.stdout.flush()
     sys.exit(0 if is_well else 1)

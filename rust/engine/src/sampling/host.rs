@@ -33,6 +33,11 @@ impl Sampler {
         Some(Sample { token, logprobs })
     }
 
+    /// The token of [`Self::draw`] after no history, which is what a draw on the device gives.
+    pub fn draw_on_host(&self, logits: &[f32], index: usize) -> Option<u32> {
+        self.draw(&mut logits.to_vec(), &[], index).map(|sample| sample.token)
+    }
+
     fn adjust(&self, logits: &mut [f32], history: &[u32], replied: usize) {
         let last = |count: usize| &history[history.len().saturating_sub(count)..];
         if self.repetition_penalty != 1.0 {

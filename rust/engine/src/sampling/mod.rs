@@ -20,7 +20,7 @@ pub(crate) const BANNED: f32 = -1e9;
 const LEAST_TEMPERATURE: f32 = 1e-5;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Sampler {
+pub struct Sampler {
     temperature: f32,
     top_k: usize,
     top_p: f32,
@@ -39,7 +39,7 @@ pub(crate) struct Sampler {
 
 impl Sampler {
     /// What `settings` leaves unset takes exo's default.
-    pub(crate) fn new(settings: &Sampling) -> Self {
+    pub fn new(settings: &Sampling) -> Self {
         let or = |value: Option<f64>, default| value.map_or(default, |value| value as f32);
         Self {
             temperature: or(settings.temperature, 0.7),

@@ -9,7 +9,7 @@ mod role;
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, Cursor, Read, Seek};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -68,7 +68,14 @@ pub struct Checkpoint {
     elsewhere: BTreeMap<String, PathBuf>,
     absent_files: Vec<PathBuf>,
     indexed: bool,
+    /// The data of every tensor, for a checkpoint that has no files.
+    memory: Option<Arc<[u8]>>,
 }
+
+/// What [`TensorInfo::bytes`] counts from the start of.
+pub trait TensorFile: Read + Seek {}
+
+impl<T: Read + Seek> TensorFile for T {}
 
 impl Checkpoint {
     /// Reads one file or several shards, with or without an index. A shard may be absent, as on a
@@ -85,6 +92,7 @@ impl Checkpoint {
             elsewhere: BTreeMap::new(),
             absent_files: Vec::new(),
             indexed: !weights.index.is_empty(),
+            memory: None,
         };
         for file in &weights.files {
             let path: Arc<Path> = dir.join(file).into();
@@ -101,6 +109,29 @@ impl Checkpoint {
             }
         }
         Ok(checkpoint)
+    }
+
+    /// The `bytes` of each entry are a range of `data`.
+    pub fn in_memory(entries: Vec<HeaderEntry>, data: Vec<u8>) -> Self {
+        let path: Arc<Path> = Path::new("memory").into();
+        let tensors = entries.into_iter().map(|HeaderEntry { name, dtype, shape, bytes }| {
+            (name, TensorInfo { path: Arc::clone(&path), dtype, shape, bytes })
+        });
+        Self {
+            dir: path.to_path_buf(),
+            tensors: tensors.collect(),
+            elsewhere: BTreeMap::new(),
+            absent_files: Vec::new(),
+            indexed: false,
+            memory: Some(data.into()),
+        }
+    }
+
+    pub fn file_of(&self, tensor: &TensorInfo) -> io::Result<Box<dyn TensorFile>> {
+        Ok(match &self.memory {
+            Some(data) => Box::new(Cursor::new(Arc::clone(data))),
+            None => Box::new(File::open(&tensor.path)?),
+        })
     }
 
     fn add_shard(

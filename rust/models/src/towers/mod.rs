@@ -77,8 +77,22 @@ impl Tower {
             Some(apart) => read_config(apart)?,
             None => config.clone(),
         };
+        let checkpoint = Checkpoint::open(apart.unwrap_or(folder))?;
+        Self::from_checkpoint(config, &own["vision_config"], checkpoint, processor, backend, model)
+            .map(Some)
+    }
+
+    /// As [`Self::load`]. `config` is the whole model's, and `own` is the tower's.
+    pub fn from_checkpoint(
+        config: Value,
+        own: &Value,
+        checkpoint: Checkpoint,
+        processor: Processor,
+        backend: &Backend,
+        model: &ModelInfo,
+    ) -> Result<Self> {
         let loader = Loader {
-            checkpoint: Checkpoint::open(apart.unwrap_or(folder))?,
+            checkpoint,
             config,
             text_prefix: "",
             backend: backend.clone(),
@@ -92,7 +106,7 @@ impl Tower {
         };
         let plan = Plan {
             weights: Weights { loader: &loader, prefix: String::new() },
-            config: Config(own.get("vision_config").unwrap_or(&Value::Null)),
+            config: Config(own),
             processor: &processor,
             output: model.hidden_size,
         };
@@ -103,7 +117,7 @@ impl Tower {
             Family::Qwen => qwen::build(&plan),
         }?;
         mlx_rs::memory::clear_cache()?;
-        Ok(Some(Self { processor, weight_bytes: loader.bytes.get(), network, dtype: model.dtype }))
+        Ok(Self { processor, weight_bytes: loader.bytes.get(), network, dtype: model.dtype })
     }
 
     pub fn start(&self, view: &Pixels) -> Result<Encoding> {

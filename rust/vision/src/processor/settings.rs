@@ -17,19 +17,25 @@ const MOST_INDIVISIBLE_TOKENS: usize = 2048;
 const MOST_TILED_PIXELS: usize = 4096;
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
-impl Processor {
+impl Family {
     /// `None` for a model that has no tower of a known family. `config` is its `config.json`.
-    pub fn read(folder: &Path, config: &Value) -> Result<Option<Self>, String> {
-        let outer = config["outer_model_type"].as_str().or(config["model_type"].as_str());
-        let family = match outer {
+    pub fn of(config: &Value) -> Option<Self> {
+        match config["outer_model_type"].as_str().or(config["model_type"].as_str())? {
             // Kimi's tower may be described by a repository of its own.
-            Some("kimi_k25") => Family::Kimi,
-            _ if !config["vision_config"].is_object() => return Ok(None),
-            Some("gemma4") => Family::Gemma4,
-            Some("idefics3") => Family::Idefics3,
-            Some("qwen3_vl" | "qwen3_5" | "qwen3_5_moe") => Family::Qwen,
-            _ => return Ok(None),
-        };
+            "kimi_k25" => Some(Self::Kimi),
+            _ if !config["vision_config"].is_object() => None,
+            "gemma4" => Some(Self::Gemma4),
+            "idefics3" => Some(Self::Idefics3),
+            "qwen3_vl" | "qwen3_5" | "qwen3_5_moe" => Some(Self::Qwen),
+            _ => None,
+        }
+    }
+}
+
+impl Processor {
+    /// `None` where [`Family::of`] is.
+    pub fn read(folder: &Path, config: &Value) -> Result<Option<Self>, String> {
+        let Some(family) = Family::of(config) else { return Ok(None) };
         let mut settings = read_json(folder, "processor_config.json")?["image_processor"].clone();
         if settings.is_null() {
             settings = read_json(folder, "preprocessor_config.json")?;
@@ -37,7 +43,8 @@ impl Processor {
         Self::new(family, config, settings.get("media_proc_cfg").unwrap_or(&settings)).map(Some)
     }
 
-    pub(crate) fn new(family: Family, config: &Value, settings: &Value) -> Result<Self, String> {
+    /// `settings` are those of the model's `preprocessor_config.json`.
+    pub fn new(family: Family, config: &Value, settings: &Value) -> Result<Self, String> {
         let tower = &config["vision_config"];
         let patch = first(&[&tower["patch_size"], &settings["patch_size"]]);
         let patch = size("patch_size", patch, if family == Family::Kimi { 14 } else { 16 }, 64)?;

@@ -24,6 +24,11 @@ use crate::{Backend, Error, Result};
 const MOST_STREAMS: usize = 16;
 const MOST_ROUNDS: usize = 100;
 
+/// See [`crate::MetalKernel::check`].
+pub(crate) fn check_metal(compile: Compile) -> Result<()> {
+    Metal::checked(Sinkhorn { size: 4, passes: 39, floor: 1e-6 }, compile).map(drop)
+}
+
 #[derive(Clone, Copy)]
 struct Shape {
     streams: usize,

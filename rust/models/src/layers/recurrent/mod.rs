@@ -15,7 +15,7 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use exo_kernels::{Cpu, Recurrence, RecurrentInputs, RecurrentShape, RecurrentState};
+use exo_kernels::{Cpu, Recurrence, RecurrentInputs, RecurrentShape, RecurrentState, Rule};
 use mlx_rs::{Array, Dtype, ops};
 
 use super::shaders::{Compile, on_metal};
@@ -33,6 +33,21 @@ pub(crate) struct RecurrentPlan {
     /// This rank's groups.
     part: Range<usize>,
     metal: OnceCell<Option<Rc<Metal>>>,
+}
+
+/// See [`crate::MetalKernel::check`].
+pub(crate) fn check_metal(rule: Rule, dtype: Dtype, compile: Compile) -> Result<()> {
+    let value_width = if rule == Rule::Delta { 128 } else { 64 };
+    let shape = RecurrentShape {
+        rule,
+        groups: 1,
+        heads_per_group: 2,
+        key_width: 128,
+        value_width,
+        taps: 4,
+        epsilon: 1e-6,
+    };
+    Metal::checked(&shape, dtype, compile).map(drop)
 }
 
 impl RecurrentPlan {

@@ -20,7 +20,7 @@ pub(super) const LANES: usize = 32;
 /// multiply float32 matrices at reduced precision.
 const TOLERANCE: f32 = 0.02;
 
-pub(super) type Compile<'a> = &'a dyn Fn(&Program) -> Result<Box<dyn Kernel>>;
+pub(crate) type Compile<'a> = &'a dyn Fn(&Program) -> Result<Box<dyn Kernel>>;
 
 /// The kernels that `checked` makes, if the model runs on Metal and they pass.
 pub(super) fn on_metal<T>(
