@@ -32,7 +32,9 @@ def check(url, folder):
         node = cluster.prepare(env=online | {"EXO_SELF_TEST_SECONDS": 600, "EXO_THREADS": None})
         doctor = [exo, *node.flags, "doctor", "--report"]
         report = subprocess.run(doctor, env=node.env, stdout=subprocess.PIPE, text=True)
-        assert report.returncode == 0 and "ok    attention, bfloat16" in report.stdout, report.stdout
+        assert report.returncode == 0 and "ok    attention, bfloat16" in report.stdout, (
+            report.stdout
+        )
 
         run = [exo, *node.flags, "run", MODEL, "--temperature=0", QUESTION[0]["content"]]
         said = subprocess.check_output(run, env=node.env, stdin=subprocess.DEVNULL, text=True)

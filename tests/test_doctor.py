@@ -1,20 +1,18 @@
 """`exo doctor`, and the warnings that it shares with the dashboard."""
 
-import json
 import signal
 import socket
-import subprocess
 from pathlib import Path
 
 import pytest
 
-from exo.cli.nvidia import IdleGpu
 from exo.cli.doctor import backend, peers, rdma
 from exo.cli.doctor.running import Running
+from exo.cli.nvidia import IdleGpu
 from support import namespaces
 from support.doctor import Report
 from support.nodes import EXO, WITHOUT_MLX, free_port
-from support.waiting import DEADLINE_SECONDS, wait_for
+from support.waiting import wait_for
 
 NEEDS_NAMESPACES = pytest.mark.skipif(not namespaces.are_available(), reason="needs namespaces")
 

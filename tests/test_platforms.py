@@ -144,4 +144,6 @@ async def test_a_metal_node_asks_for_its_working_set_and_stays_awake_under_a_mod
 
 
 def command_of(pid):
-    return subprocess.run(["ps", "-ww", "-o", "args=", "-p", pid], capture_output=True, text=True).stdout
+    return subprocess.run(
+        ["ps", "-ww", "-o", "args=", "-p", pid], capture_output=True, text=True
+    ).stdout

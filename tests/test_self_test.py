@@ -47,7 +47,8 @@ def test_every_case_passes_and_nothing_is_written(cluster, env):
 
 def test_a_wrong_kernel_fails_the_cases_that_use_it_and_no_others(cluster, faulty):
     report = Report(cluster.prepare(env=UNHURRIED | faulty | {"FAULT": "no weight"}), "--self-test")
-    assert report.failed == ["weights, float16", "weights, 4-bit with float16"]
+    in_float16 = ("float16", "4-bit with float16", "4-bit latent attention")
+    assert report.failed == [f"weights, {name}" for name in in_float16]
     said = report.says("weights, float16", "fail")
     assert "prefill is off by" in said and "exo doctor --report" in said
     assert list(of_cases(report)) == CASES
@@ -57,7 +58,9 @@ def test_the_cases_after_a_crash_still_run(faulty):
     children = self_test.Children(
         environment(**faulty, FAULT="crash"), time.monotonic() + DEADLINE_SECONDS, DEADLINE_SECONDS
     )
-    before, crashed, after = children.alone(["weights, mxfp4", "weights, float16", "sampler, top_k"])
+    before, crashed, after = children.alone(
+        ["weights, mxfp4", "weights, float16", "sampler, top_k"]
+    )
     assert (before.status, crashed.status, after.status) == ("ok", "fail", "ok")
     assert crashed.detail == "it crashed (Segmentation fault)"
 

@@ -32,7 +32,7 @@ def _wheel() -> tuple[str, metadata.Distribution] | None:
 
 
 def install_command(extra: str | None = None) -> str:
-    """What installs an extra, by default the one in use, in the way that exo itself was installed."""
+    """What installs an extra, by default the one in use, in the way that exo was installed."""
     if extra is None:
         wheel = found[0] if (found := _wheel()) else ""
         extra = wheel.replace("cuda-", "cuda") if "cuda" in wheel else "mlx"

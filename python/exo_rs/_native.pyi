@@ -684,14 +684,31 @@ class Tokenizer:
         """
     def __repr__(self) -> builtins.str: ...
 
-def _backend(threads: typing.Optional[builtins.int]) -> builtins.str:
+def _device() -> typing.Any:
     r"""
-    Loads MLX as a runner does, and says what would compute, in the words of `Model.backend`.
+    Loads MLX as a runner does, and describes what would compute. `backend` is in the words of
+    `Model.backend`.
     """
 
 def _files() -> tuple[pathlib.Path, pathlib.Path]:
     r"""
     The pidfile and the log folder that the environment names, which `exo` needs before its node.
+    """
+
+def _libraries(mlx: builtins.str | os.PathLike | pathlib.Path, shim: builtins.str | os.PathLike | pathlib.Path) -> builtins.list[pathlib.Path]:
+    r"""
+    The libraries that are opened for this `libmlx`, in order.
+    """
+
+def _self_test(names: typing.Sequence[builtins.str], ring: typing.Optional[tuple[builtins.int, builtins.int, builtins.int]]) -> None:
+    r"""
+    Runs the cases with these names, and prints a line of JSON as each ends. `ring` is this
+    process's rank and the ports of both ranks on loopback.
+    """
+
+def _self_test_cases() -> builtins.list[tuple[builtins.str, builtins.bool]]:
+    r"""
+    Each case's name, and whether it takes two ranks. Loads nothing.
     """
 
 def _survey(settings: typing.Any) -> typing.Any:

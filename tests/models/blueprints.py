@@ -7,6 +7,7 @@ to a model here or in `cases.py`, record them again:
 """
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,8 @@ LLAMA = SMALL | HEADS_64 | {"model_type": "llama"}
 ONE_LAYER, TWO_LAYERS = LLAMA | {"num_hidden_layers": 1}, LLAMA | {"num_hidden_layers": 2}
 #: Over hundreds of keys, even attention would average out, and hide which keys were read.
 SHARP = scale(2, "q_proj")
+#: Gemma does not scale its scores, so with wide heads a rounding would decide which key wins.
+GENTLE = scale(1 / 8, "q_norm")
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 TOP_K = ("num_experts_per_tok", "moe_top_k", "top_k_experts")
 
@@ -63,7 +66,9 @@ def from_mlx_lm(name, case, changes=None, **options):
     else:
         config |= changes or {}
     model = tiny.build(config)
-    matrices = {f"{path}.weight" for path, it in model.named_modules() if hasattr(it, "to_quantized")}
+    matrices = {
+        f"{path}.weight" for path, it in model.named_modules() if hasattr(it, "to_quantized")
+    }
     tensors = {
         key: tensor(key, value.shape, case.adjust, "matrix" if key in matrices else "floats")
         for key, value in tree_flatten(model.parameters())
@@ -124,7 +129,7 @@ def blueprints():
         from_mlx_lm("whole QK norm", CASES["minimax_m2"], HEADS_64),
         from_mlx_lm("attention sinks", CASES["gpt_oss"], HEADS_64),
         from_mlx_lm("gated attention", CASES["step3p5"], HEADS_64),
-        from_mlx_lm("wide heads", CASES["gemma4-moe"], gemma_heads),
+        from_mlx_lm("wide heads", replace(CASES["gemma4-moe"], adjust=GENTLE), gemma_heads),
         from_mlx_lm("shared KV", CASES["gemma4-shared"]),
         from_mlx_lm("gated delta", CASES["qwen3_next"], HEADS_64),
         from_mlx_lm("Mamba-2", CASES["nemotron_h"], HEADS_64),

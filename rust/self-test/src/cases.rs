@@ -9,6 +9,11 @@ use crate::formats::{Float, Format, Quantization};
 use crate::models::Trial;
 use crate::sampling;
 
+const FOUR_BITS_WITH_FLOAT16: Format = Format {
+    float: Float::Float16,
+    quantization: Some(Quantization::Affine { bits: 4, group_size: 64 }),
+};
+
 pub struct Case {
     pub name: String,
     pub(crate) work: Work,
@@ -43,9 +48,9 @@ pub fn cases() -> Vec<Case> {
         let trial = Trial::new(Blueprint::named("experts"), format);
         add(format!("weights, {name}"), Work::Model(trial));
     }
-    let four_bits = Format::quantized(Quantization::Affine { bits: 4, group_size: 64 });
-    // Its heads' matrices are multiplied untransposed, which no other layer's are.
-    let latent = Trial::new(Blueprint::named("latent attention"), four_bits);
+    // Its heads' matrices are multiplied untransposed, which no other layer's are. MLX on a CPU
+    // sums those products in the input's type, and bfloat16 would lose too much.
+    let latent = Trial::new(Blueprint::named("latent attention"), FOUR_BITS_WITH_FLOAT16);
     add("weights, 4-bit latent attention".into(), Work::Model(latent));
     let plain = Trial::new(Blueprint::named("attention"), Format::dense(Float::Bfloat16));
     add("8-bit KV cache".into(), Work::Model(Trial { kv_8bit: true, ..plain }));
@@ -69,13 +74,12 @@ fn formats() -> Vec<(String, Format)> {
         let format = Format::quantized(Quantization::Affine { bits, group_size });
         (format!("{bits}-bit in groups of {group_size}"), format)
     });
-    let four_bits = Some(Quantization::Affine { bits: 4, group_size: 64 });
     let others = [
         ("mxfp4", Format::quantized(Quantization::Mxfp4)),
         ("nvfp4", Format::quantized(Quantization::Nvfp4)),
         ("mxfp8", Format::quantized(Quantization::Mxfp8)),
         ("float16", Format::dense(Float::Float16)),
-        ("4-bit with float16", Format { float: Float::Float16, quantization: four_bits }),
+        ("4-bit with float16", FOUR_BITS_WITH_FLOAT16),
     ];
     affine.into_iter().chain(others.map(|(name, format)| (name.to_owned(), format))).collect()
 }

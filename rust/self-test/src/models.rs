@@ -97,12 +97,13 @@ impl Trial {
         self.format == Format::dense(Float::Float32)
     }
 
-    /// A few times the worst that rounding gives, and under what the faults in `tests` give.
+    /// Above the worst that rounding gives, and under what the faults in `tests` give.
     fn limit(&self, backend: &Backend) -> f32 {
         match backend {
             Backend::Mlx { .. } if self.is_float32() => 2e-3,
             // They keep keys and values in float16.
             Backend::Kernels(_) if self.is_float32() => 1e-2,
+            Backend::Mlx { .. } if self.format.float == Float::Float16 => 6e-2,
             _ => 0.15,
         }
     }

@@ -90,7 +90,9 @@ def _show(findings: list[Finding]) -> None:
             console.print(Text(f"{'':{width + 8}}fix: {printable(finding.remedy)}", "bold"))
 
 
-def _of_device(arguments: Namespace, loading: Callable[[], list[Finding]], began: float) -> list[Finding]:
+def _of_device(
+    arguments: Namespace, loading: Callable[[], list[Finding]], began: float
+) -> list[Finding]:
     try:
         findings = loading()
     except TimeoutError:

@@ -46,7 +46,7 @@ def _unaddressed(known: dict[str, JsonObject], addresses: list[JsonObject]) -> I
         if port["domain_uuid"] in cabled and device not in addressed:
             remedy = (
                 "in System Settings, under Network, add a service that uses DHCP for that "
-                f"Thunderbolt port; or until the next restart, run `sudo ipconfig set {device} DHCP`"
+                f"Thunderbolt port; or, until a restart, run `sudo ipconfig set {device} DHCP`"
             )
             yield Finding("rdma", "warn", f"{device} has a cable but no IPv4 address", remedy)
 

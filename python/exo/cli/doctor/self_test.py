@@ -80,7 +80,10 @@ class Children:
     def in_pair(self, names: list[str]) -> list[Finding]:
         if time.monotonic() >= self.deadline:
             return list(map(_out_of_time, names))
-        with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        with (
+            socket.create_server(("127.0.0.1", 0)) as a,
+            socket.create_server(("127.0.0.1", 0)) as b,
+        ):
             ports = a.getsockname()[1], b.getsockname()[1]
         with ThreadPoolExecutor(2) as pool:
             first, second = pool.map(lambda rank: self._run(names, (rank, *ports)), range(2))
@@ -112,7 +115,7 @@ class Children:
     ) -> list[Finding]:
         verdicts: SimpleQueue[bytes | None] = SimpleQueue()
         Thread(target=_read, args=(child, verdicts), daemon=True).start()
-        findings = []
+        findings: list[Finding] = []
         for name in names:
             left = self.deadline - time.monotonic()
             try:
