@@ -1,6 +1,6 @@
-"""Has the exo of an emulated Arm Python answer a question, on two CPUs. `.ci/arm` runs this.
+"""Has the exo of an emulated Arm Python pass the self-test and answer a question.
 
-python tests/emulated.py PYTHON
+`.ci/arm` runs this as: python tests/emulated.py PYTHON
 """
 
 import json
@@ -10,6 +10,7 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
+from exo_rs import _native
 from support.models import ANSWER, MODEL, QUESTION, models_root
 from support.nodes import Cluster
 
@@ -20,16 +21,21 @@ EMULATED_SECONDS = 1200
 
 def check(python, cpu, cluster):
     online = {"EXO_OFFLINE": None, "EXO_DEFAULT_MODELS_DIR": models_root()}
-    node = cluster.prepare(env=online | {"QEMU_CPU": cpu, "EXO_THREADS": None})
+    emulated = {"QEMU_CPU": cpu, "EXO_THREADS": None, "EXO_SELF_TEST_SECONDS": EMULATED_SECONDS}
+    node = cluster.prepare(env=online | emulated)
 
     def exo(*words):
         command = [python, "-P", "-m", "exo", *node.flags, *words]
         options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "text": True}
         return subprocess.run(command, env=node.env, timeout=EMULATED_SECONDS, **options).stdout
 
-    checks = json.loads(exo("doctor", "--json"))["checks"]
+    checks = json.loads(exo("doctor", "--self-test", "--json"))["checks"]
     (in_use,) = (one["detail"] for one in checks if one["check"] == "kernels")
     assert in_use.startswith(f"{KERNELS[cpu]} kernels"), in_use
+    cases = {name for name, _ in _native._self_test_cases() if not name.startswith("Metal")}
+    assert cases <= {one["check"] for one in checks if one["status"] == "ok"}, checks
+    print(f"{cpu}: {len(cases)} cases of the self-test pass")
+
     said = exo("run", MODEL, "--temperature=0", QUESTION[0]["content"]).strip()
     print(f"{cpu}, {in_use}: {said}")
     assert said == ANSWER
