@@ -4,7 +4,9 @@
 use std::sync::Arc;
 
 use exo_text::{EmbeddingText, Reply, TextModel};
-use exo_types::generation::{GenerationError, GenerationRequest, Prompt};
+use exo_types::generation::{
+    Finish, FinishReason, GenerationError, GenerationEvent, GenerationRequest, Prompt, Stats, Usage,
+};
 use exo_types::prefill::Ask;
 use exo_types::runner::RequestId;
 
@@ -13,6 +15,9 @@ use crate::leader::{Input, Request};
 use crate::replier::{Replier, Sink};
 use crate::sampling::{BANNED, Sampler};
 use crate::scheduler::{Job, Link};
+
+/// The longest prompt that is counted, which bounds the tokenizer's time and memory.
+const MAX_COUNTED: usize = 1 << 22;
 
 /// How a model reads text, which depends on what it makes of it.
 pub(crate) enum Reader {
@@ -50,6 +55,23 @@ impl Intake {
             }
             Reader::Embedding(text) => Input::Embed(Box::new(self.batch(text, id, request, sink)?)),
         })
+    }
+
+    /// The whole reply to a request that is `count_only`.
+    pub(crate) fn count(&self, request: &GenerationRequest) -> Vec<GenerationEvent> {
+        let prepared = self.text().and_then(|text| text.prepare(&request.prompt, MAX_COUNTED));
+        let prompt_tokens = match prepared {
+            Ok(prepared) => prepared.tokens.len() as u32,
+            Err(error) => return vec![GenerationEvent::Failed(error)],
+        };
+        let finish = Finish {
+            reason: FinishReason::Stop,
+            stop_sequence: None,
+            tool_calls: Vec::new(),
+            usage: Usage { prompt_tokens, ..Usage::default() },
+            stats: Stats::default(),
+        };
+        vec![GenerationEvent::Started { prompt_tokens }, GenerationEvent::Finished(finish)]
     }
 
     /// Unset if this instance cannot compute what a linked one asks for.

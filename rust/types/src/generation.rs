@@ -42,6 +42,10 @@ pub struct GenerationRequest {
     /// embeddings, the indices of the vectors that it has.
     #[serde(default)]
     pub resume: Vec<u32>,
+    /// Asks only for the prompt's length, which may exceed the context. The reply is `Started` and
+    /// `Finished`, and it does not wait for a place in the batch.
+    #[serde(default)]
+    pub count_only: bool,
 }
 
 fn yes() -> bool {
@@ -115,6 +119,7 @@ impl GenerationRequest {
             use_prefix_cache: true,
             speculate: true,
             resume: Vec::new(),
+            count_only: false,
         }
     }
 

@@ -99,6 +99,17 @@ impl Requests {
             outbox.send(FromRunner::Event { id, event });
             ControlFlow::Continue(())
         };
+        if request.count_only
+            && let Some(intake) = self.intake.get()
+        {
+            let events = intake.count(request);
+            if self.preparing.lock().remove(&id) {
+                for event in events {
+                    self.outbox.send(FromRunner::Event { id, event });
+                }
+            }
+            return;
+        }
         let prepare = |intake: &Intake| {
             // A template or tokenizer that panics on one prompt must fail that request alone.
             let attempt =
