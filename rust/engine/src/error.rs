@@ -1,3 +1,7 @@
+use std::fmt::Display;
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
 /// A failure of the whole engine. A request's own failure is a `GenerationError`.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -18,6 +22,10 @@ pub enum Error {
 }
 
 impl Error {
+    pub(crate) fn ring(cause: impl Display) -> Self {
+        Self::Ring(format!("the link between ranks failed: {cause}"))
+    }
+
     /// Whether starting again would fail in the same way.
     pub fn is_permanent(&self) -> bool {
         match self {
@@ -25,11 +33,5 @@ impl Error {
             Self::Text(_) | Self::Draft(_) => true,
             Self::Memory(_) | Self::Image(_) | Self::Ring(_) | Self::Stopped => false,
         }
-    }
-}
-
-impl From<mlx_rs::error::Exception> for Error {
-    fn from(exception: mlx_rs::error::Exception) -> Self {
-        Self::Model(exception.into())
     }
 }

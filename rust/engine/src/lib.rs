@@ -1,35 +1,38 @@
-//! Turns requests into tokens, on one rank or several. Knows nothing of HTTP or of the cluster.
-//!
-//! Rank 0 leads: its [`scheduler`] decides each step as a [`plan::Plan`], without tensors, and
-//! every rank's [`stage`] carries the plan out. One thread of each process owns MLX.
+//! Serves a model's requests, on one rank or several. Knows nothing of HTTP or of the cluster.
 //!
 //! There are two ways in: [`run_runner`], the whole life of a node's child process, and
-//! [`LocalEngine`], a model inside the caller's own process.
+//! [`LocalEngine`], a model inside the caller's own process. In both, one thread owns MLX.
+//!
+//! Each module imports only from the rows below it.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `entry` | Loads the service that suits the model, and connects it to a node or a caller |
+//! | `generate`, `embed` | One service for each kind of work |
+//! | `service` | The trait for a kind of work, and the loop that drives it |
+//! | `scheduler` | Decides each step of generation, without tensors |
+//! | `executor` | Runs steps and samples tokens. No other module names `mlx_rs` |
+//! | `ring`, `kv_transfer`, `trace` | Messages between ranks, caches between instances, and traces |
+//! | `protocol`, `output`, `progress`, `error` | The data that the others pass around |
 
-mod drafter;
-mod embedder;
+mod embed;
+mod entry;
 mod error;
-mod follower;
-mod intake;
-mod leader;
-mod linked;
-mod loading;
-mod local;
-mod memory;
-mod plan;
-mod replier;
+mod executor;
+mod generate;
+mod kv_transfer;
+mod output;
+mod progress;
+mod protocol;
 mod ring;
-mod runner;
-mod sampling;
 mod scheduler;
-mod sight;
-mod stage;
+mod service;
 mod trace;
 
+pub use entry::{Generation, LocalEngine, run_runner};
 pub use error::Error;
+pub use executor::DeviceSample;
 pub use exo_models::{Location, ModelInfo};
-pub use local::{Generation, LocalEngine};
-pub use runner::run_runner;
-pub use sampling::{DeviceDraw, Sampler};
-
-type Result<T, E = Error> = std::result::Result<T, E>;
+pub use protocol::SamplerParams;
+// ALIAS
+pub use protocol::SamplerParams as Sampler;

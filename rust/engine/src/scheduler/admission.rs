@@ -1,173 +1,202 @@
-//! Memory: who gets a place in the batch, who gives it up, and which prefixes stay cached.
+//! Memory: who gets a place in the batch, who is preempted, and which prefixes stay cached.
 //!
 //! Memory is set aside as a sequence grows, not for its whole `max_length`. Caches that share
 //! pages are each counted in full, which is exact on a GPU and errs on the safe side on a CPU.
 
-use super::images::Content;
-use super::retained::Prefix;
-use super::sequence::Sequence;
-use super::{Notice, Scheduler};
-use crate::plan::{CacheChange, Slot};
+use super::content::Content;
+use super::job::{Job, MAX_DECODE_ROWS};
+use super::prefix_cache::Prefix;
+use super::sequence::{Sequence, Status};
+use super::{Scheduler, SequenceEvent};
+use crate::protocol::{CacheChange, Slot};
 
 /// Bounds the time that each admission takes.
-const MAX_RETAINED: usize = 64;
+const MAX_CACHED_PREFIXES: usize = 64;
 
 /// A shared prefix shorter than this is not worth a wait or a snapshot.
-const WORTH_SHARING: usize = 16;
+const MIN_SHARED_TOKENS: usize = 16;
 
-/// A cache that a new sequence can start from.
-struct Source {
+/// A cache that begins like a waiting job.
+#[derive(Clone, Copy)]
+struct PrefixMatch {
     slot: Slot,
-    tokens: usize,
-    floor: usize,
+    /// How many tokens are the same.
+    length: usize,
+    min_truncate_len: usize,
+}
+
+impl PrefixMatch {
+    fn is_usable(&self) -> bool {
+        self.length >= self.min_truncate_len.max(1)
+    }
 }
 
 impl Scheduler {
-    fn reserved(&self) -> impl Iterator<Item = usize> + Clone {
-        self.running.iter().map(Sequence::reserved)
+    fn reserved_lengths(&self) -> impl Iterator<Item = usize> + Clone {
+        self.running.iter().map(|sequence| sequence.job.reserved_length())
     }
 
-    /// Sets the newest sequences aside until the rest can grow. They are recomputed later.
-    pub(super) fn make_room(&mut self) {
-        while self.running.len() > 1 && !self.limits.fit(self.reserved(), 1.0) {
-            let sequence = self.running.remove(self.running.len() - 1);
-            self.release(&sequence);
-            self.waiting.push_front(sequence.restart());
+    /// Preempts the newest sequences until the rest can grow.
+    pub(super) fn preempt_until_fit(&mut self) {
+        while self.running.len() > 1 && !self.limits.fit(self.reserved_lengths()) {
+            self.preempt(self.running.len() - 1);
         }
-        self.evict();
+        self.evict_until_fit();
     }
 
-    /// The latest prefix may use all free memory, so that one long conversation stays cached.
-    fn evict(&mut self) {
-        loop {
-            let lengths = self.retained.iter().map(|prefix| prefix.length);
-            let within_share =
-                lengths.len() <= 1 || self.limits.fit(lengths.clone(), self.limits.retained_share);
-            if within_share
-                && lengths.len() <= MAX_RETAINED
-                && self.limits.fit(self.reserved().chain(lengths), 1.0)
-            {
-                return;
-            }
-            let Some(slot) = self.retained.evict() else { return };
+    /// The sequence is recomputed later. Its samples in flight will come out the same again.
+    pub(super) fn preempt(&mut self, index: usize) {
+        let sequence = self.running.remove(index);
+        self.release(&sequence);
+        self.waiting.push_front(sequence.job);
+    }
+
+    fn evict_until_fit(&mut self) {
+        while !self.prefix_cache_fits()
+            && let Some(slot) = self.prefix_cache.evict()
+        {
             self.changes.push(CacheChange::Free(slot));
         }
     }
 
-    /// First come, first served, except that nobody waits behind a sequence that is itself
-    /// waiting for a prefix.
+    fn prefix_cache_fits(&self) -> bool {
+        let lengths = self.prefix_cache.iter().map(|prefix| prefix.length);
+        // The latest prefix may use all free memory, so that one long conversation stays cached.
+        let is_within_share = lengths.len() <= 1
+            || self.limits.fit_in_share(lengths.clone(), self.limits.prefix_cache_share);
+        is_within_share
+            && lengths.len() <= MAX_CACHED_PREFIXES
+            && self.limits.fit(self.reserved_lengths().chain(lengths))
+    }
+
+    /// First come, first served, except that nobody waits behind a job that is itself waiting for
+    /// a prefix.
     pub(super) fn admit(&mut self) {
         let mut index = 0;
-        while index < self.waiting.len() && self.running.len() < self.limits.max_running {
-            let candidate = &self.waiting[index];
-            if !self.limits.fit(self.reserved().chain([candidate.reserved()]), 1.0) {
+        while self.running.len() < self.limits.max_running
+            && let Some(job) = self.waiting.get(index)
+        {
+            if !self.limits.fit(self.reserved_lengths().chain([job.reserved_length()])) {
                 return;
             }
-            let (source, shared) = self.best_source(candidate);
-            let cached = source.as_ref().map_or(0, |source| source.tokens);
-            if self.will_soon_compute(candidate, cached) {
+            let matches = self.prefix_matches(job);
+            let longest = matches.iter().map(|found| found.length).max().unwrap_or(0);
+            let usable = matches.into_iter().filter(PrefixMatch::is_usable);
+            let best = usable.max_by_key(|found| found.length);
+            if self.will_soon_compute(job, best.map_or(0, |found| found.length)) {
                 index += 1;
-                continue;
+            } else {
+                let job = self.waiting.remove(index).expect("it was just there");
+                self.start_sequence(job, best, longest);
             }
-            let Some(mut sequence) = self.waiting.remove(index) else { return };
-            sequence.slot = self.new_slot();
-            if let Some(Source { slot, tokens, floor }) = source {
-                (sequence.fed, sequence.floor) = (tokens, floor);
-                self.changes.push(CacheChange::Fork { from: slot, to: sequence.slot, tokens });
-                self.retained.touch(slot);
-            }
-            if self.limits.rewind().is_none() || !sequence.job.use_prefix_cache {
-                sequence.job.boundaries.clear();
-            } else if shared >= cached + WORTH_SHARING {
-                // Two prompts have parted here, so a third may too.
-                sequence.job.boundaries.push(shared);
-            }
-            sequence.consider_importing(self.limits.rewind());
-            self.notices.push((sequence.job.id, Notice::Admitted { cached }));
-            self.running.push(sequence);
-            self.evict();
         }
     }
 
-    /// Also returns the longest match, even with a cache that cannot be cut back that far.
-    fn best_source(&self, candidate: &Sequence) -> (Option<Source>, usize) {
-        if !candidate.job.use_prefix_cache {
-            return (None, 0);
+    /// `longest_match` counts a cache that cannot be truncated that far too.
+    fn start_sequence(&mut self, job: Job, source: Option<PrefixMatch>, longest_match: usize) {
+        let mut sequence = Sequence::new(job, self.new_slot());
+        if let Some(PrefixMatch { slot, length, min_truncate_len }) = source {
+            sequence.num_computed = length;
+            sequence.min_truncate_len = min_truncate_len;
+            self.changes.push(CacheChange::Fork { from: slot, to: sequence.slot, tokens: length });
+            self.prefix_cache.touch(slot);
         }
-        // The last token is always computed, for its logits.
-        let wanted = candidate.first(candidate.job.tokens.len() - 1);
-        let sharing = self.running.iter().filter(|sequence| sequence.job.use_prefix_cache);
-        let caches = sharing.map(|sequence| (sequence.slot, sequence.cached(), sequence.floor));
-        let caches = caches.chain(
-            self.retained.iter().map(|prefix| (prefix.slot, prefix.content(), prefix.floor)),
-        );
-        let matches: Vec<_> = caches
-            .map(|(slot, content, floor)| Source {
-                slot,
-                tokens: content.common_length(wanted),
-                floor,
-            })
-            .collect();
-        let longest = matches.iter().map(|source| source.tokens).max().unwrap_or(0);
-        let usable = matches.into_iter().filter(|source| source.tokens >= source.floor.max(1));
-        (usable.max_by_key(|source| source.tokens), longest)
+        let num_cached_tokens = sequence.num_computed;
+        if self.limits.max_rewind().is_none() || !sequence.job.use_prefix_cache {
+            sequence.job.snapshot_points.clear();
+        } else if longest_match >= num_cached_tokens + MIN_SHARED_TOKENS {
+            // Two prompts differ from here on, so a third may too.
+            sequence.job.snapshot_points.push(longest_match);
+        }
+        self.consider_importing(&mut sequence);
+        self.events.push((sequence.job.id, SequenceEvent::Admitted { num_cached_tokens }));
+        self.running.push(sequence);
+        self.evict_until_fit();
     }
 
-    /// Whether a running sequence is on its way to a much longer prefix than `cached`, so that
-    /// requests which arrive together compute what they share once.
-    fn will_soon_compute(&self, candidate: &Sequence, cached: usize) -> bool {
-        let wanted = candidate.first(candidate.job.tokens.len() - 1);
-        let brings = |sequence: &Sequence| {
-            let shared = sequence.first(sequence.job.tokens.len()).common_length(wanted);
-            let worthwhile = shared >= cached + WORTH_SHARING
-                || shared == wanted.tokens.len() && shared > cached;
-            sequence.job.use_prefix_cache
-                && !sequence.is_decoding()
-                && sequence.fed < shared
-                && worthwhile
+    /// With the running sequences' caches, and then with the prefix cache.
+    fn prefix_matches(&self, job: &Job) -> Vec<PrefixMatch> {
+        if !job.use_prefix_cache {
+            return Vec::new();
+        }
+        let wanted = job.reusable_prefix();
+        let compare = |slot, content: Content, min_truncate_len| PrefixMatch {
+            slot,
+            length: content.common_length(wanted),
+            min_truncate_len,
         };
-        candidate.job.use_prefix_cache && self.running.iter().any(brings)
+        let sharing = self.running.iter().filter(|sequence| sequence.job.use_prefix_cache);
+        let running = sharing.map(|it| compare(it.slot, it.cached(), it.min_truncate_len));
+        let cached =
+            self.prefix_cache.iter().map(|it| compare(it.slot, it.content(), it.min_truncate_len));
+        running.chain(cached).collect()
     }
 
-    /// Copies each cache that the plan just made brings to one of its boundaries.
-    pub(super) fn snapshot_boundaries(&mut self) {
+    /// Whether a running sequence is on its way to a much longer prefix than the cached one, so that
+    /// requests which arrive together compute what they share once.
+    fn will_soon_compute(&self, job: &Job, num_cached_tokens: usize) -> bool {
+        let wanted = job.reusable_prefix();
+        let is_on_its_way = |sequence: &Sequence| {
+            if !sequence.job.use_prefix_cache || sequence.status == Status::Decoding {
+                return false;
+            }
+            let shared = sequence.job.prefix(sequence.job.tokens.len()).common_length(wanted);
+            let is_much_longer = shared >= num_cached_tokens + MIN_SHARED_TOKENS;
+            let is_all = shared == wanted.tokens.len() && shared > num_cached_tokens;
+            sequence.num_computed < shared && (is_much_longer || is_all)
+        };
+        job.use_prefix_cache && self.running.iter().any(is_on_its_way)
+    }
+
+    /// Copies each cache that the plan just made brings to one of its snapshot points.
+    pub(super) fn take_snapshots(&mut self) {
         for index in 0..self.running.len() {
-            let Sequence { job, slot, fed, floor, .. } = &mut self.running[index];
-            let is_boundary = job.boundaries.extract_if(.., |at| at == fed).count() > 0;
-            if !is_boundary || *fed < WORTH_SHARING.max(*floor) {
+            let sequence = &mut self.running[index];
+            let length = sequence.num_computed;
+            if !sequence.job.snapshot_points.contains(&length) {
                 continue;
             }
-            let (from, tokens, floor) = (*slot, job.tokens[..*fed].to_vec(), *floor);
-            let marks = job.images.marks.clone();
-            let (slot, length) = (self.new_slot(), tokens.len());
-            self.changes.push(CacheChange::Fork { from, to: slot, tokens: length });
-            self.retain(Prefix { slot, tokens, marks, floor, length });
+            sequence.job.snapshot_points.retain(|&point| point != length);
+            if length < MIN_SHARED_TOKENS.max(sequence.min_truncate_len) {
+                continue;
+            }
+            let slot = self.new_slot();
+            let sequence = &self.running[index];
+            self.changes.push(CacheChange::Fork { from: sequence.slot, to: slot, tokens: length });
+            self.cache_prefix(Prefix {
+                slot,
+                tokens: sequence.job.tokens[..length].to_vec(),
+                marks: sequence.job.images.marks.clone(),
+                min_truncate_len: sequence.min_truncate_len,
+                length,
+            });
         }
     }
 
     /// Takes the cache from a sequence that has left `running`.
     pub(super) fn release(&mut self, sequence: &Sequence) {
-        let Sequence { slot, floor, .. } = *sequence;
+        let Sequence { slot, min_truncate_len, num_computed, .. } = *sequence;
         let Content { tokens, marks } = sequence.cached();
-        if sequence.job.use_prefix_cache && tokens.len() >= floor.max(1) {
-            self.retain(Prefix {
+        if sequence.job.use_prefix_cache && tokens.len() >= min_truncate_len.max(1) {
+            self.cache_prefix(Prefix {
                 slot,
                 tokens: tokens.to_vec(),
                 marks: marks.to_vec(),
-                floor,
-                length: sequence.reserved().min(sequence.fed + super::CHEAP_ROWS),
+                min_truncate_len,
+                length: sequence.job.reserved_length().min(num_computed + MAX_DECODE_ROWS),
             });
         } else {
             self.changes.push(CacheChange::Free(slot));
         }
     }
 
-    fn retain(&mut self, prefix: Prefix) {
-        self.changes.extend(self.retained.insert(prefix).into_iter().map(CacheChange::Free));
+    fn cache_prefix(&mut self, prefix: Prefix) {
+        let useless = self.prefix_cache.insert(prefix);
+        self.changes.extend(useless.into_iter().map(CacheChange::Free));
     }
 
     fn new_slot(&mut self) -> Slot {
-        self.slots_made += 1;
-        self.slots_made
+        self.last_slot += 1;
+        self.last_slot
     }
 }

@@ -1,70 +1,35 @@
-//! What images mean for scheduling: their tokens are all alike, and wait for the tower.
+//! Which image the encoder works on. A prompt's prefill waits for the features of its images.
 
 use exo_vision::{Mark, Picture};
 
 use super::Scheduler;
-use super::sequence::Sequence;
-use crate::plan::Slot;
-
-/// Tokens, and the images that stand at some of them. Marks past the tokens do not count.
-#[derive(Clone, Copy)]
-pub(super) struct Content<'a> {
-    pub(super) tokens: &'a [u32],
-    pub(super) marks: &'a [Mark],
-}
-
-impl Content<'_> {
-    /// How far the two are the same. A span is shared whole or not at all.
-    pub(super) fn common_length(self, other: Content) -> usize {
-        let tokens = self.tokens.iter().zip(other.tokens).take_while(|(a, b)| a == b).count();
-        let is_shared = |(a, b): &(&Mark, &Mark)| a == b && a.span.end() <= tokens;
-        let marks = self.marks.iter().zip(other.marks).take_while(is_shared).count();
-        let unshared = [self, other].into_iter().filter_map(|content| content.marks.get(marks));
-        unshared.map(|mark| mark.span.start).fold(tokens, usize::min)
-    }
-}
-
-impl Sequence {
-    /// The first view without features that the next `chunk` tokens touch.
-    pub(super) fn unseen(&self, chunk: usize) -> Option<Mark> {
-        let done = self.seen.max(self.fed);
-        let next = self.job.images.marks.iter().find(|mark| mark.span.end() > done);
-        next.copied().filter(|mark| mark.span.start < self.fed + chunk)
-    }
-
-    /// Where a chunk that would stop at `end` does stop, if spans cannot be divided.
-    pub(super) fn around_spans(&self, end: usize) -> usize {
-        let images = &self.job.images;
-        match images.marks.iter().find(|mark| images.indivisible && mark.span.straddles(end)) {
-            Some(Mark { span, .. }) if span.start > self.fed => span.start,
-            Some(Mark { span, .. }) => span.end(),
-            None => end,
-        }
-    }
-}
+use crate::protocol::Slot;
 
 impl Scheduler {
-    /// The view that the oldest prompt which is held up needs next. It stays the same until
-    /// [`Self::saw`] is called or the prompt leaves, so that no work on it is lost.
-    pub(crate) fn wanted_view(&mut self) -> Option<(Slot, Mark)> {
-        let held_up =
-            self.running.iter().filter_map(|it| Some((it, it.unseen(self.limits.chunk)?)));
-        let (sequence, mark) = held_up.min_by_key(|(it, _)| Some(it.slot) != self.looking)?;
-        self.looking = Some(sequence.slot);
-        Some((sequence.slot, mark))
+    /// The image that the oldest prompt which is held up needs next. It stays the same until
+    /// [`Self::image_encoded`] is called or the prompt leaves, so that no work on it is lost.
+    pub(crate) fn next_image(&mut self) -> Option<(Slot, Mark)> {
+        let chunk = self.limits.prefill_chunk;
+        let held_up = || {
+            let running = self.running.iter();
+            running.filter_map(|it| Some((it.slot, it.next_unencoded_image(chunk)?)))
+        };
+        let begun = held_up().find(|(slot, _)| Some(*slot) == self.encoding_for);
+        let (slot, image) = begun.or_else(|| held_up().next())?;
+        self.encoding_for = Some(slot);
+        Some((slot, image))
     }
 
-    /// The file that a wanted view is of.
-    pub(crate) fn picture(&self, mark: Mark) -> &Picture {
+    /// The file that an image of [`Self::next_image`] is a view of.
+    pub(crate) fn picture(&self, image: Mark) -> &Picture {
         let mut pictures = self.running.iter().flat_map(|sequence| &sequence.job.images.pictures);
-        pictures.find(|picture| picture.digest == mark.digest).expect("every mark has its picture")
+        pictures.find(|picture| picture.digest == image.digest).expect("every view has its picture")
     }
 
-    /// The features of the wanted view are ready.
-    pub(crate) fn saw(&mut self, mark: Mark) {
-        let slot = self.looking.take();
-        if let Some(sequence) = self.running.iter_mut().find(|it| Some(it.slot) == slot) {
-            sequence.seen = mark.span.end();
-        }
+    /// The image that [`Self::next_image`] has just given has its features.
+    pub(crate) fn image_encoded(&mut self, image: Mark) {
+        let slot = self.encoding_for.take();
+        let sequence = self.running.iter_mut().find(|sequence| Some(sequence.slot) == slot);
+        sequence.expect("the image's sequence is running").encoded_until = image.span.end();
     }
 }

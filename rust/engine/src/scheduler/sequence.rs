@@ -1,181 +1,212 @@
-//! One request's progress.
+//! The progress of a job that has a place in the batch.
 
-use super::images::Content;
-use super::lookup::{Lookup, RECENCY};
-use super::{CHEAP_ROWS, Job, Link};
-use crate::plan::{Draw, Entry, Feed, Slot};
+use exo_vision::Mark;
 
-/// A drafted token is worth its cost if it is at least this likely to be used.
-const WORTH_DRAFTING: f32 = 0.4;
+use super::content::Content;
+use super::job::{Job, Link};
+use super::limits::Limits;
+use super::prompt_lookup::{AcceptanceRate, PromptLookup};
+use crate::protocol::{Entry, InputTokens, SampleRequest, Slot};
+
+/// The draft model's token is worth its cost if it is more likely than this to be accepted.
+const MIN_DRAFT_ACCEPTANCE: f32 = 0.4;
+const FIRST_DRAFT_ACCEPTANCE: f32 = 0.7;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Status {
+    /// Its first `total` tokens are coming from a linked instance.
+    Importing {
+        total: usize,
+    },
+    /// An exported prompt stays here until its cache has gone.
+    Prefilling,
+    Decoding,
+}
 
 pub(super) struct Sequence {
-    /// Its `tokens` grow as the reply does.
     pub(super) job: Job,
-    /// 0 while it waits.
     pub(super) slot: Slot,
+    pub(super) status: Status,
     /// Tokens that the cache holds once every plan made so far has run.
-    pub(super) fed: usize,
-    /// The shortest length to which the cache can still be cut back.
-    pub(super) floor: usize,
-    /// The end of the last span that has been given its features.
-    pub(super) seen: usize,
+    pub(super) num_computed: usize,
+    /// The shortest length to which the cache can still be truncated.
+    pub(super) min_truncate_len: usize,
+    /// The end of the last image that has its features.
+    pub(super) encoded_until: usize,
     /// Orders the sequences that compete for a step.
     pub(super) last_turn: u64,
-    /// Draws that are planned but not recorded.
-    drawing: usize,
-    /// Whether the prompt is behind it.
-    decoding: bool,
-    lookup: Option<Lookup>,
-    /// The running share of checked guesses that were right.
-    accuracy: f32,
+    /// Samples that are planned but not recorded.
+    num_pending_samples: usize,
+    prompt_lookup: Option<PromptLookup>,
+    /// Of the draft tokens that have been verified.
+    acceptance: AcceptanceRate,
 }
 
 impl Sequence {
-    pub(super) fn new(job: Job) -> Self {
+    pub(super) fn new(job: Job, slot: Slot) -> Self {
         Self {
             job,
-            slot: 0,
-            fed: 0,
-            floor: 0,
-            seen: 0,
+            slot,
+            status: Status::Prefilling,
+            num_computed: 0,
+            min_truncate_len: 0,
+            encoded_until: 0,
             last_turn: 0,
-            drawing: 0,
-            decoding: false,
-            lookup: None,
-            accuracy: 0.7,
+            num_pending_samples: 0,
+            prompt_lookup: None,
+            acceptance: AcceptanceRate::new(FIRST_DRAFT_ACCEPTANCE),
         }
     }
 
-    /// Forgets the cache and any draws in flight, which will come out the same again.
-    pub(super) fn restart(mut self) -> Self {
-        if self.job.link != Link::Exporting {
-            self.job.link = Link::None;
-        }
-        Self::new(self.job)
+    pub(super) fn num_remaining(&self) -> usize {
+        self.job.tokens.len().saturating_sub(self.num_computed)
     }
 
-    pub(super) fn unfed(&self) -> usize {
-        self.job.tokens.len().saturating_sub(self.fed)
-    }
-
-    /// The tokens in the cache that are known to be right.
+    /// What the cache holds, without draft tokens that are yet to be verified.
     pub(super) fn cached(&self) -> Content<'_> {
-        self.first(self.fed.min(self.job.tokens.len()))
+        self.job.prefix(self.num_computed.min(self.job.tokens.len()))
     }
 
-    pub(super) fn first(&self, length: usize) -> Content<'_> {
-        Content { tokens: &self.job.tokens[..length], marks: &self.job.images.marks }
+    pub(super) fn needs_prefill(&self) -> bool {
+        self.status == Status::Prefilling && self.num_remaining() > 0
     }
 
-    /// The length that memory is set aside for: what is known, and what the next steps can add.
-    pub(super) fn reserved(&self) -> usize {
-        (self.job.tokens.len() + CHEAP_ROWS).min(self.job.max_length)
+    pub(super) fn has_pending_sample(&self) -> bool {
+        self.num_pending_samples > 0
     }
 
-    pub(super) fn is_decoding(&self) -> bool {
-        self.decoding
+    pub(super) fn is_sampling_its_last_token(&self) -> bool {
+        self.job.tokens.len() + self.num_pending_samples >= self.job.max_length
     }
 
-    /// Whether it has prompt tokens that this instance must compute now.
-    pub(super) fn is_prefilling(&self) -> bool {
-        !self.decoding && self.unfed() > 0 && !matches!(self.job.link, Link::Importing { .. })
-    }
-
-    pub(super) fn is_drawing(&self) -> bool {
-        self.drawing > 0
-    }
-
-    pub(super) fn is_drawing_last(&self) -> bool {
-        self.job.tokens.len() + self.drawing >= self.job.max_length
-    }
-
-    pub(super) fn is_complete(&self) -> bool {
-        self.job.tokens.len() >= self.job.max_length
-    }
-
-    /// Whether its next step can be planned now. One that could guess does better by waiting.
-    pub(super) fn can_run_ahead(&self, guesses: usize) -> bool {
-        let plain = self.drawing == 1
-            && self.fed == self.job.tokens.len()
-            && self.job.sampler.runs_on_device();
-        !self.is_drawing() || plain && self.guess(guesses).is_empty()
-    }
-
-    /// How many of `most` guesses the reply has room for.
-    fn room(&self, most: usize) -> usize {
-        most.min(self.job.max_length.saturating_sub(self.job.tokens.len() + 1))
-    }
-
-    fn guess(&self, most: usize) -> &[u32] {
-        self.lookup.as_ref().map_or(&[], |lookup| lookup.guess(&self.job.tokens, self.room(most)))
-    }
-
-    /// Feeds up to `most` tokens of the prompt, and stops at a boundary.
-    pub(super) fn prefill(&mut self, most: usize, rewind: Option<usize>) -> Entry {
-        let boundary = self.job.boundaries.iter().copied().filter(|&at| at > self.fed).min();
-        let end = (self.fed + most).min(self.job.tokens.len()).min(boundary.unwrap_or(usize::MAX));
-        let end = self.around_spans(end);
-        let feed = Feed::Tokens(self.job.tokens[self.fed..end].to_vec());
-        self.decoding = end == self.job.tokens.len() && self.job.link != Link::Exporting;
-        self.entry(feed, self.decoding.then_some(0), rewind)
-    }
-
-    /// Feeds the latest token, drawn or not yet, and up to `guesses` guessed ones.
-    pub(super) fn decode(&mut self, guesses: usize, drafts: bool, rewind: Option<usize>) -> Entry {
-        if self.is_drawing() {
-            return self.entry(Feed::Pending, Some(0), rewind);
-        }
-        let mut guess = self.guess(guesses).to_vec();
-        let drafted = drafts && self.job.speculate && guess.is_empty();
-        if drafted {
-            // Always one, or a poor accuracy could never recover.
-            let worthwhile =
-                |&count: &usize| count == 1 || self.accuracy.powi(count as i32) > WORTH_DRAFTING;
-            guess = vec![0; (1..=self.room(guesses)).take_while(worthwhile).count()];
-        }
-        let feed = Feed::Tokens([&self.job.tokens[self.fed..], &guess].concat());
-        let mut entry = self.entry(feed, Some(guess.len()), rewind);
-        entry.draw.iter_mut().for_each(|draw| draw.drafted = drafted);
-        entry
-    }
-
-    fn entry(&mut self, feed: Feed, guesses: Option<usize>, rewind: Option<usize>) -> Entry {
-        let position = self.fed;
-        self.fed += feed.rows();
-        self.floor = self.floor.max(rewind.map_or(0, |rewind| self.fed.saturating_sub(rewind)));
-        let draw = guesses.map(|guesses| {
-            let Job { tokens, sampler, prompt_length, .. } = &self.job;
-            let index = tokens.len() + self.drawing - prompt_length;
-            let history = &tokens[tokens.len().saturating_sub(sampler.history_needed(index))..];
-            self.drawing += 1;
-            Draw {
-                sampler: sampler.clone(),
-                guesses,
-                drafted: false,
-                index,
-                history: history.to_vec(),
+    /// Whether its next step can be planned now. One that could speculate does better by waiting.
+    pub(super) fn can_run_ahead(&self, max_drafts: usize) -> bool {
+        match self.num_pending_samples {
+            0 => true,
+            1 => {
+                self.num_computed == self.job.tokens.len()
+                    && self.job.sampler.runs_on_device()
+                    && self.looked_up_drafts(max_drafts).is_empty()
             }
-        });
-        let images = self.job.images.layout(position..self.fed);
-        Entry { slot: self.slot, position, feed, images, draw }
-    }
-
-    /// A draw with `guesses` guesses gave `count` tokens; the wrong guesses leave the cache.
-    pub(super) fn drew(&mut self, guesses: usize, count: usize) {
-        self.drawing -= 1;
-        self.fed -= guesses + 1 - count;
-        for checked in 1..=guesses.min(count) {
-            self.accuracy += RECENCY * (f32::from(checked < count) - self.accuracy);
+            _ => false,
         }
     }
 
-    pub(super) fn push(&mut self, token: u32) {
-        if self.job.speculate {
-            let lookup = self.lookup.get_or_insert_with(|| Lookup::new(&self.job.tokens));
-            self.job.tokens.push(token);
+    /// The first image without features that the next `chunk` tokens touch.
+    pub(super) fn next_unencoded_image(&self, chunk: usize) -> Option<Mark> {
+        let done = self.encoded_until.max(self.num_computed);
+        let next = self.job.images.marks.iter().find(|image| image.span.end() > done);
+        next.copied().filter(|image| image.span.start < self.num_computed + chunk)
+    }
+
+    /// Plans up to `max_tokens` tokens of the prompt, and stops at a snapshot point.
+    pub(super) fn prefill(&mut self, max_tokens: usize, limits: &Limits) -> Entry {
+        let start = self.num_computed;
+        let points = self.job.snapshot_points.iter().copied().filter(|&point| point > start);
+        let end = points.fold((start + max_tokens).min(self.job.tokens.len()), usize::min);
+        let end = self.avoid_dividing_an_image(end);
+        let input = InputTokens::Known(self.job.tokens[start..end].to_vec());
+        let mut sample = None;
+        if end == self.job.tokens.len() && self.job.link != Link::Export {
+            self.status = Status::Decoding;
+            sample = Some(self.request_sample());
+        }
+        self.entry(input, sample, limits)
+    }
+
+    /// Where a chunk that would stop at `end` does stop.
+    fn avoid_dividing_an_image(&self, end: usize) -> usize {
+        let images = &self.job.images;
+        let divided = images.marks.iter().find(|image| image.span.straddles(end));
+        match divided.filter(|_| images.indivisible) {
+            Some(image) if image.span.start > self.num_computed => image.span.start,
+            Some(image) => image.span.end(),
+            None => end,
+        }
+    }
+
+    /// Plans the latest token, whether or not it is known yet, and up to `max_drafts` draft tokens.
+    pub(super) fn decode(&mut self, max_drafts: usize, limits: &Limits) -> Entry {
+        if self.has_pending_sample() {
+            let sample = self.request_sample();
+            return self.entry(InputTokens::Pending, Some(sample), limits);
+        }
+        let mut drafts = self.looked_up_drafts(max_drafts).to_vec();
+        let uses_draft_model = limits.has_draft_model && self.job.speculate && drafts.is_empty();
+        if uses_draft_model {
+            let room = self.room_for_drafts(max_drafts);
+            let count = self.acceptance.draft_length(room, MIN_DRAFT_ACCEPTANCE);
+            // Always one, or a poor rate could never recover.
+            drafts = vec![0; count.max(1).min(room)];
+        }
+        let input = InputTokens::Known([&self.job.tokens[self.num_computed..], &drafts].concat());
+        let num_draft_tokens = drafts.len();
+        let sample = SampleRequest { num_draft_tokens, uses_draft_model, ..self.request_sample() };
+        self.entry(input, Some(sample), limits)
+    }
+
+    fn room_for_drafts(&self, max_drafts: usize) -> usize {
+        max_drafts.min(self.job.max_length.saturating_sub(self.job.tokens.len() + 1))
+    }
+
+    fn looked_up_drafts(&self, max_drafts: usize) -> &[u32] {
+        match &self.prompt_lookup {
+            Some(lookup) => lookup.propose(&self.job.tokens, self.room_for_drafts(max_drafts)),
+            None => &[],
+        }
+    }
+
+    fn request_sample(&mut self) -> SampleRequest {
+        let Job { tokens, sampler, prompt_length, .. } = &self.job;
+        let index = tokens.len() + self.num_pending_samples - prompt_length;
+        let history_start = tokens.len().saturating_sub(sampler.history_needed(index));
+        self.num_pending_samples += 1;
+        SampleRequest {
+            params: sampler.clone(),
+            num_draft_tokens: 0,
+            uses_draft_model: false,
+            index,
+            history: tokens[history_start..].to_vec(),
+        }
+    }
+
+    fn entry(
+        &mut self,
+        input: InputTokens,
+        sample: Option<SampleRequest>,
+        limits: &Limits,
+    ) -> Entry {
+        let position = self.num_computed;
+        self.num_computed += input.rows();
+        if let Some(max_rewind) = limits.max_rewind() {
+            let shortest = self.num_computed.saturating_sub(max_rewind);
+            self.min_truncate_len = self.min_truncate_len.max(shortest);
+        }
+        let images = self.job.images.layout(position..self.num_computed);
+        Entry { slot: self.slot, position, input, images, sample }
+    }
+
+    /// The oldest pending sample has come back. The rejected draft tokens leave the cache.
+    pub(super) fn record_verdict(&mut self, num_draft_tokens: usize, num_accepted: usize) {
+        assert!(self.has_pending_sample() && num_accepted <= num_draft_tokens);
+        self.num_pending_samples -= 1;
+        self.num_computed -= num_draft_tokens - num_accepted;
+        for _ in 0..num_accepted {
+            self.acceptance.record(true);
+        }
+        // Those after the first rejection say nothing.
+        if num_accepted < num_draft_tokens {
+            self.acceptance.record(false);
+        }
+    }
+
+    pub(super) fn append(&mut self, token: u32) {
+        if self.job.speculate && self.prompt_lookup.is_none() {
+            self.prompt_lookup = Some(PromptLookup::new(&self.job.tokens));
+        }
+        self.job.tokens.push(token);
+        if let Some(lookup) = &mut self.prompt_lookup {
             lookup.advance(&self.job.tokens);
-        } else {
-            self.job.tokens.push(token);
         }
     }
 }

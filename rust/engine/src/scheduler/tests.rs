@@ -6,14 +6,14 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use exo_models::CacheCosts;
 use exo_types::sampling::Sampling;
-use exo_vision::{Mark, Span};
+use exo_vision::{Images, Mark, Span};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::plan::Feed;
+use crate::protocol::{Capacity, InputTokens, SamplerParams, TransferState};
 
-/// Mostly repeats itself, so that guesses are often right, but depends on every earlier token.
+/// Mostly repeats itself, so that draft tokens are often right, but depends on every earlier token.
 fn next_token(tokens: &[u32]) -> u32 {
     let mut hasher = DefaultHasher::new();
     tokens.hash(&mut hasher);
@@ -39,12 +39,15 @@ fn feature(mark: &Mark) -> u32 {
 #[derive(Clone, Default)]
 struct FakeCache {
     tokens: Vec<u32>,
-    floor: usize,
+    min_truncate_len: usize,
 }
 
 impl FakeCache {
     fn truncate(&mut self, length: usize) {
-        assert!((self.floor..=self.tokens.len()).contains(&length), "cannot cut to {length}");
+        assert!(
+            (self.min_truncate_len..=self.tokens.len()).contains(&length),
+            "cannot cut to {length}"
+        );
         self.tokens.truncate(length);
     }
 }
@@ -52,27 +55,27 @@ impl FakeCache {
 struct Harness {
     scheduler: Scheduler,
     caches: BTreeMap<Slot, FakeCache>,
-    drawn: BTreeMap<Slot, u32>,
-    outcomes: VecDeque<Outcome>,
-    plans: Vec<Plan>,
+    sampled: BTreeMap<Slot, u32>,
+    outputs: VecDeque<StepOutput>,
+    plans: Vec<StepPlan>,
     replies: BTreeMap<RequestId, Vec<u32>>,
     cached: BTreeMap<RequestId, usize>,
     /// Each view that the tower has been asked for, and for whom.
-    seen: Vec<(Slot, Mark)>,
+    encoded: Vec<(Slot, Mark)>,
 }
 
 fn limits(bytes: u64, rewind: Option<usize>) -> Limits {
     let costs = CacheCosts { bytes_per_token: 1, block: 4, rewind, ..Default::default() };
-    let capacities = vec![Capacity { costs, bytes, chunk: 32, compiles_shapes: false }];
+    let capacities = vec![Capacity { costs, bytes, prefill_chunk: 32, compiles_shapes: false }];
     Limits {
         max_running: 4,
-        stages: 1,
+        pipeline_stages: 1,
         lookahead: false,
-        drafts: false,
-        chunk: 32,
-        shared_chunk: 8,
+        has_draft_model: false,
+        prefill_chunk: 32,
+        mixed_prefill_chunk: 8,
         capacities,
-        retained_share: 0.5,
+        prefix_cache_share: 0.5,
     }
 }
 
@@ -86,20 +89,20 @@ fn prompt(first: u32, length: u32) -> Vec<u32> {
 
 impl Harness {
     fn new(limits: Limits) -> Self {
-        let (caches, drawn, outcomes, plans, replies, cached, seen) = Default::default();
+        let (caches, sampled, outputs, plans, replies, cached, encoded) = Default::default();
         Self {
             scheduler: Scheduler::new(limits),
             caches,
-            drawn,
-            outcomes,
+            sampled,
+            outputs,
             plans,
             replies,
             cached,
-            seen,
+            encoded,
         }
     }
 
-    fn execute(&mut self, plan: &Plan) -> Outcome {
+    fn execute(&mut self, plan: &StepPlan) -> StepOutput {
         for change in &plan.changes {
             match *change {
                 CacheChange::Free(slot) => drop(self.caches.remove(&slot)),
@@ -110,62 +113,64 @@ impl Harness {
                 }
             }
         }
-        let (mut outcome, mut drawn) = (Vec::new(), BTreeMap::new());
-        for Entry { slot, position, feed, images, draw } in &plan.entries {
+        let (mut output, mut sampled) = (Vec::new(), BTreeMap::new());
+        for Entry { slot, position, input, images, sample } in &plan.entries {
             let cache = self.caches.entry(*slot).or_default();
             cache.truncate(*position);
-            cache.tokens.extend(feed.tokens());
-            cache.tokens.extend((*feed == Feed::Pending).then(|| self.drawn[slot]));
+            cache.tokens.extend(input.known());
+            cache.tokens.extend((*input == InputTokens::Pending).then(|| self.sampled[slot]));
             let length = cache.tokens.len();
             for span in &images.spans {
                 let is_this = |(at, mark): &&(Slot, Mark)| at == slot && mark.span == *span;
-                let (_, mark) = self.seen.iter().find(is_this).expect("it was never encoded");
+                let (_, mark) = self.encoded.iter().find(is_this).expect("it was never encoded");
                 cache.tokens[span.within(&(*position..length))].fill(feature(mark));
             }
-            cache.floor = cache
-                .floor
-                .max(length.saturating_sub(self.scheduler.limits.rewind().unwrap_or(length)));
-            let Some(draw) = draw else { continue };
+            cache.min_truncate_len = cache
+                .min_truncate_len
+                .max(length.saturating_sub(self.scheduler.limits.max_rewind().unwrap_or(length)));
+            let Some(request) = sample else { continue };
             let mut samples = Vec::new();
-            for end in length - draw.guesses..=length {
+            for end in length - request.num_draft_tokens..=length {
                 samples
                     .push(Sample { token: next_token(&cache.tokens[..end]), logprobs: Vec::new() });
                 if cache.tokens.get(end) != Some(&samples[samples.len() - 1].token) {
                     break;
                 }
             }
-            drawn.insert(*slot, samples[0].token);
-            outcome.push(samples);
+            sampled.insert(*slot, samples[0].token);
+            output.push(samples);
         }
-        if !drawn.is_empty() {
-            self.drawn = drawn;
+        if !sampled.is_empty() {
+            self.sampled = sampled;
         }
         let lengths = self.caches.values().map(|cache| cache.tokens.len());
-        assert!(self.scheduler.limits.fit(lengths, 1.0), "the caches outgrew their memory");
-        outcome
+        assert!(self.scheduler.limits.fit(lengths), "the caches outgrew their memory");
+        output
     }
 
     /// Starts a step if it can, and otherwise ends one. False if there was neither.
     fn turn(&mut self) -> bool {
-        if let Some(plan) = self.scheduler.plan() {
-            let outcome = self.execute(&plan);
-            self.outcomes.push_back(outcome);
+        if let Some(plan) = self.scheduler.schedule() {
+            let output = self.execute(&plan);
+            self.outputs.push_back(output);
             self.plans.push(plan);
-        } else if let Some(outcome) = self.outcomes.pop_front() {
-            self.scheduler.record(outcome);
-        } else if let Some((slot, mark)) = self.scheduler.wanted_view() {
-            self.seen.push((slot, mark));
-            self.scheduler.saw(mark);
+        } else if let Some(output) = self.outputs.pop_front() {
+            self.scheduler.record(output);
+        } else if let Some((slot, mark)) = self.scheduler.next_image() {
+            self.encoded.push((slot, mark));
+            self.scheduler.image_encoded(mark);
         } else {
             return false;
         }
-        for (id, notice) in self.scheduler.take_notices() {
-            match notice {
-                Notice::Admitted { cached } => drop(self.cached.entry(id).or_insert(cached)),
-                Notice::Drawn { sample, .. } => {
+        for (id, event) in self.scheduler.take_events() {
+            match event {
+                SequenceEvent::Admitted { num_cached_tokens } => {
+                    self.cached.entry(id).or_insert(num_cached_tokens);
+                }
+                SequenceEvent::Sampled { sample, .. } => {
                     self.replies.entry(id).or_default().push(sample.token)
                 }
-                Notice::Prefilled { .. } | Notice::Broken => {}
+                SequenceEvent::Prefilled { .. } | SequenceEvent::NonFiniteLogits => {}
             }
         }
         true
@@ -173,26 +178,29 @@ impl Harness {
 
     /// Moves up to `count` tokens of a request's cache, in or out. False if none could move.
     fn transfer(&mut self, id: RequestId, count: usize, is_damaged: bool) -> bool {
-        let Standing::Ready { slot, held, tokens, .. } = self.scheduler.standing(id) else {
+        let TransferState::Ready { slot, num_computed, tokens, .. } =
+            self.scheduler.transfer_state(id)
+        else {
             return false;
         };
         let (cache, total) = (self.caches.entry(slot).or_default(), tokens.len());
-        assert_eq!(cache.tokens, tokens[..held]);
-        if self.scheduler.running.iter().any(|it| it.slot == slot && it.job.link == Link::Exporting)
-        {
-            return held == total && {
+        assert_eq!(cache.tokens, tokens[..num_computed]);
+        if self.scheduler.running.iter().any(|it| it.slot == slot && it.job.link == Link::Export) {
+            if num_computed == total {
                 self.scheduler.finish(id);
-                true
-            };
+            }
+            return num_computed == total;
         }
-        let end = total.min(held + count);
-        cache.tokens.extend(tokens[held..end].iter().map(|token| token + u32::from(is_damaged)));
-        if self.scheduler.limits.rewind().is_some() {
-            cache.floor = total;
+        let end = total.min(num_computed + count);
+        cache
+            .tokens
+            .extend(tokens[num_computed..end].iter().map(|token| token + u32::from(is_damaged)));
+        if self.scheduler.limits.max_rewind().is_some() {
+            cache.min_truncate_len = total;
         }
         match is_damaged {
             true => self.scheduler.stop_importing(id),
-            false => self.scheduler.imported(id, end),
+            false => self.scheduler.record_import(id, end),
         }
         true
     }
@@ -201,17 +209,22 @@ impl Harness {
     fn run_linked(&mut self, requests: u64) {
         let mut moves = || self.turn() || (0..requests).any(|id| self.transfer(id, 9, false));
         assert!((0..100_000).any(|_| !moves()), "the scheduler never rests");
-        assert!(self.scheduler.is_idle(), "the scheduler is stuck");
+        assert!(self.is_idle(), "the scheduler is stuck");
     }
 
     fn run(&mut self, jobs: impl IntoIterator<Item = Job>) {
         jobs.into_iter().for_each(|job| self.scheduler.submit(job));
         assert!((0..100_000).any(|_| !self.turn()), "the scheduler never rests");
-        assert!(self.scheduler.is_idle(), "the scheduler is stuck");
+        assert!(self.is_idle(), "the scheduler is stuck");
+    }
+
+    fn is_idle(&self) -> bool {
+        let Scheduler { waiting, running, in_flight, .. } = &self.scheduler;
+        waiting.is_empty() && running.is_empty() && in_flight.is_empty()
     }
 
     fn rows(&self) -> usize {
-        self.plans.iter().flat_map(|plan| &plan.entries).map(|entry| entry.feed.rows()).sum()
+        self.plans.iter().flat_map(|plan| &plan.entries).map(|entry| entry.rows()).sum()
     }
 }
 
@@ -238,7 +251,7 @@ enum Action {
 fn action() -> impl Strategy<Value = Action> {
     let parts =
         (0..2u32, 0..70u32, prop::collection::vec(0..9u32, 1..12), 1..50usize, any::<[bool; 3]>());
-    let link = prop_oneof![4 => Just(Link::None), 2 => Just(Link::Available { least: 8 }), 1 => Just(Link::Exporting)];
+    let link = prop_oneof![4 => Just(Link::None), 2 => Just(Link::MayImport { min_tokens: 8 }), 1 => Just(Link::Export)];
     prop_oneof![
         4 => (parts, link).prop_map(|((family, shared, own, count, flags), link)| Action::Submit { family, shared, own, count, flags, link }),
         4 => (0..6u64, 1..30usize, prop::bool::weighted(0.3)).prop_map(|(id, count, is_damaged)| Action::Transfer { id, count, is_damaged }),
@@ -255,19 +268,19 @@ proptest! {
         actions in prop::collection::vec(action(), 1..40),
         bytes in prop_oneof![Just(132u64), 132..500u64, Just(1 << 20)],
         rewind in prop_oneof![Just(None), Just(Some(0)), Just(Some(5))],
-        (stages, lookahead) in prop_oneof![Just((1, false)), Just((1, true)), Just((3, false))],
+        (pipeline_stages, lookahead) in prop_oneof![Just((1, false)), Just((1, true)), Just((3, false))],
         drafts: bool,
     ) {
-        let mut harness = Harness::new(Limits { stages, lookahead, drafts: drafts && !lookahead, ..limits(bytes, rewind) });
+        let mut harness = Harness::new(Limits { pipeline_stages, lookahead, has_draft_model: drafts && !lookahead, ..limits(bytes, rewind) });
         let (mut expected, mut cancelled) = (Vec::new(), Vec::new());
         for action in actions {
             match action {
                 Action::Submit { family, shared, own, count, flags: [use_prefix_cache, speculate, penalised], link } => {
                     let tokens = [prompt(100 * family, shared), own].concat();
-                    let sampler = Sampler::new(&Sampling { presence_penalty: penalised.then_some(1.0), ..Default::default() });
-                    let boundaries = vec![shared as usize];
-                    harness.scheduler.submit(Job { use_prefix_cache, speculate, sampler, boundaries, link, ..job(expected.len() as u64, &tokens, count) });
-                    expected.push(plain_reply(&tokens, if link == Link::Exporting { 0 } else { count }));
+                    let sampler = SamplerParams::new(&Sampling { presence_penalty: penalised.then_some(1.0), ..Default::default() });
+                    let snapshot_points = vec![shared as usize];
+                    harness.scheduler.submit(Job { use_prefix_cache, speculate, sampler, snapshot_points, link, ..job(expected.len() as u64, &tokens, count) });
+                    expected.push(plain_reply(&tokens, if link == Link::Export { 0 } else { count }));
                 }
                 Action::Cancel(id) if (id as usize) < expected.len() => {
                     harness.scheduler.finish(id);
@@ -283,9 +296,9 @@ proptest! {
             let reply = harness.replies.remove(&id).unwrap_or_default();
             prop_assert!(reply == expected || cancelled.contains(&id) && expected.starts_with(&reply), "request {id}");
         }
-        let mut retained: Vec<_> = harness.scheduler.retained.iter().map(|prefix| prefix.slot).collect();
-        retained.sort_unstable();
-        prop_assert_eq!(harness.caches.into_keys().collect::<Vec<_>>(), retained);
+        let mut cached: Vec<_> = harness.scheduler.prefix_cache.iter().map(|prefix| prefix.slot).collect();
+        cached.sort_unstable();
+        prop_assert_eq!(harness.caches.into_keys().collect::<Vec<_>>(), cached);
     }
 }
 
@@ -307,10 +320,10 @@ fn requests_that_arrive_together_compute_their_prompt_once() {
 }
 
 #[test]
-fn a_cache_that_cannot_be_cut_back_resumes_from_a_boundary() {
+fn a_cache_that_cannot_be_truncated_resumes_from_a_snapshot() {
     let mut harness = Harness::new(limits(1000, Some(0)));
     let ask = |id, question| Job {
-        boundaries: vec![40],
+        snapshot_points: vec![40],
         ..job(id, &[prompt(100, 60), prompt(question, 9)].concat(), 5)
     };
     for id in 1..=3 {
@@ -340,43 +353,42 @@ fn a_long_prompt_stalls_neither_a_stream_nor_a_short_prompt() {
         .iter()
         .filter(|plan| plan.entries.iter().any(|entry| entry.slot == 2))
         .collect();
-    assert!(busy.iter().all(|plan| plan.entries[0].slot == 1 && plan.entries[0].draw.is_some()));
+    assert!(busy.iter().all(|plan| plan.entries[0].slot == 1 && plan.entries[0].sample.is_some()));
     assert!(
-        busy.iter()
-            .all(|plan| plan.entries.iter().map(|entry| entry.feed.rows()).sum::<usize>() <= 9)
+        busy.iter().all(|plan| plan.entries.iter().map(|entry| entry.rows()).sum::<usize>() <= 9)
     );
-    assert!(busy[1].entries.iter().any(|entry| entry.slot == 3 && entry.draw.is_some()));
+    assert!(busy[1].entries.iter().any(|entry| entry.slot == 3 && entry.sample.is_some()));
 }
 
 #[test]
 fn a_pipeline_has_a_plan_in_flight_for_each_stage() {
-    let mut harness = Harness::new(Limits { stages: 2, ..limits(10_000, None) });
+    let mut harness = Harness::new(Limits { pipeline_stages: 2, ..limits(10_000, None) });
     harness.scheduler.submit(job(1, &prompt(100, 200), 1));
-    assert_eq!(std::iter::from_fn(|| harness.scheduler.plan()).count(), 2);
+    assert_eq!(std::iter::from_fn(|| harness.scheduler.schedule()).count(), 2);
 }
 
 #[test]
 fn lookahead_queues_each_step_before_the_last_token_is_read() {
     let mut harness = Harness::new(Limits { lookahead: true, ..limits(1000, None) });
     harness.run([job(1, &prompt(100, 4), 6)]);
-    let feeds: Vec<_> = harness
+    let pending: Vec<_> = harness
         .plans
         .iter()
         .flat_map(|plan| &plan.entries)
-        .map(|entry| entry.feed == Feed::Pending)
+        .map(|entry| entry.input == InputTokens::Pending)
         .collect();
-    assert_eq!(feeds, [false, true, true, true, true, true]);
+    assert_eq!(pending, [false, true, true, true, true, true]);
 }
 
 #[test]
-fn guessing_saves_steps_on_repetitive_text() {
+fn speculation_saves_steps_on_repetitive_text() {
     let mut harness = Harness::new(limits(1000, None));
     harness.run([Job { speculate: true, ..job(1, &prompt(0, 9), 400) }]);
     assert!(harness.plans.len() < 250, "{} steps", harness.plans.len());
 }
 
 #[test]
-fn nothing_is_guessed_if_any_rank_compiles_each_shape() {
+fn nothing_is_drafted_if_any_rank_compiles_each_shape() {
     let mut limits = limits(1000, None);
     limits.capacities.push(Capacity { compiles_shapes: true, ..limits.capacities[0].clone() });
     let mut harness = Harness::new(limits);
@@ -386,33 +398,29 @@ fn nothing_is_guessed_if_any_rank_compiles_each_shape() {
 }
 
 #[test]
-fn guessing_stops_where_it_does_not_pay() {
+fn speculation_stops_where_it_does_not_pay() {
     // Each n-gram recurs, but never with the same successor.
     let tokens: Vec<u32> = (0..400).flat_map(|round| [1, 2, 3, 100 + round]).collect();
-    let mut lookup = lookup::Lookup::new(&tokens[..3]);
-    let guesses = (4..=tokens.len()).map(|end| {
+    let mut lookup = prompt_lookup::PromptLookup::new(&tokens[..3]);
+    let drafts = (4..=tokens.len()).map(|end| {
         lookup.advance(&tokens[..end]);
-        lookup.guess(&tokens[..end], 7).len()
+        lookup.propose(&tokens[..end], 7).len()
     });
-    assert_eq!(guesses.sum::<usize>(), 0);
-}
-
-#[test]
-fn the_context_is_what_the_tightest_rank_holds() {
-    let mut limits = limits(1000, None);
-    assert_eq!(limits.context(300), 300);
-    limits.capacities.push(Capacity { bytes: 103, ..limits.capacities[0].clone() });
-    assert_eq!(limits.context(300), 100);
+    assert_eq!(drafts.sum::<usize>(), 0);
 }
 
 #[test]
 fn an_imported_prompt_is_not_computed_and_serves_the_next_turn() {
     for rewind in [None, Some(0)] {
         let mut harness = Harness::new(limits(1000, rewind));
-        let link = Link::Available { least: 20 };
+        let link = Link::MayImport { min_tokens: 20 };
         for (id, question) in [(0, 300), (1, 400)] {
             let tokens = [prompt(100, 90), prompt(question, 4)].concat();
-            harness.scheduler.submit(Job { link, boundaries: vec![90], ..job(id, &tokens, 1) });
+            harness.scheduler.submit(Job {
+                link,
+                snapshot_points: vec![90],
+                ..job(id, &tokens, 1)
+            });
             harness.run_linked(2);
         }
         assert_eq!(harness.rows(), if rewind.is_some() { 8 } else { 5 });
@@ -446,10 +454,10 @@ proptest! {
         prompts in prop::collection::vec((prop::collection::vec((prop_oneof![Just(0u32), Just(18)], 0..4u8), 1..4), 0..9usize), 1..7),
         rewind in prop_oneof![Just(None), Just(Some(0)), Just(Some(12))],
         bytes in 230..900u64,
-        stages in 1..3usize,
+        pipeline_stages in 1..3usize,
         indivisible: bool,
     ) {
-        let mut harness = Harness::new(Limits { stages, ..limits(bytes, rewind) });
+        let mut harness = Harness::new(Limits { pipeline_stages, ..limits(bytes, rewind) });
         let mut expected = BTreeMap::new();
         for (id, (parts, turns)) in (0..).zip(prompts) {
             let (job, reply) = job_with_images(id, &parts, indivisible);
@@ -460,7 +468,7 @@ proptest! {
         harness.run([]);
         prop_assert_eq!(&harness.replies, &expected);
         for entry in harness.plans.iter().flat_map(|plan| &plan.entries).filter(|_| indivisible) {
-            let edges = [entry.position, entry.position + entry.feed.rows()];
+            let edges = [entry.position, entry.position + entry.rows()];
             prop_assert!(!entry.images.spans.iter().any(|span| edges.iter().any(|&at| span.straddles(at))));
         }
     }
@@ -472,6 +480,6 @@ fn an_image_whose_tokens_are_cached_is_not_encoded() {
     for (id, second) in [(0, 2), (1, 3)] {
         harness.run([job_with_images(id, &[(5, 1), (5, second)], false).0]);
     }
-    assert_eq!(Vec::from_iter(harness.seen.iter().map(|(_, mark)| mark.digest[0])), [1, 2, 3]);
+    assert_eq!(Vec::from_iter(harness.encoded.iter().map(|(_, mark)| mark.digest[0])), [1, 2, 3]);
     assert_eq!(harness.cached[&1], 30);
 }

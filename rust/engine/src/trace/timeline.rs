@@ -1,33 +1,36 @@
-//! Lays out the ranks' stamps on one clock.
+//! Lays out the ranks' timings on one clock.
 //!
-//! The ranks' clocks differ by more than a link's delay. Round the ring the differences cancel, so
-//! the links' total is exact. Each link is charged with how much slower it was than at its best,
-//! and the sum of their bests is shared equally.
+//! The ranks' clocks differ by more than a link's delay, so one hop cannot be timed directly. Round
+//! the whole ring the differences cancel, so the sum of all hops is exact. A hop is shown as its
+//! excess over that link's fastest hop, plus an equal share of the sum of the fastest hops.
 
 use exo_types::trace::{Category, Span};
 
-use super::{MAX_STAMPS, Stamp};
+use crate::protocol::StepTiming;
 
-/// Two clocks drift apart by less than this, so an old best says less about the present.
+/// Steps times ranks that one trace records, which keeps it to a few megabytes.
+pub(super) const MAX_TIMINGS: usize = 8192;
+
+/// Two clocks drift apart by less than this, so an old fastest hop says less about the present.
 const DRIFT: f64 = 100e-6;
 
-/// Slices of the tower's work that are nearer than this count as one.
-const LEAST_GAP_US: i64 = 1000;
+/// Slices of the image encoder's work that are nearer than this count as one.
+const MIN_GAP_US: i64 = 1000;
 
 pub(super) struct Step {
     pub(super) category: Category,
     pub(super) rows: usize,
     /// By rank.
-    pub(super) stamps: Vec<Stamp>,
-    /// When rank 0 had the outcome.
+    pub(super) timings: Vec<StepTiming>,
+    /// When rank 0 had the output.
     pub(super) returned: i64,
 }
 
 impl Step {
     /// From `rank` to the next, plus the difference between their clocks.
     fn hop(&self, rank: usize) -> f64 {
-        let arrived = self.stamps.get(rank + 1).map_or(self.returned, |next| next.arrived);
-        (arrived - self.stamps[rank].done) as f64
+        let arrived = self.timings.get(rank + 1).map_or(self.returned, |next| next.arrived);
+        (arrived - self.timings[rank].done) as f64
     }
 }
 
@@ -36,8 +39,8 @@ pub(super) struct Timeline {
     start: i64,
     /// What rank 0 did other than steps, each up to a time.
     marks: Vec<(String, Category, i64)>,
-    /// When the vision tower ran.
-    looks: Vec<(i64, i64)>,
+    /// When the image encoder ran.
+    image_slices: Vec<(i64, i64)>,
     steps: Vec<Step>,
     left_out: (usize, i64),
 }
@@ -79,7 +82,7 @@ impl Timeline {
         Self {
             start,
             marks: Vec::new(),
-            looks: Vec::new(),
+            image_slices: Vec::new(),
             steps: Vec::new(),
             left_out: (0, start),
         }
@@ -90,11 +93,12 @@ impl Timeline {
         self.marks.push((name, category, until));
     }
 
-    pub(super) fn look(&mut self, from: i64, to: i64) {
-        let has_room = self.looks.len() < MAX_STAMPS;
-        match self.looks.last_mut() {
-            Some((_, end)) if from - *end < LEAST_GAP_US => *end = to,
-            _ => self.looks.extend(has_room.then_some((from, to))),
+    pub(super) fn push_image_slice(&mut self, from: i64, to: i64) {
+        let has_room = self.image_slices.len() < MAX_TIMINGS;
+        match self.image_slices.last_mut() {
+            Some((_, end)) if from - *end < MIN_GAP_US => *end = to,
+            _ if has_room => self.image_slices.push((from, to)),
+            _ => {}
         }
     }
 
@@ -107,14 +111,14 @@ impl Timeline {
     }
 
     /// For each step, the least that the hop from `rank` could have been then.
-    fn bests(&self, rank: usize) -> Vec<f64> {
-        let mut bests: Vec<_> = self.steps.iter().map(|step| step.hop(rank)).collect();
-        let later = (1..bests.len()).map(|at| (at - 1, at));
+    fn fastest_hops(&self, rank: usize) -> Vec<f64> {
+        let mut fastest_hops: Vec<_> = self.steps.iter().map(|step| step.hop(rank)).collect();
+        let later = (1..fastest_hops.len()).map(|at| (at - 1, at));
         for (known, at) in later.clone().chain(later.rev().map(|(before, at)| (at, before))) {
             let apart = self.steps[known].returned.abs_diff(self.steps[at].returned);
-            bests[at] = bests[at].min(bests[known] + DRIFT * apart as f64);
+            fastest_hops[at] = fastest_hops[at].min(fastest_hops[known] + DRIFT * apart as f64);
         }
-        bests
+        fastest_hops
     }
 
     pub(super) fn spans(&self, ranks: usize, is_pipeline: bool) -> Vec<Span> {
@@ -125,28 +129,30 @@ impl Timeline {
         for (name, category, until) in &self.marks {
             lanes[0][0].add(name, *category, start, *until);
         }
-        let bests: Vec<_> =
-            (0..ranks).filter(|_| is_pipeline).map(|rank| self.bests(rank)).collect();
-        let mut looks = self.looks.iter().peekable();
-        let mut look_until = |lane: &mut Lane, time: i64| {
-            while let Some(&(from, to)) = looks.next_if(|(from, _)| *from < time) {
+        let fastest_hops: Vec<_> =
+            (0..ranks).filter(|_| is_pipeline).map(|rank| self.fastest_hops(rank)).collect();
+        let mut image_slices = self.image_slices.iter().peekable();
+        let mut add_image_slices_until = |lane: &mut Lane, time: i64| {
+            while let Some(&(from, to)) = image_slices.next_if(|(from, _)| *from < time) {
                 lane.add("encoding an image", Category::Prefill, from, to);
             }
         };
         for (index, step) in self.steps.iter().enumerate() {
-            look_until(&mut lanes[0][0], step.stamps[0].began);
+            add_image_slices_until(&mut lanes[0][0], step.timings[0].began);
             let name = match (step.category, step.rows) {
                 (Category::Decode, 1) => "decode".to_owned(),
-                (Category::Decode, rows) => format!("decode, checking {} guesses", rows - 1),
+                (Category::Decode, rows) => format!("decode, verifying {} draft tokens", rows - 1),
                 (_, rows) => format!("prefill of {rows} tokens"),
             };
-            let shared = bests.iter().map(|bests| bests[index]).sum::<f64>() / ranks as f64;
-            let mut now = step.stamps[0].began;
-            for (rank, ([own, link], stamp)) in lanes.iter_mut().zip(&step.stamps).enumerate() {
+            let shared = fastest_hops.iter().map(|fastest_hops| fastest_hops[index]).sum::<f64>()
+                / ranks as f64;
+            let mut now = step.timings[0].began;
+            for (rank, ([own, link], timing)) in lanes.iter_mut().zip(&step.timings).enumerate() {
                 if is_pipeline {
-                    let began = now + if rank == 0 { 0 } else { stamp.began - stamp.arrived };
-                    let done = began + stamp.done - stamp.began;
-                    now = done + (step.hop(rank) - bests[rank][index] + shared).max(0.0) as i64;
+                    let began = now + if rank == 0 { 0 } else { timing.began - timing.arrived };
+                    let done = began + timing.done - timing.began;
+                    now = done
+                        + (step.hop(rank) - fastest_hops[rank][index] + shared).max(0.0) as i64;
                     own.add(&name, step.category, began, done);
                     link.add(
                         &format!("to rank {}", (rank + 1) % ranks),
@@ -158,13 +164,13 @@ impl Timeline {
                     // On a GPU a step is only queued at first, and may overlap the one before.
                     let began = now.max(own.end);
                     let done =
-                        stamp.busy.map_or(step.returned, |busy| step.returned.min(began + busy));
+                        timing.busy.map_or(step.returned, |busy| step.returned.min(began + busy));
                     own.add(&name, step.category, began, done);
                     own.add("summing with the other ranks", Category::Waiting, done, step.returned);
                 }
             }
         }
-        look_until(&mut lanes[0][0], i64::MAX);
+        add_image_slices_until(&mut lanes[0][0], i64::MAX);
         if let ((steps @ 1.., until), Some(last)) = (self.left_out, self.steps.last()) {
             let name = format!("{steps} later steps, not recorded");
             lanes[0][0].add(&name, Category::Waiting, last.returned, until);
@@ -198,15 +204,15 @@ mod tests {
             };
             let (mut timeline, mut now) = (Timeline::new(0), 0);
             for rows in [64, 64, 64, 1, 1, 1, 1] {
-                let stamps = (0..3).map(|rank| {
+                let timings = (0..3).map(|rank| {
                     let arrived = on_clock(rank, now);
                     now += if rank == slow_rank { 9000 } else { 3000 };
                     let done = on_clock(rank, now);
                     now += LATENCY + if rank == slow_link && rows > 1 { 20_000 } else { 0 };
-                    Stamp { arrived, began: arrived, done, busy: None }
+                    StepTiming { arrived, began: arrived, done, busy: None }
                 });
-                let stamps = stamps.collect();
-                timeline.push(Step { category: Category::Prefill, rows, stamps, returned: now });
+                let timings = timings.collect();
+                timeline.push(Step { category: Category::Prefill, rows, timings, returned: now });
             }
             let spans = timeline.spans(3, true);
             for rank in 0..3 {

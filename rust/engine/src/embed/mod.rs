@@ -1,0 +1,206 @@
+//! Embeddings: a model on one rank makes a vector of each input, and samples no tokens.
+
+mod pool;
+mod preprocessor;
+mod queue;
+
+use std::collections::HashMap;
+use std::ops::ControlFlow;
+
+use exo_models::{Cache, Model, ModelInfo, Pooling};
+use exo_text::EmbeddingText;
+use exo_types::generation::{
+    Embedding, ErrorKind, Finish, FinishReason, GenerationError, GenerationEvent, Stats, Usage,
+};
+use exo_types::runner::{EngineSettings, RequestId};
+
+use self::pool::Pool;
+use self::preprocessor::{Batch, InputPreprocessor};
+use self::queue::{Chunk, Queue};
+use crate::error::{Error, Result};
+use crate::executor::{self, DraftModel, LoadSpec};
+use crate::output::EventSink;
+use crate::progress::ProgressMeter;
+use crate::protocol::{Capacity, longest_context};
+use crate::ring::Ring;
+use crate::service::{Activity, EventLoop, MAX_WAITING, Service};
+
+pub(crate) struct EmbedderWeights {
+    model: Model,
+    text: EmbeddingText,
+    capacity: Capacity,
+}
+
+pub(crate) struct Embedder {
+    model: Model,
+    pooling: Pooling,
+    queue: Queue,
+    replies: HashMap<RequestId, OpenReply>,
+    /// Of the one input that is taking several steps.
+    unfinished: Option<(Cache, Pool)>,
+    progress: ProgressMeter,
+}
+
+struct OpenReply {
+    sink: EventSink,
+    dimensions: usize,
+    num_inputs: usize,
+    prompt_tokens: u32,
+}
+
+impl Service for Embedder {
+    const MODEL_KIND: &'static str = preprocessor::MODEL_KIND;
+
+    type Loaded = EmbedderWeights;
+    type Command = Batch;
+    type Preprocessor = InputPreprocessor;
+
+    fn load(spec: LoadSpec<'_>) -> Result<(EmbedderWeights, ModelInfo)> {
+        if matches!(spec.draft_model, DraftModel::Required(_)) {
+            return Err(Error::Draft(format!("{} takes no draft model", Self::MODEL_KIND)));
+        }
+        let (model, text) = spec.model_and_tokenizer(|folder| {
+            let lowercase = Model::embedding_settings(folder)?.is_some_and(|it| it.lowercase);
+            Ok(EmbeddingText::load(folder, lowercase)?)
+        })?;
+        let info = model.info().clone();
+        let capacity = executor::capacity(&info, 0, spec.backend, spec.settings.memory_budget);
+        Ok((EmbedderWeights { model, text, capacity }, info))
+    }
+
+    fn start(
+        EmbedderWeights { model, text, capacity }: EmbedderWeights,
+        ring: Option<Ring>,
+        _: &EngineSettings,
+        event_loop: &EventLoop<Self>,
+    ) -> Result<(Self, InputPreprocessor)> {
+        if ring.is_some() {
+            let reason = format!("{} runs on one node", Self::MODEL_KIND);
+            return Err(exo_models::Error::Split(reason).into());
+        }
+        let info = model.info();
+        let queue = Queue::new(capacity.prefill_chunk, !info.is_encoder);
+        let preprocessor = InputPreprocessor {
+            text,
+            vocab_size: info.vocab_size,
+            hidden_size: info.hidden_size,
+            context_length: longest_context(&[capacity], info.context_length)?,
+        };
+        let pooling = info.embeds.as_ref().expect("this service is for embedding models").pooling;
+        let embedder = Self {
+            model,
+            pooling,
+            queue,
+            replies: HashMap::new(),
+            unfinished: None,
+            progress: event_loop.progress.clone(),
+        };
+        Ok((embedder, preprocessor))
+    }
+
+    fn warm_up(&mut self, event_loop: &EventLoop<Self>) -> Result<()> {
+        self.queue.push(RequestId::MAX, vec![vec![0]], 0);
+        event_loop.run_until_idle(self)
+    }
+
+    fn handle(&mut self, Batch { id, inputs, num_done, dimensions, sink }: Batch) -> Result<()> {
+        let prompt_tokens = inputs.iter().map(Vec::len).sum::<usize>() as u32;
+        let mut reply = OpenReply { sink, dimensions, num_inputs: inputs.len(), prompt_tokens };
+        if self.replies.len() >= MAX_WAITING {
+            let message = format!("this model already has {MAX_WAITING} requests; try again later");
+            reply.fail(GenerationError::new(ErrorKind::Overloaded, message));
+        } else if reply.start(num_done).is_continue() {
+            self.replies.insert(id, reply);
+            self.queue.push(id, inputs, num_done);
+        }
+        Ok(())
+    }
+
+    fn cancel(&mut self, id: RequestId) {
+        self.replies.remove(&id);
+        self.queue.remove(id);
+    }
+
+    fn step(&mut self) -> Result<Activity> {
+        if self.queue.is_empty() {
+            // Its request may have been cancelled halfway.
+            self.unfinished = None;
+            return Ok(Activity::Idle);
+        }
+        self.progress.begin_work();
+        let chunks = self.queue.next_step();
+        let mut states: Vec<_> = chunks.iter().map(|chunk| self.state_for(chunk)).collect();
+        let sequences = chunks.iter().zip(&mut states);
+        let sequences = sequences.map(|(chunk, (cache, _))| (&chunk.tokens[..], cache)).collect();
+        let hidden = executor::last_hidden_states(&self.model, sequences)?;
+
+        let num_rows: usize = chunks.iter().map(|chunk| chunk.tokens.len()).sum();
+        let mut rows = hidden.chunks_exact(hidden.len() / num_rows);
+        for (chunk, (cache, mut pool)) in chunks.into_iter().zip(states) {
+            for row in rows.by_ref().take(chunk.tokens.len()) {
+                pool.add(row);
+            }
+            if !chunk.is_last {
+                self.unfinished = Some((cache, pool));
+            } else if let Some(reply) = self.replies.get_mut(&chunk.id)
+                && reply.send_vector(chunk.index, pool).is_break()
+            {
+                self.cancel(chunk.id);
+            }
+        }
+        self.progress.advance();
+        Ok(Activity::Busy)
+    }
+
+    fn fail_all(self, error: &GenerationError) {
+        for mut reply in self.replies.into_values() {
+            reply.fail(error.clone());
+        }
+    }
+}
+
+impl Embedder {
+    fn state_for(&mut self, chunk: &Chunk) -> (Cache, Pool) {
+        if chunk.is_first {
+            (Cache::default(), Pool::new(self.pooling))
+        } else {
+            self.unfinished.take().expect("only one input is partly done")
+        }
+    }
+}
+
+/// Its methods break when the request is over.
+impl OpenReply {
+    fn start(&mut self, num_done: usize) -> ControlFlow<()> {
+        (self.sink)(GenerationEvent::Started { prompt_tokens: self.prompt_tokens })?;
+        self.finish_if_done(num_done)
+    }
+
+    fn send_vector(&mut self, index: usize, pool: Pool) -> ControlFlow<()> {
+        let Some(values) = pool.unit_vector(self.dimensions) else {
+            let message = "the model's output is not a number; its weights may be corrupt";
+            self.fail(GenerationError::new(ErrorKind::Internal, message));
+            return ControlFlow::Break(());
+        };
+        (self.sink)(GenerationEvent::Embedding(Embedding { index: index as u32, values }))?;
+        self.finish_if_done(index + 1)
+    }
+
+    fn finish_if_done(&mut self, num_done: usize) -> ControlFlow<()> {
+        if num_done < self.num_inputs {
+            return ControlFlow::Continue(());
+        }
+        (self.sink)(GenerationEvent::Finished(Finish {
+            reason: FinishReason::Stop,
+            stop_sequence: None,
+            tool_calls: Vec::new(),
+            usage: Usage { prompt_tokens: self.prompt_tokens, ..Usage::default() },
+            stats: Stats { peak_memory_bytes: executor::peak_bytes(), ..Stats::default() },
+        }))?;
+        ControlFlow::Break(())
+    }
+
+    fn fail(&mut self, error: GenerationError) {
+        let _over = (self.sink)(GenerationEvent::Failed(error));
+    }
+}

@@ -1,0 +1,225 @@
+//! One rank's share of every plan: its KV caches, its layers and, on the last rank, the sampling.
+
+use std::collections::HashMap;
+
+use exo_models::{Backend, Cache, CacheSpan, Model, ModelInfo, Step, ffi};
+use mlx_rs::{Array, ops, transforms};
+
+use super::hidden_states::HiddenStates;
+use super::image_encoder::ImageFeatures;
+use super::sampling::{PendingOutput, PendingSample};
+use crate::error::{Error, Result};
+use crate::protocol::{CacheChange, Entry, InputTokens, Slot, StepPlan};
+
+pub(crate) struct Executor {
+    model: Model,
+    /// MLX's operations run while the host goes on, and sample in the graph. Our CPU kernels use
+    /// every core, so there would be nothing to gain with them.
+    is_mlx_backend: bool,
+    caches: HashMap<Slot, Cache>,
+    /// The tokens that the latest step samples on the device.
+    pending_tokens: HashMap<Slot, Array>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Import {
+    Stored,
+    /// The bytes are not what this model needs, which is no fault of this instance.
+    Rejected,
+}
+
+impl Executor {
+    pub(crate) fn new(model: Model, backend: &Backend) -> Self {
+        let is_mlx_backend = matches!(backend, Backend::Mlx { .. });
+        Self { model, is_mlx_backend, caches: HashMap::new(), pending_tokens: HashMap::new() }
+    }
+
+    pub(crate) fn info(&self) -> &ModelInfo {
+        self.model.info()
+    }
+
+    pub(crate) fn is_mlx_backend(&self) -> bool {
+        self.is_mlx_backend
+    }
+
+    /// Builds this rank's layers over the plan, from the rank before's `hidden`, or else from the
+    /// plan's tokens and the `features` of its image rows. Gives `None` if the plan has no entries.
+    /// The result must be evaluated, or given to [`Self::start_sampling`], before the next call.
+    pub(crate) fn forward(
+        &mut self,
+        plan: &StepPlan,
+        hidden: Option<HiddenStates>,
+        features: &ImageFeatures,
+    ) -> Result<Option<HiddenStates>> {
+        for change in &plan.changes {
+            self.apply(*change)?;
+        }
+        if plan.entries.is_empty() {
+            return Ok(None);
+        }
+        let tokens = self.input_tokens(&plan.entries)?;
+        let slots = || plan.entries.iter().map(|entry| entry.slot);
+        let mut caches: Vec<_> =
+            slots().map(|slot| self.caches.remove(&slot).unwrap_or_default()).collect();
+        let mut step = Step::new(tokens);
+        for (cache, entry) in caches.iter_mut().zip(&plan.entries) {
+            cache.truncate(entry.position)?;
+            if cache.tokens() != entry.position {
+                return Err(out_of_step(entry.slot));
+            }
+            step.push_with_images(cache, entry.rows(), entry.images.clone());
+        }
+        let input = match hidden {
+            Some(HiddenStates(hidden)) => hidden,
+            None => self.model.insert_images(self.model.embed(&step)?, &step, &features.0)?,
+        };
+        let output = self.model.forward(&input, &mut step)?;
+        self.caches.extend(slots().zip(caches));
+        Ok(Some(HiddenStates(output)))
+    }
+
+    fn apply(&mut self, change: CacheChange) -> Result<()> {
+        match change {
+            CacheChange::Free(slot) => {
+                self.caches.remove(&slot);
+            }
+            CacheChange::Fork { from, to, tokens } => {
+                let mut cache = self.caches.get(&from).ok_or_else(|| out_of_step(from))?.fork();
+                cache.truncate(tokens)?;
+                self.caches.insert(to, cache);
+            }
+        }
+        Ok(())
+    }
+
+    fn input_tokens(&self, entries: &[Entry]) -> Result<Array> {
+        if entries.iter().all(|entry| entry.input != InputTokens::Pending) {
+            let tokens = entries.iter().flat_map(|entry| entry.input.known());
+            return Ok(token_array(&tokens.copied().collect::<Vec<_>>()));
+        }
+        let mut parts = Vec::new();
+        for Entry { slot, input, .. } in entries {
+            parts.push(match input {
+                InputTokens::Known(tokens) => token_array(tokens),
+                InputTokens::Pending => {
+                    self.pending_tokens.get(slot).ok_or_else(|| out_of_step(*slot))?.clone()
+                }
+            });
+        }
+        Ok(ops::concatenate(&parts, 0)?)
+    }
+
+    /// Sets the step going, with the result of [`Self::forward`].
+    pub(crate) fn start_sampling(
+        &mut self,
+        plan: StepPlan,
+        hidden: Option<HiddenStates>,
+    ) -> Result<PendingOutput> {
+        let rows = sampled_rows(&plan.entries);
+        let pending = match hidden {
+            Some(HiddenStates(hidden)) if !rows.is_empty() => {
+                let logits = self.model.logits(&hidden, &rows)?;
+                PendingOutput::of_samples(self.build_samples(plan.entries, &logits)?)
+            }
+            hidden => PendingOutput::without_samples(hidden.map(|hidden| hidden.0)),
+        };
+        if self.is_mlx_backend {
+            transforms::async_eval(pending.arrays())?;
+        } else {
+            ffi::evaluate(pending.arrays())?;
+        }
+        Ok(pending)
+    }
+
+    /// `logits` are those of [`sampled_rows`].
+    fn build_samples(&mut self, entries: Vec<Entry>, logits: &Array) -> Result<Vec<PendingSample>> {
+        self.pending_tokens.clear();
+        let mut samples = Vec::new();
+        let mut row = 0;
+        for Entry { slot, input, sample, .. } in entries {
+            let Some(request) = sample else { continue };
+            let drafts = request.num_draft_tokens;
+            let logits = ffi::narrow(logits, 0, row..row + drafts + 1)?;
+            row += drafts + 1;
+            if self.is_mlx_backend && drafts == 0 && request.params.runs_on_device() {
+                let sample = request.params.sample_on_device(&logits, request.index)?;
+                self.pending_tokens.insert(slot, sample.token().clone());
+                samples.push(PendingSample::OnDevice(sample));
+            } else {
+                let tokens = input.known();
+                let draft_tokens = tokens[tokens.len() - drafts..].to_vec();
+                let logits = logits.as_dtype(mlx_rs::Dtype::Float32)?;
+                samples.push(PendingSample::OnHost { logits, request, draft_tokens });
+            }
+        }
+        Ok(samples)
+    }
+
+    /// Appends this rank's part of a cache to `bytes`.
+    pub(crate) fn export_kv(
+        &mut self,
+        slot: Slot,
+        span: &CacheSpan,
+        bytes: &mut Vec<u8>,
+    ) -> Result<()> {
+        let cache = self.caches.get_mut(&slot).filter(|cache| cache.tokens() >= span.tokens.end);
+        let cache = cache.ok_or_else(|| out_of_step(slot))?;
+        Ok(self.model.export_cache(cache, span, bytes)?)
+    }
+
+    pub(crate) fn import_kv(
+        &mut self,
+        slot: Slot,
+        span: &CacheSpan,
+        bytes: &[u8],
+    ) -> Result<Import> {
+        let cache = self.caches.entry(slot).or_default();
+        if cache.tokens() != span.tokens.start {
+            return Err(out_of_step(slot));
+        }
+        match self.model.import_cache(cache, span, bytes) {
+            Ok(()) => Ok(Import::Stored),
+            Err(error @ exo_models::Error::Transfer(_)) => {
+                tracing::warn!("{error}");
+                Ok(Import::Rejected)
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// The logits after each of `tokens`, row by row, from a cache of their own.
+    pub(crate) fn logits(&self, tokens: &[u32], prefill_chunk: usize) -> Result<Vec<f32>> {
+        let mut cache = Cache::default();
+        let mut logits = Vec::new();
+        for chunk in tokens.chunks(prefill_chunk) {
+            let mut step = Step::new(token_array(chunk));
+            step.push(&mut cache, chunk.len());
+            let embedded = self.model.embed(&step)?;
+            let hidden = self.model.forward(&embedded, &mut step)?;
+            let rows: Vec<_> = (0..chunk.len() as u32).collect();
+            logits.extend(ffi::to_floats(&self.model.logits(&hidden, &rows)?)?);
+        }
+        Ok(logits)
+    }
+}
+
+fn token_array(tokens: &[u32]) -> Array {
+    Array::from_slice(tokens, &[ffi::dim(tokens.len())])
+}
+
+/// The rows of the step that need logits: each sampled entry's last real token, and its drafts.
+fn sampled_rows(entries: &[Entry]) -> Vec<u32> {
+    let mut rows = Vec::new();
+    let mut end = 0;
+    for entry in entries {
+        end += entry.rows() as u32;
+        if let Some(request) = &entry.sample {
+            rows.extend(end - 1 - request.num_draft_tokens as u32..end);
+        }
+    }
+    rows
+}
+
+fn out_of_step(slot: Slot) -> Error {
+    Error::Ring(format!("this rank's cache {slot} is not what the plan expects"))
+}

@@ -1,0 +1,49 @@
+//! What a rank is to load.
+
+use std::panic::resume_unwind;
+use std::path::Path;
+use std::thread;
+
+use exo_models::{Backend, Model, Shard};
+use exo_types::runner::EngineSettings;
+
+use crate::error::Result;
+
+pub(crate) struct LoadSpec<'a> {
+    pub(crate) folder: &'a Path,
+    pub(crate) backend: &'a Backend,
+    pub(crate) shard: Shard,
+    pub(crate) settings: &'a EngineSettings,
+    pub(crate) draft_model: DraftModel<'a>,
+    /// Takes the layers that are loaded, and their total.
+    pub(crate) on_progress: &'a dyn Fn(usize, usize),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum DraftModel<'a> {
+    None,
+    /// A node names one draft model for all that it runs, and it will not suit them all.
+    IfItSuits(&'a Path),
+    Required(&'a Path),
+}
+
+impl LoadSpec<'_> {
+    pub(crate) fn model(&self) -> Result<Model> {
+        let shard = Shard { compact_kv: self.settings.compact_kv, ..self.shard.clone() };
+        Ok(Model::load(self.folder, self.backend, shard, self.on_progress)?)
+    }
+
+    /// Runs `load_tokenizer` on another thread meanwhile. If both fail, the error is the model's.
+    pub(crate) fn model_and_tokenizer<T: Send>(
+        &self,
+        load_tokenizer: impl FnOnce(&Path) -> Result<T> + Send,
+    ) -> Result<(Model, T)> {
+        let folder = self.folder;
+        thread::scope(|scope| {
+            let loading = scope.spawn(move || load_tokenizer(folder));
+            let model = self.model();
+            let tokenizer = loading.join().unwrap_or_else(|panic| resume_unwind(panic));
+            Ok((model?, tokenizer?))
+        })
+    }
+}

@@ -1,0 +1,27 @@
+//! Everything that touches a tensor. It all stays on the thread that owns MLX.
+
+mod decoder;
+mod drafter;
+mod embedding;
+mod hidden_states;
+mod image_encoder;
+mod load;
+mod memory;
+mod sampling;
+
+pub(crate) use self::decoder::{Executor, Import};
+pub(crate) use self::drafter::Drafter;
+pub(crate) use self::embedding::last_hidden_states;
+pub(crate) use self::hidden_states::HiddenStates;
+pub(crate) use self::image_encoder::{EncoderProgress, ImageEncoder, ImageFeatures};
+pub(crate) use self::load::{DraftModel, LoadSpec};
+pub(crate) use self::memory::{CPU_PREFILL_CHUNK, capacity, peak_bytes};
+pub use self::sampling::DeviceSample;
+pub(crate) use self::sampling::PendingOutput;
+use crate::error::Error;
+
+impl From<mlx_rs::error::Exception> for Error {
+    fn from(exception: mlx_rs::error::Exception) -> Self {
+        Self::Model(exception.into())
+    }
+}

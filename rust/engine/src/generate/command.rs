@@ -1,0 +1,28 @@
+//! What the leader is told.
+
+use std::sync::mpsc::Sender;
+
+use exo_types::prefill::Frame;
+use exo_types::runner::RequestId;
+
+use super::reply_stream::ReplyStream;
+use crate::error::Result;
+use crate::kv_transfer::KvTransfer;
+use crate::scheduler::Job;
+use crate::trace::Recording;
+
+pub(crate) enum Command {
+    Submit(Box<Submission>),
+    /// From a linked instance.
+    KvFrame(RequestId, Frame),
+    /// Asks for the logits after each token, outside the batch. Only for a lone rank.
+    Logits(Vec<u32>, Sender<Result<Vec<f32>>>),
+}
+
+pub(crate) struct Submission {
+    pub(super) job: Job,
+    /// Unset for a prompt that is prefilled for a linked instance.
+    pub(super) reply: Option<ReplyStream>,
+    pub(super) transfer: Option<KvTransfer>,
+    pub(super) recording: Option<Recording>,
+}

@@ -1,0 +1,124 @@
+//! Every rank but the first: it does what each plan says, and passes it on.
+
+use std::sync::mpsc::Receiver;
+use std::time::Instant;
+
+use exo_models::ModelInfo;
+
+use super::step_message::{receive_hidden_states, send_step};
+use crate::error::{Error, Result};
+use crate::executor::{self, Executor, HiddenStates, ImageFeatures, Import, LoadSpec};
+use crate::progress::ProgressMeter;
+use crate::protocol::{Capacity, RingMessage, StepPlan, StepTiming};
+use crate::ring::{Packet, Ring};
+use crate::trace::Stopwatch;
+
+pub(crate) struct Follower {
+    executor: Executor,
+    capacity: Capacity,
+    ring: Ring,
+    /// Of the latest step.
+    timing: StepTiming,
+}
+
+impl Follower {
+    pub(crate) fn load(spec: &LoadSpec<'_>, ring: Ring) -> Result<Self> {
+        let model = spec.model()?;
+        let capacity =
+            executor::capacity(model.info(), 0, spec.backend, spec.settings.memory_budget);
+        let executor = Executor::new(model, spec.backend);
+        Ok(Self { executor, capacity, ring, timing: StepTiming::default() })
+    }
+
+    pub(crate) fn info(&self) -> &ModelInfo {
+        self.executor.info()
+    }
+
+    /// Returns only with the error that ends the runner.
+    pub(crate) fn run(
+        mut self,
+        packets: &Receiver<Packet>,
+        progress: &ProgressMeter,
+        on_ready: impl Fn(),
+    ) -> Result<()> {
+        loop {
+            progress.idle();
+            let packet = packets.recv().map_err(|_| Error::Stopped)?;
+            progress.begin_work();
+            self.on_packet(&packet, &on_ready)?;
+        }
+    }
+
+    fn on_packet(&mut self, packet: &Packet, on_ready: impl Fn()) -> Result<()> {
+        let (message, payload) = packet.decode()?;
+        match message {
+            RingMessage::Capacities(mut capacities) => {
+                capacities.push(self.capacity.clone());
+                self.ring.send(&RingMessage::Capacities(capacities))
+            }
+            RingMessage::Ready => {
+                on_ready();
+                if self.ring.is_last() { Ok(()) } else { self.ring.send(&RingMessage::Ready) }
+            }
+            RingMessage::Step { plan, .. } if self.ring.is_tensor_parallel => {
+                self.tensor_step(&plan, packet.arrived)
+            }
+            RingMessage::Step { plan, activations } => {
+                let receive = |activations| receive_hidden_states(&self.ring, activations, payload);
+                let hidden = activations.map(receive).transpose()?;
+                self.pipeline_step(plan, hidden, packet.arrived)
+            }
+            RingMessage::Timings(mut timings) => {
+                timings.push(self.timing);
+                self.ring.send(&RingMessage::Timings(timings))
+            }
+            RingMessage::Export { slot, span } => {
+                let mut bytes = payload.to_vec();
+                self.executor.export_kv(slot, &span, &mut bytes)?;
+                self.ring.send_with_payload(&RingMessage::Export { slot, span }, &bytes)
+            }
+            RingMessage::Import { slot, span, fits } => {
+                let import = self.executor.import_kv(slot, &span, payload)?;
+                let fits = fits && import == Import::Stored;
+                // Rank 0 has taken its part already.
+                let rest = if self.ring.is_last() { &[] } else { payload };
+                self.ring.send_with_payload(&RingMessage::Import { slot, span, fits }, rest)
+            }
+            RingMessage::Output(_) => Err(Error::ring("a step's output went to the wrong rank")),
+        }
+    }
+
+    /// The ranks compute together, so the plan goes on first. Rank 0 samples.
+    fn tensor_step(&mut self, plan: &StepPlan, arrived: Instant) -> Result<()> {
+        let stopwatch = Stopwatch::start(arrived, plan.traced);
+        if !self.ring.is_last() {
+            send_step(&self.ring, plan.clone(), None)?;
+        }
+        if let Some(hidden) = self.executor.forward(plan, None, &ImageFeatures::default())? {
+            hidden.evaluate()?;
+        }
+        self.timing = stopwatch.stop();
+        Ok(())
+    }
+
+    /// The last rank samples.
+    fn pipeline_step(
+        &mut self,
+        plan: StepPlan,
+        hidden: Option<HiddenStates>,
+        arrived: Instant,
+    ) -> Result<()> {
+        let stopwatch = Stopwatch::start(arrived, false);
+        let hidden = self.executor.forward(&plan, hidden, &ImageFeatures::default())?;
+        if self.ring.is_last() {
+            let output = self.executor.start_sampling(plan, hidden)?.wait()?;
+            self.timing = stopwatch.stop();
+            return self.ring.send(&RingMessage::Output(output));
+        }
+        if let Some(hidden) = &hidden {
+            hidden.evaluate()?;
+        }
+        self.timing = stopwatch.stop();
+        send_step(&self.ring, plan, hidden.as_ref())
+    }
+}

@@ -1,0 +1,165 @@
+//! Turns what the scheduler reports about one request into the events that its client gets.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use exo_text::{Guide, Reply, TextModel, TokenSet};
+use exo_types::generation::{
+    ErrorKind, Finish, FinishReason, GenerationError, GenerationEvent, Logprob, Stats, Token,
+    TokenLogprobs, Usage,
+};
+
+use crate::executor::peak_bytes;
+use crate::output::EventSink;
+use crate::protocol::Sample;
+use crate::scheduler::{Job, SequenceEvent};
+
+/// Its methods break when the request is over.
+pub(crate) struct ReplyStream {
+    text: Arc<TextModel>,
+    parser: Reply,
+    grammar: Option<Guide>,
+    sink: EventSink,
+    usage: Usage,
+    admitted: Option<Instant>,
+    /// When this runner sampled its first token, and the reply's length then.
+    first_token: Option<(Instant, u32)>,
+}
+
+impl ReplyStream {
+    pub(super) fn new(
+        text: Arc<TextModel>,
+        parser: Reply,
+        grammar: Option<Guide>,
+        sink: EventSink,
+    ) -> Self {
+        let usage = Usage::default();
+        Self { text, parser, grammar, sink, usage, admitted: None, first_token: None }
+    }
+
+    /// Announces the reply, and replays in silence what the client already has of it.
+    pub(super) fn start(&mut self, job: &Job) -> ControlFlow<()> {
+        self.usage.prompt_tokens = job.prompt_length as u32;
+        (self.sink)(GenerationEvent::Started { prompt_tokens: self.usage.prompt_tokens })?;
+        for position in job.prompt_length..job.tokens.len() {
+            let is_last = position + 1 >= job.max_length;
+            if let (_, Some(finish)) = self.detokenize(job.tokens[position], is_last) {
+                return self.end(GenerationEvent::Finished(finish));
+            }
+        }
+        ControlFlow::Continue(())
+    }
+
+    pub(super) fn on_event(&mut self, event: SequenceEvent) -> ControlFlow<()> {
+        let total_tokens = self.usage.prompt_tokens;
+        match event {
+            SequenceEvent::Admitted { num_cached_tokens } => {
+                // After a preemption it is admitted again, and only the first time counts.
+                if self.admitted.is_none() {
+                    self.admitted = Some(Instant::now());
+                    self.usage.cached_tokens = total_tokens.min(num_cached_tokens as u32);
+                }
+                ControlFlow::Continue(())
+            }
+            SequenceEvent::Prefilled { .. } if self.usage.completion_tokens > 0 => {
+                ControlFlow::Continue(())
+            }
+            SequenceEvent::Prefilled { num_computed } => {
+                let processed_tokens = num_computed as u32;
+                (self.sink)(GenerationEvent::PrefillProgress { processed_tokens, total_tokens })
+            }
+            SequenceEvent::Sampled { sample, is_last } => self.on_sample(&sample, is_last),
+            SequenceEvent::NonFiniteLogits => {
+                let message = "the model's output is not a number; its weights may be corrupt or \
+                               overflow their type";
+                let error = GenerationError::new(ErrorKind::Internal, message);
+                self.end(GenerationEvent::Failed(error))
+            }
+        }
+    }
+
+    /// The tokens that the reply may go on with. Unset if it is not constrained.
+    pub(super) fn allowed_tokens(&mut self) -> ControlFlow<(), Option<TokenSet>> {
+        match self.grammar.as_mut().map(Guide::allowed).transpose() {
+            Ok(mask) => ControlFlow::Continue(mask),
+            Err(error) => self.end(GenerationEvent::Failed(error)),
+        }
+    }
+
+    pub(super) fn fail(mut self, error: GenerationError) {
+        let _over: ControlFlow<()> = self.end(GenerationEvent::Failed(error));
+    }
+
+    fn end<T>(&mut self, last_event: GenerationEvent) -> ControlFlow<(), T> {
+        (self.sink)(last_event)?;
+        ControlFlow::Break(())
+    }
+
+    fn on_sample(&mut self, sample: &Sample, is_last: bool) -> ControlFlow<()> {
+        if let Some(grammar) = &mut self.grammar
+            && let Err(error) = grammar.push(sample.token)
+        {
+            return self.end(GenerationEvent::Failed(error));
+        }
+        self.first_token.get_or_insert((Instant::now(), self.usage.completion_tokens + 1));
+        let (token, finish) = self.detokenize(sample.token, is_last);
+        let logprobs = self.logprobs(sample);
+        (self.sink)(GenerationEvent::Token(Token { logprobs, ..token }))?;
+        match finish {
+            Some(finish) => self.end(GenerationEvent::Finished(finish)),
+            None => ControlFlow::Continue(()),
+        }
+    }
+
+    fn logprobs(&self, sample: &Sample) -> Option<TokenLogprobs> {
+        let describe = |&(token, logprob): &(u32, f32)| {
+            let bytes = self.text.token_bytes(token);
+            let token = String::from_utf8_lossy(bytes).into_owned();
+            Logprob { token, bytes: bytes.to_vec(), logprob }
+        };
+        let (chosen, top) = sample.logprobs.split_first()?;
+        Some(TokenLogprobs { chosen: describe(chosen), top: top.iter().map(describe).collect() })
+    }
+
+    /// The token with the text that it releases, and the reply's ending if it has reached one.
+    fn detokenize(&mut self, id: u32, is_last: bool) -> (Token, Option<Finish>) {
+        self.usage.completion_tokens += 1;
+        let piece = self.parser.push(id);
+        let mut token = Token { id, text: piece.text, reasoning: piece.reasoning, logprobs: None };
+        let has_stopped = piece.stop_sequence.is_some() || self.text.stop_tokens().contains(&id);
+        if !has_stopped && !is_last {
+            return (token, None);
+        }
+        let tail = self.parser.finish();
+        token.text += &tail.text;
+        token.reasoning += &tail.reasoning;
+        let reason = if !has_stopped {
+            FinishReason::Length
+        } else if tail.tool_calls.is_empty() {
+            FinishReason::Stop
+        } else {
+            FinishReason::ToolCalls
+        };
+        let finish = Finish {
+            reason,
+            stop_sequence: piece.stop_sequence,
+            tool_calls: tail.tool_calls,
+            usage: Usage { reasoning_tokens: self.parser.reasoning_tokens(), ..self.usage },
+            stats: self.stats(),
+        };
+        (token, Some(finish))
+    }
+
+    fn stats(&self) -> Stats {
+        let mut stats = Stats { peak_memory_bytes: peak_bytes(), ..Stats::default() };
+        if let (Some(admitted), Some((first_token, length))) = (self.admitted, self.first_token) {
+            let rate =
+                |tokens: u32, time: Duration| f64::from(tokens) / time.as_secs_f64().max(1e-9);
+            let Usage { prompt_tokens, cached_tokens, completion_tokens, .. } = self.usage;
+            stats.prompt_tps = rate(prompt_tokens - cached_tokens, first_token - admitted);
+            stats.generation_tps = rate(completion_tokens - length, first_token.elapsed());
+        }
+        stats
+    }
+}

@@ -1,0 +1,67 @@
+//! How much a rank can hold, and the context length that follows.
+
+use exo_models::CacheCosts;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+
+/// A context shorter than this would serve nobody.
+const MIN_CONTEXT_LENGTH: usize = 256;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Capacity {
+    pub(crate) costs: CacheCosts,
+    /// For caches alone.
+    pub(crate) bytes: u64,
+    /// The most prompt tokens in a step.
+    #[serde(rename = "chunk")]
+    pub(crate) prefill_chunk: usize,
+    /// See [`exo_models::Device::compiles_shapes`].
+    #[serde(default)]
+    pub(crate) compiles_shapes: bool,
+}
+
+/// The longest sequence, up to the model's own limit, whose cache fits on every rank. Refuses one
+/// that memory has made useless.
+pub(crate) fn longest_context(capacities: &[Capacity], model_limit: usize) -> Result<usize> {
+    let fits = |tokens| capacities.iter().all(|rank| rank.costs.bytes(tokens) <= rank.bytes);
+    let mut fitting = 0;
+    let mut too_long = model_limit + 1;
+    while too_long - fitting > 1 {
+        let middle = fitting.midpoint(too_long);
+        if fits(middle) {
+            fitting = middle;
+        } else {
+            too_long = middle;
+        }
+    }
+    if fitting < model_limit.min(MIN_CONTEXT_LENGTH) {
+        return Err(Error::Memory(format!(
+            "the weights fit in memory, but leave room for a context of only {fitting} tokens"
+        )));
+    }
+    Ok(fitting)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rank(bytes: u64) -> Capacity {
+        let costs = CacheCosts { bytes_per_token: 1, block: 4, ..CacheCosts::default() };
+        Capacity { costs, bytes, prefill_chunk: 32, compiles_shapes: false }
+    }
+
+    #[test]
+    fn the_context_is_what_the_tightest_rank_holds() {
+        assert_eq!(longest_context(&[rank(1000)], 600).unwrap(), 600);
+        assert_eq!(longest_context(&[rank(1000), rank(303)], 600).unwrap(), 300);
+    }
+
+    #[test]
+    fn a_useless_context_is_refused_unless_the_model_has_no_more() {
+        let refusal = longest_context(&[rank(103)], 600).unwrap_err();
+        assert!(refusal.to_string().contains("only 100 tokens"), "{refusal}");
+        assert_eq!(longest_context(&[rank(103)], 64).unwrap(), 64);
+    }
+}

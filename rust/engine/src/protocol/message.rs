@@ -1,0 +1,99 @@
+//! What ranks say to each other. Every message goes to the next rank, and the last rank's to 0.
+
+use exo_models::CacheSpan;
+use serde::{Deserialize, Serialize};
+
+use super::capacity::Capacity;
+use super::plan::{Slot, StepOutput, StepPlan};
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum RingMessage {
+    /// Goes round once, and each rank adds its own when it has loaded.
+    Capacities(Vec<Capacity>),
+    /// The warm-up is over.
+    Ready,
+    Step {
+        plan: StepPlan,
+        activations: Option<Activations>,
+    },
+    #[serde(rename = "Outcome")]
+    Output(StepOutput),
+    /// Goes round once, and each rank adds its part of a cache to the payload.
+    Export {
+        slot: Slot,
+        span: CacheSpan,
+    },
+    /// Goes round once, and each rank takes its part of a cache from the payload.
+    Import {
+        slot: Slot,
+        span: CacheSpan,
+        /// Whether every rank so far found its part.
+        fits: bool,
+    },
+    /// Goes round once after a traced step, and each rank adds how it spent it.
+    #[serde(rename = "Stamps")]
+    Timings(Vec<StepTiming>),
+}
+
+/// Describes hidden states, which are the message's payload unless MLX carries them.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Activations {
+    /// `[rows, width]`.
+    pub(crate) shape: [usize; 2],
+    /// MLX's number for the type.
+    pub(crate) dtype: u32,
+}
+
+/// One rank's part in one step, in microseconds on its own clock.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct StepTiming {
+    pub(crate) arrived: i64,
+    pub(crate) began: i64,
+    pub(crate) done: i64,
+    /// The part of that which it spent computing, where it may also have waited for the others.
+    pub(crate) busy: Option<i64>,
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    #[test]
+    fn the_names_on_the_wire_are_the_first_releases() {
+        let sampler = json!({
+            "temperature": 0.5, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0,
+            "repetition_window": 20, "presence_penalty": 0.0, "frequency_penalty": 0.0, "seed": 1,
+            "biases": [[3, 2.0]], "top_logprobs": 2, "allowed": [5],
+        });
+        let draw =
+            json!({"sampler": sampler, "guesses": 1, "drafted": true, "index": 4, "history": [7]});
+        let plan = json!({
+            "changes": [{"Fork": {"from": 1, "to": 2, "tokens": 3}}, {"Free": 1}],
+            "entries": [
+                {"slot": 2, "position": 3, "feed": {"Tokens": [7, 8]}, "draw": draw},
+                {"slot": 4, "position": 9, "feed": "Pending", "draw": null},
+            ],
+            "traced": false,
+        });
+        let costs = json!({
+            "bytes_per_token": 1, "windowed_bytes_per_token": 2, "window": 3, "fixed_bytes": 4,
+            "block": 5, "rewind": 6,
+        });
+        let span = json!({"tokens": {"start": 0, "end": 8}, "total": 9});
+        for message in [
+            json!("Ready"),
+            json!({"Capacities": [{"costs": costs, "bytes": 7, "chunk": 8, "compiles_shapes": false}]}),
+            json!({"Step": {"plan": plan, "activations": {"shape": [3, 64], "dtype": 10}}}),
+            json!({"Outcome": [[{"token": 8, "logprobs": [[8, -0.5]]}], []]}),
+            json!({"Export": {"slot": 1, "span": span}}),
+            json!({"Import": {"slot": 1, "span": span, "fits": true}}),
+            json!({"Stamps": [{"arrived": 1, "began": 2, "done": 3, "busy": 1}]}),
+        ] {
+            let read: RingMessage = serde_json::from_value(message.clone()).unwrap();
+            let written: Value = serde_json::to_value(read).unwrap();
+            assert_eq!(written, message);
+        }
+    }
+}

@@ -1,0 +1,16 @@
+//! What the scheduler tells the executor, and what ranks tell each other. It is data alone.
+//!
+//! Ranks of different releases may share a ring, so the names in the JSON do not change.
+
+mod capacity;
+mod message;
+mod plan;
+mod sampler;
+
+pub(crate) use self::capacity::{Capacity, longest_context};
+pub(crate) use self::message::{Activations, RingMessage, StepTiming};
+pub(crate) use self::plan::{
+    CacheChange, Entry, InputTokens, Sample, SampleRequest, Slot, StepOutput, StepPlan,
+    TransferState,
+};
+pub use self::sampler::SamplerParams;

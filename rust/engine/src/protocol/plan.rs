@@ -1,0 +1,124 @@
+//! One step, as the leader decides it and every rank carries it out, and what comes of it.
+
+use exo_vision::Layout;
+use serde::{Deserialize, Serialize};
+
+use super::sampler::SamplerParams;
+
+/// Names one sequence's cache on every rank. Never used twice.
+pub(crate) type Slot = u64;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct StepPlan {
+    /// Applied in order, before the entries.
+    pub(crate) changes: Vec<CacheChange>,
+    pub(crate) entries: Vec<Entry>,
+    /// Whether the ranks will be asked how they spent the step.
+    pub(crate) traced: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum CacheChange {
+    /// Starts `to` as the first `tokens` tokens of `from`.
+    Fork {
+        from: Slot,
+        to: Slot,
+        tokens: usize,
+    },
+    Free(Slot),
+}
+
+/// The rows that one sequence has in the step.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Entry {
+    pub(crate) slot: Slot,
+    /// Of the first row. Whatever the cache holds from here on is dropped first.
+    pub(crate) position: usize,
+    #[serde(rename = "feed")]
+    pub(crate) input: InputTokens,
+    #[serde(default, skip_serializing_if = "Layout::is_plain")]
+    pub(crate) images: Layout,
+    /// Unset for a chunk that does not end its prompt.
+    #[serde(rename = "draw")]
+    pub(crate) sample: Option<SampleRequest>,
+}
+
+impl Entry {
+    pub(crate) fn rows(&self) -> usize {
+        self.input.rows()
+    }
+
+    /// The cache's length after the entry.
+    pub(crate) fn end(&self) -> usize {
+        self.position + self.rows()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum InputTokens {
+    /// Never empty.
+    #[serde(rename = "Tokens")]
+    Known(Vec<u32>),
+    /// The token that the step before is still sampling for this slot. The GPU then has the next
+    /// step queued while the host reads this one.
+    Pending,
+}
+
+impl InputTokens {
+    pub(crate) fn rows(&self) -> usize {
+        match self {
+            Self::Known(tokens) => tokens.len(),
+            Self::Pending => 1,
+        }
+    }
+
+    pub(crate) fn known(&self) -> &[u32] {
+        match self {
+            Self::Known(tokens) => tokens,
+            Self::Pending => &[],
+        }
+    }
+}
+
+/// Asks for the token after an entry's rows. It carries all that sampling needs, so that the
+/// rank which samples keeps no state.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct SampleRequest {
+    #[serde(rename = "sampler")]
+    pub(crate) params: SamplerParams,
+    /// How many of the entry's last tokens are draft tokens. One that equals the token sampled
+    /// before it is accepted, and then the next row is sampled too.
+    #[serde(rename = "guesses")]
+    pub(crate) num_draft_tokens: usize,
+    /// Whether the draft tokens are placeholders, for the draft model to fill in.
+    #[serde(rename = "drafted")]
+    pub(crate) uses_draft_model: bool,
+    /// The number of tokens in the reply so far, which with the seed fixes the random number.
+    pub(crate) index: usize,
+    /// As much of the sequence's end as the penalties look at, without the draft tokens.
+    pub(crate) history: Vec<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Sample {
+    pub(crate) token: u32,
+    /// Empty unless asked for: the token's own, then the likeliest tokens'.
+    pub(crate) logprobs: Vec<(u32, f32)>,
+}
+
+/// The samples of each entry that asked for them. An entry has none if its logits were not finite.
+pub(crate) type StepOutput = Vec<Vec<Sample>>;
+
+/// How far the transfer of a request's cache to or from a linked instance can go.
+pub(crate) enum TransferState<'a> {
+    NotYet,
+    /// The cache in `slot` holds the first `num_computed` of `tokens`.
+    Ready {
+        slot: Slot,
+        num_computed: usize,
+        tokens: &'a [u32],
+        use_prefix_cache: bool,
+    },
+    /// The request has ended, or needs nothing more of the other instance.
+    Over,
+}

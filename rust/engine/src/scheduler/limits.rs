@@ -1,0 +1,44 @@
+//! What a scheduler may do, which follows from the ranks and the settings.
+
+use crate::protocol::Capacity;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Limits {
+    pub(crate) max_running: usize,
+    /// Each can work on a different plan.
+    pub(crate) pipeline_stages: usize,
+    /// Whether a step may be queued before the tokens of the last one are known.
+    pub(crate) lookahead: bool,
+    pub(crate) has_draft_model: bool,
+    /// The most prompt tokens in a step.
+    pub(crate) prefill_chunk: usize,
+    /// The same while other sequences decode, whose next token waits for the step.
+    pub(crate) mixed_prefill_chunk: usize,
+    /// By rank.
+    pub(crate) capacities: Vec<Capacity>,
+    /// The share of each capacity that the prefix cache may keep.
+    pub(crate) prefix_cache_share: f64,
+}
+
+impl Limits {
+    /// How many tokens every rank's cache can be truncated by. Unset means any number.
+    pub(super) fn max_rewind(&self) -> Option<usize> {
+        self.capacities.iter().filter_map(|capacity| capacity.costs.rewind).min()
+    }
+
+    /// Whether caches of these lengths fit on every rank.
+    pub(super) fn fit(&self, lengths: impl Iterator<Item = usize> + Clone) -> bool {
+        self.fit_in_share(lengths, 1.0)
+    }
+
+    pub(super) fn fit_in_share(
+        &self,
+        lengths: impl Iterator<Item = usize> + Clone,
+        share: f64,
+    ) -> bool {
+        self.capacities.iter().all(|capacity| {
+            let bytes: u64 = lengths.clone().map(|tokens| capacity.costs.bytes(tokens)).sum();
+            bytes as f64 <= capacity.bytes as f64 * share
+        })
+    }
+}
