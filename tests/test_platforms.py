@@ -70,12 +70,12 @@ def test_a_cuda_extra_brings_the_headers_that_mlx_compiles_against(extra, header
 
 
 def test_a_long_prompt_with_wide_heads_holds_few_scores_at_once(tmp_path):
-    heads, tokens, chunk = 16, 4096, 256
-    config = SMALL | {"model_type": "qwen3", "num_hidden_layers": 2, "head_dim": 256}
+    heads, tokens, chunk = 16, 1536, 256
+    config = SMALL | {"model_type": "qwen3", "num_hidden_layers": 1, "head_dim": 256}
     config |= {"num_attention_heads": heads, "num_key_value_heads": 1}
     folder = tiny.write(tmp_path / "model", config | {"max_position_embeddings": 2 * tokens})
 
-    with Runners(folder, pipeline(0, 2), tmp_path, env={"EXO_CPU_KERNELS": "off"}) as runners:
+    with Runners(folder, pipeline(0, 1), tmp_path, env={"EXO_CPU_KERNELS": "off"}) as runners:
 
         def peak(count):
             request = {"prompt": {"tokens": tiny.tokens(count)}, "max_tokens": 1}

@@ -7,13 +7,16 @@ use crate::mock_hub::{Fault, MockHub, hub_and_machine};
 
 const NESTED: &str = "encoding/encoding_dsv32.py";
 
+/// Takes a path and its query.
+type Unserved = fn(&str) -> bool;
+
 fn lists_commit(target: &str) -> bool {
     target.contains("tree/0000")
 }
 
 #[tokio::test]
 async fn any_one_way_of_listing_gives_every_file_pinned_and_checked() {
-    let mirrors: [fn(&str) -> bool; 5] = [
+    let mirrors: [Unserved; 5] = [
         |target| lists_commit(target) && target.contains("recursive=true"),
         |target| target.contains("recursive=true") || target.contains("revision/"),
         |target| lists_commit(target) && (target.contains("=true") || target.contains("encoding")),
@@ -84,7 +87,7 @@ async fn a_mirror_that_answers_with_another_commit_is_refused() {
 
 #[tokio::test]
 async fn a_repository_that_was_found_is_never_called_missing() {
-    let cases: [(fn(&str) -> bool, &str); 2] = [
+    let cases: [(Unserved, &str); 2] = [
         (|target| target.contains("/api/"), "?recursive=true answered 404"),
         (|target| target.contains("0/config.json"), "/config.json answered 404"),
     ];
