@@ -1,12 +1,12 @@
-use std::collections::BTreeSet;
-
 use exo_types::json::from_value;
 use exo_types::*;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::*;
+
+mod effects;
 
 fn fold(state: &mut State, kinds: impl IntoIterator<Item = EventKind>) {
     for kind in kinds {
@@ -159,48 +159,5 @@ proptest! {
         let nodes = state.topology.nodes.clone();
         fold(&mut state, nodes.into_iter().map(|node_id| EventKind::NodeTimedOut { node_id }));
         prop_assert_eq!(State { last_event_applied_idx: -1, ..state }, State::default());
-    }
-}
-
-/// Takes out of exo's state what exo leaks, and puts both states in one order.
-fn comparable(mut state: State, events: &[IndexedEvent]) -> State {
-    let mut placed = std::collections::BTreeMap::new();
-    let mut departed = BTreeSet::new();
-    for IndexedEvent { event, .. } in events {
-        let ended = match &event.kind {
-            EventKind::InstanceCreated { instance } => {
-                placed.insert(&instance.instance_id, instance).filter(|old| *old != instance)
-            }
-            EventKind::InstanceDeleted { instance_id } => placed.remove(instance_id),
-            EventKind::NodeTimedOut { node_id } => {
-                departed.insert(node_id);
-                None
-            }
-            _ => None,
-        };
-        if let Some(ended) = ended {
-            ended.runners().for_each(|runner| forget_runner(&mut state, runner));
-            state.tasks.retain(|_, task| {
-                task.instance_id != ended.instance_id || task.kind.generation_mut().is_some()
-            });
-        }
-    }
-    state.node_identities.retain(|node, _| !departed.contains(node));
-    state.topology.nodes.sort();
-    state.thunderbolt_bridge_cycles.iter_mut().for_each(|cycle| cycle.sort());
-    state
-}
-
-#[test]
-fn agrees_with_exos_vectors_where_present() {
-    let path = "/../../../shared/exo-contract/vectors/reducer.jsonl";
-    let text = std::fs::read_to_string(env!("CARGO_MANIFEST_DIR").to_owned() + path);
-    for line in text.unwrap_or_default().lines() {
-        let vector: Value = serde_json::from_str(line).unwrap();
-        let events: Vec<IndexedEvent> = from_value(&vector["events"]).unwrap();
-        let mut state = State::default();
-        events.iter().try_for_each(|event| apply_indexed(&mut state, event)).unwrap();
-        let expected = comparable(from_value(&vector["state"]).unwrap(), &events);
-        assert_eq!(comparable(state, &events), expected, "{}", vector["name"]);
     }
 }
