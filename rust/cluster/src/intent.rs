@@ -13,7 +13,8 @@ use serde::{Deserialize, Serialize};
 pub struct Intent {
     /// The command that made it. Deletions name this rather than the instance id, which a
     /// client may use again.
-    pub serial: CommandId,
+    #[serde(rename = "serial")]
+    pub serial: CommandId, // ALIAS
     pub instance_id: InstanceId,
     pub card: Arc<ModelCard>,
     pub sharding: Sharding,
@@ -28,10 +29,10 @@ pub struct Intent {
 
 /// This node's copy of the replicated storage.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Stored {
-    /// By serial.
+pub struct StoredState {
+    /// By the command that made each.
     pub intents: BTreeMap<CommandId, Arc<Intent>>,
-    /// The serials of deleted instances.
+    /// The commands whose instances have been deleted.
     pub deleted: BTreeSet<CommandId>,
     pub cards: BTreeMap<ModelId, Arc<ModelCard>>,
     pub links: BTreeMap<LinkId, InstanceLink>,

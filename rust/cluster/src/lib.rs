@@ -4,11 +4,16 @@
 //! Nothing here does I/O, reads a clock or draws unseeded randomness. A driver feeds a
 //! [`Machine`] inputs and the time and carries out the actions that it returns, so the same code
 //! runs in a node and in the simulation.
+//!
+//! Every node elects the master from the beacons that it hears (`membership`) and reports what it
+//! runs (`worker`). The master turns reports and stored [`Intent`]s into a log of changes
+//! (`master`), which each node folds into its [`Replica`] ([`reducer`]).
 
 pub mod placement;
 pub mod reducer;
 pub mod timing;
 
+mod action;
 mod capacity;
 mod intent;
 mod machine;
@@ -20,9 +25,12 @@ mod telemetry;
 mod watchdog;
 mod worker;
 
-pub use capacity::{Capacity, Wish};
-pub use intent::{Intent, Stored};
-pub use machine::{Action, Config, Input, Machine};
+pub use action::Action;
+pub use capacity::Wish; // ALIAS
+pub use capacity::{Capacity, Wish as PlacementGoal};
+pub use intent::StoredState as Stored; // ALIAS
+pub use intent::{Intent, StoredState};
+pub use machine::{Config, Input, Machine};
 pub use membership::Departure;
 pub use protocol::{Command, Message, Outcome, Refusal};
 pub use replica::{EVENT_TAIL, Failure, Replica, failure};

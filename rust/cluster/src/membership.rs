@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use exo_types::NodeId;
 
 use crate::protocol::{Beacon, Seniority};
-use crate::timing::{DISSENT_LIMIT, JOIN_WAIT, SILENCE_LIMIT, Time};
+use crate::timing::{JOIN_WAIT, OTHER_MASTER_LIMIT, SILENCE_LIMIT, Time};
 
 /// How a peer left.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,21 +21,32 @@ pub enum Departure {
     Silent,
 }
 
+/// What a beacon says about its sender.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum BeaconOutcome {
+    NewPeer,
+    RestartedPeer,
+    KnownPeer,
+    /// A later beacon has overtaken it, so it was ignored.
+    Stale,
+}
+
 struct Peer {
     beacon: Beacon,
-    met: Time,
-    heard: Time,
-    /// Since when it has followed another master than ours.
-    dissenting_since: Option<Time>,
+    first_heard: Time,
+    last_heard: Time,
+    /// Since when it has named another master than ours.
+    other_master_since: Option<Time>,
 }
 
 impl Peer {
     fn new(now: Time, beacon: Beacon) -> Self {
-        Self { beacon, met: now, heard: now, dissenting_since: None }
+        Self { beacon, first_heard: now, last_heard: now, other_master_since: None }
     }
 
-    fn is_stranger(&self, now: Time) -> bool {
-        self.dissenting_since.is_some_and(|since| now > since + DISSENT_LIMIT)
+    /// Whether it has named another master for too long to be about to switch to ours.
+    fn follows_other_master(&self, now: Time) -> bool {
+        self.other_master_since.is_some_and(|since| now > since + OTHER_MASTER_LIMIT)
     }
 }
 
@@ -50,56 +61,61 @@ impl Membership {
         Self { id, seniority, peers: BTreeMap::new() }
     }
 
-    /// Records a beacon, unless a later one has overtaken it.
-    pub fn hear(&mut self, now: Time, from: &NodeId, beacon: Beacon) -> Heard {
+    pub fn on_beacon(&mut self, now: Time, from: &NodeId, beacon: Beacon) -> BeaconOutcome {
+        assert_ne!(*from, self.id, "a node sends itself no beacons");
         let Some(peer) = self.peers.get_mut(from) else {
             self.peers.insert(from.clone(), Peer::new(now, beacon));
-            return Heard::Newcomer;
+            return BeaconOutcome::NewPeer;
         };
         if peer.beacon.incarnation != beacon.incarnation {
             *peer = Peer::new(now, beacon);
-            return Heard::Restarted;
+            return BeaconOutcome::RestartedPeer;
         }
         if beacon.sequence <= peer.beacon.sequence {
-            return Heard::Stale;
+            return BeaconOutcome::Stale;
         }
-        (peer.beacon, peer.heard) = (beacon, now);
-        Heard::Again
+        peer.beacon = beacon;
+        peer.last_heard = now;
+        BeaconOutcome::KnownPeer
     }
 
-    pub fn forget(&mut self, node: &NodeId) {
+    pub fn remove(&mut self, node: &NodeId) {
         self.peers.remove(node);
     }
 
-    pub fn forget_silent(&mut self, now: Time) {
-        self.peers.retain(|_, peer| now <= peer.heard + SILENCE_LIMIT);
+    pub fn remove_silent(&mut self, now: Time) {
+        self.peers.retain(|_, peer| now <= peer.last_heard + SILENCE_LIMIT);
     }
 
-    /// After this node was frozen, the silence was its own and its state is the stalest, so it
-    /// goes to the back of the line.
-    pub fn wake(&mut self, now: Time) {
+    /// After this node was frozen, the silence was its own, so no peer times out. Its state is
+    /// also the stalest, so it becomes the least senior.
+    pub fn on_resume(&mut self, now: Time) {
         for peer in self.peers.values_mut() {
-            (peer.heard, peer.dissenting_since) = (now, None);
-            let behind = peer.beacon.seniority.since_ms.saturating_add(1);
-            self.seniority.since_ms = self.seniority.since_ms.max(behind);
+            peer.last_heard = now;
+            peer.other_master_since = None;
+            let after_peer = peer.beacon.seniority.since_ms.saturating_add(1);
+            self.seniority.since_ms = self.seniority.since_ms.max(after_peer);
         }
     }
 
-    /// A stranger stands only if it is a master itself: one that follows a node which we cannot
-    /// hear would never lead us.
+    /// Returns the master, and notes which peers name another.
     pub fn elect(&mut self, now: Time) -> NodeId {
-        let candidates = self
-            .peers
-            .iter()
-            .filter(|(id, peer)| peer.beacon.master == **id || !peer.is_stranger(now))
-            .map(|(id, peer)| (id, peer.beacon.seniority));
-        let key =
-            |&(id, seniority): &(_, Seniority)| (seniority.forced, Reverse(seniority.since_ms), id);
-        let own = (&self.id, self.seniority);
-        let master = candidates.chain([own]).max_by_key(key).unwrap_or(own).0.clone();
+        let mut best = election_key(&self.id, self.seniority);
+        for (id, peer) in &self.peers {
+            // A peer that follows a node which we cannot hear would never lead us.
+            let is_candidate = peer.beacon.master == *id || !peer.follows_other_master(now);
+            if is_candidate {
+                best = best.max(election_key(id, peer.beacon.seniority));
+            }
+        }
+        let (_, _, master) = best;
+        let master = master.clone();
         for peer in self.peers.values_mut() {
-            peer.dissenting_since =
-                (peer.beacon.master != master).then(|| peer.dissenting_since.unwrap_or(now));
+            if peer.beacon.master == master {
+                peer.other_master_since = None;
+            } else {
+                peer.other_master_since.get_or_insert(now);
+            }
         }
         master
     }
@@ -109,25 +125,23 @@ impl Membership {
     }
 
     pub fn last_heard(&self, node: &NodeId) -> Option<Time> {
-        self.peers.get(node).map(|peer| peer.heard)
+        self.peers.get(node).map(|peer| peer.last_heard)
     }
 
-    /// The peers that were first heard so lately that some news of them may be on its way.
-    pub fn newcomers(&self, now: Time) -> impl Iterator<Item = &NodeId> {
-        self.peers.iter().filter(move |(_, peer)| now <= peer.met + JOIN_WAIT).map(|(id, _)| id)
+    /// The peers that joined so recently that their reports may still be on the way.
+    pub fn new_peers(&self, now: Time) -> impl Iterator<Item = &NodeId> {
+        let recent = self.peers.iter().filter(move |(_, peer)| now <= peer.first_heard + JOIN_WAIT);
+        recent.map(|(id, _)| id)
     }
 
     /// This node and the live peers that share its master, or soon will.
     pub fn members(&self, now: Time) -> impl Iterator<Item = &NodeId> {
-        let peers = self.peers.iter().filter(move |(_, peer)| !peer.is_stranger(now));
+        let peers = self.peers.iter().filter(move |(_, peer)| !peer.follows_other_master(now));
         peers.map(|(id, _)| id).chain([&self.id])
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Heard {
-    Newcomer,
-    Restarted,
-    Again,
-    Stale,
+/// The greatest wins: a forced master, then the earliest start, then the greatest id.
+fn election_key(id: &NodeId, seniority: Seniority) -> (bool, Reverse<u64>, &NodeId) {
+    (seniority.forced, Reverse(seniority.since_ms), id)
 }

@@ -1,5 +1,7 @@
 //! What nodes say to each other. Any message may be lost, late or repeated: beacons tell the
 //! master what a follower lacks, and commands are sent again until they are answered.
+//!
+//! Nodes of different releases exchange these, so a renamed field keeps its name on the wire.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -14,8 +16,9 @@ use serde::{Deserialize, Serialize};
 use crate::intent::Intent;
 use crate::replica::Replica;
 
-/// Names one node's unbroken spell as master, and so one log.
-pub type Reign = u64;
+/// Identifies one node's unbroken time as master, and so one log. Unlike Raft's terms, these are
+/// drawn at random and have no order.
+pub type Term = u64;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Message {
@@ -23,20 +26,24 @@ pub enum Message {
     Beacon(Beacon),
     /// To the master, whenever it changes and whenever the master asks.
     Report {
-        stamp: Stamp,
+        #[serde(rename = "stamp")]
+        report_id: ReportId,
         report: Arc<Report>,
     },
     AskReport,
     /// From the master, in order.
     Batch {
-        reign: Reign,
+        #[serde(rename = "reign")]
+        term: Term,
         index: u64,
         changes: Arc<[Change]>,
     },
-    /// From the master, once it has taken in the follower's report for this `spell`.
+    /// From the master, once it has taken in the follower's report for this `follower_epoch`.
     Snapshot {
-        reign: Reign,
-        spell: u64,
+        #[serde(rename = "reign")]
+        term: Term,
+        #[serde(rename = "spell")]
+        follower_epoch: u64,
         next_batch: u64,
         replica: Box<Replica>,
     },
@@ -56,8 +63,9 @@ pub struct Beacon {
     pub sequence: u64,
     pub seniority: Seniority,
     pub master: NodeId,
-    /// The sender's latest report; unset until its master has begun a reign.
-    pub stamp: Option<Stamp>,
+    /// The sender's latest report; unset until its master has begun a term.
+    #[serde(rename = "stamp")]
+    pub report_id: Option<ReportId>,
     /// The batch that the sender needs next; unset until it has a snapshot.
     pub next_batch: Option<u64>,
 }
@@ -72,12 +80,22 @@ pub struct Seniority {
 
 /// Identifies one version of a node's report.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Stamp {
+pub struct ReportId {
     pub incarnation: u64,
-    pub reign: Reign,
-    /// The version at which the node began to follow this reign.
-    pub spell: u64,
+    #[serde(rename = "reign")]
+    pub term: Term,
+    /// The version at which the node began to follow this term. It changes if the node leaves the
+    /// term and returns, so that the master admits it anew.
+    #[serde(rename = "spell")]
+    pub follower_epoch: u64,
     pub version: u64,
+}
+
+impl ReportId {
+    /// Whether both come from one run of a node, with no change of master in between.
+    pub fn is_same_epoch(&self, other: &Self) -> bool {
+        self.incarnation == other.incarnation && self.follower_epoch == other.follower_epoch
+    }
 }
 
 /// Everything that is true of one node. Only the newest report matters.
@@ -89,6 +107,12 @@ pub struct Report {
     pub edges: BTreeSet<(NodeId, SocketAddr)>,
     pub downloads: Vec<Arc<Download>>,
     pub runners: BTreeMap<RunnerId, RunnerReport>,
+}
+
+impl Report {
+    pub fn is_worker(&self) -> bool {
+        !self.facts.is_empty()
+    }
 }
 
 /// Carries enough for a master that has never heard of the instance to take it over.
@@ -107,14 +131,14 @@ pub enum Change {
     Intent(InstanceId, Option<Arc<Intent>>),
 }
 
-/// Asks the master for an instance. Its id is the intent's serial.
+/// Asks the master for an instance. The intent holds the command's id.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Command {
     pub intent: Arc<Intent>,
     /// A placement chosen by the caller.
     pub layout: Option<Arc<Instance>>,
-    /// The serial of an instance that vanished under a request. If a user deleted it, the model
-    /// is not loaded again.
+    /// The command that made an instance which vanished under a request. If a user deleted that
+    /// instance, the model is not loaded again.
     pub replaces: Option<CommandId>,
 }
 
@@ -137,4 +161,51 @@ pub enum Refusal {
     Overloaded,
     #[error("no master answered in time")]
     Unanswered,
+}
+
+#[cfg(test)]
+mod tests {
+    use exo_types::ModelCard;
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn assert_round_trips(wire: Value) {
+        let message: Message = serde_json::from_value(wire.clone()).unwrap();
+        assert_eq!(serde_json::to_value(message).unwrap(), wire);
+    }
+
+    #[test]
+    fn renamed_fields_keep_their_names_on_the_wire() {
+        let report_id = json!({"incarnation": 1, "reign": 2, "spell": 3, "version": 4});
+        assert_round_trips(json!({"Beacon": {
+            "incarnation": 1,
+            "sequence": 5,
+            "seniority": {"forced": false, "since_ms": 6},
+            "master": "a",
+            "stamp": report_id,
+            "next_batch": 7,
+        }}));
+        assert_round_trips(json!({"Report": {"stamp": report_id, "report": Report::default()}}));
+        assert_round_trips(json!({"Batch": {"reign": 2, "index": 7, "changes": []}}));
+        assert_round_trips(json!({"Snapshot": {
+            "reign": 2,
+            "spell": 3,
+            "next_batch": 7,
+            "replica": Replica::default(),
+        }}));
+        // An intent is also stored on disk in this form.
+        let intent = json!({
+            "serial": "command",
+            "instance_id": "instance",
+            "card": ModelCard::new("a/b".parse().unwrap(), 100, 2, 8),
+            "sharding": "Pipeline",
+            "instance_meta": "MlxRing",
+            "min_nodes": 1,
+            "nodes": [],
+            "on_demand": false,
+        });
+        let command = json!({"intent": intent, "layout": null, "replaces": null});
+        assert_round_trips(json!({"Command": command}));
+    }
 }

@@ -22,14 +22,14 @@ pub struct Replica {
 
 /// A replica and the events that last changed it.
 #[derive(Default)]
-pub(crate) struct Ledger {
+pub(crate) struct ReplicaLog {
     pub replica: Replica,
     pub tail: VecDeque<Event>,
     /// Grows with every change, across masters.
     pub version: u64,
 }
 
-impl Ledger {
+impl ReplicaLog {
     pub fn apply(&mut self, change: &Change) {
         self.version += 1;
         match change {
@@ -49,8 +49,10 @@ impl Ledger {
         }
     }
 
-    pub fn install(&mut self, replica: Replica) {
-        *self = Self { replica, tail: VecDeque::new(), version: self.version + 1 };
+    pub fn install_snapshot(&mut self, replica: Replica) {
+        self.replica = replica;
+        self.tail.clear();
+        self.version += 1;
     }
 }
 

@@ -25,18 +25,23 @@ pub struct Telemetry {
 }
 
 impl Telemetry {
+    /// Writes these figures into `state` as the node's.
     pub(crate) fn lay_over(&self, node: &NodeId, state: &mut State) {
         state.node_memory.insert(node.clone(), self.memory);
-        state.node_disk.extend(self.disk.map(|disk| (node.clone(), disk)));
-        state.node_system.extend(self.system.map(|system| (node.clone(), system)));
+        if let Some(disk) = self.disk {
+            state.node_disk.insert(node.clone(), disk);
+        }
+        if let Some(system) = self.system {
+            state.node_system.insert(node.clone(), system);
+        }
         if self.compute != NodeCompute::default() {
             state.node_compute.insert(node.clone(), self.compute);
         }
         if !self.links.is_empty() {
             state.node_links.insert(node.clone(), self.links.clone());
         }
-        let downloads = state.downloads.get_mut(node).into_iter().flatten();
-        for download in downloads.filter(|download| is_ongoing(download)) {
+        let Some(downloads) = state.downloads.get_mut(node) else { return };
+        for download in downloads.iter_mut().filter(|download| is_ongoing(download)) {
             let fresh = self.downloads.iter().find(|fresh| fresh.model_id() == download.model_id());
             if let Some(fresh) = fresh {
                 *download = fresh.clone();

@@ -12,10 +12,10 @@ pub const TICK: Duration = Duration::from_millis(500);
 pub const SILENCE_LIMIT: Duration = Duration::from_secs(3);
 
 /// A gap this long between ticks means that this node was frozen or asleep, not its peers.
-pub const OWN_PAUSE: Duration = Duration::from_millis(2500);
+pub const PAUSE_THRESHOLD: Duration = Duration::from_millis(2500);
 
 /// A peer that follows another master for this long belongs to another cluster.
-pub const DISSENT_LIMIT: Duration = Duration::from_secs(4);
+pub const OTHER_MASTER_LIMIT: Duration = Duration::from_secs(4);
 
 /// For this long after its start a node expects to find peers, so it restores no stored
 /// instance on itself alone and refuses no placement for want of nodes.
@@ -31,16 +31,16 @@ pub const COMMAND_DEADLINE: Duration = Duration::from_secs(10);
 pub const PLACEMENT_RETRY: Duration = Duration::from_secs(2);
 
 /// The request that loaded a model has this long to reach it before it may be evicted.
-pub const EVICTION_SHELTER: Duration = Duration::from_secs(2);
+pub const EVICTION_GRACE: Duration = Duration::from_secs(2);
 
-/// An instance that has been ready for this long has its earlier failures forgiven.
+/// An instance that has been ready for this long has its backoff reset.
 pub const STABLE_AFTER: Duration = Duration::from_secs(30);
 
 /// An instance that fails this many times in a row without becoming ready is given up.
 pub const MAX_FAILED_STARTS: u32 = 5;
 
 /// A model that failed to load on demand is tried again only for a request this much later.
-pub const FAILURE_MEMORY: Duration = Duration::from_secs(60);
+pub const FAILED_LOAD_COOLDOWN: Duration = Duration::from_secs(60);
 
 /// The pause before an instance is placed again, after `failures` earlier ones.
 pub fn backoff(failures: u32) -> Duration {
@@ -52,7 +52,7 @@ pub fn backoff(failures: u32) -> Duration {
     }
 }
 
-/// Extra patience with a silent node or runner: about the time that a reload would take.
+/// Extra time for a silent node or runner: about the time that a reload would take.
 pub fn reload_grace(model_bytes: u64) -> Duration {
     const BYTES_A_MILLISECOND: u64 = 2_000_000;
     const LONGEST: Duration = Duration::from_secs(120);

@@ -7,7 +7,7 @@ use exo_types::runner::{Heartbeat, Phase};
 use crate::timing::Time;
 
 /// Covers starting an interpreter and loading MLX from a cold disk.
-const FIRST_WORD_LIMIT: Duration = Duration::from_secs(60);
+const STARTUP_LIMIT: Duration = Duration::from_secs(60);
 const HEARTBEAT_LIMIT: Duration = Duration::from_secs(4);
 const CONNECT_LIMIT: Duration = Duration::from_secs(60);
 /// A rank that has loaded waits for the slowest one, so this covers a whole load.
@@ -21,55 +21,88 @@ const STEP_GROWTH: u32 = 500;
 /// The margin over the slowest step that holds even past the ceiling.
 const STEP_MARGIN: u32 = 4;
 
+/// Why a runner must be stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Hang {
+    #[error("the runner was frozen for {seconds} s")]
+    Frozen { seconds: u64 },
+    #[error("the runner made no progress for {seconds} s while {activity}")]
+    Stalled { seconds: u64, activity: &'static str },
+}
+
 pub(crate) struct Watchdog {
+    /// Added to every limit.
     grace: Duration,
-    heard: Time,
-    progressed: Time,
+    last_heard: Time,
+    last_progress: Time,
     phase: Option<Phase>,
     heartbeat: Option<Heartbeat>,
 }
 
 impl Watchdog {
     pub fn new(now: Time, grace: Duration) -> Self {
-        Self { grace, heard: now, progressed: now, phase: None, heartbeat: None }
+        Self { grace, last_heard: now, last_progress: now, phase: None, heartbeat: None }
     }
 
-    pub fn phase(&mut self, now: Time, phase: Phase) {
-        (self.heard, self.progressed, self.phase) = (now, now, Some(phase));
+    pub fn on_phase(&mut self, now: Time, phase: Phase) {
+        self.last_heard = now;
+        self.last_progress = now;
+        self.phase = Some(phase);
     }
 
-    pub fn heartbeat(&mut self, now: Time, heartbeat: Heartbeat) {
-        (self.heard, self.heartbeat) = (now, Some(heartbeat));
+    pub fn on_heartbeat(&mut self, now: Time, heartbeat: Heartbeat) {
+        self.last_heard = now;
+        self.heartbeat = Some(heartbeat);
     }
 
-    /// Time during which this node was not listening does not count against the runner.
-    pub fn forgive(&mut self, now: Time) {
-        (self.heard, self.progressed) = (now, now);
+    /// Time during which this node was frozen does not count against the runner.
+    pub fn on_resume(&mut self, now: Time) {
+        self.last_heard = now;
+        self.last_progress = now;
     }
 
-    /// Why the runner must be stopped, if it must.
-    pub fn verdict(&self, now: Time) -> Option<String> {
-        let silent = now.saturating_sub(self.heard);
-        let has_spoken = self.phase.is_some() || self.heartbeat.is_some();
-        if silent > self.grace + if has_spoken { HEARTBEAT_LIMIT } else { FIRST_WORD_LIMIT } {
-            return Some(format!("the runner was frozen for {} s", silent.as_secs()));
+    pub fn check(&self, now: Time) -> Result<(), Hang> {
+        let has_started = self.phase.is_some() || self.heartbeat.is_some();
+        let silence_limit = if has_started { HEARTBEAT_LIMIT } else { STARTUP_LIMIT };
+        let silence = now.saturating_sub(self.last_heard);
+        if silence > silence_limit + self.grace {
+            return Err(Hang::Frozen { seconds: silence.as_secs() });
         }
-        let waited = now.saturating_sub(self.progressed);
-        let (waited, limit, task) = match self.phase {
-            Some(Phase::Connecting) => (waited, CONNECT_LIMIT, "connecting to the other ranks"),
-            Some(Phase::Ready) => {
-                let heartbeat = self.heartbeat?;
-                let slowest = Duration::from_millis(heartbeat.slowest_step_ms);
-                let limit = (STEP_FLOOR + slowest.saturating_mul(STEP_GROWTH))
-                    .min(STEP_CEILING)
-                    .max(slowest.saturating_mul(STEP_MARGIN));
-                (Duration::from_millis(heartbeat.stalled_ms), limit, "generating")
+
+        let since_progress = now.saturating_sub(self.last_progress);
+        match (self.phase, self.heartbeat) {
+            (Some(Phase::Connecting), _) => {
+                self.check_progress(since_progress, CONNECT_LIMIT, "connecting to the other ranks")
             }
-            _ => (waited, LOAD_LIMIT + self.grace * LOAD_GRACES, "loading"),
-        };
-        (waited > limit.saturating_add(self.grace))
-            .then(|| format!("the runner made no progress for {} s while {task}", waited.as_secs()))
+            (Some(Phase::Ready), Some(heartbeat)) => {
+                let stalled = Duration::from_millis(heartbeat.stalled_ms);
+                let slowest_step = Duration::from_millis(heartbeat.slowest_step_ms);
+                self.check_progress(stalled, step_limit(slowest_step), "generating")
+            }
+            (Some(Phase::Ready), None) => Ok(()),
+            _ => {
+                let limit = LOAD_LIMIT + self.grace * LOAD_GRACES;
+                self.check_progress(since_progress, limit, "loading")
+            }
+        }
     }
+
+    fn check_progress(
+        &self,
+        stalled: Duration,
+        limit: Duration,
+        activity: &'static str,
+    ) -> Result<(), Hang> {
+        if stalled > limit.saturating_add(self.grace) {
+            return Err(Hang::Stalled { seconds: stalled.as_secs(), activity });
+        }
+        Ok(())
+    }
+}
+
+fn step_limit(slowest_step: Duration) -> Duration {
+    let scaled = STEP_FLOOR + slowest_step.saturating_mul(STEP_GROWTH);
+    scaled.min(STEP_CEILING).max(slowest_step.saturating_mul(STEP_MARGIN))
 }
 
 #[cfg(test)]
@@ -87,31 +120,34 @@ mod tests {
     #[test]
     fn a_slow_start_is_allowed_but_later_silence_is_not() {
         let mut watchdog = Watchdog::new(at(0), at(0));
-        assert_eq!(watchdog.verdict(at(50)), None);
-        watchdog.heartbeat(at(50), beat(0, 0));
-        assert_eq!(watchdog.verdict(at(54)), None);
-        assert_eq!(watchdog.verdict(at(55)).unwrap(), "the runner was frozen for 5 s");
-        watchdog.forgive(at(55));
-        assert_eq!(watchdog.verdict(at(56)), None);
+        assert_eq!(watchdog.check(at(50)), Ok(()));
+        watchdog.on_heartbeat(at(50), beat(0, 0));
+        assert_eq!(watchdog.check(at(54)), Ok(()));
+        assert_eq!(
+            watchdog.check(at(55)).unwrap_err().to_string(),
+            "the runner was frozen for 5 s"
+        );
+        watchdog.on_resume(at(55));
+        assert_eq!(watchdog.check(at(56)), Ok(()));
     }
 
     #[test]
     fn the_step_deadline_scales_with_the_slowest_step() {
         let mut watchdog = Watchdog::new(at(0), at(0));
-        watchdog.phase(at(0), Phase::Ready);
+        watchdog.on_phase(at(0), Phase::Ready);
         for (stalled_s, slowest_ms, stuck) in
             [(34, 10, false), (36, 10, true), (500, 1000, false), (1000, 300_000, false)]
         {
-            watchdog.heartbeat(at(1), beat(stalled_s, slowest_ms));
-            assert_eq!(watchdog.verdict(at(1)).is_some(), stuck, "{stalled_s} s, {slowest_ms} ms");
+            watchdog.on_heartbeat(at(1), beat(stalled_s, slowest_ms));
+            assert_eq!(watchdog.check(at(1)).is_err(), stuck, "{stalled_s} s, {slowest_ms} ms");
         }
     }
 
     #[test]
     fn heartbeats_do_not_excuse_a_ring_that_never_forms() {
         let mut watchdog = Watchdog::new(at(0), at(0));
-        watchdog.phase(at(0), Phase::Connecting);
-        watchdog.heartbeat(at(61), beat(0, 0));
-        assert!(watchdog.verdict(at(61)).unwrap().contains("connecting"));
+        watchdog.on_phase(at(0), Phase::Connecting);
+        watchdog.on_heartbeat(at(61), beat(0, 0));
+        assert!(watchdog.check(at(61)).unwrap_err().to_string().contains("connecting"));
     }
 }

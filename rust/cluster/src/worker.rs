@@ -4,14 +4,15 @@
 //! that decides whether to try again, under new ids.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::mem::discriminant;
 use std::sync::Arc;
 
 use exo_types::runner::{Heartbeat, Phase};
 use exo_types::{CommandId, Instance, NodeId, RunnerId, RunnerStatus, State, TaskId};
 
-use crate::machine::Action;
+use crate::action::Action;
 use crate::protocol::RunnerReport;
-use crate::replica::Replica;
+use crate::replica::{Replica, failure};
 use crate::timing::{Time, reload_grace};
 use crate::watchdog::Watchdog;
 
@@ -31,9 +32,12 @@ pub enum RunnerEvent {
 }
 
 enum Stage {
+    /// The rank's files are being fetched.
     Preparing,
+    /// It waits for the other ranks to have their files.
     Prepared,
     Launched(Watchdog),
+    /// It has exited or been told to. It is kept for its report until the master replaces it.
     Halted,
 }
 
@@ -47,25 +51,32 @@ pub(crate) struct Worker {
     runners: BTreeMap<RunnerId, Runner>,
     /// Told to stop, but perhaps still holding memory and ports.
     stopping: BTreeSet<RunnerId>,
-    /// Something has changed that others are waiting for, unlike progress within a phase.
-    pub has_news: bool,
+    /// The report has changed in a way that others wait for, so it must go out now. Progress
+    /// within a phase waits for the next tick.
+    pub has_urgent_change: bool,
 }
 
 impl Worker {
     pub fn new(node: NodeId) -> Self {
-        Self { node, runners: BTreeMap::new(), stopping: BTreeSet::new(), has_news: false }
+        Self { node, runners: BTreeMap::new(), stopping: BTreeSet::new(), has_urgent_change: false }
     }
 
     pub fn reports(&self) -> BTreeMap<RunnerId, RunnerReport> {
         self.runners.iter().map(|(id, runner)| (id.clone(), runner.report.clone())).collect()
     }
 
-    pub fn observe(&mut self, now: Time, id: &RunnerId, event: RunnerEvent, out: &mut Vec<Action>) {
+    pub fn on_event(
+        &mut self,
+        now: Time,
+        id: &RunnerId,
+        event: RunnerEvent,
+        out: &mut Vec<Action>,
+    ) {
         if matches!(event, RunnerEvent::Exited) && self.stopping.remove(id) {
             return;
         }
         let Some(Runner { report, stage }) = self.runners.get_mut(id) else { return };
-        let before = std::mem::discriminant(&report.status);
+        let status_before = discriminant(&report.status);
         match (event, &mut *stage) {
             (RunnerEvent::Prepared, Stage::Preparing) => {
                 *stage = Stage::Prepared;
@@ -75,11 +86,11 @@ impl Worker {
                 }
             }
             (RunnerEvent::Phase(phase), Stage::Launched(watchdog)) => {
-                watchdog.phase(now, phase);
+                watchdog.on_phase(now, phase);
                 report.status = phase.into();
             }
             (RunnerEvent::Heartbeat(heartbeat), Stage::Launched(watchdog)) => {
-                watchdog.heartbeat(now, heartbeat);
+                watchdog.on_heartbeat(now, heartbeat);
             }
             (RunnerEvent::TaskStarted(task, command), Stage::Launched(_)) => {
                 report.tasks.insert(task, command);
@@ -89,38 +100,52 @@ impl Worker {
             }
             // A rank that was halted for its partner's failure may yet turn out to be the cause.
             (RunnerEvent::Failed(status), Stage::Halted) if !is_permanent(&status) => {}
-            (RunnerEvent::Failed(status), _) => return self.halt(id, status, out),
+            (RunnerEvent::Failed(status), _) => {
+                self.halt(id, status, out);
+                return;
+            }
             (RunnerEvent::Exited, Stage::Preparing | Stage::Prepared | Stage::Launched(_)) => {
                 *stage = Stage::Halted;
                 report.status = RunnerStatus::failed("the runner stopped", false);
                 report.tasks.clear();
             }
+            // The rest crossed with a stop, or come from a runner that is out of step.
             _ => {}
         }
         if report.status.is_serving() {
             let idle = report.tasks.is_empty();
             report.status = if idle { Phase::Ready.into() } else { RunnerStatus::Running };
         }
-        self.has_news |= before != std::mem::discriminant(&report.status);
+        if discriminant(&report.status) != status_before {
+            self.has_urgent_change = true;
+        }
     }
 
-    pub fn tick(&mut self, now: Time, was_paused: bool, out: &mut Vec<Action>) {
-        let mut stuck = Vec::new();
-        for (id, runner) in &mut self.runners {
+    /// Call when this node was frozen, before the next [`Worker::stop_hung`].
+    pub fn on_resume(&mut self, now: Time) {
+        for runner in self.runners.values_mut() {
             if let Stage::Launched(watchdog) = &mut runner.stage {
-                if was_paused {
-                    watchdog.forgive(now);
-                }
-                stuck.extend(watchdog.verdict(now).map(|verdict| (id.clone(), verdict)));
+                watchdog.on_resume(now);
             }
         }
-        for (id, verdict) in stuck {
-            self.halt(&id, RunnerStatus::failed(verdict, false), out);
+    }
+
+    pub fn stop_hung(&mut self, now: Time, out: &mut Vec<Action>) {
+        let mut hung = Vec::new();
+        for (id, runner) in &self.runners {
+            if let Stage::Launched(watchdog) = &runner.stage
+                && let Err(hang) = watchdog.check(now)
+            {
+                hung.push((id.clone(), hang));
+            }
+        }
+        for (id, hang) in hung {
+            self.halt(&id, RunnerStatus::failed(hang.to_string(), false), out);
         }
     }
 
     /// Call only with a replica from the current master, which has seen this node's runners.
-    pub fn plan(&mut self, now: Time, replica: &Replica, out: &mut Vec<Action>) {
+    pub fn reconcile(&mut self, now: Time, replica: &Replica, out: &mut Vec<Action>) {
         self.stop_unwanted(&replica.state, out);
         self.prepare_assigned(replica, out);
         if self.stopping.is_empty() {
@@ -129,7 +154,8 @@ impl Worker {
     }
 
     fn stop_unwanted(&mut self, state: &State, out: &mut Vec<Action>) {
-        for id in self.runners.keys().cloned().collect::<Vec<_>>() {
+        let ids: Vec<_> = self.runners.keys().cloned().collect();
+        for id in ids {
             let Runner { report, stage } = &self.runners[&id];
             let instance = state.instances.get(&report.instance.instance_id);
             match instance.filter(|instance| instance.runners().any(|runner| *runner == id)) {
@@ -147,7 +173,8 @@ impl Worker {
         }
     }
 
-    fn prepare_assigned(&mut self, Replica { state, intents }: &Replica, out: &mut Vec<Action>) {
+    fn prepare_assigned(&mut self, replica: &Replica, out: &mut Vec<Action>) {
+        let Replica { state, intents } = replica;
         for (instance_id, instance) in &state.instances {
             let Some(rank) = instance.rank_on(&self.node) else { continue };
             let Some(intent) = intents.get(instance_id) else { continue };
@@ -170,7 +197,7 @@ impl Worker {
                 tasks: BTreeMap::new(),
             };
             self.runners.insert(rank.runner.clone(), Runner { report, stage });
-            self.has_news = true;
+            self.has_urgent_change = true;
         }
     }
 
@@ -190,14 +217,16 @@ impl Worker {
     }
 
     fn halt(&mut self, id: &RunnerId, status: RunnerStatus, out: &mut Vec<Action>) {
-        let Some(runner) = self.runners.get_mut(id) else { return };
-        if !matches!(std::mem::replace(&mut runner.stage, Stage::Halted), Stage::Halted) {
-            self.stopping.insert(id.clone());
+        let runner = self.runners.get_mut(id).expect("only known runners are halted");
+        if !matches!(runner.stage, Stage::Halted) {
+            runner.stage = Stage::Halted;
+            let is_first_stop = self.stopping.insert(id.clone());
+            assert!(is_first_stop, "runner {id} was started again before it had exited");
             out.push(Action::Stop(id.clone()));
         }
         runner.report.status = status;
         runner.report.tasks.clear();
-        self.has_news = true;
+        self.has_urgent_change = true;
     }
 }
 
@@ -206,5 +235,5 @@ pub(crate) fn is_permanent(status: &RunnerStatus) -> bool {
 }
 
 fn has_failed(state: &State, instance: &Instance) -> bool {
-    crate::failure(state, instance).is_some()
+    failure(state, instance).is_some()
 }

@@ -4,50 +4,40 @@ use std::sync::Arc;
 
 use exo_types::NodeId;
 
-use super::{Action, Machine, OpenCommand};
-use crate::membership::Heard;
-use crate::protocol::{Beacon, Change, Command, Message, Refusal, Reign, Report};
+use super::{Machine, OpenCommand};
+use crate::action::Action;
+use crate::membership::BeaconOutcome;
+use crate::protocol::{Beacon, Change, Command, Message, Refusal, Report, ReportId, Term};
+use crate::replica::Replica;
 use crate::timing::COMMAND_DEADLINE;
 
 /// Commands of this node that may await an answer at once.
 const MAX_OPEN_COMMANDS: usize = 256;
 
 impl Machine {
-    pub(super) fn receive(&mut self, from: NodeId, message: Message) {
+    pub(super) fn on_message(&mut self, from: NodeId, message: Message) {
         match message {
-            Message::Beacon(beacon) => self.receive_beacon(from, beacon),
-            Message::Report { stamp, report } => {
-                let known = self.membership.beacon(&from).map(|beacon| beacon.incarnation);
-                if let Some(master) = &mut self.leading
-                    && (from == self.id || known == Some(stamp.incarnation))
-                {
-                    master.receive_report(self.now, from, stamp, report);
-                    self.unsettled = true;
+            Message::Beacon(beacon) => self.on_beacon(from, beacon),
+            Message::Report { report_id, report } => self.on_report(from, report_id, report),
+            Message::AskReport => {
+                if from == self.master {
+                    self.publish_report();
                 }
             }
-            Message::AskReport if from == self.master => self.publish_report(),
-            Message::AskReport => {}
-            Message::Batch { reign, index, changes } => self.receive_batch(reign, index, &changes),
-            Message::Snapshot { reign, spell, next_batch, replica } => {
-                if let Some(following) = &mut self.following
-                    && (following.stamp.reign, following.stamp.spell) == (reign, spell)
-                    && following.next_batch < Some(next_batch)
-                {
-                    following.next_batch = Some(next_batch);
-                    self.ledger.install(*replica);
-                    self.unsettled = true;
-                }
+            Message::Batch { term, index, changes } => self.on_batch(term, index, &changes),
+            Message::Snapshot { term, follower_epoch, next_batch, replica } => {
+                self.on_snapshot(term, follower_epoch, next_batch, *replica);
             }
             Message::Command(command) => {
                 if let Some(master) = &mut self.leading {
-                    master.receive_command(self.now, from, command);
-                    self.unsettled = true;
+                    master.on_command(self.now, from, command);
+                    self.needs_reconcile = true;
                 }
             }
-            Message::Withdraw(serial) => {
+            Message::Withdraw(command_id) => {
                 if let Some(master) = &mut self.leading {
-                    master.withdrawn = Some(serial);
-                    self.unsettled = true;
+                    master.withdrawn = Some(command_id);
+                    self.needs_reconcile = true;
                 }
             }
             Message::Answer { id, outcome } => {
@@ -58,33 +48,61 @@ impl Machine {
         }
     }
 
-    fn receive_beacon(&mut self, from: NodeId, beacon: Beacon) {
-        match self.membership.hear(self.now, &from, beacon.clone()) {
-            Heard::Stale => return,
-            Heard::Again => {}
-            Heard::Newcomer | Heard::Restarted => {
+    fn on_beacon(&mut self, from: NodeId, beacon: Beacon) {
+        match self.membership.on_beacon(self.now, &from, beacon.clone()) {
+            BeaconOutcome::Stale => return,
+            BeaconOutcome::KnownPeer => {}
+            BeaconOutcome::NewPeer | BeaconOutcome::RestartedPeer => {
                 self.closed.remove(&from);
-                self.send_beacon(Some(from.clone()));
-                self.unsettled = true;
+                self.send_beacon(from.clone());
+                self.needs_reconcile = true;
             }
         }
-        if let Some(master) = &mut self.leading {
-            let repairs = master.repair(&from, &beacon, &self.ledger.replica);
-            self.actions.extend(repairs.into_iter().map(|it| Action::Send(from.clone(), it)));
+        if let Some(master) = &self.leading {
+            for message in master.catch_up(&from, &beacon, &self.log.replica) {
+                self.actions.push(Action::Send(from.clone(), message));
+            }
         }
     }
 
-    fn receive_batch(&mut self, reign: Reign, index: u64, changes: &[Change]) {
-        let Some(following) = self.following.as_mut().filter(|it| it.stamp.reign == reign) else {
-            return;
-        };
+    fn on_report(&mut self, from: NodeId, report_id: ReportId, report: Arc<Report>) {
+        let Some(master) = &mut self.leading else { return };
+        let incarnation = self.membership.beacon(&from).map(|beacon| beacon.incarnation);
+        // A report from before the sender's restart may arrive late.
+        if from == self.id || incarnation == Some(report_id.incarnation) {
+            master.on_report(self.now, from, report_id, report);
+            self.needs_reconcile = true;
+        }
+    }
+
+    fn on_snapshot(&mut self, term: Term, follower_epoch: u64, next_batch: u64, replica: Replica) {
+        let Some(following) = &mut self.following else { return };
+        let own = following.report_id;
+        let is_for_this_epoch = own.term == term && own.follower_epoch == follower_epoch;
+        let is_ahead = following.next_batch.is_none_or(|next| next < next_batch);
+        if is_for_this_epoch && is_ahead {
+            following.next_batch = Some(next_batch);
+            self.log.install_snapshot(replica);
+            self.needs_reconcile = true;
+        }
+    }
+
+    fn on_batch(&mut self, term: Term, index: u64, changes: &[Change]) {
+        let Some(following) = &mut self.following else { return };
         let Some(next) = following.next_batch else { return };
+        if following.report_id.term != term {
+            return;
+        }
         if index == next {
             following.next_batch = Some(next + 1);
-            changes.iter().for_each(|change| self.ledger.apply(change));
-            self.unsettled = true;
-        } else if index > next && following.reported_gap.replace(next) != Some(next) {
-            self.send_beacon(Some(self.master.clone()));
+            for change in changes {
+                self.log.apply(change);
+            }
+            self.needs_reconcile = true;
+        } else if index > next && following.reported_gap != Some(next) {
+            // The beacon names the missing batch, which the master then sends again.
+            following.reported_gap = Some(next);
+            self.send_beacon(self.master.clone());
         }
     }
 
@@ -96,58 +114,76 @@ impl Machine {
         }
     }
 
-    pub(super) fn send_beacon(&mut self, to: Option<NodeId>) {
+    pub(super) fn send_to_master(&mut self, message: Message) {
+        self.send(self.master.clone(), message);
+    }
+
+    pub(super) fn send_beacon(&mut self, to: NodeId) {
+        let beacon = self.next_beacon();
+        self.actions.push(Action::Send(to, beacon));
+    }
+
+    pub(super) fn broadcast_beacon(&mut self) {
+        let beacon = self.next_beacon();
+        self.actions.push(Action::Broadcast(beacon));
+    }
+
+    fn next_beacon(&mut self) -> Message {
         self.sequence += 1;
-        let beacon = Message::Beacon(Beacon {
+        Message::Beacon(Beacon {
             incarnation: self.incarnation,
             sequence: self.sequence,
             seniority: self.membership.seniority,
             master: self.master.clone(),
-            stamp: self.following.as_ref().map(|following| following.stamp),
+            report_id: self.following.as_ref().map(|following| following.report_id),
             next_batch: self.following.as_ref().and_then(|following| following.next_batch),
-        });
-        self.actions.push(match to {
-            Some(to) => Action::Send(to, beacon),
-            None => Action::Broadcast(beacon),
-        });
+        })
     }
 
-    pub(super) fn amend_report<T: PartialEq>(&mut self, part: fn(&mut Report) -> &mut T, value: T) {
-        let part = part(&mut self.report);
-        if *part != value {
-            *part = value;
+    /// Sets one field of this node's report, and publishes the report if that changed it.
+    pub(super) fn update_report<T: PartialEq>(
+        &mut self,
+        field: fn(&mut Report) -> &mut T,
+        value: T,
+    ) {
+        let field = field(&mut self.report);
+        if *field != value {
+            *field = value;
             self.publish_report();
         }
     }
 
     pub(super) fn publish_report(&mut self) {
-        self.worker.has_news = false;
+        self.worker.has_urgent_change = false;
         self.report.runners = self.worker.reports();
         let Some(following) = &mut self.following else { return };
         self.sequence += 1;
-        following.stamp.version = self.sequence;
-        let (stamp, report) = (following.stamp, Arc::new(self.report.clone()));
-        self.send(self.master.clone(), Message::Report { stamp, report });
+        following.report_id.version = self.sequence;
+        let report_id = following.report_id;
+        let report = Arc::new(self.report.clone());
+        self.send_to_master(Message::Report { report_id, report });
     }
 
     pub(super) fn open_command(&mut self, command: Command) {
         let id = command.intent.serial.clone();
         if self.commands.len() >= MAX_OPEN_COMMANDS {
-            return self.actions.push(Action::Answer(id, Err(Refusal::Overloaded)));
+            self.actions.push(Action::Answer(id, Err(Refusal::Overloaded)));
+            return;
         }
-        self.send(self.master.clone(), Message::Command(command.clone()));
+        self.send_to_master(Message::Command(command.clone()));
         self.commands.insert(id, OpenCommand { command, since: self.now, outcome: None });
     }
 
     pub(super) fn resend_commands(&mut self) {
         let commands: Vec<_> = self.commands.values().map(|open| open.command.clone()).collect();
         for command in commands {
-            self.send(self.master.clone(), Message::Command(command));
+            self.send_to_master(Message::Command(command));
         }
     }
 
+    /// Answers the commands that were refused, are overdue, or have their instance in the replica.
     pub(super) fn close_commands(&mut self) {
-        let intents = &self.ledger.replica.intents;
+        let intents = &self.log.replica.intents;
         self.commands.retain(|id, open| {
             let outcome = match &open.outcome {
                 Some(Ok(instance)) if intents.contains_key(instance) => Ok(instance.clone()),

@@ -6,19 +6,19 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use exo_types::{
-    CommandId, Download, Event, Instance, NodeId, NodeInfo, RunnerId, State, Timestamp,
-};
+use exo_types::{CommandId, Download, Event, NodeId, NodeInfo, RunnerId, State, Timestamp};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
-use crate::intent::Stored;
-use crate::master::{Master, World, is_linked};
+use crate::Capacity;
+use crate::action::Action;
+use crate::intent::StoredState;
+use crate::master::{ClusterView, Master, is_linked};
 use crate::membership::{Departure, Membership};
-use crate::protocol::{Command, Message, Outcome, Reign, Report, Seniority, Stamp};
-use crate::replica::{Ledger, Replica};
+use crate::protocol::{Command, Message, Outcome, Report, ReportId, Seniority, Term};
+use crate::replica::{Replica, ReplicaLog};
 use crate::telemetry::Telemetry;
-use crate::timing::{OWN_PAUSE, SILENCE_LIMIT, Time};
+use crate::timing::{PAUSE_THRESHOLD, SILENCE_LIMIT, Time};
 use crate::worker::{RunnerEvent, Worker};
 
 pub struct Config {
@@ -42,7 +42,7 @@ pub enum Input {
     PeerDown(NodeId, Departure),
     /// Any node's, this one's included.
     Telemetry(NodeId, Box<Telemetry>),
-    Stored(Stored),
+    Stored(StoredState),
     /// Replaces all of this node's facts. A node that gives none is not a worker.
     Facts(Vec<NodeInfo>),
     Edges(BTreeSet<(NodeId, SocketAddr)>),
@@ -54,26 +54,9 @@ pub enum Input {
     Withdraw(CommandId),
 }
 
-#[derive(Debug)]
-pub enum Action {
-    Send(NodeId, Message),
-    /// To every other node.
-    Broadcast(Message),
-    /// Fetch this rank's files. Its `RunnerEvent`s follow.
-    Prepare {
-        runner: RunnerId,
-        instance: Arc<Instance>,
-    },
-    Launch(RunnerId),
-    /// End the fetch or the process, by force if need be.
-    Stop(RunnerId),
-    /// A success is given only once this node's replica shows the instance.
-    Answer(CommandId, Outcome),
-}
-
 /// This node's place in its master's log. A master follows itself.
 struct Following {
-    stamp: Stamp,
+    report_id: ReportId,
     /// Unset until the snapshot has come.
     next_batch: Option<u64>,
     /// The gap that the master was last told of, so that a run of batches asks only once.
@@ -99,10 +82,13 @@ pub struct Machine {
     /// Nodes known to have ended, for as long as an instance names them.
     closed: BTreeSet<NodeId>,
     master: NodeId,
+    /// Set while this node is master.
     leading: Option<Master>,
+    /// Unset while the master has not begun its term.
     following: Option<Following>,
-    ledger: Ledger,
-    stored: Stored,
+    log: ReplicaLog,
+    stored: StoredState,
+    /// Each node's last reading, and when it arrived.
     telemetry: BTreeMap<NodeId, (Time, Telemetry)>,
     worker: Worker,
     report: Report,
@@ -110,7 +96,7 @@ pub struct Machine {
     /// Messages from this node to itself.
     loopback: VecDeque<Message>,
     /// Something happened that the worker or the master may have to act on.
-    unsettled: bool,
+    needs_reconcile: bool,
     actions: Vec<Action>,
 }
 
@@ -131,14 +117,14 @@ impl Machine {
             master: id.clone(),
             leading: None,
             following: None,
-            ledger: Ledger::default(),
-            stored: Stored::default(),
+            log: ReplicaLog::default(),
+            stored: StoredState::default(),
             telemetry: BTreeMap::new(),
             worker: Worker::new(id.clone()),
             report: Report::default(),
             commands: BTreeMap::new(),
             loopback: VecDeque::new(),
-            unsettled: true,
+            needs_reconcile: true,
             actions: Vec::new(),
             id,
         }
@@ -146,17 +132,21 @@ impl Machine {
 
     /// `now` must never go back. The actions are to be carried out in order.
     pub fn handle(&mut self, now: Time, input: Input) -> Vec<Action> {
+        assert!(now >= self.now, "time went back from {:?} to {now:?}", self.now);
         self.now = now;
         // Checked on every input, since what queued up during a pause may come before the tick.
-        let was_paused = now > self.last_tick + OWN_PAUSE;
+        let was_paused = now > self.last_tick + PAUSE_THRESHOLD;
         if was_paused {
-            self.membership.wake(now);
+            self.membership.on_resume(now);
+            self.worker.on_resume(now);
         }
         if was_paused || matches!(input, Input::Tick) {
-            self.tick(was_paused);
+            self.on_tick();
         }
-        self.take(input);
-        self.settle();
+        self.on_input(input);
+        self.run_election();
+        self.reconcile();
+        self.close_commands();
         std::mem::take(&mut self.actions)
     }
 
@@ -176,47 +166,50 @@ impl Machine {
 
     /// Whether the state is current and shows the memory and links of every node just met.
     pub fn is_informed(&self) -> bool {
-        let topology = &self.ledger.replica.state.topology;
+        let topology = &self.log.replica.state.topology;
         let is_known = |node| self.telemetry.contains_key(node) && is_linked(topology, node);
-        self.is_synced() && self.membership.newcomers(self.now).all(is_known)
+        self.is_synced() && self.membership.new_peers(self.now).all(is_known)
     }
 
     pub fn replica(&self) -> &Replica {
-        &self.ledger.replica
+        &self.log.replica
     }
 
-    pub fn stored(&self) -> &Stored {
+    pub fn stored(&self) -> &StoredState {
         &self.stored
     }
 
     /// Grows whenever the replica changes.
     pub fn version(&self) -> u64 {
-        self.ledger.version
+        self.log.version
     }
 
     /// The latest events, oldest first.
     pub fn events(&self) -> impl DoubleEndedIterator<Item = &Event> {
-        self.ledger.tail.iter()
+        self.log.tail.iter()
     }
 
     /// The replica's state with telemetry laid over it.
     pub fn observed_state(&self) -> State {
-        let mut state = self.ledger.replica.state.clone();
-        for node in &self.ledger.replica.state.topology.nodes {
+        let mut state = self.log.replica.state.clone();
+        for node in &self.log.replica.state.topology.nodes {
             if let Some((_, telemetry)) = self.telemetry.get(node) {
                 telemetry.lay_over(node, &mut state);
             }
-            let heard = self.membership.last_heard(node).or((*node == self.id).then_some(self.now));
-            state.last_seen.extend(heard.map(|heard| (node.clone(), self.wall_clock(heard))));
+            let last_heard =
+                if *node == self.id { Some(self.now) } else { self.membership.last_heard(node) };
+            if let Some(last_heard) = last_heard {
+                state.last_seen.insert(node.clone(), self.wall_clock(last_heard));
+            }
         }
         state
     }
 
     /// What placement works from, for previews that must agree with the master.
-    pub fn capacity(&self) -> crate::Capacity {
+    pub fn capacity(&self) -> Capacity {
         let members = self.members();
         let telemetry = self.telemetry.iter().filter(|(node, _)| members.contains(*node));
-        crate::Capacity::new(&self.ledger.replica, telemetry.map(|(node, (_, it))| (node, it)))
+        Capacity::new(&self.log.replica, telemetry.map(|(node, (_, it))| (node, it)))
     }
 
     fn wall_clock(&self, time: Time) -> Timestamp {
@@ -224,127 +217,157 @@ impl Machine {
         Timestamp::from_unix_micros(self.started_at.unix_micros().saturating_add(micros))
     }
 
-    fn take(&mut self, input: Input) {
+    fn on_input(&mut self, input: Input) {
         match input {
             Input::Tick => {}
-            Input::Message { from, message } if from != self.id => self.receive(from, message),
-            Input::Message { .. } => {}
-            Input::PeerUp(node) => self.send_beacon(Some(node)),
+            // A node with a copy of this node's id.
+            Input::Message { from, .. } if from == self.id => {}
+            Input::Message { from, message } => self.on_message(from, message),
+            Input::PeerUp(node) => self.send_beacon(node),
             Input::PeerDown(node, departure) => {
-                self.membership.forget(&node);
+                self.membership.remove(&node);
                 if departure == Departure::Closed {
                     self.closed.insert(node);
                 }
-                self.unsettled = true;
+                self.needs_reconcile = true;
             }
             Input::Telemetry(node, telemetry) => {
-                self.unsettled |= self.telemetry.insert(node, (self.now, *telemetry)).is_none();
+                let previous = self.telemetry.insert(node, (self.now, *telemetry));
+                // Placement waits for a node's first reading. Later ones can wait for the tick.
+                if previous.is_none() {
+                    self.needs_reconcile = true;
+                }
             }
-            Input::Stored(stored) => (self.stored, self.unsettled) = (stored, true),
-            Input::Facts(facts) => self.amend_report(|report| &mut report.facts, facts),
-            Input::Edges(edges) => self.amend_report(|report| &mut report.edges, edges),
-            Input::Downloads(all) => self.amend_report(|report| &mut report.downloads, all),
+            Input::Stored(stored) => {
+                self.stored = stored;
+                self.needs_reconcile = true;
+            }
+            Input::Facts(facts) => self.update_report(|report| &mut report.facts, facts),
+            Input::Edges(edges) => self.update_report(|report| &mut report.edges, edges),
+            Input::Downloads(all) => self.update_report(|report| &mut report.downloads, all),
             Input::Runner(id, event) => {
-                self.unsettled |= matches!(event, RunnerEvent::Prepared | RunnerEvent::Exited);
-                self.worker.observe(self.now, &id, event, &mut self.actions);
+                if matches!(event, RunnerEvent::Prepared | RunnerEvent::Exited) {
+                    self.needs_reconcile = true;
+                }
+                self.worker.on_event(self.now, &id, event, &mut self.actions);
             }
             Input::Command(command) => self.open_command(command),
-            Input::Withdraw(serial) => self.send(self.master.clone(), Message::Withdraw(serial)),
+            Input::Withdraw(command_id) => self.send_to_master(Message::Withdraw(command_id)),
         }
     }
 
-    fn tick(&mut self, was_paused: bool) {
+    fn on_tick(&mut self) {
         let now = self.now;
         self.last_tick = now;
-        self.membership.forget_silent(now);
-        self.telemetry.retain(|node, (heard, _)| {
+        self.membership.remove_silent(now);
+        self.telemetry.retain(|node, (received_at, _)| {
             *node == self.id
                 || self.membership.beacon(node).is_some()
-                || now <= *heard + SILENCE_LIMIT
+                || now <= *received_at + SILENCE_LIMIT
         });
-        let instances = &self.ledger.replica.state.instances;
+        let instances = &self.log.replica.state.instances;
         self.closed.retain(|node| instances.values().any(|it| it.rank_on(node).is_some()));
-        self.worker.tick(now, was_paused, &mut self.actions);
+        self.worker.stop_hung(now, &mut self.actions);
         if self.worker.reports() != self.report.runners {
             self.publish_report();
         }
-        self.send_beacon(None);
+        self.broadcast_beacon();
         self.resend_commands();
-        self.unsettled = true;
+        self.needs_reconcile = true;
     }
 
-    /// Lets the election, the worker and the master answer each other until none has more to say.
-    fn settle(&mut self) {
-        self.follow_the_elected();
-        loop {
-            while let Some(message) = self.loopback.pop_front() {
-                self.receive(self.id.clone(), message);
-            }
-            if !std::mem::take(&mut self.unsettled) && !self.worker.has_news {
-                break;
-            }
-            self.lead();
-            if self.is_synced() {
-                self.worker.plan(self.now, &self.ledger.replica, &mut self.actions);
-            }
-            if self.worker.has_news {
-                self.publish_report();
-            }
-        }
-        self.close_commands();
-    }
-
-    fn follow_the_elected(&mut self) {
+    /// Takes up or gives up the master's role, and starts a follower epoch if the term changed.
+    fn run_election(&mut self) {
         let master = self.membership.elect(self.now);
-        let reign = if master == self.id {
-            Some(self.leading.get_or_insert_with(|| Master::new(self.rng.r#gen())).reign)
+        let term = if master == self.id {
+            let leading = self.leading.get_or_insert_with(|| Master::new(self.rng.r#gen()));
+            Some(leading.term)
         } else {
             self.leading = None;
-            let beacon = self.membership.beacon(&master).filter(|beacon| beacon.master == master);
-            beacon.and_then(|beacon| beacon.stamp).map(|stamp| stamp.reign)
+            self.term_led_by(&master)
         };
-        if master == self.master && reign == self.reign() {
+        if master == self.master && term == self.term() {
             return;
         }
         self.master = master;
         self.sequence += 1;
-        let (incarnation, spell) = (self.incarnation, self.sequence);
-        self.following = reign.map(|reign| Following {
-            stamp: Stamp { incarnation, reign, spell, version: spell },
+        self.following = term.map(|term| Following {
+            report_id: ReportId {
+                incarnation: self.incarnation,
+                term,
+                follower_epoch: self.sequence,
+                version: self.sequence,
+            },
             next_batch: None,
             reported_gap: None,
         });
-        self.send_beacon(None);
+        self.broadcast_beacon();
         self.publish_report();
         self.resend_commands();
     }
 
-    fn reign(&self) -> Option<Reign> {
-        self.following.as_ref().map(|following| following.stamp.reign)
+    /// The term that this node follows.
+    fn term(&self) -> Option<Term> {
+        self.following.as_ref().map(|following| following.report_id.term)
     }
 
-    fn lead(&mut self) {
-        let when = self.wall_clock(self.now);
+    /// Unset until the peer's beacon shows that it regards itself as master.
+    fn term_led_by(&self, peer: &NodeId) -> Option<Term> {
+        let beacon = self.membership.beacon(peer)?;
+        if beacon.master != *peer {
+            return None;
+        }
+        beacon.report_id.map(|report_id| report_id.term)
+    }
+
+    /// Runs the master and the worker in turn, until neither gives the other anything to act on.
+    fn reconcile(&mut self) {
+        loop {
+            while let Some(message) = self.loopback.pop_front() {
+                self.on_message(self.id.clone(), message);
+            }
+            if !self.needs_reconcile && !self.worker.has_urgent_change {
+                return;
+            }
+            self.needs_reconcile = false;
+            self.run_master();
+            if self.is_synced() {
+                self.worker.reconcile(self.now, &self.log.replica, &mut self.actions);
+            }
+            if self.worker.has_urgent_change {
+                self.publish_report();
+            }
+        }
+    }
+
+    fn run_master(&mut self) {
+        let wall_clock = self.wall_clock(self.now);
         let Some(master) = &mut self.leading else { return };
-        let world = World {
+        assert_eq!(self.master, self.id, "only the elected node orders changes");
+        let view = ClusterView {
             now: self.now,
-            when,
+            wall_clock,
             members: self.membership.members(self.now).cloned().collect(),
             closed: &self.closed,
             stored: &self.stored,
             telemetry: &self.telemetry,
         };
-        let round = master.reconcile(&world, &mut self.ledger, &mut self.rng);
-        self.actions.extend(round.batch.map(Action::Broadcast));
-        for (to, message) in round.messages {
-            match (message, &mut self.following) {
-                // The master's own ledger is the original.
-                (Message::Snapshot { next_batch, .. }, Some(following)) if to == self.id => {
+        let decisions = master.reconcile(&view, &mut self.log, &mut self.rng);
+        if let Some(batch) = decisions.batch {
+            self.actions.push(Action::Broadcast(batch));
+        }
+        for (to, message) in decisions.messages {
+            match message {
+                // The master's own replica is the original, so there is nothing to install.
+                Message::Snapshot { next_batch, .. } if to == self.id => {
+                    let following = self.following.as_mut().expect("a master follows itself");
                     following.next_batch = Some(next_batch);
                 }
-                (message, _) => self.send(to, message),
+                message => self.send(to, message),
             }
         }
-        self.unsettled |= !self.loopback.is_empty();
+        if !self.loopback.is_empty() {
+            self.needs_reconcile = true;
+        }
     }
 }

@@ -2,36 +2,61 @@
 
 use exo_types::{EventKind, Instance, NodeId, RunnerStatus};
 
+use super::instances::Attempt;
 use super::{Follower, Round};
-use crate::protocol::{Change, RunnerReport, Stamp};
+use crate::protocol::{Change, ReportId, RunnerReport};
 use crate::timing::JOIN_WAIT;
+
+/// How far along a placement is, from worst to best.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Readiness {
+    /// A rank is missing or has failed.
+    Broken,
+    Starting,
+    /// One rank has a request, while another has not yet reported that it is ready.
+    StartingInUse,
+    Ready,
+    ReadyInUse,
+}
 
 impl Round<'_> {
     /// Returns the nodes that are now due a snapshot.
-    pub(super) fn admit(&mut self) -> Vec<(NodeId, Stamp)> {
-        let followers = self.master.followers.iter();
-        let due = followers.filter(|(_, follower)| !follower.admitted && self.can_judge(follower));
-        let due: Vec<_> = due.map(|(id, it)| (id.clone(), it.stamp, it.report.clone())).collect();
-        for (node, _, report) in &due {
-            for instance in self.state().instances.clone().values() {
-                let rank = instance.rank_on(node);
-                if rank.is_some_and(|rank| !report.runners.contains_key(rank.runner)) {
-                    self.track(&instance.instance_id).attempt.lost = Some(node.clone());
-                }
+    pub(super) fn admit_followers(&mut self) -> Vec<(NodeId, ReportId)> {
+        let mut due = Vec::new();
+        for (node, follower) in &self.master.followers {
+            if !follower.admitted && self.can_admit(follower) {
+                due.push((node.clone(), follower.report_id));
             }
-            report.runners.values().for_each(|runner| self.adopt_if_better(runner));
-            self.master.followers.entry(node.clone()).and_modify(|it| it.admitted = true);
         }
-        due.into_iter().map(|(node, stamp, _)| (node, stamp)).collect()
+        for (node, _) in &due {
+            self.admit(node);
+        }
+        due
     }
 
-    /// An instance that is new to us can be judged only once all of its nodes have reported.
-    fn can_judge(&self, follower: &Follower) -> bool {
+    fn admit(&mut self, node: &NodeId) {
+        let follower = self.master.followers.get_mut(node).expect("only followers are admitted");
+        follower.admitted = true;
+        let report = follower.report.clone();
+        for instance in self.state().instances.clone().values() {
+            if let Some(rank) = instance.rank_on(node)
+                && !report.runners.contains_key(rank.runner)
+            {
+                self.tracker(&instance.instance_id).attempt.lost_node = Some(node.clone());
+            }
+        }
+        for runner in report.runners.values() {
+            self.adopt_if_better(runner);
+        }
+    }
+
+    /// A placement that is new to us can be compared only once all of its nodes have reported.
+    fn can_admit(&self, follower: &Follower) -> bool {
         let is_known = |instance: &Instance| {
             self.is_current(instance)
                 || instance.nodes().all(|node| self.master.followers.contains_key(node))
         };
-        self.world.now > follower.since + JOIN_WAIT
+        self.view.now > follower.since + JOIN_WAIT
             || follower.report.runners.values().all(|runner| is_known(&runner.instance))
     }
 
@@ -42,32 +67,44 @@ impl Round<'_> {
 
     /// After a split, both sides may have placed the same instance. The placement that is further
     /// along stays, and on a tie ours does.
-    fn adopt_if_better(&mut self, RunnerReport { instance, intent, .. }: &RunnerReport) {
+    fn adopt_if_better(&mut self, runner: &RunnerReport) {
+        let RunnerReport { instance, intent, .. } = runner;
         let id = &instance.instance_id;
-        let is_sound = intent.instance_id == *id && !instance.ranks().is_empty();
-        if !is_sound
-            || self.is_current(instance)
-            || self.world.stored.deleted.contains(&intent.serial)
-        {
+        let is_well_formed = intent.instance_id == *id && !instance.ranks().is_empty();
+        let is_deleted = self.view.stored.deleted.contains(&intent.serial);
+        if !is_well_formed || is_deleted || self.is_current(instance) {
             return;
         }
-        let ours = self.state().instances.get(id).and_then(|ours| self.merit(ours));
-        if self.merit(instance) > ours {
+        let ours = match self.state().instances.get(id) {
+            Some(ours) => self.readiness(ours),
+            None => Readiness::Broken,
+        };
+        if self.readiness(instance) > ours {
             self.change(Change::Intent(id.clone(), Some(intent.clone())));
             self.emit(EventKind::InstanceCreated { instance: instance.clone() });
-            self.track(id).attempt = Default::default();
+            self.tracker(id).attempt = Attempt::default();
         }
     }
 
-    /// Whether a placement is ready, then whether it is in use; unset if a rank is missing or dead.
-    fn merit(&self, instance: &Instance) -> Option<(bool, bool)> {
-        instance.ranks().iter().try_fold((true, false), |(ready, busy), rank| {
-            match &self.master.followers.get(rank.node)?.report.runners.get(rank.runner)?.status {
-                RunnerStatus::Failed { .. } => None,
-                status => {
-                    Some((ready && status.is_serving(), busy || *status == RunnerStatus::Running))
+    fn readiness(&self, instance: &Instance) -> Readiness {
+        let mut is_ready = true;
+        let mut is_in_use = false;
+        for rank in instance.ranks() {
+            let follower = self.master.followers.get(rank.node);
+            let runner = follower.and_then(|follower| follower.report.runners.get(rank.runner));
+            match runner.map(|runner| &runner.status) {
+                None | Some(RunnerStatus::Failed { .. }) => return Readiness::Broken,
+                Some(status) => {
+                    is_ready &= status.is_serving();
+                    is_in_use |= *status == RunnerStatus::Running;
                 }
             }
-        })
+        }
+        match (is_ready, is_in_use) {
+            (false, false) => Readiness::Starting,
+            (false, true) => Readiness::StartingInUse,
+            (true, false) => Readiness::Ready,
+            (true, true) => Readiness::ReadyInUse,
+        }
     }
 }

@@ -3,30 +3,39 @@
 use exo_types::{InstanceId, NodeId};
 
 use super::{Master, Round};
-use crate::capacity::Wish;
-use crate::failure;
+use crate::PlacementGoal;
 use crate::intent::Intent;
 use crate::protocol::{Change, Command, Message, Outcome, Refusal};
-use crate::timing::{DISCOVERY_WAIT, FAILURE_MEMORY, TICK, Time};
+use crate::replica::failure;
+use crate::timing::{DISCOVERY_WAIT, FAILED_LOAD_COOLDOWN, TICK, Time};
 
 /// Further commands are dropped; their senders try again.
 const MAX_QUEUED: usize = 1024;
 /// Enough that a repeated command finds its answer still here.
 const ANSWERS_KEPT: usize = 4096;
 
-pub(super) struct Queued {
+/// A sender that still waits sends its command on every tick, so one this old is abandoned.
+const ABANDONED_AFTER: Time = TICK.saturating_mul(2);
+
+pub(super) struct QueuedCommand {
     from: NodeId,
     command: Command,
-    since: Time,
+    last_received: Time,
+}
+
+enum Decision {
+    Answer(Outcome),
+    /// The master knows too little about the cluster yet.
+    Defer,
 }
 
 impl Master {
-    pub fn receive_command(&mut self, now: Time, from: NodeId, command: Command) {
-        let serial = &command.intent.serial;
-        if let Some(queued) = self.queue.iter_mut().find(|it| it.command.intent.serial == *serial) {
-            queued.since = now;
+    pub fn on_command(&mut self, now: Time, from: NodeId, command: Command) {
+        let id = &command.intent.serial;
+        if let Some(queued) = self.queue.iter_mut().find(|it| it.command.intent.serial == *id) {
+            queued.last_received = now;
         } else if self.queue.len() < MAX_QUEUED {
-            self.queue.push(Queued { from, command, since: now });
+            self.queue.push(QueuedCommand { from, command, last_received: now });
         }
     }
 }
@@ -34,45 +43,47 @@ impl Master {
 impl Round<'_> {
     pub(super) fn answer_commands(&mut self) {
         for queued in std::mem::take(&mut self.master.queue) {
-            // A sender that is still waiting sends it again.
-            if self.world.now > queued.since + TICK * 2 {
+            if self.view.now > queued.last_received + ABANDONED_AFTER {
                 continue;
             }
-            let id = queued.command.intent.serial.clone();
-            match self.answer(&queued.command) {
-                Some(outcome) => self.messages.push((queued.from, Message::Answer { id, outcome })),
-                None => self.master.queue.push(queued),
+            match self.decide(&queued.command) {
+                Decision::Answer(outcome) => {
+                    let id = queued.command.intent.serial.clone();
+                    self.answers.push((queued.from, Message::Answer { id, outcome }));
+                }
+                Decision::Defer => self.master.queue.push(queued),
             }
         }
     }
 
-    /// Unset while the master knows too little to answer.
-    fn answer(&mut self, command: &Command) -> Option<Outcome> {
-        let serial = &command.intent.serial;
-        let deleted = &self.world.stored.deleted;
-        if command.replaces.iter().chain([serial]).any(|serial| deleted.contains(serial)) {
-            return Some(Err(Refusal::Deleted));
+    fn decide(&mut self, command: &Command) -> Decision {
+        let command_id = &command.intent.serial;
+        let deleted = &self.view.stored.deleted;
+        let replaces_deleted = command.replaces.as_ref().is_some_and(|id| deleted.contains(id));
+        if replaces_deleted || deleted.contains(command_id) {
+            return Decision::Answer(Err(Refusal::Deleted));
         }
-        if let Some((_, outcome)) = self.master.answers.iter().find(|(id, _)| id == serial) {
-            return Some(outcome.clone());
+        if let Some((_, outcome)) = self.master.answers.iter().find(|(id, _)| id == command_id) {
+            return Decision::Answer(outcome.clone());
         }
         if !self.is_informed() {
-            return None;
+            return Decision::Defer;
         }
-        let outcome = self.carry_out(command);
-        if matches!(outcome, Err(Refusal::Impossible(_))) && self.world.now < DISCOVERY_WAIT {
-            return None;
+        let outcome = self.execute(command);
+        if matches!(outcome, Err(Refusal::Impossible(_))) && self.view.now < DISCOVERY_WAIT {
+            return Decision::Defer;
         }
         if self.master.answers.len() == ANSWERS_KEPT {
             self.master.answers.pop_front();
         }
-        self.master.answers.push_back((serial.clone(), outcome.clone()));
-        Some(outcome)
+        self.master.answers.push_back((command_id.clone(), outcome.clone()));
+        Decision::Answer(outcome)
     }
 
-    fn carry_out(&mut self, Command { intent, layout, .. }: &Command) -> Outcome {
+    fn execute(&mut self, command: &Command) -> Outcome {
+        let intent = &command.intent;
         let id = &intent.instance_id;
-        match self.ledger.replica.intents.get(id) {
+        match self.log.replica.intents.get(id) {
             // The previous master carried it out.
             Some(known) if known.serial == intent.serial => return Ok(id.clone()),
             Some(_) => return Err(Refusal::Impossible(format!("instance {id} already exists"))),
@@ -83,7 +94,11 @@ impl Round<'_> {
         {
             return outcome;
         }
-        self.place(layout.as_deref().map_or(Wish::Exact(intent), Wish::Layout))?;
+        let goal = match &command.layout {
+            Some(layout) => PlacementGoal::Layout(layout),
+            None => PlacementGoal::Exact(intent),
+        };
+        self.place(goal)?;
         self.change(Change::Intent(id.clone(), Some(intent.clone())));
         Ok(id.clone())
     }
@@ -91,12 +106,13 @@ impl Round<'_> {
     /// An instance of the model that is on its way, or the failure that another would repeat.
     fn existing_instance(&mut self, wanted: &Intent) -> Option<Outcome> {
         let mut refusal = None;
-        for (id, intent) in self.ledger.replica.intents.clone() {
+        for (id, intent) in self.log.replica.intents.clone() {
             if intent.card.model_id != wanted.card.model_id {
                 continue;
             }
             let instance = self.state().instances.get(&id);
-            match instance.and_then(|it| failure(self.state(), it)).filter(|it| it.permanent) {
+            let failure = instance.and_then(|instance| failure(self.state(), instance));
+            match failure.filter(|failure| failure.permanent) {
                 None => return Some(Ok(id)),
                 Some(_) if intent.on_demand && self.failed_long_ago(&id) => self.remove(&id),
                 Some(failure) => refusal = Some(Err(Refusal::Failed(failure.message))),
@@ -106,7 +122,7 @@ impl Round<'_> {
     }
 
     fn failed_long_ago(&mut self, id: &InstanceId) -> bool {
-        let now = self.world.now;
-        self.track(id).attempt.failed_at.is_some_and(|at| now > at + FAILURE_MEMORY)
+        let now = self.view.now;
+        self.tracker(id).attempt.failed_at.is_some_and(|at| now > at + FAILED_LOAD_COOLDOWN)
     }
 }

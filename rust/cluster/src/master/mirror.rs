@@ -1,6 +1,7 @@
 //! Turns the differences between the state and what is reported or stored into events.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use exo_types::{
     Connection, Edge, EventKind, GenerationTask, InstanceId, InstanceLink, NodeId, NodeInfo,
@@ -15,14 +16,13 @@ impl Round<'_> {
     pub(super) fn mirror_nodes(&mut self) {
         for node_id in self.state().topology.nodes.clone() {
             let follower = self.master.followers.get(&node_id);
-            if !self.world.members.contains(&node_id)
-                || follower.is_some_and(|follower| follower.report.facts.is_empty())
-            {
+            let has_stopped_working = follower.is_some_and(|it| !it.report.is_worker());
+            if has_stopped_working || !self.view.members.contains(&node_id) {
                 self.emit(EventKind::NodeTimedOut { node_id });
             }
         }
         let mut workers = self.admitted_reports();
-        workers.retain(|(_, report)| !report.facts.is_empty());
+        workers.retain(|(_, report)| report.is_worker());
         self.mirror_facts(&workers);
         for (node, report) in &workers {
             self.mirror_edges(node, report);
@@ -30,28 +30,40 @@ impl Round<'_> {
         }
     }
 
-    fn mirror_facts(&mut self, workers: &[(NodeId, std::sync::Arc<Report>)]) {
+    fn mirror_facts(&mut self, workers: &[(NodeId, Arc<Report>)]) {
         let is_cabling =
-            |info: &&NodeInfo| matches!(info, NodeInfo::MacThunderboltConnections { .. });
-        let mut news = Vec::new();
-        let mut changed = false;
+            |info: &NodeInfo| matches!(info, NodeInfo::MacThunderboltConnections { .. });
+        let mut has_changed = false;
         for (node, report) in workers {
-            let Some(follower) = self.master.followers.get_mut(node) else { continue };
-            if follower.mirrored_facts != report.facts {
-                let known = std::mem::replace(&mut follower.mirrored_facts, report.facts.clone());
-                let fresh = report.facts.iter().filter(|it| !is_cabling(it) && !known.contains(it));
-                news.extend(fresh.map(|info| (node, info)));
-                changed = true;
+            let follower = self.master.followers.get_mut(node).expect("workers are followers");
+            if follower.mirrored_facts == report.facts {
+                continue;
+            }
+            has_changed = true;
+            let known = std::mem::replace(&mut follower.mirrored_facts, report.facts.clone());
+            for info in &report.facts {
+                if !is_cabling(info) && !known.contains(info) {
+                    self.emit_fact(node, info);
+                }
             }
         }
+        if !has_changed {
+            return;
+        }
         // A cable becomes an edge only if both of its ends are known by then, so cables come last.
-        for (node, report) in workers.iter().filter(|_| changed) {
-            news.extend(report.facts.iter().filter(is_cabling).map(|info| (node, info)));
+        for (node, report) in workers {
+            for info in report.facts.iter().filter(|info| is_cabling(info)) {
+                self.emit_fact(node, info);
+            }
         }
-        for (node, info) in news {
-            let (node_id, when, info) = (node.clone(), self.world.when, info.clone());
-            self.emit(EventKind::NodeGatheredInfo { node_id, when, info });
-        }
+    }
+
+    fn emit_fact(&mut self, node: &NodeId, info: &NodeInfo) {
+        self.emit(EventKind::NodeGatheredInfo {
+            node_id: node.clone(),
+            when: self.view.wall_clock,
+            info: info.clone(),
+        });
     }
 
     fn mirror_edges(&mut self, node: &NodeId, report: &Report) {
@@ -84,8 +96,10 @@ impl Round<'_> {
         }
         for download in &present {
             if !report.downloads.iter().any(|it| it.model_id() == download.model_id()) {
-                let (node_id, model_id) = (node.clone(), download.model_id().clone());
-                self.emit(EventKind::NodeDownloadRemoved { node_id, model_id });
+                self.emit(EventKind::NodeDownloadRemoved {
+                    node_id: node.clone(),
+                    model_id: download.model_id().clone(),
+                });
             }
         }
         for download in &report.downloads {
@@ -103,15 +117,17 @@ impl Round<'_> {
                 let instance = self.state().instances.get(&runner.instance.instance_id);
                 let rank = instance.and_then(|instance| instance.rank_on(&node));
                 // A failure stands until the instance is placed again, unless a graver one follows.
-                let is_news = match self.state().runners.get(id) {
+                let has_changed = match self.state().runners.get(id) {
                     Some(known @ RunnerStatus::Failed { .. }) => {
                         is_permanent(&runner.status) && !is_permanent(known)
                     }
                     known => known != Some(&runner.status),
                 };
-                if is_news && rank.is_some_and(|rank| rank.runner == id) {
-                    let (runner_id, runner_status) = (id.clone(), runner.status.clone());
-                    self.emit(EventKind::RunnerStatusUpdated { runner_id, runner_status });
+                if has_changed && rank.is_some_and(|rank| rank.runner == id) {
+                    self.emit(EventKind::RunnerStatusUpdated {
+                        runner_id: id.clone(),
+                        runner_status: runner.status.clone(),
+                    });
                 }
             }
         }
@@ -119,38 +135,37 @@ impl Round<'_> {
 
     pub(super) fn mirror_tasks(&mut self) {
         let reports = self.admitted_reports();
-        let runners = reports.iter().flat_map(|(_, report)| &report.runners);
-        let wanted: BTreeMap<_, _> = runners
-            .filter(|(id, _)| self.state().runners.contains_key(*id))
-            .flat_map(|(_, runner)| {
-                runner.tasks.iter().map(move |(task, command)| (task, (command, &runner.instance)))
-            })
-            .collect();
-        for task_id in self.state().tasks.keys().cloned().collect::<Vec<_>>() {
-            if !wanted.contains_key(&task_id) {
-                self.emit(EventKind::TaskDeleted { task_id });
+        let mut wanted = BTreeMap::new();
+        for (runner_id, runner) in reports.iter().flat_map(|(_, report)| &report.runners) {
+            if !self.state().runners.contains_key(runner_id) {
+                continue;
+            }
+            for (task_id, command_id) in &runner.tasks {
+                wanted.insert(task_id.clone(), (command_id, &runner.instance));
             }
         }
-        for (task_id, (command, instance)) in wanted {
-            if !self.state().tasks.contains_key(task_id) {
-                let params = TaskParams::for_model(instance.model_id());
-                let task = Task {
-                    task_id: task_id.clone(),
-                    task_status: TaskStatus::Running,
-                    instance_id: instance.instance_id.clone(),
-                    kind: TaskKind::TextGeneration(GenerationTask::new(command.clone(), params)),
-                };
-                self.emit(EventKind::TaskCreated { task_id: task_id.clone(), task });
+        for task_id in keys_missing_from(&self.state().tasks, &wanted) {
+            self.emit(EventKind::TaskDeleted { task_id });
+        }
+        for (task_id, (command_id, instance)) in wanted {
+            if self.state().tasks.contains_key(&task_id) {
+                continue;
             }
+            let params = TaskParams::for_model(instance.model_id());
+            let task = Task {
+                task_id: task_id.clone(),
+                task_status: TaskStatus::Running,
+                instance_id: instance.instance_id.clone(),
+                kind: TaskKind::TextGeneration(GenerationTask::new(command_id.clone(), params)),
+            };
+            self.emit(EventKind::TaskCreated { task_id, task });
         }
     }
 
     pub(super) fn mirror_stored(&mut self) {
-        let stored = self.world.stored;
-        for model_id in self.state().custom_model_cards.keys().cloned().collect::<Vec<_>>() {
-            if !stored.cards.contains_key(&model_id) {
-                self.emit(EventKind::CustomModelCardDeleted { model_id });
-            }
+        let stored = self.view.stored;
+        for model_id in keys_missing_from(&self.state().custom_model_cards, &stored.cards) {
+            self.emit(EventKind::CustomModelCardDeleted { model_id });
         }
         for (model_id, card) in &stored.cards {
             if self.state().custom_model_cards.get(model_id) != Some(card) {
@@ -160,10 +175,8 @@ impl Round<'_> {
 
         let links = stored.links.values().filter_map(|link| self.live_part(link));
         let links: BTreeMap<_, _> = links.map(|link| (link.link_id.clone(), link)).collect();
-        for link_id in self.state().instance_links.keys().cloned().collect::<Vec<_>>() {
-            if !links.contains_key(&link_id) {
-                self.emit(EventKind::InstanceLinkDeleted { link_id });
-            }
+        for link_id in keys_missing_from(&self.state().instance_links, &links) {
+            self.emit(EventKind::InstanceLinkDeleted { link_id });
         }
         for (link_id, link) in links {
             if self.state().instance_links.get(&link_id) != Some(&link) {
@@ -175,7 +188,7 @@ impl Round<'_> {
     /// The link without its deleted instances, unless that empties a side.
     fn live_part(&self, link: &InstanceLink) -> Option<InstanceLink> {
         let live = |ids: &[InstanceId]| {
-            let intents = &self.ledger.replica.intents;
+            let intents = &self.log.replica.intents;
             let live: Vec<_> = ids.iter().filter(|id| intents.contains_key(*id)).cloned().collect();
             (!live.is_empty()).then_some(live)
         };
@@ -185,4 +198,11 @@ impl Round<'_> {
             decode_instances: live(&link.decode_instances)?,
         })
     }
+}
+
+fn keys_missing_from<K: Clone + Ord, A, B>(
+    present: &BTreeMap<K, A>,
+    wanted: &BTreeMap<K, B>,
+) -> Vec<K> {
+    present.keys().filter(|key| !wanted.contains_key(*key)).cloned().collect()
 }

@@ -17,9 +17,9 @@ use exo_types::{
 use rand::Rng;
 use rand::rngs::StdRng;
 
-use crate::intent::Stored;
-use crate::protocol::{Beacon, Change, Message, Outcome, Reign, Report, Stamp};
-use crate::replica::{Ledger, Replica};
+use crate::intent::StoredState;
+use crate::protocol::{Beacon, Change, Message, Outcome, Report, ReportId, Term};
+use crate::replica::{Replica, ReplicaLog};
 use crate::telemetry::Telemetry;
 use crate::timing::{JOIN_WAIT, Time};
 
@@ -27,37 +27,41 @@ use crate::timing::{JOIN_WAIT, Time};
 const BATCH_TAIL: usize = 64;
 
 /// What the master is told of its surroundings.
-pub(crate) struct World<'a> {
+pub(crate) struct ClusterView<'a> {
     pub now: Time,
-    pub when: Timestamp,
+    pub wall_clock: Timestamp,
     pub members: BTreeSet<NodeId>,
+    /// Nodes whose process is known to have ended.
     pub closed: &'a BTreeSet<NodeId>,
-    pub stored: &'a Stored,
+    pub stored: &'a StoredState,
     pub telemetry: &'a BTreeMap<NodeId, (Time, Telemetry)>,
 }
 
-/// A member that has reported in this reign.
+/// A member that has reported in this term.
 struct Follower {
-    stamp: Stamp,
+    report_id: ReportId,
     report: Arc<Report>,
-    /// When its present spell was first reported.
+    /// When its present follower epoch was first reported.
     since: Time,
-    /// Its runners have been weighed against the state, so it may be sent the state.
+    /// Its runners have been compared with the state, so it may be sent the state.
     admitted: bool,
     /// Its facts as the state has them.
     mirrored_facts: Vec<NodeInfo>,
 }
 
 pub(crate) struct Master {
-    pub reign: Reign,
+    pub term: Term,
     /// A command for the next round to undo.
     pub withdrawn: Option<CommandId>,
     next_batch: u64,
+    /// The last batches before `next_batch`, for followers that missed one.
     batches: VecDeque<Arc<[Change]>>,
+    /// When each member joined, or last began a follower epoch.
     arrivals: BTreeMap<NodeId, Time>,
     followers: BTreeMap<NodeId, Follower>,
-    tracks: BTreeMap<InstanceId, instances::Track>,
-    queue: Vec<commands::Queued>,
+    trackers: BTreeMap<InstanceId, instances::InstanceTracker>,
+    queue: Vec<commands::QueuedCommand>,
+    /// The latest outcomes, for commands that arrive again.
     answers: VecDeque<(CommandId, Outcome)>,
 }
 
@@ -67,96 +71,112 @@ pub(crate) struct Decisions {
     pub messages: Vec<(NodeId, Message)>,
 }
 
-/// One pass over everything. Its changes reach followers as one batch.
+/// One pass of reconciliation. Its changes reach followers as one batch.
 struct Round<'a> {
     master: &'a mut Master,
-    world: &'a World<'a>,
-    ledger: &'a mut Ledger,
+    view: &'a ClusterView<'a>,
+    log: &'a mut ReplicaLog,
     rng: &'a mut StdRng,
     changes: Vec<Change>,
-    messages: Vec<(NodeId, Message)>,
+    answers: Vec<(NodeId, Message)>,
 }
 
 impl Master {
-    pub fn new(reign: Reign) -> Self {
+    pub fn new(term: Term) -> Self {
         Self {
-            reign,
+            term,
             withdrawn: None,
             next_batch: 0,
             batches: VecDeque::new(),
             arrivals: BTreeMap::new(),
             followers: BTreeMap::new(),
-            tracks: BTreeMap::new(),
+            trackers: BTreeMap::new(),
             queue: Vec::new(),
             answers: VecDeque::new(),
         }
     }
 
-    pub fn receive_report(&mut self, now: Time, from: NodeId, stamp: Stamp, report: Arc<Report>) {
-        if stamp.reign != self.reign {
+    pub fn on_report(&mut self, now: Time, from: NodeId, report_id: ReportId, report: Arc<Report>) {
+        if report_id.term != self.term {
             return;
         }
-        let known = self.followers.get_mut(&from);
-        match known.filter(|known| known.stamp.incarnation == stamp.incarnation) {
-            Some(known) if known.stamp.version >= stamp.version => {}
-            Some(known) if known.stamp.spell == stamp.spell => {
-                (known.stamp, known.report) = (stamp, report);
+        if let Some(follower) = self.followers.get_mut(&from) {
+            let known = follower.report_id;
+            if known.incarnation == report_id.incarnation && known.version >= report_id.version {
+                return;
             }
-            _ => {
-                let mirrored_facts = Vec::new();
-                let follower =
-                    Follower { stamp, report, since: now, admitted: false, mirrored_facts };
-                self.arrivals.insert(from.clone(), now);
-                self.followers.insert(from, follower);
+            if known.is_same_epoch(&report_id) {
+                follower.report_id = report_id;
+                follower.report = report;
+                return;
             }
         }
+        let follower =
+            Follower { report_id, report, since: now, admitted: false, mirrored_facts: Vec::new() };
+        self.arrivals.insert(from.clone(), now);
+        self.followers.insert(from, follower);
     }
 
-    /// Whatever the beacon shows that its sender, or this master, has missed.
-    pub fn repair(&self, from: &NodeId, beacon: &Beacon, replica: &Replica) -> Vec<Message> {
-        let Some(stamp) = beacon.stamp.filter(|stamp| stamp.reign == self.reign) else {
+    /// The messages that make up for what the beacon's sender, or this master, has missed.
+    pub fn catch_up(&self, from: &NodeId, beacon: &Beacon, replica: &Replica) -> Vec<Message> {
+        let Some(report_id) = beacon.report_id.filter(|id| id.term == self.term) else {
             return Vec::new();
         };
-        let spell = |stamp: Stamp| (stamp.incarnation, stamp.spell);
-        let follower = self.followers.get(from).filter(|it| spell(it.stamp) == spell(stamp));
-        let mut repairs = Vec::new();
-        if follower.is_none_or(|follower| follower.stamp.version < stamp.version) {
-            repairs.push(Message::AskReport);
+        let follower = self.followers.get(from);
+        let Some(follower) = follower.filter(|it| it.report_id.is_same_epoch(&report_id)) else {
+            return vec![Message::AskReport];
+        };
+        let mut messages = Vec::new();
+        if follower.report_id.version < report_id.version {
+            messages.push(Message::AskReport);
         }
-        if follower.is_some_and(|follower| follower.admitted) {
-            let first = self.next_batch - self.batches.len() as u64;
-            match beacon.next_batch.filter(|&next| next >= first) {
-                None => repairs.push(self.snapshot(stamp, replica)),
-                Some(next) => {
-                    let missed = (first..).zip(&self.batches).filter(|(index, _)| *index >= next);
-                    repairs.extend(missed.map(|(index, changes)| self.batch(index, changes)));
+        if !follower.admitted {
+            return messages;
+        }
+        let oldest_kept = self.next_batch - self.batches.len() as u64;
+        match beacon.next_batch {
+            Some(needed) if needed >= oldest_kept => {
+                for (index, changes) in (oldest_kept..).zip(&self.batches) {
+                    if index >= needed {
+                        messages.push(self.batch(index, changes));
+                    }
                 }
             }
+            _ => messages.push(self.snapshot(report_id, replica)),
         }
-        repairs
+        messages
     }
 
-    pub fn reconcile(&mut self, world: &World, ledger: &mut Ledger, rng: &mut StdRng) -> Decisions {
-        self.followers.retain(|node, _| world.members.contains(node));
-        self.arrivals.retain(|node, _| world.members.contains(node));
-        for node in &world.members {
-            self.arrivals.entry(node.clone()).or_insert(world.now);
+    pub fn reconcile(
+        &mut self,
+        view: &ClusterView,
+        log: &mut ReplicaLog,
+        rng: &mut StdRng,
+    ) -> Decisions {
+        self.followers.retain(|node, _| view.members.contains(node));
+        self.arrivals.retain(|node, _| view.members.contains(node));
+        for node in &view.members {
+            self.arrivals.entry(node.clone()).or_insert(view.now);
         }
-        let (changes, messages) = (Vec::new(), Vec::new());
-        let mut round = Round { master: self, world, ledger, rng, changes, messages };
-        round.follow_stored_intents();
-        let admitted = round.admit();
+        let mut round =
+            Round { master: self, view, log, rng, changes: Vec::new(), answers: Vec::new() };
+        round.apply_stored_intents();
+        let admitted = round.admit_followers();
         round.mirror_nodes();
         round.mirror_runners();
-        round.tend_instances();
+        round.reconcile_instances();
         round.answer_commands();
         round.mirror_tasks();
         round.mirror_stored();
-        let Round { changes, messages: answers, .. } = round;
+        let Round { changes, answers, .. } = round;
 
-        let batch = (!changes.is_empty()).then(|| self.append(changes.into()));
-        let snapshot = |(node, stamp)| (node, self.snapshot(stamp, &ledger.replica));
-        Decisions { batch, messages: admitted.into_iter().map(snapshot).chain(answers).collect() }
+        let batch = if changes.is_empty() { None } else { Some(self.append(changes.into())) };
+        let mut messages = Vec::new();
+        for (node, report_id) in admitted {
+            messages.push((node, self.snapshot(report_id, &log.replica)));
+        }
+        messages.extend(answers);
+        Decisions { batch, messages }
     }
 
     fn append(&mut self, changes: Arc<[Change]>) -> Message {
@@ -170,22 +190,27 @@ impl Master {
     }
 
     fn batch(&self, index: u64, changes: &Arc<[Change]>) -> Message {
-        Message::Batch { reign: self.reign, index, changes: changes.clone() }
+        Message::Batch { term: self.term, index, changes: changes.clone() }
     }
 
-    fn snapshot(&self, Stamp { reign, spell, .. }: Stamp, replica: &Replica) -> Message {
-        let replica = Box::new(replica.clone());
-        Message::Snapshot { reign, spell, next_batch: self.next_batch, replica }
+    fn snapshot(&self, report_id: ReportId, replica: &Replica) -> Message {
+        assert_eq!(report_id.term, self.term, "only this term's followers get a snapshot");
+        Message::Snapshot {
+            term: self.term,
+            follower_epoch: report_id.follower_epoch,
+            next_batch: self.next_batch,
+            replica: Box::new(replica.clone()),
+        }
     }
 }
 
 impl Round<'_> {
     fn state(&self) -> &State {
-        &self.ledger.replica.state
+        &self.log.replica.state
     }
 
     fn change(&mut self, change: Change) {
-        self.ledger.apply(&change);
+        self.log.apply(&change);
         self.changes.push(change);
     }
 
@@ -202,16 +227,20 @@ impl Round<'_> {
     /// Whether placement would see every member, with its memory and its links, or has waited
     /// long enough for those that it would not.
     fn is_informed(&self) -> bool {
-        let topology = &self.state().topology;
-        self.master.arrivals.iter().all(|(node, &arrived)| {
-            let is_known = |follower: &Follower| {
-                follower.admitted
-                    && (follower.report.facts.is_empty()
-                        || self.world.telemetry.contains_key(node) && is_linked(topology, node))
-            };
-            self.world.now > arrived + JOIN_WAIT
-                || self.master.followers.get(node).is_some_and(is_known)
-        })
+        let is_overdue = |arrived: Time| self.view.now > arrived + JOIN_WAIT;
+        let mut arrivals = self.master.arrivals.iter();
+        arrivals.all(|(node, &arrived)| is_overdue(arrived) || self.is_fully_known(node))
+    }
+
+    fn is_fully_known(&self, node: &NodeId) -> bool {
+        let Some(follower) = self.master.followers.get(node) else { return false };
+        if !follower.admitted {
+            return false;
+        }
+        if !follower.report.is_worker() {
+            return true;
+        }
+        self.view.telemetry.contains_key(node) && is_linked(&self.state().topology, node)
     }
 }
 

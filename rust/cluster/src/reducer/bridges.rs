@@ -22,31 +22,35 @@ pub(super) fn node_changed(state: &mut State, node: &NodeId) {
 pub(super) fn recompute(state: &mut State) {
     let nodes = state.node_thunderbolt_bridge.keys();
     let nodes: Vec<&NodeId> = nodes.filter(|node| is_bridging(state, node)).collect();
-    let successors = |source| {
-        let is_cabled = |&sink: &usize| {
-            let edges = state.topology.edges(source, nodes[sink]);
-            edges.iter().any(|edge| is_thunderbolt(state, nodes[sink], edge))
-        };
-        (0..nodes.len()).filter(is_cabled).collect()
-    };
-    let graph: Vec<Vec<usize>> = nodes.iter().copied().map(successors).collect();
+    // For each node, the indices of the nodes that it is cabled to.
+    let mut graph = vec![Vec::new(); nodes.len()];
+    for (source, successors) in nodes.iter().zip(&mut graph) {
+        for (index, sink) in nodes.iter().enumerate() {
+            let edges = state.topology.edges(source, sink);
+            if edges.iter().any(|edge| is_thunderbolt(state, sink, edge)) {
+                successors.push(index);
+            }
+        }
+    }
     let mut cycles = Vec::new();
     for start in 0..nodes.len() {
         let mut steps_left = MAX_STEPS;
-        extend(&graph, &mut vec![start], &mut steps_left, &mut cycles);
+        find_cycles(&graph, &mut vec![start], &mut steps_left, &mut cycles);
     }
     let name = |cycle: Vec<usize>| cycle.into_iter().map(|index| nodes[index].clone()).collect();
     state.thunderbolt_bridge_cycles = cycles.into_iter().map(name).collect();
 }
 
-/// Finds each cycle once, from its lowest node.
-fn extend(
+/// Depth-first search for the cycles that begin with `path`. Each is found once, from its lowest
+/// node.
+fn find_cycles(
     graph: &[Vec<usize>],
     path: &mut Vec<usize>,
     steps_left: &mut usize,
     cycles: &mut Vec<Vec<usize>>,
 ) {
-    let (start, last) = (path[0], path[path.len() - 1]);
+    let start = path[0];
+    let last = path[path.len() - 1];
     for &next in &graph[last] {
         if *steps_left == 0 || cycles.len() == MAX_CYCLES {
             return;
@@ -56,7 +60,7 @@ fn extend(
             cycles.push(path.clone());
         } else if next > start && !path.contains(&next) {
             path.push(next);
-            extend(graph, path, steps_left, cycles);
+            find_cycles(graph, path, steps_left, cycles);
             path.pop();
         }
     }

@@ -129,7 +129,10 @@ fn set_error(task: &mut Task, error_type: Option<&String>, message: Option<&Stri
 
 fn set_runner_status(state: &mut State, runner: &RunnerId, status: &RunnerStatus) {
     match status {
-        RunnerStatus::Shutdown => return forget_runner(state, runner),
+        RunnerStatus::Shutdown => {
+            forget_runner(state, runner);
+            return;
+        }
         RunnerStatus::Ready { prefill_server_port: Some(port) } => {
             state.prefill_server_ports.insert(runner.clone(), *port);
         }
@@ -157,9 +160,10 @@ fn replace_placement(state: &mut State, id: &InstanceId, new: Option<&Arc<Instan
         forget_runner(state, runner);
     }
     if !old.runners().any(is_kept) {
-        state
-            .tasks
-            .retain(|_, task| task.instance_id != *id || task.kind.generation_mut().is_some());
+        state.tasks.retain(|_, task| {
+            let is_generation = task.kind.generation_mut().is_some();
+            is_generation || task.instance_id != *id
+        });
     }
 }
 

@@ -31,7 +31,8 @@ pub fn apply_info(state: &mut State, node: &NodeId, info: &NodeInfo) {
         }
         NodeInfo::ThunderboltBridgeInfo { status } => {
             let old = state.node_thunderbolt_bridge.insert(id, status.clone());
-            if old.is_some_and(|old| old.enabled) != status.enabled {
+            let was_enabled = old.is_some_and(|old| old.enabled);
+            if was_enabled != status.enabled {
                 bridges::recompute(state);
             }
         }
@@ -111,7 +112,10 @@ fn replace_rdma_edges(state: &mut State, node: &NodeId, cables: &[ThunderboltCon
     let edge = |cable: &ThunderboltConnection| {
         let (_, source_port) = find_domain(state, &cable.source_uuid)?;
         let (sink, sink_port) = find_domain(state, &cable.sink_uuid)?;
-        (state.has_rdma(node) && state.has_rdma(sink)).then(|| Connection {
+        if !state.has_rdma(node) || !state.has_rdma(sink) {
+            return None;
+        }
+        Some(Connection {
             source: node.clone(),
             sink: sink.clone(),
             edge: Edge::Rdma {

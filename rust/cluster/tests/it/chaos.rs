@@ -6,7 +6,7 @@ use exo_cluster::Intent;
 use rand::Rng;
 use rand::seq::SliceRandom;
 
-use crate::sim::{BROKEN, FLAKY, Sim, Weather, seconds};
+use crate::sim::{BROKEN, FLAKY, Faults, Sim, seconds};
 
 const SEEDS: Range<u64> = 0..300;
 const STEPS: usize = 40;
@@ -19,7 +19,7 @@ fn seeds() -> Range<u64> {
     first.parse().unwrap()..end.parse().unwrap()
 }
 
-fn disturb(sim: &mut Sim, intents: &mut Vec<Intent>) {
+fn random_step(sim: &mut Sim, intents: &mut Vec<Intent>) {
     let count = sim.hosts.len();
     let (host, other) = (sim.rng.gen_range(0..count), sim.rng.gen_range(0..count));
     let (some_intent, is_awake) = (intents.choose(&mut sim.rng).cloned(), sim.is_awake(host));
@@ -57,7 +57,7 @@ fn simulate(seed: u64) -> Sim {
     let mut sim = Sim::new(seed, &[8, 6, 12, 4, 8][..2 + seed as usize % 4]);
     sim.encode = seed.is_multiple_of(50);
     sim.hosts[0].force_master = sim.rng.gen_bool(0.2);
-    sim.weather = Weather {
+    sim.faults = Faults {
         loss: sim.rng.gen_range(0.0..0.3),
         duplication: sim.rng.gen_range(0.0..0.1),
         delay: seconds(*[0.002, 0.1, 1.5].choose(&mut sim.rng).unwrap()),
@@ -66,13 +66,13 @@ fn simulate(seed: u64) -> Sim {
     (0..sim.hosts.len()).for_each(|host| sim.start(host));
     let mut intents = Vec::new();
     for _ in 0..STEPS {
-        disturb(&mut sim, &mut intents);
+        random_step(&mut sim, &mut intents);
         let pause = sim.rng.r#gen::<f64>().powi(3) * 6.0;
         sim.run(pause);
     }
 
     sim.cuts.clear();
-    sim.weather = Weather { delay: seconds(0.002), skew: true, ..Weather::default() };
+    sim.faults = Faults { delay: seconds(0.002), skew: true, ..Faults::default() };
     // Sometimes one host never returns.
     let absent = usize::from(sim.rng.gen_bool(0.3));
     (absent..sim.hosts.len()).for_each(|host| sim.start(host));

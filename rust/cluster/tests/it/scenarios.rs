@@ -1,4 +1,4 @@
-//! One promise each, in fair weather.
+//! One promise each, on a network that loses nothing.
 
 use exo_cluster::{Intent, Refusal, failure};
 

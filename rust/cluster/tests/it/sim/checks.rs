@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use exo_cluster::timing::{COMMAND_DEADLINE, TICK};
-use exo_cluster::{Wish, failure};
+use exo_cluster::{PlacementGoal, failure};
 
 use super::runners::Stage;
 use super::{BROKEN, FLAKY, Sim};
@@ -71,7 +71,7 @@ impl Sim {
             let Some(instance) = state.instances.get(id) else {
                 let in_use = state.instances.keys().any(|id| intents[id].on_demand)
                     && !state.tasks.is_empty();
-                let fits = machine.capacity().place(Wish::Nearest(intent), 0).is_ok();
+                let fits = machine.capacity().place(PlacementGoal::Nearest(intent), 0).is_ok();
                 assert!(!intent.on_demand && (!fits || in_use), "{id} waits for nothing");
                 continue;
             };

@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use exo_cluster::timing::{TICK, Time};
 use exo_cluster::{
-    Action, Command, Config, Departure, Input, Intent, Machine, Message, Outcome, Stored, Telemetry,
+    Action, Command, Config, Departure, Input, Intent, Machine, Message, Outcome, StoredState,
+    Telemetry,
 };
 use exo_types::{
     Backend, CommandId, InstanceId, MemoryUsage, ModelCard, NodeId, NodeInfo, RunnerId, State,
@@ -29,7 +30,7 @@ pub fn seconds(count: f64) -> Duration {
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Weather {
+pub struct Faults {
     pub loss: f64,
     pub duplication: f64,
     /// Each message takes a random part of this, so they overtake each other.
@@ -38,11 +39,11 @@ pub struct Weather {
     pub skew: bool,
 }
 
-enum Happening {
+enum SimEvent {
     Input(Input),
     Tick,
     /// Each second: telemetry, link probes, storage and runners.
-    Chores,
+    Periodic,
     Runner(RunnerId),
 }
 
@@ -50,7 +51,7 @@ pub struct Host {
     pub id: NodeId,
     pub memory: u64,
     pub force_master: bool,
-    disk: Stored,
+    disk: StoredState,
     process: Option<Process>,
     starts: u32,
 }
@@ -67,7 +68,7 @@ struct Process {
 
 pub struct Sim {
     pub rng: StdRng,
-    pub weather: Weather,
+    pub faults: Faults,
     pub hosts: Vec<Host>,
     /// Pairs of sender and receiver.
     pub cuts: BTreeSet<(usize, usize)>,
@@ -79,7 +80,7 @@ pub struct Sim {
     now: Time,
     sequence: u64,
     /// By time; for one start of one host.
-    agenda: BTreeMap<(Time, u64), (usize, u32, Happening)>,
+    queue: BTreeMap<(Time, u64), (usize, u32, SimEvent)>,
 }
 
 impl Sim {
@@ -90,21 +91,21 @@ impl Sim {
             id: format!("{:x}", rng.r#gen::<u64>()).into(),
             memory: gibibytes * GIB,
             force_master: false,
-            disk: Stored::default(),
+            disk: StoredState::default(),
             process: None,
             starts: 0,
         };
         Self {
             hosts: gibibytes.iter().map(host).collect(),
             rng,
-            weather: Weather { delay: seconds(0.002), ..Weather::default() },
+            faults: Faults { delay: seconds(0.002), ..Faults::default() },
             cuts: BTreeSet::new(),
             answers: BTreeMap::new(),
             launches: Vec::new(),
             encode: false,
             now: Time::ZERO,
             sequence: 0,
-            agenda: BTreeMap::new(),
+            queue: BTreeMap::new(),
         }
     }
 
@@ -123,7 +124,7 @@ impl Sim {
         if self.is_up(host) {
             return;
         }
-        let skew = if self.weather.skew { self.rng.gen_range(-1.0..1.0) } else { 0.0 };
+        let skew = if self.faults.skew { self.rng.gen_range(-1.0..1.0) } else { 0.0 };
         let micros = 100 * HOUR_MICROS + self.now.as_micros() as i64;
         let Host { id, force_master, disk, process, starts, .. } = &mut self.hosts[host];
         let machine = Machine::new(Config {
@@ -145,10 +146,10 @@ impl Sim {
         let facts = vec![NodeInfo::NodeBackends { backends: vec![Backend::MlxCpu] }];
         self.input(host, Input::Facts(facts));
         self.input(host, Input::Stored(stored));
-        self.schedule(host, TICK, Happening::Tick);
-        self.chores(host);
+        self.schedule(host, TICK, SimEvent::Tick);
+        self.run_periodic(host);
         for peer in self.peers_hearing(host) {
-            self.schedule(peer, seconds(0.05), Happening::Input(Input::PeerUp(id.clone())));
+            self.schedule(peer, seconds(0.05), SimEvent::Input(Input::PeerUp(id.clone())));
         }
     }
 
@@ -156,7 +157,7 @@ impl Sim {
         if self.hosts[host].process.take().is_some() {
             for peer in self.peers_hearing(host) {
                 let down = Input::PeerDown(self.hosts[host].id.clone(), Departure::Closed);
-                self.schedule(peer, self.weather.delay, Happening::Input(down));
+                self.schedule(peer, self.faults.delay, SimEvent::Input(down));
             }
         }
     }
@@ -218,23 +219,23 @@ impl Sim {
 
     pub fn run(&mut self, duration: f64) {
         let end = self.now + seconds(duration);
-        while let Some(entry) = self.agenda.first_entry().filter(|entry| entry.key().0 <= end) {
-            let ((time, _), (host, start, happening)) = entry.remove_entry();
+        while let Some(entry) = self.queue.first_entry().filter(|entry| entry.key().0 <= end) {
+            let ((time, _), (host, start, event)) = entry.remove_entry();
             self.now = time;
             let Host { process: Some(process), starts, .. } = &self.hosts[host] else { continue };
-            match happening {
+            match event {
                 _ if *starts != start => {}
                 _ if process.frozen_until > time => {
-                    self.schedule(host, process.frozen_until - time, happening);
+                    self.schedule(host, process.frozen_until - time, event);
                 }
-                Happening::Input(input) => self.input(host, input),
-                Happening::Tick => {
-                    self.schedule(host, TICK, Happening::Tick);
+                SimEvent::Input(input) => self.input(host, input),
+                SimEvent::Tick => {
+                    self.schedule(host, TICK, SimEvent::Tick);
                     self.input(host, Input::Tick);
                     self.check_host(host);
                 }
-                Happening::Chores => self.chores(host),
-                Happening::Runner(id) => self.advance_runner(host, &id),
+                SimEvent::Periodic => self.run_periodic(host),
+                SimEvent::Runner(id) => self.advance_runner(host, &id),
             }
         }
         self.now = end;
@@ -253,14 +254,14 @@ impl Sim {
         (0..self.hosts.len()).filter(hears).filter(|&peer| self.is_up(peer)).collect()
     }
 
-    fn schedule(&mut self, host: usize, after: Duration, happening: Happening) {
+    fn schedule(&mut self, host: usize, after: Duration, event: SimEvent) {
         self.sequence += 1;
-        let entry = (host, self.hosts[host].starts, happening);
-        self.agenda.insert((self.now + after, self.sequence), entry);
+        let entry = (host, self.hosts[host].starts, event);
+        self.queue.insert((self.now + after, self.sequence), entry);
     }
 
-    fn chores(&mut self, host: usize) {
-        self.schedule(host, seconds(1.0), Happening::Chores);
+    fn run_periodic(&mut self, host: usize) {
+        self.schedule(host, seconds(1.0), SimEvent::Periodic);
         let (id, total, held) =
             (self.hosts[host].id.clone(), self.hosts[host].memory, self.held(host));
         let (ram_total, ram_available) = (total.into(), total.saturating_sub(held).into());
@@ -271,7 +272,7 @@ impl Sim {
         let mut edges = BTreeSet::new();
         for peer in self.peers_hearing(host) {
             let input = Input::Telemetry(id.clone(), telemetry.clone());
-            self.schedule(peer, self.weather.delay, Happening::Input(input));
+            self.schedule(peer, self.faults.delay, SimEvent::Input(input));
             if self.is_awake(peer) && !self.cuts.contains(&(peer, host)) {
                 let address = SocketAddr::from(([10, 0, 0, peer as u8 + 1], 52414));
                 edges.insert((self.hosts[peer].id.clone(), address));
@@ -283,7 +284,7 @@ impl Sim {
 
     fn replicate(&mut self, from: usize, to: usize) {
         let (source, disk) = (self.hosts[from].disk.clone(), &mut self.hosts[to].disk);
-        let size = |disk: &Stored| disk.intents.len() + disk.deleted.len();
+        let size = |disk: &StoredState| disk.intents.len() + disk.deleted.len();
         let before = size(disk);
         disk.intents.extend(source.intents);
         disk.deleted.extend(source.deleted);
@@ -323,17 +324,17 @@ impl Sim {
     }
 
     fn transmit(&mut self, from: usize, to: usize, message: &Message) {
-        if self.cuts.contains(&(from, to)) || self.rng.gen_bool(self.weather.loss) {
+        if self.cuts.contains(&(from, to)) || self.rng.gen_bool(self.faults.loss) {
             return;
         }
-        for _ in 0..=u8::from(self.rng.gen_bool(self.weather.duplication)) {
+        for _ in 0..=u8::from(self.rng.gen_bool(self.faults.duplication)) {
             let message = match self.encode {
                 true => serde_json::from_slice(&serde_json::to_vec(message).unwrap()).unwrap(),
                 false => message.clone(),
             };
             let input = Input::Message { from: self.hosts[from].id.clone(), message };
-            let delay = self.weather.delay.mul_f64(self.rng.r#gen());
-            self.schedule(to, delay, Happening::Input(input));
+            let delay = self.faults.delay.mul_f64(self.rng.r#gen());
+            self.schedule(to, delay, SimEvent::Input(input));
         }
     }
 }

@@ -7,7 +7,7 @@ use exo_types::runner::{Heartbeat, Phase};
 use exo_types::{Instance, InstanceId, RunnerId, RunnerStatus, TaskId};
 use rand::Rng;
 
-use super::{Happening, Sim, seconds};
+use super::{Sim, SimEvent, seconds};
 
 /// The last rank of this model fails for good.
 pub const BROKEN: &str = "test/broken";
@@ -70,7 +70,7 @@ impl Sim {
     pub(super) fn prepare(&mut self, host: usize, id: RunnerId, instance: Arc<Instance>) {
         let runner = Runner { instance, stage: Stage::Fetching, held: 0 };
         assert!(self.process(host).runners.insert(id.clone(), runner).is_none(), "{id} runs twice");
-        self.poke(host, id);
+        self.schedule_runner(host, id);
     }
 
     pub(super) fn launch(&mut self, host: usize, id: &RunnerId) {
@@ -95,30 +95,22 @@ impl Sim {
         let (instance, stage) = (instance.clone(), *stage);
         if stage == Stage::Exiting {
             self.process(host).runners.remove(id);
-            return self.tell(host, id, RunnerEvent::Exited);
+            return self.send_runner_event(host, id, RunnerEvent::Exited);
         }
-        self.poke(host, id.clone());
+        self.schedule_runner(host, id.clone());
         let ranks = instance.ranks();
-        let stages: Vec<_> = ranks
-            .iter()
-            .map(|rank| {
-                Some(
-                    self.hosts[self.index(rank.node)]
-                        .process
-                        .as_ref()?
-                        .runners
-                        .get(rank.runner)?
-                        .stage,
-                )
-            })
-            .collect();
+        let stage_of = |node, runner| {
+            let process = self.hosts[self.index(node)].process.as_ref()?;
+            Some(process.runners.get(runner)?.stage)
+        };
+        let stages: Vec<_> = ranks.iter().map(|rank| stage_of(rank.node, rank.runner)).collect();
         let all_in =
             |wanted: &[Stage]| stages.iter().all(|it| it.is_some_and(|it| wanted.contains(&it)));
         let is_last = ranks.last().is_some_and(|rank| rank.runner == id);
         match (stage, instance.model_id().as_str()) {
             (Stage::Fetching, _) => {
                 self.runner(host, id).stage = Stage::Fetched;
-                self.tell(host, id, RunnerEvent::Prepared);
+                self.send_runner_event(host, id, RunnerEvent::Prepared);
             }
             (Stage::Connecting, BROKEN) if is_last => self.fail(host, id, "bad tensor", true),
             (Stage::Connecting, FLAKY) => self.fail(host, id, "crashed", false),
@@ -126,13 +118,13 @@ impl Sim {
                 if model != BROKEN && all_in(&[Stage::Connecting, Stage::Ready]) =>
             {
                 self.runner(host, id).stage = Stage::Ready;
-                self.tell(host, id, RunnerEvent::Phase(Phase::Ready));
+                self.send_runner_event(host, id, RunnerEvent::Phase(Phase::Ready));
             }
             (Stage::Ready, _) if !all_in(&[Stage::Connecting, Stage::Ready, Stage::Frozen]) => {
                 self.fail(host, id, "lost a neighbour", false);
             }
             (Stage::Connecting | Stage::Ready, _) => {
-                self.tell(host, id, RunnerEvent::Heartbeat(Heartbeat::default()));
+                self.send_runner_event(host, id, RunnerEvent::Heartbeat(Heartbeat::default()));
             }
             (Stage::Fetched | Stage::Frozen | Stage::Exiting, _) => {}
         }
@@ -142,17 +134,21 @@ impl Sim {
         self.process(host).runners.get_mut(id).expect("no such runner")
     }
 
-    fn poke(&mut self, host: usize, id: RunnerId) {
+    fn schedule_runner(&mut self, host: usize, id: RunnerId) {
         let after = seconds(self.rng.gen_range(0.1..0.6));
-        self.schedule(host, after, Happening::Runner(id));
+        self.schedule(host, after, SimEvent::Runner(id));
     }
 
-    fn tell(&mut self, host: usize, id: &RunnerId, event: RunnerEvent) {
+    fn send_runner_event(&mut self, host: usize, id: &RunnerId, event: RunnerEvent) {
         self.input(host, Input::Runner(id.clone(), event));
     }
 
     fn fail(&mut self, host: usize, id: &RunnerId, message: &str, permanent: bool) {
         self.stop(host, id);
-        self.tell(host, id, RunnerEvent::Failed(RunnerStatus::failed(message, permanent)));
+        self.send_runner_event(
+            host,
+            id,
+            RunnerEvent::Failed(RunnerStatus::failed(message, permanent)),
+        );
     }
 }
