@@ -15,13 +15,13 @@ use tokio_util::sync::CancellationToken;
 use crate::PROTOCOL_VERSION;
 use crate::config::{MAX_NAME_BYTES, NetConfig};
 use crate::event::{Event, Refusal, Warning};
-use crate::inbox::Feed;
+use crate::inbox::InboxSender;
 
 /// Distinct warnings remembered, of each kind. Further ones are not reported.
 const MAX_WARNINGS_OF_A_KIND: usize = 256;
 
 /// The id under which a survey greets nodes. No node may have it, and refusing it is no news.
-pub(crate) const SURVEYOR: &str = "";
+pub(crate) const SURVEY_NODE_ID: &str = "";
 
 /// Networking has threads of its own, so that a busy caller cannot make the node look silent.
 pub(crate) static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
@@ -83,7 +83,7 @@ impl Identity {
 pub(crate) struct Context {
     pub config: NetConfig,
     pub me: Identity,
-    pub events: Feed<Event>,
+    pub events: InboxSender<Event>,
     pub stop: CancellationToken,
     /// Told whenever a connection or a peer comes or goes.
     pub routes_changed: Notify,
@@ -92,7 +92,7 @@ pub(crate) struct Context {
 }
 
 impl Context {
-    pub fn new(config: NetConfig, events: Feed<Event>) -> Self {
+    pub fn new(config: NetConfig, events: InboxSender<Event>) -> Self {
         let me = Identity {
             protocol: PROTOCOL_VERSION,
             namespace: config.namespace.clone(),
@@ -139,7 +139,7 @@ impl Context {
     }
 
     pub fn report_refusal(&self, peer: &Identity, address: IpAddr, reason: Refusal) {
-        if peer.node == SURVEYOR {
+        if peer.node == SURVEY_NODE_ID {
             return;
         }
         let address = address.to_canonical();

@@ -3,6 +3,11 @@
 //! A node announces itself as it starts and then every second, and whoever hears a node that it
 //! has no connection to dials it. IPv4 covers loopback and most networks; IPv6 covers a bare
 //! cable, whose ends have only link-local addresses.
+//!
+//! zenoh 1.10.2's scouting cannot do this. It lists the interfaces once for each process (`IFACES`
+//! in `zenoh-util`), so it misses a cable that is plugged in later. It uses one multicast group,
+//! and joins an IPv6 one on the default interface only (`bind_mcast_port`). Its `Hello` has no room
+//! for a namespace, and it would dial the peer itself, past `gate`.
 
 use std::collections::{BTreeMap, HashSet};
 use std::env::consts::OS;
@@ -37,11 +42,11 @@ pub(crate) struct Discovery {
     context: Arc<Context>,
     gate: Arc<Gate>,
     announcement: Vec<u8>,
-    stations: BTreeMap<LocalAddress, Station>,
+    groups: BTreeMap<LocalAddress, Multicast>,
 }
 
 /// Announces and listens on one interface, in one address family.
-struct Station {
+struct Multicast {
     sender: Socket,
     group: SocketAddr,
     _listening: DropGuard,
@@ -51,22 +56,24 @@ impl Discovery {
     pub fn new(context: Arc<Context>, gate: Arc<Gate>, port: u16) -> Self {
         let announcement = serde_json::to_vec(&Announcement { exo: context.me.clone(), port });
         let announcement = announcement.expect("announcements are plain data");
-        Self { context, gate, announcement, stations: BTreeMap::new() }
+        Self { context, gate, announcement, groups: BTreeMap::new() }
     }
 
     /// Opens and closes sockets to match the interfaces. One that fails is tried again at the
     /// next call: a new IPv6 address, for one, cannot be used for its first second or two.
     pub fn follow(&mut self, addresses: &[LocalAddress]) -> Result<()> {
-        let wanted = stations_among(addresses);
-        self.stations.retain(|local, _| wanted.contains(&local));
+        let wanted = multicast_addresses(addresses);
+        self.groups.retain(|local, _| wanted.contains(&local));
         let port = self.context.config.discovery_port;
         for local in wanted {
-            if self.stations.contains_key(local) {
+            if self.groups.contains_key(local) {
                 continue;
             }
-            match self.open_station(local, port) {
-                Ok(station) => drop(self.stations.insert(local.clone(), station)),
-                Err(error) if is_about_the_port(&error) => {
+            match self.open_multicast(local, port) {
+                Ok(multicast) => {
+                    self.groups.insert(local.clone(), multicast);
+                }
+                Err(error) if is_port_error(&error) => {
                     return Err(Error::binding("discovery", port, &error));
                 }
                 Err(error) => tracing::debug!("no discovery on {:?}: {error}", local.address),
@@ -76,36 +83,36 @@ impl Discovery {
     }
 
     pub fn announce(&self) {
-        let (mut denial, mut reached_network) = (None, false);
-        for (local, station) in &self.stations {
-            match station.sender.send_to(&self.announcement, &station.group.into()) {
-                Ok(_) => {
-                    reached_network |= local.address.ip.is_ipv4() && !local.address.ip.is_loopback()
-                }
-                Err(error) if local.address.ip.is_ipv4() && is_local_network_denial(OS, &error) => {
+        let mut denial = None;
+        let mut reached_network = false;
+        for (local, multicast) in &self.groups {
+            let ip = local.address.ip;
+            match multicast.sender.send_to(&self.announcement, &multicast.group.into()) {
+                Ok(_) => reached_network |= ip.is_ipv4() && !ip.is_loopback(),
+                Err(error) if ip.is_ipv4() && is_local_network_denial(OS, &error) => {
                     denial = Some(error);
                 }
                 Err(error) => tracing::trace!("no announcement on {:?}: {error}", local.address),
             }
         }
         // A tunnel gives the same error, so it counts only when no network works.
-        if let Some(error) = denial.filter(|_| !reached_network) {
+        if !reached_network && let Some(error) = denial {
             let text = format!("cannot look for other nodes: {}", explain(OS, &error));
             self.context.warn_once(Warning::Network(text));
         }
     }
 
-    fn open_station(&self, local: &LocalAddress, port: u16) -> io::Result<Station> {
+    fn open_multicast(&self, local: &LocalAddress, port: u16) -> io::Result<Multicast> {
         let (sender, receiver, group) = join_group(local, port)?;
         let listening = self.context.stop.child_token();
         let listen = listen(receiver, self.context.clone(), self.gate.clone());
         tokio::spawn(listening.clone().run_until_cancelled_owned(listen));
-        Ok(Station { sender, group, _listening: listening.drop_guard() })
+        Ok(Multicast { sender, group, _listening: listening.drop_guard() })
     }
 }
 
 /// One address for each interface and address family.
-pub(crate) fn stations_among(addresses: &[LocalAddress]) -> Vec<&LocalAddress> {
+pub(crate) fn multicast_addresses(addresses: &[LocalAddress]) -> Vec<&LocalAddress> {
     let mut served = HashSet::new();
     addresses
         .iter()
@@ -124,7 +131,8 @@ pub(crate) fn join_group(
         let socket = Socket::new(Domain::for_address(source), Type::DGRAM, None)?;
         socket.set_nonblocking(true).map(|()| socket)
     };
-    let (sender, receiver) = (open()?, open()?);
+    let sender = open()?;
+    let receiver = open()?;
     sender.bind(&source.into())?;
     receiver.set_reuse_address(true)?;
     receiver.set_reuse_port(true)?;
@@ -158,16 +166,20 @@ pub(crate) fn read_announcement(
     peer.is_well_formed().then_some((peer, from))
 }
 
-pub(crate) fn is_about_the_port(error: &io::Error) -> bool {
+pub(crate) fn is_port_error(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::AddrInUse | io::ErrorKind::PermissionDenied)
 }
 
 async fn listen(socket: UdpSocket, context: Arc<Context>, gate: Arc<Gate>) {
     let mut datagram = vec![0; MAX_DATAGRAM_BYTES];
     loop {
-        let Ok((length, from)) = socket.recv_from(&mut datagram).await else {
-            tokio::time::sleep(RECEIVE_RETRY_PERIOD).await;
-            continue;
+        let (length, from) = match socket.recv_from(&mut datagram).await {
+            Ok(received) => received,
+            Err(error) => {
+                tracing::debug!("cannot receive announcements: {error}");
+                tokio::time::sleep(RECEIVE_RETRY_PERIOD).await;
+                continue;
+            }
         };
         let Some((peer, address)) = read_announcement(&datagram[..length], from) else { continue };
         if peer.incarnation == context.me.incarnation {
@@ -175,7 +187,7 @@ async fn listen(socket: UdpSocket, context: Arc<Context>, gate: Arc<Gate>) {
         }
         match context.me.refusal_of(&peer) {
             Some(reason) => context.report_refusal(&peer, address.ip(), reason),
-            None => gate.discovered(peer.incarnation, address),
+            None => gate.on_discovered(peer.incarnation, address),
         }
     }
 }

@@ -13,12 +13,12 @@ const NOTICE_RESERVE_BYTES: usize = 16 << 20;
 const ITEM_OVERHEAD_BYTES: usize = 256;
 
 /// Items that arrived and have not been read yet, up to 256 MiB of them.
-pub struct Inbox<T>(Arc<Shared<T>>);
+pub struct Inbox<T>(Arc<InboxInner<T>>);
 
 /// The producing end. Dropping it ends the inbox.
-pub(crate) struct Feed<T>(Weak<Shared<T>>);
+pub(crate) struct InboxSender<T>(Weak<InboxInner<T>>);
 
-struct Shared<T> {
+struct InboxInner<T> {
     queue: Mutex<Queue<T>>,
     changed: Notify,
 }
@@ -30,10 +30,10 @@ struct Queue<T> {
     closed: bool,
 }
 
-pub(crate) fn inbox<T>() -> (Feed<T>, Inbox<T>) {
+pub(crate) fn inbox<T>() -> (InboxSender<T>, Inbox<T>) {
     let queue = Mutex::new(Queue { items: VecDeque::new(), bytes: 0, lost: 0, closed: false });
-    let shared = Arc::new(Shared { queue, changed: Notify::new() });
-    (Feed(Arc::downgrade(&shared)), Inbox(shared))
+    let inner = Arc::new(InboxInner { queue, changed: Notify::new() });
+    (InboxSender(Arc::downgrade(&inner)), Inbox(inner))
 }
 
 impl<T> Inbox<T> {
@@ -79,7 +79,7 @@ impl<T> Queue<T> {
     }
 }
 
-impl<T> Feed<T> {
+impl<T> InboxSender<T> {
     pub fn push(&self, item: T, bytes: usize) {
         self.push_within(item, bytes, MAX_UNREAD_BYTES);
     }
@@ -89,16 +89,16 @@ impl<T> Feed<T> {
     }
 
     fn push_within(&self, item: T, bytes: usize, limit: usize) {
-        let Some(shared) = self.0.upgrade() else { return };
+        let Some(inner) = self.0.upgrade() else { return };
         let bytes = bytes + ITEM_OVERHEAD_BYTES;
-        let mut queue = shared.queue.lock();
+        let mut queue = inner.queue.lock();
         if queue.closed {
             return;
         }
         if queue.bytes + bytes <= limit {
             queue.bytes += bytes;
             queue.items.push_back((item, bytes));
-            shared.changed.notify_waiters();
+            inner.changed.notify_waiters();
             return;
         }
         queue.lost += 1;
@@ -109,19 +109,19 @@ impl<T> Feed<T> {
         }
     }
 
-    pub fn is_read(&self) -> bool {
+    pub fn has_reader(&self) -> bool {
         self.0.strong_count() > 0
     }
 
     pub fn close(&self) {
-        if let Some(shared) = self.0.upgrade() {
-            shared.queue.lock().closed = true;
-            shared.changed.notify_waiters();
+        if let Some(inner) = self.0.upgrade() {
+            inner.queue.lock().closed = true;
+            inner.changed.notify_waiters();
         }
     }
 }
 
-impl<T> Drop for Feed<T> {
+impl<T> Drop for InboxSender<T> {
     fn drop(&mut self) {
         self.close();
     }
@@ -133,11 +133,11 @@ mod tests {
 
     #[tokio::test]
     async fn a_full_inbox_counts_losses_and_still_takes_notices() {
-        let (feed, mut inbox) = inbox();
-        feed.push("fits", MAX_UNREAD_BYTES - ITEM_OVERHEAD_BYTES);
-        feed.push("lost", 1);
-        feed.push_notice("notice");
-        drop(feed);
+        let (sender, mut inbox) = inbox();
+        sender.push("fits", MAX_UNREAD_BYTES - ITEM_OVERHEAD_BYTES);
+        sender.push("lost", 1);
+        sender.push_notice("notice");
+        drop(sender);
         assert_eq!((inbox.take_lost(), inbox.take_lost()), (1, 0));
         assert_eq!(inbox.recv().await, Some("fits"));
         assert_eq!(inbox.recv().await, Some("notice"));

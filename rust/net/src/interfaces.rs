@@ -49,6 +49,7 @@ pub(crate) fn scan(names: &[String]) -> Vec<LocalAddress> {
         names.is_empty() || names.iter().any(|chosen| aliases(chosen).any(|alias| alias == name))
     };
     let mut found: Vec<_> = if_addrs::get_if_addrs()
+        .inspect_err(|error| tracing::debug!("cannot list the network interfaces: {error}"))
         .unwrap_or_default()
         .into_iter()
         .filter(|found| is_chosen(&found.name) && (found.is_oper_up() || found.is_loopback()))

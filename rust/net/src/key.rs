@@ -1,8 +1,10 @@
 //! Everything derived from the cluster key.
 //!
-//! The TLS is ours rather than zenoh's. zenoh 1.10 reads and writes one rustls connection from
-//! two threads with no common lock, which crashes the process within seconds under load
-//! (<https://github.com/eclipse-zenoh/zenoh/issues/2557>).
+//! The TLS is ours because zenoh 1.10.2's is unsound. `LinkUnicastTls` keeps one rustls stream in
+//! an `UnsafeCell`, with one lock for reads and another for writes, and zenoh reads and writes on
+//! different threads. That crashes the process under load
+//! (<https://github.com/eclipse-zenoh/zenoh/issues/2557>). Its QUIC link would need UDP to be let
+//! through between nodes, and would still leave the reasons for `gate`.
 
 use std::io;
 use std::num::NonZeroU32;
@@ -76,7 +78,7 @@ impl ClusterKey {
     }
 }
 
-/// Every holder of the key makes the same self-signed certificate, presents it, and trusts no other.
+/// Every holder of the key makes the same self-signed certificate, presents it, and trusts only it.
 fn tls_configs(
     secret: &[u8; 32],
 ) -> std::result::Result<(ClientConfig, ServerConfig), Box<dyn std::error::Error>> {
@@ -87,7 +89,8 @@ fn tls_configs(
         .self_signed(&KeyPair::try_from(pkcs8.as_slice())?)?;
     let mut roots = RootCertStore::empty();
     roots.add(certificate.der().clone())?;
-    let (roots, chain) = (Arc::new(roots), vec![certificate.der().clone()]);
+    let roots = Arc::new(roots);
+    let chain = vec![certificate.der().clone()];
     let private_key = PrivateKeyDer::Pkcs8(pkcs8.into());
 
     #[allow(deprecated, reason = "it lacks only post-quantum key exchange")]

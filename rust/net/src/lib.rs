@@ -1,22 +1,32 @@
 //! How nodes find and talk to each other. Knows nothing of models, cluster state or Python.
 //!
-//! From the bottom up:
+//! zenoh frames, prioritises and routes every packet, also through other nodes, and says when a
+//! route to a peer is gone. The modules below add what zenoh 1.10.2 lacks. Each names the zenoh
+//! source that shows it, so check them again when zenoh is upgraded.
 //!
-//! - `discovery` announces the node on every interface, and `gate` owns the TCP port. It checks
-//!   each peer's protocol, namespace and key, encrypts, and joins the connection to zenoh.
-//! - `session` is the zenoh router, which also reaches peers through other peers, and `beacon`
-//!   keeps its routes to this node fresh.
-//! - `presence` turns zenoh's liveliness and our heartbeats into [`Event`]s.
-//! - Messages, [`LastValues`], [`Storage`] and [`Stream`]s travel as `packet`s. zenoh drops what
-//!   is in flight when a route changes, so the last three notice a loss and repair it.
+//! | Module | Adds | Because zenoh |
+//! |---|---|---|
+//! | `discovery` | Multicast announcements | Reads the interfaces once for each process |
+//! | `gate` | The peer port, and a handshake | Binds only at start, and refuses without a reason |
+//! | `gate::splice` | A send buffer for each peer | Lets one frozen peer block sends to all |
+//! | `key`, `link::tunnel` | TLS | Has a data race in its TLS link |
+//! | `declarations` | Repeated subscriptions | Can fail to give a new router the existing ones |
+//! | `presence` | Heartbeats and greetings | Does not say if a lost peer stopped or fell silent |
+//! | `outbox` | Send queues with their own threads | Blocks the caller of `put` |
+//! | `stream` | Flow control and retransmission | Is reliable only for one hop on one connection |
+//!
+//! `session` opens the zenoh router. Messages, [`LastValues`], [`Storage`] and [`Stream`]s travel
+//! over it as `packet`s, which `dispatcher` hands out on arrival. The last three notice a lost
+//! packet and repair the loss.
 //!
 //! [`link`] is apart from all that: the ring between the runners of one model. So is
 //! [`survey`], which looks at the network without joining it.
 
-mod beacon;
 mod config;
 mod context;
+mod declarations;
 mod discovery;
+mod dispatcher;
 mod error;
 mod event;
 mod gate;
@@ -30,7 +40,6 @@ mod outbox;
 mod packet;
 mod presence;
 mod probe;
-mod router;
 mod session;
 mod storage;
 mod stream;

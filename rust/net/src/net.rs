@@ -13,6 +13,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use crate::config::NetConfig;
 use crate::context::{Context, RUNTIME};
 use crate::discovery::Discovery;
+use crate::dispatcher::Dispatcher;
 use crate::error::{Error, Result};
 use crate::event::{Events, Warning};
 use crate::gate::{self, Gate, Listeners};
@@ -21,8 +22,7 @@ use crate::interfaces::{self, InterfaceAddress, LocalAddress};
 use crate::key::ClusterKey;
 use crate::outbox::{Outbox, Traffic};
 use crate::packet::To;
-use crate::probe::{ADVERT_KEY, Advert, Path, Paths, Prober};
-use crate::router::Router;
+use crate::probe::{ADDRESSES_KEY, AddressList, Path, Paths, Prober};
 use crate::session::Session;
 use crate::storage::{SYNC_SERVICE, Storage};
 use crate::stream::{Listener, Stream};
@@ -34,24 +34,24 @@ const OPEN_DEADLINE: Duration = Duration::from_secs(10);
 /// How long a shutdown waits for peers to receive what was sent to them.
 const DELIVERY_DEADLINE: Duration = Duration::from_secs(2);
 /// For each later step of a shutdown that depends on peers.
-const FAREWELL_DEADLINE: Duration = Duration::from_millis(500);
+const CLOSE_DEADLINE: Duration = Duration::from_millis(500);
 
 /// One node's place in the cluster. Clones share it, and dropping the last one shuts it down.
 ///
 /// It runs on threads of its own and may be called from any tokio runtime.
 #[derive(Clone)]
-pub struct Net(Arc<Shared>);
+pub struct Net(Arc<NetInner>);
 
 /// Holds nothing of zenoh's, whose destructors block and would panic on a single-threaded runtime.
-struct Shared {
-    router: Arc<Router>,
+struct NetInner {
+    dispatcher: Arc<Dispatcher>,
     paths: watch::Receiver<Paths>,
     paths_wanted: Arc<Notify>,
     port: u16,
     local: watch::Receiver<Vec<LocalAddress>>,
-    leaving: CancellationToken,
-    gone: CancellationToken,
-    _leave_on_drop: DropGuard,
+    shutdown_requested: CancellationToken,
+    shutdown_done: CancellationToken,
+    _shut_down_on_drop: DropGuard,
 }
 
 impl Net {
@@ -59,8 +59,8 @@ impl Net {
     pub async fn start(config: NetConfig) -> Result<(Self, Events)> {
         config.check()?;
         exo_host::raise_descriptor_limit();
-        let (feed, events) = inbox();
-        let context = Arc::new(Context::new(config, feed));
+        let (sender, events) = inbox();
+        let context = Arc::new(Context::new(config, sender));
         let net = RUNTIME.spawn(start(context)).await.map_err(Error::start)??;
         Ok((net, events))
     }
@@ -68,17 +68,17 @@ impl Net {
     /// Delivers queued messages, for up to two seconds, then saves the storage and leaves the
     /// cluster. The port is free when this returns.
     pub async fn shutdown(&self) {
-        self.0.leaving.cancel();
-        self.0.gone.cancelled().await;
+        self.0.shutdown_requested.cancel();
+        self.0.shutdown_done.cancelled().await;
     }
 
     /// Whether a shutdown has begun.
     pub fn is_closed(&self) -> bool {
-        self.0.leaving.is_cancelled()
+        self.0.shutdown_requested.is_cancelled()
     }
 
     pub fn node_id(&self) -> &str {
-        &self.0.router.context.me.node
+        &self.0.dispatcher.context.me.node
     }
 
     /// The TCP port at which peers reach this node.
@@ -93,7 +93,7 @@ impl Net {
 
     /// The other nodes that are up.
     pub fn peers(&self) -> watch::Receiver<BTreeSet<String>> {
-        self.0.router.peers.subscribe()
+        self.0.dispatcher.peers.subscribe()
     }
 
     /// The addresses at which each peer answers directly, fastest first. A peer is listed once
@@ -106,64 +106,71 @@ impl Net {
 
     /// Has the topic's messages delivered as events. Returns false if they already were.
     pub fn subscribe(&self, topic: &str) -> bool {
-        self.0.router.topics.lock().insert(topic.to_owned())
+        self.0.dispatcher.topics.lock().insert(topic.to_owned())
     }
 
     /// Returns false if there was no subscription.
     pub fn unsubscribe(&self, topic: &str) -> bool {
-        self.0.router.topics.lock().remove(topic)
+        self.0.dispatcher.topics.lock().remove(topic)
     }
 
     pub fn is_subscribed(&self, topic: &str) -> bool {
-        self.0.router.topics.lock().contains(topic)
+        self.0.dispatcher.topics.lock().contains(topic)
     }
 
     /// Sends a message to every other node, without waiting. One sender's messages arrive in
     /// order, but some can be lost while a node joins or leaves.
     pub fn broadcast(&self, topic: &str, payload: Bytes) -> Result<()> {
-        self.0.router.outbox.try_message(To::Others, topic, payload)
+        self.0.dispatcher.outbox.try_message(To::Others, topic, payload)
     }
 
     /// As [`Net::broadcast`], but waits for room instead of failing with [`Error::Congested`].
     pub async fn publish(&self, topic: &str, payload: Bytes) -> Result<()> {
-        self.0.router.outbox.message(To::Others, topic, payload).await
+        self.0.dispatcher.outbox.message(To::Others, topic, payload).await
     }
 
     /// As [`Net::broadcast`], to one other node.
     pub fn send(&self, node: &str, topic: &str, payload: Bytes) -> Result<()> {
-        let peer = self.0.router.incarnation_of(node)?;
-        self.0.router.outbox.try_message(To::One(peer), topic, payload)
+        let peer = self.0.dispatcher.incarnation_of(node)?;
+        self.0.dispatcher.outbox.try_message(To::One(peer), topic, payload)
     }
 
     pub fn values(&self) -> &LastValues {
-        &self.0.router.values
+        &self.0.dispatcher.values
     }
 
     pub fn storage(&self) -> &Storage {
-        &self.0.router.storage
+        &self.0.dispatcher.storage
     }
 
     /// Brings this node's storage up to date with each peer that answers within `deadline`, so
     /// that the next read sees every write that they had acknowledged.
     pub async fn sync_storage(&self, deadline: Duration) {
-        let (storage, peers) = (self.storage(), self.peers().borrow().clone());
-        let ask = |node| self.request(node, SYNC_SERVICE, storage.sync_request(), deadline);
-        for reply in join_all(peers.iter().map(String::as_str).map(ask)).await.iter().flatten() {
-            storage.take_sync_reply(reply);
+        let storage = self.storage();
+        let peers = self.peers().borrow().clone();
+        let requests = peers
+            .iter()
+            .map(|node| self.request(node, SYNC_SERVICE, storage.sync_request(), deadline));
+        for (node, reply) in peers.iter().zip(join_all(requests).await) {
+            match reply {
+                Ok(reply) => storage.take_sync_reply(&reply),
+                Err(error) => tracing::debug!("cannot sync the storage with node {node}: {error}"),
+            }
         }
     }
 
     /// Takes the streams that nodes open to `service`.
     pub fn listen(&self, service: &str) -> Result<Listener> {
-        self.0.router.streams.listen(service)
+        self.0.dispatcher.streams.listen(service)
     }
 
     /// Opens a stream to a peer, or to this node itself.
     pub async fn open(&self, node: &str, service: &str, traffic: Traffic) -> Result<Stream> {
-        let router = &self.0.router;
-        let me = &router.context.me;
-        let peer = if node == me.node { me.incarnation } else { router.incarnation_of(node)? };
-        timeout(OPEN_DEADLINE, router.streams.open(peer, node, service, traffic))
+        let dispatcher = &self.0.dispatcher;
+        let me = &dispatcher.context.me;
+        let peer =
+            if node == me.node { me.incarnation } else { dispatcher.incarnation_of(node)? };
+        timeout(OPEN_DEADLINE, dispatcher.streams.open(peer, node, service, traffic))
             .await
             .map_err(|_| Error::Timeout(format!("opening a stream to node {node}")))?
     }
@@ -206,75 +213,84 @@ async fn start(context: Arc<Context>) -> Result<Net> {
 async fn assemble(context: Arc<Context>, key: Option<ClusterKey>, session: Session) -> Result<Net> {
     let outbox = Arc::new(Outbox::start(context.me.incarnation, &session.zenoh)?);
     let storage = Storage::open(context.clone(), outbox.clone())?;
-    let router = Router::new(context.clone(), outbox, storage.clone());
+    let dispatcher = Dispatcher::new(context.clone(), outbox, storage.clone());
     let sync = move |_, request| std::future::ready(storage.sync_reply(&request));
-    context.spawn(router.streams.listen(SYNC_SERVICE)?.answer(sync));
-    router.attach(&session.zenoh).await?;
+    context.spawn(dispatcher.streams.listen(SYNC_SERVICE)?.answer(sync));
+    dispatcher.attach(&session.zenoh).await?;
     let gate = Gate::new(context.clone(), key, session.clone(), session.listen().await?);
 
-    let mut sockets = Sockets::open(&router, &gate)?;
+    let mut sockets = Sockets::open(&dispatcher, &gate)?;
     for name in &context.config.bootstrap_peers {
         context.spawn(gate::keep_connected(gate.clone(), name.clone()));
     }
     let prober = Prober::new(context.clone(), gate.clone(), sockets.local.subscribe());
-    context.spawn(prober.clone().run(router.values.clone()));
-    let (leaving, gone) = (CancellationToken::new(), CancellationToken::new());
-    let net = Net(Arc::new(Shared {
-        router: router.clone(),
+    context.spawn(prober.clone().run(dispatcher.values.clone()));
+    let shutdown_requested = CancellationToken::new();
+    let shutdown_done = CancellationToken::new();
+    let net = Net(Arc::new(NetInner {
+        dispatcher: dispatcher.clone(),
         paths: prober.paths.subscribe(),
         paths_wanted: prober.wanted.clone(),
         port: sockets.listeners.port(),
         local: sockets.local.subscribe(),
-        leaving: leaving.clone(),
-        gone: gone.clone(),
-        _leave_on_drop: leaving.clone().drop_guard(),
+        shutdown_requested: shutdown_requested.clone(),
+        shutdown_done: shutdown_done.clone(),
+        _shut_down_on_drop: shutdown_requested.clone().drop_guard(),
     }));
     tokio::spawn(async move {
-        let _gone = gone.drop_guard();
-        leaving.run_until_cancelled(sockets.follow_interfaces()).await;
+        let _done = shutdown_done.drop_guard();
+        shutdown_requested.run_until_cancelled(sockets.follow_interfaces()).await;
         sockets.listeners.close().await;
         drop(sockets);
-        let _ = timeout(DELIVERY_DEADLINE, delivered(&router)).await;
-        router.outbox.close();
-        router.close();
-        let closing = tokio::spawn(async move { session.close().await });
-        let _ = timeout(FAREWELL_DEADLINE, gate.all_disconnected()).await;
-        context.stop.cancel();
-        if let Err(error) = router.storage.save().await {
-            tracing::warn!("{error}");
-        }
-        let _ = timeout(FAREWELL_DEADLINE, closing).await;
+        shut_down(&dispatcher, &gate, session).await;
     });
     Ok(net)
 }
 
+/// Every step that depends on a peer has a deadline, after which the next one goes ahead.
+async fn shut_down(dispatcher: &Dispatcher, gate: &Gate, session: Session) {
+    if timeout(DELIVERY_DEADLINE, flush_peers(dispatcher)).await.is_err() {
+        tracing::debug!("shutting down before every peer has confirmed the last messages");
+    }
+    dispatcher.outbox.close();
+    dispatcher.close();
+    let closing = tokio::spawn(async move { session.close().await });
+    let _ = timeout(CLOSE_DEADLINE, gate.all_disconnected()).await;
+    dispatcher.context.stop.cancel();
+    if let Err(error) = dispatcher.storage.save().await {
+        tracing::warn!("{error}");
+    }
+    let _ = timeout(CLOSE_DEADLINE, closing).await;
+}
+
 /// Opening a stream takes a round trip, which follows every message that was queued before it.
-async fn delivered(router: &Router) {
-    let peers = router.peers.borrow().clone();
+async fn flush_peers(dispatcher: &Dispatcher) {
+    let peers = dispatcher.peers.borrow().clone();
     join_all(peers.iter().map(|node| async move {
-        let peer = router.incarnation_of(node)?;
-        router.streams.open(peer, node, SYNC_SERVICE, Traffic::Interactive).await
+        let peer = dispatcher.incarnation_of(node)?;
+        dispatcher.streams.open(peer, node, SYNC_SERVICE, Traffic::Interactive).await
     }))
     .await;
 }
 
 /// Everything that is tied to the machine's addresses.
 struct Sockets {
-    router: Arc<Router>,
+    dispatcher: Arc<Dispatcher>,
     listeners: Listeners,
     discovery: Discovery,
     local: watch::Sender<Vec<LocalAddress>>,
 }
 
 impl Sockets {
-    fn open(router: &Arc<Router>, gate: &Arc<Gate>) -> Result<Self> {
-        let addresses = interfaces::scan(&router.context.config.interfaces);
+    fn open(dispatcher: &Arc<Dispatcher>, gate: &Arc<Gate>) -> Result<Self> {
+        let addresses = interfaces::scan(&dispatcher.context.config.interfaces);
         let mut listeners = Listeners::new(gate.clone());
         listeners.follow(&addresses)?;
-        let mut discovery = Discovery::new(router.context.clone(), gate.clone(), listeners.port());
+        let mut discovery =
+            Discovery::new(dispatcher.context.clone(), gate.clone(), listeners.port());
         discovery.follow(&addresses)?;
         let local = watch::Sender::new(addresses);
-        let sockets = Self { router: router.clone(), listeners, discovery, local };
+        let sockets = Self { dispatcher: dispatcher.clone(), listeners, discovery, local };
         sockets.advertise()?;
         sockets.discovery.announce();
         Ok(sockets)
@@ -283,7 +299,7 @@ impl Sockets {
     async fn follow_interfaces(&mut self) {
         loop {
             tokio::time::sleep(SCAN_PERIOD).await;
-            let addresses = interfaces::scan(&self.router.context.config.interfaces);
+            let addresses = interfaces::scan(&self.dispatcher.context.config.interfaces);
             let mut outcome =
                 self.listeners.follow(&addresses).and(self.discovery.follow(&addresses));
             if *self.local.borrow() != addresses {
@@ -291,7 +307,7 @@ impl Sockets {
                 outcome = outcome.and(self.advertise());
             }
             if let Err(error) = outcome {
-                self.router.context.warn_once(Warning::Network(error.to_string()));
+                self.dispatcher.context.warn_once(Warning::Network(error.to_string()));
             }
             self.discovery.announce();
         }
@@ -300,12 +316,12 @@ impl Sockets {
     fn advertise(&self) -> Result<()> {
         let local = self.local.borrow();
         let addresses = local.iter().map(|local| local.address.clone());
-        let advert = Advert {
-            incarnation: self.router.context.me.incarnation,
+        let list = AddressList {
+            incarnation: self.dispatcher.context.me.incarnation,
             port: self.listeners.port(),
             addresses: addresses.filter(|address| !address.needs_scope()).collect(),
         };
-        let advert = serde_json::to_string(&advert).expect("adverts are plain data");
-        self.router.values.set(ADVERT_KEY, advert)
+        let list = serde_json::to_string(&list).expect("address lists are plain data");
+        self.dispatcher.values.set(ADDRESSES_KEY, list)
     }
 }

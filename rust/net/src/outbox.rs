@@ -1,10 +1,15 @@
-//! Queues in front of zenoh, whose `put` blocks its thread when a connection is full.
+//! Bounded send queues in front of zenoh, each drained by a thread of its own.
+//!
+//! In zenoh 1.10.2 a `put` blocks its thread while a connection is full, even when it is awaited:
+//! its `into_future` is `ready(self.wait())`. We send from zenoh's own receive callbacks, from
+//! async tasks and under locks, none of which may block. zenoh's queues also hold at most 16
+//! batches of 64 KiB, far less than one of our messages may take.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, TryAcquireError, mpsc};
 use zenoh::Wait;
 use zenoh::qos::{CongestionControl, Priority};
 use zenoh::sample::Locality;
@@ -28,20 +33,21 @@ pub enum Traffic {
 }
 
 enum Job {
-    Put(Parcel, OwnedSemaphorePermit),
+    Put(EncodedPacket, OwnedSemaphorePermit),
     Stop,
 }
 
-struct Parcel {
+struct EncodedPacket {
     to: To,
     header: Vec<u8>,
     body: Bytes,
 }
 
-impl Parcel {
+impl EncodedPacket {
+    /// In permits of a budget, which are bytes.
     fn cost(&self) -> u32 {
-        u32::try_from(self.header.len() + self.body.len() + PACKET_OVERHEAD_BYTES)
-            .unwrap_or(u32::MAX)
+        let bytes = self.header.len() + self.body.len() + PACKET_OVERHEAD_BYTES;
+        u32::try_from(bytes).unwrap_or(u32::MAX)
     }
 }
 
@@ -50,18 +56,18 @@ pub(crate) struct Outbox {
     // The two semaphores bound these channels.
     interactive: mpsc::UnboundedSender<Job>,
     bulk: mpsc::UnboundedSender<Job>,
-    message_room: Arc<Semaphore>,
-    packet_room: Arc<Semaphore>,
+    message_budget: Arc<Semaphore>,
+    packet_budget: Arc<Semaphore>,
 }
 
 impl Outbox {
     pub fn start(me: Incarnation, session: &zenoh::Session) -> Result<Self> {
         Ok(Self {
             me,
-            interactive: start_lane(session.clone(), Priority::InteractiveHigh)?,
-            bulk: start_lane(session.clone(), Priority::DataLow)?,
-            message_room: Arc::new(Semaphore::new(MAX_QUEUED_BYTES)),
-            packet_room: Arc::new(Semaphore::new(MAX_QUEUED_BYTES)),
+            interactive: spawn_sender(session.clone(), Priority::InteractiveHigh)?,
+            bulk: spawn_sender(session.clone(), Priority::DataLow)?,
+            message_budget: Arc::new(Semaphore::new(MAX_QUEUED_BYTES)),
+            packet_budget: Arc::new(Semaphore::new(MAX_QUEUED_BYTES)),
         })
     }
 
@@ -71,69 +77,79 @@ impl Outbox {
 
     /// Drops the packet if there is no room, which its protocol repairs like any other loss.
     pub fn send_with_body(&self, traffic: Traffic, to: To, packet: Packet, body: Bytes) {
-        let parcel = self.wrap(to, packet, body);
-        if let Ok(room) = self.packet_room.clone().try_acquire_many_owned(parcel.cost()) {
-            let _ = self.lane(traffic).send(Job::Put(parcel, room));
+        let encoded = self.encode(to, packet, body);
+        match self.packet_budget.clone().try_acquire_many_owned(encoded.cost()) {
+            Ok(permit) => {
+                // This fails only after `close`.
+                let _ = self.queue(traffic).send(Job::Put(encoded, permit));
+            }
+            Err(TryAcquireError::NoPermits) => {
+                tracing::debug!("dropped a packet to {to:?}: the send queue is full");
+            }
+            Err(TryAcquireError::Closed) => {}
         }
     }
 
     pub fn try_message(&self, to: To, topic: &str, payload: Bytes) -> Result<()> {
-        let parcel = self.wrap_message(to, topic, payload)?;
-        match self.message_room.clone().try_acquire_many_owned(parcel.cost()) {
-            Ok(room) => self.interactive.send(Job::Put(parcel, room)).map_err(|_| Error::Closed),
-            Err(_) if self.message_room.is_closed() => Err(Error::Closed),
-            Err(_) => Err(Error::Congested),
+        let encoded = self.encode_message(to, topic, payload)?;
+        match self.message_budget.clone().try_acquire_many_owned(encoded.cost()) {
+            Ok(permit) => {
+                self.interactive.send(Job::Put(encoded, permit)).map_err(|_| Error::Closed)
+            }
+            Err(TryAcquireError::Closed) => Err(Error::Closed),
+            Err(TryAcquireError::NoPermits) => Err(Error::Congested),
         }
     }
 
     /// Waits for room. The gate cuts a connection that stops draining, so room does come.
     pub async fn message(&self, to: To, topic: &str, payload: Bytes) -> Result<()> {
-        let parcel = self.wrap_message(to, topic, payload)?;
-        let room = self.message_room.clone().acquire_many_owned(parcel.cost()).await;
-        let job = Job::Put(parcel, room.map_err(|_| Error::Closed)?);
+        let encoded = self.encode_message(to, topic, payload)?;
+        let permit = self.message_budget.clone().acquire_many_owned(encoded.cost()).await;
+        let job = Job::Put(encoded, permit.map_err(|_| Error::Closed)?);
         self.interactive.send(job).map_err(|_| Error::Closed)
     }
 
     /// Takes nothing more, and ends the sending threads.
     pub fn close(&self) {
-        self.message_room.close();
-        self.packet_room.close();
-        for lane in [&self.interactive, &self.bulk] {
-            let _ = lane.send(Job::Stop);
+        self.message_budget.close();
+        self.packet_budget.close();
+        for queue in [&self.interactive, &self.bulk] {
+            let _ = queue.send(Job::Stop);
         }
     }
 
-    fn lane(&self, traffic: Traffic) -> &mpsc::UnboundedSender<Job> {
+    fn queue(&self, traffic: Traffic) -> &mpsc::UnboundedSender<Job> {
         match traffic {
             Traffic::Interactive => &self.interactive,
             Traffic::Bulk => &self.bulk,
         }
     }
 
-    fn wrap_message(&self, to: To, topic: &str, payload: Bytes) -> Result<Parcel> {
+    fn encode_message(&self, to: To, topic: &str, payload: Bytes) -> Result<EncodedPacket> {
         check_size("the topic", topic.len(), MAX_KEY_BYTES)?;
         check_size("the message", payload.len(), MAX_MESSAGE_BYTES)?;
-        Ok(self.wrap(to, Packet::Message { topic: topic.to_owned() }, payload))
+        Ok(self.encode(to, Packet::Message { topic: topic.to_owned() }, payload))
     }
 
-    fn wrap(&self, to: To, packet: Packet, body: Bytes) -> Parcel {
+    fn encode(&self, to: To, packet: Packet, body: Bytes) -> EncodedPacket {
         let header = serde_json::to_vec(&Header { from: self.me, packet });
-        Parcel { to, header: header.expect("packets are plain data"), body }
+        EncodedPacket { to, header: header.expect("packets are plain data"), body }
     }
 }
 
-fn start_lane(session: zenoh::Session, priority: Priority) -> Result<mpsc::UnboundedSender<Job>> {
+fn spawn_sender(session: zenoh::Session, priority: Priority) -> Result<mpsc::UnboundedSender<Job>> {
     let (sender, mut jobs) = mpsc::unbounded_channel();
     let run = move || {
-        while let Some(Job::Put(parcel, _room)) = jobs.blocking_recv() {
-            put(&session, priority, parcel);
+        while let Some(Job::Put(encoded, _permit)) = jobs.blocking_recv() {
+            put(&session, priority, encoded);
         }
     };
     std::thread::Builder::new().name("exo-net-send".to_owned()).spawn(run).map_err(Error::start)?;
     Ok(sender)
 }
 
-fn put(session: &zenoh::Session, priority: Priority, Parcel { to, header, body }: Parcel) {
+fn put(session: &zenoh::Session, priority: Priority, encoded: EncodedPacket) {
+    let EncodedPacket { to, header, body } = encoded;
     let locality = match to {
         To::Others => Locality::Remote,
         To::One(_) => Locality::Any,

@@ -1,7 +1,15 @@
 //! Which peers are up. Packets and time go in, and actions come out.
 //!
-//! zenoh learns of a peer before it can route to it, so a peer is up only once greetings have
-//! crossed both ways.
+//! zenoh's liveliness tokens tell us at once when the last route to a peer goes. With zenoh 1.10.2
+//! they are not enough by themselves:
+//!
+//! - A token is withdrawn in the same way whether the peer closed or its lease ran out; the reason
+//!   is discarded in `handle_close`. The cluster gives up a stopped node's runners at once and
+//!   waits for a silent node's, so heartbeats are needed to tell the two apart. They also carry the
+//!   versions by which last values and storage notice a lost packet.
+//! - A token can arrive before the routing trees reach its owner, and packets sent by then are
+//!   dropped. So a peer is up only once greetings have crossed both ways.
+//! - Any number of sessions may hold one token, so only greetings show a duplicate node id.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -18,14 +26,14 @@ const EAGER_GREETING_TIME: Duration = Duration::from_secs(2);
 
 /// Of two claims to one node id, the lesser wins.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct Claim {
+pub(crate) struct IdClaim {
     pub node: String,
     pub started_micros: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Greeting {
-    claim: Claim,
+    claim: IdClaim,
     /// The sender has the receiver's greeting, and no objection to it.
     accepted: bool,
     /// The sender counts the receiver as up, and needs no answer.
@@ -40,25 +48,50 @@ pub(crate) enum Action {
     Duplicate(String),
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Heard {
+    NewPeer,
+    KnownPeer,
+    /// It is new, and there are [`MAX_PEERS`] already.
+    Ignored,
+}
+
+/// Whether a peer may use the node id that it claims.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum ClaimVerdict {
+    Granted,
+    Denied,
+}
+
+/// How far the exchange of greetings with a peer has got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum GreetingStage {
+    Opening,
+    /// We have its greeting, and no objection to it.
+    Accepted,
+    /// We also count it as up.
+    Settled,
+}
+
 struct Peer {
     /// Set while the peer is up.
-    claim: Option<Claim>,
+    claim: Option<IdClaim>,
     first_heard: Instant,
     last_heard: Instant,
     /// After a pause, the peer may hang up because it was we who seemed silent.
-    shaky_until: Instant,
+    unsteady_until: Instant,
     newest_token: u64,
 }
 
 pub(crate) struct Presence {
-    claim: Claim,
+    claim: IdClaim,
     silence_limit: Duration,
     peers: HashMap<Incarnation, Peer>,
     actions: Vec<Action>,
 }
 
 impl Presence {
-    pub fn new(claim: Claim, silence_limit: Duration) -> Self {
+    pub fn new(claim: IdClaim, silence_limit: Duration) -> Self {
         Self { claim, silence_limit, peers: HashMap::new(), actions: Vec::new() }
     }
 
@@ -74,77 +107,86 @@ impl Presence {
         self.peers.keys().copied().find(|peer| self.node_of(*peer) == Some(node))
     }
 
-    /// Any sign of life. Returns whether the peer is new.
-    pub fn heard(&mut self, from: Incarnation, now: Instant) -> bool {
+    /// Call on any sign of life.
+    pub fn on_heard(&mut self, from: Incarnation, now: Instant) -> Heard {
         let pause = self.silence_limit / 2;
         if let Some(peer) = self.peers.get_mut(&from) {
             if now - peer.last_heard > pause {
-                peer.shaky_until = now + pause;
+                peer.unsteady_until = now + pause;
             }
             peer.last_heard = now;
-            return false;
+            return Heard::KnownPeer;
         }
         if self.peers.len() >= MAX_PEERS {
-            return false;
+            return Heard::Ignored;
         }
         let peer = Peer {
             claim: None,
             first_heard: now,
             last_heard: now,
-            shaky_until: now,
+            unsteady_until: now,
             newest_token: 0,
         };
         self.peers.insert(from, peer);
-        true
+        Heard::NewPeer
     }
 
     pub fn greet(&mut self, peer: Incarnation) {
-        self.send_greeting(peer, false, false);
+        self.send_greeting(peer, GreetingStage::Opening);
     }
 
-    /// Returns whether there were any.
-    pub fn greet_newcomers(&mut self, now: Instant) -> bool {
-        let newcomers = self
-            .select(|peer| peer.claim.is_none() && now - peer.first_heard < EAGER_GREETING_TIME);
-        newcomers.iter().for_each(|peer| self.greet(*peer));
-        !newcomers.is_empty()
+    /// Greets the peers that were first heard lately and are not up yet. Returns how many.
+    pub fn greet_new_peers(&mut self, now: Instant) -> usize {
+        let is_new = |peer: &Peer| now - peer.first_heard < EAGER_GREETING_TIME;
+        let new_peers = self.select(|peer| peer.claim.is_none() && is_new(peer));
+        for &peer in &new_peers {
+            self.greet(peer);
+        }
+        new_peers.len()
     }
 
-    /// Call `heard` first.
-    pub fn greeted(&mut self, from: Incarnation, greeting: Greeting) {
+    /// Call `on_heard` first.
+    pub fn on_greeting(&mut self, from: Incarnation, greeting: Greeting) {
         let Greeting { claim, accepted, settled } = greeting;
-        if claim.node.len() > MAX_NAME_BYTES || !self.clear_the_way(from, &claim) {
+        if claim.node.len() > MAX_NAME_BYTES {
             return;
         }
+        if self.resolve_claim(from, &claim) == ClaimVerdict::Denied {
+            return;
+        }
+        // `on_heard` may have ignored it.
         let Some(peer) = self.peers.get_mut(&from) else { return };
-        let was_up = peer.claim.is_some();
-        let comes_up = accepted && !was_up;
+        let comes_up = accepted && peer.claim.is_none();
         if comes_up {
             peer.claim = Some(claim.clone());
         }
+        let is_up = peer.claim.is_some();
         // The answer goes before anything that is sent because the peer is up.
         if !settled {
-            self.send_greeting(from, true, was_up || comes_up);
+            let stage = if is_up { GreetingStage::Settled } else { GreetingStage::Accepted };
+            self.send_greeting(from, stage);
         }
         if comes_up {
             self.actions.push(Action::Up(from, claim.node));
         }
     }
 
-    /// Call `heard` first.
-    pub fn token_appeared(&mut self, from: Incarnation, token: u64) {
+    /// Call `on_heard` first.
+    pub fn on_token_declared(&mut self, from: Incarnation, token: u64) {
         if let Some(peer) = self.peers.get_mut(&from) {
             peer.newest_token = peer.newest_token.max(token);
         }
     }
 
     /// A peer retires its old tokens. Its newest goes only when zenoh has no route to it.
-    pub fn token_vanished(&mut self, from: Incarnation, token: u64, now: Instant) {
+    pub fn on_token_withdrawn(&mut self, from: Incarnation, token: u64, now: Instant) {
         let Some(peer) = self.peers.get(&from).filter(|peer| token >= peer.newest_token) else {
             return;
         };
-        let was_lively = now >= peer.shaky_until && now - peer.last_heard <= self.silence_limit / 2;
-        self.remove(from, if was_lively { Loss::Closed } else { Loss::Silent });
+        let was_steady =
+            now >= peer.unsteady_until && now - peer.last_heard <= self.silence_limit / 2;
+        let loss = if was_steady { Loss::Closed } else { Loss::Silent };
+        self.remove(from, loss);
     }
 
     pub fn expire(&mut self, now: Instant) {
@@ -153,38 +195,44 @@ impl Presence {
         }
     }
 
-    /// Returns whether `from` may use the node id that it claims.
-    fn clear_the_way(&mut self, from: Incarnation, claim: &Claim) -> bool {
+    /// Takes down the present holder of the node id, if `from` has the better claim to it.
+    fn resolve_claim(&mut self, from: Incarnation, claim: &IdClaim) -> ClaimVerdict {
         if claim.node == self.claim.node {
             self.actions.push(Action::Duplicate(claim.node.clone()));
-            return false;
+            return ClaimVerdict::Denied;
         }
-        let Some(rival) = self.incarnation_of(&claim.node).filter(|rival| *rival != from) else {
-            return true;
+        let holder_id = match self.incarnation_of(&claim.node) {
+            Some(holder_id) if holder_id != from => holder_id,
+            _ => return ClaimVerdict::Granted,
         };
-        let (holder, Some(newcomer)) = (&self.peers[&rival], self.peers.get(&from)) else {
-            return false;
-        };
+        let holder = &self.peers[&holder_id];
+        let holder_claim = holder.claim.as_ref().expect("a peer that is up has a claim");
+        let Some(claimant) = self.peers.get(&from) else { return ClaimVerdict::Denied };
         // A machine that rebooted looks like a duplicate until its last run has fallen silent.
-        if holder.last_heard < newcomer.first_heard + self.silence_limit / 2 {
-            return false;
+        if holder.last_heard < claimant.first_heard + self.silence_limit / 2 {
+            return ClaimVerdict::Denied;
         }
-        let wins = (Some(claim), from) < (holder.claim.as_ref(), rival);
         self.actions.push(Action::Duplicate(claim.node.clone()));
-        if wins {
-            self.remove(rival, Loss::Closed);
+        if (claim, from) > (holder_claim, holder_id) {
+            return ClaimVerdict::Denied;
         }
-        wins
+        self.remove(holder_id, Loss::Closed);
+        ClaimVerdict::Granted
     }
 
-    fn send_greeting(&mut self, to: Incarnation, accepted: bool, settled: bool) {
-        let greeting = Greeting { claim: self.claim.clone(), accepted, settled };
+    fn send_greeting(&mut self, to: Incarnation, stage: GreetingStage) {
+        let greeting = Greeting {
+            claim: self.claim.clone(),
+            accepted: stage >= GreetingStage::Accepted,
+            settled: stage == GreetingStage::Settled,
+        };
         self.actions.push(Action::Greet(to, greeting));
     }
 
-    fn remove(&mut self, peer: Incarnation, loss: Loss) {
-        if let Some(Peer { claim: Some(claim), .. }) = self.peers.remove(&peer) {
-            self.actions.push(Action::Down(peer, claim.node, loss));
+    fn remove(&mut self, id: Incarnation, loss: Loss) {
+        let peer = self.peers.remove(&id).expect("only known peers are removed");
+        if let Some(claim) = peer.claim {
+            self.actions.push(Action::Down(id, claim.node, loss));
         }
     }
 
@@ -208,7 +256,7 @@ mod tests {
     impl Observer {
         /// Has had `FIRST` up as node "b", started at 10, since time 0.
         fn new() -> Self {
-            let claim = Claim { node: "a".to_owned(), started_micros: 0 };
+            let claim = IdClaim { node: "a".to_owned(), started_micros: 0 };
             let presence = Presence::new(claim, Duration::from_secs(3));
             let mut observer = Self { presence, start: Instant::now() };
             assert_eq!(observer.greeting(FIRST, 10, 0), [Action::Up(FIRST, "b".to_owned())]);
@@ -220,9 +268,9 @@ mod tests {
         }
 
         fn greeting(&mut self, from: Incarnation, started_micros: u64, millis: u64) -> Vec<Action> {
-            let claim = Claim { node: "b".to_owned(), started_micros };
-            self.presence.heard(from, self.at(millis));
-            self.presence.greeted(from, Greeting { claim, accepted: true, settled: true });
+            let claim = IdClaim { node: "b".to_owned(), started_micros };
+            self.presence.on_heard(from, self.at(millis));
+            self.presence.on_greeting(from, Greeting { claim, accepted: true, settled: true });
             self.presence.take_actions()
         }
     }
@@ -241,12 +289,12 @@ mod tests {
         ] {
             let mut observer = Observer::new();
             for millis in heard {
-                observer.presence.heard(FIRST, observer.at(*millis));
+                observer.presence.on_heard(FIRST, observer.at(*millis));
             }
-            observer.presence.token_appeared(FIRST, 2);
-            observer.presence.token_vanished(FIRST, 1, observer.at(gone));
+            observer.presence.on_token_declared(FIRST, 2);
+            observer.presence.on_token_withdrawn(FIRST, 1, observer.at(gone));
             assert_eq!(observer.presence.take_actions(), []);
-            observer.presence.token_vanished(FIRST, 2, observer.at(gone));
+            observer.presence.on_token_withdrawn(FIRST, 2, observer.at(gone));
             assert_eq!(observer.presence.take_actions(), [down(FIRST, loss)], "{heard:?}");
         }
     }
@@ -266,7 +314,7 @@ mod tests {
         for (started, holder) in [(20, FIRST), (5, SECOND)] {
             let mut observer = Observer::new();
             observer.greeting(SECOND, started, 100);
-            observer.presence.heard(FIRST, observer.at(2000));
+            observer.presence.on_heard(FIRST, observer.at(2000));
             let actions = observer.greeting(SECOND, started, 2100);
             assert_eq!(actions[0], Action::Duplicate("b".to_owned()));
             assert_eq!(observer.presence.incarnation_of("b"), Some(holder));

@@ -18,12 +18,12 @@ use tokio::time::timeout;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::context::{Context, Incarnation};
-use crate::gate::{Failure, Gate, Purpose};
+use crate::gate::{Gate, HandshakeError, Purpose};
 use crate::interfaces::{InterfaceAddress, LocalAddress};
 use crate::values::{LastValue, LastValues};
 
 /// The last value under which a node lists its addresses. No wildcard matches it.
-pub(crate) const ADVERT_KEY: &str = "@net/addresses";
+pub(crate) const ADDRESSES_KEY: &str = "@net/addresses";
 const MAX_ADDRESSES: usize = 64;
 const PINGS: usize = 5;
 const FIRST_BURST_BYTES: u32 = 32 << 10;
@@ -51,7 +51,7 @@ pub struct Path {
 pub(crate) type Paths = BTreeMap<String, Vec<Path>>;
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Advert {
+pub(crate) struct AddressList {
     pub incarnation: Incarnation,
     pub port: u16,
     pub addresses: Vec<InterfaceAddress>,
@@ -74,47 +74,59 @@ impl Prober {
         gate: Arc<Gate>,
         local: watch::Receiver<Vec<LocalAddress>>,
     ) -> Arc<Self> {
-        let (paths, measuring) = (watch::Sender::default(), Semaphore::new(1));
-        Arc::new(Self { context, gate, local, paths, wanted: Arc::default(), measuring })
+        Arc::new(Self {
+            context,
+            gate,
+            local,
+            paths: watch::Sender::default(),
+            wanted: Arc::default(),
+            measuring: Semaphore::new(1),
+        })
     }
 
     pub async fn run(self: Arc<Self>, values: LastValues) {
         self.wanted.notified().await;
-        let Ok(mut adverts) = values.watch(ADVERT_KEY) else { return };
+        let Ok(mut lists) = values.watch(ADDRESSES_KEY) else { return };
         let mut tasks: HashMap<String, (DropGuard, tokio::task::JoinHandle<_>)> = HashMap::new();
-        while let Some(LastValue { node, value, .. }) = adverts.recv().await {
+        while let Some(LastValue { node, value, .. }) = lists.recv().await {
             if let Some((running, task)) = tasks.remove(&node) {
                 drop(running);
                 let _ = task.await;
             }
-            let advert = value.and_then(|value| serde_json::from_str::<Advert>(&value).ok());
-            let Some(advert) = advert.filter(|_| node != self.context.me.node) else {
+            let Some(list) = self.parse_list(&node, value) else {
                 self.paths.send_if_modified(|paths| paths.remove(&node).is_some());
                 continue;
             };
             let running = CancellationToken::new();
-            let follow = self.clone().follow_peer(node.clone(), advert);
+            let follow = self.clone().follow_peer(node.clone(), list);
             let task = tokio::spawn(running.clone().run_until_cancelled_owned(follow));
             tasks.insert(node, (running.drop_guard(), task));
         }
     }
 
-    async fn follow_peer(self: Arc<Self>, node: String, mut advert: Advert) {
-        advert.addresses.truncate(MAX_ADDRESSES);
+    /// `None` if there is nothing to probe.
+    fn parse_list(&self, node: &str, value: Option<String>) -> Option<AddressList> {
+        if node == self.context.me.node {
+            return None;
+        }
+        serde_json::from_str(&value?)
+            .inspect_err(|error| tracing::debug!("cannot read node {node}'s addresses: {error}"))
+            .ok()
+    }
+
+    async fn follow_peer(self: Arc<Self>, node: String, mut list: AddressList) {
+        list.addresses.truncate(MAX_ADDRESSES);
         let mut known = self.paths.borrow().get(&node).cloned().unwrap_or_default();
-        known.retain(|path| advert.addresses.iter().any(|a| a.ip == path.address.ip()));
+        known.retain(|path| list.addresses.iter().any(|a| a.ip == path.address.ip()));
         let (found, mut updates) = watch::channel(known);
         let tried = Semaphore::new(0);
         let probes = join_all(
-            advert
-                .addresses
-                .iter()
-                .map(|target| self.follow_address(&advert, target, &found, &tried)),
+            list.addresses.iter().map(|target| self.follow_address(&list, target, &found, &tried)),
         );
         let publish = async {
             // Placement should not act on the first address to answer when a better one is
             // about to, nor conclude that there is none before all have failed.
-            let count = advert.addresses.len() as u32;
+            let count = list.addresses.len() as u32;
             let some_answered = async {
                 let _ = updates.wait_for(|paths| !paths.is_empty()).await;
                 tokio::time::sleep(STRAGGLER_WAIT).await;
@@ -138,21 +150,25 @@ impl Prober {
     /// Measures an address when it starts to answer, and from then on only checks that it does.
     async fn follow_address(
         &self,
-        advert: &Advert,
+        list: &AddressList,
         target: &InterfaceAddress,
         found: &watch::Sender<Vec<Path>>,
         tried: &Semaphore,
     ) {
-        let address = SocketAddr::new(target.ip, advert.port);
+        let address = SocketAddr::new(target.ip, list.port);
         let mut local = self.local.clone();
-        let (mut failures, mut is_first) = (0, true);
+        let mut failures = 0;
+        let mut is_first = true;
         loop {
             let is_known = found.borrow().iter().any(|path| path.address == address);
-            match self.probe(advert.incarnation, address, target, !is_known).await {
-                Ok(path) => {
-                    failures = 0;
-                    found.send_if_modified(|paths| path.map(|path| paths.push(path)).is_some());
-                }
+            let outcome = if is_known {
+                self.connect(list.incarnation, address).await.map(drop)
+            } else {
+                let measured = self.measure(list.incarnation, address, target).await;
+                measured.map(|path| found.send_modify(|paths| paths.push(path)))
+            };
+            match outcome {
+                Ok(()) => failures = 0,
                 Err(failure) => {
                     tracing::debug!("no path to {address}: {failure}");
                     failures += 1;
@@ -175,23 +191,28 @@ impl Prober {
         }
     }
 
-    async fn probe(
+    async fn connect(
+        &self,
+        peer: Incarnation,
+        address: SocketAddr,
+    ) -> Result<TcpStream, HandshakeError> {
+        self.check_route(address)?;
+        let (socket, _) = self.gate.dial(address, Purpose::Probe(peer)).await?;
+        Ok(socket)
+    }
+
+    async fn measure(
         &self,
         peer: Incarnation,
         address: SocketAddr,
         target: &InterfaceAddress,
-        measure: bool,
-    ) -> Result<Option<Path>, Failure> {
-        self.check_route(address)?;
-        let (mut socket, _) = self.gate.dial(address, Purpose::Probe(peer)).await?;
-        if !measure {
-            return Ok(None);
-        }
-        let _alone = self.measuring.acquire().await;
+    ) -> Result<Path, HandshakeError> {
+        let mut socket = self.connect(peer, address).await?;
+        let _alone = self.measuring.acquire().await.expect("it is never closed");
         let measured = timeout(PROBE_DEADLINE, measure_link(&mut socket)).await;
         let (round_trip, bytes_per_second) = measured.map_err(io::Error::from)??;
         let interface = target.interface.clone();
-        Ok(Some(Path { address, interface, round_trip, bytes_per_second }))
+        Ok(Path { address, interface, round_trip, bytes_per_second })
     }
 
     /// Fails if the system would reach `address` through an interface that was not named.
@@ -216,7 +237,8 @@ async fn measure_link(socket: &mut TcpStream) -> io::Result<(Duration, u64)> {
     for _ in 0..PINGS {
         round_trip = round_trip.min(time_burst(socket, 0).await?);
     }
-    let (mut bytes, mut best) = (FIRST_BURST_BYTES, 0);
+    let mut bytes = FIRST_BURST_BYTES;
+    let mut best = 0;
     loop {
         let time = time_burst(socket, bytes).await?;
         let sending = time.saturating_sub(round_trip).max(time / 2);

@@ -25,7 +25,7 @@ pub(crate) struct Transport {
     /// Asked of whoever dials the session, and given to whomever it dials.
     pub password: Option<String>,
     /// zenoh closes a connection that is silent, or will not take a message, for this long.
-    pub patience: Duration,
+    pub lease: Duration,
     pub keep_alive_period: Duration,
     pub max_message_bytes: usize,
 }
@@ -41,27 +41,33 @@ impl Transport {
             "protocols": ["tcp"],
             "rx": {"max_message_size": self.max_message_bytes},
             "tx": {
-                "lease": self.patience.as_millis() as u64,
-                "keep_alive": self.patience.div_duration_f64(self.keep_alive_period) as u64,
+                "lease": self.lease.as_millis() as u64,
+                "keep_alive": self.lease.div_duration_f64(self.keep_alive_period) as u64,
                 "queue": {
                     "size": {"interactive_high": QUEUE_BATCHES, "data_low": QUEUE_BATCHES},
                     "congestion_control":
-                        {"block": {"wait_before_close": self.patience.as_micros() as u64}},
+                        {"block": {"wait_before_close": self.lease.as_micros() as u64}},
                 },
             },
         }});
         let pipe = self.password.as_deref().map(dictionary).transpose().map_err(Error::start)?;
         if let Some(pipe) = &pipe {
             let path = format!("/dev/fd/{}", pipe.as_raw_fd());
-            settings["transport"]["auth"] = json!({"usrpwd": {"user": USER, "password": self.password, "dictionary_file": path}});
+            settings["transport"]["auth"] = json!({"usrpwd": {
+                "user": USER,
+                "password": self.password,
+                "dictionary_file": path,
+            }});
         }
-        Ok((zenoh::Config::from_json5(&settings.to_string()).map_err(Error::start)?, pipe))
+        let config = zenoh::Config::from_json5(&settings.to_string()).map_err(Error::start)?;
+        Ok((config, pipe))
     }
 }
 
 fn dictionary(password: &str) -> io::Result<PipeReader> {
     let (reader, mut writer) = io::pipe()?;
-    writeln!(writer, "{USER}:{password}").map(|()| reader)
+    writeln!(writer, "{USER}:{password}")?;
+    Ok(reader)
 }
 
 /// Where a session that was given [`LOOPBACK_ENDPOINT`] takes connections.
@@ -83,7 +89,7 @@ impl Session {
         let transport = Transport {
             password: key.map(|key| key.password(&format!("nodes of {}", context.me.namespace))),
             // The gate times out first, which frees any thread blocked on the connection.
-            patience: silence_limit * 4,
+            lease: silence_limit * 4,
             keep_alive_period: silence_limit / 3,
             max_message_bytes: 2 * MAX_MESSAGE_BYTES,
         };
@@ -106,10 +112,13 @@ impl Session {
     /// Has the router dial `address` and expect `peer` there. It does nothing if it still has a
     /// connection to that peer. Must not be cancelled: zenoh would never dial the peer again.
     pub async fn dial(self, peer: Incarnation, address: SocketAddr) {
+        let Ok(id) = peer.to_string().parse::<ZenohId>() else {
+            tracing::debug!("cannot dial peer {peer}: that is no zenoh id");
+            return;
+        };
         let locator = Locator::new("tcp", address.to_string(), "");
-        if let (Ok(id), Ok(locator)) = (peer.to_string().parse::<ZenohId>(), locator) {
-            self.runtime.connect_peer(&id.into(), &[locator]).await;
-        }
+        let locator = locator.expect("a socket address is a valid locator");
+        self.runtime.connect_peer(&id.into(), &[locator]).await;
     }
 
     pub async fn close(&self) {

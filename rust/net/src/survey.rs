@@ -13,11 +13,11 @@ use tokio::net::{TcpStream, lookup_host};
 use tokio::time::timeout;
 
 use crate::config::NetConfig;
-use crate::context::{Context, Identity, RUNTIME, SURVEYOR};
+use crate::context::{Context, Identity, RUNTIME, SURVEY_NODE_ID};
 use crate::discovery::{self, MAX_DATAGRAM_BYTES};
 use crate::error::{Error, Result, explain};
 use crate::event::Event;
-use crate::gate::{self, Failure, Purpose};
+use crate::gate::{self, HandshakeError, Purpose};
 use crate::inbox::inbox;
 use crate::interfaces::{self, InterfaceAddress, LocalAddress};
 use crate::key::ClusterKey;
@@ -83,13 +83,13 @@ pub enum Outcome {
 /// Takes a little over two seconds, and ten at most. The node id and the storage file are unused.
 pub async fn survey(config: NetConfig) -> Result<Survey> {
     config.check()?;
-    let config = NetConfig { node_id: SURVEYOR.into(), ..config };
-    RUNTIME.spawn(look(config)).await.map_err(Error::start)?
+    let config = NetConfig { node_id: SURVEY_NODE_ID.into(), ..config };
+    RUNTIME.spawn(run(config)).await.map_err(Error::start)?
 }
 
-async fn look(config: NetConfig) -> Result<Survey> {
-    let (feed, events) = inbox();
-    let context = Context::new(config, feed);
+async fn run(config: NetConfig) -> Result<Survey> {
+    let (sender, events) = inbox();
+    let context = Context::new(config, sender);
     interfaces::check_names(&context)?;
     let warnings = std::iter::from_fn(|| events.try_recv()).filter_map(|event| match event {
         Event::Warning(warning) => Some(warning.to_string()),
@@ -139,7 +139,7 @@ impl Surveyor<'_> {
     }
 
     async fn discover(&self, addresses: &[LocalAddress]) -> (Vec<Station>, Vec<Contact>) {
-        let wanted = discovery::stations_among(addresses);
+        let wanted = discovery::multicast_addresses(addresses);
         let listening: Vec<_> = wanted.into_iter().map(|local| self.station(local)).collect();
         let (stations, heard): (Vec<_>, Vec<_>) = join_all(listening).await.into_iter().unzip();
         let mut nodes: BTreeMap<String, (Identity, Vec<SocketAddr>)> = BTreeMap::new();
@@ -156,7 +156,7 @@ impl Surveyor<'_> {
         let station = Station {
             address: local.address.clone(),
             problem: error.as_ref().map(|error| explain(OS, error)),
-            port_is_at_fault: error.as_ref().is_some_and(discovery::is_about_the_port),
+            port_is_at_fault: error.as_ref().is_some_and(discovery::is_port_error),
         };
         (station, heard)
     }
@@ -168,26 +168,31 @@ impl Surveyor<'_> {
         // A firewall's refusal to send must not pass for a privileged port.
         let sent = sender.send_to(&echo, &group.into());
         sent.map_err(|error| io::Error::other(format!("cannot send: {}", explain(OS, &error))))?;
-        let (mut datagram, mut has_echoed) = (vec![0; MAX_DATAGRAM_BYTES], false);
+        let mut datagram = vec![0; MAX_DATAGRAM_BYTES];
+        let mut has_echoed = false;
         let receiving = async {
             while let Ok((length, from)) = receiver.recv_from(&mut datagram).await {
                 has_echoed |= datagram[..length] == echo;
                 let found = discovery::read_announcement(&datagram[..length], from);
-                if let Some(found) = found.filter(|_| heard.len() < MAX_HEARD) {
-                    heard.insert(found.0.node.clone(), found);
+                if let Some((peer, address)) = found
+                    && heard.len() < MAX_HEARD
+                {
+                    heard.insert(peer.node.clone(), (peer, address));
                 }
             }
         };
         _ = timeout(LISTENING_TIME, receiving).await;
-        let lost = || io::Error::other("a datagram to the discovery group did not come back");
-        has_echoed.then_some(()).ok_or_else(lost)
+        if !has_echoed {
+            return Err(io::Error::other("a datagram to the discovery group did not come back"));
+        }
+        Ok(())
     }
 
     /// Like a node, this does not dial a peer that its announcement rules out.
     async fn greet_heard(&self, peer: Identity, places: Vec<SocketAddr>) -> Contact {
         let node = Some(peer.node.clone());
         match self.me.refusal_of(&peer) {
-            Some(reason) => self.contact(places[0], Err(Failure::Refused(peer, reason))),
+            Some(reason) => self.contact(places[0], Err(HandshakeError::Refused(peer, reason))),
             None => Contact { node, ..self.greet_any(places).await },
         }
     }
@@ -213,7 +218,7 @@ impl Surveyor<'_> {
             let mut socket = TcpStream::connect(address).await?;
             // A node hangs up on this purpose once the greeting is over.
             let exchange = gate::exchange(&mut socket, self.me, self.key.as_ref(), Purpose::Answer);
-            Ok::<_, Failure>(exchange.await?.0)
+            Ok::<_, HandshakeError>(exchange.await?.0)
         };
         let silence = |_| Err(io::Error::other("it does not answer").into());
         self.contact(address, timeout(STEP_DEADLINE, greeting).await.unwrap_or_else(silence))
@@ -222,16 +227,17 @@ impl Surveyor<'_> {
     fn contact(
         &self,
         address: impl ToString,
-        answer: std::result::Result<Identity, Failure>,
+        answer: std::result::Result<Identity, HandshakeError>,
     ) -> Contact {
         let (node, outcome, reason) = match answer {
             Ok(peer) => (Some(peer.node), Outcome::Accepted, String::new()),
-            Err(Failure::Refused(peer, reason)) => {
-                let is_stranger = peer.namespace != self.me.namespace;
-                let outcome = if is_stranger { Outcome::OtherNamespace } else { Outcome::Refused };
+            Err(HandshakeError::Refused(peer, reason)) => {
+                let is_other_namespace = peer.namespace != self.me.namespace;
+                let outcome =
+                    if is_other_namespace { Outcome::OtherNamespace } else { Outcome::Refused };
                 (Some(peer.node), outcome, reason.to_string())
             }
-            Err(Failure::Io(error)) => (None, Outcome::Unreachable, explain(OS, &error)),
+            Err(HandshakeError::Io(error)) => (None, Outcome::Unreachable, explain(OS, &error)),
             Err(other) => (None, Outcome::Unreachable, other.to_string()),
         };
         Contact { address: address.to_string(), node, outcome, reason }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::context::Incarnation;
 use crate::error::{Error, Result, check_size};
-use crate::inbox::{Feed, Inbox, inbox};
+use crate::inbox::{Inbox, InboxSender, inbox};
 use crate::names::{Pattern, check_key};
 use crate::outbox::Outbox;
 use crate::packet::{Packet, To};
@@ -45,7 +45,7 @@ pub struct LastValues {
 #[derive(Default)]
 struct State {
     tables: BTreeMap<String, Table>,
-    watchers: Vec<(Pattern, Feed<LastValue>)>,
+    watchers: Vec<(Pattern, InboxSender<LastValue>)>,
     closed: bool,
 }
 
@@ -84,10 +84,12 @@ impl LastValues {
         if state.closed {
             return Err(Error::Closed);
         }
-        let (feed, inbox) = inbox();
-        state.matching(&pattern).into_iter().for_each(|value| feed_value(&feed, value));
-        state.watchers.retain(|(_, feed)| feed.is_read());
-        state.watchers.push((pattern, feed));
+        let (sender, inbox) = inbox();
+        for value in state.matching(&pattern) {
+            push_change(&sender, value);
+        }
+        state.watchers.retain(|(_, sender)| sender.has_reader());
+        state.watchers.push((pattern, sender));
         Ok(inbox)
     }
 
@@ -172,8 +174,9 @@ impl State {
     fn apply(&mut self, node: &str, key: &str, value: Option<String>) -> Result<()> {
         let cost = |value: &String| key.len() + value.len() + ENTRY_OVERHEAD_BYTES;
         let table = self.table(node);
-        let bytes =
-            table.bytes - table.values.get(key).map_or(0, cost) + value.as_ref().map_or(0, cost);
+        let old_cost = table.values.get(key).map_or(0, cost);
+        let new_cost = value.as_ref().map_or(0, cost);
+        let bytes = table.bytes - old_cost + new_cost;
         check_size("this node's last values", bytes, MAX_BYTES)?;
         table.bytes = bytes;
         let old = match &value {
@@ -182,8 +185,8 @@ impl State {
         };
         if old.is_some() || value.is_some() {
             let change = LastValue { node: node.to_owned(), key: key.to_owned(), value };
-            for (_, feed) in self.watchers.iter().filter(|(pattern, _)| pattern.matches(key)) {
-                feed_value(feed, change.clone());
+            for (_, sender) in self.watchers.iter().filter(|(pattern, _)| pattern.matches(key)) {
+                push_change(sender, change.clone());
             }
         }
         Ok(())
@@ -210,7 +213,7 @@ impl State {
     }
 }
 
-fn feed_value(feed: &Feed<LastValue>, change: LastValue) {
+fn push_change(sender: &InboxSender<LastValue>, change: LastValue) {
     let bytes = change.key.len() + change.value.as_ref().map_or(0, String::len);
-    feed.push(change, bytes);
+    sender.push(change, bytes);
 }

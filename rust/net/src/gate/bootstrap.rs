@@ -5,7 +5,10 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Failure, Gate, REFUSED_RETRY_PERIOD};
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+
+use super::{Gate, HandshakeError, REFUSED_RETRY_PERIOD};
 use crate::context::Incarnation;
 use crate::error::explain;
 use crate::event::Warning;
@@ -17,7 +20,10 @@ const RESOLVE_DEADLINE: Duration = Duration::from_secs(10);
 const QUIET_PERIOD: Duration = Duration::from_secs(5);
 
 pub(crate) async fn keep_connected(gate: Arc<Gate>, name: String) {
-    let (mut period, mut since, mut warned) = (FIRST_RETRY_PERIOD, Instant::now(), None);
+    let mut period = FIRST_RETRY_PERIOD;
+    // The start, or the end of the last connection.
+    let mut since = Instant::now();
+    let mut warned = None;
     loop {
         match dial(&gate, &name).await {
             Ok(peer) => {
@@ -31,20 +37,21 @@ pub(crate) async fn keep_connected(gate: Arc<Gate>, name: String) {
                 since = Instant::now();
             }
             // The same list of peers may be given to every node.
-            Err(Failure::Myself) => return,
-            Err(Failure::Refused(..)) => tokio::time::sleep(REFUSED_RETRY_PERIOD).await,
+            Err(HandshakeError::Myself) => return,
+            Err(HandshakeError::Refused(..)) => tokio::time::sleep(REFUSED_RETRY_PERIOD).await,
             Err(failure) if warned.is_none() && since.elapsed() > QUIET_PERIOD => {
                 let cause = match &failure {
-                    Failure::Io(error) => explain(OS, error),
+                    HandshakeError::Io(error) => explain(OS, error),
                     other => other.to_string(),
                 };
                 let warning = Warning::Network(format!(
                     "cannot reach the bootstrap peer {name}, still trying: {cause}; check that \
                      exo runs there with that --zenoh-port"
                 ));
-                gate.context.warn_once(warned.insert(warning).clone());
+                gate.context.warn_once(warning.clone());
+                warned = Some(warning);
             }
-            Err(_) => {}
+            Err(failure) => tracing::trace!("cannot reach the bootstrap peer {name}: {failure}"),
         }
         tokio::time::sleep(period).await;
         period = MAX_RETRY_PERIOD.min(period * 2);
@@ -52,17 +59,17 @@ pub(crate) async fn keep_connected(gate: Arc<Gate>, name: String) {
 }
 
 /// Tries all the name's addresses at once, since the first may be one that drops packets.
-async fn dial(gate: &Arc<Gate>, name: &str) -> Result<Incarnation, Failure> {
+async fn dial(gate: &Arc<Gate>, name: &str) -> Result<Incarnation, HandshakeError> {
     let lookup = tokio::time::timeout(RESOLVE_DEADLINE, tokio::net::lookup_host(name));
     let addresses = lookup.await.map_err(io::Error::from)??;
-    let mut attempts: futures::stream::FuturesUnordered<_> =
+    let mut attempts: FuturesUnordered<_> =
         addresses.map(|address| tokio::spawn(gate.clone().join(address))).collect();
-    let mut failure = Failure::Io(io::Error::other("the name has no address"));
-    while let Some(attempt) = futures::StreamExt::next(&mut attempts).await {
+    let mut failure = HandshakeError::Io(io::Error::other("the name has no address"));
+    while let Some(attempt) = attempts.next().await {
         match attempt.map_err(io::Error::from)? {
             Ok(peer) => return Ok(peer),
             // An answer says more than a closed port at another of its addresses.
-            Err(other) if matches!(failure, Failure::Io(_)) => failure = other,
+            Err(other) if matches!(failure, HandshakeError::Io(_)) => failure = other,
             Err(_) => {}
         }
     }

@@ -25,6 +25,12 @@ pub(crate) enum Purpose {
     Probe(Incarnation),
 }
 
+impl Purpose {
+    fn is_misdirected(self, receiver: &Identity) -> bool {
+        matches!(self, Self::Probe(target) if target != receiver.incarnation)
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 struct Hello {
     exo: Identity,
@@ -40,7 +46,7 @@ struct Introduction {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Failure {
+pub(crate) enum HandshakeError {
     #[error(transparent)]
     Io(#[from] io::Error),
     #[error("what answers there is not an exo node's peer port")]
@@ -58,53 +64,65 @@ pub(crate) async fn exchange(
     me: &Identity,
     key: Option<&ClusterKey>,
     purpose: Purpose,
-) -> Result<(Identity, Purpose), Failure> {
+) -> Result<(Identity, Purpose), HandshakeError> {
     let hello = Hello { exo: me.clone(), purpose, keyed: key.is_some(), nonce: rand::random() };
     let ours = serde_json::to_vec(&hello).expect("hellos are plain data");
-    socket.write_all(&[&MAGIC[..], &(ours.len() as u16).to_be_bytes(), &ours].concat()).await?;
+    write_hello(socket, &ours).await?;
     let theirs = read_hello(socket).await?;
 
-    let Introduction { exo: peer } = serde_json::from_slice(&theirs).or(Err(Failure::NotExo))?;
-    let hello = serde_json::from_slice::<Hello>(&theirs).ok();
-    let is_astray = |purpose, node: &Identity| matches!(purpose, Purpose::Probe(target) if target != node.incarnation);
+    let Ok(Introduction { exo: peer }) = serde_json::from_slice(&theirs) else {
+        return Err(HandshakeError::NotExo);
+    };
     if !peer.is_well_formed() {
-        return Err(Failure::NotExo);
+        return Err(HandshakeError::NotExo);
     }
-    if is_astray(purpose, &peer) || hello.as_ref().is_some_and(|h| is_astray(h.purpose, me)) {
-        return Err(Failure::WrongNode);
+    // Another protocol version's hello may not parse, and is refused for its version below.
+    let hello = serde_json::from_slice::<Hello>(&theirs).ok();
+    let seeks_other_node = hello.as_ref().is_some_and(|hello| hello.purpose.is_misdirected(me));
+    if seeks_other_node || purpose.is_misdirected(&peer) {
+        return Err(HandshakeError::WrongNode);
     }
     if peer.incarnation == me.incarnation {
-        return Err(Failure::Myself);
+        return Err(HandshakeError::Myself);
     }
     if let Some(reason) = me.refusal_of(&peer) {
-        return Err(Failure::Refused(peer, reason));
+        return Err(HandshakeError::Refused(peer, reason));
     }
-    let hello = hello.ok_or(Failure::NotExo)?;
+    let hello = hello.ok_or(HandshakeError::NotExo)?;
     match (key, hello.keyed) {
         (None, false) => {}
-        (None, true) => return Err(Failure::Refused(peer, Refusal::KeyRequired)),
-        (Some(_), false) => return Err(Failure::Refused(peer, Refusal::KeyMissing)),
+        (None, true) => return Err(HandshakeError::Refused(peer, Refusal::KeyRequired)),
+        (Some(_), false) => return Err(HandshakeError::Refused(peer, Refusal::KeyMissing)),
         (Some(key), true) => {
             socket.write_all(key.proof(&ours, &theirs).as_bytes()).await?;
             let mut proof = [0; blake3::OUT_LEN];
             socket.read_exact(&mut proof).await?;
             if key.proof(&theirs, &ours) != proof {
-                return Err(Failure::Refused(peer, Refusal::KeyDiffers));
+                return Err(HandshakeError::Refused(peer, Refusal::KeyDiffers));
             }
         }
     }
     Ok((peer, hello.purpose))
 }
 
-async fn read_hello(socket: &mut (impl AsyncRead + Unpin)) -> Result<Vec<u8>, Failure> {
+async fn write_hello(socket: &mut (impl AsyncWrite + Unpin), hello: &[u8]) -> io::Result<()> {
+    assert!(
+        hello.len() <= usize::from(MAX_HELLO_BYTES),
+        "`NetConfig::check` bounds the names in it"
+    );
+    let length = (hello.len() as u16).to_be_bytes();
+    socket.write_all(&[&MAGIC[..], &length, hello].concat()).await
+}
+
+async fn read_hello(socket: &mut (impl AsyncRead + Unpin)) -> Result<Vec<u8>, HandshakeError> {
     let mut magic = [0; MAGIC.len()];
     socket.read_exact(&mut magic).await?;
     if magic != MAGIC {
-        return Err(Failure::NotExo);
+        return Err(HandshakeError::NotExo);
     }
     let length = socket.read_u16().await?;
     if length > MAX_HELLO_BYTES {
-        return Err(Failure::NotExo);
+        return Err(HandshakeError::NotExo);
     }
     let mut hello = vec![0; length.into()];
     socket.read_exact(&mut hello).await?;

@@ -100,8 +100,11 @@ impl Drop for Listeners {
 async fn accept(listener: TcpListener, gate: Arc<Gate>) {
     loop {
         match listener.accept().await {
-            Ok((socket, address)) => gate.accepted(socket, address),
-            Err(_) => tokio::time::sleep(ACCEPT_RETRY_PERIOD).await,
+            Ok((socket, address)) => gate.on_accepted(socket, address),
+            Err(error) => {
+                tracing::debug!("cannot accept a connection: {error}");
+                tokio::time::sleep(ACCEPT_RETRY_PERIOD).await;
+            }
         }
     }
 }

@@ -1,9 +1,15 @@
-//! The door between the network and zenoh.
+//! Opens and accepts the TCP connections between nodes, and hands them to zenoh.
 //!
-//! zenoh fixes its listeners when it starts, joins any router that dials it, and cannot say why
-//! it turned one away. So the connections between nodes are ours: we open and accept them, check
-//! who is there, keep one for each peer, encrypt it if there is a cluster key, and join it to the
-//! local router over loopback.
+//! It checks who is there, keeps one connection for each peer, encrypts it if there is a cluster
+//! key, and splices it to the local zenoh router over loopback. zenoh 1.10.2 cannot own these
+//! connections, for three reasons:
+//!
+//! - It binds its listeners once, in `start_router`, so it cannot follow `--interface` as addresses
+//!   come and go.
+//! - A failed handshake ends with the close reason `GENERIC` (`establishment/accept.rs`), and no
+//!   API reports it. Both nodes must tell their user whether the namespace, the key or the release
+//!   differs. zenoh's own namespaces only prefix keys; they keep no router out.
+//! - Its TLS is unsound (see `key`), and it has no way to take over a stream that we have secured.
 
 mod bootstrap;
 mod hello;
@@ -25,9 +31,9 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::bootstrap::keep_connected;
-pub(crate) use self::hello::{Failure, Purpose, exchange};
+pub(crate) use self::hello::{HandshakeError, Purpose, exchange};
 pub(crate) use self::listeners::{Listeners, bind, bind_everywhere};
-use self::splice::splice;
+use self::splice::{ClosedBy, splice};
 use crate::context::{Context, Identity, Incarnation};
 use crate::error::{explain, is_local_network_denial};
 use crate::event::Warning;
@@ -59,18 +65,26 @@ enum Side {
     Listener,
 }
 
-/// A connection's claim to be the one for its peer, given up on drop.
-struct Seat {
+/// The byte with which the deciding node says whether a connection stays.
+const VERDICT_DROP: u8 = 0;
+const VERDICT_KEEP: u8 = 1;
+
+/// A connection's entry in `Gate::connections`, which is removed on drop.
+struct Slot {
     gate: Arc<Gate>,
     peer: Incarnation,
     evicted: Arc<CancellationToken>,
 }
 
-impl Drop for Seat {
+impl Drop for Slot {
     fn drop(&mut self) {
-        self.gate.connections.send_if_modified(|seats| {
-            let is_ours = seats.get(&self.peer).is_some_and(|s| Arc::ptr_eq(s, &self.evicted));
-            is_ours && seats.remove(&self.peer).is_some()
+        self.gate.connections.send_if_modified(|slots| {
+            // A newer connection may have taken the entry over.
+            let is_ours = slots.get(&self.peer).is_some_and(|it| Arc::ptr_eq(it, &self.evicted));
+            if is_ours {
+                slots.remove(&self.peer);
+            }
+            is_ours
         });
     }
 }
@@ -94,7 +108,7 @@ impl Gate {
     }
 
     /// Dials a peer that announced itself, unless it is connected or being dialled there.
-    pub fn discovered(self: &Arc<Self>, peer: Incarnation, address: SocketAddr) {
+    pub fn on_discovered(self: &Arc<Self>, peer: Incarnation, address: SocketAddr) {
         if self.connections.borrow().contains_key(&peer) {
             return;
         }
@@ -106,8 +120,8 @@ impl Gate {
         self.context.spawn(async move {
             match gate.clone().join(address).await {
                 Ok(_) => {}
-                Err(Failure::Refused(..)) => sleep(REFUSED_RETRY_PERIOD).await,
-                Err(Failure::Io(error)) if is_local_network_denial(OS, &error) => {
+                Err(HandshakeError::Refused(..)) => sleep(REFUSED_RETRY_PERIOD).await,
+                Err(HandshakeError::Io(error)) if is_local_network_denial(OS, &error) => {
                     let text = format!("cannot connect to other nodes: {}", explain(OS, &error));
                     gate.context.warn_once(Warning::Network(text));
                 }
@@ -122,10 +136,10 @@ impl Gate {
         &self,
         address: SocketAddr,
         purpose: Purpose,
-    ) -> Result<(TcpStream, Identity), Failure> {
+    ) -> Result<(TcpStream, Identity), HandshakeError> {
         let connecting = timeout(CONNECT_DEADLINE, TcpStream::connect(address));
         let mut socket = connecting.await.map_err(io::Error::from)??;
-        let (peer, _) = self.shake_hands(&mut socket, address, purpose).await?;
+        let (peer, _) = self.handshake(&mut socket, address, purpose).await?;
         Ok((socket, peer))
     }
 
@@ -134,22 +148,25 @@ impl Gate {
     }
 
     async fn disconnected(&self, peer: Incarnation) {
-        let _ = self.connections.subscribe().wait_for(|seats| !seats.contains_key(&peer)).await;
+        let _ = self.connections.subscribe().wait_for(|slots| !slots.contains_key(&peer)).await;
     }
 
     /// On success the peer has a connection: this one, or one that it had already.
-    async fn join(self: Arc<Self>, address: SocketAddr) -> Result<Incarnation, Failure> {
+    async fn join(self: Arc<Self>, address: SocketAddr) -> Result<Incarnation, HandshakeError> {
         let (mut socket, peer) = self.dial(address, Purpose::Join).await?;
-        if let Some(seat) = self.take_seat(&mut socket, peer.incarnation).await? {
-            let zenoh = timeout(HANDSHAKE_DEADLINE, self.call_from_zenoh(peer.incarnation));
+        if let Some(slot) = self.claim_slot(&mut socket, peer.incarnation).await? {
+            let zenoh = timeout(HANDSHAKE_DEADLINE, self.accept_from_zenoh(peer.incarnation));
             let zenoh = zenoh.await.map_err(io::Error::from)??;
-            self.carry(seat, socket, zenoh, Side::Dialler, address);
+            self.spawn_splice(slot, socket, zenoh, Side::Dialler, address);
         }
         Ok(peer.incarnation)
     }
 
-    fn accepted(self: &Arc<Self>, socket: TcpStream, address: SocketAddr) {
-        let Ok(pending) = self.pending.clone().try_acquire_owned() else { return };
+    fn on_accepted(self: &Arc<Self>, socket: TcpStream, address: SocketAddr) {
+        let Ok(pending) = self.pending.clone().try_acquire_owned() else {
+            tracing::debug!("dropped a connection from {address}: too many are in their handshake");
+            return;
+        };
         let gate = self.clone();
         self.context.spawn(async move {
             if let Err(failure) = gate.answer(socket, address).await {
@@ -163,34 +180,35 @@ impl Gate {
         self: Arc<Self>,
         mut socket: TcpStream,
         from: SocketAddr,
-    ) -> Result<(), Failure> {
-        match self.shake_hands(&mut socket, from, Purpose::Answer).await? {
-            (_, Purpose::Answer) => return Err(Failure::NotExo),
+    ) -> Result<(), HandshakeError> {
+        match self.handshake(&mut socket, from, Purpose::Answer).await? {
+            (_, Purpose::Answer) => return Err(HandshakeError::NotExo),
             (_, Purpose::Probe(_)) => probe::answer(socket).await?,
             (peer, Purpose::Join) => {
-                if let Some(seat) = self.take_seat(&mut socket, peer.incarnation).await? {
+                if let Some(slot) = self.claim_slot(&mut socket, peer.incarnation).await? {
                     let zenoh = TcpStream::connect(self.zenoh_address).await?;
-                    self.carry(seat, socket, zenoh, Side::Listener, from);
+                    self.spawn_splice(slot, socket, zenoh, Side::Listener, from);
                 }
             }
         }
         Ok(())
     }
 
-    async fn shake_hands(
+    async fn handshake(
         &self,
         socket: &mut TcpStream,
         address: SocketAddr,
         purpose: Purpose,
-    ) -> Result<(Identity, Purpose), Failure> {
+    ) -> Result<(Identity, Purpose), HandshakeError> {
         socket.set_nodelay(true)?;
         let exchange = exchange(socket, &self.context.me, self.key.as_ref(), purpose);
         let result = timeout(HANDSHAKE_DEADLINE, exchange).await.map_err(io::Error::from)?;
         match &result {
-            Ok((peer, _)) => self
-                .context
-                .resolve(|it| matches!(it, Warning::Refused { node, .. } if *node == peer.node)),
-            Err(Failure::Refused(peer, reason)) => {
+            Ok((peer, _)) => self.context.resolve(|warning| match warning {
+                Warning::Refused { node, .. } => *node == peer.node,
+                _ => false,
+            }),
+            Err(HandshakeError::Refused(peer, reason)) => {
                 self.context.report_refusal(peer, address.ip(), reason.clone());
             }
             Err(_) => {}
@@ -199,33 +217,40 @@ impl Gate {
     }
 
     /// Two nodes may dial each other at once, at several addresses. The one with the greater
-    /// incarnation keeps the first connection and tells the other, which obeys.
-    async fn take_seat(
+    /// incarnation keeps the first connection and tells the other, which obeys. Returns `None` if
+    /// this connection is to be dropped.
+    async fn claim_slot(
         self: &Arc<Self>,
         socket: &mut TcpStream,
         peer: Incarnation,
-    ) -> io::Result<Option<Seat>> {
+    ) -> io::Result<Option<Slot>> {
         let we_decide = self.context.me.incarnation > peer;
-        if !we_decide && timeout(HANDSHAKE_DEADLINE, socket.read_u8()).await?? == 0 {
-            return Ok(None);
+        if !we_decide {
+            let verdict = timeout(HANDSHAKE_DEADLINE, socket.read_u8()).await??;
+            if verdict == VERDICT_DROP {
+                return Ok(None);
+            }
         }
         let evicted = Arc::new(CancellationToken::new());
-        let is_seated = self.connections.send_if_modified(|seats| {
-            if seats.len() >= MAX_CONNECTIONS || (we_decide && seats.contains_key(&peer)) {
+        let is_kept = self.connections.send_if_modified(|slots| {
+            if slots.len() >= MAX_CONNECTIONS || (we_decide && slots.contains_key(&peer)) {
                 return false;
             }
-            seats.insert(peer, evicted.clone()).inspect(|stale| stale.cancel());
+            if let Some(stale) = slots.insert(peer, evicted.clone()) {
+                stale.cancel();
+            }
             true
         });
-        let seat = is_seated.then(|| Seat { gate: self.clone(), peer, evicted });
+        // Made before the write, so that the entry is removed if that fails.
+        let slot = is_kept.then(|| Slot { gate: self.clone(), peer, evicted });
         if we_decide {
-            socket.write_u8(is_seated.into()).await?;
+            socket.write_u8(if is_kept { VERDICT_KEEP } else { VERDICT_DROP }).await?;
         }
-        Ok(seat)
+        Ok(slot)
     }
 
     /// The local end of a connection on which our router is dialling `peer`.
-    async fn call_from_zenoh(&self, peer: Incarnation) -> io::Result<TcpStream> {
+    async fn accept_from_zenoh(&self, peer: Incarnation) -> io::Result<TcpStream> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
         let address = listener.local_addr()?;
         loop {
@@ -238,16 +263,17 @@ impl Gate {
         }
     }
 
-    fn carry(
+    fn spawn_splice(
         &self,
-        seat: Seat,
+        slot: Slot,
         peer: TcpStream,
         zenoh: TcpStream,
         side: Side,
         address: SocketAddr,
     ) {
         self.context.routes_changed.notify_one();
-        let (key, silence_limit) = (self.key.clone(), self.context.config.silence_limit);
+        let key = self.key.clone();
+        let silence_limit = self.context.config.silence_limit;
         let splice = async move {
             let secured = match (key, side) {
                 (None, _) => return splice(peer, zenoh, silence_limit).await,
@@ -257,10 +283,15 @@ impl Gate {
             splice(secured??, zenoh, silence_limit).await
         };
         self.context.spawn(async move {
-            tracing::debug!("connected to {} at {address}", seat.peer);
-            let outcome = seat.evicted.run_until_cancelled(splice).await;
-            tracing::debug!("the connection to {} at {address} ended: {outcome:?}", seat.peer);
-            drop(seat);
+            tracing::debug!("connected to {} at {address}", slot.peer);
+            let reason = match slot.evicted.run_until_cancelled(splice).await {
+                Some(Ok(ClosedBy::Peer)) => "the peer closed it".to_owned(),
+                Some(Ok(ClosedBy::LocalRouter)) => "this node's router closed it".to_owned(),
+                Some(Err(error)) => error.to_string(),
+                None => "a newer one replaced it".to_owned(),
+            };
+            tracing::debug!("the connection to {} at {address} ended: {reason}", slot.peer);
+            drop(slot);
         });
     }
 }

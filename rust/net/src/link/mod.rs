@@ -3,10 +3,15 @@
 //! A rank has two zenoh sessions, one that listens for the previous rank and one that dials the
 //! next, so each hop uses exactly the address that placement chose for it. Everything here
 //! blocks, and is for plain threads.
+//!
+//! A hop is one connection that is never replaced, so zenoh's own ordering and backpressure are
+//! enough, and its transport events report a lost neighbour. We add only a query, the ping, which
+//! shows that the right rank is there and that all earlier messages have reached it.
 
 mod tunnel;
 
 use std::env::consts::OS;
+use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::{Duration, Instant};
@@ -26,7 +31,7 @@ use crate::session::{LOOPBACK_ENDPOINT, Transport, loopback_address};
 pub const MAX_LINK_MESSAGE_BYTES: usize = 1 << 30;
 /// A rank that is loading or swapping may be silent for long. Telling it from a frozen one is
 /// the job of the node, which watches its runner's progress.
-const PATIENCE: Duration = Duration::from_secs(30 * 60);
+const LEASE: Duration = Duration::from_secs(30 * 60);
 const KEEP_ALIVE_PERIOD: Duration = Duration::from_secs(10);
 const RETRY_PERIOD: Duration = Duration::from_millis(5);
 /// For a neighbour that listens but will not join, as with another key.
@@ -58,44 +63,47 @@ pub enum LinkEvent {
 pub struct RingLink {
     outbound: Session,
     inbound: Session,
-    next: Keys,
-    watcher: Arc<Watcher>,
+    next: RankKeys,
+    events: Arc<RingEvents>,
     _tunnel: Option<DropGuard>,
 }
 
-/// Where one rank of one ring takes messages, and answers a knock.
-struct Keys {
+/// Where one rank of one ring takes messages, and answers a ping.
+struct RankKeys {
     messages: String,
-    knock: String,
+    ping: String,
 }
 
-impl Keys {
+impl RankKeys {
     fn new(group: &str, rank: usize) -> Self {
         let ring = &blake3::hash(group.as_bytes()).to_hex()[..16];
         let messages = format!("ring{PROTOCOL_VERSION}/{ring}/{rank}");
-        Self { knock: format!("{messages}/knock"), messages }
+        Self { ping: format!("{messages}/knock"), messages }
     }
 }
 
-struct Watcher {
+struct RingEvents {
     on_event: Box<dyn Fn(LinkEvent) + Send + Sync>,
     lost: OnceLock<String>,
 }
 
-impl Watcher {
-    fn lose(&self, reason: String) {
+impl RingEvents {
+    fn report_lost(&self, reason: String) {
         if self.lost.set(reason.clone()).is_ok() {
             (self.on_event)(LinkEvent::Lost(reason));
         }
     }
 
     /// From now on the sessions close because we close them, which is no news.
-    fn retire(&self) {
+    fn mute(&self) {
         self.lost.get_or_init(|| "the ring is closed".to_owned());
     }
 
     fn check(&self) -> Result<()> {
-        self.lost.get().map_or(Ok(()), |reason| Err(Error::Link(reason.clone())))
+        match self.lost.get() {
+            Some(reason) => Err(Error::Link(reason.clone())),
+            None => Ok(()),
+        }
     }
 
     /// Reports the end of any of the session's connections that `is_neighbour` recognises.
@@ -105,11 +113,11 @@ impl Watcher {
         rank: usize,
         is_neighbour: impl Fn(&ZenohId) -> bool + Send + Sync + 'static,
     ) -> Result<()> {
-        let watcher = self.clone();
+        let events = self.clone();
         let listener = session.info();
         let listener = listener.transport_events_listener().callback(move |event| {
             if event.kind() == SampleKind::Delete && is_neighbour(event.transport().zid()) {
-                watcher.lose(format!("the connection with rank {rank} closed"));
+                events.report_lost(format!("the connection with rank {rank} closed"));
             }
         });
         listener.background().wait().map_err(Error::start)
@@ -125,14 +133,14 @@ impl RingLink {
         config: RingConfig,
         on_event: impl Fn(LinkEvent) + Send + Sync + 'static,
     ) -> Result<Self> {
-        let watcher = Arc::new(Watcher { on_event: Box::new(on_event), lost: OnceLock::new() });
-        Opening::new(config, watcher.clone())?.run().inspect_err(|_| watcher.retire())
+        let events = Arc::new(RingEvents { on_event: Box::new(on_event), lost: OnceLock::new() });
+        RingBuilder::new(config, events.clone())?.run().inspect_err(|_| events.mute())
     }
 
     /// Sends to the next rank, in order. Blocks only while the connection is full.
     pub fn send(&self, message: Vec<u8>) -> Result<()> {
         check_size("the message", message.len(), MAX_LINK_MESSAGE_BYTES)?;
-        self.watcher.check()?;
+        self.events.check()?;
         let put = self.outbound.put(&self.next.messages, message);
         let put = put.congestion_control(CongestionControl::Block).priority(PRIORITY).express(true);
         put.wait().map_err(|error| Error::Link(format!("cannot send to the next rank: {error}")))
@@ -141,25 +149,49 @@ impl RingLink {
 
 impl Drop for RingLink {
     fn drop(&mut self) {
-        self.watcher.retire();
-        // The knock follows our messages, so its answer means that they have arrived.
-        knock(&self.outbound, &self.next, ATTEMPT_DEADLINE);
+        self.events.mute();
+        // The ping follows our messages, so its answer means that they have arrived.
+        if let Err(error) = ping(&self.outbound, &self.next, ATTEMPT_DEADLINE) {
+            tracing::debug!("the next rank may have missed the last messages: {error}");
+        }
         for session in [&self.outbound, &self.inbound] {
-            let _ = session.close().timeout(ATTEMPT_DEADLINE).wait();
+            if let Err(error) = session.close().timeout(ATTEMPT_DEADLINE).wait() {
+                tracing::debug!("a ring session did not close cleanly: {error}");
+            }
         }
     }
 }
 
-struct Opening {
+/// Why one attempt to reach the next rank failed.
+#[derive(Debug, thiserror::Error)]
+enum DialError {
+    #[error("{}", explain(OS, .0))]
+    Unreachable(io::Error),
+    #[error("it refused the connection; are its key and its ring the same?")]
+    Refused,
+    #[error("what listens there is not that rank of this ring")]
+    WrongRank,
+}
+
+impl DialError {
+    fn retry_period(&self) -> Duration {
+        match self {
+            Self::Refused => REFUSED_RETRY_PERIOD,
+            Self::Unreachable(_) | Self::WrongRank => RETRY_PERIOD,
+        }
+    }
+}
+
+struct RingBuilder {
     config: RingConfig,
     key: Option<ClusterKey>,
     transport: Transport,
-    watcher: Arc<Watcher>,
+    events: Arc<RingEvents>,
     deadline: Instant,
 }
 
-impl Opening {
-    fn new(config: RingConfig, watcher: Arc<Watcher>) -> Result<Self> {
+impl RingBuilder {
+    fn new(config: RingConfig, events: Arc<RingEvents>) -> Result<Self> {
         let (rank, size) = (config.rank, config.hosts.len());
         if size < 2 || rank >= size {
             let problem = format!("there is no rank {rank} with neighbours in a ring of {size}");
@@ -168,29 +200,30 @@ impl Opening {
         let key = config.cluster_key.as_deref().map(ClusterKey::stretch).transpose()?;
         let transport = Transport {
             password: key.as_ref().map(|key| key.password(&format!("ring {}", config.group))),
-            patience: PATIENCE,
+            lease: LEASE,
             keep_alive_period: KEEP_ALIVE_PERIOD,
             max_message_bytes: 2 * MAX_LINK_MESSAGE_BYTES,
         };
         let deadline = Instant::now() + config.deadline.min(MAX_DEADLINE);
-        Ok(Self { config, key, transport, watcher, deadline })
+        Ok(Self { config, key, transport, events, deadline })
     }
 
     fn run(self) -> Result<RingLink> {
         let (rank, size) = (self.config.rank, self.config.hosts.len());
-        let (previous, next) = ((rank + size - 1) % size, (rank + 1) % size);
+        let previous = (rank + size - 1) % size;
+        let next = (rank + 1) % size;
         let (inbound, tunnel) = self.listen()?;
-        let knocked = self.receive(&inbound, previous)?;
-        let keys = Keys::new(&self.config.group, next);
+        let pinged = self.receive(&inbound, previous)?;
+        let keys = RankKeys::new(&self.config.group, next);
         let outbound = self.dial(next, &keys)?;
-        if knocked.recv_timeout(self.time_left()).is_err() {
+        if pinged.recv_timeout(self.time_left()).is_err() {
             return Err(Error::Link(format!(
                 "rank {previous} did not connect to port {} within {:?}",
                 self.config.hosts[rank].port(),
                 self.config.deadline
             )));
         }
-        Ok(RingLink { outbound, inbound, next: keys, watcher: self.watcher, _tunnel: tunnel })
+        Ok(RingLink { outbound, inbound, next: keys, events: self.events, _tunnel: tunnel })
     }
 
     fn time_left(&self) -> Duration {
@@ -217,21 +250,21 @@ impl Opening {
         Ok((session, Some(tunnel::serve(key, address, inner).map_err(unusable)?)))
     }
 
-    /// The receiver yields when the previous rank has knocked.
+    /// The receiver yields when the previous rank has pinged.
     fn receive(&self, session: &Session, previous: usize) -> Result<mpsc::Receiver<()>> {
-        let keys = Keys::new(&self.config.group, self.config.rank);
-        let watcher = self.watcher.clone();
+        let keys = RankKeys::new(&self.config.group, self.config.rank);
+        let events = self.events.clone();
         let subscriber = session.declare_subscriber(keys.messages).callback(move |sample| {
-            (watcher.on_event)(LinkEvent::Message(sample.payload().to_bytes().into_owned()));
+            (events.on_event)(LinkEvent::Message(sample.payload().to_bytes().into_owned()));
         });
         subscriber.background().wait().map_err(Error::start)?;
 
-        // Others may connect and leave; only the session that knocked is our neighbour.
+        // Others may connect and leave; only the session that pinged is our neighbour.
         let neighbour = Arc::new(OnceLock::new());
         let known = neighbour.clone();
-        self.watcher.watch(session, previous, move |id| known.get() == Some(&id.to_string()))?;
-        let (arrived, knocked) = mpsc::sync_channel(1);
-        let queryable = session.declare_queryable(keys.knock).callback(move |query| {
+        self.events.watch(session, previous, move |id| known.get() == Some(&id.to_string()))?;
+        let (arrived, pinged) = mpsc::sync_channel(1);
+        let queryable = session.declare_queryable(keys.ping).callback(move |query| {
             let id = query.payload().and_then(|id| id.try_to_string().ok()).unwrap_or_default();
             if *neighbour.get_or_init(|| id.to_string()) == id {
                 let _ = query.reply(query.key_expr(), "").express(true).wait();
@@ -239,62 +272,85 @@ impl Opening {
             }
         });
         queryable.background().wait().map_err(Error::start)?;
-        Ok(knocked)
+        Ok(pinged)
     }
 
-    fn dial(&self, next: usize, keys: &Keys) -> Result<Session> {
+    /// Tries until the next rank answers a ping, or the deadline passes.
+    fn dial(&self, next: usize, keys: &RankKeys) -> Result<Session> {
         let address = self.config.hosts[next];
-        let mut session = None;
+        // Kept between attempts, since the rank may be listening and not yet answer pings.
+        let mut connected = None;
         loop {
-            let wait = self.time_left().clamp(RETRY_PERIOD, ATTEMPT_DEADLINE);
-            let (cause, pause) = if let Some(connected) = session.take() {
-                if knock(&connected, keys, wait) {
-                    self.watcher.watch(&connected, next, |_| true)?;
-                    if connected.info().transports().wait().next().is_none() {
-                        self.watcher.lose(format!("the connection with rank {next} closed"));
-                    }
-                    return Ok(connected);
-                }
-                session = Some(connected);
-                ("what listens there is not that rank of this ring".to_owned(), RETRY_PERIOD)
-            } else {
-                // Dialled by hand first, since zenoh logs each failure and hides its cause.
-                match TcpStream::connect_timeout(&address, wait).map(|socket| self.join(socket)) {
-                    Err(error) => (explain(OS, &error), RETRY_PERIOD),
-                    Ok(None) => {
-                        let cause = "it refused the connection; are its key and its ring the same?";
-                        (cause.to_owned(), REFUSED_RETRY_PERIOD)
-                    }
-                    Ok(joined) => {
-                        session = joined;
-                        continue;
-                    }
-                }
+            let attempt = match connected.take() {
+                Some(session) => Ok(session),
+                None => self.connect(address),
             };
-            self.watcher.check()?;
-            if self.time_left() <= pause {
+            let error = match attempt {
+                Ok(session) if ping(&session, keys, self.attempt_deadline()).is_ok() => {
+                    self.watch_next(&session, next)?;
+                    return Ok(session);
+                }
+                Ok(session) => {
+                    connected = Some(session);
+                    DialError::WrongRank
+                }
+                Err(error) => error,
+            };
+            self.events.check()?;
+            if self.time_left() <= error.retry_period() {
                 let deadline = self.config.deadline;
                 return Err(Error::Link(format!(
-                    "cannot reach rank {next} at {address} within {deadline:?}: {cause}"
+                    "cannot reach rank {next} at {address} within {deadline:?}: {error}"
                 )));
             }
-            std::thread::sleep(pause);
+            std::thread::sleep(error.retry_period());
         }
     }
 
-    fn join(&self, socket: TcpStream) -> Option<Session> {
+    fn attempt_deadline(&self) -> Duration {
+        self.time_left().clamp(RETRY_PERIOD, ATTEMPT_DEADLINE)
+    }
+
+    fn connect(&self, address: SocketAddr) -> std::result::Result<Session, DialError> {
+        // Dialled by hand first, since zenoh logs each failure and hides its cause.
+        let socket = TcpStream::connect_timeout(&address, self.attempt_deadline());
+        self.open_client(socket.map_err(DialError::Unreachable)?).map_err(|error| {
+            tracing::debug!("the rank at {address} refused the connection: {error}");
+            DialError::Refused
+        })
+    }
+
+    fn open_client(&self, socket: TcpStream) -> Result<Session> {
         let address = match &self.key {
             Some(key) => tunnel::offer(key, socket, ATTEMPT_DEADLINE),
             None => socket.peer_addr(),
         };
-        let endpoint = format!("tcp/{}", address.ok()?);
-        self.open_session(json!({"mode": "client", "connect": {"endpoints": [endpoint]}})).ok()
+        let endpoint = format!("tcp/{}", address.map_err(Error::start)?);
+        self.open_session(json!({"mode": "client", "connect": {"endpoints": [endpoint]}}))
+    }
+
+    fn watch_next(&self, session: &Session, next: usize) -> Result<()> {
+        self.events.watch(session, next, |_| true)?;
+        // It may have closed before the watch began.
+        if session.info().transports().wait().next().is_none() {
+            self.events.report_lost(format!("the connection with rank {next} closed"));
+        }
+        Ok(())
     }
 }
 
-/// Returns whether the next rank answered.
-fn knock(session: &Session, next: &Keys, deadline: Duration) -> bool {
-    let get = session.get(&next.knock).payload(session.zid().to_string());
-    let get = get.congestion_control(CongestionControl::Drop).priority(PRIORITY).express(true);
-    get.timeout(deadline).wait().is_ok_and(|replies| replies.iter().any(|r| r.result().is_ok()))
+/// Succeeds if the next rank answers.
+fn ping(session: &Session, next: &RankKeys, deadline: Duration) -> zenoh::Result<()> {
+    let replies = session
+        .get(&next.ping)
+        .payload(session.zid().to_string())
+        .congestion_control(CongestionControl::Drop)
+        .priority(PRIORITY)
+        .express(true)
+        .timeout(deadline)
+        .wait()?;
+    if replies.iter().any(|reply| reply.result().is_ok()) {
+        return Ok(());
+    }
+    Err("it did not answer".into())
 }

@@ -48,7 +48,9 @@ pub(super) fn load(path: &Path) -> Result<Loaded> {
         .filter(|header| header.blake3 == blake3::hash(body).to_hex().as_str())
         .and_then(|_| parse_records(body));
     if let Some(records) = records {
-        records.into_iter().for_each(|record| replica.merge(record));
+        for record in records {
+            replica.merge(record);
+        }
         return Ok(Loaded { replica, damage: None });
     }
     let kept = with_suffix(path, &format!(".damaged-{}", unix_micros()));
@@ -108,13 +110,13 @@ fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
 
 #[cfg(test)]
 mod tests {
-    use super::super::replica::Stamp;
+    use super::super::replica::WriteStamp;
     use super::*;
 
     fn sample() -> Replica {
         let mut replica = Replica::default();
         for (key, value) in [("a", Some("line\nbreak é".to_owned())), ("gone", None)] {
-            let stamp = Stamp { micros: 7, writer: u64::MAX };
+            let stamp = WriteStamp { micros: 7, writer: u64::MAX };
             replica.merge(Record { key: key.to_owned(), stamp, value });
         }
         replica

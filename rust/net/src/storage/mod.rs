@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use self::replica::{Record, Replica, Stamp};
+use self::replica::{Record, Replica, WriteStamp};
 use crate::context::{Context, Incarnation, RUNTIME, unix_micros};
 use crate::error::{Error, Result, check_size};
 use crate::event::Warning;
@@ -37,7 +37,7 @@ const SAVE_RETRY_PERIOD: Duration = Duration::from_secs(5);
 pub(crate) enum StoragePacket {
     Records(Vec<Record>),
     /// What the sender has; asks for anything newer.
-    Index(BTreeMap<String, Stamp>),
+    Index(BTreeMap<String, WriteStamp>),
 }
 
 /// The newest write to a key wins, deletions included. Writes go to all peers at once, and
@@ -45,9 +45,9 @@ pub(crate) enum StoragePacket {
 ///
 /// A value may take 4 MiB, and all of them 32 MiB.
 #[derive(Clone)]
-pub struct Storage(Arc<Shared>);
+pub struct Storage(Arc<StorageInner>);
 
-struct Shared {
+struct StorageInner {
     context: Arc<Context>,
     outbox: Arc<Outbox>,
     replica: Mutex<Replica>,
@@ -66,9 +66,10 @@ impl Storage {
                 context.warn_once(Warning::Storage(damage));
             }
         }
-        let (saved, replica) = (Mutex::new(replica.digest()), Mutex::new(replica));
+        let saved = Mutex::new(replica.digest());
+        let replica = Mutex::new(replica);
         let changes = watch::Sender::new(());
-        let storage = Self(Arc::new(Shared { context, outbox, replica, saved, changes }));
+        let storage = Self(Arc::new(StorageInner { context, outbox, replica, saved, changes }));
         storage.0.context.spawn(storage.clone().save_changes(storage.changes()));
         Ok(storage)
     }
@@ -118,8 +119,9 @@ impl Storage {
 
     async fn write(&self, key: &str, value: Option<String>) -> Result<()> {
         check_key(key)?;
-        let (shared, key) = (self.0.clone(), key.to_owned());
-        RUNTIME.spawn_blocking(move || shared.write(key, value)).await.map_err(|_| Error::Closed)?
+        let inner = self.0.clone();
+        let key = key.to_owned();
+        RUNTIME.spawn_blocking(move || inner.write(key, value)).await.map_err(|_| Error::Closed)?
     }
 
     pub(crate) fn digest(&self) -> u64 {
@@ -156,13 +158,20 @@ impl Storage {
     }
 
     pub(crate) fn take_sync_reply(&self, reply: &[u8]) {
-        self.0.merge(serde_json::from_slice(reply).unwrap_or_default());
+        // An empty reply means that the copies are equal.
+        if reply.is_empty() {
+            return;
+        }
+        match serde_json::from_slice(reply) {
+            Ok(records) => self.0.merge(records),
+            Err(error) => tracing::debug!("ignoring records that cannot be decoded: {error}"),
+        }
     }
 
     /// Writes what peers have changed since the last save, if anything.
     pub(crate) async fn save(&self) -> Result<()> {
-        let shared = self.0.clone();
-        RUNTIME.spawn_blocking(move || shared.save()).await.map_err(|_| Error::Closed)?
+        let inner = self.0.clone();
+        RUNTIME.spawn_blocking(move || inner.save()).await.map_err(|_| Error::Closed)?
     }
 
     async fn save_changes(self, mut changes: watch::Receiver<()>) {
@@ -175,7 +184,7 @@ impl Storage {
     }
 }
 
-impl Shared {
+impl StorageInner {
     fn path(&self) -> Option<&Path> {
         self.context.config.storage_file.as_deref()
     }
@@ -189,7 +198,7 @@ impl Shared {
         if self.context.stop.is_cancelled() {
             return Err(Error::Closed);
         }
-        let now = Stamp { micros: unix_micros(), writer: self.context.me.incarnation.0 };
+        let now = WriteStamp { micros: unix_micros(), writer: self.context.me.incarnation.0 };
         let replica = self.replica.lock();
         let record = replica.next_record(key, value, now);
         if record.value.is_some() {
@@ -213,9 +222,10 @@ impl Shared {
 
     fn save(&self) -> Result<()> {
         let mut saved = self.saved.lock();
-        let Some(path) = self.path().filter(|_| self.replica.lock().digest() != *saved) else {
+        let Some(path) = self.path() else { return Ok(()) };
+        if self.replica.lock().digest() == *saved {
             return Ok(());
-        };
+        }
         let replica = self.replica.lock().clone();
         file::save(path, &replica)?;
         *saved = replica.digest();
@@ -239,7 +249,8 @@ impl Shared {
     }
 
     fn send_records(&self, peer: Incarnation, records: Vec<Record>) {
-        let (mut batch, mut bytes) = (Vec::new(), 0);
+        let mut batch = Vec::new();
+        let mut bytes = 0;
         let mut records = records.into_iter().peekable();
         while let Some(record) = records.next() {
             bytes += record.key.len() + record.value.as_ref().map_or(0, String::len);

@@ -11,7 +11,7 @@ const ENTRY_OVERHEAD_BYTES: usize = 64;
 
 /// Orders the writes to one key; the writer breaks ties.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct Stamp {
+pub(crate) struct WriteStamp {
     pub micros: u64,
     pub writer: u64,
 }
@@ -19,7 +19,7 @@ pub(crate) struct Stamp {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Record {
     pub key: String,
-    pub stamp: Stamp,
+    pub stamp: WriteStamp,
     /// `None` marks a deletion.
     pub value: Option<String>,
 }
@@ -41,7 +41,7 @@ impl Record {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct Replica {
     records: BTreeMap<String, Record>,
-    tombstones: BTreeSet<(Stamp, String)>,
+    tombstones: BTreeSet<(WriteStamp, String)>,
     bytes: usize,
     digest: u64,
 }
@@ -66,16 +66,16 @@ impl Replica {
     }
 
     /// A write that follows the one seen here, even if this node's clock is behind.
-    pub fn next_record(&self, key: String, value: Option<String>, now: Stamp) -> Record {
+    pub fn next_record(&self, key: String, value: Option<String>, now: WriteStamp) -> Record {
         let earliest = self.records.get(&key).map_or(0, |old| old.stamp.micros.saturating_add(1));
-        Record { key, value, stamp: Stamp { micros: now.micros.max(earliest), ..now } }
+        Record { key, value, stamp: WriteStamp { micros: now.micros.max(earliest), ..now } }
     }
 
-    pub fn index(&self) -> BTreeMap<String, Stamp> {
+    pub fn index(&self) -> BTreeMap<String, WriteStamp> {
         self.records().map(|record| (record.key.clone(), record.stamp)).collect()
     }
 
-    pub fn newer_than(&self, index: &BTreeMap<String, Stamp>) -> Vec<Record> {
+    pub fn newer_than(&self, index: &BTreeMap<String, WriteStamp>) -> Vec<Record> {
         let is_newer = |record: &&Record| index.get(&record.key) < Some(&record.stamp);
         self.records().filter(is_newer).cloned().collect()
     }
@@ -123,7 +123,7 @@ mod tests {
     fn a_write_beats_the_one_it_saw_even_with_a_slow_clock() {
         let mut replica = Replica::default();
         for (micros, value) in [(1000, Some("early")), (5, None), (0, Some("late"))] {
-            let now = Stamp { micros, writer: micros };
+            let now = WriteStamp { micros, writer: micros };
             replica.merge(replica.next_record("k".to_owned(), value.map(str::to_owned), now));
             assert_eq!(replica.get("k"), value);
         }
@@ -141,7 +141,7 @@ mod tests {
         ) {
             let mut replicas = vec![Replica::default(); 3];
             for (step, (node, other, key, value, micros)) in steps.into_iter().enumerate() {
-                let now = Stamp { micros, writer: step as u64 };
+                let now = WriteStamp { micros, writer: step as u64 };
                 let record = replicas[node].next_record(key, value, now);
                 replicas[node].merge(record);
                 pull(&mut replicas, other, node);

@@ -4,6 +4,7 @@
 //! timer. A sender that hears nothing asks, and goes back only if the answer shows a gap.
 
 use std::collections::VecDeque;
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -34,7 +35,8 @@ pub(crate) enum Frame {
     },
     Data {
         seq: u64,
-        piece: Piece,
+        #[serde(rename = "piece")]
+        fragment: Fragment,
     },
     /// Follows the first `sent` data frames down the same path.
     Poll {
@@ -59,10 +61,13 @@ pub(crate) enum Frame {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Piece {
+pub(crate) enum Fragment {
+    /// More of the same message follows.
     Part,
     LastPart,
+    /// The writer has sent everything.
     Finish,
+    /// The writer was dropped without finishing.
     Abandon,
 }
 
@@ -70,56 +75,58 @@ pub(super) struct Channel {
     /// The `Open` frame, until it is answered.
     opening: Option<Frame>,
     failure: Option<Error>,
-    writing: Writing,
-    reading: Reading,
+    writing: SendState,
+    reading: RecvState,
     last_progress: Instant,
     pub outgoing: Vec<(Frame, Bytes)>,
 }
 
 #[derive(Default)]
-struct Writing {
+struct SendState {
     /// From frame `acked` on. Those before `next` are in flight.
-    queue: VecDeque<(Piece, Bytes)>,
+    queue: VecDeque<(Fragment, Bytes)>,
     queued_bytes: usize,
     acked: u64,
     next: u64,
     limit: u64,
     /// Counts the times we went back, so that two answers about one gap cost one resend.
     epoch: u64,
-    window: Window,
+    window: CongestionWindow,
     ended: bool,
     reader_gone: bool,
 }
 
 #[derive(Default)]
-struct Reading {
+struct RecvState {
     next: u64,
     limit: u64,
     partial: Vec<u8>,
     ready: VecDeque<Bytes>,
     ready_bytes: usize,
-    end: Option<Piece>,
+    end: Option<Fragment>,
     gone: bool,
 }
 
 /// How many bytes may be in flight, steered by timing one frame in each round trip.
-struct Window {
+struct CongestionWindow {
     bytes: usize,
-    fastest: Duration,
-    timed: Option<(u64, Instant)>,
+    min_rtt: Duration,
+    /// The frame that is being timed, and when it was sent.
+    rtt_probe: Option<(u64, Instant)>,
 }
 
-impl Default for Window {
+impl Default for CongestionWindow {
     fn default() -> Self {
-        Self { bytes: 2 * FRAGMENT_BYTES, fastest: Duration::MAX, timed: None }
+        Self { bytes: 2 * FRAGMENT_BYTES, min_rtt: Duration::MAX, rtt_probe: None }
     }
 }
 
-impl Window {
-    fn acked(&mut self, next: u64, now: Instant) {
-        let Some((_, sent)) = self.timed.take_if(|(seq, _)| *seq < next) else { return };
-        self.fastest = self.fastest.min(now - sent);
-        let is_queueing = now - sent > self.fastest + TARGET_QUEUE_DELAY;
+impl CongestionWindow {
+    fn on_ack(&mut self, next: u64, now: Instant) {
+        let Some((_, sent)) = self.rtt_probe.take_if(|(seq, _)| *seq < next) else { return };
+        let rtt = now - sent;
+        self.min_rtt = self.min_rtt.min(rtt);
+        let is_queueing = rtt > self.min_rtt + TARGET_QUEUE_DELAY;
         let bytes = if is_queueing { self.bytes / 2 } else { self.bytes + self.bytes / 4 };
         self.bytes = bytes.clamp(FRAGMENT_BYTES, BUFFER_BYTES);
     }
@@ -133,53 +140,65 @@ impl Channel {
             outgoing: opening.iter().map(|open| (open.clone(), Bytes::new())).collect(),
             opening,
             failure: None,
-            writing: Writing { limit, ..Writing::default() },
-            reading: Reading { limit, ..Reading::default() },
+            writing: SendState { limit, ..SendState::default() },
+            reading: RecvState { limit, ..RecvState::default() },
             last_progress: now,
         }
     }
 
-    pub fn opened(&self) -> Option<Result<()>> {
-        if self.opening.is_none() { Some(Ok(())) } else { self.failure.clone().map(Err) }
+    pub fn failure(&self) -> Option<&Error> {
+        self.failure.as_ref()
+    }
+
+    pub fn poll_opened(&self) -> Poll<Result<()>> {
+        match (&self.opening, &self.failure) {
+            (None, _) => Poll::Ready(Ok(())),
+            (Some(_), Some(error)) => Poll::Ready(Err(error.clone())),
+            (Some(_), None) => Poll::Pending,
+        }
     }
 
     pub fn write_error(&self) -> Option<Error> {
-        self.writing.reader_gone.then_some(Error::StreamClosed).or_else(|| self.failure.clone())
+        if self.writing.reader_gone {
+            return Some(Error::StreamClosed);
+        }
+        self.failure.clone()
     }
 
-    /// `None` if there is no room yet.
-    pub fn write(&mut self, message: &Bytes, now: Instant) -> Option<Result<()>> {
+    /// Queues the whole message, or none of it while the buffer is full.
+    pub fn poll_write(&mut self, message: &Bytes, now: Instant) -> Poll<Result<()>> {
         if let Some(error) = self.write_error() {
-            return Some(Err(error));
+            return Poll::Ready(Err(error));
         }
         if self.writing.queued_bytes >= BUFFER_BYTES {
-            return None;
+            return Poll::Pending;
         }
         let mut rest = message.clone();
         while rest.len() > FRAGMENT_BYTES {
-            self.enqueue(Piece::Part, rest.split_to(FRAGMENT_BYTES), now);
+            self.enqueue(Fragment::Part, rest.split_to(FRAGMENT_BYTES), now);
         }
-        self.enqueue(Piece::LastPart, rest, now);
+        self.enqueue(Fragment::LastPart, rest, now);
         self.transmit(now);
-        Some(Ok(()))
+        Poll::Ready(Ok(()))
     }
 
-    pub fn end_writing(&mut self, piece: Piece, now: Instant) {
+    pub fn end_writing(&mut self, fragment: Fragment, now: Instant) {
         let was_ended = std::mem::replace(&mut self.writing.ended, true);
         if !was_ended && self.opening.is_none() && self.write_error().is_none() {
-            self.enqueue(piece, Bytes::new(), now);
+            self.enqueue(fragment, Bytes::new(), now);
             self.transmit(now);
         }
     }
 
-    /// `None` if nothing has arrived yet.
-    pub fn read(&mut self) -> Option<Result<Option<Bytes>>> {
+    /// The next message, or `None` once the writer has finished.
+    pub fn poll_read(&mut self) -> Poll<Result<Option<Bytes>>> {
         let reading = &mut self.reading;
         let Some(message) = reading.ready.pop_front() else {
-            return match reading.end {
-                Some(Piece::Finish) => Some(Ok(None)),
-                Some(_) => Some(Err(Error::StreamClosed)),
-                None => self.failure.clone().map(Err),
+            return match (reading.end, &self.failure) {
+                (Some(Fragment::Finish), _) => Poll::Ready(Ok(None)),
+                (Some(_), _) => Poll::Ready(Err(Error::StreamClosed)),
+                (None, Some(error)) => Poll::Ready(Err(error.clone())),
+                (None, None) => Poll::Pending,
             };
         };
         reading.ready_bytes -= message.len() + ITEM_OVERHEAD_BYTES;
@@ -187,12 +206,12 @@ impl Channel {
         if is_short_of_room && reading.possible_limit() > reading.limit {
             self.acknowledge(None);
         }
-        Some(Ok(Some(message)))
+        Poll::Ready(Ok(Some(message)))
     }
 
     pub fn end_reading(&mut self) {
-        let Reading { next, limit, .. } = self.reading;
-        self.reading = Reading { next, limit, gone: true, ..Reading::default() };
+        let RecvState { next, limit, .. } = self.reading;
+        self.reading = RecvState { next, limit, gone: true, ..RecvState::default() };
         self.acknowledge(None);
     }
 
@@ -209,11 +228,16 @@ impl Channel {
 
     pub fn tick(&mut self, now: Instant) {
         let is_waiting = self.opening.is_some() || !self.writing.queue.is_empty();
-        if now - self.last_progress >= if is_waiting { POLL_PERIOD } else { IDLE_POLL_PERIOD } {
-            self.last_progress = now;
-            let poll = Frame::Poll { sent: self.writing.next, epoch: self.writing.epoch };
-            self.outgoing.push((self.opening.clone().unwrap_or(poll), Bytes::new()));
+        let period = if is_waiting { POLL_PERIOD } else { IDLE_POLL_PERIOD };
+        if now - self.last_progress < period {
+            return;
         }
+        self.last_progress = now;
+        let frame = match &self.opening {
+            Some(open) => open.clone(),
+            None => Frame::Poll { sent: self.writing.next, epoch: self.writing.epoch },
+        };
+        self.outgoing.push((frame, Bytes::new()));
     }
 
     pub fn receive(&mut self, peer: &str, frame: Frame, body: Bytes, now: Instant) {
@@ -227,12 +251,15 @@ impl Channel {
             }
             Frame::Refuse { .. } => {}
             Frame::Open { .. } => self.acknowledge(None),
-            Frame::Data { seq, piece } => self.take_data(seq, piece, body),
+            Frame::Data { seq, fragment } => self.on_data(seq, fragment, body),
             Frame::Poll { sent, epoch } => {
-                self.acknowledge((self.reading.next < sent).then_some(epoch));
+                let has_gap = self.reading.next < sent;
+                self.acknowledge(has_gap.then_some(epoch));
             }
             Frame::Ack { next, limit, reader_gone, gap } => {
-                if self.writing.take_ack(next, limit, gap, now) {
+                let acked_before = self.writing.acked;
+                self.writing.on_ack(next, limit, gap, now);
+                if self.writing.acked > acked_before {
                     self.last_progress = now;
                 }
                 if reader_gone {
@@ -245,7 +272,7 @@ impl Channel {
         self.opening = None;
     }
 
-    fn take_data(&mut self, seq: u64, piece: Piece, body: Bytes) {
+    fn on_data(&mut self, seq: u64, fragment: Fragment, body: Bytes) {
         let reading = &mut self.reading;
         if seq != reading.next || seq >= reading.limit || reading.end.is_some() {
             return;
@@ -254,53 +281,57 @@ impl Channel {
             return self.fail(Error::Invalid("the peer sent an oversized message".to_owned()));
         }
         reading.next += 1;
-        match piece {
+        match fragment {
             _ if reading.gone => {}
-            Piece::Part => reading.partial.extend_from_slice(&body),
-            Piece::LastPart if reading.partial.is_empty() => reading.push(body),
-            Piece::LastPart => {
+            Fragment::Part => reading.partial.extend_from_slice(&body),
+            Fragment::LastPart if reading.partial.is_empty() => reading.push(body),
+            Fragment::LastPart => {
                 reading.partial.extend_from_slice(&body);
                 let message = std::mem::take(&mut reading.partial);
                 reading.push(message.into());
             }
-            Piece::Finish | Piece::Abandon => reading.end = Some(piece),
+            Fragment::Finish | Fragment::Abandon => reading.end = Some(fragment),
         }
         self.acknowledge(None);
     }
 
     fn acknowledge(&mut self, gap: Option<u64>) {
         self.reading.limit = self.reading.limit.max(self.reading.possible_limit());
-        let Reading { next, limit, gone: reader_gone, .. } = self.reading;
+        let RecvState { next, limit, gone: reader_gone, .. } = self.reading;
         self.outgoing.push((Frame::Ack { next, limit, reader_gone, gap }, Bytes::new()));
     }
 
-    fn enqueue(&mut self, piece: Piece, body: Bytes, now: Instant) {
+    fn enqueue(&mut self, fragment: Fragment, body: Bytes, now: Instant) {
         if self.writing.queue.is_empty() {
             self.last_progress = now;
         }
         self.writing.queued_bytes += body.len() + ITEM_OVERHEAD_BYTES;
-        self.writing.queue.push_back((piece, body));
+        self.writing.queue.push_back((fragment, body));
     }
 
     fn transmit(&mut self, now: Instant) {
-        let Writing { queue, acked, next, limit, window, .. } = &mut self.writing;
+        let SendState { queue, acked, next, limit, window, .. } = &mut self.writing;
+        // `on_ack` keeps this true whatever the peer sends.
+        assert!(
+            (*acked..=*acked + queue.len() as u64).contains(next),
+            "a sent frame is not queued"
+        );
         let sent = (*next - *acked) as usize;
         let mut in_flight: usize = queue.iter().take(sent).map(|(_, body)| body.len()).sum();
-        for (piece, body) in queue.iter().skip(sent) {
+        for (fragment, body) in queue.iter().skip(sent) {
             if *next >= *limit || in_flight >= window.bytes {
                 break;
             }
-            self.outgoing.push((Frame::Data { seq: *next, piece: *piece }, body.clone()));
-            window.timed.get_or_insert((*next, now));
+            self.outgoing.push((Frame::Data { seq: *next, fragment: *fragment }, body.clone()));
+            window.rtt_probe.get_or_insert((*next, now));
             in_flight += body.len();
             *next += 1;
         }
     }
 }
 
-impl Writing {
-    /// Returns whether the reader has got further.
-    fn take_ack(&mut self, next: u64, limit: u64, gap: Option<u64>, now: Instant) -> bool {
+impl SendState {
+    fn on_ack(&mut self, next: u64, limit: u64, gap: Option<u64>, now: Instant) {
         let count = next.saturating_sub(self.acked).min(self.queue.len() as u64);
         for (_, body) in self.queue.drain(..count as usize) {
             self.queued_bytes -= body.len() + ITEM_OVERHEAD_BYTES;
@@ -308,13 +339,13 @@ impl Writing {
         self.acked += count;
         self.next = self.next.max(self.acked);
         self.limit = self.limit.max(limit);
-        self.window.acked(self.acked, now);
+        self.window.on_ack(self.acked, now);
+        // Go back to the first frame that is missing.
         if gap == Some(self.epoch) {
             self.epoch += 1;
             self.next = self.acked;
-            self.window.timed = None;
+            self.window.rtt_probe = None;
         }
-        count > 0
     }
 
     fn discard(&mut self) {
@@ -324,7 +355,7 @@ impl Writing {
     }
 }
 
-impl Reading {
+impl RecvState {
     /// An unfinished message is not counted, since the reader cannot make room by taking it.
     fn possible_limit(&self) -> u64 {
         self.next + (BUFFER_BYTES.saturating_sub(self.ready_bytes) / FRAGMENT_BYTES) as u64

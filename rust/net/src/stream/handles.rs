@@ -1,14 +1,15 @@
 //! What users of a stream hold.
 
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures::StreamExt;
 use tokio::sync::mpsc;
 
-use super::End;
-use super::channel::{Channel, Piece};
+use super::Endpoint;
+use super::channel::{Channel, Fragment};
 use crate::MAX_MESSAGE_BYTES;
 use crate::error::{Error, Result, check_size};
 
@@ -27,10 +28,10 @@ pub struct Stream {
 
 /// Dropping it without [`StreamSender::finish`] still delivers what was sent, and the reader
 /// then gets [`Error::StreamClosed`].
-pub struct StreamSender(Arc<End>);
+pub struct StreamSender(Arc<Endpoint>);
 
 /// Dropping it makes the other end's sends fail.
-pub struct StreamReceiver(Arc<End>);
+pub struct StreamReceiver(Arc<Endpoint>);
 
 /// Streams that peers opened to one service. Dropping it withdraws the service.
 pub struct Listener {
@@ -38,9 +39,12 @@ pub struct Listener {
 }
 
 impl Stream {
-    pub(super) fn new(peer: &str, end: &Arc<End>) -> Self {
-        let (sender, receiver) = (StreamSender(end.clone()), StreamReceiver(end.clone()));
-        Self { peer: peer.to_owned(), sender, receiver }
+    pub(super) fn new(peer: &str, endpoint: &Arc<Endpoint>) -> Self {
+        Self {
+            peer: peer.to_owned(),
+            sender: StreamSender(endpoint.clone()),
+            receiver: StreamReceiver(endpoint.clone()),
+        }
     }
 }
 
@@ -49,23 +53,23 @@ impl StreamSender {
     /// no part of the message is sent.
     pub async fn send(&mut self, message: Bytes) -> Result<()> {
         check_size("the message", message.len(), MAX_MESSAGE_BYTES)?;
-        self.0.wait(|channel| channel.write(&message, Instant::now())).await
+        self.0.wait(|channel| channel.poll_write(&message, Instant::now())).await
     }
 
     /// Tells the reader that it has everything.
     pub fn finish(self) {
-        self.0.with_channel(|channel| channel.end_writing(Piece::Finish, Instant::now()));
+        self.0.with_channel(|channel| channel.end_writing(Fragment::Finish, Instant::now()));
     }
 
     /// Waits until sending would fail, because the reader was dropped or its node is down.
     pub async fn closed(&self) -> Error {
-        self.0.wait(|channel| channel.write_error()).await
+        self.0.wait(|channel| channel.write_error().map_or(Poll::Pending, Poll::Ready)).await
     }
 }
 
 impl Drop for StreamSender {
     fn drop(&mut self) {
-        self.0.with_channel(|channel| channel.end_writing(Piece::Abandon, Instant::now()));
+        self.0.with_channel(|channel| channel.end_writing(Fragment::Abandon, Instant::now()));
     }
 }
 
@@ -73,7 +77,7 @@ impl StreamReceiver {
     /// The next message, or `None` once the sender has finished. Messages that arrived before a
     /// failure are read before its error. Cancelling loses nothing.
     pub async fn recv(&mut self) -> Result<Option<Bytes>> {
-        self.0.wait(Channel::read).await
+        self.0.wait(Channel::poll_read).await
     }
 }
 
@@ -96,22 +100,34 @@ impl Listener {
         F: Fn(String, Bytes) -> Fut + Send + Sync + 'static,
         Fut: Future<Output = Bytes> + Send,
     {
-        let answer_one = |Stream { peer, mut sender, mut receiver }| {
-            let handler = &handler;
-            async move {
-                let request = tokio::time::timeout(REQUEST_DEADLINE, receiver.recv()).await;
-                let Ok(Ok(Some(request))) = request else { return };
-                let reply = tokio::select! {
-                    reply = handler(peer, request) => reply,
-                    _ = sender.closed() => return,
-                };
-                if sender.send(reply).await.is_ok() {
-                    sender.finish();
-                }
+        let handler = &handler;
+        let serve = |stream: Stream| async move {
+            let peer = stream.peer.clone();
+            if let Err(error) = answer_one(stream, handler).await {
+                tracing::debug!("a request from node {peer} went unanswered: {error}");
             }
         };
         futures::stream::poll_fn(|context| self.incoming.poll_recv(context))
-            .for_each_concurrent(MAX_CONCURRENT_ANSWERS, answer_one)
+            .for_each_concurrent(MAX_CONCURRENT_ANSWERS, serve)
             .await;
     }
+}
+
+async fn answer_one<F, Fut>(stream: Stream, handler: &F) -> Result<()>
+where
+    F: Fn(String, Bytes) -> Fut,
+    Fut: Future<Output = Bytes>,
+{
+    let Stream { peer, mut sender, mut receiver } = stream;
+    let Ok(received) = tokio::time::timeout(REQUEST_DEADLINE, receiver.recv()).await else {
+        return Err(Error::Timeout("waiting for the request".to_owned()));
+    };
+    let request = received?.ok_or(Error::StreamClosed)?;
+    let reply = tokio::select! {
+        reply = handler(peer, request) => reply,
+        error = sender.closed() => return Err(error),
+    };
+    sender.send(reply).await?;
+    sender.finish();
+    Ok(())
 }

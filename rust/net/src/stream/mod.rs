@@ -1,10 +1,21 @@
 //! Ordered, reliable streams of messages between two nodes.
+//!
+//! zenoh 1.10.2's reliability is TCP's, one hop at a time. Its `Reliability` setting only chooses a
+//! link and retransmits nothing, `route_data` silently drops a packet that has no route, and a
+//! receiver accepts gaps in sequence numbers (`SeqNum::roll`). So packets are lost whenever a
+//! connection is replaced or the routes change, though both nodes stay up. Its only backpressure
+//! stalls the whole connection, where one slow reader must hold up only its own writer.
+//!
+//! `zenoh-ext`'s `AdvancedPublisher` does recover lost samples, but from a cache of the last few,
+//! which it overwrites without asking whether they arrived, and it has no flow control either.
 
 mod channel;
 mod handles;
 
 use std::collections::HashMap;
+use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Instant;
 
 use bytes::Bytes;
@@ -35,14 +46,14 @@ pub(crate) struct Streams {
 
 #[derive(Default)]
 struct Table {
-    ends: HashMap<StreamKey, Arc<End>>,
+    endpoints: HashMap<StreamKey, Arc<Endpoint>>,
     listeners: HashMap<String, mpsc::Sender<Stream>>,
     next_id: u64,
     closed: bool,
 }
 
 /// A channel, and what connects it to the network and to the tasks that wait on it.
-struct End {
+struct Endpoint {
     key: StreamKey,
     traffic: Traffic,
     outbox: Arc<Outbox>,
@@ -50,7 +61,7 @@ struct End {
     changed: Notify,
 }
 
-impl End {
+impl Endpoint {
     fn with_channel<T>(&self, action: impl FnOnce(&mut Channel) -> T) -> T {
         let mut channel = self.channel.lock();
         let result = action(&mut channel);
@@ -63,26 +74,55 @@ impl End {
         result
     }
 
+    /// As `with_channel`, for an action that may end a task's wait.
     fn change(&self, action: impl FnOnce(&mut Channel)) {
         self.with_channel(action);
         self.changed.notify_waiters();
     }
 
-    async fn wait<T>(&self, mut attempt: impl FnMut(&mut Channel) -> Option<T>) -> T {
+    async fn wait<T>(&self, mut poll: impl FnMut(&mut Channel) -> Poll<T>) -> T {
         loop {
             let changed = self.changed.notified();
-            if let Some(result) = self.with_channel(&mut attempt) {
+            if let Poll::Ready(result) = self.with_channel(&mut poll) {
                 return result;
             }
             changed.await;
         }
+    }
+
+    fn receive(&self, node: &str, frame: Frame, body: Bytes) {
+        self.change(|channel| channel.receive(node, frame, body, Instant::now()));
+    }
+
+    fn fail(&self, error: Error) {
+        self.log_failure(&error);
+        self.change(|channel| channel.fail(error));
+    }
+
+    fn log_failure(&self, error: &Error) {
+        let (peer, id) = self.key;
+        tracing::debug!("stream {id} with peer {peer} ended: {error}");
+    }
+
+    /// Returns `Break` once the stream need not be kept.
+    fn tick(&self) -> ControlFlow<()> {
+        self.with_channel(|channel| {
+            if !channel.is_done() {
+                channel.tick(Instant::now());
+                return ControlFlow::Continue(());
+            }
+            if let Some(error) = channel.failure() {
+                self.log_failure(error);
+            }
+            ControlFlow::Break(())
+        })
     }
 }
 
 impl Streams {
     pub fn start(context: &Context, outbox: Arc<Outbox>) -> Arc<Self> {
         let streams = Arc::new(Self { outbox, table: Mutex::default(), in_use: Notify::new() });
-        context.spawn(streams.clone().keep_time());
+        context.spawn(streams.clone().run_timer());
         streams
     }
 
@@ -109,50 +149,56 @@ impl Streams {
         traffic: Traffic,
     ) -> Result<Stream> {
         check_size("the service name", service.len(), MAX_KEY_BYTES)?;
-        let end = {
+        let endpoint = {
             let mut table = self.table.lock();
             table.next_id += 2;
             let key = (peer, table.next_id);
             let open = Frame::Open { service: service.to_owned(), traffic };
             self.add(&mut table, key, traffic, Some(open))?
         };
-        // Made first, so that the end is cleared away if the caller gives up.
-        let stream = Stream::new(node, &end);
-        end.wait(|channel| channel.opened()).await.map(|()| stream)
+        // Made first, so that the endpoint is cleared away if the caller gives up.
+        let stream = Stream::new(node, &endpoint);
+        endpoint.wait(|channel| channel.poll_opened()).await?;
+        Ok(stream)
     }
 
     pub fn receive(&self, peer: Incarnation, node: &str, id: u64, frame: Frame, body: Bytes) {
         let key = (peer, id ^ 1);
         let mut table = self.table.lock();
-        let answer = match (table.ends.get(&key).cloned(), &frame) {
-            (Some(end), _) => {
-                drop(table);
-                return end.change(|channel| channel.receive(node, frame, body, Instant::now()));
-            }
-            (None, Frame::Open { service, traffic }) if id.is_multiple_of(2) => {
+        if let Some(endpoint) = table.endpoints.get(&key).cloned() {
+            drop(table);
+            endpoint.receive(node, frame, body);
+            return;
+        }
+        let answer = match &frame {
+            Frame::Open { service, traffic } if id.is_multiple_of(2) => {
                 match self.accept(&mut table, key, node, service, *traffic) {
-                    Ok(end) => {
-                        return end.change(|end| end.receive(node, frame, body, Instant::now()));
+                    Ok(endpoint) => {
+                        endpoint.receive(node, frame, body);
+                        return;
                     }
-                    Err(reason) => Frame::Refuse { reason },
+                    Err(reason) => {
+                        tracing::debug!("refused stream {id} of peer {peer}: {reason}");
+                        Frame::Refuse { reason }
+                    }
                 }
             }
-            (None, Frame::Data { .. } | Frame::Poll { .. }) => Frame::Reset,
-            (None, _) => return,
+            Frame::Data { .. } | Frame::Poll { .. } => Frame::Reset,
+            _ => return,
         };
         self.outbox.send(To::One(peer), Packet::Stream { id: key.1, frame: answer });
     }
 
     pub fn fail_peer(&self, peer: Incarnation, node: &str) {
-        for (_, end) in self.table.lock().ends.extract_if(|key, _| key.0 == peer) {
-            end.change(|channel| channel.fail(Error::PeerUnreachable(node.to_owned())));
+        for (_, endpoint) in self.table.lock().endpoints.extract_if(|key, _| key.0 == peer) {
+            endpoint.fail(Error::PeerUnreachable(node.to_owned()));
         }
     }
 
     pub fn close(&self) {
         let closed = Table { closed: true, ..Table::default() };
-        for end in std::mem::replace(&mut *self.table.lock(), closed).ends.values() {
-            end.change(|channel| channel.fail(Error::Closed));
+        for endpoint in std::mem::replace(&mut *self.table.lock(), closed).endpoints.values() {
+            endpoint.fail(Error::Closed);
         }
     }
 
@@ -164,13 +210,13 @@ impl Streams {
         node: &str,
         service: &str,
         traffic: Traffic,
-    ) -> std::result::Result<Arc<End>, String> {
+    ) -> std::result::Result<Arc<Endpoint>, String> {
         let listener = table.listeners.get(service).filter(|listener| !listener.is_closed());
         let listener = listener.cloned().ok_or_else(|| format!("nothing serves {service:?}"))?;
-        let place = listener.try_reserve().map_err(|_| format!("{service:?} is too busy"))?;
-        let end = self.add(table, key, traffic, None).map_err(|error| error.to_string())?;
-        place.send(Stream::new(node, &end));
-        Ok(end)
+        let permit = listener.try_reserve().map_err(|_| format!("{service:?} is too busy"))?;
+        let endpoint = self.add(table, key, traffic, None).map_err(|error| error.to_string())?;
+        permit.send(Stream::new(node, &endpoint));
+        Ok(endpoint)
     }
 
     fn add(
@@ -179,36 +225,29 @@ impl Streams {
         key: StreamKey,
         traffic: Traffic,
         opening: Option<Frame>,
-    ) -> Result<Arc<End>> {
+    ) -> Result<Arc<Endpoint>> {
         if table.closed {
             return Err(Error::Closed);
         }
-        if table.ends.len() >= MAX_STREAMS {
+        if table.endpoints.len() >= MAX_STREAMS {
             return Err(Error::Congested);
         }
         let channel = Mutex::new(Channel::new(opening, Instant::now()));
         let outbox = self.outbox.clone();
-        let end = Arc::new(End { key, traffic, outbox, channel, changed: Notify::new() });
-        table.ends.insert(key, end.clone());
+        let endpoint = Arc::new(Endpoint { key, traffic, outbox, channel, changed: Notify::new() });
+        let replaced = table.endpoints.insert(key, endpoint.clone());
+        assert!(replaced.is_none(), "two streams have the key {key:?}");
         self.in_use.notify_one();
-        Ok(end)
+        Ok(endpoint)
     }
 
-    async fn keep_time(self: Arc<Self>) {
+    async fn run_timer(self: Arc<Self>) {
         loop {
-            if self.table.lock().ends.is_empty() {
+            if self.table.lock().endpoints.is_empty() {
                 self.in_use.notified().await;
             }
             tokio::time::sleep(POLL_PERIOD).await;
-            self.table.lock().ends.retain(|_, end| {
-                end.with_channel(|channel| {
-                    let is_needed = !channel.is_done();
-                    if is_needed {
-                        channel.tick(Instant::now());
-                    }
-                    is_needed
-                })
-            });
+            self.table.lock().endpoints.retain(|_, endpoint| endpoint.tick().is_continue());
         }
     }
 }

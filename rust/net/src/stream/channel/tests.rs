@@ -24,22 +24,31 @@ fn a_writer_waits_for_a_reader_that_does_not_read() {
     let message = Bytes::from(vec![0; 3 * FRAGMENT_BYTES]);
     let mut written = 0;
     for _ in 0..1000 {
-        written += writer.write(&message, now).map_or(0, |_| message.len());
+        if writer.poll_write(&message, now).is_ready() {
+            written += message.len();
+        }
         carry(&mut writer, &mut reader, 0.0, &mut rng, now);
         carry(&mut reader, &mut writer, 0.0, &mut rng, now);
     }
     assert!((BUFFER_BYTES / 2..=2 * BUFFER_BYTES).contains(&written), "{written}");
     reader.end_reading();
     carry(&mut reader, &mut writer, 0.0, &mut rng, now);
-    assert_eq!(writer.write(&message, now), Some(Err(Error::StreamClosed)));
+    assert_eq!(writer.poll_write(&message, now), Poll::Ready(Err(Error::StreamClosed)));
+}
+
+#[test]
+fn a_data_frame_keeps_its_names_on_the_wire() {
+    let frame = Frame::Data { seq: 7, fragment: Fragment::LastPart };
+    let wire = r#"{"data":{"seq":7,"piece":"last_part"}}"#;
+    assert_eq!(serde_json::to_string(&frame).unwrap(), wire);
 }
 
 fn any_frame() -> impl Strategy<Value = Frame> {
     let number = || prop_oneof![0..6u64, Just(u64::MAX), any::<u64>()];
-    let piece = prop::sample::select(vec![Piece::Part, Piece::LastPart, Piece::Finish]);
+    let fragment = prop::sample::select(vec![Fragment::Part, Fragment::LastPart, Fragment::Finish]);
     let ack = (number(), number(), prop::bool::weighted(0.05), prop::option::of(number()));
     prop_oneof![
-        (number(), piece).prop_map(|(seq, piece)| Frame::Data { seq, piece }),
+        (number(), fragment).prop_map(|(seq, fragment)| Frame::Data { seq, fragment }),
         (number(), number()).prop_map(|(sent, epoch)| Frame::Poll { sent, epoch }),
         ack.prop_map(|(next, limit, reader_gone, gap)| Frame::Ack {
             next,
@@ -60,9 +69,9 @@ proptest! {
         let now = Instant::now();
         let mut channel = Channel::new(None, now);
         for (frame, size) in frames {
-            channel.write(&vec![0; 3 * size].into(), now);
+            let _ = channel.poll_write(&vec![0; 3 * size].into(), now);
             channel.receive("peer", frame, vec![0; size].into(), now);
-            channel.read();
+            let _ = channel.poll_read();
             let Channel { writing, reading, .. } = &channel;
             prop_assert!(writing.acked <= writing.next && reading.next <= reading.limit);
             prop_assert!(writing.next - writing.acked <= writing.queue.len() as u64);
@@ -83,17 +92,22 @@ proptest! {
         let (mut written, mut read, mut finished) = (0, Vec::new(), false);
         for _ in 0..20_000 {
             match messages.get(written) {
-                Some(message) => written += usize::from(writer.write(message, now).is_some()),
-                None => writer.end_writing(Piece::Finish, now),
+                Some(message) => {
+                    if writer.poll_write(message, now).is_ready() {
+                        written += 1;
+                    }
+                }
+                None => writer.end_writing(Fragment::Finish, now),
             }
             carry(&mut writer, &mut reader, faults, &mut rng, now);
-            match rng.gen_bool(0.5).then(|| reader.read()).flatten() {
-                Some(Ok(Some(message))) => read.push(message),
-                Some(end) => {
+            let polled = if rng.gen_bool(0.5) { reader.poll_read() } else { Poll::Pending };
+            match polled {
+                Poll::Ready(Ok(Some(message))) => read.push(message),
+                Poll::Ready(end) => {
                     finished = end.is_ok();
                     break;
                 }
-                None => {}
+                Poll::Pending => {}
             }
             carry(&mut reader, &mut writer, faults, &mut rng, now);
             now += POLL_PERIOD / 2;

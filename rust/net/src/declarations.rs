@@ -1,10 +1,13 @@
-//! Tells the other routers, again and again, that this node exists and what it listens to.
+//! Declares this node's liveliness token and subscriptions anew after every change of routes.
 //!
-//! zenoh 1.10 repeats a declaration only to routers that are new since it last worked out its
-//! routes, which it does at most every 100 ms. When a router leaves and one joins within that
-//! time, the newcomer is taken for the old one and never learns where to send anything. A fresh
-//! declaration always goes to everyone, so we make some after each change. They only attract
-//! packets; the subscribers in `router` are the ones that read them.
+//! This works around a fault in zenoh 1.10.2. It recomputes its routing trees at most every 100 ms
+//! (`TREES_COMPUTATION_DELAY_MS`), and sends the existing declarations only to the routers that are
+//! new in a tree. `Network::compute_trees` finds those by graph index, and the graph reuses a freed
+//! index. So a router that joins just after another has left is taken for the old one, and never
+//! learns where to send anything.
+//!
+//! A fresh declaration goes to every router. The subscribers declared here only attract packets;
+//! those in `dispatcher` read them.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -21,7 +24,7 @@ use crate::packet::To;
 
 pub(crate) const TOKENS: &str = "exo/live/*/*";
 /// Longer than zenoh takes to work out its routes.
-const SETTLING_TIME: Duration = Duration::from_millis(150);
+const ROUTE_UPDATE_WAIT: Duration = Duration::from_millis(150);
 /// For routers that are further away or busy.
 const SECOND_TRY_PERIOD: Duration = Duration::from_secs(1);
 /// For a change that this node never heard of.
@@ -36,7 +39,7 @@ pub(crate) fn parse_token(key: &str) -> Option<(Incarnation, u64)> {
     Some((Incarnation::from_hex(segments.next()?)?, generation))
 }
 
-pub(crate) struct Beacon {
+pub(crate) struct Declarations {
     session: zenoh::Session,
     me: Incarnation,
     generation: u64,
@@ -44,13 +47,17 @@ pub(crate) struct Beacon {
     subscribers: Vec<Subscriber<()>>,
 }
 
-impl Beacon {
+impl Declarations {
     pub fn start(context: &Arc<Context>, session: zenoh::Session) -> Result<()> {
-        let me = context.me.incarnation;
-        let mut beacon =
-            Self { session, me, generation: 0, tokens: VecDeque::new(), subscribers: Vec::new() };
-        beacon.declare().map_err(Error::start)?;
-        context.spawn(beacon.repeat(context.clone()));
+        let mut declarations = Self {
+            session,
+            me: context.me.incarnation,
+            generation: 0,
+            tokens: VecDeque::new(),
+            subscribers: Vec::new(),
+        };
+        declarations.declare().map_err(Error::start)?;
+        context.spawn(declarations.repeat(context.clone()));
         Ok(())
     }
 
@@ -59,9 +66,11 @@ impl Beacon {
         loop {
             let has_changed = timeout(period, context.routes_changed.notified()).await.is_ok();
             if has_changed {
-                sleep(SETTLING_TIME).await;
+                sleep(ROUTE_UPDATE_WAIT).await;
+                period = SECOND_TRY_PERIOD;
+            } else {
+                period = IDLE_PERIOD;
             }
-            period = if has_changed { SECOND_TRY_PERIOD } else { IDLE_PERIOD };
             if let Err(error) = tokio::task::block_in_place(|| self.declare()) {
                 tracing::debug!("cannot repeat this node's declarations: {error}");
             }
@@ -72,7 +81,8 @@ impl Beacon {
         self.generation += 1;
         let mut subscribers = Vec::new();
         for key in [To::Others, To::One(self.me)].map(To::zenoh_key) {
-            // Two spellings that match the same key take turns, so that one is always in force.
+            // zenoh sends nothing for a key expression that the session already subscribes to, so
+            // two that match the same key take turns. The old one is dropped after this.
             let is_even = self.generation.is_multiple_of(2);
             let key = if is_even { format!("{key}/**") } else { format!("**/{key}") };
             subscribers.push(self.session.declare_subscriber(key).callback(drop).wait()?);

@@ -11,13 +11,13 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use zenoh::sample::{Sample, SampleKind};
 
-use crate::beacon::{self, Beacon};
 use crate::context::{Context, Incarnation, unix_micros};
+use crate::declarations::{self, Declarations};
 use crate::error::{Error, Result};
 use crate::event::{Event, Warning};
 use crate::outbox::Outbox;
 use crate::packet::{Header, Packet, To};
-use crate::presence::{Action, Claim, Presence};
+use crate::presence::{Action, Heard, IdClaim, Presence};
 use crate::storage::Storage;
 use crate::stream::Streams;
 use crate::values::LastValues;
@@ -26,7 +26,7 @@ const HEARTBEATS_PER_SILENCE_LIMIT: u32 = 4;
 const MAX_HEARTBEAT_PERIOD: Duration = Duration::from_secs(1);
 const GREETING_PERIOD: Duration = Duration::from_millis(25);
 
-pub(crate) struct Router {
+pub(crate) struct Dispatcher {
     pub context: Arc<Context>,
     pub outbox: Arc<Outbox>,
     pub values: LastValues,
@@ -37,19 +37,19 @@ pub(crate) struct Router {
     /// Taken before any other lock, and held while a packet is delivered, so that nothing from
     /// a peer follows its departure.
     presence: Mutex<Presence>,
-    newcomer: Notify,
+    new_peer: Notify,
 }
 
-impl Router {
+impl Dispatcher {
     pub fn new(context: Arc<Context>, outbox: Arc<Outbox>, storage: Storage) -> Arc<Self> {
-        let claim = Claim { node: context.me.node.clone(), started_micros: unix_micros() };
+        let claim = IdClaim { node: context.me.node.clone(), started_micros: unix_micros() };
         Arc::new(Self {
             values: LastValues::new(context.me.node.clone(), outbox.clone()),
             streams: Streams::start(&context, outbox.clone()),
             topics: Mutex::default(),
             peers: watch::Sender::default(),
             presence: Mutex::new(Presence::new(claim, context.config.silence_limit)),
-            newcomer: Notify::new(),
+            new_peer: Notify::new(),
             context,
             outbox,
             storage,
@@ -64,12 +64,12 @@ impl Router {
             subscriber.background().await.map_err(Error::start)?;
         }
         let liveliness = session.liveliness();
-        let subscriber = liveliness.declare_subscriber(beacon::TOKENS);
-        let subscriber = subscriber.callback(callback(Arc::downgrade(self), Self::route_changed));
+        let subscriber = liveliness.declare_subscriber(declarations::TOKENS);
+        let subscriber = subscriber.callback(callback(Arc::downgrade(self), Self::on_token));
         subscriber.background().await.map_err(Error::start)?;
-        self.context.spawn(self.clone().beat());
-        self.context.spawn(self.clone().greet_newcomers());
-        Beacon::start(&self.context, session.clone())
+        self.context.spawn(self.clone().send_heartbeats());
+        self.context.spawn(self.clone().greet_new_peers());
+        Declarations::start(&self.context, session.clone())
     }
 
     pub fn incarnation_of(&self, node: &str) -> Result<Incarnation> {
@@ -89,9 +89,16 @@ impl Router {
     }
 
     fn receive(&self, sample: Sample) {
-        let header = sample.attachment().map(|header| serde_json::from_slice(&header.to_bytes()));
-        let Some(Ok(Header { from, packet })) = header else {
-            return tracing::debug!("ignoring a packet that cannot be decoded");
+        let Some(attachment) = sample.attachment() else {
+            tracing::debug!("ignoring a packet without a header");
+            return;
+        };
+        let Header { from, packet } = match serde_json::from_slice(&attachment.to_bytes()) {
+            Ok(header) => header,
+            Err(error) => {
+                tracing::debug!("ignoring a packet that cannot be decoded: {error}");
+                return;
+            }
         };
         // A copy, since a slice would pin one of zenoh's whole receive buffers.
         let body = Bytes::from(sample.payload().to_bytes().into_owned());
@@ -102,9 +109,9 @@ impl Router {
             return;
         }
         self.update(|presence| {
-            self.note_life(presence, from);
+            self.on_heard(presence, from);
             match (packet, presence.node_of(from)) {
-                (Packet::Greeting(greeting), _) => presence.greeted(from, greeting),
+                (Packet::Greeting(greeting), _) => presence.on_greeting(from, greeting),
                 (packet, Some(node)) => self.deliver(from, node, packet, body),
                 (Packet::Heartbeat { .. }, None) => presence.greet(from),
                 (_, None) => {}
@@ -130,23 +137,23 @@ impl Router {
         }
     }
 
-    fn route_changed(&self, sample: Sample) {
-        let Some((peer, token)) = beacon::parse_token(sample.key_expr()) else { return };
+    fn on_token(&self, sample: Sample) {
+        let Some((peer, token)) = declarations::parse_token(sample.key_expr()) else { return };
         if peer == self.context.me.incarnation {
             return;
         }
         self.update(|presence| match sample.kind() {
             SampleKind::Put => {
-                self.note_life(presence, peer);
-                presence.token_appeared(peer, token);
+                self.on_heard(presence, peer);
+                presence.on_token_declared(peer, token);
             }
-            SampleKind::Delete => presence.token_vanished(peer, token, Instant::now()),
+            SampleKind::Delete => presence.on_token_withdrawn(peer, token, Instant::now()),
         });
     }
 
-    fn note_life(&self, presence: &mut Presence, peer: Incarnation) {
-        if presence.heard(peer, Instant::now()) {
-            self.newcomer.notify_one();
+    fn on_heard(&self, presence: &mut Presence, peer: Incarnation) {
+        if presence.on_heard(peer, Instant::now()) == Heard::NewPeer {
+            self.new_peer.notify_one();
             self.context.routes_changed.notify_one();
         }
     }
@@ -154,7 +161,9 @@ impl Router {
     fn update<T>(&self, change: impl FnOnce(&mut Presence) -> T) -> T {
         let mut presence = self.presence.lock();
         let result = change(&mut presence);
-        presence.take_actions().into_iter().for_each(|action| self.perform(action));
+        for action in presence.take_actions() {
+            self.perform(action);
+        }
         result
     }
 
@@ -170,6 +179,7 @@ impl Router {
                 self.context.events.push_notice(Event::PeerUp { node });
             }
             Action::Down(peer, node, loss) => {
+                tracing::debug!("peer {peer} is down: {loss:?}");
                 self.peers.send_if_modified(|peers| peers.remove(&node));
                 self.context.events.push_notice(Event::PeerDown { node: node.clone(), loss });
                 self.context.routes_changed.notify_one();
@@ -181,11 +191,13 @@ impl Router {
     }
 
     fn heartbeat(&self) -> Packet {
-        let (values_version, storage_digest) = (self.values.version(), self.storage.digest());
-        Packet::Heartbeat { values_version, storage_digest }
+        Packet::Heartbeat {
+            values_version: self.values.version(),
+            storage_digest: self.storage.digest(),
+        }
     }
 
-    async fn beat(self: Arc<Self>) {
+    async fn send_heartbeats(self: Arc<Self>) {
         let period = self.context.config.silence_limit / HEARTBEATS_PER_SILENCE_LIMIT;
         loop {
             tokio::time::sleep(period.min(MAX_HEARTBEAT_PERIOD)).await;
@@ -194,21 +206,25 @@ impl Router {
         }
     }
 
-    async fn greet_newcomers(self: Arc<Self>) {
+    async fn greet_new_peers(self: Arc<Self>) {
         loop {
-            self.newcomer.notified().await;
-            while self.update(|presence| presence.greet_newcomers(Instant::now())) {
+            self.new_peer.notified().await;
+            while self.update(|presence| presence.greet_new_peers(Instant::now())) > 0 {
                 tokio::time::sleep(GREETING_PERIOD).await;
             }
         }
     }
 }
 
-fn callback(router: Weak<Router>, handle: fn(&Router, Sample)) -> impl Fn(Sample) + Send + Sync {
+fn callback(
+    dispatcher: Weak<Dispatcher>,
+    handle: fn(&Dispatcher, Sample),
+) -> impl Fn(Sample) + Send + Sync {
     move |sample| {
-        if let Some(router) = router.upgrade().filter(|router| !router.context.stop.is_cancelled())
+        if let Some(dispatcher) = dispatcher.upgrade()
+            && !dispatcher.context.stop.is_cancelled()
         {
-            handle(&router, sample);
+            handle(&dispatcher, sample);
         }
     }
 }
