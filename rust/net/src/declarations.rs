@@ -8,6 +8,8 @@
 //!
 //! A fresh declaration goes to every router. The subscribers declared here only attract packets;
 //! those in `dispatcher` read them.
+//!
+//! `a_node_that_replaces_another_at_once_is_reached` fails without the repeats.
 
 use std::collections::VecDeque;
 use std::sync::Arc;

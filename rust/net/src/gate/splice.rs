@@ -4,6 +4,8 @@
 //! after another on the caller's thread, and waits at a full one for up to `wait_before_close`. One
 //! frozen peer would so hold up every other, heartbeats included, and they would time this node
 //! out. Its alternative, `CongestionControl::Drop`, loses messages whenever a healthy peer is slow.
+//!
+//! `other_peers_do_not_wait_for_a_full_connection_to_time_out` fails without the buffer.
 
 use std::io;
 use std::time::Duration;

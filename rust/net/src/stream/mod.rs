@@ -8,6 +8,8 @@
 //!
 //! `zenoh-ext`'s `AdvancedPublisher` does recover lost samples, but from a cache of the last few,
 //! which it overwrites without asking whether they arrived, and it has no flow control either.
+//!
+//! `a_stream_loses_nothing_when_its_route_breaks_and_another_remains` hangs without our resends.
 
 mod channel;
 mod handles;

@@ -60,6 +60,24 @@ async fn a_frozen_peer_holds_up_nobody_and_is_used_again_when_it_thaws() {
     frozen.ask_until("echo c", ECHOED);
 }
 
+#[tokio::test]
+async fn other_peers_do_not_wait_for_a_full_connection_to_time_out() {
+    let (cluster, mut frozen) = (Cluster::new(), Process::spawn());
+    let (a, c) = (cluster.start("a").await, cluster.start("c").await);
+    tokio::spawn(c.net.listen("echo").unwrap().answer(|_, request| async { request }));
+    frozen.start("b", &cluster, "interface=lo");
+    eventually(|| a.peers() == ["b", "c"]).await;
+    frozen.signal(libc::SIGSTOP);
+
+    // Far more than the sockets on the way can hold.
+    let chunk = Bytes::from(vec![0; 1 << 20]);
+    for _ in 0..48 {
+        a.net.send("b", "t", chunk.clone()).unwrap();
+    }
+    assert_eq!(a.net.request("c", "echo", "hi".into(), PATIENCE).await.unwrap(), "hi");
+    assert_eq!(a.peers(), ["b", "c"], "the answer waited for the frozen peer to be dropped");
+}
+
 /// Lays a cable with this name at both ends, on 10.77.`subnet`.0/24 if one is given.
 fn cable(name: &str, subnet: Option<u8>, ends: [&Process; 2]) {
     ends[0].ip(&format!("link add {name} type veth peer name {name} netns {}", ends[1].pid()));

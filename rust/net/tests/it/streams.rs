@@ -2,6 +2,8 @@ use std::time::Duration;
 
 use exo_net::{Bytes, Error, Stream, Traffic};
 use futures::FutureExt;
+use tokio::io::AsyncReadExt;
+use tokio::net::{TcpListener, TcpStream};
 
 use crate::support::*;
 
@@ -78,6 +80,63 @@ async fn a_stream_loses_nothing_while_other_nodes_come_and_go() {
     drop(b);
     assert!(within(near.receiver.recv()).await.is_err());
     assert_eq!(within(far.sender.closed()).await, Error::Closed);
+}
+
+/// Forwards one connection to `port`, and cuts it a megabyte in, losing what is in flight.
+async fn forward_then_cut(proxy: TcpListener, port: u16) {
+    loop {
+        let (mut near, _) = proxy.accept().await.unwrap();
+        let mut far = TcpStream::connect(("127.0.0.1", port)).await.unwrap();
+        let (from_near, mut to_near) = near.split();
+        let (mut from_far, mut to_far) = far.split();
+        let mut from_near = from_near.take(1 << 20);
+        tokio::select! {
+            _ = tokio::io::copy(&mut from_near, &mut to_far) => {}
+            _ = tokio::io::copy(&mut from_far, &mut to_near) => {}
+        }
+        // A connection that ended sooner was given up in its handshake, and is dialled again.
+        if from_near.limit() == 0 {
+            return;
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_stream_loses_nothing_when_its_route_breaks_and_another_remains() {
+    const MESSAGE_BYTES: usize = 100_000;
+    let cluster = Cluster::new();
+    let proxy = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let relay = Node::start(cluster.bootstrap_config("relay", &[])).await;
+    let b = Node::start(cluster.bootstrap_config("b", &[&relay])).await;
+    let mut config = cluster.bootstrap_config("a", &[&relay]);
+    config.bootstrap_peers.push(proxy.local_addr().unwrap().to_string());
+    let a = Node::start(config).await;
+    // The proxy does not answer yet, so this is the route through the relay.
+    all_up(&[&a, &b, &relay]).await;
+    let (mut near, mut far) = connect(&a, &b, Traffic::Bulk).await;
+
+    // The stream moves to the direct route when that appears, and so brings about the cut.
+    let direct = tokio::spawn(forward_then_cut(proxy, b.net.port()));
+    let write = async move {
+        let mut sent = 0;
+        while !direct.is_finished() {
+            near.sender.send(pattern(MESSAGE_BYTES, sent as u8).into()).await.unwrap();
+            sent += 1;
+        }
+        direct.await.unwrap();
+        near.sender.finish();
+        sent
+    };
+    let read = async {
+        let mut received = 0;
+        while let Some(message) = far.receiver.recv().await.unwrap() {
+            assert!(message == pattern(MESSAGE_BYTES, received as u8), "message {received}");
+            received += 1;
+        }
+        received
+    };
+    let (sent, received): (usize, usize) = within(async { tokio::join!(write, read) }).await;
+    assert_eq!(sent, received);
 }
 
 #[tokio::test]
