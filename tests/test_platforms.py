@@ -7,6 +7,7 @@ import sys
 import uuid
 from pathlib import Path
 
+import mlx.core as mx
 import pytest
 from macholib import mach_o
 from macholib.MachO import MachO
@@ -19,7 +20,6 @@ from support import tiny
 from support.doctor import Report
 from support.models import ANSWER, MODEL, QUESTION
 from support.nodes import environment, free_port
-from support.runners import Runners, pipeline
 from support.waiting import wait_for
 
 PYPROJECT = Path(__file__).parents[1] / "pyproject.toml"
@@ -69,23 +69,25 @@ def test_a_cuda_extra_brings_the_headers_that_mlx_compiles_against(extra, header
     assert f"\n{headers}==" in requirements
 
 
-def test_a_long_prompt_with_wide_heads_holds_few_scores_at_once(tmp_path):
-    heads, tokens, chunk = 16, 1536, 256
-    config = SMALL | {"model_type": "qwen3", "num_hidden_layers": 1, "head_dim": 256}
+# MLX runs a few blocks ahead, so the peak is level only from the first length on.
+@pytest.mark.parametrize(
+    ("heads", "head_dim", "short", "long"), [(64, 8, 1024, 2048), (16, 256, 2048, 3072)]
+)
+def test_a_longer_prompt_holds_no_more_scores_at_once(heads, head_dim, short, long, tmp_path):
+    config = SMALL | {"model_type": "qwen3", "num_hidden_layers": 1, "head_dim": head_dim}
     config |= {"num_attention_heads": heads, "num_key_value_heads": 1}
-    folder = tiny.write(tmp_path / "model", config | {"max_position_embeddings": 2 * tokens})
+    folder = tiny.write(tmp_path / "model", config | {"max_position_embeddings": 2 * long})
+    model = exo_rs.Model.load(folder, kernels="off")
 
-    with Runners(folder, pipeline(0, 1), tmp_path, env={"EXO_CPU_KERNELS": "off"}) as runners:
+    def peak(count):
+        """exo and this process's `mx` share one MLX."""
+        mx.reset_peak_memory()
+        list(model.complete(tiny.tokens(count), max_tokens=1, use_prefix_cache=False))
+        return mx.get_peak_memory()
 
-        def peak(count):
-            request = {"prompt": {"tokens": tiny.tokens(count)}, "max_tokens": 1}
-            (events,) = runners.run(request | {"use_prefix_cache": False})
-            return events[-1]["stats"]["peak_memory_bytes"]
-
-        short, long = peak(2 * chunk), peak(tokens)
-    print(short >> 20, long >> 20)
-    # Unfused attention holds a call's scores twice over, before and after the mask.
-    assert long - short < 2 * heads * chunk * tokens * 4
+    # What a chunk of 256 tokens would add if it held all of its scores, in float32.
+    growth_of_scores = heads * 256 * (long - short) * 4
+    assert 0 < peak(long) < peak(short) + growth_of_scores / 2
 
 
 @pytest.mark.parametrize(
