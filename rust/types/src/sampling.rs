@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de};
+use serde_json::Number;
 
-use crate::generation::GenerationError;
+use crate::generation::error::GenerationError;
 
 /// Most entries that `logit_bias` may have.
 pub const MAX_LOGIT_BIASES: usize = 1024;
@@ -25,6 +26,7 @@ pub struct Sampling {
     pub presence_penalty: Option<f64>,
     pub frequency_penalty: Option<f64>,
     /// The node fills this in before dispatch, so that a reply can resume on another runner.
+    #[serde(deserialize_with = "wrapping_seed")]
     pub seed: Option<u64>,
     pub logit_bias: BTreeMap<u32, f64>,
 }
@@ -44,9 +46,10 @@ impl Sampling {
                 format!("logit_bias has {count} entries; the limit is {MAX_LOGIT_BIASES}");
             return Err(GenerationError::invalid("logit_bias", message));
         }
-        self.logit_bias
-            .values()
-            .try_for_each(|&bias| within("logit_bias", Some(bias), -100.0..=100.0))
+        for &bias in self.logit_bias.values() {
+            within("logit_bias", Some(bias), -100.0..=100.0)?;
+        }
+        Ok(())
     }
 
     /// Fills the unset fields from one of a card's tables.
@@ -62,6 +65,15 @@ impl Sampling {
             frequency_penalty: self.frequency_penalty.or(table.frequency_penalty),
             ..self
         }
+    }
+}
+
+/// OpenAI's seeds are signed, so a negative one stands for the same 64 bits.
+fn wrapping_seed<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
+    let Some(number) = Option::<Number>::deserialize(input)? else { return Ok(None) };
+    match number.as_u64().or(number.as_i64().map(i64::cast_unsigned)) {
+        Some(seed) => Ok(Some(seed)),
+        None => Err(de::Error::custom(format!("a seed must be a 64-bit integer, not {number}"))),
     }
 }
 

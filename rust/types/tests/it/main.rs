@@ -1,4 +1,5 @@
 mod cards;
+mod generation;
 mod ids;
 mod json;
 mod wire;

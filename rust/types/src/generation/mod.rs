@@ -1,11 +1,19 @@
 //! The one request type and the one event stream that every HTTP dialect translates to and from.
 
+pub(crate) mod error;
+mod normalize;
+mod tool_result;
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+pub use self::error::{ErrorKind, GenerationError};
 use crate::sampling::Sampling;
 
 pub const MAX_MESSAGES: usize = 20_000;
+pub const MAX_TOOLS: usize = 1024;
+/// The longest prompt that is counted, which bounds the tokenizer's time and memory.
+pub const MAX_COUNTED_TOKENS: usize = 1 << 22;
 pub const MAX_EMBEDDING_INPUTS: usize = 2048;
 pub const MAX_STOP_STRINGS: usize = 64;
 pub const MAX_STOP_STRING_BYTES: usize = 1024;
@@ -88,7 +96,7 @@ pub struct Chat {
     pub messages: Vec<Value>,
     pub tools: Vec<Value>,
     pub tool_choice: ToolChoice,
-    /// Where calls are constrained, `false` allows only one.
+    /// `false` allows only one call: a grammar admits no second, and any that comes is dropped.
     pub parallel_calls: Option<bool>,
     pub enable_thinking: Option<bool>,
     pub reasoning_effort: Option<String>,
@@ -135,6 +143,13 @@ impl GenerationRequest {
                 return refuse(
                     "messages",
                     format!("there are {count} messages; the limit is {MAX_MESSAGES}"),
+                );
+            }
+            Prompt::Chat(chat) if chat.tools.len() > MAX_TOOLS => {
+                let count = chat.tools.len();
+                return refuse(
+                    "tools",
+                    format!("there are {count} tools; the limit is {MAX_TOOLS}"),
                 );
             }
             Prompt::Chat(chat) if chat.tool_choice != ToolChoice::Auto && chat.tools.is_empty() => {
@@ -272,37 +287,4 @@ pub struct Stats {
     /// Tokens after the first, over the time from the first to the last.
     pub generation_tps: f64,
     pub peak_memory_bytes: u64,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-#[error("{message}")]
-pub struct GenerationError {
-    pub kind: ErrorKind,
-    pub message: String,
-    /// The request field at fault, where there is one.
-    pub param: Option<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum ErrorKind {
-    InvalidRequest,
-    ContextLengthExceeded,
-    ModelNotFound,
-    /// A queue is full; the same request may succeed later.
-    Overloaded,
-    /// The model cannot run now: no room, no back end, or a broken checkpoint.
-    Unavailable,
-    Cancelled,
-    Internal,
-}
-
-impl GenerationError {
-    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), param: None }
-    }
-
-    pub fn invalid(param: &str, message: impl Into<String>) -> Self {
-        Self { param: Some(param.to_owned()), ..Self::new(ErrorKind::InvalidRequest, message) }
-    }
 }

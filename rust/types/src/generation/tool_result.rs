@@ -1,0 +1,110 @@
+//! Reduces a tool's result, in any API's form, to text and the images that it holds inline.
+//!
+//! Nothing is refused here: a client does not choose what its tools return.
+
+use std::io::{self, Write};
+
+use serde::Serialize;
+use serde_json::ser::{Formatter, Serializer};
+use serde_json::{Map, Value, json};
+
+/// Rewrites a tool message's `content`, and turns Anthropic's `is_error` into a label.
+pub(super) fn flatten(message: &mut Map<String, Value>) {
+    let is_error = message.shift_remove("is_error") == Some(Value::Bool(true));
+    let Some(content) = message.get_mut("content").filter(|content| !content.is_null()) else {
+        return;
+    };
+    let parts = match &*content {
+        Value::Array(parts) => parts.as_slice(),
+        single => std::slice::from_ref(single),
+    };
+    let images: Vec<_> = parts.iter().map(inline_image).collect();
+    if images.iter().all(Option::is_none) {
+        let text = as_text(content);
+        *content = if is_error { format!("Error: {text}") } else { text }.into();
+        return;
+    }
+    let mut flat = Vec::new();
+    if is_error {
+        flat.push(json!({"type": "text", "text": "Error:"}));
+    }
+    for (part, image) in parts.iter().zip(images) {
+        flat.push(match image {
+            Some(url) => json!({"type": "image_url", "image_url": {"url": url}}),
+            None => json!({"type": "text", "text": as_text(part)}),
+        });
+    }
+    *content = flat.into();
+}
+
+/// The `data:` URL of a part that holds an image, rather than links to one.
+fn inline_image(part: &Value) -> Option<String> {
+    let source = &part["source"];
+    if part["type"].as_str()? == "image"
+        && let Some(media_type) = source["media_type"].as_str()
+        && let Some(data) = source["data"].as_str()
+    {
+        return Some(format!("data:{media_type};base64,{data}"));
+    }
+    let url = part["image_url"].as_str().or(part["image_url"]["url"].as_str())?;
+    url.starts_with("data:").then(|| url.to_owned())
+}
+
+/// What is not text is given as JSON. An image or a file is only mentioned, since its base64 would
+/// fill the context.
+fn as_text(output: &Value) -> String {
+    if let Some(text) = output.as_str() {
+        return text.to_owned();
+    }
+    if let Some(parts) = output.as_array()
+        && parts.iter().all(|part| part.get("type").is_some())
+    {
+        return parts.iter().map(as_text).collect::<Vec<_>>().join("\n");
+    }
+    let source = &output["source"];
+    let document_text = source["data"].as_str().filter(|_| source["type"] == "text");
+    match (output["type"].as_str(), output["text"].as_str(), document_text) {
+        (Some(_), Some(text), _) | (Some("document"), _, Some(text)) => text.to_owned(),
+        (Some("image" | "image_url" | "input_image" | "computer_screenshot"), ..) => {
+            "[image omitted]".into()
+        }
+        (Some("document" | "file" | "input_file"), ..) => "[file omitted]".into(),
+        _ => python_json(output),
+    }
+}
+
+/// As `json.dumps(value, ensure_ascii=False)`, the form that models were trained on.
+fn python_json(value: &Value) -> String {
+    let mut text = Vec::new();
+    let mut serializer = Serializer::with_formatter(&mut text, PythonStyle);
+    value.serialize(&mut serializer).expect("a JSON value can be written to memory");
+    String::from_utf8(text).expect("JSON is UTF-8")
+}
+
+struct PythonStyle;
+
+impl Formatter for PythonStyle {
+    fn begin_array_value<W: ?Sized + Write>(&mut self, out: &mut W, first: bool) -> io::Result<()> {
+        if first { Ok(()) } else { out.write_all(b", ") }
+    }
+
+    fn begin_object_key<W: ?Sized + Write>(&mut self, out: &mut W, first: bool) -> io::Result<()> {
+        self.begin_array_value(out, first)
+    }
+
+    fn begin_object_value<W: ?Sized + Write>(&mut self, out: &mut W) -> io::Result<()> {
+        out.write_all(b": ")
+    }
+
+    /// Rust switches to an exponent at the same sizes as Python, but neither signs nor pads it.
+    fn write_f64<W: ?Sized + Write>(&mut self, out: &mut W, number: f64) -> io::Result<()> {
+        let text = format!("{number:?}");
+        match text.split_once('e') {
+            Some((digits, exponent)) => {
+                let exponent: i32 = exponent.parse().expect("an exponent is an integer");
+                write!(out, "{digits}e{exponent:+03}")
+            }
+            None => out.write_all(text.as_bytes()),
+        }
+    }
+}
