@@ -60,6 +60,17 @@ async def test_errors_are_typed(settings):
         await node.changed(2**60)
 
 
+async def test_earlier_names_still_work(settings):
+    assert exo_rs.Piece is exo_rs.Token
+    machines = {"studio": 96, "laptop": 24}
+    synthetic = exo_rs.State.synthetic(machines, link="rdma")
+    assert exo_rs.State.made_up(machines, link="rdma") == synthetic != exo_rs.State()
+    async with await exo_rs.Node.start(**settings) as node:
+        for preview in (node.placement, node.preview_placement):
+            assignments = (await preview("smollm2-135m"))["MlxRingInstance"]["shardAssignments"]
+            assert (assignments["modelId"], list(assignments["nodeToRunner"])) == (MODEL, [node.id])
+
+
 async def test_a_call_can_be_cancelled_and_logs_reach_python(settings, caplog):
     async with await exo_rs.Node.start(**settings) as node:
         caplog.set_level(logging.INFO, "exo_rs")

@@ -129,6 +129,7 @@ async def test_every_public_object_has_a_helpful_repr(tmp_path, model_dir):
     telling = [
         (node, node.id),
         (generation, generation.command_id),
+        (node.power_meter(), "report()"),
         (model, "30 layers"),
         (reply, "2 tokens"),
         (piece, '"The"'),

@@ -117,6 +117,44 @@ def test_an_instance_that_is_still_loading_counts():
         exo_rs.place(state, command())
 
 
+def test_an_instances_status_sums_up_its_runners():
+    state = cluster(6, 6)
+    instance = json.loads(exo_rs.place(state, command()))
+    state = applied(state, "InstanceCreated", instance=instance)
+    assignments = instance["MlxRingInstance"]["shardAssignments"]
+
+    def status(*statuses, state=state):
+        for runner, fields in zip(assignments["runnerToShard"], statuses, strict=False):
+            state = applied(state, "RunnerStatusUpdated", runner_id=runner, runner_status=fields)
+        (summary,) = state.instances()
+        assert (summary["model"], summary["nodes"]) == ("test/model", ["n0", "n1"])
+        return summary["status"]
+
+    ready, running = {"RunnerReady": {}}, {"RunnerRunning": {}}
+    assert status() == status(ready) == status(running, {"RunnerLoaded": {}}) == "loading"
+    assert (status(ready, ready), status(ready, running)) == ("ready", "generating")
+    assert status(ready, {"RunnerFailed": {"error_message": "no room"}}) == "failed: no room"
+
+    sizes = {key: {"in_bytes": 1} for key in ("total", "downloaded", "downloaded_this_session")}
+    progress = sizes | {
+        "completed_files": 0,
+        "total_files": 1,
+        "speed": 1,
+        "eta_ms": 1,
+        "files": {},
+    }
+    shard = next(iter(assignments["runnerToShard"].values()))
+    download = {"node_id": "n1", "shard_metadata": shard, "download_progress": progress}
+    downloading = applied(
+        state, "NodeDownloadProgress", download_progress={"DownloadOngoing": download}
+    )
+    assert status(state=downloading) == "downloading"
+
+    waiting = {"waitingInstances": {"i": {"modelId": "test/model", "reason": "no node"}}}
+    summary = {"id": "i", "model": "test/model", "nodes": [], "status": "waiting: no node"}
+    assert exo_rs.State.from_json(json.dumps(waiting)).instances() == [summary]
+
+
 def test_a_model_id_that_is_a_path_is_refused():
     with pytest.raises(exo_rs.InvalidRequestError, match="not a model id"):
         exo_rs.place(cluster(16), command(model_id="../model"))

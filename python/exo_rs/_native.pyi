@@ -17,13 +17,14 @@ __all__ = [
     "Node",
     "Pidfile",
     "PidfileError",
-    "Piece",
     "Plan",
+    "PowerMeter",
     "Reply",
     "SessionHandle",
     "State",
     "Storage",
     "StorageGetter",
+    "Token",
     "Tokenizer",
     "place",
     "run_runner",
@@ -73,8 +74,8 @@ class Generation:
         What `Node.cancel` takes.
         """
     def __aiter__(self) -> Generation: ...
-    def __anext__(self) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]: ...
-    def poll(self) -> typing.Any:
+    def __anext__(self) -> typing.Coroutine[typing.Any, typing.Any, types.Event]: ...
+    def poll(self) -> list[types.Event | types.Failed]:
         r"""
         The events that have arrived, without waiting; a failure is a last event of type `failed`.
         With `fileno`, this is the cheap way for a server to follow many replies.
@@ -151,7 +152,7 @@ class Model:
         
         `threads` defaults to every core. `kernels` overrides `EXO_CPU_KERNELS`: "on", "off" or an
         instruction set. `memory_budget` bounds weights and caches together, in bytes. `kv_bits` is
-        16 or 8. `draft` names a small model with the same tokens, which guesses ahead.
+        16 or 8. `draft` names a small model with the same vocabulary, which drafts tokens.
         """
     def chat(self, messages: typing.Any, *, tools: typing.Optional[typing.Any] = None, enable_thinking: typing.Optional[builtins.bool] = None, reasoning_effort: typing.Optional[builtins.str] = None, **options: typing.Any) -> Reply:
         r"""
@@ -161,7 +162,9 @@ class Model:
         The options are `max_tokens`, `stop`, `seed`, `temperature`, `top_p`, `top_k`, `min_p`,
         `repetition_penalty`, `repetition_context_size`, `presence_penalty`, `frequency_penalty`,
         `logit_bias`, `top_logprobs`, `use_prefix_cache` and `speculate`. `json_schema` makes the
-        text JSON that fits it. `tool_choice` is "auto", "required" or `{"name": NAME}`.
+        text JSON that fits it. `tool_choice` is "auto", "required" or `{"name": NAME}`, and
+        `parallel_tool_calls=False` allows one call. Unset sampling options take the values of the
+        model's card, as on a node.
         """
     def complete(self, prompt: typing.Any, **options: typing.Any) -> Reply:
         r"""
@@ -179,6 +182,10 @@ class Model:
     def render(self, messages: typing.Any, *, tools: typing.Optional[typing.Any] = None, enable_thinking: typing.Optional[builtins.bool] = None, reasoning_effort: typing.Optional[builtins.str] = None) -> builtins.str:
         r"""
         The text of the prompt that `chat` would make.
+        """
+    def count_tokens(self, messages: typing.Any, *, tools: typing.Optional[typing.Any] = None, enable_thinking: typing.Optional[builtins.bool] = None, reasoning_effort: typing.Optional[builtins.str] = None) -> builtins.int:
+        r"""
+        The number of tokens in the prompt that `chat` would make, even past `context_length`.
         """
     def encode(self, text: builtins.str, *, add_special_tokens: builtins.bool = False) -> builtins.list[builtins.int]:
         r"""
@@ -284,6 +291,7 @@ class Node:
     def cluster(self) -> typing.Any:
         r"""
         The cluster in brief: its `master`, its `nodes`, and `warnings` for the user.
+        `warning_details` has the `kind`, `subject` and `message` of each.
         """
     def state(self) -> State:
         r"""
@@ -326,9 +334,13 @@ class Node:
         Places a model, which the chosen nodes then download and load. Returns `command_id`,
         `instance_id` and `model_card`, or raises `PlacementError`.
         """
-    def placement(self, model: builtins.str, *, sharding: builtins.str = 'Pipeline', instance_meta: builtins.str = 'MlxRing', min_nodes: builtins.int = 1) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
+    def preview_placement(self, model: builtins.str, *, sharding: builtins.str = 'Pipeline', instance_meta: builtins.str = 'MlxRing', min_nodes: builtins.int = 1) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
         r"""
         The instance that `place` would create.
+        """
+    def placement(self, model: builtins.str, *, sharding: builtins.str = 'Pipeline', instance_meta: builtins.str = 'MlxRing', min_nodes: builtins.int = 1) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
+        r"""
+        The earlier name of `preview_placement`.
         """
     def previews(self, model: builtins.str, node_ids: typing.Optional[typing.Sequence[builtins.str]] = None) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
         r"""
@@ -340,11 +352,30 @@ class Node:
         """
     def create_instance(self, instance: typing.Any) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
         r"""
-        Creates an instance that `placement` or `previews` gave. Returns what `place` does.
+        Creates an instance that `preview_placement` or `previews` gave. Returns what `place` does.
         """
     def instance(self, instance_id: builtins.str, *, snake_case: builtins.bool = False) -> typing.Any:
         r"""
         One instance, or `NotFoundError`.
+        """
+    def wait_until_placed(self, model: builtins.str, seconds: builtins.float, *, snake_case: builtins.bool = False) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
+        r"""
+        Waits until a model has a placed instance, ready or not, and returns it as `instance` does;
+        None after `seconds`.
+        """
+    def placed_models(self) -> typing.Any:
+        r"""
+        The card of each model that has a placed instance.
+        """
+    def load(self, model: builtins.str, *, task: typing.Optional[builtins.str] = None) -> typing.Coroutine[typing.Any, typing.Any, builtins.str]:
+        r"""
+        Waits until a downloaded model is ready, placing it as a request would, and returns the
+        instance's id. With a `task`, "TextGeneration" or "TextEmbedding", a model that was not made
+        for it is refused.
+        """
+    def unload(self, model: builtins.str) -> typing.Coroutine[typing.Any, typing.Any, builtins.list[builtins.str]]:
+        r"""
+        Deletes a model's placed instances, and returns their ids.
         """
     def delete_instance(self, instance_id: builtins.str) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
         r"""
@@ -352,7 +383,12 @@ class Node:
         """
     def pull(self, model: builtins.str) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
         r"""
-        Starts to download a model to this node, and returns its card. Progress is in the state.
+        Starts to download a model to this node, and returns its card.
+        """
+    def pull_progress(self, model_id: builtins.str) -> typing.Coroutine[typing.Any, typing.Any, types.PullProgress]:
+        r"""
+        Waits for the next report on a model that `pull` is downloading. Its `type` is "downloading"
+        until it is "completed", "failed" or "cancelled".
         """
     def start_download(self, node_id: builtins.str, shard: typing.Any) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
         r"""
@@ -378,18 +414,50 @@ class Node:
         r"""
         Deletes a link, and returns the command's id.
         """
-    def chat(self, model: builtins.str, messages: typing.Any, *, max_tokens: typing.Optional[builtins.int] = None, **sampling: typing.Any) -> Generation:
+    def chat(self, model: builtins.str, messages: typing.Any, *, tools: typing.Optional[typing.Any] = None, enable_thinking: typing.Optional[builtins.bool] = None, reasoning_effort: typing.Optional[builtins.str] = None, **options: typing.Any) -> Generation:
         r"""
-        Answers a conversation in OpenAI's form. The keywords are sampling settings, such as
-        `temperature` and `seed`. A downloaded model that has no instance is loaded first.
+        Answers a conversation in OpenAI's form, with the options of `Model.chat`. A downloaded model
+        that has no instance is loaded first.
         """
-    def generate(self, request: typing.Any, command_id: typing.Optional[builtins.str] = None) -> Generation:
+    def generate(self, request: types.Request, command_id: typing.Optional[builtins.str] = None, *, choice: builtins.int = 0) -> Generation:
         r"""
-        Starts a reply to a request with every field; docs/python.md lists them.
+        Starts a reply to a request with every field; `exo_rs.types.Request` lists them.
+        
+        For several replies to one request, give each its own `choice`, from 0: they then differ
+        even if the request has a seed.
+        """
+    def count_tokens(self, request: types.Request) -> typing.Coroutine[typing.Any, typing.Any, builtins.int]:
+        r"""
+        The number of tokens in the prompt of a request to `generate`, even past the context. The
+        model is loaded if need be, but computes nothing.
         """
     def cancel(self, command_id: builtins.str) -> None:
         r"""
         Cancels a reply that was started on this node, or raises `NotFoundError`.
+        """
+    def power_meter(self) -> PowerMeter:
+        r"""
+        Starts to measure the energy that the cluster uses.
+        """
+    def traces(self) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
+        r"""
+        The traces on this node, newest first, as `/v1/traces` lists them.
+        """
+    def trace_spans_json(self, task_id: builtins.str) -> typing.Coroutine[typing.Any, typing.Any, builtins.str]:
+        r"""
+        A trace's spans as a JSON list, since there may be tens of thousands.
+        """
+    def trace_stats(self, task_id: builtins.str) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
+        r"""
+        A trace's time by category and by rank.
+        """
+    def trace_file(self, task_id: builtins.str) -> typing.Coroutine[typing.Any, typing.Any, bytes]:
+        r"""
+        A trace's file, in Chrome's format, which Perfetto opens.
+        """
+    def delete_traces(self, task_ids: typing.Sequence[builtins.str]) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
+        r"""
+        Deletes traces from this node alone. Returns the ids as `deleted` and `notFound`.
         """
 
 @typing.final
@@ -420,31 +488,6 @@ class PidfileError(builtins.Exception):
     A pid file is locked by another process, is closed, or cannot be written.
     """
     ...
-
-@typing.final
-class Piece:
-    r"""
-    One token, with the text that it released. Text is held back while it is part of a character
-    or could be the start of a stop string, so a piece may have none.
-    """
-    @property
-    def text(self) -> builtins.str: ...
-    @property
-    def reasoning(self) -> builtins.str:
-        r"""
-        The model's thinking, which is kept out of `text`.
-        """
-    @property
-    def token(self) -> builtins.int:
-        r"""
-        The token's id.
-        """
-    @property
-    def logprobs(self) -> typing.Any:
-        r"""
-        With `top_logprobs`: `chosen`, and the likeliest tokens as `top`. Otherwise None.
-        """
-    def __repr__(self) -> builtins.str: ...
 
 @typing.final
 class Plan:
@@ -489,9 +532,28 @@ class Plan:
     def __repr__(self) -> builtins.str: ...
 
 @typing.final
+class PowerMeter:
+    r"""
+    Integrates each node's power, before a reply's first token and after it. From `Node.power_meter`.
+    """
+    def tick(self) -> None:
+        r"""
+        Takes a sample if one is due. Call it at least once a second.
+        """
+    def mark_first_token(self) -> None:
+        r"""
+        Ends the prefill, unless it has ended already.
+        """
+    def report(self) -> typing.Any:
+        r"""
+        Seconds, joules and watts so far, as `power_usage` in `/bench/chat/completions`.
+        """
+    def __repr__(self) -> builtins.str: ...
+
+@typing.final
 class Reply:
     r"""
-    A reply in progress: an iterator of `Piece`, one for each token. Dropping it stops the work.
+    A reply in progress: an iterator of `Token`. Dropping it stops the work.
     """
     @property
     def finish_reason(self) -> typing.Any:
@@ -514,7 +576,7 @@ class Reply:
         `prompt_tps`, `generation_tps` and `peak_memory_bytes`.
         """
     def __iter__(self) -> Reply: ...
-    def __next__(self) -> Piece: ...
+    def __next__(self) -> Token: ...
     def read(self) -> builtins.str:
         r"""
         Waits for the end, and returns the text that has not been iterated over.
@@ -559,6 +621,11 @@ class State:
     The state of a cluster, as `GET /state` shows it. It is immutable, and `State()` is empty.
     """
     @property
+    def nodes(self) -> builtins.list[builtins.str]:
+        r"""
+        The ids of the nodes that can run models.
+        """
+    @property
     def last_event_applied_idx(self) -> builtins.int:
         r"""
         The index of the latest event, or -1 before the first.
@@ -573,13 +640,26 @@ class State:
         Raises `InvalidRequestError`, naming the field, if the text is not a state.
         """
     @staticmethod
-    def made_up(nodes: typing.Any, *, link: builtins.str = 'ethernet') -> State:
+    def synthetic(nodes: typing.Any, *, link: builtins.str = 'ethernet') -> State:
         r"""
         A cluster that does not exist, to try placements on: `{"studio": 96, "laptop": 24}`.
         
         Each node is the GiB that it has free for models, or a dict of that `memory`, a `backend`
         ("metal", the default, "cuda" or "cpu") and the `speed` at which it reads weights, in GB/s.
         `link` joins every pair: "wifi", "ethernet", "thunderbolt" or "rdma".
+        """
+    @staticmethod
+    def made_up(nodes: typing.Any, *, link: builtins.str = 'ethernet') -> State:
+        r"""
+        The earlier name of `synthetic`.
+        """
+    def memory(self) -> dict[str, types.Memory]:
+        r"""
+        The bytes of RAM that each node has, as `total` and `available`.
+        """
+    def instances(self) -> list[types.InstanceSummary]:
+        r"""
+        What `exo ps` lists: each instance's `id`, `model`, `nodes` and `status`.
         """
     def plan(self, model: typing.Any, *, sharding: builtins.str = 'Pipeline', instance_meta: builtins.str = 'MlxRing', min_nodes: builtins.int = 1) -> Plan:
         r"""
@@ -650,6 +730,31 @@ class StorageGetter:
     def __repr__(self) -> builtins.str: ...
 
 @typing.final
+class Token:
+    r"""
+    One token, with the text that it released. Text is held back while it is part of a character
+    or could be the start of a stop string, so a token may have none.
+    """
+    @property
+    def text(self) -> builtins.str: ...
+    @property
+    def reasoning(self) -> builtins.str:
+        r"""
+        The model's thinking, which is kept out of `text`.
+        """
+    @property
+    def token(self) -> builtins.int:
+        r"""
+        The token's id.
+        """
+    @property
+    def logprobs(self) -> typing.Any:
+        r"""
+        With `top_logprobs`: `chosen`, and the likeliest tokens as `top`. Otherwise None.
+        """
+    def __repr__(self) -> builtins.str: ...
+
+@typing.final
 class Tokenizer:
     r"""
     A model's tokenizer and chat template. It needs neither weights nor MLX.
@@ -671,7 +776,10 @@ class Tokenizer:
         """
     def render(self, messages: typing.Any, *, tools: typing.Optional[typing.Any] = None, enable_thinking: typing.Optional[builtins.bool] = None, reasoning_effort: typing.Optional[builtins.str] = None) -> builtins.str:
         r"""
-        The prompt that a node makes of these messages and tools, which are in OpenAI's form.
+        The template's prompt for these messages and tools, which are in OpenAI's form.
+        
+        As in transformers, `enable_thinking` and `reasoning_effort` reach the template as they are
+        given. In a request each implies the other; `Model.render` shows that prompt.
         """
     def encode(self, text: builtins.str, *, add_special_tokens: builtins.bool = False) -> builtins.list[builtins.int]:
         r"""
@@ -732,7 +840,12 @@ def run_runner() -> None:
     Serves a node on standard input and output, then ends the process.
     """
 
+from exo_rs import types
+
 __version__: builtins.str
+
+Piece = Token
+__all__ += ["Piece"]
 
 class ExoError(Exception):
     """The base of this module's errors. `kind` names the class in snake case, `message` is the text, and `param` is the request field at fault, if there is one."""

@@ -2,9 +2,11 @@
 
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::time::Duration;
 
-use exo_types::Backend;
+use exo_net::NetConfig;
 use exo_types::runner::EngineSettings;
+use exo_types::{Backend, NodeId};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -13,6 +15,9 @@ use crate::error::{NodeError, Result};
 const DEFAULT_NAMESPACE: &str = "exo";
 const DEFAULT_ZENOH_PORT: u16 = 52414;
 const DEFAULT_DISCOVERY_PORT: u16 = 52413;
+const STORAGE_FILE: &str = "storage.json";
+/// Longer than the cluster's own limit, so that a blip which it rides out breaks no stream.
+const LINK_SILENCE_LIMIT: Duration = Duration::from_secs(10);
 
 /// Where a node keeps its files.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -64,7 +69,7 @@ pub struct NodeConfig {
     pub offline: bool,
     pub batch: bool,
     pub speculation: bool,
-    /// A small model that guesses tokens for every model with the same vocabulary.
+    /// A small model that drafts tokens for every model with the same vocabulary.
     pub draft_model: Option<String>,
     /// The size of a cached key or value: 16, or 8.
     pub kv_bits: u32,
@@ -95,14 +100,14 @@ impl NodeConfig {
     /// `from_env` with some fields replaced. A null keeps the field, and `home` sets all three
     /// folders.
     pub fn from_env_with(overrides: Map<String, Value>) -> Result<Self> {
-        overrides.into_iter().filter(|(_, value)| !value.is_null()).try_fold(
-            Self::from_env()?,
-            |config, (key, value)| {
-                config
-                    .with(&key, value)
-                    .map_err(|error| NodeError::Config(format!("{key}: {error}")))
-            },
-        )
+        let mut config = Self::from_env()?;
+        for (key, value) in overrides {
+            if !value.is_null() {
+                let refuse = |error| NodeError::Config(format!("{key}: {error}"));
+                config = config.with(&key, value).map_err(refuse)?;
+            }
+        }
+        Ok(config)
     }
 
     fn with(self, key: &str, value: Value) -> serde_json::Result<Self> {
@@ -166,6 +171,19 @@ impl NodeConfig {
             return Ok(());
         };
         Err(NodeError::Config(problem.into()))
+    }
+
+    pub(crate) fn net_config(&self, id: &NodeId) -> NetConfig {
+        NetConfig {
+            port: self.zenoh_port,
+            discovery_port: self.discovery_port,
+            interfaces: self.interfaces.clone(),
+            bootstrap_peers: self.bootstrap_peers.clone(),
+            cluster_key: self.cluster_key.clone(),
+            silence_limit: LINK_SILENCE_LIMIT,
+            storage_file: Some(self.folders.data.join(STORAGE_FILE)),
+            ..NetConfig::new(id.as_str(), &self.namespace)
+        }
     }
 
     pub(crate) fn engine_settings(&self, memory_budget: Option<u64>) -> EngineSettings {

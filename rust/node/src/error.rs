@@ -19,6 +19,9 @@ pub enum NodeError {
     /// The request is malformed.
     #[error("{0}")]
     Invalid(String),
+    /// As `Invalid`, where one argument is at fault.
+    #[error("{message}")]
+    InvalidParam { param: String, message: String },
     /// The model cannot be placed as asked.
     #[error("{0}")]
     Placement(String),
@@ -37,30 +40,11 @@ pub enum NodeError {
     Generation(#[from] GenerationError),
 }
 
-impl NodeError {
-    pub fn http_status(&self) -> u16 {
-        match self {
-            Self::Config(_) | Self::Invalid(_) | Self::Placement(_) => 400,
-            Self::NotFound(_) => 404,
-            Self::Startup(_) => 500,
-            Self::Unavailable(_) | Self::Stopped => 503,
-            Self::Storage(_) => 507,
-            Self::Generation(error) => match error.kind {
-                ErrorKind::InvalidRequest | ErrorKind::ContextLengthExceeded => 400,
-                ErrorKind::ModelNotFound => 404,
-                ErrorKind::Overloaded => 429,
-                ErrorKind::Cancelled => 499,
-                ErrorKind::Internal => 500,
-                ErrorKind::Unavailable => 503,
-            },
-        }
-    }
-}
-
 impl From<NodeError> for GenerationError {
     fn from(error: NodeError) -> Self {
         let kind = match error {
             NodeError::Generation(error) => return error,
+            NodeError::InvalidParam { param, message } => return Self::invalid(&param, message),
             NodeError::Config(_) | NodeError::Invalid(_) => ErrorKind::InvalidRequest,
             NodeError::NotFound(_) => ErrorKind::ModelNotFound,
             NodeError::Placement(_) | NodeError::Unavailable(_) | NodeError::Stopped => {

@@ -4,11 +4,6 @@ use exo_cluster::placement::{Placement, PlacementError};
 use exo_types::ModelId;
 use serde::Serialize;
 
-use crate::driver::blocking;
-use crate::error::Result;
-use crate::instances::intent_for;
-use crate::node::Node;
-
 /// The figures of a model's default placement, or the reason that it has none.
 #[derive(Clone, Debug, Serialize)]
 pub struct Estimate {
@@ -20,28 +15,22 @@ pub struct Estimate {
 }
 
 impl Estimate {
-    fn new(model_id: ModelId, placed: Result<Placement, PlacementError>) -> Self {
-        let (error, placed) = (placed.as_ref().err().map(ToString::to_string), placed.ok());
-        Self {
-            model_id,
-            nodes: placed.as_ref().map(|it| it.memory_by_node.len()),
-            tokens_per_second: placed.as_ref().map(|it| it.tokens_per_second),
-            context_tokens: placed.map(|it| it.context_tokens),
-            error,
+    pub(crate) fn new(model_id: ModelId, placed: Result<Placement, PlacementError>) -> Self {
+        match placed {
+            Ok(placement) => Self {
+                model_id,
+                nodes: Some(placement.memory_by_node.len()),
+                tokens_per_second: Some(placement.tokens_per_second),
+                context_tokens: Some(placement.context_tokens),
+                error: None,
+            },
+            Err(error) => Self {
+                model_id,
+                nodes: None,
+                tokens_per_second: None,
+                context_tokens: None,
+                error: Some(error.to_string()),
+            },
         }
-    }
-}
-
-impl Node {
-    /// One for each of `models`. They go by the cards alone, since reading a hundred checkpoints'
-    /// headers from the Hub would take minutes.
-    pub async fn estimates(&self) -> Result<Vec<Estimate>> {
-        let (cards, capacity) = (self.models(false).await?, self.capacity().await);
-        blocking(move || {
-            let intents: Vec<_> = cards.into_iter().map(|card| intent_for(card.into())).collect();
-            let placed = intents.iter().zip(capacity.each_alone(&intents));
-            placed.map(|(intent, it)| Estimate::new(intent.card.model_id.clone(), it)).collect()
-        })
-        .await
     }
 }

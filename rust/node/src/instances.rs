@@ -1,21 +1,25 @@
-//! Placing, previewing, linking and deleting instances.
+//! Placing, previewing, finding and deleting instances.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use exo_cluster::placement::Preview;
 use exo_cluster::timing::{COMMAND_DEADLINE, DISCOVERY_WAIT};
 use exo_cluster::{Capacity, Command, Input, Intent, Machine, Wish};
 use exo_types::{
-    CommandId, Instance, InstanceId, InstanceLink, InstanceMeta, LinkId, ModelCard, NodeId,
+    CommandId, Instance, InstanceId, InstanceLink, InstanceMeta, ModelCard, ModelId, NodeId,
     Sharding,
 };
 use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, timeout};
 
-use crate::driver::{Driver, blocking, new_command_id};
+use crate::catalog::Catalog;
+use crate::cluster::{Cluster, new_command_id};
 use crate::error::{NodeError, Result};
-use crate::node::Node;
-use crate::store;
+use crate::estimates::Estimate;
+use crate::store::Store;
+use crate::tasks::{Tasks, blocking};
 
 /// The body of `POST /place_instance`.
 #[derive(Clone, Debug, Deserialize)]
@@ -54,38 +58,26 @@ pub(crate) fn intent_for(card: Arc<ModelCard>) -> Intent {
     }
 }
 
-impl Node {
+pub struct Instances {
+    pub(crate) cluster: Arc<Cluster>,
+    pub(crate) store: Arc<Store>,
+    pub(crate) catalog: Arc<Catalog>,
+    pub(crate) tasks: Tasks,
+}
+
+impl Instances {
     /// Returns once the instance is on this node's disk and in its state. Its nodes then download
     /// and load the model.
-    pub async fn place(&self, request: PlaceRequest) -> Result<Placed> {
-        self.create(self.intent(request).await?, None).await
-    }
-
-    /// The instance that `place` would create.
-    pub async fn placement(&self, request: PlaceRequest) -> Result<Instance> {
-        let intent = Arc::new(self.intent(request).await?);
-        loop {
-            let (capacity, intent) = (self.capacity().await, intent.clone());
-            let may_find_peers = DISCOVERY_WAIT.checked_sub(self.driver.uptime());
-            let placed = blocking(move || capacity.place(Wish::Exact(&intent), rand::random()));
-            match (placed.await?, may_find_peers) {
-                (Err(error), Some(wait)) if !error.is_permanent() => tokio::time::sleep(wait).await,
-                (placed, _) => return placed.map_err(|it| NodeError::Placement(it.to_string())),
-            }
-        }
-    }
-
-    /// Every way to place the model that uses all of `node_ids`.
-    pub async fn previews(&self, model: &str, node_ids: Vec<NodeId>) -> Result<Vec<Preview>> {
-        let (card, capacity) = (self.card_to_place(model).await?, self.capacity().await);
-        let nodes = node_ids.into_iter().collect();
-        blocking(move || capacity.previews(&card, &nodes, rand::random())).await
+    pub async fn place(self: &Arc<Self>, request: PlaceRequest) -> Result<Placed> {
+        let intent = self.intent(request).await?;
+        self.tasks.run_detached(self.clone().commit(intent, None)).await
     }
 
     /// Creates an instance that the caller has laid out, usually from a preview.
-    pub async fn create_instance(&self, instance: Instance) -> Result<Placed> {
-        let card = instance.card().cloned();
-        let card = card.ok_or_else(|| NodeError::Invalid("the instance has no shards".into()))?;
+    pub async fn create(self: &Arc<Self>, instance: Instance) -> Result<Placed> {
+        let Some(card) = instance.card().cloned() else {
+            return Err(NodeError::Invalid("the instance has no shards".into()));
+        };
         let intent = Intent {
             instance_id: instance.instance_id.clone(),
             sharding: instance.sharding(),
@@ -94,11 +86,51 @@ impl Node {
             nodes: instance.nodes().cloned().collect(),
             ..intent_for(card)
         };
-        self.create(intent, Some(Arc::new(instance))).await
+        self.tasks.run_detached(self.clone().commit(intent, Some(Arc::new(instance)))).await
     }
 
-    pub fn instance(&self, id: &InstanceId) -> Result<Instance> {
-        self.driver.read(|machine| {
+    /// The instance that `place` would create.
+    pub async fn preview(&self, request: PlaceRequest) -> Result<Instance> {
+        let intent = Arc::new(self.intent(request).await?);
+        loop {
+            let capacity = self.capacity().await;
+            let intent = intent.clone();
+            let discovery_left = DISCOVERY_WAIT.checked_sub(self.cluster.uptime());
+            let placed = blocking(move || capacity.place(Wish::Exact(&intent), rand::random()));
+            match (placed.await?, discovery_left) {
+                (Ok(instance), _) => return Ok(instance),
+                // A node that has just started may yet find peers.
+                (Err(error), Some(wait)) if !error.is_permanent() => tokio::time::sleep(wait).await,
+                (Err(error), _) => return Err(NodeError::Placement(error.to_string())),
+            }
+        }
+    }
+
+    /// Every way to place the model that uses all of `node_ids`.
+    pub async fn previews(&self, model: &str, node_ids: Vec<NodeId>) -> Result<Vec<Preview>> {
+        let card = self.card_to_place(model).await?;
+        let capacity = self.capacity().await;
+        let nodes = node_ids.into_iter().collect();
+        blocking(move || capacity.previews(&card, &nodes, rand::random())).await
+    }
+
+    /// One for each known model. They go by the cards alone, since reading a hundred checkpoints'
+    /// headers from the Hub would take minutes.
+    pub async fn estimates(&self) -> Result<Vec<Estimate>> {
+        let cards = self.catalog.all().await?;
+        let capacity = self.capacity().await;
+        blocking(move || {
+            let intents: Vec<_> = cards.into_iter().map(|card| intent_for(card.into())).collect();
+            let placements = intents.iter().zip(capacity.each_alone(&intents));
+            placements
+                .map(|(intent, placed)| Estimate::new(intent.card.model_id.clone(), placed))
+                .collect()
+        })
+        .await
+    }
+
+    pub fn get(&self, id: &InstanceId) -> Result<Instance> {
+        self.cluster.read(|machine| {
             let state = &machine.replica().state;
             match (state.instances.get(id), state.waiting_instances.get(id)) {
                 (Some(instance), _) => Ok(Instance::clone(instance)),
@@ -111,51 +143,65 @@ impl Node {
         })
     }
 
-    /// Deletes an instance for good, whether it runs, waits or has failed.
-    pub async fn delete_instance(&self, id: &InstanceId) -> Result<CommandId> {
-        let (driver, id) = (self.driver.clone(), id.clone());
-        self.driver.see_through(async move { driver.delete_instance(&id).await }).await
+    /// The card of each model that has a placed instance.
+    pub fn placed_models(&self) -> Vec<Arc<ModelCard>> {
+        self.cluster.read(|machine| {
+            let cards = machine.replica().state.instances.values().filter_map(|it| it.card());
+            let by_id: BTreeMap<_, _> = cards.map(|card| (&card.model_id, card)).collect();
+            by_id.into_values().cloned().collect()
+        })
     }
 
-    /// None unless disaggregation is on.
-    pub fn instance_links(&self) -> Vec<InstanceLink> {
-        let links = self.driver.read(|machine| machine.replica().state.instance_links.clone());
-        links.into_values().filter(|_| self.config().disaggregation).collect()
-    }
-
-    /// Creates a link, or replaces the one with this id.
-    pub async fn set_instance_link(
+    /// Waits until the model has a placed instance, ready or not. Unset if `limit` passes first.
+    pub async fn wait_until_placed(
         &self,
-        id: Option<LinkId>,
-        prefill: Vec<InstanceId>,
-        decode: Vec<InstanceId>,
-    ) -> Result<CommandId> {
-        self.require_links(id.as_ref())?;
-        let link = InstanceLink {
-            link_id: id.unwrap_or_else(|| LinkId::from_random(rand::random())),
-            prefill_instances: without_repeats(prefill),
-            decode_instances: without_repeats(decode),
-        };
-        self.driver.read(|machine| check_link(machine, &link))?;
-        self.driver.store.put_link(&link).await?;
-        self.driver.await_link(&link.link_id, Some(&link)).await
-    }
-
-    pub async fn delete_instance_link(&self, id: &LinkId) -> Result<CommandId> {
-        self.require_links(Some(id))?;
-        self.driver.store.delete_link(id).await?;
-        self.driver.await_link(id, None).await
-    }
-
-    fn require_links(&self, existing: Option<&LinkId>) -> Result<()> {
-        let is_known = |id| self.driver.read(|machine| machine.stored().links.contains_key(id));
-        if !self.config().disaggregation {
-            Err(NodeError::NotFound("instance links need ENABLE_DISAGGREGATION=true".into()))
-        } else if let Some(id) = existing.filter(|id| !is_known(*id)) {
-            Err(NodeError::NotFound(format!("there is no link {id:.100}")))
-        } else {
-            Ok(())
+        model: &str,
+        limit: Duration,
+    ) -> Result<Option<Instance>> {
+        let began = Instant::now();
+        loop {
+            let version = self.cluster.version();
+            match self.catalog.resolve(model).await {
+                Ok(card) => {
+                    if let Some(instance) = self.placed(&card.model_id).first() {
+                        return Ok(Some(Instance::clone(instance)));
+                    }
+                }
+                // Its card may come with the instance.
+                Err(NodeError::NotFound(_)) => {}
+                Err(error) => return Err(error),
+            }
+            let Some(left) = limit.checked_sub(began.elapsed()) else { return Ok(None) };
+            let Ok(changed) = timeout(left, self.cluster.changed(version)).await else {
+                return Ok(None);
+            };
+            changed?;
         }
+    }
+
+    /// Deletes an instance for good, whether it runs, waits or has failed.
+    pub async fn delete(self: &Arc<Self>, id: InstanceId) -> Result<CommandId> {
+        let instances = self.clone();
+        self.tasks.run_detached(async move { instances.remove(&id).await }).await?;
+        Ok(new_command_id())
+    }
+
+    /// Deletes the model's placed instances, and returns their ids.
+    pub async fn unload(self: &Arc<Self>, model: &str) -> Result<Vec<InstanceId>> {
+        let card = self.catalog.resolve(model).await?;
+        let mut deleted = Vec::new();
+        for instance in self.placed(&card.model_id) {
+            self.delete(instance.instance_id.clone()).await?;
+            deleted.push(instance.instance_id.clone());
+        }
+        Ok(deleted)
+    }
+
+    fn placed(&self, model: &ModelId) -> Vec<Arc<Instance>> {
+        self.cluster.read(|machine| {
+            let instances = machine.replica().state.instances.values();
+            instances.filter(|instance| instance.model_id() == model).cloned().collect()
+        })
     }
 
     async fn intent(&self, request: PlaceRequest) -> Result<Intent> {
@@ -168,106 +214,72 @@ impl Node {
     }
 
     async fn card_to_place(&self, name: &str) -> Result<Arc<ModelCard>> {
-        match self.driver.look_up(name).await {
-            Ok(card) => Ok(self.driver.with_profile(card).await),
+        match self.catalog.look_up(name).await {
+            Ok(card) => Ok(self.catalog.with_profile(card).await),
             // exo's clients expect a 400 for a model that has no card.
             Err(NodeError::NotFound(reason)) => Err(NodeError::Placement(reason)),
             Err(error) => Err(error),
         }
     }
 
-    pub(crate) async fn capacity(&self) -> Capacity {
-        self.driver.wait_for(COMMAND_DEADLINE, Machine::is_informed).await;
-        self.driver.read(Machine::capacity)
+    async fn capacity(&self) -> Capacity {
+        self.cluster.wait_for(COMMAND_DEADLINE, Machine::is_informed).await;
+        self.cluster.read(Machine::capacity)
     }
 
-    async fn create(&self, intent: Intent, layout: Option<Arc<Instance>>) -> Result<Placed> {
-        let (driver, intent) = (self.driver.clone(), Arc::new(intent));
-        let create = async move {
-            let command = Command { intent: intent.clone(), layout, replaces: None };
-            let instance_id = driver.command(command).await??;
-            if let Err(error) = driver.store.put_intent(&intent).await {
-                driver.input(Input::Withdraw(intent.serial.clone()));
-                return Err(error);
-            }
-            let (command_id, model_card) = (intent.serial.clone(), (*intent.card).clone());
-            Ok(Placed { command_id, instance_id, model_card })
-        };
-        self.driver.see_through(create).await
+    /// Has the master place the intent, then stores it; if that fails, withdraws it.
+    async fn commit(
+        self: Arc<Self>,
+        intent: Intent,
+        layout: Option<Arc<Instance>>,
+    ) -> Result<Placed> {
+        let intent = Arc::new(intent);
+        let command_id = intent.serial.clone();
+        let command = Command { intent: intent.clone(), layout, replaces: None };
+        let instance_id = self.cluster.command(command).await??;
+        if let Err(error) = self.store.put_intent(&intent).await {
+            self.cluster.input(Input::Withdraw(command_id));
+            return Err(error);
+        }
+        Ok(Placed { command_id, instance_id, model_card: ModelCard::clone(&intent.card) })
     }
-}
 
-impl Driver {
-    async fn delete_instance(self: &Arc<Self>, id: &InstanceId) -> Result<CommandId> {
-        let serials: BTreeSet<_> = self.read(|machine| {
+    /// Deletes the instance's intents, then the links that it leaves with an empty side.
+    async fn remove(&self, id: &InstanceId) -> Result<()> {
+        let commands: BTreeSet<_> = self.cluster.read(|machine| {
             let stored = machine.stored();
             let intents = machine.replica().intents.values().chain(stored.intents.values());
-            let serials = intents.filter(|it| it.instance_id == *id).map(|it| it.serial.clone());
-            serials.filter(|serial| !stored.deleted.contains(serial)).collect()
+            intents
+                .filter(|intent| intent.instance_id == *id)
+                .map(|intent| intent.serial.clone())
+                .filter(|command| !stored.deleted.contains(command))
+                .collect()
         });
-        if serials.is_empty() {
+        if commands.is_empty() {
             return Err(no_instance(id));
         }
-        for serial in &serials {
-            self.store.delete_intent(serial).await?;
+        for command in &commands {
+            self.store.delete_intent(command).await?;
         }
-        store::reload(self);
+        self.store.reload();
         // The deletion is safe either way; waiting only lets the caller see it in the state.
-        self.wait_for(COMMAND_DEADLINE, |machine| !machine.replica().intents.contains_key(id))
-            .await;
-        let orphans: Vec<_> = self.read(|machine| {
+        let is_gone = |machine: &Machine| !machine.replica().intents.contains_key(id);
+        self.cluster.wait_for(COMMAND_DEADLINE, is_gone).await;
+
+        let is_orphan = |link: &&InstanceLink| {
+            link.prefill_instances.iter().eq([id]) || link.decode_instances.iter().eq([id])
+        };
+        let orphans: Vec<_> = self.cluster.read(|machine| {
             let links = machine.stored().links.values();
-            let is_orphan = |link: &&InstanceLink| {
-                [&link.prefill_instances, &link.decode_instances]
-                    .iter()
-                    .any(|side| side.iter().eq([id]))
-            };
             links.filter(is_orphan).map(|link| link.link_id.clone()).collect()
         });
         for link in orphans {
             self.store.delete_link(&link).await?;
         }
-        Ok(new_command_id())
-    }
-
-    async fn await_link(
-        self: &Arc<Self>,
-        id: &LinkId,
-        link: Option<&InstanceLink>,
-    ) -> Result<CommandId> {
-        store::reload(self);
-        let is_shown = |machine: &Machine| machine.replica().state.instance_links.get(id) == link;
-        self.wait_for(COMMAND_DEADLINE, is_shown).await;
-        Ok(new_command_id())
+        Ok(())
     }
 }
 
 fn no_instance(id: &InstanceId) -> NodeError {
     NodeError::NotFound(format!("there is no instance {id:.100}"))
-}
-
-fn without_repeats(mut ids: Vec<InstanceId>) -> Vec<InstanceId> {
-    let mut seen = BTreeSet::new();
-    ids.retain(|id| seen.insert(id.clone()));
-    ids
-}
-
-fn check_link(machine: &Machine, link: &InstanceLink) -> Result<()> {
-    let (prefill, decode) = (&link.prefill_instances, &link.decode_instances);
-    let mut models = BTreeSet::new();
-    for id in prefill.iter().chain(decode) {
-        let intent = machine.replica().intents.get(id);
-        let intent = intent.ok_or_else(|| NodeError::Invalid(no_instance(id).to_string()))?;
-        models.insert(&intent.card.model_id);
-    }
-    let problem = if prefill.is_empty() || decode.is_empty() {
-        "a link needs at least one prefill and one decode instance"
-    } else if prefill.iter().any(|id| decode.contains(id)) {
-        "an instance cannot be on both sides of a link"
-    } else if models.len() > 1 {
-        "the instances of a link must run the same model"
-    } else {
-        return Ok(());
-    };
-    Err(NodeError::Invalid(problem.into()))
 }

@@ -40,44 +40,48 @@ impl Entry {
 }
 
 /// Where the machine stood before an input.
-pub(crate) struct Mark {
+pub(crate) struct Checkpoint {
     master: NodeId,
-    event: i64,
-    nodes: usize,
+    last_event: i64,
+    node_count: usize,
     serving: Vec<InstanceId>,
 }
 
-impl Mark {
+impl Checkpoint {
     pub fn of(machine: &Machine) -> Self {
         let state = &machine.replica().state;
-        let (event, nodes) = (state.last_event_applied_idx, state.topology.nodes.len());
         let serving = state.instances.iter().filter(|(_, instance)| state.is_serving(instance));
-        let serving = serving.map(|(id, _)| id.clone()).collect();
-        Self { master: machine.master().clone(), event, nodes, serving }
+        Self {
+            master: machine.master().clone(),
+            last_event: state.last_event_applied_idx,
+            node_count: state.topology.nodes.len(),
+            serving: serving.map(|(id, _)| id.clone()).collect(),
+        }
     }
 
-    pub fn news(self, machine: &Machine) -> Vec<Entry> {
-        let (now, state) = (Self::of(machine), &machine.replica().state);
-        let count = usize::try_from(now.event.saturating_sub(self.event)).unwrap_or(0);
+    pub fn entries_since(self, machine: &Machine) -> Vec<Entry> {
+        let now = Self::of(machine);
+        let state = &machine.replica().state;
+        let count = usize::try_from(now.last_event.saturating_sub(self.last_event)).unwrap_or(0);
         let events = machine.events().rev().take(count);
-        let mut news: Vec<_> = events.filter_map(|event| describe(state, &event.kind)).collect();
-        news.reverse();
+        let mut entries: Vec<_> = events.filter_map(|event| describe(state, &event.kind)).collect();
+        entries.reverse();
         if now.master != self.master {
-            news.push(Entry::Info(format!("the master is now {}", name(state, &now.master))));
+            entries.push(Entry::Info(format!("the master is now {}", name(state, &now.master))));
         }
-        if now.nodes > self.nodes.max(1) {
-            news.push(Entry::Info(format!("the cluster now has {} nodes", now.nodes)));
+        if now.node_count > self.node_count.max(1) {
+            entries.push(Entry::Info(format!("the cluster now has {} nodes", now.node_count)));
         }
         for id in now.serving.iter().filter(|id| !self.serving.contains(id)) {
             let model = state.instances[id].model_id();
-            news.push(Entry::Info(format!("instance {id:.8} of {model} is ready")));
+            entries.push(Entry::Info(format!("instance {id:.8} of {model} is ready")));
         }
-        news
+        entries
     }
 }
 
 /// The line for a change in one of this node's downloads, progress aside.
-pub(crate) fn download_news(before: Option<&Download>, now: &Download) -> Option<Entry> {
+pub(crate) fn download_entry(before: Option<&Download>, now: &Download) -> Option<Entry> {
     if before.is_some_and(|before| discriminant(&before.kind) == discriminant(&now.kind)) {
         return None;
     }

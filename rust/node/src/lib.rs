@@ -1,11 +1,23 @@
 //! A running node: drives `exo_cluster`'s machine over `exo_net`, probes the hardware, supervises
 //! runner processes and carries replies between nodes. Never touches MLX or Python.
+//!
+//! Each part is given the parts that it uses, and [`Node`] alone knows them all. From the bottom:
+//!
+//! | Modules | Job |
+//! |---|---|
+//! | `config`, `error`, `home`, `tasks`, `peer` | Settings, errors, tasks and peer messages |
+//! | `cluster`, `warnings`, `store`, `downloads` | The machine, and what feeds it from disk |
+//! | `catalog`, `instances`, `links`, `download_orders`, `traces` | What users manage |
+//! | `runners`, `probes`, `feeds` | This node's processes, hardware and inputs |
+//! | `relay`, `prefill`, `generation` | Replies, between nodes and runners |
 
 pub mod pidfile;
 
+mod catalog;
+mod cluster;
 mod config;
+mod download_orders;
 mod downloads;
-mod driver;
 mod error;
 mod estimates;
 mod feeds;
@@ -13,25 +25,33 @@ mod generation;
 mod home;
 mod instances;
 mod journal;
-mod models;
+mod links;
 mod node;
+mod peer;
+mod power;
 mod prefill;
 mod probes;
 mod relay;
 mod runners;
+mod status;
 mod store;
 mod survey;
+mod target;
+mod tasks;
 mod traces;
-mod transfers;
 mod warnings;
 
+pub use catalog::Catalog;
 pub use config::{Folders, NodeConfig};
+pub use download_orders::{DownloadOrders, PullProgress};
 pub use error::{NodeError, Result};
 pub use estimates::Estimate;
-pub use generation::Generation;
-pub use instances::{PlaceRequest, Placed};
+pub use generation::{Generation, Generator};
+pub use instances::{Instances, PlaceRequest, Placed};
+pub use links::Links;
 pub use node::{ClusterSummary, Node};
+pub use power::{PowerMeter, PowerReport};
+pub use status::{InstanceStatus, InstanceSummary, instance_summaries};
 pub use survey::{Survey, survey};
-
-const NO_BACKEND: &str =
-    "MLX is not installed, so this node cannot run models; `uv sync --extra mlx` installs it";
+pub use traces::TraceFolder;
+pub use warnings::{Warning, WarningKind};

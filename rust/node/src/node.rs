@@ -1,33 +1,53 @@
-//! Starting and stopping a node, and reading its view of the cluster.
+//! Builds a node from its parts, stops it, and reads its view of the cluster.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use exo_hub::{Hub, HubConfig};
-use exo_net::{Net, NetConfig};
+use exo_net::Net;
 use exo_types::{NodeId, State};
 use serde::Serialize;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use crate::catalog::Catalog;
+use crate::cluster::{CLUSTER_TOPIC, Cluster};
 use crate::config::NodeConfig;
+use crate::download_orders::DownloadOrders;
 use crate::downloads::Downloads;
-use crate::driver::{CLUSTER_TOPIC, Driver, blocking};
 use crate::error::{NodeError, Result};
+use crate::feeds::Feeds;
+use crate::generation::Generator;
 use crate::home::Home;
-use crate::{feeds, prefill, probes, relay, traces, transfers};
-
-const STORAGE_FILE: &str = "storage.json";
-/// Longer than the cluster's own limit, so that a blip which it rides out breaks no stream.
-const LINK_SILENCE_LIMIT: Duration = Duration::from_secs(10);
+use crate::instances::Instances;
+use crate::links::Links;
+use crate::power::PowerMeter;
+use crate::prefill::Prefill;
+use crate::probes::{self, Sources};
+use crate::relay::Relay;
+use crate::runners::{Runners, StderrLog, Supervisor};
+use crate::store::Store;
+use crate::tasks::{Tasks, blocking};
+use crate::traces::{TraceFolder, Traces};
+use crate::warnings::{Warning, WarningKind, Warnings};
 
 /// A member of a cluster. Clones share it, and dropping the last one stops it.
 ///
 /// Wherever a method takes a model's name, an unambiguous short one will do.
 #[derive(Clone)]
-pub struct Node {
-    pub(crate) driver: Arc<Driver>,
+pub struct Node(Arc<Parts>);
+
+struct Parts {
+    config: Arc<NodeConfig>,
+    cluster: Arc<Cluster>,
+    warnings: Arc<Warnings>,
+    catalog: Arc<Catalog>,
+    instances: Arc<Instances>,
+    links: Links,
+    download_orders: Arc<DownloadOrders>,
+    generator: Arc<Generator>,
+    traces: TraceFolder,
+    stop: CancellationToken,
     stopped: CancellationToken,
-    _stop_on_drop: Arc<DropGuard>,
+    _stop_on_drop: DropGuard,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -37,68 +57,196 @@ pub struct ClusterSummary {
     pub nodes: Vec<NodeId>,
     /// Sentences for the user: refused peers, instances that wait or have failed, and the like.
     pub warnings: Vec<String>,
+    /// The same warnings, for programs.
+    pub warning_details: Vec<Warning>,
 }
 
 impl Node {
     /// Returns a node that is its own master until it finds a more senior one.
     pub async fn start(config: NodeConfig) -> Result<Self> {
         config.validate()?;
+        let config = Arc::new(config);
         let folder = config.folders.data.clone();
         let home = blocking(move || Home::claim(&folder)).await??;
-        let failed = |error: exo_net::Error| match error {
-            exo_net::Error::Invalid(reason) => NodeError::Config(reason),
-            other => NodeError::Startup(other.to_string()),
-        };
-        let (net, events) = Net::start(net_config(&config, &home.id)).await.map_err(failed)?;
+        let id = home.id.clone();
+        let (net, events) = Net::start(config.net_config(&id)).await.map_err(startup_error)?;
         net.subscribe(CLUSTER_TOPIC);
         let hub = Hub::new(HubConfig::from_env(&config.folders.data, config.offline));
-        let downloads = Downloads::start(home.id.clone(), hub.clone(), &net, config.downloads);
-        let downloads = downloads.await.map_err(failed)?;
+        let downloads = Downloads::start(id.clone(), hub.clone(), &net, config.downloads);
+        let downloads = downloads.await.map_err(startup_error)?;
 
-        let driver = Arc::new(Driver::new(home.id.clone(), config, net, hub, downloads));
-        let node = Self {
-            driver: driver.clone(),
-            stopped: CancellationToken::new(),
-            _stop_on_drop: Arc::new(driver.stop.clone().drop_guard()),
-        };
-        home.warning.iter().for_each(|warning| driver.warnings.add(warning.clone()));
-        tokio::spawn(close_when_stopped(driver.clone(), home, node.stopped.clone().drop_guard()));
-        if driver.config.worker {
-            probes::start(&driver);
+        let warnings = Arc::new(Warnings::default());
+        if let Some(message) = &home.warning {
+            warnings.add(Warning::new(WarningKind::Storage, message));
         }
-        relay::serve(&driver)?;
-        prefill::serve(&driver)?;
-        traces::serve(&driver)?;
-        transfers::serve(&driver)?;
-        feeds::start(&driver, events)?;
-        Ok(node)
+        let tasks = Tasks::on_current_runtime();
+        // From here on, a failure to start also undoes what has started.
+        let stop_on_drop = tasks.stop.clone().drop_guard();
+        let stopped = close_when_stopped(tasks.clone(), net.clone(), downloads.clone(), home);
+
+        let (cluster, runner_actions) = Cluster::new(id, &config, net.clone(), tasks.stop.clone());
+        let store = Arc::new(Store::new(net.clone(), cluster.clone(), warnings.clone()));
+        let catalog = Arc::new(Catalog {
+            hub: hub.clone(),
+            cluster: cluster.clone(),
+            store: store.clone(),
+            downloads: downloads.clone(),
+            tasks: tasks.clone(),
+            is_worker: config.worker,
+        });
+        let instances = Arc::new(Instances {
+            cluster: cluster.clone(),
+            store: store.clone(),
+            catalog: catalog.clone(),
+            tasks: tasks.clone(),
+        });
+        let links = Links {
+            cluster: cluster.clone(),
+            store: store.clone(),
+            enabled: config.disaggregation,
+        };
+        let download_orders = Arc::new(DownloadOrders {
+            cluster: cluster.clone(),
+            net: net.clone(),
+            catalog: catalog.clone(),
+            downloads: downloads.clone(),
+            enabled: config.downloads,
+        });
+        let trace_folder = TraceFolder::new(config.folders.cache.join("traces"));
+        let traces = Arc::new(Traces {
+            cluster: cluster.clone(),
+            net: net.clone(),
+            tasks: tasks.clone(),
+            folder: config.tracing.then(|| trace_folder.clone()),
+        });
+        let runners = Arc::new(Runners::default());
+        let relay = Arc::new(Relay {
+            config: config.clone(),
+            cluster: cluster.clone(),
+            net: net.clone(),
+            runners: runners.clone(),
+        });
+        let prefill = Arc::new(Prefill {
+            cluster: cluster.clone(),
+            net: net.clone(),
+            runners: runners.clone(),
+            enabled: config.disaggregation,
+        });
+        let generator = Arc::new(Generator::new(
+            config.clone(),
+            cluster.clone(),
+            catalog.clone(),
+            relay.clone(),
+            tasks.clone(),
+        ));
+
+        if config.worker {
+            let sources = Sources {
+                config: config.clone(),
+                net: net.clone(),
+                hub,
+                downloads: downloads.clone(),
+                runners: runners.clone(),
+            };
+            probes::start(&tasks, cluster.clone(), sources);
+        }
+        relay.serve(&tasks)?;
+        traces.serve()?;
+        download_orders.serve(&tasks)?;
+        let supervisor = Supervisor {
+            config: config.clone(),
+            cluster: cluster.clone(),
+            catalog: catalog.clone(),
+            downloads: downloads.clone(),
+            traces,
+            runners,
+            log: StderrLog::new(config.folders.logs().join("runner_log/stderr.log")),
+            prefill_asks: prefill.serve(&tasks)?,
+        };
+        supervisor.start(&tasks, runner_actions);
+        let feeds = Feeds {
+            config: config.clone(),
+            cluster: cluster.clone(),
+            warnings: warnings.clone(),
+            tasks: tasks.clone(),
+        };
+        feeds.start(&net, events, store, &downloads)?;
+
+        Ok(Self(Arc::new(Parts {
+            config,
+            cluster,
+            warnings,
+            catalog,
+            instances,
+            links,
+            download_orders,
+            generator,
+            traces: trace_folder,
+            stop: tasks.stop,
+            stopped,
+            _stop_on_drop: stop_on_drop,
+        })))
     }
 
     /// Ends replies and runners, leaves the cluster and frees the home folder and the ports.
     pub async fn shutdown(&self) {
-        self.driver.stop.cancel();
-        self.stopped.cancelled().await;
+        self.0.stop.cancel();
+        self.0.stopped.cancelled().await;
     }
 
     pub fn id(&self) -> &NodeId {
-        &self.driver.id
+        &self.0.cluster.id
     }
 
     pub fn config(&self) -> &NodeConfig {
-        &self.driver.config
+        &self.0.config
+    }
+
+    pub fn catalog(&self) -> &Arc<Catalog> {
+        &self.0.catalog
+    }
+
+    pub fn instances(&self) -> &Arc<Instances> {
+        &self.0.instances
+    }
+
+    pub fn links(&self) -> &Links {
+        &self.0.links
+    }
+
+    pub fn downloads(&self) -> &DownloadOrders {
+        &self.0.download_orders
+    }
+
+    pub fn generator(&self) -> &Arc<Generator> {
+        &self.0.generator
+    }
+
+    /// The traces on this node's disk, whether or not it records new ones.
+    pub fn traces(&self) -> &TraceFolder {
+        &self.0.traces
+    }
+
+    /// Starts to measure the energy that the cluster uses.
+    pub fn power_meter(&self) -> PowerMeter {
+        PowerMeter::start(self.0.cluster.clone())
     }
 
     pub fn cluster(&self) -> ClusterSummary {
-        self.driver.read(|machine| ClusterSummary {
-            master: machine.master().clone(),
-            nodes: machine.members().into_iter().collect(),
-            warnings: self.driver.warnings.with_those_of(&machine.replica().state),
+        self.0.cluster.read(|machine| {
+            let warnings = self.0.warnings.with_those_of(&machine.replica().state);
+            ClusterSummary {
+                master: machine.master().clone(),
+                nodes: machine.members().into_iter().collect(),
+                warnings: warnings.iter().map(|warning| warning.message.clone()).collect(),
+                warning_details: warnings,
+            }
         })
     }
 
     /// The state, with every node's latest telemetry laid over it.
     pub fn state(&self) -> State {
-        self.driver.read(|machine| machine.observed_state())
+        self.0.cluster.read(|machine| machine.observed_state())
     }
 
     /// The body of `/state`.
@@ -108,39 +256,43 @@ impl Node {
 
     /// The body of `/events`: the last [`exo_cluster::EVENT_TAIL`] since this node's snapshot.
     pub fn events_json(&self) -> String {
-        let events: Vec<_> = self.driver.read(|machine| machine.events().cloned().collect());
+        let events: Vec<_> = self.0.cluster.read(|machine| machine.events().cloned().collect());
         serde_json::to_string(&events).expect("events have only text keys")
     }
 
     /// Grows whenever the state changes, telemetry aside.
     pub fn version(&self) -> u64 {
-        *self.driver.version.borrow()
+        self.0.cluster.version()
     }
 
     /// Waits until the version is past `since`, and returns it.
     pub async fn changed(&self, since: u64) -> Result<u64> {
-        let mut versions = self.driver.version.subscribe();
-        let changed = async { versions.wait_for(|&it| it > since).await.map(|it| *it).ok() };
-        self.driver.stop.run_until_cancelled(changed).await.flatten().ok_or(NodeError::Stopped)
+        self.0.cluster.changed(since).await
     }
 }
 
-pub(crate) fn net_config(config: &NodeConfig, id: &NodeId) -> NetConfig {
-    NetConfig {
-        port: config.zenoh_port,
-        discovery_port: config.discovery_port,
-        interfaces: config.interfaces.clone(),
-        bootstrap_peers: config.bootstrap_peers.clone(),
-        cluster_key: config.cluster_key.clone(),
-        silence_limit: LINK_SILENCE_LIMIT,
-        storage_file: Some(config.folders.data.join(STORAGE_FILE)),
-        ..NetConfig::new(id.as_str(), &config.namespace)
+fn startup_error(error: exo_net::Error) -> NodeError {
+    match error {
+        exo_net::Error::Invalid(reason) => NodeError::Config(reason),
+        other => NodeError::Startup(other.to_string()),
     }
 }
 
-async fn close_when_stopped(driver: Arc<Driver>, home: Home, _announce: DropGuard) {
-    driver.stop.cancelled().await;
-    // Leaving at once lets the others place this node's instances while its runners exit.
-    tokio::join!(driver.net.shutdown(), driver.downloads.shutdown(), driver.tasks_ended());
-    drop(home);
+/// Returns a token that is cancelled once the node has stopped and let go of its home.
+fn close_when_stopped(
+    tasks: Tasks,
+    net: Net,
+    downloads: Downloads,
+    home: Home,
+) -> CancellationToken {
+    let stopped = CancellationToken::new();
+    let announcement = stopped.clone().drop_guard();
+    tokio::spawn(async move {
+        tasks.stop.cancelled().await;
+        // Leaving at once lets the others place this node's instances while its runners exit.
+        tokio::join!(net.shutdown(), downloads.shutdown(), tasks.join());
+        drop(home);
+        drop(announcement);
+    });
+    stopped
 }

@@ -3,14 +3,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use exo_net::{Stream, Traffic};
+use exo_net::{Net, Stream, Traffic};
 use exo_types::generation::{GenerationEvent, GenerationRequest};
-use exo_types::{CommandId, NodeId, RunnerId};
+use exo_types::{CommandId, NodeId, RunnerId, TaskId};
 use serde::{Deserialize, Serialize};
 
-use crate::driver::{Driver, encode};
-use crate::error::{NodeError, Result};
-use crate::runners::LocalReply;
+use crate::cluster::Cluster;
+use crate::config::NodeConfig;
+use crate::error::Result;
+use crate::peer::{self, Interruption, decode, encode};
+use crate::runners::{LocalReply, Runners, Submission};
+use crate::target::prefiller_for;
+use crate::tasks::Tasks;
+use crate::traces;
 
 const SERVICE: &str = "generate";
 /// For a prompt to arrive once its stream is open.
@@ -26,60 +31,72 @@ pub(crate) struct Call {
     pub traced: bool,
 }
 
+pub(crate) struct Relay {
+    pub config: Arc<NodeConfig>,
+    pub cluster: Arc<Cluster>,
+    pub net: Net,
+    pub runners: Arc<Runners>,
+}
+
 /// Dropping it cancels the attempt.
 pub(crate) enum Attempt {
     Local(LocalReply),
     Remote(Stream),
 }
 
-impl Attempt {
-    /// Unset if the runner cannot be reached; an error if trying again would not help.
-    pub async fn open(driver: &Arc<Driver>, node: &NodeId, call: Call) -> Result<Option<Self>> {
-        if *node == driver.id {
-            return Ok(LocalReply::open(driver, call).map(Self::Local));
-        }
-        let Ok(mut stream) = driver.net.open(node.as_str(), SERVICE, Traffic::Interactive).await
-        else {
-            return Ok(None);
-        };
-        match stream.sender.send(encode(&call)).await.map_err(NodeError::from) {
-            Ok(()) => Ok(Some(Self::Remote(stream))),
-            Err(error @ NodeError::Invalid(_)) => Err(error),
-            Err(_) => Ok(None),
-        }
+impl Relay {
+    pub fn serve(self: &Arc<Self>, tasks: &Tasks) -> Result<()> {
+        let relay = self.clone();
+        let listener = self.net.listen(SERVICE)?;
+        peer::serve(tasks, listener, "a reply", move |stream| relay.clone().answer(stream));
+        Ok(())
     }
 
-    /// The next events; none if the attempt has broken off.
-    pub async fn next(&mut self) -> Vec<GenerationEvent> {
-        match self {
-            Self::Local(reply) => reply.next().await,
-            Self::Remote(stream) => {
-                let message = stream.receiver.recv().await.ok().flatten();
-                message.and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default()
+    pub async fn open(&self, node: &NodeId, call: Call) -> Result<Attempt, Interruption> {
+        if *node == self.cluster.id {
+            return self.open_locally(call).map(Attempt::Local);
+        }
+        let mut stream = self.net.open(node.as_str(), SERVICE, Traffic::Interactive).await?;
+        stream.sender.send(encode(&call)).await?;
+        Ok(Attempt::Remote(stream))
+    }
+
+    fn open_locally(&self, call: Call) -> Result<LocalReply, Interruption> {
+        let Call { runner, command, request, traced } = call;
+        let runner = self.runners.get(&runner)?;
+        let task = TaskId::from_random(rand::random());
+        let is_traced = (traced || self.config.tracing) && !request.count_only;
+        let trace = is_traced.then(|| traces::name(&command, &task));
+        let instance = &runner.instance.instance_id;
+        let linked = self.config.disaggregation
+            && self.cluster.read(|machine| prefiller_for(machine, instance)).is_some();
+        LocalReply::open(runner, Submission { task, command, request, linked, trace })
+    }
+
+    /// Any failure just ends the stream, which tells the caller to look for a runner again.
+    async fn answer(self: Arc<Self>, mut stream: Stream) -> Result<(), Interruption> {
+        let call = peer::within(CALL_LIMIT, peer::receive(&mut stream)).await?;
+        let mut reply = self.open_locally(decode(&call)?)?;
+        loop {
+            let events = tokio::select! {
+                events = reply.next() => events?,
+                _ = stream.sender.closed() => return Err(Interruption::Closed),
+            };
+            stream.sender.send(encode(&events)).await?;
+            if events.last().is_some_and(GenerationEvent::is_last) {
+                stream.sender.finish();
+                return Ok(());
             }
         }
     }
 }
 
-pub(crate) fn serve(driver: &Arc<Driver>) -> Result<()> {
-    driver.serve(SERVICE, answer)
-}
-
-/// Any failure just ends the stream, which tells the caller to look for a runner again.
-async fn answer(driver: Arc<Driver>, stream: Stream) -> Option<()> {
-    let Stream { mut sender, mut receiver, .. } = stream;
-    let call = tokio::time::timeout(CALL_LIMIT, receiver.recv()).await.ok()?.ok()??;
-    let mut reply = LocalReply::open(&driver, serde_json::from_slice(&call).ok()?)?;
-    loop {
-        let events = tokio::select! {
-            events = reply.next() => events,
-            _ = sender.closed() => return None,
-        };
-        let is_over = events.last()?.is_last();
-        sender.send(encode(&events)).await.ok()?;
-        if is_over {
-            sender.finish();
-            return Some(());
+impl Attempt {
+    /// The events that have come since the last call.
+    pub async fn next(&mut self) -> Result<Vec<GenerationEvent>, Interruption> {
+        match self {
+            Self::Local(reply) => reply.next().await,
+            Self::Remote(stream) => decode(&peer::receive(stream).await?),
         }
     }
 }

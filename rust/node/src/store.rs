@@ -10,13 +10,14 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::driver::{Driver, wall_clock};
+use crate::cluster::{Cluster, wall_clock};
 use crate::error::{NodeError, Result};
+use crate::warnings::{Warning, WarningKind, Warnings};
 
 const FORMAT: u32 = 1;
-/// By serial.
+/// By the id of the command that placed each.
 const INSTANCES: &str = "instances/";
-/// By serial, with the time. A key of its own, so that a deletion wins whatever the clocks say.
+/// Likewise, with the time. A key of its own, so that a deletion wins whatever the clocks say.
 const DELETIONS: &str = "deleted_instances/";
 /// By folder name. Null stands for a card that was deleted.
 const CARDS: &str = "custom_model_cards/";
@@ -32,21 +33,47 @@ struct Record<T> {
 
 pub(crate) struct Store {
     net: Net,
+    cluster: Arc<Cluster>,
+    warnings: Arc<Warnings>,
     /// Keeps an older reading from reaching the machine after a newer one.
     reading: Mutex<()>,
 }
 
 impl Store {
-    pub fn new(net: Net) -> Self {
-        Self { net, reading: Mutex::new(()) }
+    pub fn new(net: Net, cluster: Arc<Cluster>, warnings: Arc<Warnings>) -> Self {
+        Self { net, cluster, warnings, reading: Mutex::new(()) }
+    }
+
+    /// Gives the machine what the storage holds now.
+    pub fn reload(&self) {
+        let _turn = self.reading.lock();
+        let mut bad = Vec::new();
+        let intents = self.read::<Arc<Intent>>(INSTANCES, &mut bad).into_values();
+        let deleted = self.read::<i64>(DELETIONS, &mut bad).into_keys();
+        let cards = self.read::<Option<Arc<ModelCard>>>(CARDS, &mut bad).into_values().flatten();
+        let links = self.read::<InstanceLink>(LINKS, &mut bad).into_values();
+        self.cluster.input(Input::Stored(Stored {
+            intents: intents.map(|intent| (intent.serial.clone(), intent)).collect(),
+            deleted: deleted.map(CommandId::from).collect(),
+            cards: cards.map(|card| (card.model_id.clone(), card)).collect(),
+            links: links.map(|link| (link.link_id.clone(), link)).collect(),
+        }));
+        if let Some(key) = bad.first() {
+            let message = format!(
+                "ignoring {} stored records, such as {key:.100}, that are damaged or from a newer \
+                 exo",
+                bad.len()
+            );
+            self.warnings.add(Warning::new(WarningKind::Storage, message));
+        }
     }
 
     pub async fn put_intent(&self, intent: &Intent) -> Result<()> {
         self.put(format!("{INSTANCES}{}", intent.serial), intent).await
     }
 
-    pub async fn delete_intent(&self, serial: &CommandId) -> Result<()> {
-        self.put(format!("{DELETIONS}{serial}"), wall_clock().unix_micros()).await?;
+    pub async fn delete_intent(&self, command: &CommandId) -> Result<()> {
+        self.put(format!("{DELETIONS}{command}"), wall_clock().unix_micros()).await?;
         // The deletion stands; the rest only tidies up, and the next one tries again.
         if let Err(error) = self.tidy().await {
             tracing::warn!("cannot tidy the storage: {error}");
@@ -56,15 +83,15 @@ impl Store {
 
     async fn tidy(&self) -> Result<()> {
         let deletions = self.read::<i64>(DELETIONS, &mut Vec::new());
-        for serial in self.net.storage().dump(INSTANCES).keys() {
-            if deletions.contains_key(serial) {
-                self.net.storage().delete(&format!("{INSTANCES}{serial}")).await?;
+        for command in self.net.storage().dump(INSTANCES).keys() {
+            if deletions.contains_key(command) {
+                self.net.storage().delete(&format!("{INSTANCES}{command}")).await?;
             }
         }
         let mut by_age: Vec<_> = deletions.into_iter().map(|(key, when)| (when, key)).collect();
         by_age.sort();
-        for (_, serial) in by_age.iter().rev().skip(MAX_DELETIONS) {
-            self.net.storage().delete(&format!("{DELETIONS}{serial}")).await?;
+        for (_, command) in by_age.iter().rev().skip(MAX_DELETIONS) {
+            self.net.storage().delete(&format!("{DELETIONS}{command}")).await?;
         }
         Ok(())
     }
@@ -92,6 +119,7 @@ impl Store {
         Ok(self.net.storage().put(&key, text).await?)
     }
 
+    /// The keys of the records that cannot be read are added to `bad`.
     fn read<T: DeserializeOwned>(
         &self,
         prefix: &str,
@@ -100,7 +128,9 @@ impl Store {
         let mut values = BTreeMap::new();
         for (key, text) in self.net.storage().dump(prefix) {
             match decode(&text) {
-                Some(value) => _ = values.insert(key, value),
+                Some(value) => {
+                    values.insert(key, value);
+                }
                 None => bad.push(format!("{prefix}{key}")),
             }
         }
@@ -111,26 +141,4 @@ impl Store {
 fn decode<T: DeserializeOwned>(text: &str) -> Option<T> {
     let record: Record<T> = serde_json::from_str(text).ok()?;
     (record.format == FORMAT).then_some(record.value)
-}
-
-/// Gives the machine what the storage holds now.
-pub(crate) fn reload(driver: &Arc<Driver>) {
-    let (store, mut bad) = (&driver.store, Vec::new());
-    let _turn = store.reading.lock();
-    let intents = store.read::<Arc<Intent>>(INSTANCES, &mut bad).into_values();
-    let deleted = store.read::<i64>(DELETIONS, &mut bad).into_keys();
-    let cards = store.read::<Option<Arc<ModelCard>>>(CARDS, &mut bad).into_values().flatten();
-    let links = store.read::<InstanceLink>(LINKS, &mut bad).into_values();
-    driver.input(Input::Stored(Stored {
-        intents: intents.map(|intent| (intent.serial.clone(), intent)).collect(),
-        deleted: deleted.map(CommandId::from).collect(),
-        cards: cards.map(|card| (card.model_id.clone(), card)).collect(),
-        links: links.map(|link| (link.link_id.clone(), link)).collect(),
-    }));
-    if let Some(key) = bad.first() {
-        driver.warnings.add(format!(
-            "ignoring {} stored records, such as {key:.100}, that are damaged or from a newer exo",
-            bad.len()
-        ));
-    }
 }

@@ -8,7 +8,6 @@ use serde::Serialize;
 
 use crate::config::{Folders, NodeConfig};
 use crate::error::{NodeError, Result};
-use crate::node::net_config;
 use crate::{home, probes};
 
 #[derive(Debug, Serialize)]
@@ -31,7 +30,7 @@ pub struct Survey {
 /// Writes nothing, and leaves a running node undisturbed. Fails if the settings are unusable.
 pub async fn survey(config: NodeConfig) -> Result<Survey> {
     config.validate()?;
-    let network = exo_net::survey::survey(net_config(&config, &"unused".into()));
+    let network = exo_net::survey::survey(config.net_config(&"unused".into()));
     let (network, thunderbolt) = tokio::join!(network, probes::thunderbolt());
     let NodeConfig { namespace, zenoh_port, discovery_port, folders, .. } = config;
     Ok(Survey {

@@ -1,23 +1,64 @@
 //! The sentences that stay on show in `/v1/cluster`: what is wrong, where, and what to do.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::fmt::Display;
 use std::sync::Arc;
 
 use exo_cluster::failure;
 use exo_types::{Instance, InterfaceType, NodeId, State};
 use parking_lot::Mutex;
+use serde::Serialize;
 
-use crate::driver::Driver;
+use crate::cluster::Cluster;
 use crate::journal::{name, names};
 
 const MAX_WARNINGS: usize = 32;
 
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Warning {
+    pub kind: WarningKind,
+    /// The node's id, the peer's address or the instance's id, for the kinds that concern one.
+    pub subject: Option<String>,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum WarningKind {
+    /// A node has another namespace, cluster key or protocol.
+    RefusedPeer,
+    /// A bootstrap peer does not answer.
+    UnreachablePeer,
+    /// A node sends messages of another version.
+    UnreadablePeer,
+    DuplicateNodeId,
+    Network,
+    Storage,
+    InstanceWaiting,
+    InstanceFailed,
+    /// A worker has no usable MLX.
+    NoBackend,
+    /// Thunderbolt Bridge forms a loop.
+    BridgeLoop,
+    InstanceOnWifi,
+}
+
+impl Warning {
+    pub(crate) fn new(kind: WarningKind, message: impl Into<String>) -> Self {
+        Self { kind, subject: None, message: message.into() }
+    }
+
+    pub(crate) fn about(self, subject: impl Display) -> Self {
+        Self { subject: Some(subject.to_string()), ..self }
+    }
+}
+
 /// The latest one-off warnings, each logged once.
 #[derive(Default)]
-pub(crate) struct Warnings(Mutex<VecDeque<String>>);
+pub(crate) struct Warnings(Mutex<VecDeque<Warning>>);
 
 impl Warnings {
-    pub fn add(&self, warning: String) {
+    pub fn add(&self, warning: Warning) {
         let mut warnings = self.0.lock();
         if warnings.contains(&warning) {
             return;
@@ -27,68 +68,83 @@ impl Warnings {
         }
         warnings.push_back(warning.clone());
         drop(warnings);
-        tracing::warn!("{warning}");
+        tracing::warn!("{}", warning.message);
     }
 
-    pub fn remove(&self, warning: &str) {
+    pub fn remove(&self, warning: &Warning) {
         self.0.lock().retain(|other| other != warning);
     }
 
     /// These, then whatever is wrong in the state now.
-    pub fn with_those_of(&self, state: &State) -> Vec<String> {
+    pub fn with_those_of(&self, state: &State) -> Vec<Warning> {
         let mut all: Vec<_> = self.0.lock().iter().cloned().collect();
-        all.extend(state.waiting_instances.iter().map(|(id, waiting)| {
-            format!("instance {id} of {} is waiting: {}", waiting.model_id, waiting.reason)
-        }));
-        all.extend(state.instances.iter().filter_map(|(id, instance)| {
-            let message = failure(state, instance)?.message;
-            Some(format!("instance {id} of {} has failed: {message}", instance.model_id()))
-        }));
+        for (id, waiting) in &state.waiting_instances {
+            let message =
+                format!("instance {id} of {} is waiting: {}", waiting.model_id, waiting.reason);
+            all.push(Warning::new(WarningKind::InstanceWaiting, message).about(id));
+        }
+        for (id, instance) in &state.instances {
+            if let Some(failure) = failure(state, instance) {
+                let model = instance.model_id();
+                let message = format!("instance {id} of {model} has failed: {}", failure.message);
+                all.push(Warning::new(WarningKind::InstanceFailed, message).about(id));
+            }
+        }
         all.extend(hazards(state));
         all
     }
 }
 
 /// Logs each hazard as it appears. No single event announces one, so the journal cannot.
-pub(crate) async fn log_hazards(driver: Arc<Driver>) {
-    let (mut changes, mut known) = (driver.version.subscribe(), Vec::new());
+pub(crate) async fn log_hazards(cluster: Arc<Cluster>) {
+    let mut logged = Vec::new();
     loop {
-        let now = driver.read(|machine| hazards(&machine.replica().state));
-        now.iter().filter(|it| !known.contains(*it)).for_each(|it| tracing::warn!("{it}"));
-        known = now;
-        if changes.changed().await.is_err() {
+        let version = cluster.version();
+        let current = cluster.read(|machine| hazards(&machine.replica().state));
+        for hazard in current.iter().filter(|hazard| !logged.contains(*hazard)) {
+            tracing::warn!("{}", hazard.message);
+        }
+        logged = current;
+        if cluster.changed(version).await.is_err() {
             return;
         }
     }
 }
 
 /// What is amiss with the machines and their wiring.
-fn hazards(state: &State) -> Vec<String> {
-    let is_bare = |node: &&NodeId| state.node_backends.get(*node).is_some_and(Vec::is_empty);
-    let bare = state.topology.nodes.iter().filter(is_bare).map(|node| {
-        format!(
-            "{} has no usable MLX, so it runs no models; run `uv sync --extra mlx` there and \
-             restart exo, or start it with --no-worker",
-            name(state, node)
-        )
-    });
+fn hazards(state: &State) -> Vec<Warning> {
+    let without_backend = state.topology.nodes.iter().filter_map(|node| no_backend(state, node));
     let wireless = state.instances.values().filter_map(|instance| on_wifi(state, instance));
-    bare.chain(bridge_loop(state)).chain(wireless).collect()
+    without_backend.chain(bridge_loop(state)).chain(wireless).collect()
+}
+
+fn no_backend(state: &State, node: &NodeId) -> Option<Warning> {
+    if !state.node_backends.get(node)?.is_empty() {
+        return None;
+    }
+    let message = format!(
+        "{} has no usable MLX, so it runs no models; run `uv sync --extra mlx` there and restart \
+         exo, or start it with --no-worker",
+        name(state, node)
+    );
+    Some(Warning::new(WarningKind::NoBackend, message).about(node))
 }
 
 /// One warning for all the loops, since a mesh has dozens through the same few Macs.
-fn bridge_loop(state: &State) -> Option<String> {
+fn bridge_loop(state: &State) -> Option<Warning> {
     let looped: BTreeSet<_> = state.thunderbolt_bridge_cycles.iter().flatten().collect();
-    (!looped.is_empty()).then(|| {
-        format!(
-            "Thunderbolt Bridge forms a loop through {}, which can flood the network; turn it off \
-             on those Macs, in System Settings under Network",
-            names(state, looped)
-        )
-    })
+    if looped.is_empty() {
+        return None;
+    }
+    let message = format!(
+        "Thunderbolt Bridge forms a loop through {}, which can flood the network; turn it off on \
+         those Macs, in System Settings under Network",
+        names(state, looped)
+    );
+    Some(Warning::new(WarningKind::BridgeLoop, message))
 }
 
-fn on_wifi(state: &State, instance: &Instance) -> Option<String> {
+fn on_wifi(state: &State, instance: &Instance) -> Option<Warning> {
     let is_dialled_on_wifi = |node: &NodeId, rank: usize| {
         let others = instance.hosts_by_node().iter().filter(|(viewer, _)| *viewer != node);
         let dialled: Vec<_> = others.filter_map(|(_, hosts)| Some(hosts.get(rank)?.ip)).collect();
@@ -98,15 +154,17 @@ fn on_wifi(state: &State, instance: &Instance) -> Option<String> {
     };
     let mut ranks = instance.ranks();
     ranks.retain(|rank| is_dialled_on_wifi(rank.node, rank.shard.device_rank));
-    (!ranks.is_empty()).then(|| {
-        format!(
-            "instance {} of {} reaches {} over Wi-Fi, which slows every token; connect its nodes \
-             by Ethernet or Thunderbolt, then stop the model and place it again",
-            instance.instance_id,
-            instance.model_id(),
-            names(state, ranks.iter().map(|rank| rank.node))
-        )
-    })
+    if ranks.is_empty() {
+        return None;
+    }
+    let message = format!(
+        "instance {} of {} reaches {} over Wi-Fi, which slows every token; connect its nodes by \
+         Ethernet or Thunderbolt, then stop the model and place it again",
+        instance.instance_id,
+        instance.model_id(),
+        names(state, ranks.iter().map(|rank| rank.node))
+    );
+    Some(Warning::new(WarningKind::InstanceOnWifi, message).about(&instance.instance_id))
 }
 
 #[cfg(test)]
@@ -154,7 +212,11 @@ mod tests {
         let placement = Placer::new(state).place(&Request::new(command, "i".into(), 1)).unwrap();
         let mut state = state.clone();
         state.instances.insert("i".into(), Arc::new(placement.instance));
-        Warnings::default().with_those_of(&state)
+        messages(Warnings::default().with_those_of(&state))
+    }
+
+    fn messages(warnings: Vec<Warning>) -> Vec<String> {
+        warnings.into_iter().map(|warning| warning.message).collect()
     }
 
     #[test]
@@ -177,7 +239,7 @@ mod tests {
         let mut state = pair();
         state.thunderbolt_bridge_cycles = vec![vec![node(0), node(1)], (0..3).map(node).collect()];
         assert_eq!(
-            hazards(&state),
+            messages(hazards(&state)),
             ["Thunderbolt Bridge forms a loop through Laptop (00000000), Studio (11111111) and \
               node 22222222, which can flood the network; turn it off on those Macs, in System \
               Settings under Network"]
@@ -189,7 +251,9 @@ mod tests {
         let mut state = pair();
         state.node_backends.insert(node(1), Vec::new());
         let [warning] = &hazards(&state)[..] else { panic!("{:?}", hazards(&state)) };
-        assert!(warning.starts_with("Studio (11111111) has no usable MLX"), "{warning}");
+        assert!(warning.message.starts_with("Studio (11111111) has no usable MLX"), "{warning:?}");
+        assert_eq!(warning.kind, WarningKind::NoBackend);
+        assert_eq!(warning.subject, Some(node(1).to_string()));
         state.topology.remove_node(&node(1));
         assert!(hazards(&state).is_empty());
     }

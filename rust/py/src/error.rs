@@ -3,12 +3,13 @@
 use std::any::Any;
 use std::fmt::Display;
 
+use exo_node::NodeError;
 use exo_types::generation::{ErrorKind, GenerationError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyTuple, PyType};
 
-use crate::PACKAGE;
+use crate::package::PACKAGE;
 
 const BASE_DOC: &str = "The base of this module's errors. `kind` names the class in snake case, \
     `message` is the text, and `param` is the request field at fault, if there is one.";
@@ -179,6 +180,22 @@ impl From<GenerationError> for Error {
             ErrorKind::Internal => Kind::Internal,
         };
         Self { kind, message, param }
+    }
+}
+
+impl From<NodeError> for Error {
+    fn from(error: NodeError) -> Self {
+        let kind = match error {
+            NodeError::Generation(error) => return error.into(),
+            NodeError::InvalidParam { .. } => return GenerationError::from(error).into(),
+            NodeError::Config(_) | NodeError::Invalid(_) => Kind::InvalidRequest,
+            NodeError::Startup(_) => Kind::Start,
+            NodeError::Placement(_) => Kind::Placement,
+            NodeError::NotFound(_) => Kind::NotFound,
+            NodeError::Unavailable(_) | NodeError::Stopped => Kind::Unavailable,
+            NodeError::Storage(_) => Kind::Storage,
+        };
+        kind.error(error)
     }
 }
 

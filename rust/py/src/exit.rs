@@ -19,17 +19,11 @@ pub fn unless_exiting(work: impl FnOnce()) {
     }
 }
 
-#[pyfunction]
-fn on_exit(py: Python<'_>) {
+/// From here on, `unless_exiting` runs nothing.
+pub fn begin(py: Python<'_>) {
     py.detach(|| {
         if let Some(mut running) = RUNNING.try_write_for(DRAIN_DEADLINE) {
             *running = false;
         }
     });
-    crate::logging::flush(py);
-}
-
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    let hook = wrap_pyfunction!(on_exit, module)?;
-    module.py().import("atexit")?.call_method1("register", (hook,)).map(drop)
 }

@@ -18,9 +18,9 @@ use crate::json::Json;
 use crate::runtime::{self, Coroutine};
 
 /// Wakes an event loop that watches the other end of a socket pair. That needs no GIL.
-struct Doorbell(UnixStream);
+struct SocketWaker(UnixStream);
 
-impl Wake for Doorbell {
+impl Wake for SocketWaker {
     fn wake(self: Arc<Self>) {
         // If the socket is full it is readable already, and if it is closed nobody is waiting.
         let _ = (&self.0).write(&[0]);
@@ -38,22 +38,22 @@ pub struct Generation {
     #[pyo3(get)]
     command_id: String,
     events: Arc<Mutex<BoxStream<'static, GenerationEvent>>>,
-    doorbell: Waker,
-    rings: UnixStream,
+    waker: Waker,
+    wakeups: UnixStream,
 }
 
 impl Generation {
     pub fn new(command_id: String, events: exo_node::Generation) -> PyResult<Self> {
-        let (doorbell, rings) = UnixStream::pair()?;
-        doorbell.set_nonblocking(true)?;
-        rings.set_nonblocking(true)?;
+        let (waker, wakeups) = UnixStream::pair()?;
+        waker.set_nonblocking(true)?;
+        wakeups.set_nonblocking(true)?;
         let events =
             stream::unfold(events, async |mut events| Some((events.next().await?, events)));
         Ok(Self {
             command_id,
             events: Arc::new(Mutex::new(events.fuse().boxed())),
-            doorbell: Arc::new(Doorbell(doorbell)).into(),
-            rings,
+            waker: Arc::new(SocketWaker(waker)).into(),
+            wakeups,
         })
     }
 }
@@ -65,6 +65,9 @@ impl Generation {
         generation
     }
 
+    #[gen_stub(override_return_type(
+        type_repr = "typing.Coroutine[typing.Any, typing.Any, types.Event]"
+    ))]
     fn __anext__<'py>(&self, py: Python<'py>) -> PyResult<Coroutine<'py, Json<GenerationEvent>>> {
         let events = Arc::clone(&self.events);
         Coroutine::new(py, async move {
@@ -78,11 +81,12 @@ impl Generation {
 
     /// The events that have arrived, without waiting; a failure is a last event of type `failed`.
     /// With `fileno`, this is the cheap way for a server to follow many replies.
+    #[gen_stub(override_return_type(type_repr = "list[types.Event | types.Failed]"))]
     fn poll(&self, py: Python<'_>) -> PyResult<Json<Vec<GenerationEvent>>> {
         let _context = runtime::tokio(py)?.enter();
-        // Rings that this leaves behind only cause another call.
-        let _ = (&self.rings).read(&mut [0; 64]);
-        let mut context = Context::from_waker(&self.doorbell);
+        // Bytes that this leaves behind only cause another call.
+        let _ = (&self.wakeups).read(&mut [0; 64]);
+        let mut context = Context::from_waker(&self.waker);
         let mut events = self.events.lock();
         let ready = std::iter::from_fn(|| match events.poll_next_unpin(&mut context) {
             Poll::Ready(event) => event,
@@ -93,7 +97,7 @@ impl Generation {
 
     /// A descriptor that becomes readable when an event arrives after the last `poll`.
     fn fileno(&self) -> i32 {
-        self.rings.as_raw_fd()
+        self.wakeups.as_raw_fd()
     }
 
     /// Cancels the reply, if it is still running.

@@ -1,4 +1,7 @@
 //! Structured data as Python's own dicts and lists.
+//!
+//! This is not pythonize, because arguments need a bound on their depth (a list may hold itself)
+//! and refusals of our own classes.
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
@@ -40,6 +43,12 @@ impl<T> PyStubType for Json<T> {
     fn type_output() -> TypeInfo {
         TypeInfo::any()
     }
+}
+
+/// Reads the argument called `what`, whose keys may be camelCase or snake_case.
+pub(crate) fn parse<T: DeserializeOwned>(what: &str, value: Value) -> PyResult<T> {
+    exo_types::json::from_value(&value)
+        .map_err(|cause| Kind::InvalidRequest.raise(format!("{what}: {cause}")))
 }
 
 fn to_python<'py>(py: Python<'py>, value: &Value) -> PyResult<Bound<'py, PyAny>> {

@@ -12,31 +12,45 @@ mod exit;
 mod generation;
 pub mod json;
 mod logging;
-mod made_up;
 mod model;
 mod net;
 mod node;
+mod package;
 mod pidfile;
 mod plan;
+mod power;
 mod reply;
+mod request;
 mod runner;
 pub mod runtime;
 mod self_test;
 mod state;
 mod survey;
+mod synthetic;
 mod tokenizer;
 
 use pyo3::prelude::*;
-use pyo3::types::PyCFunction;
 use pyo3_stub_gen::{StubGenConfig, StubInfo};
 
-/// The module that Python programs import.
-const PACKAGE: &str = "exo_rs";
+use crate::package::{PACKAGE, add_private};
+
+/// What the generator cannot see. Signatures name the typed dicts as `types.NAME`.
+const STUB_ADDITIONS: &str = "from exo_rs import types
+
+__version__: builtins.str
+
+Piece = Token
+__all__ += [\"Piece\"]
+
+";
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     logging::install();
-    exit::register(module)?;
+    module
+        .py()
+        .import("atexit")?
+        .call_method1("register", (wrap_pyfunction!(on_exit, module)?,))?;
     error::register(module)?;
     net::register(module)?;
     pidfile::register(module)?;
@@ -54,9 +68,10 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     Ok(())
 }
 
-/// Adds a function to `exo_rs._native` without exporting it from `exo_rs`.
-fn add_private(module: &Bound<'_, PyModule>, function: Bound<'_, PyCFunction>) -> PyResult<()> {
-    module.setattr(function.getattr("__name__")?.extract::<String>()?, function)
+#[pyfunction]
+fn on_exit(py: Python<'_>) {
+    exit::begin(py);
+    logging::flush(py);
 }
 
 /// The text of this module's type stub.
@@ -67,5 +82,5 @@ fn _stub() -> PyResult<String> {
             .map_err(|cause| error::Kind::Internal.raise(cause))?;
     let generated: String =
         info.modules.values().map(|module| module.format_with_config(false)).collect();
-    Ok(format!("{generated}__version__: builtins.str\n\n{}", error::stub()))
+    Ok(format!("{generated}{STUB_ADDITIONS}{}", error::stub()))
 }

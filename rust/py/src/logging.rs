@@ -15,7 +15,8 @@ use tracing::subscriber::Interest;
 use tracing::{Event, Level, Metadata, Subscriber};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
-use crate::{PACKAGE, exit};
+use crate::exit;
+use crate::package::PACKAGE;
 
 /// Records past this many are counted and dropped.
 const MAX_QUEUED_RECORDS: usize = 4096;

@@ -1,28 +1,27 @@
 //! `exo_rs.Model`: a language model inside this process, with no node.
 
-use std::collections::BTreeMap;
 use std::ops::ControlFlow;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Weak};
 
 use exo_engine::LocalEngine;
-use exo_hub::DownloadProgress;
+use exo_hub::{Dirs, DownloadProgress, Hub, HubConfig};
+use exo_types::ModelCard;
 use exo_types::generation::{
-    Chat, Embed, EmbedInput, GenerationEvent, GenerationRequest, Prompt, ToolChoice,
+    Embed, EmbedInput, GenerationEvent, GenerationRequest, MAX_COUNTED_TOKENS, Prompt,
 };
 use exo_types::runner::EngineSettings;
-use exo_types::sampling::Sampling;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyMemoryView};
 use pyo3_stub_gen::derive::{gen_stub_pyclass, gen_stub_pymethods};
-use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use crate::error::{Error, Kind};
 use crate::json::Json;
 use crate::reply::Reply;
+use crate::request::{self, Keywords};
 use crate::runner::locate_mlx;
 use crate::runtime::{blocking, interruptible};
 
@@ -35,38 +34,10 @@ static ENGINES: Mutex<Vec<Weak<LocalEngine>>> = Mutex::new(Vec::new());
 #[pyclass(frozen, module = "exo_rs")]
 struct Model {
     name: String,
+    /// For its sampling defaults.
+    card: Option<ModelCard>,
     engine: Arc<LocalEngine>,
 }
-
-/// The keyword arguments of `chat` and `complete`.
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Options {
-    max_tokens: Option<u32>,
-    stop: Option<Stop>,
-    json_schema: Option<Value>,
-    tool_choice: ToolChoice,
-    top_logprobs: Option<u32>,
-    use_prefix_cache: Option<bool>,
-    speculate: Option<bool>,
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "a string or a list of strings")]
-enum Stop {
-    One(String),
-    Many(Vec<String>),
-}
-
-const OPTIONS: [&str; 7] = [
-    "max_tokens",
-    "stop",
-    "json_schema",
-    "tool_choice",
-    "top_logprobs",
-    "use_prefix_cache",
-    "speculate",
-];
 
 #[gen_stub_pymethods]
 #[pymethods]
@@ -75,7 +46,7 @@ impl Model {
     ///
     /// `threads` defaults to every core. `kernels` overrides `EXO_CPU_KERNELS`: "on", "off" or an
     /// instruction set. `memory_budget` bounds weights and caches together, in bytes. `kv_bits` is
-    /// 16 or 8. `draft` names a small model with the same tokens, which guesses ahead.
+    /// 16 or 8. `draft` names a small model with the same vocabulary, which drafts tokens.
     #[staticmethod]
     #[pyo3(signature = (model, *, threads=None, kernels=None, memory_budget=None, kv_bits=16, draft=None, offline=false))]
     #[expect(clippy::too_many_arguments, reason = "they are Python's keyword arguments")]
@@ -100,6 +71,7 @@ impl Model {
         let location = locate_mlx(py)?.map_err(|remedy| Kind::Unavailable.raise(remedy))?;
         let name = model.to_string_lossy().into_owned();
         let folder = fetch(py, name.clone(), offline)?;
+        let card = py.detach(|| find_card(&name, &folder));
         let tower_dir = fetch_tower(py, name.clone(), offline)?;
         let draft_model = draft
             .map(|draft| fetch(py, draft.to_string_lossy().into_owned(), offline))
@@ -117,7 +89,7 @@ impl Model {
         let mut engines = ENGINES.lock();
         engines.retain(|engine| engine.strong_count() > 0);
         engines.push(Arc::downgrade(&engine));
-        Ok(Self { name, engine })
+        Ok(Self { name, card, engine })
     }
 
     /// Starts a reply to messages in OpenAI's form. A vision model takes `image_url` parts that
@@ -126,7 +98,9 @@ impl Model {
     /// The options are `max_tokens`, `stop`, `seed`, `temperature`, `top_p`, `top_k`, `min_p`,
     /// `repetition_penalty`, `repetition_context_size`, `presence_penalty`, `frequency_penalty`,
     /// `logit_bias`, `top_logprobs`, `use_prefix_cache` and `speculate`. `json_schema` makes the
-    /// text JSON that fits it. `tool_choice` is "auto", "required" or `{"name": NAME}`.
+    /// text JSON that fits it. `tool_choice` is "auto", "required" or `{"name": NAME}`, and
+    /// `parallel_tool_calls=False` allows one call. Unset sampling options take the values of the
+    /// model's card, as on a node.
     #[pyo3(signature = (messages, *, tools=None, enable_thinking=None, reasoning_effort=None, **options))]
     fn chat(
         &self,
@@ -135,13 +109,10 @@ impl Model {
         tools: Option<Json<Vec<Value>>>,
         enable_thinking: Option<bool>,
         reasoning_effort: Option<String>,
-        options: Option<Json<Map<String, Value>>>,
+        options: Option<Keywords>,
     ) -> PyResult<Reply> {
-        self.generate(
-            py,
-            Prompt::Chat(chat(messages, tools, enable_thinking, reasoning_effort)),
-            options,
-        )
+        let chat = request::chat(messages, tools, enable_thinking, reasoning_effort);
+        self.generate(py, Prompt::Chat(chat), options)
     }
 
     /// Continues a text, or a list of token ids, with no template. The options are `chat`'s.
@@ -150,7 +121,7 @@ impl Model {
         &self,
         py: Python<'_>,
         prompt: Json<Value>,
-        options: Option<Json<Map<String, Value>>>,
+        options: Option<Keywords>,
     ) -> PyResult<Reply> {
         let prompt = match prompt.0 {
             Value::String(text) => Prompt::Text(text),
@@ -207,9 +178,34 @@ impl Model {
         enable_thinking: Option<bool>,
         reasoning_effort: Option<String>,
     ) -> PyResult<String> {
-        let (engine, chat) =
-            (Arc::clone(&self.engine), chat(messages, tools, enable_thinking, reasoning_effort));
-        Ok(blocking(py, move || engine.text()?.render(&chat))?.map_err(Error::from)?)
+        let mut chat = request::chat(messages, tools, enable_thinking, reasoning_effort);
+        let engine = Arc::clone(&self.engine);
+        let render = move || {
+            chat.normalize();
+            engine.text()?.render(&chat)
+        };
+        Ok(blocking(py, render)?.map_err(Error::from)?)
+    }
+
+    /// The number of tokens in the prompt that `chat` would make, even past `context_length`.
+    #[pyo3(signature = (messages, *, tools=None, enable_thinking=None, reasoning_effort=None))]
+    fn count_tokens(
+        &self,
+        py: Python<'_>,
+        messages: Json<Vec<Value>>,
+        tools: Option<Json<Vec<Value>>>,
+        enable_thinking: Option<bool>,
+        reasoning_effort: Option<String>,
+    ) -> PyResult<usize> {
+        let chat = request::chat(messages, tools, enable_thinking, reasoning_effort);
+        let mut request = GenerationRequest::new(&self.name, Prompt::Chat(chat));
+        let engine = Arc::clone(&self.engine);
+        let prepare = move || {
+            request.validate()?;
+            request.normalize(None);
+            engine.text()?.prepare(&request.prompt, MAX_COUNTED_TOKENS)
+        };
+        Ok(blocking(py, prepare)?.map_err(Error::from)?.tokens.len())
     }
 
     /// The token ids of a text. Special tokens that are spelled out in it become their ids.
@@ -265,13 +261,14 @@ impl Model {
         &self,
         py: Python<'_>,
         prompt: Prompt,
-        options: Option<Json<Map<String, Value>>>,
+        options: Option<Keywords>,
     ) -> PyResult<Reply> {
-        let request =
-            request(&self.name, prompt, options.map(|options| options.0).unwrap_or_default())?;
+        let mut request = request::build(&self.name, prompt, options)?;
+        py.detach(|| request.normalize(self.card.as_ref()));
+        let max_tool_calls = request.max_tool_calls();
         let engine = Arc::clone(&self.engine);
         let generation = blocking(py, move || engine.generate(&request))?.map_err(Error::from)?;
-        Ok(Reply::new(Arc::clone(&self.engine), generation))
+        Ok(Reply::new(Arc::clone(&self.engine), generation, max_tool_calls))
     }
 }
 
@@ -284,62 +281,16 @@ fn matrix<'py>(
     PyMemoryView::from(bytes.as_any())?.call_method1("cast", ("f", shape))
 }
 
-fn chat(
-    messages: Json<Vec<Value>>,
-    tools: Option<Json<Vec<Value>>>,
-    enable_thinking: Option<bool>,
-    reasoning_effort: Option<String>,
-) -> Chat {
-    Chat {
-        messages: messages.0,
-        tools: tools.map(|tools| tools.0).unwrap_or_default(),
-        enable_thinking,
-        reasoning_effort,
-        ..Chat::default()
+/// The card that a node would use for a model that was asked for as `name` and lies in `folder`.
+/// A folder has one if it is called as a model's download would be. Blocks.
+fn find_card(name: &str, folder: &Path) -> Option<ModelCard> {
+    let hub = Hub::new(HubConfig::from_env(&Dirs::from_env().data, true));
+    if folder != Path::new(name)
+        && let Ok(card) = hub.resolve(name, &[])
+    {
+        return Some(card);
     }
-}
-
-fn request(
-    model: &str,
-    mut prompt: Prompt,
-    mut given: Map<String, Value>,
-) -> Result<GenerationRequest, Error> {
-    given.retain(|_, value| !value.is_null());
-    let parse = |given: &Value| {
-        Ok::<_, serde_json::Error>((Options::deserialize(given)?, Sampling::deserialize(given)?))
-    };
-    let sampling_names: BTreeMap<String, Value> = serde_json::to_value(Sampling::default())
-        .and_then(serde_json::from_value)
-        .unwrap_or_default();
-    // One at a time, so that the error can name the option.
-    for (name, value) in &given {
-        if !OPTIONS.contains(&name.as_str()) && !sampling_names.contains_key(name) {
-            return Err(Kind::InvalidRequest.error(format!("there is no option named {name}")));
-        }
-        parse(&serde_json::json!({ name: value }))
-            .map_err(|cause| Kind::InvalidRequest.error(format!("{name}: {cause}")))?;
-    }
-    let (options, sampling) =
-        parse(&Value::Object(given)).map_err(|cause| Kind::InvalidRequest.error(cause))?;
-    match &mut prompt {
-        Prompt::Chat(chat) => chat.tool_choice = options.tool_choice,
-        _ if options.tool_choice == ToolChoice::Auto => {}
-        _ => return Err(Kind::InvalidRequest.error("tool_choice needs a chat with tools")),
-    }
-    Ok(GenerationRequest {
-        json_schema: options.json_schema,
-        max_tokens: options.max_tokens,
-        sampling,
-        stop: match options.stop {
-            Some(Stop::One(stop)) => vec![stop],
-            Some(Stop::Many(stops)) => stops,
-            None => Vec::new(),
-        },
-        top_logprobs: options.top_logprobs,
-        use_prefix_cache: options.use_prefix_cache.unwrap_or(true),
-        speculate: options.speculate.unwrap_or(true),
-        ..GenerationRequest::new(model, prompt)
-    })
+    hub.cards(&[]).into_iter().find(|card| folder.ends_with(card.model_id.folder_name()))
 }
 
 fn fetch(py: Python<'_>, name: String, offline: bool) -> PyResult<PathBuf> {

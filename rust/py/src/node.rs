@@ -1,42 +1,32 @@
 //! `exo_rs.Node`: a member of a cluster, in this process.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
-use exo_node::{Folders, NodeConfig, NodeError, PlaceRequest};
-use exo_types::generation::{Chat, GenerationRequest, Prompt};
-use exo_types::json::{Camel, from_value};
+use exo_node::{Folders, NodeConfig, PlaceRequest, TraceFolder};
+use exo_types::generation::{GenerationRequest, Prompt};
+use exo_types::json::Camel;
+use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use pyo3_stub_gen::derive::{gen_stub_pyclass, gen_stub_pyfunction, gen_stub_pymethods};
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
 use crate::error::{Error, Kind};
 use crate::generation::Generation;
-use crate::json::Json;
+use crate::json::{Json, parse};
+use crate::package::add_private;
+use crate::power::PowerMeter;
+use crate::request::{self, Keywords};
 use crate::runtime::{self, Coroutine};
 use crate::state::State;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Node>()?;
     module.add_class::<Generation>()?;
-    crate::add_private(module, wrap_pyfunction!(_files, module)?)
-}
-
-impl From<NodeError> for Error {
-    fn from(error: NodeError) -> Self {
-        let kind = match error {
-            NodeError::Generation(error) => return error.into(),
-            NodeError::Config(_) | NodeError::Invalid(_) => Kind::InvalidRequest,
-            NodeError::Startup(_) => Kind::Start,
-            NodeError::Placement(_) => Kind::Placement,
-            NodeError::NotFound(_) => Kind::NotFound,
-            NodeError::Unavailable(_) | NodeError::Stopped => Kind::Unavailable,
-            NodeError::Storage(_) => Kind::Storage,
-        };
-        kind.error(error)
-    }
+    module.add_class::<PowerMeter>()?;
+    add_private(module, wrap_pyfunction!(_files, module)?)
 }
 
 /// The pidfile and the log folder that the environment names, which `exo` needs before its node.
@@ -45,10 +35,6 @@ impl From<NodeError> for Error {
 fn _files() -> PyResult<(PathBuf, PathBuf)> {
     let folders = Folders::from_env().map_err(Error::from)?;
     Ok((folders.pidfile(), folders.logs()))
-}
-
-pub(crate) fn parse<T: DeserializeOwned>(what: &str, value: Value) -> PyResult<T> {
-    from_value(&value).map_err(|cause| Kind::InvalidRequest.raise(format!("{what}: {cause}")))
 }
 
 fn place_request(
@@ -70,6 +56,10 @@ fn placed(placed: exo_node::Placed) -> Value {
     json!({"command_id": command_id, "instance_id": instance_id, "model_card": Camel(model_card)})
 }
 
+fn instance_json(instance: exo_types::Instance, snake_case: bool) -> Value {
+    if snake_case { json!(instance) } else { json!(Camel(instance)) }
+}
+
 /// A node of a cluster, running in this process. Make one with `await Node.start()`.
 ///
 /// Instances, cards and links are dicts with camelCase keys, as in the HTTP API. Wherever a method
@@ -81,17 +71,32 @@ pub struct Node(exo_node::Node);
 
 impl Node {
     /// A coroutine that gives what `call` returns, as dicts and lists.
-    fn call<'py, T, F>(
+    fn call<'py, Stub, T, F>(
         &self,
         py: Python<'py>,
         call: impl FnOnce(exo_node::Node) -> F,
-    ) -> PyResult<Reply<'py>>
+    ) -> PyResult<Coroutine<'py, Stub>>
     where
         T: Serialize + Send + 'static,
         F: Future<Output = exo_node::Result<T>> + Send + 'static,
     {
         let result = call(self.0.clone());
         Coroutine::new(py, async { result.await.map(Json).map_err(Error::from) })
+    }
+
+    /// A coroutine that gives what `read` makes of the trace folder, on a thread that may block.
+    fn with_traces<'py, Stub, T>(
+        &self,
+        py: Python<'py>,
+        read: impl FnOnce(&TraceFolder) -> exo_node::Result<T> + Send + 'static,
+    ) -> PyResult<Coroutine<'py, Stub>>
+    where
+        T: for<'any> IntoPyObject<'any> + Send + 'static,
+    {
+        let folder = self.0.traces().clone();
+        Coroutine::new(py, async {
+            exo_hub::blocking(move || read(&folder)).await.map_err(Error::from)
+        })
     }
 }
 
@@ -176,6 +181,7 @@ impl Node {
     }
 
     /// The cluster in brief: its `master`, its `nodes`, and `warnings` for the user.
+    /// `warning_details` has the `kind`, `subject` and `message` of each.
     fn cluster(&self, py: Python<'_>) -> Json<Value> {
         py.detach(|| Json(json!(self.0.cluster())))
     }
@@ -209,22 +215,26 @@ impl Node {
     /// The cards of the known models, or of those that are complete on some node.
     #[pyo3(signature = (*, downloaded = false))]
     fn models<'py>(&self, py: Python<'py>, downloaded: bool) -> PyResult<Reply<'py>> {
-        self.call(py, async move |node| node.models(downloaded).await.map(Camel))
+        self.call(py, async move |node| {
+            let catalog = node.catalog();
+            let cards = if downloaded { catalog.downloaded().await } else { catalog.all().await };
+            cards.map(Camel)
+        })
     }
 
     /// The card that a name stands for. This makes no request to the Hub.
     fn resolve_model<'py>(&self, py: Python<'py>, model: String) -> PyResult<Reply<'py>> {
-        self.call(py, async move |node| node.resolve_model(&model).await.map(Camel))
+        self.call(py, async move |node| node.catalog().resolve(&model).await.map(Camel))
     }
 
     /// Makes a card for a model on the Hub, shares it with the cluster, and returns it.
     fn add_model<'py>(&self, py: Python<'py>, model_id: String) -> PyResult<Reply<'py>> {
-        self.call(py, async move |node| node.add_model(&model_id).await.map(Camel))
+        self.call(py, async move |node| node.catalog().add(&model_id).await.map(Camel))
     }
 
     /// Removes a card that `add_model` made. The model's files stay.
     fn delete_custom_model<'py>(&self, py: Python<'py>, model_id: String) -> PyResult<Reply<'py>> {
-        self.call(py, async move |node| node.delete_custom_model(&model_id).await)
+        self.call(py, async move |node| node.catalog().delete_custom(&model_id).await)
     }
 
     /// Searches the Hub, most downloaded first.
@@ -235,7 +245,7 @@ impl Node {
         query: String,
         limit: usize,
     ) -> PyResult<Reply<'py>> {
-        self.call(py, async move |node| node.search_models(&query, limit).await)
+        self.call(py, async move |node| node.catalog().search(&query, limit).await)
     }
 
     /// Places a model, which the chosen nodes then download and load. Returns `command_id`,
@@ -250,10 +260,24 @@ impl Node {
         min_nodes: usize,
     ) -> PyResult<Reply<'py>> {
         let request = place_request(model, sharding, instance_meta, min_nodes)?;
-        self.call(py, async move |node| node.place(request).await.map(placed))
+        self.call(py, async move |node| node.instances().place(request).await.map(placed))
     }
 
     /// The instance that `place` would create.
+    #[pyo3(signature = (model, *, sharding = "Pipeline", instance_meta = "MlxRing", min_nodes = 1))]
+    fn preview_placement<'py>(
+        &self,
+        py: Python<'py>,
+        model: &str,
+        sharding: &str,
+        instance_meta: &str,
+        min_nodes: usize,
+    ) -> PyResult<Reply<'py>> {
+        let request = place_request(model, sharding, instance_meta, min_nodes)?;
+        self.call(py, async move |node| node.instances().preview(request).await.map(Camel))
+    }
+
+    /// The earlier name of `preview_placement`.
     #[pyo3(signature = (model, *, sharding = "Pipeline", instance_meta = "MlxRing", min_nodes = 1))]
     fn placement<'py>(
         &self,
@@ -263,8 +287,7 @@ impl Node {
         instance_meta: &str,
         min_nodes: usize,
     ) -> PyResult<Reply<'py>> {
-        let request = place_request(model, sharding, instance_meta, min_nodes)?;
-        self.call(py, async move |node| node.placement(request).await.map(Camel))
+        self.preview_placement(py, model, sharding, instance_meta, min_nodes)
     }
 
     /// Every way to place a model, optionally on given nodes, as `/instance/previews` lists them.
@@ -276,35 +299,86 @@ impl Node {
         node_ids: Option<Vec<String>>,
     ) -> PyResult<Reply<'py>> {
         let node_ids = node_ids.into_iter().flatten().map(Into::into).collect();
-        self.call(py, async move |node| node.previews(&model, node_ids).await)
+        self.call(py, async move |node| node.instances().previews(&model, node_ids).await)
     }
 
     /// For every known model, whether it fits and how fast it would run, from its card alone.
     fn estimates<'py>(&self, py: Python<'py>) -> PyResult<Reply<'py>> {
-        self.call(py, async move |node| node.estimates().await)
+        self.call(py, async move |node| node.instances().estimates().await)
     }
 
-    /// Creates an instance that `placement` or `previews` gave. Returns what `place` does.
+    /// Creates an instance that `preview_placement` or `previews` gave. Returns what `place` does.
     fn create_instance<'py>(&self, py: Python<'py>, instance: Json<Value>) -> PyResult<Reply<'py>> {
         let instance = parse("instance", instance.0)?;
-        self.call(py, async move |node| node.create_instance(instance).await.map(placed))
+        self.call(py, async move |node| node.instances().create(instance).await.map(placed))
     }
 
     /// One instance, or `NotFoundError`.
     #[pyo3(signature = (instance_id, *, snake_case = false))]
     fn instance(&self, instance_id: &str, snake_case: bool) -> PyResult<Json<Value>> {
-        let instance = self.0.instance(&instance_id.into()).map_err(Error::from)?;
-        Ok(Json(if snake_case { json!(instance) } else { json!(Camel(instance)) }))
+        let instance = self.0.instances().get(&instance_id.into()).map_err(Error::from)?;
+        Ok(Json(instance_json(instance, snake_case)))
+    }
+
+    /// Waits until a model has a placed instance, ready or not, and returns it as `instance` does;
+    /// None after `seconds`.
+    #[pyo3(signature = (model, seconds, *, snake_case = false))]
+    fn wait_until_placed<'py>(
+        &self,
+        py: Python<'py>,
+        model: String,
+        seconds: f64,
+        snake_case: bool,
+    ) -> PyResult<Reply<'py>> {
+        let limit = Duration::try_from_secs_f64(seconds)
+            .map_err(|cause| Kind::InvalidRequest.raise(format!("seconds: {cause}")))?;
+        self.call(py, async move |node| {
+            let found = node.instances().wait_until_placed(&model, limit).await?;
+            Ok(found.map(|instance| instance_json(instance, snake_case)))
+        })
+    }
+
+    /// The card of each model that has a placed instance.
+    fn placed_models(&self, py: Python<'_>) -> Json<Value> {
+        py.detach(|| Json(json!(Camel(self.0.instances().placed_models()))))
+    }
+
+    /// Waits until a downloaded model is ready, placing it as a request would, and returns the
+    /// instance's id. With a `task`, "TextGeneration" or "TextEmbedding", a model that was not made
+    /// for it is refused.
+    #[pyo3(signature = (model, *, task = None))]
+    fn load<'py>(
+        &self,
+        py: Python<'py>,
+        model: String,
+        task: Option<String>,
+    ) -> PyResult<Coroutine<'py, String>> {
+        let task = task.map(|task| parse("task", task.into())).transpose()?;
+        self.call(py, async move |node| node.generator().load(&model, task).await)
+    }
+
+    /// Deletes a model's placed instances, and returns their ids.
+    fn unload<'py>(&self, py: Python<'py>, model: String) -> PyResult<Coroutine<'py, Vec<String>>> {
+        self.call(py, async move |node| node.instances().unload(&model).await)
     }
 
     /// Unloads an instance for good, and returns the command's id.
     fn delete_instance<'py>(&self, py: Python<'py>, instance_id: String) -> PyResult<Reply<'py>> {
-        self.call(py, async move |node| node.delete_instance(&instance_id.into()).await)
+        self.call(py, async move |node| node.instances().delete(instance_id.into()).await)
     }
 
-    /// Starts to download a model to this node, and returns its card. Progress is in the state.
+    /// Starts to download a model to this node, and returns its card.
     fn pull<'py>(&self, py: Python<'py>, model: String) -> PyResult<Reply<'py>> {
-        self.call(py, async move |node| node.pull(&model).await.map(Camel))
+        self.call(py, async move |node| node.downloads().pull(&model).await.map(Camel))
+    }
+
+    /// Waits for the next report on a model that `pull` is downloading. Its `type` is "downloading"
+    /// until it is "completed", "failed" or "cancelled".
+    #[gen_stub(override_return_type(
+        type_repr = "typing.Coroutine[typing.Any, typing.Any, types.PullProgress]"
+    ))]
+    fn pull_progress<'py>(&self, py: Python<'py>, model_id: String) -> PyResult<Reply<'py>> {
+        self.call(py, async move |node| node.downloads().pull_progress(&model_id).await)
     }
 
     /// Has a node download a shard's model, and returns the command's id.
@@ -315,7 +389,7 @@ impl Node {
         shard: Json<Value>,
     ) -> PyResult<Reply<'py>> {
         let shard = parse("shardMetadata", shard.0)?;
-        self.call(py, async move |node| node.start_download(&node_id.into(), shard).await)
+        self.call(py, async move |node| node.downloads().start(&node_id.into(), shard).await)
     }
 
     /// Pauses a node's download, keeping what it has, and returns the command's id.
@@ -325,7 +399,7 @@ impl Node {
         node_id: String,
         model_id: String,
     ) -> PyResult<Reply<'py>> {
-        self.call(py, async move |node| node.cancel_download(&node_id.into(), &model_id).await)
+        self.call(py, async move |node| node.downloads().cancel(&node_id.into(), &model_id).await)
     }
 
     /// Deletes a model's files from a node, and returns the command's id.
@@ -335,12 +409,12 @@ impl Node {
         node_id: String,
         model_id: String,
     ) -> PyResult<Reply<'py>> {
-        self.call(py, async move |node| node.delete_download(&node_id.into(), &model_id).await)
+        self.call(py, async move |node| node.downloads().delete(&node_id.into(), &model_id).await)
     }
 
     /// The links between prefill and decode instances; none unless disaggregation is on.
     fn instance_links(&self) -> Json<Value> {
-        Json(json!(Camel(self.0.instance_links())))
+        Json(json!(Camel(self.0.links().list())))
     }
 
     /// Creates a link, or replaces the one with `link_id`, and returns the command's id.
@@ -355,54 +429,103 @@ impl Node {
         let [prefill, decode] =
             [prefill, decode].map(|ids| ids.into_iter().map(Into::into).collect());
         let link_id = link_id.map(Into::into);
-        self.call(py, async move |node| node.set_instance_link(link_id, prefill, decode).await)
+        self.call(py, async move |node| node.links().set(link_id, prefill, decode).await)
     }
 
     /// Deletes a link, and returns the command's id.
     fn delete_instance_link<'py>(&self, py: Python<'py>, link_id: String) -> PyResult<Reply<'py>> {
-        self.call(py, async move |node| node.delete_instance_link(&link_id.into()).await)
+        self.call(py, async move |node| node.links().delete(&link_id.into()).await)
     }
 
-    /// Answers a conversation in OpenAI's form. The keywords are sampling settings, such as
-    /// `temperature` and `seed`. A downloaded model that has no instance is loaded first.
-    #[pyo3(signature = (model, messages, *, max_tokens = None, **sampling))]
+    /// Answers a conversation in OpenAI's form, with the options of `Model.chat`. A downloaded model
+    /// that has no instance is loaded first.
+    #[pyo3(signature = (model, messages, *, tools=None, enable_thinking=None, reasoning_effort=None, **options))]
+    #[expect(clippy::too_many_arguments, reason = "they are Python's keyword arguments")]
     fn chat(
         &self,
         py: Python<'_>,
         model: &str,
         messages: Json<Vec<Value>>,
-        max_tokens: Option<u32>,
-        sampling: Option<&Bound<'_, PyDict>>,
+        tools: Option<Json<Vec<Value>>>,
+        enable_thinking: Option<bool>,
+        reasoning_effort: Option<String>,
+        options: Option<Keywords>,
     ) -> PyResult<Generation> {
-        let prompt = Prompt::Chat(Chat { messages: messages.0, ..Chat::default() });
-        let mut request = GenerationRequest { max_tokens, ..GenerationRequest::new(model, prompt) };
-        if let Some(sampling) = sampling {
-            let known = json!(request.sampling);
-            let mut names = sampling.keys().into_iter().map(|name| name.to_string());
-            if let Some(name) = names.find(|name| known.get(name).is_none()) {
-                return Err(Kind::InvalidRequest.raise(format!("{name} is not a sampling setting")));
-            }
-            request.sampling = sampling.extract::<Json<_>>()?.0;
-        }
-        self.generate(py, Json(request), None)
+        let chat = request::chat(messages, tools, enable_thinking, reasoning_effort);
+        let request = request::build(model, Prompt::Chat(chat), options)?;
+        self.generate(py, Json(request), None, 0)
     }
 
-    /// Starts a reply to a request with every field; docs/python.md lists them.
-    #[pyo3(signature = (request, command_id = None))]
+    /// Starts a reply to a request with every field; `exo_rs.types.Request` lists them.
+    ///
+    /// For several replies to one request, give each its own `choice`, from 0: they then differ
+    /// even if the request has a seed.
+    #[pyo3(signature = (request, command_id = None, *, choice = 0))]
     fn generate(
         &self,
         py: Python<'_>,
-        request: Json<GenerationRequest>,
+        #[gen_stub(override_type(type_repr = "types.Request"))] request: Json<GenerationRequest>,
         command_id: Option<String>,
+        choice: u32,
     ) -> PyResult<Generation> {
         let command_id = command_id.unwrap_or_else(|| uuid::Uuid::new_v4().to_string());
+        let request = request.0.for_choice(choice);
         let _context = runtime::tokio(py)?.enter();
-        let events = py.detach(|| self.0.generate(command_id.as_str().into(), request.0));
+        let events = py.detach(|| self.0.generator().generate(command_id.as_str().into(), request));
         Generation::new(command_id, events)
+    }
+
+    /// The number of tokens in the prompt of a request to `generate`, even past the context. The
+    /// model is loaded if need be, but computes nothing.
+    fn count_tokens<'py>(
+        &self,
+        py: Python<'py>,
+        #[gen_stub(override_type(type_repr = "types.Request"))] request: Json<GenerationRequest>,
+    ) -> PyResult<Coroutine<'py, u32>> {
+        self.call(py, async move |node| node.generator().count_tokens(request.0).await)
     }
 
     /// Cancels a reply that was started on this node, or raises `NotFoundError`.
     fn cancel(&self, command_id: &str) -> PyResult<()> {
-        Ok(self.0.cancel(&command_id.into()).map_err(Error::from)?)
+        Ok(self.0.generator().cancel(&command_id.into()).map_err(Error::from)?)
+    }
+
+    /// Starts to measure the energy that the cluster uses.
+    fn power_meter(&self, py: Python<'_>) -> PowerMeter {
+        py.detach(|| PowerMeter(Mutex::new(self.0.power_meter())))
+    }
+
+    /// The traces on this node, newest first, as `/v1/traces` lists them.
+    fn traces<'py>(&self, py: Python<'py>) -> PyResult<Reply<'py>> {
+        self.with_traces(py, |folder| Ok(Json(folder.list())))
+    }
+
+    /// A trace's spans as a JSON list, since there may be tens of thousands.
+    fn trace_spans_json<'py>(
+        &self,
+        py: Python<'py>,
+        task_id: String,
+    ) -> PyResult<Coroutine<'py, String>> {
+        self.with_traces(py, move |folder| {
+            Ok(serde_json::to_string(&folder.spans(&task_id)?).expect("spans have only text keys"))
+        })
+    }
+
+    /// A trace's time by category and by rank.
+    fn trace_stats<'py>(&self, py: Python<'py>, task_id: String) -> PyResult<Reply<'py>> {
+        self.with_traces(py, move |folder| folder.stats(&task_id).map(Json))
+    }
+
+    /// A trace's file, in Chrome's format, which Perfetto opens.
+    #[gen_stub(override_return_type(
+        type_repr = "typing.Coroutine[typing.Any, typing.Any, bytes]"
+    ))]
+    fn trace_file<'py>(&self, py: Python<'py>, task_id: String) -> PyResult<Reply<'py>> {
+        self.with_traces(py, move |folder| folder.contents(&task_id))
+    }
+
+    /// Deletes traces from this node alone. Returns the ids as `deleted` and `notFound`.
+    fn delete_traces<'py>(&self, py: Python<'py>, task_ids: Vec<String>) -> PyResult<Reply<'py>> {
+        self.with_traces(py, move |folder| folder.delete(task_ids).map(Json))
     }
 }

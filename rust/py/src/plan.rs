@@ -13,8 +13,7 @@ use pyo3_stub_gen::derive::{gen_stub_pyclass, gen_stub_pymethods};
 use serde_json::{Value, json};
 
 use crate::error::{Error, Kind};
-use crate::json::Json;
-use crate::node::parse;
+use crate::json::{Json, parse};
 
 /// One way to run a model on a cluster, from `State.plan` or `State.plans`. Nothing is loaded.
 #[gen_stub_pyclass]

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use exo_engine::{Generation, LocalEngine};
 use exo_types::generation::{
-    Finish, FinishReason, GenerationEvent, Stats, Token, TokenLogprobs, ToolCall, Usage,
+    self, Finish, FinishReason, GenerationEvent, Stats, TokenLogprobs, ToolCall, Usage,
 };
 use parking_lot::Mutex;
 use pyo3::prelude::*;
@@ -14,24 +14,33 @@ use crate::error::Error;
 use crate::json::Json;
 use crate::runtime::interruptible;
 
-/// A reply in progress: an iterator of `Piece`, one for each token. Dropping it stops the work.
+/// A reply in progress: an iterator of `Token`. Dropping it stops the work.
 #[gen_stub_pyclass]
 #[pyclass(frozen, module = "exo_rs")]
 pub(crate) struct Reply {
     /// Unset once the last event has been read. The engine is held so that it outlives the reply.
     source: Mutex<Option<(Generation, Arc<LocalEngine>)>>,
     finish: Mutex<Option<Finish>>,
+    max_tool_calls: usize,
 }
 
 /// One token, with the text that it released. Text is held back while it is part of a character
-/// or could be the start of a stop string, so a piece may have none.
+/// or could be the start of a stop string, so a token may have none.
 #[gen_stub_pyclass]
 #[pyclass(frozen, module = "exo_rs")]
-pub(crate) struct Piece(Token);
+pub(crate) struct Token(generation::Token);
 
 impl Reply {
-    pub(crate) fn new(engine: Arc<LocalEngine>, generation: Generation) -> Self {
-        Self { source: Mutex::new(Some((generation, engine))), finish: Mutex::default() }
+    pub(crate) fn new(
+        engine: Arc<LocalEngine>,
+        generation: Generation,
+        max_tool_calls: usize,
+    ) -> Self {
+        Self {
+            source: Mutex::new(Some((generation, engine))),
+            finish: Mutex::default(),
+            max_tool_calls,
+        }
     }
 
     fn finished<T>(&self, read: impl FnOnce(&Finish) -> T) -> Option<T> {
@@ -46,20 +55,23 @@ impl Reply {
         this
     }
 
-    #[gen_stub(override_return_type(type_repr = "Piece"))]
-    fn __next__(&self, py: Python<'_>) -> PyResult<Option<Piece>> {
+    #[gen_stub(override_return_type(type_repr = "Token"))]
+    fn __next__(&self, py: Python<'_>) -> PyResult<Option<Token>> {
         let next = interruptible(py, |period| {
             let mut source = self.source.try_lock_for(period)?;
             let Some((generation, _)) = source.as_ref() else { return Some(Ok(None)) };
             let event = generation.next(period)?;
-            source.take_if(|_| event.is_last());
+            if event.is_last() {
+                *source = None;
+            }
             match event {
                 GenerationEvent::Started { .. }
                 | GenerationEvent::PrefillProgress { .. }
                 | GenerationEvent::Embedding(_) => None,
-                GenerationEvent::Token(token) => Some(Ok(Some(Piece(token)))),
+                GenerationEvent::Token(token) => Some(Ok(Some(Token(token)))),
                 GenerationEvent::Failed(error) => Some(Err(Error::from(error))),
-                GenerationEvent::Finished(finish) => {
+                GenerationEvent::Finished(mut finish) => {
+                    finish.tool_calls.truncate(self.max_tool_calls);
                     *self.finish.lock() = Some(finish);
                     Some(Ok(None))
                 }
@@ -70,8 +82,8 @@ impl Reply {
 
     /// Waits for the end, and returns the text that has not been iterated over.
     fn read(&self, py: Python<'_>) -> PyResult<String> {
-        let pieces = std::iter::from_fn(|| self.__next__(py).transpose());
-        pieces.map(|piece| Ok(piece?.0.text)).collect()
+        let tokens = std::iter::from_fn(|| self.__next__(py).transpose());
+        tokens.map(|token| Ok(token?.0.text)).collect()
     }
 
     /// "stop", "length" or "tool_calls". Like the rest below, None until the reply has ended.
@@ -107,7 +119,7 @@ impl Reply {
 
 #[gen_stub_pymethods]
 #[pymethods]
-impl Piece {
+impl Token {
     #[getter]
     fn text(&self) -> &str {
         &self.0.text
@@ -132,11 +144,13 @@ impl Piece {
     }
 
     fn __repr__(&self) -> String {
-        format!("<Piece {}: {:?}>", self.0.id, self.0.text)
+        format!("<Token {}: {:?}>", self.0.id, self.0.text)
     }
 }
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Reply>()?;
-    module.add_class::<Piece>()
+    module.add_class::<Token>()?;
+    // Its earlier name.
+    module.add("Piece", module.getattr("Token")?)
 }

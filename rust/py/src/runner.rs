@@ -6,6 +6,8 @@ use exo_engine::Location;
 use pyo3::prelude::*;
 use pyo3_stub_gen::derive::gen_stub_pyfunction;
 
+use crate::package::add_private;
+
 /// The installed MLX, or else what to do about it.
 pub(crate) fn locate_mlx(py: Python<'_>) -> PyResult<Result<Location, String>> {
     let finder = py.import("exo_rs._mlx")?;
@@ -24,5 +26,5 @@ fn run_runner(py: Python<'_>) -> PyResult<()> {
 }
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::add_private(module, wrap_pyfunction!(run_runner, module)?)
+    add_private(module, wrap_pyfunction!(run_runner, module)?)
 }

@@ -18,6 +18,7 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::task::{JoinError, JoinHandle};
 
 use crate::error::{Error, Kind};
+use crate::package::PACKAGE;
 use crate::{exit, logging};
 
 /// The runtime only moves messages; inference has its own threads.
@@ -137,7 +138,7 @@ impl<'py, T> IntoPyObject<'py> for Coroutine<'py, T> {
 impl<T: PyStubType> PyStubType for Coroutine<'_, T> {
     fn type_output() -> TypeInfo {
         let mut info = T::type_output();
-        let result = info.qualified_for_module(crate::PACKAGE);
+        let result = info.qualified_for_module(PACKAGE);
         info.import.insert("typing".into());
         let name = format!("typing.Coroutine[typing.Any, typing.Any, {result}]");
         TypeInfo { import: info.import, ..TypeInfo::unqualified(&name) }

@@ -9,6 +9,7 @@ use pyo3_stub_gen::derive::gen_stub_pyfunction;
 use serde_json::json;
 
 use crate::error::Kind;
+use crate::package::add_private;
 use crate::runner::locate_mlx;
 
 /// Each case's name, and whether it takes two ranks. Loads nothing.
@@ -40,6 +41,6 @@ fn _self_test(py: Python<'_>, names: Vec<String>, ring: Option<(usize, u16, u16)
 }
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::add_private(module, wrap_pyfunction!(_self_test_cases, module)?)?;
-    crate::add_private(module, wrap_pyfunction!(_self_test, module)?)
+    add_private(module, wrap_pyfunction!(_self_test_cases, module)?)?;
+    add_private(module, wrap_pyfunction!(_self_test, module)?)
 }

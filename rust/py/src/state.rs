@@ -9,9 +9,9 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::error::{Error, Kind};
-use crate::json::Json;
+use crate::json::{Json, parse};
 use crate::plan::{self, Plan};
-use crate::{made_up, node};
+use crate::synthetic;
 
 /// The state of a cluster, as `GET /state` shows it. It is immutable, and `State()` is empty.
 #[gen_stub_pyclass]
@@ -32,7 +32,7 @@ impl State {
     /// Raises `InvalidRequestError`, naming the field, if the text is not a state.
     #[staticmethod]
     fn from_json(py: Python<'_>, text: &str) -> PyResult<Self> {
-        Ok(Self(py.detach(|| parse("state", text))?))
+        Ok(Self(py.detach(|| parse_text("state", text))?))
     }
 
     /// A cluster that does not exist, to try placements on: `{"studio": 96, "laptop": 24}`.
@@ -42,8 +42,37 @@ impl State {
     /// `link` joins every pair: "wifi", "ethernet", "thunderbolt" or "rdma".
     #[staticmethod]
     #[pyo3(signature = (nodes, *, link = "ethernet"))]
+    fn synthetic(nodes: Json<Value>, link: &str) -> PyResult<Self> {
+        synthetic::state(nodes.0, link).map(Self)
+    }
+
+    /// The earlier name of `synthetic`.
+    #[staticmethod]
+    #[pyo3(signature = (nodes, *, link = "ethernet"))]
     fn made_up(nodes: Json<Value>, link: &str) -> PyResult<Self> {
-        made_up::state(nodes.0, link).map(Self)
+        Self::synthetic(nodes, link)
+    }
+
+    /// The ids of the nodes that can run models.
+    #[getter]
+    fn nodes(&self) -> Vec<String> {
+        self.0.topology.nodes.iter().map(ToString::to_string).collect()
+    }
+
+    /// The bytes of RAM that each node has, as `total` and `available`.
+    #[gen_stub(override_return_type(type_repr = "dict[str, types.Memory]"))]
+    fn memory(&self) -> Json<Value> {
+        let by_node = self.0.node_memory.iter().map(|(node, memory)| {
+            let (total, available) = (memory.ram_total.in_bytes, memory.ram_available.in_bytes);
+            (node.to_string(), serde_json::json!({"total": total, "available": available}))
+        });
+        Json(by_node.collect())
+    }
+
+    /// What `exo ps` lists: each instance's `id`, `model`, `nodes` and `status`.
+    #[gen_stub(override_return_type(type_repr = "list[types.InstanceSummary]"))]
+    fn instances(&self) -> Json<Vec<exo_node::InstanceSummary>> {
+        Json(exo_node::instance_summaries(&self.0))
     }
 
     /// The placement that a node would choose, or `PlacementError` with the sums.
@@ -60,8 +89,8 @@ impl State {
     ) -> PyResult<Plan> {
         let command = PlaceInstance {
             model_card: plan::card(py, &self.0, model.0)?,
-            sharding: node::parse("sharding", sharding.into())?,
-            instance_meta: node::parse("instance_meta", instance_meta.into())?,
+            sharding: parse("sharding", sharding.into())?,
+            instance_meta: parse("instance_meta", instance_meta.into())?,
             min_nodes,
         };
         Ok(py.detach(|| Plan::best(&self.0, command))?)
@@ -85,7 +114,7 @@ impl State {
     /// `last_event_applied_idx + 1`.
     fn apply(&self, py: Python<'_>, indexed_event_json: &str) -> PyResult<Self> {
         let next = py.detach(|| {
-            let event: IndexedEvent = parse("event", indexed_event_json)?;
+            let event: IndexedEvent = parse_text("event", indexed_event_json)?;
             let mut state = self.0.clone();
             let applied = reducer::apply_indexed(&mut state, &event);
             applied.map(|()| state).map_err(|cause| Kind::InvalidRequest.error(cause))
@@ -131,7 +160,7 @@ fn place(
 ) -> PyResult<String> {
     let required_nodes = required_nodes.as_ref().map(node_ids).transpose()?.unwrap_or_default();
     let instance = py.detach(|| {
-        let command: Value = parse("command", place_instance_command_json)?;
+        let command: Value = parse_text("command", place_instance_command_json)?;
         let command: PlaceInstance =
             json::from_value(command.get("PlaceInstance").unwrap_or(&command))
                 .map_err(|cause| invalid("PlaceInstance command", &cause))?;
@@ -154,7 +183,7 @@ fn node_ids(nodes: &Bound<'_, PyAny>) -> PyResult<Vec<NodeId>> {
     nodes.try_iter()?.map(|node| Ok(node?.extract::<String>()?.into())).collect()
 }
 
-fn parse<T: DeserializeOwned>(what: &str, text: &str) -> Result<T, Error> {
+fn parse_text<T: DeserializeOwned>(what: &str, text: &str) -> Result<T, Error> {
     json::from_str(text).map_err(|cause| invalid(what, &cause))
 }
 

@@ -10,6 +10,7 @@ use serde_json::{Map, Value, json};
 
 use crate::error::{Error, Kind};
 use crate::json::Json;
+use crate::package::add_private;
 use crate::runner::locate_mlx;
 use crate::runtime::{block_on, blocking};
 
@@ -45,7 +46,7 @@ fn _libraries(mlx: PathBuf, shim: PathBuf) -> Vec<PathBuf> {
 }
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::add_private(module, wrap_pyfunction!(_survey, module)?)?;
-    crate::add_private(module, wrap_pyfunction!(_device, module)?)?;
-    crate::add_private(module, wrap_pyfunction!(_libraries, module)?)
+    add_private(module, wrap_pyfunction!(_survey, module)?)?;
+    add_private(module, wrap_pyfunction!(_device, module)?)?;
+    add_private(module, wrap_pyfunction!(_libraries, module)?)
 }

@@ -4,13 +4,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use exo_text::TextModel;
-use exo_types::generation::Chat;
 use pyo3::prelude::*;
 use pyo3_stub_gen::derive::{gen_stub_pyclass, gen_stub_pymethods};
 use serde_json::Value;
 
 use crate::error::{Error, Kind};
 use crate::json::Json;
+use crate::request;
 use crate::runtime::blocking;
 
 /// A model's tokenizer and chat template. It needs neither weights nor MLX.
@@ -29,7 +29,10 @@ impl Tokenizer {
         Ok(Self(Arc::new(model.map_err(|cause| Kind::Unavailable.raise(cause))?), folder))
     }
 
-    /// The prompt that a node makes of these messages and tools, which are in OpenAI's form.
+    /// The template's prompt for these messages and tools, which are in OpenAI's form.
+    ///
+    /// As in transformers, `enable_thinking` and `reasoning_effort` reach the template as they are
+    /// given. In a request each implies the other; `Model.render` shows that prompt.
     #[pyo3(signature = (messages, *, tools=None, enable_thinking=None, reasoning_effort=None))]
     fn render(
         &self,
@@ -39,14 +42,7 @@ impl Tokenizer {
         enable_thinking: Option<bool>,
         reasoning_effort: Option<String>,
     ) -> PyResult<String> {
-        let tools = tools.map(|tools| tools.0).unwrap_or_default();
-        let chat = Chat {
-            messages: messages.0,
-            tools,
-            enable_thinking,
-            reasoning_effort,
-            ..Chat::default()
-        };
+        let chat = request::chat(messages, tools, enable_thinking, reasoning_effort);
         let model = self.0.clone();
         Ok(blocking(py, move || model.render(&chat))?.map_err(Error::from)?)
     }

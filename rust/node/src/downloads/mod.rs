@@ -2,29 +2,21 @@
 //! users ask for, reports on both, and serves model files to peers.
 
 mod link;
+mod service;
 mod status;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use exo_hub::{ErrorKind, Hub, HubError, Need, blocking, free_bytes};
+use exo_hub::{Hub, HubError, Need, blocking};
 use exo_net::Net;
 use exo_types::{Download, ModelId, NodeId, Shard, ShardKind};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-/// How many models' last outcomes are remembered once nothing of theirs is running.
-const MAX_IDLE_MODELS: usize = 64;
-/// What fetching the rest of a model leaves free: this, or the size of that rest if it is less.
-const DISK_RESERVE: u64 = 4 << 30;
-const FILL_TRIES: u32 = 8;
-const FIRST_FILL_RETRY: Duration = Duration::from_secs(2);
-/// For cancelled downloads to let go of their files.
-const STOP_TIMEOUT: Duration = Duration::from_secs(5);
-const STOP_POLL: Duration = Duration::from_millis(10);
+use self::service::{Model, Service};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
@@ -45,29 +37,6 @@ impl From<HubError> for DownloadError {
 pub struct Downloads {
     service: Arc<Service>,
     _running: Arc<DropGuard>,
-}
-
-struct Service {
-    node_id: NodeId,
-    hub: Hub,
-    enabled: bool,
-    models: Mutex<BTreeMap<ModelId, Model>>,
-    statuses: watch::Sender<BTreeMap<ModelId, Download>>,
-    changed: Notify,
-    scanning: tokio::sync::Mutex<()>,
-    stop: CancellationToken,
-}
-
-/// A model that has been asked for.
-struct Model {
-    shard: Shard,
-    failure: Option<String>,
-    /// Stops everything that is downloading it.
-    cancel: CancellationToken,
-    /// The download that a user started, and the one that fetches what a rank did without. Each
-    /// cancels its own token when it ends.
-    manual: Option<CancellationToken>,
-    fill: Option<CancellationToken>,
 }
 
 impl Downloads {
@@ -207,10 +176,11 @@ impl Downloads {
     ) {
         let token = self.service.with_model(shard, |model| {
             let token = model.cancel.child_token();
-            slot(model)
-                .as_ref()
-                .is_none_or(CancellationToken::is_cancelled)
-                .then(|| slot(model).insert(token).clone())
+            let running = slot(model);
+            if running.as_ref().is_some_and(|task| !task.is_cancelled()) {
+                return None;
+            }
+            Some(running.insert(token).clone())
         });
         let Some(token) = token else { return };
         let work = work(self.service.clone(), shard.clone(), token.clone());
@@ -218,123 +188,5 @@ impl Downloads {
             token.run_until_cancelled(work).await;
             token.cancel();
         });
-    }
-}
-
-impl Service {
-    fn with_model<T>(&self, shard: &Shard, visit: impl FnOnce(&mut Model) -> T) -> T {
-        let id = &shard.model_card.model_id;
-        let mut models = self.models.lock();
-        let idle: Vec<ModelId> =
-            models.keys().filter(|other| *other != id && self.is_idle(other)).cloned().collect();
-        for forgotten in idle.iter().skip(MAX_IDLE_MODELS) {
-            models.remove(forgotten).inspect(|model| model.cancel.cancel());
-        }
-        let new = || Model {
-            shard: shard.clone(),
-            failure: None,
-            cancel: self.stop.child_token(),
-            manual: None,
-            fill: None,
-        };
-        let model = models.entry(id.clone()).or_insert_with(new);
-        model.shard = shard.clone();
-        visit(model)
-    }
-
-    fn is_idle(&self, model: &ModelId) -> bool {
-        self.hub.progress(model).is_none()
-    }
-
-    async fn wait_until_idle(&self, models: &[ModelId]) {
-        let deadline = Instant::now() + STOP_TIMEOUT;
-        while !models.iter().all(|model| self.is_idle(model)) && Instant::now() < deadline {
-            tokio::time::sleep(STOP_POLL).await;
-        }
-    }
-
-    /// A download that someone waits for, whose failure stays in the status.
-    async fn attempt(
-        &self,
-        model: &ModelId,
-        need: &Need,
-        cancel: &CancellationToken,
-    ) -> Result<PathBuf, HubError> {
-        self.set_failure(model, None);
-        let result = match cancel.run_until_cancelled(self.download(model, need)).await {
-            Some(result) => result,
-            None => {
-                return Err(HubError::new(
-                    ErrorKind::Cancelled,
-                    format!("the download of {model} was cancelled"),
-                ));
-            }
-        };
-        self.set_failure(model, result.as_ref().err().map(ToString::to_string));
-        result
-    }
-
-    /// A model runs on text alone if its tower cannot be had.
-    async fn tower(&self, shard: &Shard, cancel: &CancellationToken) -> Option<PathBuf> {
-        let repo = shard.model_card.tower_repo()?;
-        let folder = cancel.run_until_cancelled(self.download(&repo, &Need::Tower)).await?;
-        folder
-            .inspect_err(|error| tracing::warn!("cannot get the vision tower {repo}: {error}"))
-            .ok()
-    }
-
-    fn set_failure(&self, model: &ModelId, failure: Option<String>) {
-        if let Some(model) = self.models.lock().get_mut(model) {
-            model.failure = failure;
-        }
-        self.changed.notify_one();
-    }
-
-    async fn download(&self, model: &ModelId, need: &Need) -> Result<PathBuf, HubError> {
-        if !self.enabled {
-            let message =
-                format!("{model} is not on node {}, which runs with --no-downloads", self.node_id);
-            return self
-                .hub
-                .present(model, need)
-                .await
-                .ok_or_else(|| HubError::new(ErrorKind::NotFound, message));
-        }
-        self.hub.download(model, need).await
-    }
-
-    /// Fetches what a pipeline rank did without. Its runner is unaffected if this fails.
-    async fn fill(self: Arc<Self>, shard: Shard, _: CancellationToken) {
-        let model = &shard.model_card.model_id;
-        for failures in 0..FILL_TRIES {
-            let (hub, id) = (self.hub.clone(), model.clone());
-            let holding = blocking(move || hub.folders().holding(&id)).await;
-            let Some(holding) = holding.filter(|holding| !holding.complete) else { return };
-            let total = if holding.total > 0 {
-                holding.total
-            } else {
-                shard.model_card.storage_size.in_bytes
-            };
-            let rest = total.saturating_sub(holding.downloaded);
-            if free_bytes(&holding.folder.dir) < rest.saturating_add(rest.min(DISK_RESERVE)) {
-                tracing::info!(
-                    "the disk has no room for the rest of {model}; keeping this node's share only"
-                );
-                return;
-            }
-            match self.download(model, &Need::All).await {
-                Ok(_) => return,
-                // Offline, what is not found now may come with a peer.
-                Err(error)
-                    if failures + 1 < FILL_TRIES
-                        && matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::NotFound) =>
-                {
-                    tokio::time::sleep(FIRST_FILL_RETRY * (1 << failures)).await;
-                }
-                Err(error) => {
-                    return tracing::warn!("this node has only its share of {model}: {error}");
-                }
-            }
-        }
     }
 }

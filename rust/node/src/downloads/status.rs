@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use exo_hub::{Holding, Hub, blocking};
 use exo_types::{Download, DownloadKind, ModelCard, ModelId, Shard};
 
-use super::Service;
+use super::service::Service;
 
 const PROGRESS_PERIOD: Duration = Duration::from_secs(1);
 /// Catches what changes no folder, such as a file that someone is still copying in.

@@ -6,7 +6,7 @@ use std::hash::{DefaultHasher, Hasher};
 use exo_types::RunnerId;
 use exo_types::generation::Prompt;
 
-use crate::driver::encode;
+use crate::peer::encode;
 
 const MAX_PROMPTS: usize = 256;
 const BLOCK_BYTES: usize = 512;

@@ -3,52 +3,39 @@
 
 mod affinity;
 mod pictures;
+mod requests;
 mod routing;
 mod session;
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
+use std::sync::Arc;
 
-use exo_types::generation::{ErrorKind, GenerationError, GenerationEvent, GenerationRequest};
-use exo_types::{CommandId, RunnerId};
-use parking_lot::Mutex;
+use exo_types::generation::{
+    ErrorKind, Finish, GenerationError, GenerationEvent, GenerationRequest, Prompt,
+};
+use exo_types::{CommandId, InstanceId, ModelTask};
 use tokio::sync::mpsc;
-use tokio_util::sync::CancellationToken;
 
-use self::affinity::Affinity;
-pub(crate) use self::routing::{Target, ready};
-pub(crate) use self::session::unless_lost;
+use self::requests::Requests;
+use self::routing::Router;
+use self::session::Session;
+use crate::catalog::Catalog;
+use crate::cluster::{Cluster, new_command_id};
+use crate::config::NodeConfig;
 use crate::error::{NodeError, Result};
-use crate::node::Node;
+use crate::relay::Relay;
+use crate::tasks::Tasks;
 
-const MAX_OPEN_REQUESTS: usize = 4096;
 /// Beyond this, a slow reader holds up only its own reply.
 const MAX_UNREAD_EVENTS: usize = 256;
 
-/// The replies that were asked of this node.
-#[derive(Default)]
-pub(crate) struct Requests {
-    open: Mutex<HashMap<CommandId, Open>>,
-    affinity: Mutex<Affinity>,
-}
-
-struct Open {
-    cancel: CancellationToken,
-    runner: Option<RunnerId>,
-}
-
-impl Requests {
-    fn open(&self, id: &CommandId) -> Result<CancellationToken, GenerationError> {
-        let mut requests = self.open.lock();
-        if requests.len() >= MAX_OPEN_REQUESTS {
-            let message = format!("this node already has {MAX_OPEN_REQUESTS} requests");
-            return Err(GenerationError::new(ErrorKind::Overloaded, message));
-        }
-        let Entry::Vacant(slot) = requests.entry(id.clone()) else {
-            return Err(GenerationError::invalid("command_id", format!("{id} is already in use")));
-        };
-        Ok(slot.insert(Open { cancel: CancellationToken::new(), runner: None }).cancel.clone())
-    }
+/// Answers the requests that this node is asked.
+pub struct Generator {
+    config: Arc<NodeConfig>,
+    cluster: Arc<Cluster>,
+    catalog: Arc<Catalog>,
+    relay: Arc<Relay>,
+    tasks: Tasks,
+    requests: Requests,
 }
 
 /// The events of one reply. Dropping it cancels the reply.
@@ -61,47 +48,122 @@ impl Generation {
     pub async fn next(&mut self) -> Option<GenerationEvent> {
         self.events.recv().await
     }
-
-    /// Waits for an event and returns all that have come; none after the last. Cancel-safe.
-    pub async fn next_batch(&mut self) -> Vec<GenerationEvent> {
-        let mut events = Vec::new();
-        self.events.recv_many(&mut events, MAX_UNREAD_EVENTS).await;
-        events
-    }
 }
 
-impl Node {
+impl Generator {
+    pub(crate) fn new(
+        config: Arc<NodeConfig>,
+        cluster: Arc<Cluster>,
+        catalog: Arc<Catalog>,
+        relay: Arc<Relay>,
+        tasks: Tasks,
+    ) -> Self {
+        Self { config, cluster, catalog, relay, tasks, requests: Requests::default() }
+    }
+
     /// Starts a reply, loading the model first if it is downloaded and has no instance. Every
     /// failure is the reply's last event, and a refusal comes before `Started`.
-    pub fn generate(&self, command_id: CommandId, request: GenerationRequest) -> Generation {
-        let (sender, events) = mpsc::channel(MAX_UNREAD_EVENTS);
-        // Set aside, so that the ending is never held up behind unread tokens.
-        let ending = sender.clone().try_reserve_owned().expect("a new channel has room");
-        let driver = self.driver.clone();
-        match driver.requests.open(&command_id) {
-            Err(error) => _ = ending.send(GenerationEvent::Failed(error)),
-            Ok(cancel) => self.driver.spawn_to_completion(async move {
-                let cancelled =
-                    GenerationError::new(ErrorKind::Cancelled, "the request was cancelled");
-                let result = tokio::select! {
-                    biased;
-                    () = driver.stop.cancelled() => Err(NodeError::Stopped.into()),
-                    () = cancel.cancelled() => Err(cancelled),
-                    () = sender.closed() => Err(cancelled),
-                    result = session::run(&driver, &command_id, request, &sender) => result,
-                };
-                driver.requests.open.lock().remove(&command_id);
-                ending.send(result.map_or_else(GenerationEvent::Failed, GenerationEvent::Finished));
-            }),
-        }
+    pub fn generate(self: &Arc<Self>, id: CommandId, request: GenerationRequest) -> Generation {
+        let (client, events) = mpsc::channel(MAX_UNREAD_EVENTS);
+        // Set aside, so that the last event is never held up behind unread tokens.
+        let last_slot = client.clone().try_reserve_owned().expect("a new channel has room");
+        let cancel = match self.requests.open(&id) {
+            Ok(cancel) => cancel,
+            Err(error) => {
+                last_slot.send(GenerationEvent::Failed(error));
+                return Generation { events };
+            }
+        };
+        let generator = self.clone();
+        self.tasks.spawn_to_completion(async move {
+            let cancelled = GenerationError::new(ErrorKind::Cancelled, "the request was cancelled");
+            let result = tokio::select! {
+                biased;
+                () = generator.tasks.stop.cancelled() => Err(NodeError::Stopped.into()),
+                () = cancel.cancelled() => Err(cancelled),
+                () = client.closed() => Err(cancelled),
+                result = generator.reply(&id, request, &client) => result,
+            };
+            generator.requests.close(&id);
+            last_slot.send(match result {
+                Ok(finish) => GenerationEvent::Finished(finish),
+                Err(error) => GenerationEvent::Failed(error),
+            });
+        });
         Generation { events }
     }
 
     /// Cancels a reply that was started on this node.
-    pub fn cancel(&self, command_id: &CommandId) -> Result<()> {
-        let unknown = || format!("there is no request {command_id:.100} on this node");
-        let requests = self.driver.requests.open.lock();
-        requests.get(command_id).ok_or_else(|| NodeError::NotFound(unknown()))?.cancel.cancel();
-        Ok(())
+    pub fn cancel(&self, id: &CommandId) -> Result<()> {
+        self.requests.cancel(id)
+    }
+
+    /// The length of the request's prompt, even past the context. The model is loaded if need be,
+    /// since only its runner has the tokenizer, but nothing is computed.
+    pub async fn count_tokens(self: &Arc<Self>, request: GenerationRequest) -> Result<u32> {
+        let request = GenerationRequest {
+            count_only: true,
+            // The prompt will not be in the runner's cache, so routing must not remember it.
+            use_prefix_cache: false,
+            // For a runner of an earlier release, which generates instead.
+            max_tokens: Some(1),
+            ..request
+        };
+        let mut generation = self.generate(new_command_id(), request);
+        while let Some(event) = generation.next().await {
+            match event {
+                GenerationEvent::Started { prompt_tokens } => return Ok(prompt_tokens),
+                GenerationEvent::Failed(error) => return Err(error.into()),
+                _ => {}
+            }
+        }
+        Err(GenerationError::new(ErrorKind::Internal, "the runner gave no count").into())
+    }
+
+    /// Waits until an instance of a downloaded model is ready, placing one as a request would.
+    /// With a `task`, a model that was not made for it is refused.
+    pub async fn load(&self, model: &str, task: Option<ModelTask>) -> Result<InstanceId> {
+        let load = async {
+            let target = self.router(model, task).await?.find().await?;
+            Ok(target.instance.instance_id.clone())
+        };
+        self.tasks.stop.run_until_cancelled(load).await.unwrap_or(Err(NodeError::Stopped))
+    }
+
+    async fn router(&self, model: &str, task: Option<ModelTask>) -> Result<Router<'_>> {
+        Router::new(&self.cluster, &self.catalog, &self.requests, model, task).await
+    }
+
+    async fn reply(
+        &self,
+        id: &CommandId,
+        mut request: GenerationRequest,
+        client: &mpsc::Sender<GenerationEvent>,
+    ) -> Result<Finish, GenerationError> {
+        request.validate()?;
+        let task = match request.prompt {
+            Prompt::Embed(_) => ModelTask::TextEmbedding,
+            _ => ModelTask::TextGeneration,
+        };
+        let mut router = self.router(&request.model, Some(task)).await?;
+        request.model = router.card.model_id.to_string();
+        request.normalize(Some(&router.card));
+        request.sampling.seed.get_or_insert_with(rand::random);
+        router.route_for(id, &request);
+        pictures::embed(&mut request, &router.card, self.config.private_image_urls).await?;
+
+        let max_tool_calls = request.max_tool_calls();
+        let session = Session {
+            cluster: &self.cluster,
+            relay: &self.relay,
+            command: id,
+            traced: self.config.tracing,
+            request,
+            client,
+            has_started: false,
+        };
+        let mut finish = session.run(router).await?;
+        finish.tool_calls.truncate(max_tool_calls);
+        Ok(finish)
     }
 }

@@ -4,14 +4,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use exo_cluster::timing::{COMMAND_DEADLINE, DISCOVERY_WAIT, TICK};
-use exo_cluster::{Command, Intent, Machine, Refusal, failure};
-use exo_types::generation::{ErrorKind, GenerationError, GenerationRequest, Prompt};
-use exo_types::{CommandId, Instance, InstanceId, ModelCard, ModelId, ModelTask, NodeId, RunnerId};
+use exo_cluster::{Command, Intent, Machine, Refusal};
+use exo_types::generation::{ErrorKind, GenerationError, GenerationRequest};
+use exo_types::{CommandId, InstanceId, ModelCard, ModelId, ModelTask};
 
 use super::affinity::Fingerprint;
-use crate::driver::Driver;
+use super::requests::Requests;
+use crate::catalog::Catalog;
+use crate::cluster::{Cluster, Wait};
 use crate::error::{NodeError, Result};
 use crate::instances::intent_for;
+use crate::target::{Availability, Target, availability, task_count};
 
 /// For an instance that is downloading or loading.
 const LOAD_LIMIT: Duration = Duration::from_secs(30 * 60);
@@ -22,152 +25,161 @@ const BUSY_LIMIT: Duration = Duration::from_secs(120);
 /// An instance that has a whole prompt cached is as good as one with this many fewer requests.
 const CACHED_PROMPT_WORTH: usize = 3;
 
-/// Rank 0 of an instance that is ready.
-pub(crate) struct Target {
-    pub node: NodeId,
-    pub runner: RunnerId,
-    instance: Arc<Instance>,
+/// Orders a model's instances for a request; the least is chosen.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Preference {
+    /// `cost` is in hundredths of a request.
+    Ready {
+        only_prefills: bool,
+        cost: usize,
+        is_remote: bool,
+    },
+    Loading,
+    Unplaced,
 }
 
-impl Target {
-    pub fn is_alive(&self, machine: &Machine) -> bool {
-        let state = &machine.replica().state;
-        state.runners.contains_key(&self.runner) && failure(state, &self.instance).is_none()
-    }
-}
-
-/// An instance of the model, as far as a request is concerned; the best first.
-enum Prospect {
-    Ready(Target),
-    Coming,
-    Waiting(String),
+/// Why there is no runner yet.
+struct Obstacle {
+    /// What the client is told if it lasts.
+    reason: String,
+    /// How long the model may have no nodes for this reason. Unset if it has some.
+    unplaced_limit: Option<Duration>,
 }
 
 pub(super) struct Router<'a> {
     pub card: Arc<ModelCard>,
-    driver: &'a Arc<Driver>,
-    command: &'a CommandId,
+    cluster: &'a Cluster,
+    catalog: &'a Catalog,
+    requests: &'a Requests,
+    /// Unset when the model is only to be loaded.
+    request: Option<&'a CommandId>,
     prompt: Fingerprint,
-    /// The serial of the instance that this request last counted on.
+    /// The command that placed the instance which this request last counted on.
     relied_on: Option<CommandId>,
 }
 
 impl<'a> Router<'a> {
     pub async fn new(
-        driver: &'a Arc<Driver>,
-        command: &'a CommandId,
-        request: &GenerationRequest,
+        cluster: &'a Cluster,
+        catalog: &'a Catalog,
+        requests: &'a Requests,
+        name: &str,
+        task: Option<ModelTask>,
     ) -> Result<Self> {
-        let name = &request.model;
-        let mut card = driver.resolve(name).await;
-        if matches!(card, Err(NodeError::NotFound(_))) && await_peers(driver).await {
-            card = driver.resolve(name).await;
+        let mut card = catalog.resolve(name).await;
+        if matches!(card, Err(NodeError::NotFound(_)))
+            && await_peers(cluster).await == PeerKnowledge::Grew
+        {
+            card = catalog.resolve(name).await;
         }
         let card = card.map_err(|error| match error {
             NodeError::NotFound(reason) => not_found(format!("{reason}{}", how_to_get(name))),
             NodeError::Invalid(reason) => GenerationError::invalid("model", reason).into(),
             other => other,
         })?;
-        let (task, lack) = match request.prompt {
-            Prompt::Embed(_) => (ModelTask::TextEmbedding, "is not an embedding model"),
-            _ => (ModelTask::TextGeneration, "does not generate text"),
-        };
-        if !card.tasks.contains(&task) {
-            let reason = format!("{} {lack}", card.model_id);
-            return Err(GenerationError::invalid("model", reason).into());
+        check_task(&card, task)?;
+        let prompt = Fingerprint::default();
+        Ok(Self { card, cluster, catalog, requests, request: None, prompt, relied_on: None })
+    }
+
+    /// From now on, prefers the runners that have this open request's prompt cached, and counts the
+    /// request against the one that it finds.
+    pub fn route_for(&mut self, id: &'a CommandId, request: &GenerationRequest) {
+        self.request = Some(id);
+        if request.use_prefix_cache {
+            self.prompt = Fingerprint::of(&request.prompt);
         }
-        let cached = request.use_prefix_cache.then(|| Fingerprint::of(&request.prompt));
-        Ok(Self { card, driver, command, prompt: cached.unwrap_or_default(), relied_on: None })
     }
 
     pub async fn find(&mut self) -> Result<Target> {
-        let (start, model) = (Instant::now(), self.card.model_id.clone());
-        let mut changes = self.driver.version.subscribe();
-        let mut homeless_since = None;
+        let start = Instant::now();
+        let model = self.card.model_id.clone();
+        let mut unplaced_since = None;
         loop {
-            changes.mark_unchanged();
-            let (limit, obstacle) = match self.driver.read(|machine| self.best(machine)) {
-                Some((prospect, serial)) => {
-                    self.relied_on = Some(serial);
-                    match prospect {
-                        Prospect::Ready(target) => return Ok(target),
-                        Prospect::Coming => (None, format!("{model} is still loading")),
-                        Prospect::Waiting(reason) => {
-                            (Some(ROOM_LIMIT), format!("{model} is waiting for nodes: {reason}"))
-                        }
-                    }
+            let version = self.cluster.version();
+            let obstacle = match self.cluster.read(|machine| self.choose(machine)) {
+                Some(Availability::Ready(target)) => return Ok(target),
+                Some(Availability::Loading) => {
+                    Obstacle { reason: format!("{model} is still loading"), unplaced_limit: None }
                 }
-                None => match self.load().await? {
-                    None => (None, format!("{model} does not stay loaded")),
-                    Some(reason) => (Some(BUSY_LIMIT), reason),
+                Some(Availability::Unplaced(reason)) => Obstacle {
+                    reason: format!("{model} is waiting for nodes: {reason}"),
+                    unplaced_limit: Some(ROOM_LIMIT),
                 },
+                None => self.place_on_demand().await?,
             };
-            homeless_since = limit.map(|_| homeless_since.unwrap_or_else(Instant::now));
-            if start.elapsed() > LOAD_LIMIT || homeless_since.map(|it| it.elapsed()) > limit {
-                return Err(NodeError::Unavailable(obstacle));
+            let has_waited_for_nodes = match obstacle.unplaced_limit {
+                Some(limit) => unplaced_since.get_or_insert_with(Instant::now).elapsed() > limit,
+                None => {
+                    unplaced_since = None;
+                    false
+                }
+            };
+            if has_waited_for_nodes || start.elapsed() > LOAD_LIMIT {
+                return Err(NodeError::Unavailable(obstacle.reason));
             }
-            _ = tokio::time::timeout(TICK, changes.changed()).await;
+            if let Ok(changed) = tokio::time::timeout(TICK, self.cluster.changed(version)).await {
+                changed?;
+            }
         }
     }
 
     /// The ready instance that is least busy and has most of the prompt cached, or else one worth
-    /// waiting for, and its serial.
-    fn best(&self, machine: &Machine) -> Option<(Prospect, CommandId)> {
-        let mut requests = self.driver.requests.open.lock();
-        let mut affinity = self.driver.requests.affinity.lock();
-        let state = &machine.replica().state;
-        let load = |target: &Target| {
-            let tasks = state.tasks.values();
-            let known = tasks.filter(|task| task.instance_id == target.instance.instance_id);
-            // The state lags, so a burst from this node would all go to one instance.
-            let own = requests.values().filter(|it| it.runner.as_ref() == Some(&target.runner));
-            known.count().max(own.count())
-        };
+    /// waiting for. The machine's lock makes the choice and its record one step.
+    fn choose(&mut self, machine: &Machine) -> Option<Availability> {
         let intents = machine.replica().intents.values();
-        let intents = intents.filter(|intent| intent.card.model_id == self.card.model_id);
-        let prospects = intents.filter_map(|it| Some((prospect(machine, &it.instance_id)?, it)));
-        let (best, intent) = prospects.min_by_key(|(prospect, intent)| match prospect {
-            Prospect::Ready(target) => (
-                0,
-                only_prefills(machine, &intent.instance_id),
-                100 * load(target)
-                    + CACHED_PROMPT_WORTH
-                        * (100 - affinity.percent_known(&target.runner, &self.prompt)),
-                target.node != self.driver.id,
-            ),
-            Prospect::Coming => (1, false, 0, false),
-            Prospect::Waiting(_) => (2, false, 0, false),
-        })?;
-        if let (Prospect::Ready(target), Some(open)) = (&best, requests.get_mut(self.command)) {
-            open.runner = Some(target.runner.clone());
-            affinity.remember(&target.runner, &self.prompt);
+        let candidates = intents
+            .filter(|intent| intent.card.model_id == self.card.model_id)
+            .filter_map(|intent| Some((availability(machine, &intent.instance_id)?, intent)));
+        let (best, intent) = candidates.min_by_key(|(found, _)| self.preference(machine, found))?;
+        self.relied_on = Some(intent.serial.clone());
+        if let (Availability::Ready(target), Some(request)) = (&best, self.request) {
+            self.requests.assign(request, &target.runner, &self.prompt);
         }
-        Some((best, intent.serial.clone()))
+        Some(best)
     }
 
-    /// Asks for an instance. Returns the reason if other models must fall idle first.
-    async fn load(&self) -> Result<Option<String>> {
-        let (driver, model) = (self.driver, &self.card.model_id);
+    fn preference(&self, machine: &Machine, availability: &Availability) -> Preference {
+        let target = match availability {
+            Availability::Ready(target) => target,
+            Availability::Loading => return Preference::Loading,
+            Availability::Unplaced(_) => return Preference::Unplaced,
+        };
+        // The state lags, so by it alone a burst from this node would all go to one instance.
+        let load = task_count(machine, target).max(self.requests.count_on(&target.runner));
+        let uncached = 100 - self.requests.percent_cached(&target.runner, &self.prompt);
+        Preference::Ready {
+            only_prefills: only_prefills(machine, &target.instance.instance_id),
+            cost: 100 * load + CACHED_PROMPT_WORTH * uncached,
+            is_remote: target.node != self.cluster.id,
+        }
+    }
+
+    /// Asks for an instance, and returns what to say if there is still none after the wait.
+    async fn place_on_demand(&self) -> Result<Obstacle> {
+        let model = &self.card.model_id;
+        let unloaded =
+            Obstacle { reason: format!("{model} does not stay loaded"), unplaced_limit: None };
         // An instance that failed for good has more to say than that its files are missing.
-        let has_failed = driver.read(|machine| {
+        let has_failed = self.cluster.read(|machine| {
             machine.replica().intents.values().any(|intent| intent.card.model_id == *model)
         });
-        if !has_failed && self.relied_on.is_none() && !driver.is_downloaded(model).await? {
-            if await_peers(driver).await {
-                return Ok(None);
+        if !has_failed && self.relied_on.is_none() && !self.catalog.is_downloaded(model).await? {
+            if await_peers(self.cluster).await == PeerKnowledge::Grew {
+                return Ok(unloaded);
             }
             let message = format!("No instance found for model {model}, and it is not downloaded");
             return Err(not_found(message + &how_to_get(model.as_str())));
         }
-        let card = driver.with_profile(ModelCard::clone(&self.card)).await;
+        let card = self.catalog.with_profile(ModelCard::clone(&self.card)).await;
         let intent = Arc::new(Intent { on_demand: true, ..intent_for(card) });
         let command = Command { intent, layout: None, replaces: self.relied_on.clone() };
-        match driver.command(command).await? {
-            Ok(_) => Ok(None),
+        match self.cluster.command(command).await? {
+            Ok(_) => Ok(unloaded),
             Err(busy @ Refusal::Busy(_)) => {
                 // Busy models change the state all the time, and each try is a placement.
                 tokio::time::sleep(TICK / 5).await;
-                Ok(Some(busy.to_string()))
+                Ok(Obstacle { reason: busy.to_string(), unplaced_limit: Some(BUSY_LIMIT) })
             }
             Err(Refusal::Failed(why)) => {
                 Err(NodeError::Unavailable(format!("{model} failed: {why}")))
@@ -177,28 +189,16 @@ impl<'a> Router<'a> {
     }
 }
 
-pub(crate) fn ready(machine: &Machine, id: &InstanceId) -> Option<Target> {
-    match prospect(machine, id)? {
-        Prospect::Ready(target) => Some(target),
-        _ => None,
-    }
-}
-
-/// Unset for an instance that has failed for good.
-fn prospect(machine: &Machine, id: &InstanceId) -> Option<Prospect> {
-    let state = &machine.replica().state;
-    let Some(instance) = state.instances.get(id) else {
-        return Some(Prospect::Waiting(state.waiting_instances.get(id)?.reason.clone()));
+/// Without a `task`, any that exo runs will do.
+fn check_task(card: &ModelCard, task: Option<ModelTask>) -> Result<(), GenerationError> {
+    let fault = match task {
+        Some(task) if card.tasks.contains(&task) && card.can_run() => return Ok(()),
+        None if card.can_run() => return Ok(()),
+        Some(ModelTask::TextGeneration) => "does not generate text",
+        Some(ModelTask::TextEmbedding) => "is not an embedding model",
+        _ => "cannot be loaded for that task",
     };
-    if failure(state, instance).is_some_and(|failure| failure.permanent) {
-        return None;
-    }
-    if !state.is_serving(instance) || !instance.nodes().all(|it| state.topology.contains(it)) {
-        return Some(Prospect::Coming);
-    }
-    let first = *instance.ranks().first()?;
-    let (node, runner) = (first.node.clone(), first.runner.clone());
-    Some(Prospect::Ready(Target { node, runner, instance: instance.clone() }))
+    Err(GenerationError::invalid("model", format!("{} {fault}", card.model_id)))
 }
 
 fn only_prefills(machine: &Machine, id: &InstanceId) -> bool {
@@ -207,11 +207,23 @@ fn only_prefills(machine: &Machine, id: &InstanceId) -> bool {
         && !links().any(|link| link.decode_instances.contains(id))
 }
 
-/// A node that has just started or changed master may not yet know what its peers have. Returns
-/// whether there was anything to wait for, and it came.
-async fn await_peers(driver: &Driver) -> bool {
-    let is_settled = |machine: &Machine| machine.is_synced() && driver.uptime() >= DISCOVERY_WAIT;
-    !driver.read(is_settled) && driver.wait_for(COMMAND_DEADLINE, is_settled).await
+#[derive(PartialEq, Eq)]
+enum PeerKnowledge {
+    /// A look-up that failed is worth repeating.
+    Grew,
+    Unchanged,
+}
+
+/// A node that has just started or changed master may not yet know what its peers have.
+async fn await_peers(cluster: &Cluster) -> PeerKnowledge {
+    let is_settled = |machine: &Machine| machine.is_synced() && cluster.uptime() >= DISCOVERY_WAIT;
+    if cluster.read(is_settled) {
+        return PeerKnowledge::Unchanged;
+    }
+    match cluster.wait_for(COMMAND_DEADLINE, is_settled).await {
+        Wait::Met => PeerKnowledge::Grew,
+        Wait::GaveUp => PeerKnowledge::Unchanged,
+    }
 }
 
 fn not_found(message: String) -> NodeError {

@@ -20,6 +20,11 @@ fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
     Some(value.trim_start_matches([' ', '\t', ':']).trim_end())
 }
 
+/// Of the real file system. Tests pass a folder of their own.
+pub(super) fn root() -> &'static Path {
+    Path::new("/")
+}
+
 pub(super) fn model(root: &Path) -> Option<String> {
     text(root.join("sys/class/dmi/id/product_name"))
         .or_else(|| text(root.join("proc/device-tree/model")))

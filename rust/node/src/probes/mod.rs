@@ -7,7 +7,6 @@ mod macos;
 mod sampler;
 mod speed;
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -16,8 +15,11 @@ use exo_types::{Backend, InterfaceType, NetworkInterface, NodeInfo, ThunderboltI
 use sysinfo::System;
 use tokio::time::sleep;
 
-use crate::driver::{Driver, blocking};
-use sampler::Sampler;
+use self::linux::root;
+use self::sampler::Sampler;
+pub(crate) use self::sampler::Sources;
+use crate::cluster::Cluster;
+use crate::tasks::{Tasks, blocking};
 
 const SAMPLE_PERIOD: Duration = Duration::from_secs(1);
 const ADDRESS_PERIOD: Duration = Duration::from_secs(5);
@@ -26,60 +28,65 @@ const SURVEY_PERIOD: Duration = Duration::from_secs(60);
 
 const IS_MACOS: bool = cfg!(target_os = "macos");
 
-fn root() -> &'static Path {
-    Path::new("/")
-}
-
 /// The machine has the first facts and telemetry by the time that this returns. Whatever takes
 /// longer than reading a file follows.
-pub(crate) fn start(driver: &Arc<Driver>) {
-    let sampler = Arc::new(Sampler::new(driver.clone()));
+pub(crate) fn start(tasks: &Tasks, cluster: Arc<Cluster>, sources: Sources) {
     let survey = Survey::at_once();
-    driver.input(Input::Facts(survey.facts(driver)));
+    cluster.input(Input::Facts(survey.facts(&sources)));
+    let sampler = Sampler::new(cluster, sources);
     sampler.publish();
-
-    let uses = |backend| driver.config.backends.contains(&backend);
-    let (has_cuda, has_metal) = (uses(Backend::MlxCuda), uses(Backend::MlxMetal));
-    let owner = driver.clone();
-    driver.spawn(async move {
+    tasks.spawn(async move {
         let sampling = async {
             loop {
                 sleep(SAMPLE_PERIOD).await;
                 sampler.publish();
             }
         };
-        let streams = async {
-            if IS_MACOS {
-                macos::follow_macmon(owner.config.macmon_path.as_deref(), &sampler.macmon).await;
-            } else if has_cuda {
-                cuda::follow(&sampler.gpu).await;
-            }
-        };
         let surveying = async {
             let survey = survey.completed().await;
-            if has_metal {
-                // The estimate stands while the runner starts, and if it fails.
-                let ram = exo_host::memory::usage().ram_total;
-                sampler.set_working_set(macos::estimated_working_set(ram).await);
-                if let Some(bytes) = macos::working_set(&owner.config.runner_command).await {
-                    sampler.set_working_set(bytes);
-                }
-            }
-            let known_speed = match survey.chip.as_deref() {
-                _ if has_cuda => Some(speed::CUDA_BYTES_PER_SECOND),
-                chip => chip.filter(|_| has_metal).and_then(speed::apple_gpu),
-            };
-            let threads = owner.config.threads;
-            let speed = match known_speed {
-                None => blocking(move || speed::measure_memory(threads)).await.ok(),
-                known => known,
-            };
-            sampler.set_speed(speed);
+            measure_compute(&sampler, survey.chip.as_deref()).await;
             sampler.publish();
-            survey.keep_current(&owner).await;
+            survey.keep_current(&sampler.cluster, &sampler.sources).await;
         };
-        tokio::join!(sampling, streams, surveying);
+        tokio::join!(sampling, follow_gpu(&sampler), surveying);
     });
+}
+
+/// Reads the output of the platform's monitoring tool, for as long as that runs.
+async fn follow_gpu(sampler: &Sampler) {
+    let config = &sampler.sources.config;
+    if IS_MACOS {
+        macos::follow_macmon(config.macmon_path.as_deref(), &sampler.macmon).await;
+    } else if config.backends.contains(&Backend::MlxCuda) {
+        cuda::follow(&sampler.gpu).await;
+    }
+}
+
+/// Finds how much memory Metal may use, and how fast this machine reads weights.
+async fn measure_compute(sampler: &Sampler, chip: Option<&str>) {
+    let config = &sampler.sources.config;
+    let has_metal = config.backends.contains(&Backend::MlxMetal);
+    if has_metal {
+        // The estimate stands while the runner starts, and if it fails.
+        let ram = exo_host::memory::usage().ram_total;
+        sampler.set_working_set(macos::estimated_working_set(ram).await);
+        if let Some(bytes) = macos::working_set(&config.runner_command).await {
+            sampler.set_working_set(bytes);
+        }
+    }
+    let known_speed = if config.backends.contains(&Backend::MlxCuda) {
+        Some(speed::CUDA_BYTES_PER_SECOND)
+    } else if has_metal {
+        chip.and_then(speed::apple_gpu)
+    } else {
+        None
+    };
+    let threads = config.threads;
+    let speed = match known_speed {
+        None => blocking(move || speed::measure_memory(threads)).await.ok(),
+        known => known,
+    };
+    sampler.set_speed(speed);
 }
 
 /// Thunderbolt ports and cables, the bridge, and whether RDMA is on. Unset except on a Mac.
@@ -128,10 +135,10 @@ impl Survey {
         Self { model, chip, build, name: name.or(self.name), ..self }
     }
 
-    async fn keep_current(mut self, driver: &Arc<Driver>) {
+    async fn keep_current(mut self, cluster: &Cluster, sources: &Sources) {
         let mut last = None;
         loop {
-            let addresses = self.interfaces(driver).into_iter().map(|it| it.ip_address).collect();
+            let addresses = self.interfaces(sources).into_iter().map(|it| it.ip_address).collect();
             let is_fresh = |(at, known): &(Instant, Vec<String>)| {
                 at.elapsed() < SURVEY_PERIOD && *known == addresses
             };
@@ -140,18 +147,18 @@ impl Survey {
                 self.thunderbolt = macos::thunderbolt(&self.ports).await;
                 last = Some((Instant::now(), addresses));
             }
-            driver.input(Input::Facts(self.facts(driver)));
+            cluster.input(Input::Facts(self.facts(sources)));
             sleep(ADDRESS_PERIOD).await;
         }
     }
 
-    fn interfaces(&self, driver: &Driver) -> Vec<NetworkInterface> {
+    fn interfaces(&self, sources: &Sources) -> Vec<NetworkInterface> {
         let interface = |address: exo_net::InterfaceAddress| NetworkInterface {
             interface_type: self.interface_type(&address.interface),
             ip_address: address.ip.to_string(),
             name: address.interface,
         };
-        let mut addresses = driver.net.addresses();
+        let mut addresses = sources.net.addresses();
         // RDMA needs these, even where `--interface` keeps the node's own traffic off the ports.
         for address in rdma_addresses(&self.thunderbolt) {
             if !addresses.contains(&address) {
@@ -169,11 +176,11 @@ impl Survey {
         }
     }
 
-    fn facts(&self, driver: &Driver) -> Vec<NodeInfo> {
+    fn facts(&self, sources: &Sources) -> Vec<NodeInfo> {
         let known = |fact: &Option<String>| fact.clone().unwrap_or_else(|| "Unknown".into());
         let os_version = if IS_MACOS { System::os_version() } else { Some("Linux".into()) };
         let mut facts = vec![
-            NodeInfo::NodeBackends { backends: driver.config.backends.clone() },
+            NodeInfo::NodeBackends { backends: sources.config.backends.clone() },
             NodeInfo::MiscData { friendly_name: known(&self.name) },
             NodeInfo::StaticNodeInformation {
                 model: known(&self.model),
@@ -181,7 +188,7 @@ impl Survey {
                 os_version: known(&os_version),
                 os_build_version: known(&self.build),
             },
-            NodeInfo::NodeNetworkInterfaces { ifaces: self.interfaces(driver) },
+            NodeInfo::NodeNetworkInterfaces { ifaces: self.interfaces(sources) },
         ];
         facts.extend(self.thunderbolt.iter().cloned());
         facts

@@ -4,33 +4,47 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use exo_cluster::{Input, Telemetry, is_ongoing};
+use exo_hub::Hub;
+use exo_net::Net;
 use exo_types::{LinkMeasurement, Memory, NodeCompute, SystemProfile};
 use parking_lot::Mutex;
 use sysinfo::System;
 use tokio::sync::watch;
 
-use super::{cuda, linux, root};
-use crate::driver::Driver;
-use crate::feeds::TELEMETRY_KEY;
-use crate::runners::Footprint;
+use super::{cuda, linux};
+use crate::cluster::{Cluster, TELEMETRY_KEY};
+use crate::config::NodeConfig;
+use crate::downloads::Downloads;
+use crate::runners::{Footprint, Runners};
+
+/// The parts of the node that the probes read.
+pub(crate) struct Sources {
+    pub config: Arc<NodeConfig>,
+    pub net: Net,
+    pub hub: Hub,
+    pub downloads: Downloads,
+    pub runners: Arc<Runners>,
+}
 
 pub(super) struct Sampler {
     pub macmon: watch::Sender<Option<SystemProfile>>,
     pub gpu: watch::Sender<Option<cuda::Gpu>>,
-    driver: Arc<Driver>,
+    pub sources: Sources,
+    pub cluster: Arc<Cluster>,
     system: Mutex<System>,
     sensors: Mutex<linux::Sensors>,
     compute: Mutex<NodeCompute>,
 }
 
 impl Sampler {
-    pub fn new(driver: Arc<Driver>) -> Self {
+    pub fn new(cluster: Arc<Cluster>, sources: Sources) -> Self {
         Self {
             macmon: watch::Sender::new(None),
             gpu: watch::Sender::new(None),
-            driver,
+            sources,
+            cluster,
             system: Mutex::new(System::new()),
-            sensors: Mutex::new(linux::Sensors::find(root())),
+            sensors: Mutex::new(linux::Sensors::find(linux::root())),
             compute: Mutex::default(),
         }
     }
@@ -44,40 +58,42 @@ impl Sampler {
     }
 
     pub fn publish(&self) {
-        let (driver, telemetry) = (&self.driver, self.sample());
-        let sent =
-            serde_json::to_string(&telemetry).map(|it| driver.net.values().set(TELEMETRY_KEY, it));
-        if let Ok(Err(error)) = sent {
+        let telemetry = self.sample();
+        let text = serde_json::to_string(&telemetry).expect("telemetry has only text keys");
+        if let Err(error) = self.sources.net.values().set(TELEMETRY_KEY, text) {
             tracing::debug!("cannot publish telemetry: {error}");
         }
-        driver.input(Input::Telemetry(driver.id.clone(), Box::new(telemetry)));
+        self.cluster.input(Input::Telemetry(self.cluster.id.clone(), Box::new(telemetry)));
     }
 
     fn sample(&self) -> Telemetry {
-        let footprints = self.driver.runners.footprints();
+        let footprints = self.sources.runners.footprints();
         // Read before the machine's memory, so that a loading runner is never counted twice.
         let mut held = footprints.iter().map(held_bytes).sum();
         let mut memory = exo_host::memory::usage();
         let mut system = self.macmon.borrow().unwrap_or_else(|| self.read_system());
-        if let Some(mebibytes) = self.driver.config.memory_override_mb {
-            (memory.ram_available, held) = (mebibytes.saturating_mul(1 << 20).into(), 0);
+        if let Some(mebibytes) = self.sources.config.memory_override_mb {
+            memory.ram_available = mebibytes.saturating_mul(1 << 20).into();
+            held = 0;
         }
-        let (mut compute, mut gpu_held) = (*self.compute.lock(), Memory::default());
+        let mut compute = *self.compute.lock();
+        let mut gpu_held = Memory::default();
         if let Some(gpu) = *self.gpu.borrow() {
             compute.gpu_available = gpu.free;
             gpu_held =
                 gpu.used.min(footprints.iter().map(|it| it.reserved_bytes).sum::<u64>().into());
-            (system.gpu_usage, system.temp) = (gpu.usage, gpu.celsius);
+            system.gpu_usage = gpu.usage;
+            system.temp = gpu.celsius;
             system.sys_power += gpu.watts;
         }
-        let statuses = self.driver.downloads.statuses();
+        let statuses = self.sources.downloads.statuses();
         let downloads =
             statuses.borrow().values().filter(|it| is_ongoing(it)).cloned().map(Arc::new).collect();
         Telemetry {
             memory,
             held: held.into(),
             gpu_held,
-            disk: exo_host::disk::usage(self.driver.hub.folders().default_root()),
+            disk: exo_host::disk::usage(self.sources.hub.folders().default_root()),
             system: Some(system),
             compute,
             links: self.links(),
@@ -101,7 +117,7 @@ impl Sampler {
 
     fn links(&self) -> Vec<LinkMeasurement> {
         let mut links = Vec::new();
-        for (node, paths) in self.driver.net.paths().borrow().iter() {
+        for (node, paths) in self.sources.net.paths().borrow().iter() {
             links.extend(paths.iter().map(|path| LinkMeasurement {
                 sink: node.as_str().into(),
                 ip: path.address.ip(),

@@ -23,7 +23,7 @@ pub(super) async fn read_line(
     reader.take(limit).read_until(b'\n', line).await.is_ok_and(|count| count > 0)
 }
 
-pub(super) struct StderrLog {
+pub(crate) struct StderrLog {
     path: PathBuf,
     file: Mutex<Option<File>>,
 }

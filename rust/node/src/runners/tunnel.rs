@@ -1,21 +1,19 @@
-//! A runner's end of one transfer between linked instances.
+//! A runner's end of one KV transfer between linked instances.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
-use exo_cluster::{Input, RunnerEvent};
+use exo_cluster::RunnerEvent;
 use exo_types::prefill::Frame;
 use exo_types::runner::{RequestId, ToRunner};
-use exo_types::{RunnerId, TaskId};
+use exo_types::{InstanceId, TaskId};
 use tokio::sync::mpsc;
 
-use super::Runner;
-use crate::driver::{Driver, new_command_id};
-use crate::prefill;
+use super::runner::Runner;
+use crate::cluster::new_command_id;
+use crate::peer::Interruption;
 
 /// Dropping it tells the runner that the transfer is over.
 pub(crate) struct Tunnel {
-    driver: Arc<Driver>,
     runner: Arc<Runner>,
     id: RequestId,
     /// Shows a prefilling instance as busy.
@@ -24,52 +22,63 @@ pub(crate) struct Tunnel {
 }
 
 impl Tunnel {
-    fn open(driver: &Arc<Driver>, runner: Arc<Runner>, id: RequestId) -> Option<Self> {
+    fn open(runner: Arc<Runner>, id: RequestId) -> Result<Self, Interruption> {
         let (sender, frames) = mpsc::unbounded_channel();
-        runner.tunnels.lock().as_mut()?.insert(id, sender);
-        Some(Self { driver: driver.clone(), runner, id, task: None, frames })
+        runner.tunnels.lock().as_mut().ok_or(Interruption::RunnerGone)?.insert(id, sender);
+        Ok(Self { runner, id, task: None, frames })
     }
 
-    /// To a runner that is to be asked for a prompt. Unset if it is gone.
-    pub fn to_prefill(driver: &Arc<Driver>, runner: &RunnerId) -> Option<Self> {
-        let found = driver.runners.by_id.lock().get(runner)?.clone();
-        let id = driver.runners.next_request.fetch_add(1, Ordering::Relaxed);
-        let (mut tunnel, task) =
-            (Self::open(driver, found, id)?, TaskId::from_random(rand::random()));
-        let started = RunnerEvent::TaskStarted(task.clone(), new_command_id());
-        driver.input(Input::Runner(runner.clone(), started));
+    /// To a runner that is to be asked for a prompt.
+    pub fn to_prefiller(runner: Arc<Runner>) -> Result<Self, Interruption> {
+        let id = runner.new_request_id();
+        let mut tunnel = Self::open(runner, id)?;
+        let task = TaskId::from_random(rand::random());
+        tunnel.runner.report(RunnerEvent::TaskStarted(task.clone(), new_command_id()));
         tunnel.task = Some(task);
-        Some(tunnel)
+        Ok(tunnel)
     }
 
-    pub fn send(&self, frame: Frame) -> Option<()> {
-        self.runner.outbox.send(ToRunner::Prefill { id: self.id, frame }).ok()
+    pub fn instance_id(&self) -> &InstanceId {
+        &self.runner.instance.instance_id
     }
 
-    /// Unset once the runner is gone. Cancel-safe.
-    pub async fn receive(&mut self) -> Option<Frame> {
-        self.frames.recv().await
+    pub fn send(&self, frame: Frame) -> Result<(), Interruption> {
+        self.runner.send(ToRunner::Prefill { id: self.id, frame })
+    }
+
+    /// Cancel-safe.
+    pub async fn receive(&mut self) -> Result<Frame, Interruption> {
+        self.frames.recv().await.ok_or(Interruption::RunnerGone)
     }
 }
 
 impl Drop for Tunnel {
     fn drop(&mut self) {
-        self.runner.tunnels.lock().as_mut().map(|tunnels| tunnels.remove(&self.id));
-        self.send(Frame::Closed);
+        if let Some(tunnels) = self.runner.tunnels.lock().as_mut() {
+            tunnels.remove(&self.id);
+        }
+        // A runner that is gone needs no telling.
+        let _ = self.send(Frame::Closed);
         if let Some(task) = self.task.take() {
-            self.driver.input(Input::Runner(self.runner.id.clone(), RunnerEvent::TaskEnded(task)));
+            self.runner.report(RunnerEvent::TaskEnded(task));
         }
     }
 }
 
-/// Passes on what a runner has for a linked instance.
-pub(super) fn forward(driver: &Arc<Driver>, runner: &Arc<Runner>, id: RequestId, frame: Frame) {
+/// Passes on what a runner has for a linked instance. An `Ask` opens a tunnel, which goes to `asks`.
+pub(super) fn forward(
+    runner: &Arc<Runner>,
+    id: RequestId,
+    frame: Frame,
+    asks: &mpsc::UnboundedSender<Tunnel>,
+) {
     if matches!(frame, Frame::Ask(_)) {
-        let Some(tunnel) = Tunnel::open(driver, runner.clone(), id) else { return };
-        driver.spawn(prefill::fetch(driver.clone(), runner.instance.instance_id.clone(), tunnel));
+        let Ok(tunnel) = Tunnel::open(runner.clone(), id) else { return };
+        // If the node is stopping, the tunnel is dropped, which closes it.
+        let _ = asks.send(tunnel);
     }
     if let Some(tunnel) = runner.tunnels.lock().as_ref().and_then(|tunnels| tunnels.get(&id)) {
         // A tunnel that has closed has told the runner so.
-        _ = tunnel.send(frame);
+        let _ = tunnel.send(frame);
     }
 }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use pyo3_stub_gen::derive::{gen_stub_pyclass, gen_stub_pymethods};
 
+use super::member::{Member, Options, connection_error};
 use super::storage::Storage;
 use super::topics::NetworkingHandle;
 use super::values::{LVAggregator, LVPublisher, LVSubscriber, Writers};
-use super::{Member, Options, connection_error};
 
 /// A node's last values and replicated storage.
 ///

@@ -11,8 +11,8 @@ use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3_stub_gen::derive::{gen_stub_pyclass, gen_stub_pymethods};
 
+use super::member::{Member, NONE, connection_error, invalid};
 use super::receive::{Items, Receiver, Receiving};
-use super::{Member, NONE, connection_error, invalid};
 use crate::runtime::Coroutine;
 
 const SYNC_DEADLINE: Duration = Duration::from_secs(1);

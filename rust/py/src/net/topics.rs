@@ -11,8 +11,8 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use pyo3_stub_gen::derive::{gen_stub_pyclass, gen_stub_pyclass_complex_enum, gen_stub_pymethods};
 
+use super::member::{Member, NONE, Options, connection_error};
 use super::receive::{Items, Receiver, Receiving, check_lost};
-use super::{Member, NONE, Options, connection_error};
 use crate::runtime::{Coroutine, block_on};
 
 /// What `NetworkingHandle.recv` returns.

@@ -11,8 +11,8 @@ use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3_stub_gen::derive::{gen_stub_pyclass, gen_stub_pymethods};
 
+use super::member::{Member, NONE, connection_error};
 use super::receive::{Items, Receiver, Receiving, check_lost};
-use super::{Member, NONE, connection_error};
 use crate::runtime::Coroutine;
 
 /// The publisher that set each key last, which is the one whose end withdraws the value.

@@ -10,9 +10,11 @@ use reqwest::header::{ACCEPT, LOCATION};
 use reqwest::redirect::Policy;
 use reqwest::{Client, Response, Url};
 
-use super::{MAX_BYTES, addresses};
-use crate::driver::blocking;
+use super::addresses;
+use crate::tasks::blocking;
 
+/// For all of a prompt's links together.
+pub(super) const MAX_BYTES: usize = 20 << 20;
 const MAX_REDIRECTS: usize = 5;
 
 /// Names and the rule on addresses, which tests replace.

@@ -13,11 +13,10 @@ use exo_types::generation::{GenerationError, GenerationRequest, Prompt};
 use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 
-use self::fetch::{Web, fetch};
+use self::fetch::{MAX_BYTES, Web, fetch};
 
 const MAX_LINKS: usize = 100;
-/// For all of a prompt's links together, as is the deadline.
-const MAX_BYTES: usize = 20 << 20;
+/// For all of a prompt's links together.
 const DEADLINE: Duration = Duration::from_secs(20);
 
 pub(super) async fn embed(

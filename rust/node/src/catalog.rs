@@ -4,80 +4,93 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use exo_cluster::Machine;
 use exo_cluster::timing::{COMMAND_DEADLINE, TICK};
-use exo_hub::SearchResult;
+use exo_hub::{Hub, SearchResult};
 use exo_types::{ModelCard, ModelId};
 
-use crate::driver::{Driver, blocking};
+use crate::cluster::Cluster;
+use crate::downloads::Downloads;
 use crate::error::{NodeError, Result};
-use crate::node::Node;
-use crate::store;
+use crate::store::Store;
+use crate::tasks::{Tasks, blocking};
 
 /// After this, placement goes by the card's figures and the profile is kept for next time.
 const PROFILE_LIMIT: Duration = Duration::from_secs(5);
 
-impl Node {
-    /// The catalogue, then the other models that are complete on some node; or only the complete.
-    pub async fn models(&self, downloaded_only: bool) -> Result<Vec<ModelCard>> {
-        let driver = self.driver.clone();
-        blocking(move || {
-            let custom = driver.custom_cards();
-            let mut complete = driver.hub.local_cards(&custom);
-            complete.retain(|card| driver.hub.folders().find(&card.model_id).is_some());
-            complete.extend(driver.downloaded_cards());
-            let downloaded: BTreeSet<_> = complete.iter().map(|it| it.model_id.clone()).collect();
-            complete.retain(|card| !driver.store.is_card_deleted(&card.model_id));
+pub struct Catalog {
+    pub(crate) hub: Hub,
+    pub(crate) cluster: Arc<Cluster>,
+    pub(crate) store: Arc<Store>,
+    pub(crate) downloads: Downloads,
+    pub(crate) tasks: Tasks,
+    pub(crate) is_worker: bool,
+}
 
-            let (mut cards, mut listed) = (driver.hub.cards(&custom), BTreeSet::new());
-            cards.extend(complete);
-            cards.retain(|card| {
-                listed.insert(card.model_id.clone())
-                    && (!downloaded_only || downloaded.contains(&card.model_id))
-            });
-            cards
-        })
-        .await
+impl Catalog {
+    /// The catalogue, then the other models that are complete on some node.
+    pub async fn all(self: &Arc<Self>) -> Result<Vec<ModelCard>> {
+        let catalog = self.clone();
+        blocking(move || catalog.survey().0).await
     }
 
-    /// The card for a name, without any request to the Hub.
-    pub async fn resolve_model(&self, model: &str) -> Result<ModelCard> {
-        self.driver.resolve(model).await.map(Arc::unwrap_or_clone)
+    /// Those of [`Self::all`] that are complete on some node.
+    pub async fn downloaded(self: &Arc<Self>) -> Result<Vec<ModelCard>> {
+        let catalog = self.clone();
+        let (mut cards, downloaded) = blocking(move || catalog.survey()).await?;
+        cards.retain(|card| downloaded.contains(&card.model_id));
+        Ok(cards)
+    }
+
+    /// Every card, and the models that are complete on some node. Blocks.
+    fn survey(&self) -> (Vec<ModelCard>, BTreeSet<ModelId>) {
+        let custom = self.custom_cards();
+        let mut complete = self.hub.local_cards(&custom);
+        complete.retain(|card| self.hub.folders().find(&card.model_id).is_some());
+        complete.extend(self.downloaded_cards());
+        let downloaded = complete.iter().map(|card| card.model_id.clone()).collect();
+        complete.retain(|card| !self.store.is_card_deleted(&card.model_id));
+
+        let mut cards = self.hub.cards(&custom);
+        cards.extend(complete);
+        let mut listed = BTreeSet::new();
+        cards.retain(|card| listed.insert(card.model_id.clone()));
+        (cards, downloaded)
     }
 
     /// Makes a card from the model's files and gives it to the whole cluster. A model that the
     /// catalogue already has keeps its card.
-    pub async fn add_model(&self, model_id: &str) -> Result<ModelCard> {
-        let driver = &self.driver;
-        let (hub, custom) = (driver.hub.clone(), driver.custom_cards());
+    pub async fn add(&self, model_id: &str) -> Result<ModelCard> {
+        let hub = self.hub.clone();
+        let custom = self.custom_cards();
         let mut card = hub.card(model_id, &custom).await?;
         let catalogue = blocking(move || hub.cards(&custom)).await?;
         if catalogue.iter().all(|known| known.model_id != card.model_id) {
             card.is_custom = true;
-            driver.store_card(&card.model_id, Some(&card)).await?;
+            self.store_card(&card.model_id, Some(&card)).await?;
         }
         Ok(card)
     }
 
     /// Removes a custom card from every node. The model's files stay.
-    pub async fn delete_custom_model(&self, model_id: &str) -> Result<()> {
-        let (driver, model) = (&self.driver, ModelId::new(model_id)?);
-        let (hub, id) = (driver.hub.clone(), model.clone());
+    pub async fn delete_custom(&self, model_id: &str) -> Result<()> {
+        let model = ModelId::new(model_id)?;
+        let (hub, id) = (self.hub.clone(), model.clone());
         let had_file = blocking(move || hub.remove_custom_card_file(&id)).await??;
-        if !had_file && !driver.read(|machine| machine.stored().cards.contains_key(&model)) {
+        if !had_file && !self.cluster.read(|machine| machine.stored().cards.contains_key(&model)) {
             return Err(NodeError::NotFound(format!("{model} is not a custom model")));
         }
-        driver.store_card(&model, None).await
+        self.store_card(&model, None).await
     }
 
-    pub async fn search_models(&self, query: &str, limit: usize) -> Result<Vec<SearchResult>> {
-        Ok(self.driver.hub.search(query, limit).await?)
+    pub async fn search(&self, query: &str, limit: usize) -> Result<Vec<SearchResult>> {
+        Ok(self.hub.search(query, limit).await?)
     }
-}
 
-impl Driver {
-    pub(crate) async fn resolve(&self, name: &str) -> Result<Arc<ModelCard>> {
+    /// The card for a name, without any request to the Hub.
+    pub async fn resolve(&self, name: &str) -> Result<Arc<ModelCard>> {
         // Most requests name a running model in full, and need not touch the disk.
-        let running = self.read(|machine| {
+        let running = self.cluster.read(|machine| {
             let mut cards = machine.replica().intents.values().map(|intent| &intent.card);
             cards.find(|card| card.model_id.as_str() == name).cloned()
         });
@@ -96,7 +109,7 @@ impl Driver {
     /// The card with the checkpoint's exact figures, if they can be had in good time.
     pub(crate) async fn with_profile(&self, card: ModelCard) -> Arc<ModelCard> {
         let (hub, model) = (self.hub.clone(), card.model_id.clone());
-        let profile = self.see_through(async move { Ok(hub.profile(&model).await?) });
+        let profile = self.tasks.run_detached(async move { Ok(hub.profile(&model).await?) });
         let (profile, tower_bytes) =
             tokio::join!(tokio::time::timeout(PROFILE_LIMIT, profile), self.tower_bytes(&card));
         let Ok(Ok(mut profile)) = profile else {
@@ -112,7 +125,13 @@ impl Driver {
     /// Of a vision tower that the card keeps in another repository.
     async fn tower_bytes(&self, card: &ModelCard) -> Option<u64> {
         let repo = card.tower_repo()?;
-        tokio::time::timeout(PROFILE_LIMIT, self.hub.tower_bytes(&repo)).await.ok()?.ok()
+        let cause = match tokio::time::timeout(PROFILE_LIMIT, self.hub.tower_bytes(&repo)).await {
+            Ok(Ok(bytes)) => return Some(bytes),
+            Ok(Err(error)) => error.to_string(),
+            Err(elapsed) => elapsed.to_string(),
+        };
+        tracing::debug!("placing {} without the size of {repo}: {cause}", card.model_id);
+        None
     }
 
     pub(crate) async fn is_downloaded(&self, model: &ModelId) -> Result<bool> {
@@ -122,20 +141,24 @@ impl Driver {
         // The folder may be newer than the downloader's last look.
         let (hub, id) = (self.hub.clone(), model.clone());
         let is_here = blocking(move || hub.folders().find(&id).is_some()).await?;
-        if is_here && self.config.worker {
+        if is_here && self.is_worker {
             // Placement prefers the nodes that the state shows to have the model.
             self.downloads.rescan().await;
-            self.wait_for(TICK, |it| it.replica().state.download(&self.id, model).is_some()).await;
+            let node = &self.cluster.id;
+            let is_shown =
+                |machine: &Machine| machine.replica().state.download(node, model).is_some();
+            self.cluster.wait_for(TICK, is_shown).await;
         }
         Ok(is_here)
     }
 
     fn custom_cards(&self) -> Vec<ModelCard> {
-        self.read(|machine| machine.stored().cards.values().map(|it| (**it).clone()).collect())
+        self.cluster
+            .read(|machine| machine.stored().cards.values().map(|it| (**it).clone()).collect())
     }
 
     fn downloaded_cards(&self) -> Vec<ModelCard> {
-        self.read(|machine| {
+        self.cluster.read(|machine| {
             let downloads = machine.replica().state.downloads.values().flatten();
             let complete = downloads.filter(|download| download.is_complete());
             complete.map(|download| (*download.shard_metadata.model_card).clone()).collect()
@@ -145,24 +168,25 @@ impl Driver {
     /// The cards beyond the catalogue: custom ones, and those that only a peer's folder explains.
     fn known_cards(&self) -> Vec<ModelCard> {
         let mut cards = self.custom_cards();
-        self.read(|machine| {
+        self.cluster.read(|machine| {
             let replica = machine.replica();
             cards.extend(replica.intents.values().map(|intent| (*intent.card).clone()));
-            let elsewhere = replica.state.downloads.iter().filter(|(node, _)| **node != self.id);
+            let elsewhere =
+                replica.state.downloads.iter().filter(|(node, _)| **node != self.cluster.id);
             let complete = elsewhere.flat_map(|(_, all)| all).filter(|it| it.is_complete());
             cards.extend(complete.map(|download| (*download.shard_metadata.model_card).clone()));
         });
         cards
     }
 
-    async fn store_card(self: &Arc<Self>, model: &ModelId, card: Option<&ModelCard>) -> Result<()> {
+    async fn store_card(&self, model: &ModelId, card: Option<&ModelCard>) -> Result<()> {
         self.store.put_card(model, card).await?;
-        store::reload(self);
+        self.store.reload();
         // The change is safe either way; waiting only lets the caller read it back from the state.
-        self.wait_for(COMMAND_DEADLINE, |machine| {
+        let is_shown = |machine: &Machine| {
             machine.replica().state.custom_model_cards.contains_key(model) == card.is_some()
-        })
-        .await;
+        };
+        self.cluster.wait_for(COMMAND_DEADLINE, is_shown).await;
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! The arguments of `State.made_up`, written out as the reports that such machines would make.
+//! The arguments of `State.synthetic`, written out as the reports that such machines would make.
 
 use std::net::{Ipv4Addr, SocketAddr};
 
@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::error::Kind;
-use crate::node::parse;
+use crate::json::parse;
 
 /// As many as placement considers.
 const MAX_NODES: usize = 128;

@@ -1,0 +1,207 @@
+"""The dicts that `exo_rs` takes and gives, for type checkers.
+
+Requests and events mirror `rust/types/src/generation`, whose comments say what each field means.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NotRequired, TypedDict
+
+#: What only a chat template or a grammar gives a meaning to: messages, tools and schemas.
+JsonObject = dict[str, Any]
+
+
+class Sampling(TypedDict, total=False):
+    """An unset field takes the card's value, then the default."""
+
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    repetition_penalty: float | None
+    repetition_context_size: int | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    seed: int | None
+    logit_bias: dict[int, float]
+
+
+class NamedTool(TypedDict):
+    name: str
+
+
+ToolChoice = Literal["auto", "required"] | NamedTool
+
+
+class Chat(TypedDict):
+    """A conversation in OpenAI's form."""
+
+    messages: Sequence[JsonObject]
+    tools: NotRequired[Sequence[JsonObject]]
+    tool_choice: NotRequired[ToolChoice]
+    parallel_calls: NotRequired[bool | None]
+    enable_thinking: NotRequired[bool | None]
+    reasoning_effort: NotRequired[str | None]
+
+
+EmbedInput = str | list[int]
+
+
+class Embed(TypedDict):
+    inputs: Sequence[EmbedInput]
+    truncate: NotRequired[bool]
+    dimensions: NotRequired[int | None]
+
+
+class ChatPrompt(TypedDict):
+    chat: Chat
+
+
+class TextPrompt(TypedDict):
+    text: str
+
+
+class TokensPrompt(TypedDict):
+    tokens: list[int]
+
+
+class EmbedPrompt(TypedDict):
+    embed: Embed
+
+
+Prompt = ChatPrompt | TextPrompt | TokensPrompt | EmbedPrompt
+
+
+class Request(TypedDict):
+    """What `Node.generate` and `Node.count_tokens` take."""
+
+    model: str
+    prompt: Prompt
+    max_tokens: NotRequired[int | None]
+    sampling: NotRequired[Sampling]
+    stop: NotRequired[list[str]]
+    json_schema: NotRequired[JsonObject | None]
+    top_logprobs: NotRequired[int | None]
+    bench: NotRequired[bool]
+    use_prefix_cache: NotRequired[bool]
+    speculate: NotRequired[bool]
+
+
+class Started(TypedDict):
+    type: Literal["started"]
+    prompt_tokens: int
+
+
+class PrefillProgress(TypedDict):
+    type: Literal["prefill_progress"]
+    processed_tokens: int
+    total_tokens: int
+
+
+class Logprob(TypedDict):
+    token: str
+    bytes: list[int]
+    logprob: float
+
+
+class TokenLogprobs(TypedDict):
+    chosen: Logprob
+    top: list[Logprob]
+
+
+class Token(TypedDict):
+    type: Literal["token"]
+    id: int
+    text: str
+    reasoning: str
+    logprobs: TokenLogprobs | None
+
+
+class Embedding(TypedDict):
+    type: Literal["embedding"]
+    index: int
+    values: list[float]
+
+
+class ToolCall(TypedDict):
+    id: str | None
+    name: str
+    #: JSON text.
+    arguments: str
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    reasoning_tokens: int
+
+
+class Stats(TypedDict):
+    prompt_tps: float
+    generation_tps: float
+    peak_memory_bytes: int
+
+
+class Finished(TypedDict):
+    type: Literal["finished"]
+    reason: Literal["stop", "length", "tool_calls"]
+    stop_sequence: str | None
+    tool_calls: list[ToolCall]
+    usage: Usage
+    stats: Stats
+
+
+#: What a `Generation` yields.
+Event = Started | PrefillProgress | Token | Embedding | Finished
+
+
+class Failed(TypedDict):
+    """What `Generation.poll` gives where iterating would raise an `ExoError`."""
+
+    type: Literal["failed"]
+    kind: str
+    message: str
+    param: str | None
+
+
+class Downloading(TypedDict):
+    """Sizes are bytes."""
+
+    type: Literal["downloading"]
+    downloaded: int
+    total: int
+
+
+class DownloadFailed(TypedDict):
+    type: Literal["failed"]
+    message: str
+
+
+class DownloadEnded(TypedDict):
+    type: Literal["completed", "cancelled"]
+
+
+PullProgress = Downloading | DownloadFailed | DownloadEnded
+
+
+class InstanceSummary(TypedDict):
+    id: str
+    model: str
+    #: Empty while the instance waits for nodes.
+    nodes: list[str]
+    #: "downloading", "loading", "ready", "generating", "waiting: REASON" or "failed: MESSAGE".
+    status: str
+
+
+class Memory(TypedDict):
+    total: int
+    available: int
+
+
+class WarningDetail(TypedDict):
+    """An item of `warning_details` in `Node.cluster()`."""
+
+    kind: str
+    #: The node's id, the peer's address or the instance's id, for the kinds that concern one.
+    subject: str | None
+    message: str

@@ -1,0 +1,165 @@
+//! The downloads that are running, and what is remembered of those that have ended.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use exo_hub::{ErrorKind, Hub, HubError, Need, blocking, free_bytes};
+use exo_types::{Download, ModelId, NodeId, Shard};
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+use tokio_util::sync::CancellationToken;
+
+/// How many models' last outcomes are remembered once nothing of theirs is running.
+const MAX_IDLE_MODELS: usize = 64;
+/// What fetching the rest of a model leaves free: this, or the size of that rest if it is less.
+const DISK_RESERVE: u64 = 4 << 30;
+const FILL_TRIES: u32 = 8;
+const FIRST_FILL_RETRY: Duration = Duration::from_secs(2);
+/// For cancelled downloads to let go of their files.
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
+const STOP_POLL: Duration = Duration::from_millis(10);
+
+pub(super) struct Service {
+    pub node_id: NodeId,
+    pub hub: Hub,
+    pub enabled: bool,
+    pub models: Mutex<BTreeMap<ModelId, Model>>,
+    pub statuses: watch::Sender<BTreeMap<ModelId, Download>>,
+    pub changed: Notify,
+    pub scanning: tokio::sync::Mutex<()>,
+    pub stop: CancellationToken,
+}
+
+/// A model that has been asked for.
+pub(super) struct Model {
+    pub shard: Shard,
+    pub failure: Option<String>,
+    /// Stops everything that is downloading it.
+    pub cancel: CancellationToken,
+    /// The download that a user started, and the one that fetches what a rank did without. Each
+    /// cancels its own token when it ends.
+    pub manual: Option<CancellationToken>,
+    pub fill: Option<CancellationToken>,
+}
+
+impl Service {
+    pub fn with_model<T>(&self, shard: &Shard, visit: impl FnOnce(&mut Model) -> T) -> T {
+        let id = &shard.model_card.model_id;
+        let mut models = self.models.lock();
+        let idle: Vec<ModelId> =
+            models.keys().filter(|other| *other != id && self.is_idle(other)).cloned().collect();
+        for forgotten in idle.iter().skip(MAX_IDLE_MODELS) {
+            if let Some(model) = models.remove(forgotten) {
+                model.cancel.cancel();
+            }
+        }
+        let new = || Model {
+            shard: shard.clone(),
+            failure: None,
+            cancel: self.stop.child_token(),
+            manual: None,
+            fill: None,
+        };
+        let model = models.entry(id.clone()).or_insert_with(new);
+        model.shard = shard.clone();
+        visit(model)
+    }
+
+    pub fn is_idle(&self, model: &ModelId) -> bool {
+        self.hub.progress(model).is_none()
+    }
+
+    pub async fn wait_until_idle(&self, models: &[ModelId]) {
+        let deadline = Instant::now() + STOP_TIMEOUT;
+        while !models.iter().all(|model| self.is_idle(model)) && Instant::now() < deadline {
+            tokio::time::sleep(STOP_POLL).await;
+        }
+    }
+
+    /// A download that someone waits for, whose failure stays in the status.
+    pub async fn attempt(
+        &self,
+        model: &ModelId,
+        need: &Need,
+        cancel: &CancellationToken,
+    ) -> Result<PathBuf, HubError> {
+        self.set_failure(model, None);
+        let result = match cancel.run_until_cancelled(self.download(model, need)).await {
+            Some(result) => result,
+            None => {
+                return Err(HubError::new(
+                    ErrorKind::Cancelled,
+                    format!("the download of {model} was cancelled"),
+                ));
+            }
+        };
+        self.set_failure(model, result.as_ref().err().map(ToString::to_string));
+        result
+    }
+
+    /// A model runs on text alone if its tower cannot be had.
+    pub async fn tower(&self, shard: &Shard, cancel: &CancellationToken) -> Option<PathBuf> {
+        let repo = shard.model_card.tower_repo()?;
+        let folder = cancel.run_until_cancelled(self.download(&repo, &Need::Tower)).await?;
+        folder
+            .inspect_err(|error| tracing::warn!("cannot get the vision tower {repo}: {error}"))
+            .ok()
+    }
+
+    pub fn set_failure(&self, model: &ModelId, failure: Option<String>) {
+        if let Some(model) = self.models.lock().get_mut(model) {
+            model.failure = failure;
+        }
+        self.changed.notify_one();
+    }
+
+    async fn download(&self, model: &ModelId, need: &Need) -> Result<PathBuf, HubError> {
+        if !self.enabled {
+            let message =
+                format!("{model} is not on node {}, which runs with --no-downloads", self.node_id);
+            return self
+                .hub
+                .present(model, need)
+                .await
+                .ok_or_else(|| HubError::new(ErrorKind::NotFound, message));
+        }
+        self.hub.download(model, need).await
+    }
+
+    /// Fetches what a pipeline rank did without. Its runner is unaffected if this fails.
+    pub async fn fill(self: Arc<Self>, shard: Shard, _: CancellationToken) {
+        let model = &shard.model_card.model_id;
+        for failures in 0..FILL_TRIES {
+            let (hub, id) = (self.hub.clone(), model.clone());
+            let holding = blocking(move || hub.folders().holding(&id)).await;
+            let Some(holding) = holding.filter(|holding| !holding.complete) else { return };
+            let total = if holding.total > 0 {
+                holding.total
+            } else {
+                shard.model_card.storage_size.in_bytes
+            };
+            let rest = total.saturating_sub(holding.downloaded);
+            if free_bytes(&holding.folder.dir) < rest.saturating_add(rest.min(DISK_RESERVE)) {
+                tracing::info!(
+                    "the disk has no room for the rest of {model}; keeping this node's share only"
+                );
+                return;
+            }
+            match self.download(model, &Need::All).await {
+                Ok(_) => return,
+                // Offline, what is not found now may come with a peer.
+                Err(error)
+                    if failures + 1 < FILL_TRIES
+                        && matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::NotFound) =>
+                {
+                    tokio::time::sleep(FIRST_FILL_RETRY * (1 << failures)).await;
+                }
+                Err(error) => {
+                    return tracing::warn!("this node has only its share of {model}: {error}");
+                }
+            }
+        }
+    }
+}

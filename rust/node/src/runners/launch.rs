@@ -1,0 +1,129 @@
+//! Fetches a runner's files, starts its process, and works out what to tell it.
+
+use std::io::ErrorKind::{NotFound, PermissionDenied};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::Stdio;
+
+use exo_cluster::RunnerEvent;
+use exo_types::runner::RunnerSpec;
+use exo_types::{Backend, Instance, Rank, RunnerStatus, Shard};
+use tokio::process::{Child, Command};
+
+use super::runner::{Footprint, Runner};
+use crate::catalog::Catalog;
+use crate::cluster::Cluster;
+use crate::config::NodeConfig;
+use crate::downloads::Downloads;
+
+const NO_BACKEND: &str =
+    "MLX is not installed, so this node cannot run models; `uv sync --extra mlx` installs it";
+
+pub(super) struct Launcher<'a> {
+    pub config: &'a NodeConfig,
+    pub cluster: &'a Cluster,
+    pub catalog: &'a Catalog,
+    pub downloads: &'a Downloads,
+}
+
+impl Launcher<'_> {
+    /// Starts the process once its files are here and the machine has said to launch it.
+    pub async fn launch(&self, runner: &Runner) -> Result<(Child, RunnerSpec), RunnerStatus> {
+        let Some(rank) = runner.instance.rank_on(&self.cluster.id) else {
+            return Err(RunnerStatus::failed("the instance has no rank on this node", true));
+        };
+        let Some((program, arguments)) = self.config.runner_command.split_first() else {
+            return Err(RunnerStatus::failed(NO_BACKEND, true));
+        };
+        let model_dir = self.downloads.ensure(rank.shard.clone()).await;
+        let model_dir =
+            model_dir.map_err(|error| RunnerStatus::failed(error.message, error.permanent))?;
+        let mut tower_dir = None;
+        let mut draft_model = None;
+        if rank.shard.device_rank == 0 {
+            tower_dir = self.downloads.ensure_tower(rank.shard).await;
+            draft_model = self.draft_folder().await;
+        }
+        runner.report(RunnerEvent::Prepared);
+        runner.launch.notified().await;
+
+        let child = Command::new(program)
+            .args(arguments)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            // Ctrl-C at the terminal is for the node, which then stops its runners in order.
+            .process_group(0)
+            .kill_on_drop(true)
+            .spawn()
+            .map_err(|error| {
+                let message = format!("cannot start the runner {program}: {error}");
+                RunnerStatus::failed(message, matches!(error.kind(), NotFound | PermissionDenied))
+            })?;
+        let reserved_bytes = rank.shard.reserved_memory.unwrap_or_default().in_bytes;
+        *runner.footprint.lock() = child.id().map(|pid| Footprint { pid, reserved_bytes });
+        let mut spec = self.spec(&runner.instance, rank, model_dir);
+        spec.settings.draft_model = draft_model;
+        spec.settings.tower_dir = tower_dir;
+        Ok((child, spec))
+    }
+
+    /// Drafts only add speed, so a model runs without them if they cannot be had.
+    async fn draft_folder(&self) -> Option<PathBuf> {
+        let name = self.config.draft_model.as_ref().filter(|_| self.config.speculation)?;
+        let cause = match self.catalog.look_up(name).await {
+            Ok(card) => match self.downloads.ensure(Shard::whole(card.into())).await {
+                Ok(folder) => return Some(folder),
+                Err(error) => error.message,
+            },
+            Err(error) => error.to_string(),
+        };
+        tracing::warn!("cannot use the draft model {name}: {cause}");
+        None
+    }
+
+    fn spec(&self, instance: &Instance, rank: Rank<'_>, model_dir: PathBuf) -> RunnerSpec {
+        let node = &self.cluster.id;
+        let budget = self.cluster.read(|machine| machine.capacity()).budget(instance, node);
+        let mut ring = instance.ring(node, self.config.cluster_key.clone());
+        if !self.config.interfaces.is_empty()
+            && let Some(ring) = &mut ring
+            && let Some(own) = ring.hosts.get_mut(rank.shard.device_rank)
+            && let Some(dialled) = dialled_address(instance, rank.shard.device_rank)
+        {
+            *own = dialled;
+        }
+        RunnerSpec {
+            group: instance.runners().next().unwrap_or(rank.runner).to_string(),
+            model_dir,
+            rank: rank.shard.device_rank,
+            world_size: rank.shard.world_size,
+            split: rank.shard.split(),
+            ring,
+            settings: self.config.engine_settings(budget),
+        }
+    }
+
+    /// A Mac that nobody touches falls asleep, and takes every split model with it. The lid and the
+    /// Sleep command still work. `caffeinate` ends with the runner, even if this node is killed.
+    pub fn prevent_idle_sleep(&self, runner: &Child) -> Option<Child> {
+        if !(self.config.keep_awake && self.config.backends.contains(&Backend::MlxMetal)) {
+            return None;
+        }
+        let mut command = Command::new("caffeinate");
+        command.args(["-i", "-w", &runner.id()?.to_string()]).process_group(0).kill_on_drop(true);
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+        command.spawn().inspect_err(|error| tracing::debug!("cannot run caffeinate: {error}")).ok()
+    }
+}
+
+/// Where the previous rank looks for this one: with `--interface`, the only address to listen on.
+fn dialled_address(instance: &Instance, rank: usize) -> Option<SocketAddr> {
+    let ranks = instance.ranks();
+    let previous = match rank {
+        0 => ranks.last()?,
+        _ => ranks.get(rank - 1)?,
+    };
+    let hosts = instance.hosts_by_node().get(previous.node)?;
+    hosts.get(rank).map(|&host| host.into())
+}
