@@ -3,12 +3,10 @@
 import json
 import re
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from exo.api import power
 from support import scripted as script
 from support.models import MODEL, QUESTION, STORY
 from support.nodes import ok, variant
@@ -308,35 +306,6 @@ def test_ollamas_base_urls(scripted, prefix):
     assert scripted.post(f"{prefix}/chat", model=MODEL, messages=QUESTION, stream=False)["done"]
     for path in (f"{prefix}/version", "/ollama/", "/"):
         assert scripted.http.head(path).status_code == 200
-
-
-def test_energy_is_integrated_on_each_side_of_the_first_token(monkeypatch):
-    now = SimpleNamespace(seconds=0.0, watts=10.0)
-
-    def state_json():
-        return json.dumps({"nodeSystem": {"a": {"sysPower": now.watts}, "b": {"sysPower": 5.0}}})
-
-    monkeypatch.setattr(power, "time", SimpleNamespace(monotonic=lambda: now.seconds))
-    meter = power.PowerMeter(SimpleNamespace(state_json=state_json))
-    for now.seconds, now.watts in [(1.0, 30.0), (2.0, 30.0), (3.0, 50.0)]:
-        meter.observe(generating=now.seconds >= 2)
-    now.seconds = 4.0
-    report = meter.report()
-
-    first, second = report.pop("nodes")
-    assert (first["prefill_energy_joules"], first["generation_energy_joules"]) == (50, 90)
-    assert (first["samples"], first["avg_sys_power"], second["avg_sys_power"]) == (5, 35, 5)
-    assert report == {
-        "elapsed_seconds": 4,
-        "total_energy_joules": 160,
-        "total_avg_sys_power_watts": 40,
-        "prefill_seconds": 2,
-        "prefill_energy_joules": 60,
-        "prefill_avg_sys_power_watts": 30,
-        "generation_seconds": 2,
-        "generation_energy_joules": 100,
-        "generation_avg_sys_power_watts": 50,
-    }
 
 
 def test_the_bench_reply_has_each_nodes_power(served):

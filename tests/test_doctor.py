@@ -98,6 +98,8 @@ def test_a_refused_peer_is_a_warning_until_it_joins(cluster):
     node, stranger = cluster.start(), cluster.start("--namespace", f"{cluster.namespace}-other")
     (warning,) = wait_for(lambda: warnings(node), "a refusal")
     assert stranger.id in warning and "the same --namespace" in warning
+    detail = {"kind": "refused_peer", "subject": stranger.id, "message": warning}
+    assert node.get("/v1/cluster")["warning_details"] == [detail]
     assert Report(node).says("peers", "warn") == f"{warning} => None"
     stranger.stop()
     assert Report(node).says("cluster", "warn") == f"{warning} => None"

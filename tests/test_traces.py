@@ -2,10 +2,12 @@
 
 import json
 import os
+import shutil
 import signal
 import time
 from contextlib import closing
 from itertools import pairwise
+from pathlib import Path
 from threading import Thread
 
 import pytest
@@ -15,6 +17,8 @@ from support.nodes import Cluster, variant
 from support.waiting import wait_for
 
 TOKENS = 12
+#: A trace of a pipeline of two that 0.4.0 wrote, and what 0.4.0 answered when asked for it.
+RECORDED = Path(__file__).with_name("traces")
 
 
 @pytest.fixture(scope="module")
@@ -121,6 +125,19 @@ def test_version_1_opens_and_a_broken_or_later_file_is_named(cluster):
     for name in ("later", "broken"):
         refusal = node.http.get(f"/v1/traces/{name}")
         assert refusal.status_code == 400 and f"trace_{name}.json" in refusal.text
+
+
+def test_a_file_from_the_first_release_gives_the_answers_that_it_gave(cluster):
+    node = cluster.start("--no-worker")
+    (node.home / "traces").mkdir()
+    file = Path(shutil.copy(RECORDED / "trace_v1.json", node.home / "traces"))
+    os.utime(file, (0, 1_767_225_600.25))
+    for route, name in [("", "spans"), ("/stats", "stats")]:
+        expected = json.loads((RECORDED / f"v1_{name}.json").read_text())
+        assert node.get(f"/v1/traces/v1{route}") == expected
+    assert node.http.get("/v1/traces/v1/raw").content == file.read_bytes()
+    listing = {"taskId": "v1", "createdAt": "2026-01-01T00:00:00.250000+00:00"}
+    assert node.get("/v1/traces") == {"traces": [listing | {"fileSize": file.stat().st_size}]}
 
 
 def test_nothing_is_recorded_unless_it_is_asked_for(served):

@@ -8,6 +8,7 @@ import openai
 import pytest
 
 import exo_rs
+from exo_rs import types
 from support.models import MODEL
 from support.scripted import STARTED, failed, finished, script, token
 
@@ -182,6 +183,22 @@ def test_chat_input(gpt):
     assert sent(tool_choice="none")["tools"] == []
     assert sent(reasoning_effort="none")["enable_thinking"] is False
     assert sent(extra_body={"enable_thinking": True})["reasoning_effort"] == "medium"
+
+
+def test_the_typed_request_has_the_fields_of_the_real_one(scripted):
+    request = json.loads(scripted.reply([{"role": "user", "content": "Hi"}]))
+    # The node alone sets these two.
+    assert request.keys() - {"resume", "count_only"} == types.Request.__annotations__.keys()
+    assert request["sampling"].keys() == types.Sampling.__annotations__.keys()
+    assert request["prompt"]["chat"].keys() == types.Chat.__annotations__.keys()
+
+
+def test_claudes_failed_tool_is_labelled(claude):
+    result = {"type": "tool_result", "tool_use_id": "1", "content": text_parts("No", "file")}
+    messages = [{"role": "user", "content": [result | {"is_error": True}]}]
+    echo = claude.create(model=MODEL, messages=messages, max_tokens=9).content[0].text
+    labelled = {"role": "tool", "tool_call_id": "1", "content": "Error: No\nfile"}
+    assert chat_of(echo)["messages"] == [labelled]
 
 
 def test_chat_takes_other_servers_names_for_reasoning(gpt):

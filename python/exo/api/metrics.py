@@ -1,94 +1,120 @@
-"""What this node's API has served, in Prometheus's text format."""
+"""What this node's API has served, for Prometheus."""
 
 import time
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import accumulate
+from typing import TYPE_CHECKING
 
-from exo.state import JsonObject
+from exo_rs import State
+from exo_rs.types import Event, Failed, Finished
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
 
 FIRST_TOKEN_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 SPEED_BUCKETS = (1, 2, 5, 10, 20, 50, 100, 200, 500)
 OUTCOMES = ("stop", "length", "tool_calls", "failed", "abandoned")
 
 
-def _family(
-    name: str, kind: str, about: str, samples: Iterable[tuple[str, float]]
-) -> Iterator[str]:
-    yield f"# HELP exo_{name} {about}\n# TYPE exo_{name} {kind}\n"
-    yield from (f"exo_{name}{suffix} {value}\n" for suffix, value in samples)
-
-
-def _label(name: str, value: object) -> str:
-    text = str(value).replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")
-    return f'{{{name}="{text}"}}'
-
-
 class _Histogram:
     def __init__(self, bounds: tuple[float, ...]) -> None:
         self._bounds = bounds
         self._counts = [0] * (len(bounds) + 1)
-        self._sum = 0.0
+        self.sum = 0.0
 
     def add(self, value: float) -> None:
         self._counts[bisect_left(self._bounds, value)] += 1
-        self._sum += value
+        self.sum += value
 
-    def samples(self) -> Iterator[tuple[str, float]]:
-        for bound, count in zip((*self._bounds, "+Inf"), accumulate(self._counts), strict=True):
-            yield f"_bucket{_label('le', bound)}", count
-        yield from (("_sum", self._sum), ("_count", sum(self._counts)))
+    def buckets(self) -> list[tuple[str, float]]:
+        bounds = [*map(str, self._bounds), "+Inf"]
+        return list(zip(bounds, accumulate(self._counts), strict=True))
 
 
 class Metrics:
+    """Plain counters. prometheus-client is slow to import, so that waits for the first scrape."""
+
     def __init__(self) -> None:
         self.open: set[Tally] = set()
         self.outcomes = Counter(dict.fromkeys(OUTCOMES, 0))
-        self.tokens: Counter[str] = Counter()
+        self.prompt_tokens = 0
+        self.cached_tokens = 0
+        self.completion_tokens = 0
         self.cache_hits = 0
         self.first_token = _Histogram(FIRST_TOKEN_BUCKETS)
         self.speed = _Histogram(SPEED_BUCKETS)
 
-    def text(self, state: JsonObject) -> str:
-        waiting = sum(not tally.generating for tally in self.open)
-        gauges = {
-            "requests_waiting": ("Replies that have no token yet.", waiting),
-            "requests_generating": ("Replies in progress.", len(self.open) - waiting),
-            "nodes": ("Nodes in the topology.", len(state["topology"]["nodes"])),
-            "instances": ("Placed instances.", len(state["instances"])),
-        }
-        counters = {
-            "prompt_tokens": "Prompt tokens of finished replies.",
-            "cached_tokens": "Prompt tokens that came from the prefix cache.",
-            "completion_tokens": "Tokens of finished replies.",
-        }
-        outcomes = [(_label("outcome", name), count) for name, count in self.outcomes.items()]
-        families = [
-            _family("requests_total", "counter", "Replies that have ended.", outcomes),
-            _family(
-                "first_token_seconds",
-                "histogram",
-                "Time from a request to its first token.",
-                self.first_token.samples(),
-            ),
-            _family(
-                "cache_hits_total",
-                "counter",
-                "Finished replies whose prompt began in the prefix cache.",
-                [("", self.cache_hits)],
-            ),
-            _family("tokens_per_second", "histogram", "Speed of replies.", self.speed.samples()),
-        ]
-        for name, (about, value) in gauges.items():
-            families.append(_family(name, "gauge", about, [("", value)]))
-        for name, about in counters.items():
-            families.append(_family(f"{name}_total", "counter", about, [("", self.tokens[name])]))
-        for name, key in (("total", "ramTotal"), ("available", "ramAvailable")):
-            nodes = state["nodeMemory"].items()
-            sizes = [(_label("node", node), memory[key]["inBytes"]) for node, memory in nodes]
-            families.append(_family(f"memory_{name}_bytes", "gauge", f"RAM {name}.", sizes))
-        return "".join(line for family in families for line in family)
+    def add_reply(self, finish: Finished) -> None:
+        usage = finish["usage"]
+        self.prompt_tokens += usage["prompt_tokens"]
+        self.cached_tokens += usage["cached_tokens"]
+        self.completion_tokens += usage["completion_tokens"]
+        if usage["cached_tokens"]:
+            self.cache_hits += 1
+        if speed := finish["stats"]["generation_tps"]:
+            self.speed.add(speed)
+
+    def text(self, state: State) -> bytes:
+        from prometheus_client import generate_latest
+
+        return generate_latest(_Scrape(self, state))
+
+
+class _Scrape:
+    """A collector, in prometheus-client's terms."""
+
+    def __init__(self, metrics: Metrics, state: State) -> None:
+        self._metrics = metrics
+        self._state = state
+
+    def collect(self) -> Iterator["Metric"]:
+        yield from self._requests()
+        yield from self._cluster()
+
+    def _requests(self) -> Iterator["Metric"]:
+        from prometheus_client.core import CounterMetricFamily as Total
+        from prometheus_client.core import GaugeMetricFamily as Gauge
+        from prometheus_client.core import HistogramMetricFamily as Histogram
+
+        metrics = self._metrics
+        generating = sum(tally.generating for tally in metrics.open)
+        waiting = len(metrics.open) - generating
+        yield Gauge("exo_requests_waiting", "Replies that have no token yet.", waiting)
+        yield Gauge("exo_requests_generating", "Replies in progress.", generating)
+
+        outcomes = Total("exo_requests", "Replies that have ended.", labels=["outcome"])
+        for outcome, count in metrics.outcomes.items():
+            outcomes.add_metric([outcome], count)
+        yield outcomes
+
+        for name, about, count in [
+            ("prompt_tokens", "Prompt tokens of finished replies.", metrics.prompt_tokens),
+            ("cached_tokens", "Prompt tokens from the prefix cache.", metrics.cached_tokens),
+            ("completion_tokens", "Tokens of finished replies.", metrics.completion_tokens),
+            ("cache_hits", "Finished replies that used the prefix cache.", metrics.cache_hits),
+        ]:
+            yield Total(f"exo_{name}", about, count)
+        for name, about, histogram in [
+            ("first_token_seconds", "Time from a request to its first token.", metrics.first_token),
+            ("tokens_per_second", "Speed of replies.", metrics.speed),
+        ]:
+            yield Histogram(f"exo_{name}", about, histogram.buckets(), histogram.sum)
+
+    def _cluster(self) -> Iterator["Metric"]:
+        from prometheus_client.core import GaugeMetricFamily as Gauge
+
+        placed = [instance for instance in self._state.instances() if instance["nodes"]]
+        yield Gauge("exo_nodes", "Nodes in the topology.", len(self._state.nodes))
+        yield Gauge("exo_instances", "Placed instances.", len(placed))
+        total = Gauge("exo_memory_total_bytes", "RAM total.", labels=["node"])
+        available = Gauge("exo_memory_available_bytes", "RAM available.", labels=["node"])
+        for node, memory in self._state.memory().items():
+            total.add_metric([node], memory["total"])
+            available.add_metric([node], memory["available"])
+        yield total
+        yield available
 
 
 class Tally:
@@ -100,21 +126,18 @@ class Tally:
         self.generating = False
         metrics.open.add(self)
 
-    def observe(self, event: JsonObject) -> None:
-        match event["type"]:
-            case "token" if not self.generating:
+    def observe(self, event: Event | Failed) -> None:
+        if event["type"] == "token":
+            if not self.generating:
                 self.generating = True
                 self._metrics.first_token.add(time.monotonic() - self._began)
-            case "embedding":
-                self.generating = True
-            case "finished":
-                self._metrics.tokens.update(event["usage"])
-                self._metrics.cache_hits += event["usage"]["cached_tokens"] > 0
-                if speed := event["stats"]["generation_tps"]:
-                    self._metrics.speed.add(speed)
-                self.close(event["reason"])
-            case "failed":
-                self.close("failed")
+        elif event["type"] == "embedding":
+            self.generating = True
+        elif event["type"] == "finished":
+            self._metrics.add_reply(event)
+            self.close(event["reason"])
+        elif event["type"] == "failed":
+            self.close("failed")
 
     def close(self, outcome: str = "abandoned") -> None:
         if self in self._metrics.open:

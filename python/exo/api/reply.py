@@ -4,16 +4,15 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 
 from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from exo.api.errors import ApiError, JsonObject
-from exo.api.events import Events, generating
-from exo.api.metrics import Metrics
+from exo.api.events import Events, IndexedEvent, generating
 from exo_rs import Node
+from exo_rs.types import Event, Failed, Finished, Request, Token, ToolCall
 
 #: A stream that has been silent for this long gets a keep-alive.
 KEEP_ALIVE_SECONDS = 10
@@ -29,20 +28,39 @@ def sse(data: object, event: str | None = None) -> bytes:
     return b"%sdata: %s\n\n" % (name, to_json(data))
 
 
-def token_logprobs(tokens: list[JsonObject]) -> list[JsonObject]:
+def token_logprobs(tokens: list[Token]) -> list[JsonObject]:
     """In the form that OpenAI and Ollama share."""
-    found = (token["logprobs"] for token in tokens if token["logprobs"])
-    return [logprobs["chosen"] | {"top_logprobs": logprobs["top"]} for logprobs in found]
+    found = (token["logprobs"] for token in tokens)
+    return [{**each["chosen"], "top_logprobs": each["top"]} for each in found if each]
 
 
-@dataclass
 class Choice:
     """One reply, as far as it has come. Its tokens and finish are the node's events."""
 
-    index: int
-    prompt_tokens: int | None = None
-    tokens: list[JsonObject] = field(default_factory=list)
-    finish: JsonObject = field(default_factory=dict)
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.prompt_tokens: int | None = None
+        self.tokens: list[Token] = []
+        self._finish: Finished | None = None
+
+    def record(self, event: Event | Failed) -> None:
+        if event["type"] == "token":
+            self.tokens.append(event)
+        elif event["type"] == "started":
+            self.prompt_tokens = event["prompt_tokens"]
+        elif event["type"] == "finished":
+            self._finish = event
+        elif event["type"] == "failed":
+            raise ApiError.of_kind(event["kind"], event["message"], event["param"])
+
+    @property
+    def is_finished(self) -> bool:
+        return self._finish is not None
+
+    @property
+    def finish(self) -> Finished:
+        assert self._finish is not None, "only a reply that has ended has a finish"
+        return self._finish
 
     @property
     def text(self) -> str:
@@ -58,15 +76,14 @@ class Writer(ABC):
 
     media_type = "text/event-stream; charset=utf-8"
 
-    def __init__(self, model: str, *, parallel_calls: bool | None = None) -> None:
+    def __init__(self, model: str) -> None:
         self.model = model
         self.command_id = str(uuid.uuid4())
         self.created = int(time.time())
-        self._max_calls = 1 if parallel_calls is False else None
 
-    def calls(self, choice: Choice, id_prefix: str) -> list[JsonObject]:
+    def calls(self, choice: Choice, id_prefix: str) -> list[ToolCall]:
         """The reply's tool calls, each with an id that is the same on every call of this."""
-        calls: list[JsonObject] = choice.finish["tool_calls"][: self._max_calls]
+        calls = choice.finish["tool_calls"]
         for call in calls:
             call["id"] = call["id"] or id_prefix + uuid.uuid4().hex[:24]
         return calls
@@ -86,11 +103,11 @@ class Writer(ABC):
     def start(self, choice: Choice) -> Iterator[bytes]:
         yield from ()
 
-    def progress(self, event: JsonObject) -> Iterator[bytes]:
+    def progress(self, processed_tokens: int, total_tokens: int) -> Iterator[bytes]:
         yield from ()
 
     @abstractmethod
-    def token(self, choice: Choice, token: JsonObject) -> Iterator[bytes]: ...
+    def token(self, choice: Choice, token: Token) -> Iterator[bytes]: ...
 
     @abstractmethod
     def finish(self, choice: Choice) -> Iterator[bytes]: ...
@@ -102,71 +119,56 @@ class Writer(ABC):
     def fail(self, error: ApiError) -> Iterator[bytes]: ...
 
 
-def _record(choice: Choice, event: JsonObject) -> None:
-    match event["type"]:
-        case "token":
-            choice.tokens.append(event)
-        case "started":
-            choice.prompt_tokens = event["prompt_tokens"]
-        case "finished":
-            choice.finish = event
-        case "failed":
-            raise ApiError.of_kind(event["kind"], event["message"], event["param"])
-
-
-async def count_tokens(node: Node, request: JsonObject, receive: Receive) -> int:
-    """The size of a request's prompt, as the model that would answer it counts."""
-    choice = Choice(0)
-    # No reply is wanted, so none is counted.
-    with generating(node, [request], str(uuid.uuid4()), receive, Metrics()) as events:
-        while choice.prompt_tokens is None:
-            for _, event in await events.take():
-                _record(choice, event)
-    return choice.prompt_tokens
-
-
 class Reply(Response):
     """The response to a generation route. A refusal or an early failure raises `ApiError` before
     any status is sent, and a client that hangs up cancels the work."""
 
     def __init__(
-        self, node: Node, requests: Sequence[JsonObject], writer: Writer, *, stream: bool | None
+        self,
+        node: Node,
+        requests: Sequence[Request],
+        writer: Writer,
+        *,
+        stream: bool | None,
+        n: int = 1,
     ) -> None:
         super().__init__()
         self._node = node
         self._requests = requests
         self._writer = writer
         self._stream = stream
-        self._choices = [Choice(index) for index in range(len(requests))]
+        self._n = n
+        self._choices = [Choice(index) for index in range(len(requests) * n)]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         command_id, metrics = self._writer.command_id, scope["app"].state.metrics
-        with generating(self._node, self._requests, command_id, receive, metrics) as events:
+        with generating(
+            self._node, self._requests, command_id, receive, metrics, n=self._n
+        ) as events:
             if self._stream:
                 return await self._send_stream(events, send)
             while not self._finished():
                 for index, event in await events.take():
-                    _record(self._choices[index], event)
+                    self._choices[index].record(event)
                 self._writer.observe(self._choices[0])
         body = to_json(self._writer.whole(self._choices))
         await Response(body, media_type="application/json")(scope, receive, send)
 
     def _finished(self) -> bool:
-        return all(choice.finish for choice in self._choices)
+        return all(choice.is_finished for choice in self._choices)
 
-    def _frames(self, events: list[tuple[int, JsonObject]]) -> Iterator[bytes]:
+    def _frames(self, events: list[IndexedEvent]) -> Iterator[bytes]:
         for index, event in events:
             choice = self._choices[index]
-            _record(choice, event)
-            match event["type"]:
-                case "token":
-                    yield from self._writer.token(choice, event)
-                case "started":
-                    yield from self._writer.start(choice)
-                case "prefill_progress":
-                    yield from self._writer.progress(event)
-                case "finished":
-                    yield from self._writer.finish(choice)
+            choice.record(event)
+            if event["type"] == "token":
+                yield from self._writer.token(choice, event)
+            elif event["type"] == "started":
+                yield from self._writer.start(choice)
+            elif event["type"] == "prefill_progress":
+                yield from self._writer.progress(event["processed_tokens"], event["total_tokens"])
+            elif event["type"] == "finished":
+                yield from self._writer.finish(choice)
 
     async def _send_stream(self, events: Events, send: Send) -> None:
         frames = [self._writer.opening()]

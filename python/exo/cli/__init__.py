@@ -4,9 +4,7 @@ import os
 import signal
 import sys
 
-
-class CliError(Exception):
-    """A failure that is reported as one line, with exit status 1."""
+from exo.cli.error import CliError as CliError
 
 
 def main() -> None:

@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from rich.console import Console
 
-from exo.cli import CliError
 from exo.cli.client import ApiFailure, Client
+from exo.cli.error import CliError
 from exo.state import JsonObject
 
 ROUTE = "/v1/chat/completions"

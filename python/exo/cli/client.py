@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from http.client import HTTPConnection, HTTPException, HTTPResponse
 from typing import Any
 
-from exo.cli import CliError
+from exo.cli.error import CliError
 
 #: Streams carry a keep-alive well within this.
 SILENCE_DEADLINE_SECONDS = 120

@@ -21,12 +21,14 @@ from rich.progress import (
 from rich.table import Table
 
 from exo import state
-from exo.cli import CliError
 from exo.cli.bench import measure
 from exo.cli.chat import Chat, printable
 from exo.cli.client import ApiFailure, Client
+from exo.cli.error import CliError
 from exo.cli.names import node_name
 from exo.state import JsonObject
+from exo_rs import InvalidRequestError, State
+from exo_rs.types import InstanceSummary
 
 #: After this, a pipe that has brought nothing is mentioned, since it may never end.
 SILENT_PIPE_SECONDS = 2
@@ -83,9 +85,9 @@ def _obtain(client: Client, name: str) -> None:
     """Downloads a model that the cluster lacks, once it is known to chat and to fit."""
     if listing := _look_up(client, name):
         _require_chat(listing["id"], listing["tasks"])
-        placed = state.assignments(client.call("GET", "/state")).values()
+        placed = [one for one in _instances(client, client.call("GET", "/state")) if one["nodes"]]
         downloaded = client.call("GET", "/models?status=downloaded")["data"]
-        if listing["id"] in [one["modelId"] for one in placed] + [one["id"] for one in downloaded]:
+        if listing["id"] in [one["model"] for one in placed] + [one["id"] for one in downloaded]:
             return
     with Console(stderr=True).status("looking the model up"):
         trial = client.call("GET", f"/instance/placement?model_id={quote(name, errors='replace')}")
@@ -133,32 +135,18 @@ def bench(arguments: Namespace) -> None:
         measure(client, arguments)
 
 
-def _status(cluster: JsonObject, placed: JsonObject) -> str:
-    runners = [cluster["runners"].get(runner) for runner in placed["runnerToShard"]]
-    statuses = dict(state.variant(runner or {"RunnerIdle": {}}) for runner in runners)
-    if failed := statuses.get("RunnerFailed"):
-        return f"failed: {failed['errorMessage']}"
-    if statuses.keys() <= {"RunnerReady", "RunnerRunning"}:
-        return "generating" if "RunnerRunning" in statuses else "ready"
-    downloads = (
-        state.download(cluster, node, placed["modelId"]) for node in placed["nodeToRunner"]
-    )
-    return "downloading" if any(d and d[0] == "DownloadOngoing" for d in downloads) else "loading"
-
-
-def _instances(cluster: JsonObject) -> list[JsonObject]:
-    rows = [
-        (key, placed["modelId"], list(placed["nodeToRunner"]), _status(cluster, placed))
-        for key, placed in state.assignments(cluster).items()
-    ]
-    waiting = cluster.get("waitingInstances", {}).items()
-    rows += [(key, one["modelId"], [], f"waiting: {one['reason']}") for key, one in waiting]
-    return [dict(zip(("id", "model", "nodes", "status"), row, strict=True)) for row in rows]
+def _instances(client: Client, cluster: object) -> list[InstanceSummary]:
+    """`cluster` is the body of `/state`."""
+    try:
+        return State.from_json(json.dumps(cluster)).instances()
+    except InvalidRequestError:
+        raise client.not_exo() from None
 
 
 def ps(arguments: Namespace) -> None:
-    cluster = Client(arguments).call("GET", "/state")
-    instances = _instances(cluster)
+    client = Client(arguments)
+    cluster = client.call("GET", "/state")
+    instances = _instances(client, cluster)
     if arguments.json:
         return print(json.dumps(instances))
     if not instances:
@@ -177,7 +165,7 @@ def ps(arguments: Namespace) -> None:
 
 def stop(arguments: Namespace) -> None:
     client, name = Client(arguments), arguments.model
-    instances = _instances(client.call("GET", "/state"))
+    instances = _instances(client, client.call("GET", "/state"))
     chosen = [one for one in instances if name in (one["id"], one["id"][:8], one["model"])]
     if not chosen:
         try:

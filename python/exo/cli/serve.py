@@ -18,9 +18,10 @@ from threading import Thread
 import uvloop
 
 import exo_rs
-from exo.cli import CliError, log, nvidia
+from exo.cli import log, nvidia
 from exo.cli.arguments import NODE_SETTINGS
 from exo.cli.daemon import detach
+from exo.cli.error import CliError
 from exo_rs import ExoError, Node, Pidfile, PidfileError, _native
 
 LISTEN_BACKLOG = 2048

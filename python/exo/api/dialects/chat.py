@@ -8,10 +8,10 @@ from fastapi import Response
 from exo.api import generation
 from exo.api.dialects.openai import OpenAiRequest, OpenAiWriter, generation_stats
 from exo.api.errors import JsonObject, invalid
-from exo.api.power import PowerMeter
 from exo.api.reply import Choice, Reply, token_logprobs
 from exo.api.routing import Body, Count, Items, ThisNode, new_router
 from exo_rs import Node
+from exo_rs.types import Request, Token
 
 #: The alternatives that `logprobs: true` gives a token, as in exo.
 DEFAULT_TOP_LOGPROBS = 5
@@ -81,14 +81,7 @@ class BenchRequest(ChatRequest):
     speculate: bool = False
 
 
-def _message(message: Message) -> JsonObject:
-    fields = message.model_dump(exclude_none=True)
-    if message.role == "tool" and isinstance(message.content, list):
-        fields["content"] = generation.tool_content(message.content or "")
-    return fields
-
-
-def _request(body: ChatRequest) -> JsonObject:
+def _request(body: ChatRequest) -> Request:
     template = dict(body.chat_template_kwargs or {})
     thinking = template.pop("enable_thinking", body.enable_thinking)
     generation.refuse_unsupported(
@@ -102,7 +95,7 @@ def _request(body: ChatRequest) -> JsonObject:
         raise invalid("top_logprobs", "top_logprobs needs logprobs to be true")
     choice = body.tool_choice
     prompt = generation.chat(
-        [_message(message) for message in body.messages],
+        [message.model_dump(exclude_none=True) for message in body.messages],
         tools=[tool.model_dump(exclude_none=True) for tool in body.tools or ()],
         tool_choice=choice if isinstance(choice, str) else None,
         tool_name=choice.function.name if isinstance(choice, Tool) else None,
@@ -129,9 +122,6 @@ class ChatWriter(OpenAiWriter):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, request: ChatRequest) -> None:
-        super().__init__(request, parallel_calls=request.parallel_tool_calls)
-
     def _tool_calls(self, choice: Choice) -> list[JsonObject]:
         return [
             generation.function_call(call["id"], call["name"], call["arguments"]) | {"index": index}
@@ -151,7 +141,7 @@ class ChatWriter(OpenAiWriter):
     def _delta(self, choice: Choice, delta: JsonObject, **rest: object) -> bytes:
         return self.chunk({"index": choice.index, "delta": delta, "finish_reason": None, **rest})
 
-    def token(self, choice: Choice, token: JsonObject) -> Iterator[bytes]:
+    def token(self, choice: Choice, token: Token) -> Iterator[bytes]:
         # The role comes with the first token, so that the first frame marks that token's time.
         if len(choice.tokens) == 1:
             yield self._delta(choice, {"role": "assistant", "content": ""})
@@ -174,10 +164,12 @@ class ChatWriter(OpenAiWriter):
 class BenchWriter(ChatWriter):
     def __init__(self, request: ChatRequest, node: Node) -> None:
         super().__init__(request)
-        self._power = PowerMeter(node)
+        self._power = node.power_meter()
 
     def observe(self, choice: Choice) -> None:
-        self._power.observe(generating=bool(choice.tokens))
+        if choice.tokens:
+            self._power.mark_first_token()
+        self._power.tick()
 
     def whole(self, choices: list[Choice]) -> JsonObject:
         body = super().whole(choices)
@@ -197,17 +189,14 @@ class BenchWriter(ChatWriter):
 @router.post("/ollama/v1/chat/completions", include_in_schema=False)
 async def chat_completions(body: ChatRequest, node: ThisNode) -> Response:
     """Answers a conversation. A downloaded model that has no instance is loaded first."""
-    requests = generation.choices(_request(body), body.n or 1)
-    return Reply(node, requests, ChatWriter(body), stream=body.stream)
+    return Reply(node, [_request(body)], ChatWriter(body), stream=body.stream, n=body.n or 1)
 
 
 @router.post("/bench/chat/completions")
 async def bench_chat_completions(body: BenchRequest, node: ThisNode) -> Response:
     """Generates exactly `max_tokens` tokens, and reports speed, memory and power."""
-    request = (
-        _request(body)
-        | {"bench": True}
-        | body.model_dump(include={"use_prefix_cache", "speculate"})
-    )
-    requests = generation.choices(request, body.n or 1)
-    return Reply(node, requests, BenchWriter(body, node), stream=body.stream)
+    request = _request(body)
+    request["bench"] = True
+    request["use_prefix_cache"] = body.use_prefix_cache
+    request["speculate"] = body.speculate
+    return Reply(node, [request], BenchWriter(body, node), stream=body.stream, n=body.n or 1)

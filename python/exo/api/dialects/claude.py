@@ -10,8 +10,10 @@ from pydantic import Field
 
 from exo.api import generation
 from exo.api.errors import ApiError, JsonObject, claude_error, invalid
-from exo.api.reply import Choice, Reply, Writer, count_tokens, sse
+from exo.api.events import unless_hung_up
+from exo.api.reply import Choice, Reply, Writer, sse
 from exo.api.routing import Body, Count, Items, ThisNode, new_router
+from exo_rs.types import ChatPrompt, Token
 
 #: Claude Code leads its system prompt with such a line, which changes on every call and so would
 #: defeat the prefix cache.
@@ -129,11 +131,12 @@ def _part(block: Text | Image) -> JsonObject:
 
 
 def _tool_message(result: ToolResult) -> JsonObject:
-    content = generation.tool_content(result.content or "")
-    if result.is_error:
-        label = generation.text_part("Error:")
-        content = f"Error: {content}" if isinstance(content, str) else [label, *content]
-    return {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
+    return {
+        "role": "tool",
+        "tool_call_id": result.tool_use_id,
+        "content": result.content or "",
+        "is_error": bool(result.is_error),
+    }
 
 
 def _turns(message: Message) -> Iterator[JsonObject]:
@@ -175,7 +178,7 @@ def _offered(body: CountRequest) -> list[Tool]:
     return [tool for name, tool in known.items() if name not in hidden]
 
 
-def _prompt(body: CountRequest) -> JsonObject:
+def _prompt(body: CountRequest) -> ChatPrompt:
     output = body.output_config or OutputConfig()
     texts = [body.system] if isinstance(body.system, str) else [b.text for b in body.system or ()]
     system = "\n".join(filter(None, (_BILLING_LINE.sub("", text) for text in texts)))
@@ -232,8 +235,7 @@ def _stop(choice: Choice) -> JsonObject:
 
 class ClaudeWriter(Writer):
     def __init__(self, request: MessagesRequest) -> None:
-        serial = request.tool_choice and request.tool_choice.disable_parallel_tool_use
-        super().__init__(request.model, parallel_calls=not serial)
+        super().__init__(request.model)
         self._index = -1
         self._open_kind: str | None = None
 
@@ -251,7 +253,12 @@ class ClaudeWriter(Writer):
 
     def _tool_uses(self, choice: Choice) -> Iterator[tuple[JsonObject, str]]:
         for call in self.calls(choice, "toolu_"):
-            block = {"type": "tool_use", "id": call["id"], "name": call["name"], "input": {}}
+            block: JsonObject = {
+                "type": "tool_use",
+                "id": call["id"],
+                "name": call["name"],
+                "input": {},
+            }
             yield block, call["arguments"]
 
     def whole(self, choices: list[Choice]) -> JsonObject:
@@ -269,7 +276,7 @@ class ClaudeWriter(Writer):
         # Claude's clients time a stream out by its events, and do not count comments.
         return _event("ping")
 
-    def progress(self, event: JsonObject) -> Iterator[bytes]:
+    def progress(self, processed_tokens: int, total_tokens: int) -> Iterator[bytes]:
         yield self.keep_alive()
 
     def _open(self, block: JsonObject) -> Iterator[bytes]:
@@ -285,7 +292,7 @@ class ClaudeWriter(Writer):
     def _delta(self, kind: str, **fields: str) -> bytes:
         return _event("content_block_delta", index=self._index, delta={"type": kind, **fields})
 
-    def token(self, choice: Choice, token: JsonObject) -> Iterator[bytes]:
+    def token(self, choice: Choice, token: Token) -> Iterator[bytes]:
         for kind, text in (("thinking", token["reasoning"]), ("text", token["text"])):
             if text:
                 if self._open_kind != kind:
@@ -324,5 +331,5 @@ async def messages(body: MessagesRequest, node: ThisNode) -> Response:
 @router.post("/v1/messages/count_tokens")
 async def count_message_tokens(body: CountRequest, node: ThisNode, http: Request) -> JsonObject:
     """Counts with the model's own template and tokenizer, so the model is loaded first."""
-    request = generation.request(body.model, _prompt(body), body, max_tokens=1)
-    return {"input_tokens": await count_tokens(node, request, http.receive)}
+    request = generation.request(body.model, _prompt(body), body, max_tokens=None)
+    return {"input_tokens": await unless_hung_up(http.receive, node.count_tokens(request))}

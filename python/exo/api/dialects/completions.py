@@ -1,7 +1,8 @@
 """OpenAI Completions: text or tokens, continued with no chat template."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import cast
 
 from fastapi import Response
 
@@ -10,6 +11,7 @@ from exo.api.dialects.openai import OpenAiRequest, OpenAiWriter
 from exo.api.errors import JsonObject, invalid
 from exo.api.reply import Choice, Reply
 from exo.api.routing import Count, Items, ThisNode, new_router
+from exo_rs.types import Token
 
 #: OpenAI's default for this route alone.
 DEFAULT_MAX_TOKENS = 16
@@ -25,14 +27,13 @@ class CompletionRequest(OpenAiRequest):
     best_of: Count | None = None
     suffix: str | None = None
 
-    def prompts(self) -> list[JsonObject]:
+    def prompts(self) -> Sequence[str | list[int]]:
         given = self.prompt
-        each = (
-            [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
-        )
+        is_one = isinstance(given, str) or not given or isinstance(given[0], int)
+        each = cast(Sequence[str | list[int]], [given] if is_one else given)
         if len(each) * (self.n or 1) > generation.MAX_CHOICES:
             raise invalid("prompt", f"prompts times n must be at most {generation.MAX_CHOICES}")
-        return [{"text" if isinstance(one, str) else "tokens": one} for one in each]
+        return each
 
 
 class CompletionWriter(OpenAiWriter):
@@ -43,8 +44,8 @@ class CompletionWriter(OpenAiWriter):
         self._echoes = echoes
         self._offsets: defaultdict[int, int] = defaultdict(int)
 
-    def _logprobs(self, choice: Choice, tokens: list[JsonObject]) -> JsonObject | None:
-        columns = defaultdict(list)
+    def _logprobs(self, choice: Choice, tokens: list[Token]) -> JsonObject | None:
+        columns: defaultdict[str, list[object]] = defaultdict(list)
         for logprobs in filter(None, (token["logprobs"] for token in tokens)):
             chosen = logprobs["chosen"]
             columns["tokens"].append(chosen["token"])
@@ -57,7 +58,7 @@ class CompletionWriter(OpenAiWriter):
         return columns or None
 
     def _written(
-        self, choice: Choice, text: str, tokens: list[JsonObject], reason: str | None = None
+        self, choice: Choice, text: str, tokens: list[Token], reason: str | None = None
     ) -> JsonObject:
         logprobs = self._logprobs(choice, tokens)
         return {"index": choice.index, "text": text, "logprobs": logprobs, "finish_reason": reason}
@@ -74,7 +75,7 @@ class CompletionWriter(OpenAiWriter):
         if echo := self._echoes[choice.index]:
             yield self.chunk(self._written(choice, echo, []))
 
-    def token(self, choice: Choice, token: JsonObject) -> Iterator[bytes]:
+    def token(self, choice: Choice, token: Token) -> Iterator[bytes]:
         if token["text"] or token["logprobs"]:
             yield self.chunk(self._written(choice, token["text"], [token]))
 
@@ -87,22 +88,22 @@ class CompletionWriter(OpenAiWriter):
 async def completions(body: CompletionRequest, node: ThisNode) -> Response:
     """Continues text as it stands."""
     prompts, count = body.prompts(), body.n or 1
-    of_tokens = any("tokens" in prompt for prompt in prompts)
+    of_tokens = any(isinstance(prompt, list) for prompt in prompts)
     generation.refuse_unsupported(
         suffix=body.suffix,
         best_of=body.best_of not in (None, count),
         echo=body.echo and (of_tokens or body.logprobs is not None),
     )
-    requests = []
-    for prompt in prompts:
-        request = generation.request(
+    requests = [
+        generation.request(
             body.model,
-            prompt,
+            {"text": prompt} if isinstance(prompt, str) else {"tokens": prompt},
             body,
             max_tokens=body.max_tokens,
             stop=body.stop,
             top_logprobs=body.logprobs,
         )
-        requests += generation.choices(request, count)
-    echoes = [request["prompt"]["text"] if body.echo else "" for request in requests]
-    return Reply(node, requests, CompletionWriter(body, echoes), stream=body.stream)
+        for prompt in prompts
+    ]
+    echoes = [str(prompt) if body.echo else "" for prompt in prompts for _ in range(count)]
+    return Reply(node, requests, CompletionWriter(body, echoes), stream=body.stream, n=count)

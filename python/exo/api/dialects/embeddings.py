@@ -5,15 +5,16 @@ import struct
 import time
 import uuid
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Literal, cast
 
 from fastapi import Request, Response
 from pydantic_core import to_json
 
 from exo.api.dialects.ollama import model_name
 from exo.api.errors import ApiError, JsonObject
-from exo.api.events import generating
-from exo.api.routing import Body, Count, Items, new_router
+from exo.api.events import generating, unless_hung_up
+from exo.api.routing import Body, Count, Items, ThisNode, new_router
+from exo_rs import Node, types
 
 router = new_router("OpenAI")
 ollama_router = new_router("Ollama")
@@ -40,34 +41,38 @@ class OllamaEmbeddingsRequest(Body):
     prompt: str = ""
 
 
-def _floats(event: JsonObject) -> bytes:
+def _floats(event: types.Embedding) -> bytes:
     return to_json(event["values"])
 
 
 async def _embed(
     http: Request,
     model: str,
-    inputs: Sequence[object],
-    write: Callable[[JsonObject], bytes],
+    inputs: Sequence[types.EmbedInput],
+    write: Callable[[types.Embedding], bytes],
     *,
     truncate: bool,
     dimensions: int | None = None,
 ) -> tuple[bytes, int]:
     """The written vectors, joined by commas, and the number of tokens read. Each is written as it
     arrives, since writing thousands at once would hold up every other client."""
-    embed = {"inputs": inputs, "truncate": truncate, "dimensions": dimensions}
-    request = {"model": model, "prompt": {"embed": embed}}
-    node, metrics, written = http.app.state.node, http.app.state.metrics, []
+    embed: types.Embed = {"inputs": inputs, "truncate": truncate, "dimensions": dimensions}
+    request: types.Request = {"model": model, "prompt": {"embed": embed}}
+    node, metrics = http.app.state.node, http.app.state.metrics
+    written = []
     with generating(node, [request], str(uuid.uuid4()), http.receive, metrics) as events:
         while True:
             for _, event in await events.take():
-                match event["type"]:
-                    case "embedding":
-                        written.append(write(event))
-                    case "finished":
-                        return b",".join(written), event["usage"]["prompt_tokens"]
-                    case "failed":
-                        raise ApiError.of_kind(event["kind"], event["message"], event["param"])
+                if event["type"] == "embedding":
+                    written.append(write(event))
+                elif event["type"] == "finished":
+                    return b",".join(written), event["usage"]["prompt_tokens"]
+                elif event["type"] == "failed":
+                    raise ApiError.of_kind(event["kind"], event["message"], event["param"])
+
+
+async def _load(http: Request, node: Node, model: str) -> None:
+    await unless_hung_up(http.receive, node.load(model, task="TextEmbedding"))
 
 
 def _with_list(members: JsonObject, name: bytes, items: bytes) -> Response:
@@ -80,14 +85,15 @@ def _with_list(members: JsonObject, name: bytes, items: bytes) -> Response:
 async def create_embeddings(body: EmbeddingsRequest, http: Request) -> Response:
     """A vector of length 1 for each input."""
 
-    def write(event: JsonObject) -> bytes:
-        vector = event["values"]
+    def write(event: types.Embedding) -> bytes:
+        values = event["values"]
+        vector: list[float] | str = values
         if body.encoding_format == "base64":
-            vector = base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
+            vector = base64.b64encode(struct.pack(f"<{len(values)}f", *values)).decode()
         return to_json({"object": "embedding", "index": event["index"], "embedding": vector})
 
     is_one = isinstance(body.input, str) or any(type(first) is int for first in body.input[:1])
-    inputs: Sequence[object] = [body.input] if is_one else body.input
+    inputs = cast(Sequence[types.EmbedInput], [body.input] if is_one else body.input)
     data, tokens = await _embed(
         http, body.model, inputs, write, truncate=bool(body.truncate), dimensions=body.dimensions
     )
@@ -96,29 +102,37 @@ async def create_embeddings(body: EmbeddingsRequest, http: Request) -> Response:
 
 
 @ollama_router.post("/embed")
-async def embed(body: OllamaEmbedRequest, http: Request) -> Response:
+async def embed(body: OllamaEmbedRequest, node: ThisNode, http: Request) -> Response:
     """A vector of length 1 for each input. With no input, it only loads the model."""
     began = time.monotonic_ns()
-    vectors, tokens = await _embed(
-        http,
-        model_name(body.model),
-        [body.input or "."] if isinstance(body.input, str) else body.input or ["."],
-        _floats,
-        truncate=body.truncate is not False,
-        dimensions=body.dimensions,
-    )
+    model = model_name(body.model)
+    if body.input:
+        vectors, tokens = await _embed(
+            http,
+            model,
+            [body.input] if isinstance(body.input, str) else body.input,
+            _floats,
+            truncate=body.truncate is not False,
+            dimensions=body.dimensions,
+        )
+    else:
+        await _load(http, node, model)
+        vectors, tokens = b"", 0
     facts = {
         "model": body.model,
         "total_duration": time.monotonic_ns() - began,
-        "prompt_eval_count": tokens if body.input else 0,
+        "prompt_eval_count": tokens,
     }
-    return _with_list(facts, b"embeddings", vectors if body.input else b"")
+    return _with_list(facts, b"embeddings", vectors)
 
 
 @ollama_router.post("/embeddings")
-async def embed_one(body: OllamaEmbeddingsRequest, http: Request) -> Response:
+async def embed_one(body: OllamaEmbeddingsRequest, node: ThisNode, http: Request) -> Response:
     """Ollama's older route, for one text."""
     model = model_name(body.model)
-    vector, _ = await _embed(http, model, [body.prompt or "."], _floats, truncate=True)
-    content = b'{"embedding":%s}' % (vector if body.prompt else b"[]")
-    return Response(content, media_type="application/json")
+    if body.prompt:
+        vector, _ = await _embed(http, model, [body.prompt], _floats, truncate=True)
+    else:
+        await _load(http, node, model)
+        vector = b"[]"
+    return Response(b'{"embedding":%s}' % vector, media_type="application/json")

@@ -13,13 +13,14 @@ from fastapi.responses import JSONResponse
 from pydantic import Field
 from pydantic_core import to_json
 
-from exo import state
 from exo.api import generation
 from exo.api.dialects.chat import Tool, ToolCall
 from exo.api.errors import ApiError, JsonObject, ollama_error
-from exo.api.reply import Choice, Reply, Writer, count_tokens, token_logprobs
+from exo.api.events import unless_hung_up
+from exo.api.reply import Choice, Reply, Writer, token_logprobs
 from exo.api.routing import Body, Count, Items, ThisNode, new_router
 from exo_rs import Node
+from exo_rs.types import ChatPrompt, Prompt, Token
 
 NDJSON = "application/x-ndjson"
 _NO_TIME = re.compile(r"0(\.0*)?[a-z]*")
@@ -109,7 +110,7 @@ def _message(message: Message) -> JsonObject:
     calls = [call.model_dump(exclude_none=True) for call in message.tool_calls or ()]
     fields = {
         "role": message.role,
-        "content": generation.tool_content(content) if message.role == "tool" else content,
+        "content": content,
         "reasoning_content": message.thinking,
         "tool_calls": calls or None,
         "tool_call_id": message.tool_call_id,
@@ -118,7 +119,7 @@ def _message(message: Message) -> JsonObject:
     return generation.without_nulls(fields)
 
 
-def _chat(body: OllamaRequest, messages: list[Message], tools: list[Tool]) -> JsonObject:
+def _chat(body: OllamaRequest, messages: list[Message], tools: list[Tool]) -> ChatPrompt:
     return generation.chat(
         [_message(message) for message in messages],
         tools=[tool.model_dump(exclude_none=True) for tool in tools],
@@ -137,7 +138,7 @@ class OllamaWriter(Writer):
     @abstractmethod
     def said(self, text: str, thinking: str, calls: list[JsonObject]) -> JsonObject: ...
 
-    def part(self, tokens: list[JsonObject], calls: list[JsonObject] | None = None) -> JsonObject:
+    def part(self, tokens: list[Token], calls: list[JsonObject] | None = None) -> JsonObject:
         text = "".join(token["text"] for token in tokens)
         thinking = "".join(token["reasoning"] for token in tokens)
         part = {"model": self.model, "created_at": timestamp(), "done": False}
@@ -181,7 +182,7 @@ class OllamaWriter(Writer):
         (choice,) = choices
         return self.part(choice.tokens, self._calls(choice)) | self._ending(choice)
 
-    def token(self, choice: Choice, token: JsonObject) -> Iterator[bytes]:
+    def token(self, choice: Choice, token: Token) -> Iterator[bytes]:
         if token["text"] or token["reasoning"] or token["logprobs"]:
             yield line(self.part([token]))
 
@@ -212,7 +213,7 @@ class GenerateWriter(OllamaWriter):
         return {"response": text} | ({"thinking": thinking} if thinking else {})
 
 
-def _reply(node: Node, body: OllamaRequest, prompt: JsonObject, writer: OllamaWriter) -> Response:
+def _reply(node: Node, body: OllamaRequest, prompt: Prompt, writer: OllamaWriter) -> Response:
     options = body.options or Options()
     limit = options.num_predict
     request = generation.request(
@@ -233,14 +234,9 @@ async def _load_or_unload(
     """What Ollama does with a request that has nothing to answer."""
     model, unload = model_name(body.model), _NO_TIME.fullmatch(str(body.keep_alive))
     if unload:
-        model_id = (await node.resolve_model(model))["modelId"]
-        for instance_id, placed in state.assignments(json.loads(node.state_json())).items():
-            if placed["modelId"] == model_id:
-                await node.delete_instance(instance_id)
+        await node.unload(model)
     else:
-        # Only a model that has loaded can count a prompt.
-        probe = generation.request(model, {"text": "."}, generation.Sampling(), max_tokens=1)
-        await count_tokens(node, probe, http.receive)
+        await unless_hung_up(http.receive, node.load(model, task="TextGeneration"))
     ending = {"done": True, "done_reason": "unload" if unload else "load"}
     return JSONResponse(writer.part([]) | ending)
 

@@ -1,15 +1,11 @@
 """Ollama's routes for listing and downloading models."""
 
-import asyncio
 import hashlib
-import json
-import time
 from collections.abc import AsyncIterator
 
 from fastapi import Response
 from fastapi.responses import JSONResponse, StreamingResponse
 
-from exo import state
 from exo.api.dialects.ollama import NDJSON, line, model_name, timestamp
 from exo.api.errors import ApiError, JsonObject, invalid, ollama_error
 from exo.api.reply import STREAM_HEADERS
@@ -18,9 +14,6 @@ from exo_rs import Node
 
 #: Clients compare this with the versions in which Ollama gained the features that they use.
 VERSION = "1.0.0"
-PROGRESS_PERIOD_SECONDS = 0.2
-#: A download that is neither running nor done after this long has been cancelled.
-PULL_IDLE_SECONDS = 10
 
 router = new_router("Ollama")
 
@@ -77,9 +70,7 @@ async def tags(node: ThisNode) -> JsonObject:
 @router.get("/ps")
 async def ps(node: ThisNode) -> JsonObject:
     """The models that have an instance."""
-    placed = state.assignments(json.loads(node.state_json())).values()
-    shards = {one["modelId"]: shard for one in placed for shard in one["runnerToShard"].values()}
-    return {"models": [_entry(state.card_of(shard)) for shard in shards.values()]}
+    return {"models": [_entry(card) for card in node.placed_models()]}
 
 
 @router.post("/show")
@@ -105,26 +96,21 @@ async def show(body: Named, node: ThisNode) -> JsonObject:
 
 async def _progress(node: Node, card: JsonObject) -> AsyncIterator[JsonObject]:
     model_id = card["modelId"]
-    active = time.monotonic()
     while True:
-        # Sleeping first lets the failure of an earlier attempt leave the state.
-        await asyncio.sleep(PROGRESS_PERIOD_SECONDS)
-        found = state.download(json.loads(node.state_json()), node.id, model_id)
-        kind, fields = found or ("DownloadPending", {})
-        if kind == "DownloadCompleted":
-            return
-        if kind == "DownloadFailed":
-            raise ApiError(502, fields["errorMessage"])
-        if kind == "DownloadOngoing":
-            active, progress = time.monotonic(), fields["downloadProgress"]
+        progress = await node.pull_progress(model_id)
+        if progress["type"] == "downloading":
             yield {
                 "status": f"pulling {model_id}",
                 "digest": _entry(card)["digest"],
-                "total": progress["total"]["inBytes"],
-                "completed": progress["downloaded"]["inBytes"],
+                "total": progress["total"],
+                "completed": progress["downloaded"],
             }
-        elif time.monotonic() - active > PULL_IDLE_SECONDS:
+        elif progress["type"] == "failed":
+            raise ApiError(502, progress["message"])
+        elif progress["type"] == "cancelled":
             raise ApiError(409, f"the download of {model_id} was cancelled")
+        else:
+            return
 
 
 async def _progress_lines(node: Node, card: JsonObject) -> AsyncIterator[bytes]:

@@ -68,8 +68,8 @@ class OpenAiWriter(Writer):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, request: OpenAiRequest, *, parallel_calls: bool | None = None) -> None:
-        super().__init__(request.model, parallel_calls=parallel_calls)
+    def __init__(self, request: OpenAiRequest) -> None:
+        super().__init__(request.model)
         self._per_prompt = request.n or 1
         self._stream_usage = request.stream_options and request.stream_options.include_usage
 
@@ -90,10 +90,10 @@ class OpenAiWriter(Writer):
         return sse(self._envelope(self.chunk_object, [written]))
 
     def start(self, choice: Choice) -> Iterator[bytes]:
-        yield from self.progress({"processed_tokens": 0, "total_tokens": choice.prompt_tokens})
+        yield from self.progress(0, choice.prompt_tokens or 0)
 
-    def progress(self, event: JsonObject) -> Iterator[bytes]:
-        counts = {name: event[name] for name in ("processed_tokens", "total_tokens")}
+    def progress(self, processed_tokens: int, total_tokens: int) -> Iterator[bytes]:
+        counts = {"processed_tokens": processed_tokens, "total_tokens": total_tokens}
         chunk = {"PrefillProgressChunk": {"model": self.model, **counts}}
         yield b": prefill_progress %s\n\n" % to_json(chunk)
 

@@ -14,6 +14,7 @@ from exo.api.dialects.responses_input import CUSTOM_INPUT, ClientTool, Responses
 from exo.api.errors import ApiError, JsonObject, openai_error
 from exo.api.reply import Choice, Reply, Writer, sse, token_logprobs
 from exo.api.routing import ThisNode, new_router
+from exo_rs.types import Token, ToolCall, Usage
 
 MAX_STORED_BYTES = 64 * 1024 * 1024
 MAX_STORED_RESPONSES = 1024
@@ -43,7 +44,7 @@ class Conversations:
             self._bytes -= len(self._stored.popitem(last=False)[1])
 
 
-def _usage(counts: JsonObject) -> JsonObject:
+def _usage(counts: Usage) -> JsonObject:
     return {
         "input_tokens": counts["prompt_tokens"],
         "input_tokens_details": {"cached_tokens": counts["cached_tokens"]},
@@ -53,7 +54,7 @@ def _usage(counts: JsonObject) -> JsonObject:
     }
 
 
-def _part(kind: str, tokens: list[JsonObject]) -> JsonObject:
+def _part(kind: str, tokens: list[Token]) -> JsonObject:
     if kind == "reasoning":
         return {"type": "summary_text", "text": "".join(token["reasoning"] for token in tokens)}
     text = "".join(token["text"] for token in tokens)
@@ -81,7 +82,7 @@ class ResponsesWriter(Writer):
         tools: dict[str, ClientTool],
         remember: Callable[[str, JsonObject], None],
     ) -> None:
-        super().__init__(request.model, parallel_calls=request.parallel_tool_calls)
+        super().__init__(request.model)
         self._tools = tools
         self._remember = remember
         self._streaming = request.stream
@@ -89,7 +90,7 @@ class ResponsesWriter(Writer):
         self._output: list[JsonObject] = []
         #: The kind of the text item that is open, and its tokens.
         self._open: str | None = None
-        self._tokens: list[JsonObject] = []
+        self._tokens: list[Token] = []
         echoed = {"instructions", "previous_response_id", "max_output_tokens", "metadata"}
         given = request.model_dump(include={"tools", "tool_choice"}, exclude_unset=True)
         self._response: JsonObject = {
@@ -148,18 +149,16 @@ class ResponsesWriter(Writer):
             yield self._item_event(f"{part_event}.done", part=part, **{index: 0})
             yield self._end_item(status, **{parts: [part]})
 
-    def _call(self, call: JsonObject) -> Iterator[bytes]:
+    def _call(self, call: ToolCall) -> Iterator[bytes]:
         tool = self._tools.get(call["name"])
         names = {"call_id": call["id"], "name": tool.name if tool else call["name"]}
         names |= {"namespace": tool.namespace} if tool and tool.namespace else {}
         kind, field, text = "function_call", "arguments", call["arguments"]
         if tool and tool.custom:
             given = json.loads(text).get(CUSTOM_INPUT)
-            kind, field, text = (
-                "custom_tool_call",
-                "input",
-                given if isinstance(given, str) else text,
-            )
+            kind, field = "custom_tool_call", "input"
+            if isinstance(given, str):
+                text = given
         yield self._add_item(kind, "fc", **names, **{field: ""})
         yield self._item_event(f"{kind}_{field}.delta", delta=text)
         yield self._item_event(f"{kind}_{field}.done", name=names["name"], **{field: text})
@@ -175,7 +174,7 @@ class ResponsesWriter(Writer):
     def start(self, choice: Choice) -> Iterator[bytes]:
         yield self.keep_alive()
 
-    def token(self, choice: Choice, token: JsonObject) -> Iterator[bytes]:
+    def token(self, choice: Choice, token: Token) -> Iterator[bytes]:
         for kind, text in (("reasoning", token["reasoning"]), ("message", token["text"])):
             if text:
                 if self._open != kind:

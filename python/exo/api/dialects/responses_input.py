@@ -10,6 +10,7 @@ from pydantic import Field
 from exo.api import generation
 from exo.api.errors import JsonObject, invalid
 from exo.api.routing import Body, Count, Items
+from exo_rs.types import Request
 
 #: A custom tool takes free text, which the model is asked to put in this one parameter.
 CUSTOM_INPUT = "input"
@@ -143,7 +144,15 @@ def _call(item: Item) -> JsonObject:
 def _tool_message(item: Item) -> JsonObject:
     output = (item.model_extra or {}) if item.output is None else item.output
     call_id = item.call_id or item.id or ""
-    return {"role": "tool", "tool_call_id": call_id, "content": generation.tool_content(output)}
+    return {"role": "tool", "tool_call_id": call_id, "content": output}
+
+
+def _reasoning(item: Item) -> str:
+    """Its text, or else its summary. A part that has no text is of no use to the model."""
+    content = item.content or item.summary or ""
+    if isinstance(content, str):
+        return content
+    return "\n".join(text for part in content if isinstance(text := part.get("text"), str))
 
 
 def _fragments(item: Item) -> Iterator[JsonObject]:
@@ -153,7 +162,7 @@ def _fragments(item: Item) -> Iterator[JsonObject]:
         content = item.content if isinstance(item.content, str) else list(map(_part, item.content))
         yield {"role": item.role, "content": content}
     elif item.type == "reasoning":
-        if text := generation.tool_output(item.content or item.summary or ""):
+        if text := _reasoning(item):
             yield {"role": "assistant", "reasoning_content": text}
     elif item.type.endswith("_output") or item.type == "mcp_approval_response":
         yield _tool_message(item)
@@ -187,7 +196,7 @@ def messages(items: str | list[Item]) -> list[JsonObject]:
 
 def request(
     body: ResponsesRequest, history: list[JsonObject], tools: dict[str, ClientTool]
-) -> JsonObject:
+) -> Request:
     generation.refuse_unsupported(
         truncation=body.truncation == "auto",
         background=body.background,

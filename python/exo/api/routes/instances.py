@@ -1,17 +1,13 @@
 """Placing and removing instances, and the links between them."""
 
-import asyncio
-import json
 import time
 from collections.abc import AsyncIterator
-from contextlib import suppress
 from typing import Annotated, Literal
 
 from fastapi import Query, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 
-from exo import state
 from exo.api.errors import ApiError, JsonObject, exo_error, invalid
 from exo.api.reply import KEEP_ALIVE_SECONDS, SSE_KEEP_ALIVE, STREAM_HEADERS, sse
 from exo.api.routing import Body, Items, ThisNode, new_router
@@ -78,7 +74,7 @@ async def create_instance(body: CreateBody, node: ThisNode) -> JsonObject:
 @router.get("/instance/placement")
 async def placement(query: Annotated[PlacementQuery, Query()], node: ThisNode) -> JsonObject:
     """The instance that `/place_instance` would create."""
-    return dict(await node.placement(query.model_id, **query.options()))
+    return dict(await node.preview_placement(query.model_id, **query.options()))
 
 
 @router.get("/instance/previews")
@@ -97,30 +93,15 @@ async def estimates(node: ThisNode) -> JsonObject:
     return {"estimates": await node.estimates()}
 
 
-async def _find_instance(node: Node, model: str) -> JsonObject | None:
-    with suppress(NotFoundError):
-        model = (await node.resolve_model(model))["modelId"]
-    for instance_id, placed in state.assignments(json.loads(node.state_json())).items():
-        if placed["modelId"] == model:
-            with suppress(NotFoundError):
-                return dict(node.instance(instance_id, snake_case=True))
-    return None
-
-
 async def _await_frames(node: Node, model: str, seconds: float) -> AsyncIterator[bytes]:
     deadline = time.monotonic() + (seconds or float("inf"))
-    keep_alive = 0.0
     try:
-        while (now := time.monotonic()) < deadline:
-            if now >= keep_alive:
-                keep_alive = now + KEEP_ALIVE_SECONDS
-                yield SSE_KEEP_ALIVE
-            version = node.version
-            if instance := await _find_instance(node, model):
+        while (left := deadline - time.monotonic()) > 0:
+            yield SSE_KEEP_ALIVE
+            wait = min(left, KEEP_ALIVE_SECONDS)
+            if instance := await node.wait_until_placed(model, wait, snake_case=True):
                 yield sse({"type": "ready", "instance": instance})
                 return
-            with suppress(TimeoutError):
-                await asyncio.wait_for(node.changed(version), min(deadline, keep_alive) - now)
         yield sse({"type": "timeout", "message": f"No instance found for model {model}"})
     except ExoError as cause:
         yield sse({"type": "error"} | exo_error(ApiError.of_kind(cause.kind, cause.message, None)))

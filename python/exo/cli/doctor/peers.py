@@ -8,6 +8,7 @@ from ipaddress import ip_address
 from exo.cli.doctor.finding import Finding, Status
 from exo.cli.doctor.running import Running
 from exo.state import JsonObject
+from exo_rs.types import WarningDetail
 
 BOOTSTRAP = "name a peer with --bootstrap-peers HOST:PORT"
 #: A Mac has these, with link-local addresses, even when no network is connected.
@@ -68,15 +69,23 @@ def check(survey: JsonObject, running: Running | None) -> Iterator[Finding]:
         for contact, is_named in others:
             finding = _stranger(contact, is_named=is_named, is_running=running is not None)
             # The node may have said the same, and its words are the ones that the dashboard has.
-            mark = f"node {contact['node']} " if contact["node"] else f"peer {contact['address']},"
-            if said := next((warning for warning in warnings if mark in warning), None):
+            if said := next((one for one in warnings if _concerns(one, contact)), None):
                 warnings.remove(said)
-                finding = replace(finding, detail=said, remedy=None)
+                finding = replace(finding, detail=said["message"], remedy=None)
             yield finding
         if not (running or others):
             yield _alone(survey, "no other node was heard")
     for warning in warnings:
-        yield Finding("cluster", "warn", warning)
+        yield Finding("cluster", "warn", warning["message"])
+
+
+def _concerns(warning: WarningDetail, contact: JsonObject) -> bool:
+    """Whether the warning says why the node has not joined this contact."""
+    if contact["node"]:
+        kinds, subject = ["refused_peer", "unreadable_peer"], contact["node"]
+    else:
+        kinds, subject = ["unreachable_peer"], contact["address"]
+    return warning["kind"] in kinds and warning["subject"] == subject
 
 
 def _alone(survey: JsonObject, fact: str) -> Finding:

@@ -2,10 +2,10 @@
 
 from argparse import Namespace
 
-from exo.cli import CliError
 from exo.cli.client import ApiFailure
 from exo.cli.doctor.finding import Finding
 from exo.cli.doctor.running import Running
+from exo.cli.error import CliError
 from exo.cli.serve import listen
 from exo.state import JsonObject
 

@@ -3,10 +3,11 @@
 from argparse import Namespace
 from dataclasses import dataclass
 
-from exo.cli import CliError
 from exo.cli.client import Client
+from exo.cli.error import CliError
 from exo.cli.names import node_name
 from exo.state import JsonObject
+from exo_rs.types import WarningDetail
 
 DEADLINE_SECONDS = 10
 
@@ -16,7 +17,7 @@ class Running:
     id: str
     master: str
     nodes: list[str]
-    warnings: list[str]
+    warnings: list[WarningDetail]
     state: JsonObject
 
     def name(self, node: str) -> str:
@@ -31,6 +32,13 @@ class Running:
         return [node for node in workers if node != self.id and self.id in workers]
 
 
+def _warnings(cluster: JsonObject) -> list[WarningDetail]:
+    if "warning_details" in cluster:
+        return list(cluster["warning_details"])
+    # A node that has not been restarted since an upgrade may give only the sentences.
+    return [{"kind": "unknown", "subject": None, "message": text} for text in cluster["warnings"]]
+
+
 def ask(arguments: Namespace) -> Running | CliError | None:
     """None if nothing listens at the API's address, and the failure if something else does."""
     client = Client(arguments, deadline=DEADLINE_SECONDS)
@@ -41,7 +49,7 @@ def ask(arguments: Namespace) -> Running | CliError | None:
             return client.not_exo()
         cluster = client.call("GET", "/v1/cluster")
         own, whole = client.call("GET", "/node_id"), client.call("GET", "/state")
-        return Running(own, cluster["master"], cluster["nodes"], cluster["warnings"], whole)
+        return Running(own, cluster["master"], cluster["nodes"], _warnings(cluster), whole)
     except CliError as failure:
         return failure
     except (LookupError, TypeError):

@@ -19,8 +19,8 @@ from queue import Empty, SimpleQueue
 from threading import Thread
 from typing import IO
 
-from exo.cli import CliError
 from exo.cli.doctor.finding import Finding
+from exo.cli.error import CliError
 from exo_rs import _mlx, _native
 
 #: For all cases together. One case may take a third of it.
