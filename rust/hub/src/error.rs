@@ -1,7 +1,7 @@
 use std::io;
 use std::path::Path;
 
-use crate::checkpoint::CheckpointError;
+use exo_checkpoint::CheckpointError;
 
 pub type Result<T, E = HubError> = std::result::Result<T, E>;
 

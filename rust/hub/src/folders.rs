@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use exo_checkpoint::{Checkpoint, WeightFiles};
 use exo_types::ModelId;
 
-use crate::checkpoint::{Checkpoint, WeightFiles};
 use crate::manifest::{
     DEFAULT_REVISION, Manifest, file_size, is_plain_name, is_support_name, names_in,
 };

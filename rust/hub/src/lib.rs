@@ -1,7 +1,7 @@
-//! Models on disk and how they get there: checkpoints, model folders, the catalogue, downloads and
+//! Models on disk and how they get there: model folders, the catalogue, downloads and
 //! copies between peers. Never touches MLX or zenoh; the node supplies the link as [`Peers`].
 
-pub mod checkpoint;
+pub use exo_checkpoint as checkpoint; // ALIAS
 
 mod cache;
 mod catalog;

@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use exo_checkpoint::{INDEX_FILE, WeightFiles};
 use exo_types::ModelId;
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::{INDEX_FILE, WeightFiles};
 use crate::hash::FileHash;
 use crate::{HubError, Result};
 

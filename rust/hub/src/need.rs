@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::path::Path;
 
-use crate::checkpoint::{Role, WeightFiles, read_config};
+use exo_checkpoint::{Role, WeightFiles, read_config};
 
 /// How much of a model is wanted. The small files always are.
 #[derive(Clone, Debug, PartialEq, Eq)]

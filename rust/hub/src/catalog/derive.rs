@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
+use exo_checkpoint::{Dtype, EmbeddingSettings, HeaderEntry, Role, architecture};
 use exo_types::{LayerProfile, ModelCard, ModelId, ModelProfile, ModelTask, Vision};
 use serde_json::Value;
 
-use crate::checkpoint::{Dtype, EmbeddingSettings, HeaderEntry, Role, architecture};
 use crate::{HubError, Result};
 
 const LAYER_COUNTS: [&str; 6] = [

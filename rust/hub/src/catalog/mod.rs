@@ -8,15 +8,15 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Duration;
 
+use exo_checkpoint::{
+    Checkpoint, EMBEDDING_FILES, EmbeddingSettings, HeaderEntry, PREFIX_BYTES, architecture,
+    header_length, parse_config, parse_header, read_config,
+};
 use exo_types::{ModelCard, ModelId, ModelProfile};
 use futures::{StreamExt, TryStreamExt, stream};
 
 pub use files::CardFiles;
 
-use crate::checkpoint::{
-    Checkpoint, EMBEDDING_FILES, EmbeddingSettings, HeaderEntry, PREFIX_BYTES, architecture,
-    header_length, parse_config, parse_header, read_config,
-};
 use crate::manifest::FileEntry;
 use crate::retry::Patience;
 use crate::{ErrorKind, Hub, HubError, Need, Result, SearchResult, blocking};

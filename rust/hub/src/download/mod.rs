@@ -8,6 +8,7 @@ mod source;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
+use exo_checkpoint::read_config;
 use exo_types::{DownloadProgress, ModelId};
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
@@ -16,7 +17,6 @@ pub(crate) use job::Job;
 pub(crate) use plan::Remote;
 
 use crate::catalog::refuse_unknown_architecture;
-use crate::checkpoint::read_config;
 use crate::folders::missing_files;
 use crate::manifest::FileEntry;
 use crate::peers::Peer;

@@ -9,12 +9,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use exo_checkpoint::read_header;
 use futures::TryStreamExt;
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
 use super::Job;
-use crate::checkpoint::read_header;
 use crate::client::Body;
 use crate::hash::{FileHash, Hasher};
 use crate::manifest::{FileEntry, partial_path};

@@ -5,13 +5,13 @@ use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 
+use exo_checkpoint::{EMBEDDING_FILES, INDEX_FILE};
 use exo_types::ModelId;
 
 use super::Session;
 use super::job::{Claim, Plan};
 use super::partial::{Staging, set_aside};
 use super::source::{Source, Strikes};
-use crate::checkpoint::{EMBEDDING_FILES, INDEX_FILE};
 use crate::client::Listing;
 use crate::hash::Hasher;
 use crate::manifest::{FileEntry, MANIFEST_FILE, Manifest, file_size};

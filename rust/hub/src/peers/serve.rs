@@ -7,11 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use exo_checkpoint::Checkpoint;
 use exo_types::ModelId;
 use tokio::sync::mpsc::Sender;
 
 use super::{DATA_FRAME, KEEP_ALIVE_PERIOD, Question, REPLY_FRAME, Reply, Request, Stance};
-use crate::checkpoint::Checkpoint;
 use crate::hash::Hasher;
 use crate::manifest::{FileEntry, MANIFEST_FILE, Manifest, file_size, is_model_file, partial_path};
 use crate::{Hub, Located, blocking};

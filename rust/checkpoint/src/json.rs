@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::CheckpointError;
+use crate::error::CheckpointError;
 
 /// The index of a trillion-parameter model is about 25 MB.
 const MAX_JSON_BYTES: u64 = 128 << 20;
@@ -70,7 +70,7 @@ fn replace_non_finite(mut text: &[u8]) -> Vec<u8> {
     plain
 }
 
-pub(super) fn read_bounded(path: &Path) -> Result<Vec<u8>, CheckpointError> {
+pub(crate) fn read_bounded(path: &Path) -> Result<Vec<u8>, CheckpointError> {
     let mut text = Vec::new();
     File::open(path)
         .and_then(|file| file.take(MAX_JSON_BYTES + 1).read_to_end(&mut text))

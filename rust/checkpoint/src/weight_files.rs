@@ -5,8 +5,8 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::CheckpointError;
-use super::config::{parse_json, read_bounded};
+use crate::error::CheckpointError;
+use crate::json::{parse_json, read_bounded};
 
 pub const INDEX_FILE: &str = "model.safetensors.index.json";
 const SUFFIX: &str = ".safetensors";

@@ -40,3 +40,8 @@ impl Role {
         Self::Unknown
     }
 }
+
+/// Whether a layer's tensor belongs to its routed experts, of which a token reads only some.
+pub fn is_routed_expert(tensor: &str) -> bool {
+    tensor.split('.').any(|part| matches!(part, "experts" | "switch_mlp" | "moe"))
+}

@@ -1,11 +1,4 @@
-//! Reads what a model folder says about itself: `config.json` and the safetensors headers.
-
-mod architecture;
-mod config;
-mod embedding;
-mod header;
-mod layout;
-mod role;
+//! The tensors of a model folder, as its safetensors headers describe them.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -14,39 +7,9 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-pub use architecture::{ARCHITECTURES, architecture, is_encoder};
-pub use config::{parse_config, parse_json, read_config, read_json};
-pub(crate) use embedding::EMBEDDING_FILES;
-pub use embedding::{EmbeddingSettings, Pooling};
-pub use header::{Dtype, HeaderEntry, PREFIX_BYTES, header_length, parse_header};
-pub use layout::{INDEX_FILE, WeightFiles};
-pub use role::Role;
-
-#[derive(Debug, thiserror::Error)]
-pub enum CheckpointError {
-    #[error("cannot read {}: {source}", path.display())]
-    Io { path: PathBuf, source: io::Error },
-    #[error("{} is broken: {reason}", path.display())]
-    Broken { path: PathBuf, reason: String },
-    #[error("cannot use {}: {reason}", dir.display())]
-    Unsupported { dir: PathBuf, reason: String },
-    #[error("{} holds no safetensors weights (GGUF and PyTorch files are not supported)", dir.display())]
-    NoWeights { dir: PathBuf },
-    #[error("the checkpoint in {} has no tensor {name}", dir.display())]
-    MissingTensor { dir: PathBuf, name: String },
-    #[error("tensor {name} needs {}, which is missing", path.display())]
-    MissingShard { path: PathBuf, name: String },
-}
-
-impl CheckpointError {
-    fn io(path: &Path) -> impl Fn(io::Error) -> Self {
-        move |source| Self::Io { path: path.to_owned(), source }
-    }
-
-    fn broken(path: &Path) -> impl Fn(String) -> Self {
-        move |reason| Self::Broken { path: path.to_owned(), reason }
-    }
-}
+use crate::error::CheckpointError;
+use crate::header::{Dtype, HeaderEntry, PREFIX_BYTES, header_length, parse_header};
+use crate::weight_files::WeightFiles;
 
 /// Where one tensor's little-endian, row-major data is.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -4,13 +4,14 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::config::read_bounded;
-use super::{CheckpointError, is_encoder, parse_json};
+use crate::architectures::is_encoder;
+use crate::error::CheckpointError;
+use crate::json::{parse_json, read_bounded};
 
 const MODULES: &str = "modules.json";
 const POOLING: &str = "1_Pooling/config.json";
 const INPUT: &str = "sentence_bert_config.json";
-pub(crate) const EMBEDDING_FILES: [&str; 3] = [MODULES, POOLING, INPUT];
+pub const EMBEDDING_FILES: [&str; 3] = [MODULES, POOLING, INPUT];
 
 /// How the rows of a text's last hidden state become one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,7 +54,7 @@ impl EmbeddingSettings {
     }
 
     /// `files` has the contents of those of [`EMBEDDING_FILES`] that exist.
-    pub(crate) fn parse(config: &Value, files: [Option<&[u8]>; 3]) -> Result<Option<Self>, String> {
+    pub fn parse(config: &Value, files: [Option<&[u8]>; 3]) -> Result<Option<Self>, String> {
         let [modules, pooling, input] = [0, 1, 2].map(|at| {
             let parsed = files[at].map_or(Ok(Value::Null), parse_json);
             parsed.map_err(|reason| format!("{} is broken: {reason}", EMBEDDING_FILES[at]))

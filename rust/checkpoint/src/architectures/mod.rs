@@ -1,0 +1,109 @@
+//! One file for each architecture, and the table that finds them by `model_type`.
+
+mod bert;
+mod deepseek_v3;
+mod deepseek_v4;
+mod gemma4;
+mod glm4_moe;
+mod gpt_oss;
+mod llama;
+mod minimax_m2;
+mod nemotron_h;
+mod qwen;
+mod qwen3_next;
+mod stack;
+mod step3p5;
+
+use serde_json::Value;
+
+pub(crate) use self::stack::Stack;
+use crate::keys::{Keys, Result};
+
+const TABLE: &[Architecture] = &[
+    encoder("bert", bert::parse),
+    decoder("deepseek_v3", deepseek_v3::parse),
+    decoder("deepseek_v32", deepseek_v3::parse_v32),
+    decoder("deepseek_v4", deepseek_v4::parse),
+    decoder("gemma4", gemma4::parse),
+    decoder("glm4_moe", glm4_moe::parse),
+    decoder("glm4_moe_lite", deepseek_v3::parse_glm_lite),
+    decoder("glm_moe_dsa", deepseek_v3::parse_glm_dsa),
+    decoder("gpt_oss", gpt_oss::parse),
+    decoder("kimi_k2", deepseek_v3::parse),
+    decoder("kimi_k25", deepseek_v3::parse),
+    decoder("llama", llama::parse),
+    decoder("minimax_m2", minimax_m2::parse),
+    decoder("mistral", llama::parse_mistral),
+    decoder("nemotron_h", nemotron_h::parse),
+    decoder("qwen2", qwen::parse_2),
+    decoder("qwen3", qwen::parse_3),
+    decoder("qwen3_5", qwen3_next::parse),
+    decoder("qwen3_5_moe", qwen3_next::parse),
+    decoder("qwen3_moe", qwen::parse_3),
+    decoder("qwen3_next", qwen3_next::parse),
+    decoder("qwen3_vl", qwen::parse_3),
+    encoder("roberta", bert::parse_roberta),
+    decoder("step3p5", step3p5::parse),
+    encoder("xlm-roberta", bert::parse_roberta),
+];
+
+/// The values of `model_type` that can run. Others are refused before their weights are fetched.
+pub const ARCHITECTURES: &[&str] = &{
+    let mut names = [""; TABLE.len()];
+    let mut row = 0;
+    while row < names.len() {
+        names[row] = TABLE[row].model_type;
+        row += 1;
+    }
+    names
+};
+
+/// Takes the config's keys and its number of layers.
+type Parse = fn(Keys, usize) -> Result<Stack>;
+
+pub(crate) struct Architecture {
+    pub(crate) model_type: &'static str,
+    pub(crate) parse: Parse,
+    is_encoder: bool,
+}
+
+const fn decoder(model_type: &'static str, parse: Parse) -> Architecture {
+    Architecture { model_type, parse, is_encoder: false }
+}
+
+const fn encoder(model_type: &'static str, parse: Parse) -> Architecture {
+    Architecture { model_type, parse, is_encoder: true }
+}
+
+/// Whether the model's tokens see later ones too, so that it cannot generate.
+pub fn is_encoder(config: &Value) -> bool {
+    find(config).is_ok_and(|architecture| architecture.is_encoder)
+}
+
+/// The entry of [`ARCHITECTURES`] for a config from [`crate::parse_config`], or why there is none.
+/// A multimodal model counts by its text part.
+pub fn architecture(config: &Value) -> Result<&'static str> {
+    Ok(find(config)?.model_type)
+}
+
+pub(crate) fn find(config: &Value) -> Result<&'static Architecture> {
+    let unsupported =
+        |fault| format!("model_type {fault}; these are: {}", ARCHITECTURES.join(", "));
+    let Some(given) = model_type(config) else {
+        return Err(unsupported("is missing".to_owned()));
+    };
+    let name = given.strip_suffix("_text").unwrap_or(given);
+    TABLE.iter().find(|row| row.model_type == name).ok_or_else(|| {
+        let shortened = format!("{given:.100}");
+        unsupported(format!("{shortened:?} is not supported"))
+    })
+}
+
+fn model_type(config: &Value) -> Option<&str> {
+    // Early conversions of M2 have the type that transformers gives to another architecture.
+    if config["model_type"] == "minimax" && config["architectures"][0] == "MiniMaxM2ForCausalLM" {
+        return Some("minimax_m2");
+    }
+    let given = |key: &str| config[key].as_str().filter(|name| !name.is_empty());
+    given("model_type").or_else(|| given("outer_model_type"))
+}

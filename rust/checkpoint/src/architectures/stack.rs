@@ -1,0 +1,24 @@
+//! What an architecture makes of its config.
+
+use crate::family::Family;
+use crate::keys::Result;
+use crate::layers::LayerConfig;
+
+pub(crate) struct Stack {
+    pub(crate) family: Family,
+    pub(crate) norm_eps: f32,
+    pub(crate) layers: Vec<LayerConfig>,
+}
+
+impl Stack {
+    /// `layer` describes the layer with a given index.
+    pub(super) fn new(
+        family: Family,
+        norm_eps: f32,
+        num_layers: usize,
+        layer: impl FnMut(usize) -> Result<LayerConfig>,
+    ) -> Result<Self> {
+        let layers = (0..num_layers).map(layer).collect::<Result<_>>()?;
+        Ok(Self { family, norm_eps, layers })
+    }
+}

@@ -1,0 +1,222 @@
+//! What each kind of layer keeps of a sequence, in bytes.
+
+use serde::{Deserialize, Serialize};
+
+use crate::layers::{
+    AttentionConfig, CompressedConfig, LatentConfig, LayerConfig, MixerConfig, RecurrentConfig,
+};
+
+/// Tokens that a sliding cache keeps beyond its window, so that it can be cut back by as many.
+pub const REWIND_TOKENS: usize = 256;
+
+/// The most tokens that one step adds to a sequence, which a sliding cache holds on top.
+pub const MAX_PREFILL_CHUNK: usize = 2048;
+
+/// Our kernels pad a head's recurrent state to whole vectors of this many values,
+const KERNEL_LANES: usize = 16;
+/// and a group's to whole tiles of this many vectors.
+const KERNEL_TILE: usize = 2;
+
+/// What the caches of some layers take and allow, which is all that a scheduler needs to know.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CacheCosts {
+    /// Of the layers that keep every token.
+    pub bytes_per_token: u64,
+    /// Of those that keep only the latest `window` tokens.
+    pub windowed_bytes_per_token: u64,
+    pub window: usize,
+    /// Of recurrent layers, whatever the length.
+    pub fixed_bytes: u64,
+    /// A cache grows by this many tokens at a time.
+    pub block: usize,
+    /// How many tokens can be taken back from a cache's greatest length; unset means all.
+    pub rewind: Option<usize>,
+}
+
+impl CacheCosts {
+    pub fn bytes(&self, tokens: usize) -> u64 {
+        let tokens = tokens.next_multiple_of(self.block.max(1));
+        let windowed = self.windowed_bytes_per_token * tokens.min(self.window) as u64;
+        self.bytes_per_token * tokens as u64 + windowed + self.fixed_bytes
+    }
+
+    /// Saturates, since a config may state sizes that no checkpoint bears out.
+    pub fn add(&mut self, other: &Self) {
+        self.bytes_per_token = self.bytes_per_token.saturating_add(other.bytes_per_token);
+        self.windowed_bytes_per_token =
+            self.windowed_bytes_per_token.saturating_add(other.windowed_bytes_per_token);
+        self.window = self.window.max(other.window);
+        self.fixed_bytes = self.fixed_bytes.saturating_add(other.fixed_bytes);
+        self.block = self.block.max(other.block);
+        self.rewind = self.rewind.into_iter().chain(other.rewind).min();
+    }
+}
+
+/// What a cache's size depends on, beside the config.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CacheFormat {
+    pub storage: CacheStorage,
+    /// Whether grouped-query attention caches 8 bits a value. Other layers ignore it.
+    pub kv_8bit: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CacheStorage {
+    /// The pages of our CPU kernels.
+    Paged,
+    /// MLX's arrays, in the type of the activations.
+    Arrays { value_bytes: usize },
+}
+
+impl CacheStorage {
+    /// A cache grows by this many tokens at a time.
+    pub const fn block(self) -> usize {
+        match self {
+            Self::Paged => 64,
+            Self::Arrays { .. } => 256,
+        }
+    }
+
+    /// Of a cached key, value or latent.
+    fn value_bytes(self) -> usize {
+        match self {
+            Self::Paged => size_of::<u16>(),
+            Self::Arrays { value_bytes } => value_bytes,
+        }
+    }
+}
+
+/// What tensor parallelism does with a layer's cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CacheSplit {
+    /// Every rank keeps all of it.
+    Replicated,
+    /// Ranks divide this many KV heads, or groups of recurrent heads.
+    Sharded { units: usize },
+}
+
+impl LayerConfig {
+    pub fn cache_split(&self) -> CacheSplit {
+        match &self.mixer {
+            Some(MixerConfig::Attention(attention)) if attention.num_kv_heads > 1 => {
+                CacheSplit::Sharded { units: attention.num_kv_heads }
+            }
+            Some(MixerConfig::Recurrent(recurrent)) => {
+                CacheSplit::Sharded { units: recurrent.num_groups }
+            }
+            _ => CacheSplit::Replicated,
+        }
+    }
+
+    /// `share` says how many a rank holds of the units of a [`CacheSplit::Sharded`] cache.
+    pub fn cache_costs(&self, format: CacheFormat, share: impl Fn(usize) -> usize) -> CacheCosts {
+        let units = match self.cache_split() {
+            CacheSplit::Sharded { units } => share(units),
+            CacheSplit::Replicated => 1,
+        };
+        match &self.mixer {
+            None | Some(MixerConfig::Bidirectional(_)) => CacheCosts::default(),
+            Some(MixerConfig::Attention(attention)) => attention.cache_costs(format, units),
+            Some(MixerConfig::Latent(latent)) => latent.cache_costs(format.storage),
+            Some(MixerConfig::Compressed(compressed)) => compressed.cache_costs(format.storage),
+            Some(MixerConfig::Recurrent(recurrent)) => recurrent.cache_costs(format.storage, units),
+        }
+    }
+}
+
+impl AttentionConfig {
+    /// How many values of an 8-bit cache share a scale on MLX's operations. Unset if the heads
+    /// allow no such groups, in which case neither back end caches in 8 bits.
+    pub fn kv_8bit_group_size(&self) -> Option<usize> {
+        [64, 32].into_iter().find(|&group| self.head_dim.is_multiple_of(group))
+    }
+
+    /// Of a rank that holds `num_kv_heads` of the KV heads.
+    pub fn cache_costs(&self, format: CacheFormat, num_kv_heads: usize) -> CacheCosts {
+        if self.kv_source_layer.is_some() {
+            return CacheCosts::default();
+        }
+        let full_bits = 8 * format.storage.value_bytes();
+        let group_size = self.kv_8bit_group_size().filter(|_| format.kv_8bit);
+        let bits = match (group_size, format.storage) {
+            (None, _) => full_bits,
+            // The ninth bit pays for the scales.
+            (Some(_), CacheStorage::Paged) => 9,
+            // Each group has a scale and a bias.
+            (Some(group), CacheStorage::Arrays { .. }) => 8 + (2 * full_bits).div_ceil(group),
+        };
+        let bytes = (num_kv_heads * 2 * self.head_dim * bits / 8) as u64;
+        let block = format.storage.block();
+        match self.sliding_window {
+            None => CacheCosts { bytes_per_token: bytes, block, ..Default::default() },
+            Some(window) => CacheCosts {
+                windowed_bytes_per_token: bytes,
+                window: window + REWIND_TOKENS + MAX_PREFILL_CHUNK + block,
+                rewind: Some(REWIND_TOKENS),
+                block,
+                ..Default::default()
+            },
+        }
+    }
+}
+
+impl LatentConfig {
+    pub fn cache_costs(&self, storage: CacheStorage) -> CacheCosts {
+        let index_key = self.indexer.map_or(0, |indexer| indexer.config.head_dim);
+        let values = self.kv_lora_rank + self.qk_rope_head_dim + index_key;
+        CacheCosts {
+            bytes_per_token: (values * storage.value_bytes()) as u64,
+            block: storage.block(),
+            ..Default::default()
+        }
+    }
+}
+
+impl CompressedConfig {
+    pub fn cache_costs(&self, storage: CacheStorage) -> CacheCosts {
+        // Our kernels keep this cache in float32, and trim it within a step.
+        let (value_bytes, chunk) = match storage {
+            CacheStorage::Paged => (size_of::<f32>(), 0),
+            CacheStorage::Arrays { value_bytes } => (value_bytes, MAX_PREFILL_CHUNK),
+        };
+        let block = storage.block();
+        let mut costs = CacheCosts { block, rewind: Some(REWIND_TOKENS), ..Default::default() };
+        let mut recent_values = self.head_dim;
+        let mut reach = self.sliding_window;
+        if let Some(ratio) = self.compress_ratio {
+            let entry_values = self.head_dim + self.indexer.map_or(0, |indexer| indexer.head_dim);
+            let entry_bytes = entry_values * value_bytes;
+            costs.bytes_per_token = entry_bytes.div_ceil(ratio) as u64;
+            // The pool grows by a block of entries, not of tokens.
+            costs.fixed_bytes = (block * entry_bytes) as u64;
+            // A recent token also keeps values and scores for each entry that will cover it.
+            let runs = if self.indexer.is_some() { 2 } else { 1 };
+            recent_values += 2 * runs * entry_values;
+            reach = reach.max(runs * ratio);
+        }
+        costs.windowed_bytes_per_token = (recent_values * value_bytes) as u64;
+        costs.window = reach + REWIND_TOKENS + block + chunk;
+        costs
+    }
+}
+
+impl RecurrentConfig {
+    /// Of a rank that holds `num_groups` of the groups. The state is float32 on either back end.
+    pub fn cache_costs(&self, storage: CacheStorage, num_groups: usize) -> CacheCosts {
+        let values = self.heads_per_group() * self.value_head_dim;
+        let conv_state = (self.conv_kernel - 1) * (2 * self.key_head_dim + values);
+        let stored_values = match storage {
+            CacheStorage::Arrays { .. } => values,
+            CacheStorage::Paged => {
+                let vectors = self.heads_per_group() * self.value_head_dim.div_ceil(KERNEL_LANES);
+                vectors.next_multiple_of(KERNEL_TILE) * KERNEL_LANES
+            }
+        };
+        let group_bytes = (conv_state + stored_values * self.key_head_dim) * size_of::<f32>();
+        CacheCosts {
+            fixed_bytes: (num_groups * group_bytes) as u64,
+            rewind: Some(0),
+            ..Default::default()
+        }
+    }
+}

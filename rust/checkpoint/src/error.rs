@@ -1,0 +1,28 @@
+use std::io;
+use std::path::{Path, PathBuf};
+
+#[derive(Debug, thiserror::Error)]
+pub enum CheckpointError {
+    #[error("cannot read {}: {source}", path.display())]
+    Io { path: PathBuf, source: io::Error },
+    #[error("{} is broken: {reason}", path.display())]
+    Broken { path: PathBuf, reason: String },
+    #[error("cannot use {}: {reason}", dir.display())]
+    Unsupported { dir: PathBuf, reason: String },
+    #[error("{} holds no safetensors weights (GGUF and PyTorch files are not supported)", dir.display())]
+    NoWeights { dir: PathBuf },
+    #[error("the checkpoint in {} has no tensor {name}", dir.display())]
+    MissingTensor { dir: PathBuf, name: String },
+    #[error("tensor {name} needs {}, which is missing", path.display())]
+    MissingShard { path: PathBuf, name: String },
+}
+
+impl CheckpointError {
+    pub(crate) fn io(path: &Path) -> impl Fn(io::Error) -> Self {
+        move |source| Self::Io { path: path.to_owned(), source }
+    }
+
+    pub(crate) fn broken(path: &Path) -> impl Fn(String) -> Self {
+        move |reason| Self::Broken { path: path.to_owned(), reason }
+    }
+}

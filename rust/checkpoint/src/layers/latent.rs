@@ -1,0 +1,76 @@
+//! DeepSeek's two kinds of attention, whose one cache serves all heads.
+
+use serde::Deserialize;
+
+use super::rope::RopeConfig;
+use crate::keys::{Keys, Result, Size};
+
+/// Multi-head latent attention. A token is cached as one latent, and one rotated key.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LatentConfig {
+    pub num_heads: usize,
+    /// Queries pass through a latent of their own if this is set, as it is with an indexer.
+    pub q_lora_rank: Option<usize>,
+    pub kv_lora_rank: usize,
+    pub qk_nope_head_dim: usize,
+    pub qk_rope_head_dim: usize,
+    pub v_head_dim: usize,
+    /// With YaRN's `mscale_all_dim`.
+    pub scale: f32,
+    /// Of the latents' norms.
+    pub norm_eps: f32,
+    pub attention_bias: bool,
+    pub rope: RopeConfig,
+    pub indexer: Option<LatentIndexer>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LatentIndexer {
+    pub config: IndexerConfig,
+    pub rope: RopeConfig,
+}
+
+/// Scores the cached tokens, so that a query attends only to the best `top_k`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct IndexerConfig {
+    pub num_heads: usize,
+    pub head_dim: usize,
+    pub top_k: usize,
+}
+
+#[derive(Deserialize)]
+struct IndexerKeys {
+    index_n_heads: Size,
+    index_head_dim: Size,
+    index_topk: Size,
+}
+
+impl IndexerConfig {
+    pub(crate) fn read(keys: Keys) -> Result<Self> {
+        let keys: IndexerKeys = keys.read()?;
+        Ok(Self {
+            num_heads: keys.index_n_heads.get(),
+            head_dim: keys.index_head_dim.get(),
+            top_k: keys.index_topk.get(),
+        })
+    }
+}
+
+/// DeepSeek V4's attention: a short window of tokens, and a pool with one entry for each run of
+/// older ones.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct CompressedConfig {
+    /// A multiple of `o_groups`.
+    pub num_heads: usize,
+    pub head_dim: usize,
+    pub q_lora_rank: usize,
+    pub o_groups: usize,
+    pub o_lora_rank: usize,
+    pub sliding_window: usize,
+    /// Tokens in a run; unset in a layer without a pool.
+    pub compress_ratio: Option<usize>,
+    /// With an indexer, a query sees only the best entries, and each covers the run before too.
+    pub indexer: Option<IndexerConfig>,
+    /// Of the end of a head.
+    pub rope: RopeConfig,
+}

@@ -1,0 +1,40 @@
+//! The parts that layers are made of, with every default filled in, and the groups of config keys
+//! that several architectures share. Counts of heads are those of all ranks together.
+
+pub(crate) mod attention;
+pub(crate) mod feed_forward;
+pub(crate) mod latent;
+pub(crate) mod recurrent;
+pub(crate) mod rope;
+
+pub use attention::{AttentionConfig, OutputGate, QkNorm};
+pub use feed_forward::{
+    Activation, FeedForwardConfig, MlpConfig, MoeConfig, MoeLayout, RouterConfig, ScoringFunc,
+};
+pub use latent::{CompressedConfig, IndexerConfig, LatentConfig, LatentIndexer};
+pub use recurrent::{RecurrentConfig, RecurrentRule};
+pub use rope::{RopeConfig, RopeScaling, YarnScaling};
+
+/// The unit at which a pipeline is cut. Only Nemotron-H has layers that lack one of the two parts.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LayerConfig {
+    pub mixer: Option<MixerConfig>,
+    pub feed_forward: Option<FeedForwardConfig>,
+}
+
+impl LayerConfig {
+    pub(crate) fn new(mixer: MixerConfig, feed_forward: FeedForwardConfig) -> Self {
+        Self { mixer: Some(mixer), feed_forward: Some(feed_forward) }
+    }
+}
+
+/// The part of a layer in which a token reads other tokens.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum MixerConfig {
+    Attention(AttentionConfig),
+    /// An encoder's attention, which has no cache.
+    Bidirectional(AttentionConfig),
+    Latent(LatentConfig),
+    Compressed(CompressedConfig),
+    Recurrent(RecurrentConfig),
+}

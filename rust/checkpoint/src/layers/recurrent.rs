@@ -1,0 +1,65 @@
+//! Layers whose state has one size whatever the length: the gated delta rule, and Mamba-2.
+
+use crate::keys::{Result, Size};
+
+/// Far above any real count or width. The loader lists rows group by group before it reads any.
+const MAX_SIZE: usize = 1 << 16;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct RecurrentConfig {
+    pub rule: RecurrentRule,
+    /// The heads of a group share a query and a key. Tensor ranks divide the groups.
+    pub num_groups: usize,
+    /// Of values; a multiple of `num_groups`.
+    pub num_heads: usize,
+    /// Mamba's `ssm_state_size`.
+    pub key_head_dim: usize,
+    pub value_head_dim: usize,
+    /// At least 2.
+    pub conv_kernel: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RecurrentRule {
+    GatedDelta,
+    Mamba2 { dt_min: f32, dt_max: f32, proj_bias: bool, conv_bias: bool },
+}
+
+/// A size, with its key for error messages.
+type Named = (&'static str, Size);
+
+pub(crate) struct RecurrentSizes {
+    pub(crate) num_groups: Named,
+    pub(crate) num_heads: Named,
+    pub(crate) key_head_dim: Named,
+    pub(crate) value_head_dim: Named,
+    pub(crate) conv_kernel: Named,
+}
+
+impl RecurrentConfig {
+    pub(crate) fn new(rule: RecurrentRule, sizes: RecurrentSizes) -> Result<Self> {
+        let bounded = |(key, size): Named| size.at_most(key, MAX_SIZE);
+        let config = Self {
+            rule,
+            num_groups: bounded(sizes.num_groups)?,
+            num_heads: bounded(sizes.num_heads)?,
+            key_head_dim: bounded(sizes.key_head_dim)?,
+            value_head_dim: bounded(sizes.value_head_dim)?,
+            conv_kernel: bounded(sizes.conv_kernel)?,
+        };
+        if !config.num_heads.is_multiple_of(config.num_groups) {
+            return Err(format!(
+                "{} ({}) must be a multiple of {} ({})",
+                sizes.num_heads.0, config.num_heads, sizes.num_groups.0, config.num_groups
+            ));
+        }
+        if config.conv_kernel < 2 {
+            return Err(format!("{} must be at least 2", sizes.conv_kernel.0));
+        }
+        Ok(config)
+    }
+
+    pub fn heads_per_group(&self) -> usize {
+        self.num_heads / self.num_groups
+    }
+}

@@ -1,0 +1,185 @@
+//! Rotary position embeddings, as `rope_parameters` or the older keys describe them.
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::keys::{Keys, Result, missing};
+
+const DEFAULT_THETA: f64 = 10_000.0;
+
+/// Layers with equal configs can share their tables.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct RopeConfig {
+    /// How many of a head's dimensions rotate: even, and not 0.
+    pub dims: usize,
+    /// Whether a pair is two neighbours, which MLX calls traditional.
+    pub interleaved: bool,
+    pub theta: f64,
+    pub scaling: RopeScaling,
+    /// Set for multimodal positions: how many pairs follow a token's time, row and column.
+    pub mrope_section: Option<[usize; 3]>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RopeScaling {
+    None,
+    Linear {
+        factor: f64,
+    },
+    /// The frequencies are those of the whole head, and only this share of the pairs rotate.
+    Proportional {
+        factor: f64,
+        partial_rotary_factor: f64,
+    },
+    Llama3 {
+        factor: f64,
+        original_max_position_embeddings: f64,
+        low_freq_factor: f64,
+        high_freq_factor: f64,
+    },
+    Yarn(YarnScaling),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct YarnScaling {
+    pub factor: f64,
+    pub original_max_position_embeddings: f64,
+    pub beta_fast: f64,
+    pub beta_slow: f64,
+    /// Whether the ends of the blended range are rounded outwards to whole pairs.
+    pub truncate: bool,
+    /// Multiplies the rotated dimensions. From `mscale` and `mscale_all_dim` unless it is given.
+    pub attention_factor: f64,
+}
+
+/// At the top level, and again in `rope_parameters`, which wins.
+#[derive(Clone, Copy, Default, Deserialize)]
+pub(crate) struct BaseKeys {
+    pub(crate) rope_theta: Option<f64>,
+    pub(crate) partial_rotary_factor: Option<f64>,
+}
+
+#[derive(Deserialize)]
+struct ScalingKeys {
+    rope_type: Option<String>,
+    r#type: Option<String>,
+    mrope_section: Option<[usize; 3]>,
+    factor: Option<f64>,
+    original_max_position_embeddings: Option<f64>,
+    low_freq_factor: Option<f64>,
+    high_freq_factor: Option<f64>,
+    beta_fast: Option<f64>,
+    beta_slow: Option<f64>,
+    truncate: Option<bool>,
+    mscale: Option<f64>,
+    mscale_all_dim: Option<f64>,
+    attention_factor: Option<f64>,
+}
+
+/// The three places that hold RoPE's keys.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct RopeKeys<'a> {
+    pub(crate) top_level: BaseKeys,
+    pub(crate) rope_scaling: Option<Keys<'a>>,
+    pub(crate) rope_parameters: Option<Keys<'a>>,
+}
+
+impl<'a> RopeKeys<'a> {
+    pub(crate) fn read(keys: Keys<'a>) -> Result<Self> {
+        Ok(Self {
+            top_level: keys.read()?,
+            rope_scaling: keys.section("rope_scaling"),
+            rope_parameters: keys.section("rope_parameters"),
+        })
+    }
+
+    /// Rotates the first `dims` dimensions.
+    pub(crate) fn rope(&self, dims: usize, interleaved: bool) -> Result<RopeConfig> {
+        if dims == 0 || !dims.is_multiple_of(2) {
+            return Err(format!("{dims} dimensions cannot be rotated in pairs"));
+        }
+        let nested: BaseKeys = or_empty(self.rope_parameters.or(self.rope_scaling)).read()?;
+        Ok(RopeConfig {
+            dims,
+            interleaved,
+            theta: nested.rope_theta.or(self.top_level.rope_theta).unwrap_or(DEFAULT_THETA),
+            scaling: self.scaling()?,
+            mrope_section: self.mrope_section()?,
+        })
+    }
+
+    /// Rotates the share of each head that `partial_rotary_factor` gives, or else `default`.
+    pub(crate) fn partial_rope(&self, head_dim: usize, default: f64) -> Result<RopeConfig> {
+        let share = self.partial_rotary_factor(default)?;
+        // The term keeps a share that was computed from a width from falling just short of it.
+        self.rope((head_dim as f64 * share + 1e-6) as usize, false)
+    }
+
+    pub(crate) fn mrope_section(&self) -> Result<Option<[usize; 3]>> {
+        Ok(self.scaling_keys()?.mrope_section)
+    }
+
+    /// What YaRN multiplies whole queries and keys by, rather than their rotated part.
+    pub(crate) fn mscale_all_dim(&self) -> Result<f32> {
+        let keys = self.scaling_keys()?;
+        let weight = keys.mscale_all_dim.unwrap_or(0.0) as f32;
+        let factor = keys.factor.unwrap_or(1.0) as f32;
+        Ok(1.0 + 0.1 * weight * factor.max(1.0).ln())
+    }
+
+    fn scaling_keys(&self) -> Result<ScalingKeys> {
+        or_empty(self.rope_scaling.or(self.rope_parameters)).read()
+    }
+
+    fn partial_rotary_factor(&self, default: f64) -> Result<f64> {
+        let nested: BaseKeys = or_empty(self.rope_parameters).read()?;
+        let given = nested.partial_rotary_factor.or(self.top_level.partial_rotary_factor);
+        match given.unwrap_or(default) {
+            share if share > 0.0 && share <= 1.0 => Ok(share),
+            share => {
+                Err(format!("partial_rotary_factor must be above 0 and at most 1, not {share}"))
+            }
+        }
+    }
+
+    fn scaling(&self) -> Result<RopeScaling> {
+        let keys = self.scaling_keys()?;
+        let factor = || keys.factor.ok_or_else(|| missing("factor"));
+        let original_context = keys.original_max_position_embeddings;
+        let kind = keys.rope_type.as_deref().or(keys.r#type.as_deref()).unwrap_or("default");
+        Ok(match kind {
+            // Dynamic scaling starts past the stated context, where no request is let in.
+            "default" | "dynamic" | "mrope" => RopeScaling::None,
+            "linear" => RopeScaling::Linear { factor: factor()? },
+            "proportional" => RopeScaling::Proportional {
+                factor: keys.factor.unwrap_or(1.0),
+                partial_rotary_factor: self.partial_rotary_factor(1.0)?,
+            },
+            "llama3" => RopeScaling::Llama3 {
+                factor: factor()?,
+                original_max_position_embeddings: original_context.unwrap_or(8192.0),
+                low_freq_factor: keys.low_freq_factor.unwrap_or(1.0),
+                high_freq_factor: keys.high_freq_factor.unwrap_or(4.0),
+            },
+            "yarn" | "deepseek_yarn" => {
+                let factor = factor()?;
+                let mscale = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
+                let from_mscales =
+                    mscale(keys.mscale.unwrap_or(1.0)) / mscale(keys.mscale_all_dim.unwrap_or(0.0));
+                RopeScaling::Yarn(YarnScaling {
+                    factor,
+                    original_max_position_embeddings: original_context.unwrap_or(4096.0),
+                    beta_fast: keys.beta_fast.unwrap_or(32.0),
+                    beta_slow: keys.beta_slow.unwrap_or(1.0),
+                    truncate: keys.truncate.unwrap_or(true),
+                    attention_factor: keys.attention_factor.unwrap_or(from_mscales),
+                })
+            }
+            _ => return Err(format!("RoPE scaling of type {kind:?} is not supported")),
+        })
+    }
+}
+
+fn or_empty(section: Option<Keys>) -> Keys {
+    section.unwrap_or(Keys(&Value::Null))
+}

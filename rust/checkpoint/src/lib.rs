@@ -1,0 +1,45 @@
+//! What a model's files say about it: its typed config, and its safetensors headers.
+//! Never touches MLX or the network.
+//!
+//! [`ModelConfig`] is the one source of what each layer is, what it caches and where a pipeline
+//! may be cut. The catalogue, placement and the loader all read it.
+//!
+//! An error that is a `String` is a phrase that follows the name of the file at fault.
+
+mod architectures;
+mod cache;
+mod embedding;
+mod error;
+mod family;
+mod header;
+mod json;
+mod keys;
+mod layers;
+mod model;
+mod role;
+mod tensors;
+mod vision;
+mod weight_files;
+
+pub use architectures::{ARCHITECTURES, architecture, is_encoder};
+pub use cache::{
+    CacheCosts, CacheFormat, CacheSplit, CacheStorage, MAX_PREFILL_CHUNK, REWIND_TOKENS,
+};
+pub use embedding::{EMBEDDING_FILES, EmbeddingSettings, Pooling};
+pub use error::CheckpointError;
+pub use family::{BertConfig, Family, Gemma4Config, HyperConnectionConfig};
+pub use header::{Dtype, HeaderEntry, PREFIX_BYTES, header_length, parse_header};
+pub use json::{parse_config, parse_json, read_config, read_json};
+pub use layers::{
+    Activation, AttentionConfig, CompressedConfig, FeedForwardConfig, IndexerConfig, LatentConfig,
+    LatentIndexer, LayerConfig, MixerConfig, MlpConfig, MoeConfig, MoeLayout, OutputGate, QkNorm,
+    RecurrentConfig, RecurrentRule, RopeConfig, RopeScaling, RouterConfig, ScoringFunc,
+    YarnScaling,
+};
+pub use model::ModelConfig;
+pub use role::{Role, is_routed_expert};
+pub use tensors::{Checkpoint, TensorFile, TensorInfo, read_header};
+pub use vision::{
+    Gemma4VisionConfig, Idefics3VisionConfig, KimiVisionConfig, QwenVisionConfig, VitConfig,
+};
+pub use weight_files::{INDEX_FILE, WeightFiles};
