@@ -1,4 +1,7 @@
 //! The safetensors header: an eight-byte length, then JSON that describes each tensor.
+//!
+//! The `safetensors` crate is not used: its reader needs the whole file where we often have only
+//! the header, and its errors for a wrong size or type do not name the tensor.
 
 use std::fmt;
 use std::ops::Range;

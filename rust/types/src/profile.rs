@@ -6,6 +6,11 @@ use crate::{MAX_LAYERS, MAX_MODEL_BYTES, ModelCard};
 
 /// Of one layer. With the card's limits, this keeps every sum of sizes within 64 bits.
 const MAX_KV_BYTES_PER_TOKEN: u64 = 1 << 26;
+const MAX_FIXED_CACHE_BYTES: u64 = 1 << 36;
+
+/// The starts of `base_model` on cards of models with latent attention. Their
+/// `num_key_value_heads` counts heads that are never cached as such.
+const LATENT_MODELS: [&str; 4] = ["DeepSeek V3", "GLM 4.7 Flash", "GLM-5", "Kimi K2"];
 
 /// Read from `config.json` and the safetensors headers. Sizes are bytes, as loaded.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,24 +43,38 @@ pub struct LayerProfile {
     /// The most tokens that the cache keeps, for a sliding window.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub window: Option<u32>,
+    /// What the cache holds whatever the context, such as a recurrent state.
+    pub fixed_cache_bytes: u64,
+    /// Whether every tensor rank keeps the whole cache, as with latent attention.
+    pub is_cache_replicated: bool,
 }
 
 impl ModelProfile {
     /// Even layers with a 16-bit cache, from the card alone.
     pub fn estimate(card: &ModelCard) -> Self {
         const HEAD_DIM: u64 = 128;
-        // Cards of latent-attention models list 64 or more heads that are never cached as such.
+        // A card of another latent-attention model may list 64 heads or more.
         const MOST_CACHED_HEADS: u32 = 8;
         const KEY_AND_VALUE_BYTES: u64 = 2 * 2;
+        // A latent, a rotated key and an indexer's key.
+        const LATENT_BYTES: u64 = (512 + 64 + 128) * 2;
 
         let count = card.n_layers.clamp(1, MAX_LAYERS) as u64;
         let total = card.storage_size.in_bytes;
         let heads = card.num_key_value_heads.unwrap_or(MOST_CACHED_HEADS).min(MOST_CACHED_HEADS);
         let kv_width = (u64::from(heads) * HEAD_DIM).min(card.hidden_size.into());
+        let is_latent = LATENT_MODELS.iter().any(|name| card.base_model.starts_with(name));
+        let kv_bytes_per_token =
+            if is_latent { LATENT_BYTES } else { kv_width * KEY_AND_VALUE_BYTES };
         let layer = |index| {
             let bytes = total / count + u64::from(index < total % count);
-            let kv_bytes_per_token = kv_width * KEY_AND_VALUE_BYTES;
-            LayerProfile { bytes, active_bytes: bytes, kv_bytes_per_token, window: None }
+            LayerProfile {
+                bytes,
+                active_bytes: bytes,
+                kv_bytes_per_token,
+                is_cache_replicated: is_latent,
+                ..LayerProfile::default()
+            }
         };
         let units = card.num_key_value_heads.unwrap_or(1);
         // Gemma 4's later layers may read the caches of earlier ones; only its config says which.
@@ -76,6 +95,7 @@ impl ModelProfile {
         let too_large = |layer: &LayerProfile| {
             layer.bytes.max(layer.active_bytes) > MAX_MODEL_BYTES
                 || layer.kv_bytes_per_token > MAX_KV_BYTES_PER_TOKEN
+                || layer.fixed_cache_bytes > MAX_FIXED_CACHE_BYTES
         };
         if self.layers.len() != n_layers {
             Some(format!("its profile has {} layers, not {n_layers}", self.layers.len()))

@@ -34,6 +34,16 @@ pub(super) enum Share {
     },
 }
 
+impl Share {
+    /// This rank's part of some bytes of its layers, which tensor ranks divide.
+    fn portion(&self, bytes: u64) -> u64 {
+        match *self {
+            Self::Layers(_) => bytes,
+            Self::Tensor { units, of } => bytes.div_ceil(of.into()) * u64::from(units),
+        }
+    }
+}
+
 pub(super) struct Model {
     pub card: Arc<ModelCard>,
     pub profile: Arc<ModelProfile>,
@@ -44,7 +54,7 @@ pub(super) struct Model {
     weights: Sums,
     active: Sums,
     /// For each of the contexts that a search asks about again and again.
-    caches: Vec<(u32, Sums)>,
+    caches: Vec<(u32, CacheSums)>,
 }
 
 /// Running totals over the layers.
@@ -64,8 +74,19 @@ impl Sums {
     }
 }
 
+/// The caches of one context, by what a tensor split does with them.
+struct CacheSums {
+    sharded: Sums,
+    replicated: Sums,
+}
+
+/// A context of 0 stands for the weights alone.
 fn cache_bytes(layer: &LayerProfile, context: u32) -> u64 {
-    layer.kv_bytes_per_token * u64::from(layer.window.unwrap_or(context).min(context))
+    if context == 0 {
+        return 0;
+    }
+    let tokens = layer.window.unwrap_or(context).min(context);
+    layer.kv_bytes_per_token * u64::from(tokens) + layer.fixed_cache_bytes
 }
 
 impl Model {
@@ -93,9 +114,26 @@ impl Model {
         }
         model.tiers.dedup();
         let contexts = model.tiers.iter().copied().chain([model.context_up_to(ROOMY_CONTEXT)]);
-        let sums = |context| Sums::new(&model.profile, |layer| cache_bytes(layer, context));
-        model.caches = contexts.map(|context| (context, sums(context))).collect();
+        model.caches = contexts.map(|context| (context, model.cache_sums(context))).collect();
         Ok(model)
+    }
+
+    fn cache_sums(&self, context: u32) -> CacheSums {
+        CacheSums {
+            sharded: Sums::new(&self.profile, |layer| self.layer_cache(layer, context).0),
+            replicated: Sums::new(&self.profile, |layer| self.layer_cache(layer, context).1),
+        }
+    }
+
+    /// The bytes that tensor ranks divide, and the bytes that each of them keeps.
+    fn layer_cache(&self, layer: &LayerProfile, context: u32) -> (u64, u64) {
+        let bytes = cache_bytes(layer, context);
+        // Estimates, and profiles stored by earlier releases, do not mark a single KV head.
+        if layer.is_cache_replicated || self.card.num_key_value_heads == Some(1) {
+            (0, bytes)
+        } else {
+            (bytes, 0)
+        }
     }
 
     pub fn check_sharding(&self, sharding: Sharding) -> Result<(), PlacementError> {
@@ -148,24 +186,20 @@ impl Model {
         let ModelProfile { embedding_bytes, head_bytes, tied_bytes, .. } = *self.profile;
         let (first, last) = self.ends(share);
         let ends = u64::from(first) * embedding_bytes + u64::from(last) * head_bytes;
-        self.portion(share, |layers| self.weights.of(layers)) + ends
-            - u64::from(first && last) * tied_bytes
+        let held_twice = u64::from(first && last) * tied_bytes;
+        share.portion(self.weights.of(&self.layers(share))) + ends - held_twice
     }
 
     pub fn cache(&self, share: &Share, context: u32) -> u64 {
-        let sums = self.caches.iter().find(|(known, _)| *known == context);
-        let bytes = |layers: &Range<usize>| match sums {
-            Some((_, sums)) => sums.of(layers),
-            None => {
-                self.profile.layers[layers.clone()].iter().map(|l| cache_bytes(l, context)).sum()
-            }
+        let layers = self.layers(share);
+        let (sharded, replicated) = match self.caches.iter().find(|(known, _)| *known == context) {
+            Some((_, sums)) => (sums.sharded.of(&layers), sums.replicated.of(&layers)),
+            None => self.profile.layers[layers]
+                .iter()
+                .map(|layer| self.layer_cache(layer, context))
+                .fold((0, 0), |sum, bytes| (sum.0 + bytes.0, sum.1 + bytes.1)),
         };
-        match share {
-            Share::Tensor { .. } if self.card.num_key_value_heads == Some(1) => {
-                self.portion(&self.whole(), bytes)
-            }
-            _ => self.portion(share, bytes),
-        }
+        share.portion(sharded) + replicated
     }
 
     pub fn scratch(&self, context: u32) -> u64 {
@@ -183,7 +217,8 @@ impl Model {
 
     /// The longest context with which the share fits.
     pub fn context_within(&self, share: &Share, budget: u64) -> u32 {
-        let (mut fits, mut most) = (0, self.context_up_to(LONGEST_CONTEXT));
+        let mut fits = 0;
+        let mut most = self.context_up_to(LONGEST_CONTEXT);
         while fits < most {
             let middle = (fits + most).div_ceil(2);
             if self.need(share, middle) <= budget {
@@ -198,7 +233,7 @@ impl Model {
     /// A token reads one row of the embedding, which is nothing, and all of the head.
     pub fn active_bytes(&self, share: &Share) -> u64 {
         let head = u64::from(self.ends(share).1) * self.profile.head_bytes;
-        self.portion(share, |layers| self.active.of(layers)) + head
+        share.portion(self.active.of(&self.layers(share))) + head
     }
 
     /// One token's hidden state, unrounded.
@@ -213,12 +248,10 @@ impl Model {
         }
     }
 
-    fn portion(&self, share: &Share, bytes: impl Fn(&Range<usize>) -> u64) -> u64 {
-        match *share {
-            Share::Layers(ref layers) => bytes(layers),
-            Share::Tensor { units, of } => {
-                bytes(&(0..self.card.n_layers)).div_ceil(of.into()) * u64::from(units)
-            }
+    fn layers(&self, share: &Share) -> Range<usize> {
+        match share {
+            Share::Layers(layers) => layers.clone(),
+            Share::Tensor { .. } => 0..self.card.n_layers,
         }
     }
 

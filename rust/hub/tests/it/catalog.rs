@@ -101,7 +101,7 @@ fn assert_describes_sharded(card: &ModelCard) {
         bytes,
         active_bytes: bytes,
         kv_bytes_per_token: 2 * 2 * 16 * 2,
-        window: None,
+        ..LayerProfile::default()
     };
     let (layers, cuts) = (vec![layer; LAYERS], None);
     let expected = ModelProfile {
@@ -158,43 +158,94 @@ fn profile_of(changes: Value, tensors: &[(&str, usize)]) -> ModelProfile {
     ModelProfile::clone(&machine.hub.resolve(MODEL, &[]).unwrap().profile.unwrap())
 }
 
+const EMBEDDING: [(&str, usize); 1] = [("model.embed_tokens.weight", 50)];
+
+fn of_layers<T>(profile: &ModelProfile, field: fn(&LayerProfile) -> T) -> Vec<T> {
+    profile.layers.iter().map(field).collect()
+}
+
 #[test]
-fn profiles_know_ties_experts_and_kinds_of_cache() {
-    let embedding = [("model.embed_tokens.weight", 50)];
-    let kv = |profile: &ModelProfile| {
-        profile.layers.iter().map(|layer| layer.kv_bytes_per_token).collect::<Vec<_>>()
-    };
-    let tied = profile_of(json!({}), &embedding);
+fn profiles_know_ties_and_experts() {
+    let tied = profile_of(json!({}), &EMBEDDING);
     assert_eq!((tied.embedding_bytes, tied.head_bytes, tied.tied_bytes), (100, 100, 100));
 
     let tensors = [
         ("model.layers.0.mlp.switch_mlp.up.weight", 400),
         ("model.layers.0.mlp.shared_experts.up.weight", 10),
     ];
-    let moe = profile_of(json!({"n_routed_experts": 8, "num_experts_per_tok": 2}), &tensors);
+    let experts = json!({
+        "model_type": "glm4_moe", "n_routed_experts": 8, "num_experts_per_tok": 2,
+        "moe_intermediate_size": 8,
+    });
+    let moe = profile_of(experts, &tensors);
     assert_eq!((moe.layers[0].bytes, moe.layers[0].active_bytes), (820, 220));
+}
 
-    let latent = profile_of(json!({"kv_lora_rank": 512, "qk_rope_head_dim": 64}), &embedding);
-    assert_eq!((kv(&latent), latent.tensor_units), (vec![1152; 4], 4));
-    let pools = json!({"compress_ratios": [0, 4, 128, 4], "head_dim": 512, "o_groups": 2});
-    let pooled = profile_of(pools, &embedding);
-    assert_eq!((kv(&pooled), pooled.tensor_units), (vec![0, 256, 8, 256], 2));
-    assert_eq!(
-        kv(&profile_of(json!({"hybrid_override_pattern": "M*-M"}), &embedding)),
-        [0, 128, 0, 0]
-    );
-    assert_eq!(
-        kv(&profile_of(json!({"full_attention_interval": 2}), &embedding)),
-        [0, 128, 0, 128]
-    );
+#[test]
+fn a_latent_cache_is_replicated_whatever_the_count_of_kv_heads() {
+    let latent = json!({
+        "model_type": "deepseek_v3", "kv_lora_rank": 512, "qk_rope_head_dim": 64,
+        "qk_nope_head_dim": 128, "v_head_dim": 128,
+    });
+    let profile = profile_of(latent, &EMBEDDING);
+    let cache =
+        LayerProfile { kv_bytes_per_token: 1152, is_cache_replicated: true, ..Default::default() };
+    assert_eq!((profile.layers, profile.tensor_units), (vec![cache; 4], 4));
+}
 
+#[test]
+fn a_compressed_cache_counts_its_window_beside_its_pool() {
+    let compressed = json!({
+        "model_type": "deepseek_v4", "compress_ratios": [0, 128, 128, 0], "head_dim": 512,
+        "qk_rope_head_dim": 64, "q_lora_rank": 8, "o_groups": 2, "o_lora_rank": 8,
+        "sliding_window": 128, "compress_rope_theta": 1e5, "hc_mult": 4, "hc_sinkhorn_iters": 2,
+        "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8,
+        "routed_scaling_factor": 1.5,
+    });
+    let profile = profile_of(compressed, &EMBEDDING);
+    assert_eq!(of_layers(&profile, |it| it.kv_bytes_per_token), [1024, 8, 8, 1024]);
+    assert_eq!(of_layers(&profile, |it| it.window), [Some(2688), None, None, Some(2688)]);
+    assert_eq!(profile.layers[1].fixed_cache_bytes, 256 * 1024 + 2688 * 3 * 1024);
+    assert_eq!(of_layers(&profile, |it| it.is_cache_replicated), [true; 4]);
+    assert_eq!(profile.tensor_units, 2);
+}
+
+#[test]
+fn recurrent_layers_have_a_fixed_state() {
+    let hybrid = json!({
+        "model_type": "qwen3_next", "full_attention_interval": 2, "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 16,
+        "linear_conv_kernel_dim": 4,
+    });
+    let profile = profile_of(hybrid, &EMBEDDING);
+    assert_eq!(of_layers(&profile, |it| it.kv_bytes_per_token), [0, 128, 0, 128]);
+    let state = (3 * (2 * 2 * 8 + 4 * 16) + 4 * 16 * 8) * 4;
+    assert_eq!(of_layers(&profile, |it| it.fixed_cache_bytes), [state, 0, state, 0]);
+    assert_eq!(of_layers(&profile, |it| it.is_cache_replicated), [false; 4]);
+}
+
+#[test]
+fn a_shared_cache_is_counted_once_and_limits_the_cuts() {
     let types = ["full_attention", "sliding_attention", "full_attention", "sliding_attention"];
-    let shared = profile_of(
-        json!({"layer_types": types, "sliding_window": 9, "num_kv_shared_layers": 1}),
-        &embedding,
-    );
-    assert_eq!((kv(&shared), shared.cuts), (vec![128, 128, 128, 0], Some(vec![1])));
-    assert_eq!([shared.layers[0].window, shared.layers[1].window], [None, Some(9)]);
+    let gemma = json!({
+        "model_type": "gemma4", "layer_types": types, "sliding_window": 9, "head_dim": 16,
+        "global_head_dim": 32, "num_kv_shared_layers": 1,
+    });
+    let profile = profile_of(gemma, &EMBEDDING);
+    assert_eq!(of_layers(&profile, |it| it.kv_bytes_per_token), [256, 128, 256, 0]);
+    // The window, the rewind, a prefill chunk and a block.
+    assert_eq!(of_layers(&profile, |it| it.window), [None, Some(9 + 2560), None, None]);
+    assert_eq!(profile.cuts, Some(vec![1]));
+}
+
+#[test]
+fn a_config_that_cannot_run_still_gives_a_card_with_its_weights() {
+    let unknown = json!({"model_type": "abacus", "num_hidden_layers": null, "n_layer": 3});
+    let tensors = [("model.layers.1.mlp.weight", 10)];
+    let profile = profile_of(unknown, &tensors);
+    assert_eq!((of_layers(&profile, |it| it.bytes), profile.tensor_units), (vec![0, 20, 0], 0));
+    let faulty = profile_of(json!({"hidden_act": "tanh"}), &tensors);
+    assert_eq!(of_layers(&faulty, |it| it.active_bytes), [0, 20, 0, 0]);
 }
 
 #[tokio::test]

@@ -1,4 +1,4 @@
-use exo_hub::checkpoint::{
+use exo_checkpoint::{
     Checkpoint, Dtype, Role, architecture, header_length, parse_config, parse_header, parse_json,
 };
 use proptest::prelude::*;

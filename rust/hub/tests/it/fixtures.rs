@@ -52,6 +52,7 @@ pub fn config() -> Value {
         "model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_hidden_layers": LAYERS,
         "hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2,
         "max_position_embeddings": 512, "tie_word_embeddings": false,
+        "vocab_size": 16, "intermediate_size": 32,
     })
 }
 

@@ -1,9 +1,10 @@
 //! Small clusters to place on. Node `i` is called `ni` and has the address 10.0.0.`i`.
 
+mod caches;
 mod properties;
 mod rules;
 mod supplied;
-mod vectors;
+mod topologies;
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -74,7 +75,8 @@ fn compute(state: &mut State, index: usize) -> &mut NodeCompute {
 /// 32 layers of 256 MiB, each caching 4 KiB a token: 8 GiB, and 1 GiB for 8192 tokens.
 fn profile() -> ModelProfile {
     let (bytes, kv_bytes_per_token) = (256 * MIB, 4096);
-    let layer = LayerProfile { bytes, active_bytes: bytes, kv_bytes_per_token, window: None };
+    let layer =
+        LayerProfile { bytes, active_bytes: bytes, kv_bytes_per_token, ..LayerProfile::default() };
     ModelProfile {
         layers: vec![layer; 32],
         context_length: 131_072,

@@ -1,0 +1,241 @@
+//! Typed configs: their defaults, their refusals, and what their layers cache.
+
+use exo_checkpoint::*;
+use serde_json::{Value, json};
+
+const HALF: CacheFormat =
+    CacheFormat { storage: CacheStorage::Arrays { value_bytes: 2 }, kv_8bit: false };
+const PAGED: CacheFormat = CacheFormat { storage: CacheStorage::Paged, kv_8bit: false };
+
+/// Four layers, with the keys that any architecture requires.
+fn config(model_type: &str, changes: Value) -> Value {
+    let (full, sliding) = ("full_attention", "sliding_attention");
+    let parts = [
+        json!({
+            "model_type": model_type, "num_hidden_layers": 4, "hidden_size": 512,
+            "vocab_size": 100, "intermediate_size": 64, "max_position_embeddings": 514,
+            "num_attention_heads": 8, "num_key_value_heads": 4, "num_attention_groups": 4,
+            "head_dim": 64, "sliding_window": 100,
+        }),
+        json!({
+            "n_routed_experts": 8, "num_local_experts": 8, "moe_num_experts": 8,
+            "num_experts_per_tok": 2, "moe_top_k": 2, "moe_intermediate_size": 32,
+            "share_expert_dim": 32, "routed_scaling_factor": 2.5,
+        }),
+        json!({
+            "q_lora_rank": 48, "kv_lora_rank": 512, "qk_nope_head_dim": 48, "qk_rope_head_dim": 16,
+            "v_head_dim": 32, "index_n_heads": 2, "index_head_dim": 32, "index_topk": 8,
+            "compress_ratios": [0, 4, 128, 4], "compress_rope_theta": 1e5, "o_groups": 2,
+            "o_lora_rank": 16, "hc_mult": 4, "hc_sinkhorn_iters": 20,
+        }),
+        json!({
+            "linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 8,
+            "linear_value_head_dim": 12, "linear_conv_kernel_dim": 4,
+            "hybrid_override_pattern": "M*-E", "n_groups": 2, "mamba_num_heads": 4,
+            "ssm_state_size": 8, "mamba_head_dim": 16, "conv_kernel": 4,
+        }),
+        json!({"layer_types": (model_type == "gemma4").then_some([sliding, full, sliding, full])}),
+        changes,
+    ];
+    Value::Object(parts.iter().flat_map(|part| part.as_object().unwrap().clone()).collect())
+}
+
+fn parse(model_type: &str, changes: Value) -> ModelConfig {
+    ModelConfig::parse(&config(model_type, changes)).unwrap()
+}
+
+fn attention(model: &ModelConfig, layer: usize) -> AttentionConfig {
+    match model.layers[layer].mixer {
+        Some(MixerConfig::Attention(attention)) => attention,
+        other => panic!("layer {layer} has {other:?}"),
+    }
+}
+
+fn windows(model: &ModelConfig) -> Vec<Option<usize>> {
+    (0..4).map(|layer| attention(model, layer).sliding_window).collect()
+}
+
+fn costs(model: &ModelConfig, layer: usize, format: CacheFormat) -> CacheCosts {
+    model.layers[layer].cache_costs(format, |units| units)
+}
+
+#[test]
+fn every_architecture_parses() {
+    for name in ARCHITECTURES {
+        let model = parse(name, json!({}));
+        assert_eq!((model.model_type, model.layers.len()), (*name, 4));
+        assert_eq!(model.is_encoder(), is_encoder(&config(name, json!({}))), "{name}");
+    }
+    assert_eq!(parse("roberta", json!({})).context_length, 512);
+}
+
+#[test]
+fn no_value_of_any_key_makes_a_panic() {
+    let odd = [json!(null), json!(0), json!(1), json!(-1), json!(1 << 28), json!("a"), json!([])];
+    for name in ARCHITECTURES {
+        let sound = config(name, json!({}));
+        for key in sound.as_object().unwrap().keys() {
+            for value in &odd {
+                let mut changed = sound.clone();
+                changed[key] = value.clone();
+                match ModelConfig::parse(&changed) {
+                    Ok(model) => {
+                        let all = 0..model.layers.len();
+                        let costs = model.cache_costs(all, HALF, |units| units);
+                        assert!(costs.block <= 256 && model.tensor_units() > 0, "{name} {key}");
+                    }
+                    Err(reason) => assert!(!reason.is_empty(), "{name} {key}"),
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn a_refusal_names_the_key() {
+    let cases = [
+        ("llama", json!({"hidden_size": "wide"}), "hidden_size: invalid type"),
+        ("llama", json!({"num_attention_heads": 0}), "num_attention_heads must be between 1"),
+        ("llama", json!({"num_hidden_layers": 5000}), "num_hidden_layers must be at most"),
+        ("llama", json!({"intermediate_size": null}), "intermediate_size is missing"),
+        ("llama", json!({"num_key_value_heads": 3}), "8 attention heads cannot share 3"),
+        ("llama", json!({"hidden_act": "tanh"}), "hidden_act \"tanh\" is not supported"),
+        ("llama", json!({"rope_scaling": {"type": "linear"}}), "factor is missing"),
+        ("llama", json!({"final_logit_softcapping": 0}), "final_logit_softcapping must be"),
+        ("mistral", json!({"sliding_window": 0}), "sliding_window must be between 1"),
+        ("gpt_oss", json!({"layer_types": ["full_attention"]}), "layer_types has no entry for"),
+        ("glm4_moe", json!({"n_group": 3}), "8 experts cannot form 3 equal groups"),
+        ("qwen3_moe", json!({"num_experts_per_tok": 9}), "a token cannot choose 9 of 8"),
+        ("gemma4", json!({"num_kv_shared_layers": 3}), "num_kv_shared_layers leaves"),
+        ("deepseek_v32", json!({"q_lora_rank": null}), "q_lora_rank is missing"),
+        ("deepseek_v4", json!({"compress_ratios": null}), "compress_ratios is missing"),
+        ("nemotron_h", json!({"conv_kernel": 1}), "conv_kernel must be at least 2"),
+        ("step3p5", json!({"moe_layers_enum": "1,two"}), "moe_layers_enum: invalid digit"),
+    ];
+    for (name, changes, start) in cases {
+        let reason = ModelConfig::parse(&config(name, changes)).unwrap_err();
+        assert!(reason.starts_with(start), "{name}: {reason}");
+    }
+}
+
+#[test]
+fn a_size_that_no_layer_uses_is_not_checked() {
+    assert_eq!(windows(&parse("llama", json!({"sliding_window": -1}))), [None; 4]);
+    assert!(parse("qwen3_moe", json!({"intermediate_size": 0})).moe(0).is_some());
+    let dense = json!({"num_experts": 0, "moe_intermediate_size": 0});
+    assert!(parse("qwen3", dense).moe(0).is_none());
+}
+
+#[test]
+fn each_architecture_has_its_own_rule_for_windows() {
+    let window = Some(100);
+    assert_eq!(windows(&parse("mistral", json!({}))), [window; 4]);
+    assert_eq!(windows(&parse("gpt_oss", json!({}))), [window, None, window, None]);
+    assert_eq!(windows(&parse("qwen2", json!({"max_window_layers": 3}))), [None; 4]);
+    let sliding = json!({"use_sliding_window": true, "max_window_layers": 3});
+    assert_eq!(windows(&parse("qwen2", sliding)), [None, None, None, window]);
+}
+
+#[test]
+fn rope_parameters_win_over_the_older_keys() {
+    let rope = |changes| attention(&parse("glm4_moe", changes), 0).rope.unwrap();
+    let older = rope(json!({"rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 2}}));
+    assert_eq!((older.dims, older.theta), (32, 5e5));
+    assert_eq!(older.scaling, RopeScaling::Linear { factor: 2.0 });
+    let parameters = json!({"rope_theta": 1e6, "partial_rotary_factor": 0.25});
+    let newer = rope(json!({"rope_theta": 5e5, "rope_parameters": parameters}));
+    assert_eq!((newer.dims, newer.theta, newer.scaling), (16, 1e6, RopeScaling::None));
+}
+
+#[test]
+fn attention_caches_a_key_and_a_value_for_each_of_a_ranks_kv_heads() {
+    let llama = parse("llama", json!({}));
+    let values = 4 * 2 * 64;
+    let whole = CacheCosts { bytes_per_token: 2 * values, block: 256, ..Default::default() };
+    assert_eq!(costs(&llama, 0, HALF), whole);
+    assert_eq!(costs(&llama, 0, PAGED), CacheCosts { block: 64, ..whole });
+    assert_eq!(llama.cache_costs(1..4, HALF, |_| 1).bytes_per_token, 3 * 2 * values / 4);
+    for format in [HALF, PAGED] {
+        let format = CacheFormat { kv_8bit: true, ..format };
+        assert_eq!(costs(&llama, 0, format).bytes_per_token, values * 9 / 8);
+        let narrow = parse("llama", json!({"head_dim": 16}));
+        assert_eq!(costs(&narrow, 0, format).bytes_per_token, 4 * 2 * 16 * 2);
+    }
+    let sliding = CacheCosts {
+        windowed_bytes_per_token: 2 * values,
+        window: 100 + 256 + 2048 + 256,
+        block: 256,
+        rewind: Some(256),
+        ..Default::default()
+    };
+    assert_eq!(costs(&parse("mistral", json!({})), 0, HALF), sliding);
+}
+
+#[test]
+fn a_latent_cache_is_whole_on_every_rank() {
+    for (name, values) in [("deepseek_v3", 512 + 16), ("deepseek_v32", 512 + 16 + 32)] {
+        let model = parse(name, json!({}));
+        assert_eq!(model.layers[0].cache_split(), CacheSplit::Replicated);
+        assert_eq!(model.cache_costs(0..1, HALF, |_| 1).bytes_per_token, 2 * values);
+    }
+}
+
+#[test]
+fn a_compressed_cache_has_a_window_and_a_pool() {
+    let model = parse("deepseek_v4", json!({}));
+    let figures = |layer, format| {
+        let it = costs(&model, layer, format);
+        (it.bytes_per_token, it.windowed_bytes_per_token, it.window, it.fixed_bytes)
+    };
+    assert_eq!(figures(0, HALF), (0, 128, 100 + 2560, 0));
+    assert_eq!(figures(1, HALF), (192 / 4, 128 + 4 * 192, 100 + 2560, 256 * 192));
+    assert_eq!(figures(2, PAGED), (256 / 128, 3 * 256, 128 + 320, 64 * 256));
+}
+
+#[test]
+fn a_recurrent_state_is_divided_by_group_and_padded_by_the_kernels() {
+    let model = parse("qwen3_next", json!({}));
+    let conv_state = 3 * (2 * 8 + 3 * 12);
+    let state = |format| model.layers[0].cache_costs(format, |groups| groups / 2);
+    assert_eq!(state(HALF).fixed_bytes, 4 * (conv_state + 3 * 12 * 8));
+    assert_eq!(state(PAGED).fixed_bytes, 4 * (conv_state + 4 * 16 * 8));
+    assert_eq!((state(HALF).bytes_per_token, state(HALF).rewind), (0, Some(0)));
+}
+
+#[test]
+fn no_cut_parts_a_cache_from_its_readers() {
+    let shared = |count| parse("gemma4", json!({"num_kv_shared_layers": count}));
+    assert_eq!(shared(0).cuts(), [1, 2, 3]);
+    assert_eq!(shared(1).cuts(), [1]);
+    assert!(shared(2).cuts().is_empty());
+    assert_eq!(attention(&shared(2), 2).kv_source_layer, Some(0));
+    assert_eq!(costs(&shared(2), 2, HALF), CacheCosts::default());
+}
+
+#[test]
+fn the_least_divisible_layer_limits_a_tensor_split() {
+    let fewer_global = json!({"attention_k_eq_v": true, "num_global_key_value_heads": 2});
+    let cases = [
+        ("llama", json!({}), 4),
+        ("llama", json!({"num_key_value_heads": 1}), 8),
+        ("gemma4", fewer_global, 2),
+        ("deepseek_v3", json!({}), 8),
+        ("deepseek_v4", json!({}), 2),
+        ("nemotron_h", json!({}), 2),
+    ];
+    for (name, changes, units) in cases {
+        assert_eq!(parse(name, changes).tensor_units(), units, "{name}");
+    }
+}
+
+#[test]
+fn a_tower_takes_either_spelling_and_checks_its_shape() {
+    let kimi =
+        KimiVisionConfig::parse(&json!({"vt_hidden_size": 64, "hidden_size": 7, "depth": 3}));
+    let vit = kimi.unwrap().vit;
+    assert_eq!((vit.hidden_size, vit.num_layers, vit.head_dim()), (64, 3, 4));
+    let uneven = Idefics3VisionConfig::parse(&json!({"hidden_size": 10})).unwrap_err();
+    assert_eq!(uneven, "16 heads cannot share a width of 10");
+    let no_sections = QwenVisionConfig::parse(&json!({}), &config("qwen3_vl", json!({})));
+    assert_eq!(no_sections.unwrap_err(), "mrope_section is missing");
+}
