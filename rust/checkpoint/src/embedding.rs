@@ -55,11 +55,14 @@ impl EmbeddingSettings {
 
     /// `files` has the contents of those of [`EMBEDDING_FILES`] that exist.
     pub fn parse(config: &Value, files: [Option<&[u8]>; 3]) -> Result<Option<Self>, String> {
-        let [modules, pooling, input] = [0, 1, 2].map(|at| {
-            let parsed = files[at].map_or(Ok(Value::Null), parse_json);
-            parsed.map_err(|reason| format!("{} is broken: {reason}", EMBEDDING_FILES[at]))
-        });
-        let (modules, pooling, input) = (modules?, pooling?, input?);
+        let parse = |name: &str, text: Option<&[u8]>| match text {
+            Some(text) => parse_json(text).map_err(|reason| format!("{name} is broken: {reason}")),
+            None => Ok(Value::Null),
+        };
+        let [modules, pooling, input] = files;
+        let modules = parse(MODULES, modules)?;
+        let pooling = parse(POOLING, pooling)?;
+        let input = parse(INPUT, input)?;
         if modules.is_null() && pooling.is_null() && !is_encoder(config) {
             return Ok(None);
         }

@@ -21,7 +21,7 @@ const RUNNER_OVERHEAD_BYTES: u64 = 128 << 20;
 
 /// What to place.
 #[derive(Clone, Copy)]
-pub enum Wish<'a> {
+pub enum PlacementGoal<'a> {
     /// The intent to the letter.
     Exact(&'a Intent),
     /// The intent, or else the nearest thing that runs the model.
@@ -29,6 +29,8 @@ pub enum Wish<'a> {
     /// The caller's own placement.
     Layout(&'a Instance),
 }
+
+pub use PlacementGoal as Wish; // ALIAS
 
 pub struct Capacity {
     state: State,
@@ -59,43 +61,43 @@ impl Capacity {
         Self { state, on_demand: on_demand.map(|(id, _)| id.clone()).collect() }
     }
 
-    /// Where the wish would go if the instances in `gone` were. One that is being placed again
+    /// Where the goal would go if the instances in `gone` were. One that is being placed again
     /// never stands in its own way.
     pub(crate) fn place_without(
         &self,
-        wish: Wish<'_>,
+        goal: PlacementGoal<'_>,
         gone: &[InstanceId],
         seed: u64,
     ) -> Result<Instance, PlacementError> {
-        let own = match wish {
-            Wish::Exact(intent) | Wish::Nearest(intent) => &intent.instance_id,
-            Wish::Layout(instance) => &instance.instance_id,
+        let own = match goal {
+            PlacementGoal::Exact(intent) | PlacementGoal::Nearest(intent) => &intent.instance_id,
+            PlacementGoal::Layout(instance) => &instance.instance_id,
         };
         let mut state = self.state.clone();
         state.instances.retain(|id, _| !gone.contains(id));
         let placer = Placer::with_reserved(&state, reserved(&state, Some(own)));
         let place = |request: Request| placer.place(&request).map(|placed| placed.instance);
-        match wish {
-            Wish::Layout(instance) => placer.validate(instance.clone(), seed),
-            Wish::Exact(intent) => place(request(intent, seed)),
-            Wish::Nearest(intent) => place(request(intent, seed)).or_else(|_| {
-                let anywhere = || Request {
+        match goal {
+            PlacementGoal::Layout(instance) => placer.validate(instance.clone(), seed),
+            PlacementGoal::Exact(intent) => place(request(intent, seed)),
+            PlacementGoal::Nearest(intent) => place(request(intent, seed)).or_else(|_| {
+                let anywhere = Request {
                     required_nodes: BTreeSet::new(),
                     relax_min_nodes: true,
                     ..request(intent, seed)
                 };
-                let mut plainest = anywhere();
-                plainest.command.sharding = Sharding::Pipeline;
-                plainest.command.instance_meta = InstanceMeta::MlxRing;
-                place(anywhere()).or_else(|error| place(plainest).map_err(|_| error))
+                let mut ring_pipeline = anywhere.clone();
+                ring_pipeline.command.sharding = Sharding::Pipeline;
+                ring_pipeline.command.instance_meta = InstanceMeta::MlxRing;
+                place(anywhere).or_else(|error| place(ring_pipeline).map_err(|_| error))
             }),
         }
     }
 
     /// What the master would choose, counting on models loaded on demand to give way.
-    pub fn place(&self, wish: Wish<'_>, seed: u64) -> Result<Instance, PlacementError> {
+    pub fn place(&self, goal: PlacementGoal<'_>, seed: u64) -> Result<Instance, PlacementError> {
         let evictable: Vec<_> = self.on_demand.iter().cloned().collect();
-        self.place_without(wish, &[], seed).or_else(|_| self.place_without(wish, &evictable, seed))
+        self.place_without(goal, &[], seed).or_else(|_| self.place_without(goal, &evictable, seed))
     }
 
     /// Counts on models loaded on demand to give way.

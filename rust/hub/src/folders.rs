@@ -220,8 +220,8 @@ pub(crate) fn missing_files(dir: &Path, need: &Need) -> Vec<String> {
     };
     missing.retain(|name| *need != Need::Tower || name != TOKENIZERS[0]);
     if !missing.is_empty() {
-        let spare = need.spare_files(dir);
-        missing.retain(|name| !spare.contains(name));
+        let unneeded = need.unneeded_files(dir);
+        missing.retain(|name| !unneeded.contains(name));
     }
     missing
 }

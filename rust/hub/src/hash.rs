@@ -61,7 +61,8 @@ impl Hasher {
 
     /// Takes in the next `length` bytes of `file`.
     pub async fn with_file(mut self, file: &File, mut length: u64) -> io::Result<Self> {
-        let (mut file, mut buffer) = (file.try_clone()?, Vec::new());
+        let mut file = file.try_clone()?;
+        let mut buffer = Vec::new();
         while length > 0 {
             let step = length.min(STEP_BYTES);
             length -= step;

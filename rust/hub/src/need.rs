@@ -22,18 +22,19 @@ pub enum Need {
 impl Need {
     /// The weight files that can be left for later, going by the index in `dir`. Without an index
     /// there are none.
-    pub(crate) fn spare_files(&self, dir: &Path) -> BTreeSet<String> {
+    pub(crate) fn unneeded_files(&self, dir: &Path) -> BTreeSet<String> {
         let Self::Layers { layers, total } = self else { return BTreeSet::new() };
         let index = WeightFiles::in_folder(dir).unwrap_or_default().index;
         // Only an explicit `false` is trusted, since the default differs between architectures.
         let untied = index.keys().any(|tensor| Role::of(tensor) == Role::Head)
             && read_config(dir).is_ok_and(|config| config["tie_word_embeddings"] == false);
-        let (first, last) = (layers.start == 0, layers.end >= *total);
+        let is_first = layers.start == 0;
+        let is_last = layers.end >= *total;
         let needed = |tensor: &str| match Role::of(tensor) {
             Role::Layer(layer) => layers.contains(&layer),
-            Role::Embedding => first || (last && !untied),
-            Role::FinalNorm | Role::Head => last,
-            Role::Vision | Role::OtherTower => first,
+            Role::Embedding => is_first || (is_last && !untied),
+            Role::FinalNorm | Role::Head => is_last,
+            Role::Vision | Role::OtherTower => is_first,
             Role::Unknown => true,
         };
         let own: BTreeSet<&String> =

@@ -5,9 +5,9 @@ use std::time::Duration;
 use crate::{HubError, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Patience {
+pub(crate) enum RetryPolicy {
     /// Someone is waiting for the answer.
-    Brief,
+    Interactive,
     Download,
 }
 
@@ -31,12 +31,11 @@ pub(crate) struct Retries {
 }
 
 impl Retries {
-    pub fn new(patience: Patience, first_wait: Duration) -> Self {
-        let (tries, longest_wait) = match patience {
-            Patience::Brief => (3, Duration::from_secs(5)),
-            Patience::Download => (6, Duration::from_secs(300)),
+    pub fn new(policy: RetryPolicy, first_wait: Duration) -> Self {
+        let (tries, first_wait, longest_wait) = match policy {
+            RetryPolicy::Interactive => (3, first_wait / 4, Duration::from_secs(5)),
+            RetryPolicy::Download => (6, first_wait, Duration::from_secs(300)),
         };
-        let first_wait = if patience == Patience::Brief { first_wait / 4 } else { first_wait };
         Self { tries, longest_wait, first_wait, failures: 0 }
     }
 

@@ -114,7 +114,8 @@ pub(super) fn sums(model: &Model, share: &Share) -> String {
 }
 
 pub(super) fn parts(model: &Model, sharding: Sharding) -> String {
-    let (layers, stages) = (model.card.n_layers, model.bounds.len() - 1);
+    let layers = model.card.n_layers;
+    let stages = model.bounds.len() - 1;
     match (sharding, model.profile.tensor_units) {
         (Sharding::Pipeline, _) => {
             format!("a pipeline can spread its {layers} layers over at most {}", nodes(stages))

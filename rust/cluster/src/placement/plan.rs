@@ -152,7 +152,8 @@ fn divide_layers(model: &Model, members: &[&Member<'_>], context: u32) -> Option
     let held = |from, to| (model.need(&share(from, to), context) - scratch) as f64;
     let tied = if members.len() > 1 { model.profile.tied_bytes as f64 } else { 0.0 };
     let ideal = ideal_bytes(members, held(0, end) + tied, scratch);
-    let (mut from, mut target) = (0, 0.0);
+    let mut from = 0;
+    let mut target = 0.0;
     let mut shares = Vec::with_capacity(members.len());
     for rank in 0..members.len() {
         target += ideal[rank];
@@ -170,7 +171,8 @@ fn divide_layers(model: &Model, members: &[&Member<'_>], context: u32) -> Option
 fn divide_heads(model: &Model, members: &[&Member<'_>], context: u32) -> Option<Vec<Share>> {
     let of = model.tensor_units(members.len())?;
     let need = |units| model.need(&Share::Tensor { units, of }, context);
-    let (fixed, per_unit) = (need(0), (need(1) - need(0)).max(1));
+    let fixed = need(0);
+    let per_unit = (need(1) - fixed).max(1);
     let room = |member: &&Member<'_>| member.budget.saturating_sub(fixed) / per_unit;
     let room: Vec<u64> = members.iter().map(room).collect();
     if room.contains(&0) {
@@ -178,7 +180,9 @@ fn divide_heads(model: &Model, members: &[&Member<'_>], context: u32) -> Option<
     }
     let mut speeds = vec![0.0; members.len()];
     for class in speed_classes(members) {
-        class.iter().for_each(|&rank| speeds[rank] = members[class[0]].speed);
+        for &rank in &class {
+            speeds[rank] = members[class[0]].speed;
+        }
     }
     let mut units = vec![1_u32; members.len()];
     for _ in members.len()..of as usize {

@@ -61,8 +61,14 @@ impl<'a> Pool<'a> {
         };
         backends.retain(|backend| model.card.backends.contains(backend));
         let state = placer.state;
-        let (members, excluded, routes) = Default::default();
-        let mut pool = Self { state, meta, backends, members, excluded, routes };
+        let mut pool = Self {
+            state,
+            meta,
+            backends,
+            members: Vec::new(),
+            excluded: Vec::new(),
+            routes: Vec::new(),
+        };
         for node in state.topology.nodes.iter().collect::<BTreeSet<_>>() {
             match pool.admit(node, model, placer.commitments(node, replaced)) {
                 Ok(member) => pool.members.push(member),

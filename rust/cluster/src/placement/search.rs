@@ -4,6 +4,7 @@
 //! is bounded: a small cluster is searched in full, and a large one where the best rings lie.
 
 use std::collections::{BTreeSet, HashSet};
+use std::ops::ControlFlow;
 
 use exo_types::{InstanceMeta, NodeId, Sharding};
 
@@ -99,8 +100,12 @@ impl<'a> Search<'a> {
             for size in fewest..=self.pool.members.len() {
                 let Some(choice) = self.choose(size, context) else { continue };
                 let to_beat = best.as_ref().map_or(0.0, |best| best.fastest * MORE_NODES_MUST_GAIN);
-                if choice.fastest > to_beat && self.is_hard_to_beat(best.insert(choice)) {
-                    break;
+                if choice.fastest > to_beat {
+                    let is_final = self.is_hard_to_beat(&choice);
+                    best = Some(choice);
+                    if is_final {
+                        break;
+                    }
                 }
             }
             best.map(|choice| choice.plan)
@@ -117,7 +122,7 @@ impl<'a> Search<'a> {
         let mut found = false;
         self.walk(&self.orders[0], size, 0, &mut |_, _| {
             found = true;
-            false
+            ControlFlow::Break(())
         });
         found
     }
@@ -146,7 +151,11 @@ impl<'a> Search<'a> {
                 if tried.insert(set) {
                     plans.extend(self.plan(ring, context, &mut ranks_left));
                 }
-                ranks_left > 0 || size == 1
+                if ranks_left > 0 || size == 1 {
+                    ControlFlow::Continue(())
+                } else {
+                    ControlFlow::Break(())
+                }
             });
         }
         let fastest = plans.iter().map(|plan| plan.tokens_per_second).fold(0.0, f64::max);
@@ -197,7 +206,8 @@ impl<'a> Search<'a> {
             let mut changed = false;
             for first in 1..count {
                 for last in first + 1..count {
-                    let (before, after) = (ring[first - 1], ring[(last + 1) % count]);
+                    let before = ring[first - 1];
+                    let after = ring[(last + 1) % count];
                     let cost = |a: usize, b: usize| self.hops[before][a] + self.hops[b][after];
                     if cost(ring[last], ring[first]) * CLEARLY_BETTER
                         < cost(ring[first], ring[last])
@@ -232,8 +242,8 @@ impl<'a> Search<'a> {
         })
     }
 
-    /// Calls `visit` with rings of `size` members whose budgets reach `least_bytes`, for as long
-    /// as it returns true.
+    /// Calls `visit` with rings of `size` members whose budgets reach `least_bytes`, until it
+    /// breaks.
     fn walk(&self, order: &[usize], size: usize, least_bytes: u64, visit: Visit<'_>) {
         let mut walk = Walk {
             search: self,
@@ -263,7 +273,7 @@ fn permutations(items: &[usize]) -> Vec<Vec<usize>> {
     permutations(rest).into_iter().flat_map(insertions).collect()
 }
 
-type Visit<'a> = &'a mut dyn FnMut(Set, &[usize]) -> bool;
+type Visit<'a> = &'a mut dyn FnMut(Set, &[usize]) -> ControlFlow<()>;
 
 struct Walk<'a, 'v> {
     search: &'a Search<'a>,
@@ -308,7 +318,7 @@ impl Walk<'_, '_> {
                 self.step(next, used, allowed, bytes);
             }
         } else if (self.size == 1 || linked[member] & 1 << self.path[0] != 0)
-            && !(self.visit)(used, &self.path)
+            && (self.visit)(used, &self.path).is_break()
         {
             self.steps_left = 0;
         }

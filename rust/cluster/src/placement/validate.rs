@@ -136,14 +136,16 @@ fn check_memory(model: &Model, pool: &Pool<'_>, plan: &Plan) -> Result<(), Place
     let short: Vec<String> = ranks
         .filter(|(member, share)| model.need(share, model.least_context()) > member.budget)
         .map(|(member, share)| {
-            let (has, needs) = (error::describe_member(pool, member), error::sums(model, share));
+            let has = error::describe_member(pool, member);
+            let needs = error::sums(model, share);
             format!("{has} and needs {needs}")
         })
         .collect();
     if short.is_empty() {
         return Ok(());
     }
-    let (id, short) = (&model.card.model_id, short.join("; "));
+    let id = &model.card.model_id;
+    let short = short.join("; ");
     Err(Refusal::Memory.because(format!("Cannot place {id}: not enough memory. Node {short}.")))
 }
 
@@ -152,7 +154,8 @@ fn check_links(pool: &Pool<'_>, ranks: &[usize], sharding: Sharding) -> Result<(
     for (a, b) in (0..count).flat_map(|a| (0..a).map(move |b| (a, b))) {
         let must_link = pool.meta == InstanceMeta::MlxJaccl || are_neighbours(a, b, count);
         if must_link && !pool.are_linked(ranks[a], ranks[b], sharding) {
-            let (a, b, connected) = (pool.id(ranks[a]), pool.id(ranks[b]), error::connected(pool));
+            let (a, b) = (pool.id(ranks[a]), pool.id(ranks[b]));
+            let connected = error::connected(pool);
             let message = format!("Nodes {b} and {a} are not linked; ranks must be nodes that");
             return Err(Refusal::Network.because(format!("{message} {connected}.")));
         }

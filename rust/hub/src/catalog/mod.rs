@@ -18,7 +18,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 pub use files::CardFiles;
 
 use crate::manifest::FileEntry;
-use crate::retry::Patience;
+use crate::retry::RetryPolicy;
 use crate::{ErrorKind, Hub, HubError, Need, Result, SearchResult, blocking};
 
 /// For reading every header of a repository; the largest have about two hundred.
@@ -116,7 +116,7 @@ impl Hub {
                 let checkpoint = blocking(move || Checkpoint::open(dir)).await?;
                 Ok(checkpoint.tensors().map(|(_, it)| it.bytes.end - it.bytes.start).sum())
             }
-            None => Ok(self.remote(repo, Patience::Brief).await?.manifest.total_bytes()),
+            None => Ok(self.remote(repo, RetryPolicy::Interactive).await?.manifest.total_bytes()),
         }
     }
 
@@ -184,7 +184,8 @@ impl Hub {
             shape: info.shape.clone(),
             bytes: info.bytes.clone(),
         });
-        let (config, tensors) = (read_config(&dir)?, tensors.collect::<Vec<_>>());
+        let tensors: Vec<_> = tensors.collect();
+        let config = read_config(&dir)?;
         let embedding = EmbeddingSettings::in_folder(&dir, &config)?;
         let card = derive::card_with_profile(model, &config, embedding, &tensors)?;
         self.0.described.insert(key, card.clone());
@@ -212,7 +213,7 @@ impl Hub {
     }
 
     async fn describe_by_hub(&self, model: &ModelId) -> Result<ModelCard> {
-        let remote = self.remote(model, Patience::Brief).await?;
+        let remote = self.remote(model, RetryPolicy::Interactive).await?;
         let broken = |name: &str, reason| {
             HubError::invalid(format!("{name} of {model} is broken: {reason}"))
         };
@@ -225,7 +226,9 @@ impl Hub {
             .map_err(|reason| HubError::invalid(format!("cannot run {model}: {reason}")))?;
         let client = self.client(&format!("look {model} up")).await?;
         let header = async |file: FileEntry| {
-            let read = |bytes| client.read(model, &remote.revision, &file, bytes, Patience::Brief);
+            let read = |bytes| {
+                client.read(model, &remote.revision, &file, bytes, RetryPolicy::Interactive)
+            };
             let prefix = read(0..PREFIX_BYTES.min(file.size)).await?;
             let length =
                 header_length(&prefix, file.size).map_err(|reason| broken(&file.name, reason))?;

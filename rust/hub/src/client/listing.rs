@@ -11,7 +11,7 @@ use serde::Deserialize;
 use super::{Client, METADATA_TIMEOUT, text};
 use crate::hash::FileHash;
 use crate::manifest::{DEFAULT_REVISION, FileEntry, SUPPORT_FOLDERS, is_model_file};
-use crate::retry::Patience;
+use crate::retry::RetryPolicy;
 use crate::{ErrorKind, HubError, Result};
 
 /// A page of the Hub's holds a thousand entries.
@@ -75,13 +75,13 @@ struct Lister<'a> {
     model: &'a ModelId,
     /// A branch, a tag or a commit.
     revision: &'a str,
-    patience: Patience,
+    policy: RetryPolicy,
 }
 
 impl Client {
-    pub async fn list(&self, model: &ModelId, patience: Patience) -> Result<Listing> {
+    pub async fn list(&self, model: &ModelId, policy: RetryPolicy) -> Result<Listing> {
         let revision = model.revision().unwrap_or(DEFAULT_REVISION);
-        Lister { client: self, model, revision, patience }.list().await
+        Lister { client: self, model, revision, policy }.list().await
     }
 }
 
@@ -111,10 +111,10 @@ impl Lister<'_> {
 
     /// Adds to `refusals` the routes that the server does not answer.
     async fn pin(&self, refusals: &mut Vec<HubError>) -> Result<Pin> {
-        let Self { client, model, patience, .. } = *self;
+        let Self { client, model, policy, .. } = *self;
         let mut pin = Pin::default();
         let url = client.url(&["api/models", model.repo(), "revision", self.revision]);
-        match client.json::<RevisionInfo>(&url, model.as_str(), patience).await {
+        match client.json::<RevisionInfo>(&url, model.as_str(), policy).await {
             Ok((RevisionInfo { sha, siblings }, _)) => {
                 let paths = siblings.map(|all| all.into_iter().map(|it| it.rfilename).collect());
                 pin = Pin { is_found: true, commit: sha, paths };
@@ -191,13 +191,13 @@ impl Lister<'_> {
 
     /// Every page of a listing. `place` is a revision, and perhaps a folder in it.
     async fn tree(&self, place: &[&str], query: Option<&str>) -> Result<Vec<TreeEntry>> {
-        let Self { client, model, patience, .. } = *self;
+        let Self { client, model, policy, .. } = *self;
         let mut url = client.url(&[&["api/models", model.repo(), "tree"], place].concat());
         url.set_query(query);
         let mut entries = Vec::new();
         for _ in 0..MAX_PAGES {
             let (page, headers) =
-                client.json::<Vec<TreeEntry>>(&url, model.as_str(), patience).await?;
+                client.json::<Vec<TreeEntry>>(&url, model.as_str(), policy).await?;
             entries.extend(page);
             // Mirrors pass on the Hub's own address, where neither we nor the token should go.
             match next_page(&url, &headers) {
@@ -247,11 +247,11 @@ impl Lister<'_> {
     }
 
     async fn head(&self, http: &reqwest::Client, revision: &str, name: &str) -> Result<Response> {
-        let Self { client, model, patience, .. } = *self;
+        let Self { client, model, policy, .. } = *self;
         let url = client.file_url(model, revision, name);
         let request = || http.head(url.clone()).timeout(METADATA_TIMEOUT);
         let what = format!("{name} of {model}");
-        client.retries(patience).run(|| client.send(request(), &what)).await
+        client.retries(policy).run(|| client.send(request(), &what)).await
     }
 
     /// For a repository that exists, and that no route lists.

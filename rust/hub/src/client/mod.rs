@@ -22,7 +22,7 @@ pub use self::search::SearchResult;
 use self::token::{Login, Tokens};
 use crate::hash::Hasher;
 use crate::manifest::FileEntry;
-use crate::retry::{Failure, Patience, Retries};
+use crate::retry::{Failure, Retries, RetryPolicy};
 use crate::{HubConfig, HubError, Result};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -84,12 +84,13 @@ impl Client {
             [first] if first.origin() == hop.url().origin() => hop.follow(),
             _ => hop.stop(),
         });
-        let (http, direct) = (build(Default::default())?, build(same_host)?);
+        let http = build(Default::default())?;
+        let direct = build(same_host)?;
         Ok(Self { http, direct, endpoint, tokens: Tokens::new(config.token.clone()), config })
     }
 
-    pub fn retries(&self, patience: Patience) -> Retries {
-        Retries::new(patience, self.config.retry_delay)
+    pub fn retries(&self, policy: RetryPolicy) -> Retries {
+        Retries::new(policy, self.config.retry_delay)
     }
 
     /// The part of `bytes` to ask for in one request.
@@ -134,7 +135,7 @@ impl Client {
         revision: &str,
         file: &FileEntry,
         bytes: Range<u64>,
-        patience: Patience,
+        policy: RetryPolicy,
     ) -> Result<Vec<u8>> {
         let length = bytes.end - bytes.start;
         if length > MAX_DOCUMENT_BYTES {
@@ -164,7 +165,7 @@ impl Client {
         if length == 0 {
             return Ok(Vec::new());
         }
-        self.retries(patience).run(attempt).await.map_err(HubError::of_found)
+        self.retries(policy).run(attempt).await.map_err(HubError::of_found)
     }
 
     fn file_url(&self, model: &ModelId, revision: &str, name: &str) -> Url {
@@ -183,7 +184,7 @@ impl Client {
         &self,
         url: &Url,
         what: &str,
-        patience: Patience,
+        policy: RetryPolicy,
     ) -> Result<(T, HeaderMap)> {
         let attempt = || async {
             let response =
@@ -198,7 +199,7 @@ impl Client {
                 })?;
             Ok((value, headers))
         };
-        self.retries(patience).run(attempt).await
+        self.retries(policy).run(attempt).await
     }
 
     /// Sends the token along, and the request again without it if the Hub rejects it.

@@ -11,8 +11,10 @@ use crate::{ErrorKind, HubError};
 
 /// `sent` is the request's method and URL, and `what` is what it was for.
 pub(super) fn refusal(sent: &str, response: &Response, what: &str, login: &Login) -> Failure {
-    let (status, headers) = (response.status(), response.headers());
-    let (exchange, remedy) = (format!("{sent} answered {status}"), login.remedy());
+    let status = response.status();
+    let headers = response.headers();
+    let exchange = format!("{sent} answered {status}");
+    let remedy = login.remedy();
     let (kind, message) = match (status.as_u16(), text(headers, "x-error-code")) {
         (_, Some("GatedRepo")) => (
             ErrorKind::Denied,

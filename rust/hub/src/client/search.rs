@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Client;
-use crate::retry::Patience;
+use crate::retry::RetryPolicy;
 use crate::{HubError, Result};
 
 const MAX_SEARCH_RESULTS: usize = 1000;
@@ -48,8 +48,9 @@ impl Client {
                 ])
                 .append_pair("limit", &limit.to_string())
                 .extend_pairs(author);
-            (results, _) =
-                self.json::<Vec<SearchResult>>(&url, "the search", Patience::Brief).await?;
+            (results, _) = self
+                .json::<Vec<SearchResult>>(&url, "the search", RetryPolicy::Interactive)
+                .await?;
             if !results.is_empty() {
                 break;
             }

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
 use crate::manifest::Manifest;
-use crate::peers::Stance;
+use crate::peers::ClaimState;
 
 /// The speed is the mean over about this long.
 const SPEED_WINDOW: Duration = Duration::from_secs(5);
@@ -26,7 +26,7 @@ pub(crate) struct Plan {
 pub(crate) struct Job {
     pub plan: OnceCell<Plan>,
     /// By file name. The manifest has a claim too, under its own file's name.
-    claims: Mutex<HashMap<String, Stance>>,
+    claims: Mutex<HashMap<String, ClaimState>>,
     /// Each download that can still use the Hub holds a clone.
     pub(super) online: Arc<()>,
     meter: Mutex<Meter>,
@@ -55,7 +55,7 @@ pub(super) struct Claim<'a> {
 
 impl Claim<'_> {
     pub fn win(self) -> Self {
-        self.job.claims.lock().insert(self.name.to_owned(), Stance::Fetching);
+        self.job.claims.lock().insert(self.name.to_owned(), ClaimState::Fetching);
         self
     }
 }
@@ -69,14 +69,17 @@ impl Drop for Claim<'_> {
 impl Job {
     /// The caller holds the file's lock, so a name has one claim at most.
     pub(super) fn claim<'a>(&'a self, name: &'a str) -> Claim<'a> {
-        self.claims.lock().insert(name.to_owned(), Stance::Claiming);
+        self.claims.lock().insert(name.to_owned(), ClaimState::Claiming);
         Claim { job: self, name }
     }
 
     /// What to tell a peer about a file that is not complete here.
-    pub fn stance(&self, name: &str) -> Stance {
-        let unclaimed =
-            if Arc::strong_count(&self.online) > 1 { Stance::Later } else { Stance::Lacks };
+    pub fn claim_state(&self, name: &str) -> ClaimState {
+        let unclaimed = if Arc::strong_count(&self.online) > 1 {
+            ClaimState::Queued
+        } else {
+            ClaimState::Lacks
+        };
         self.claims.lock().get(name).copied().unwrap_or(unclaimed)
     }
 

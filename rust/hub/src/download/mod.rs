@@ -20,11 +20,11 @@ use crate::catalog::refuse_unknown_architecture;
 use crate::folders::missing_files;
 use crate::manifest::FileEntry;
 use crate::peers::Peer;
-use crate::retry::{Failure, Patience};
+use crate::retry::{Failure, RetryPolicy};
 use crate::{ErrorKind, Hub, HubError, Need, Result, blocking, free_bytes};
 use job::Plan;
-use partial::Partial;
-use source::{Source, Strikes};
+use partial::{Integrity, Partial};
+use source::{PeerFailures, Source};
 
 const PARALLEL_FILES: usize = 8;
 /// How often the Hub may send a file with the wrong hash.
@@ -109,12 +109,9 @@ impl Session<'_> {
             refuse_unknown_architecture(self.model, &blocking(move || read_config(dir)).await?)?;
         }
         let (dir, need) = (plan.dir.clone(), need.clone());
-        let spare = blocking(move || need.spare_files(&dir)).await;
-        self.obtain_all(
-            plan,
-            weights.into_iter().filter(|file| !spare.contains(&file.name)).collect(),
-        )
-        .await?;
+        let unneeded = blocking(move || need.unneeded_files(&dir)).await;
+        let needed = weights.into_iter().filter(|file| !unneeded.contains(&file.name)).collect();
+        self.obtain_all(plan, needed).await?;
         Ok(plan.dir.clone())
     }
 
@@ -140,44 +137,46 @@ impl Session<'_> {
         let Some(partial) = Partial::open(&plan.dir, file, &self.job).await? else { return Ok(()) };
         if partial.length() == file.size
             && file.hash.is_some()
-            && partial.finish(file.hash.as_ref()).await?
+            && partial.finish(file.hash.as_ref()).await? == Integrity::Intact
         {
             return Ok(());
         }
-        let mut strikes = Strikes::default();
+        let mut failures = PeerFailures::default();
         loop {
             let start = partial.length();
-            match self.source(Some(file), &strikes).await? {
+            match self.source(Some(file), &failures).await? {
                 Source::Hub(_claim) => match self.fetch(plan, file, &partial).await {
-                    Err(error) if error.kind() == ErrorKind::NotFound => self.give_up_on_hub(HubError::not_found(format!(
-                        "{error}. If the revision that this download began at is gone, delete the download on every node"
-                    ))),
+                    Err(error) if error.kind() == ErrorKind::NotFound => {
+                        self.give_up_on_hub(HubError::not_found(format!(
+                            "{error}. If the revision that this download began at is gone, \
+                             delete the download on every node"
+                        )));
+                    }
                     Err(error) if error.kind() != ErrorKind::Disk => self.give_up_on_hub(error),
                     done => return done,
                 },
                 Source::Peer(peer) => match self.copy(&peer, file, &partial).await {
-                    Ok(true) => return Ok(()),
-                    Ok(false) if start == 0 => {
+                    Ok(Integrity::Intact) => return Ok(()),
+                    Ok(Integrity::Corrupt) if start == 0 => {
                         tracing::warn!(
                             "node {} has a different or damaged {} of {}",
                             peer.id,
                             file.name,
                             self.model
                         );
-                        strikes.rule_out(&peer);
+                        failures.exclude(&peer);
                     }
                     // The fault may lie in the part that we had before.
-                    Ok(false) => strikes.add(&peer),
+                    Ok(Integrity::Corrupt) => failures.add(&peer),
                     Err(error) if error.kind() == ErrorKind::Disk => return Err(error),
                     Err(_) if partial.length() > start => {}
-                    Err(_) => strikes.add(&peer),
+                    Err(_) => failures.add(&peer),
                 },
             }
         }
     }
 
-    /// False if the copy has the wrong hash.
-    async fn copy(&self, peer: &Peer, file: &FileEntry, partial: &Partial) -> Result<bool> {
+    async fn copy(&self, peer: &Peer, file: &FileEntry, partial: &Partial) -> Result<Integrity> {
         let transfer = partial.append(peer.read(self.model, file, partial.length()), file.size);
         let hash = async {
             match &file.hash {
@@ -187,14 +186,15 @@ impl Session<'_> {
         };
         // Both run to their end, so that the writer has stopped before another source is tried.
         let (transfer, hash) = tokio::join!(transfer, hash);
-        partial.finish(Some(&transfer.and(hash)?)).await
+        transfer?;
+        partial.finish(Some(&hash?)).await
     }
 
     async fn fetch(&self, plan: &Plan, file: &FileEntry, partial: &Partial) -> Result<()> {
         let client = self.hub.client(&format!("download {}", self.model)).await?;
         let revision =
             plan.manifest.revision.as_deref().expect("only a pinned download uses the Hub");
-        let mut retries = client.retries(Patience::Download);
+        let mut retries = client.retries(RetryPolicy::Download);
         for _ in 0..MAX_CORRUPT_COPIES {
             while let start = partial.length()
                 && start < file.size
@@ -211,7 +211,7 @@ impl Session<'_> {
                     retries.after(failure).await?;
                 }
             }
-            if partial.finish(file.hash.as_ref()).await? {
+            if partial.finish(file.hash.as_ref()).await? == Integrity::Intact {
                 return Ok(());
             }
         }

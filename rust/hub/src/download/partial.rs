@@ -42,7 +42,8 @@ impl Staging {
         is_done: impl Fn() -> bool,
         on_length: impl Fn(u64),
     ) -> Result<Option<Self>> {
-        let (path, target) = (partial_path(dir, name), dir.join(name));
+        let path = partial_path(dir, name);
+        let target = dir.join(name);
         let mut last_growth = (0, Instant::now());
         while !is_done() {
             let (file, length, locked) = try_lock(&path).map_err(HubError::disk(&path))?;
@@ -115,6 +116,13 @@ pub(super) struct Partial {
     entry: FileEntry,
     job: Arc<Job>,
     written: Arc<Mutex<Written>>,
+}
+
+/// What the hash of a whole file showed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Integrity {
+    Intact,
+    Corrupt,
 }
 
 struct Written {
@@ -199,17 +207,16 @@ impl Partial {
     }
 
     /// Gives the full file its final name if it has the `expected` hash, and empties it if not.
-    pub async fn finish(&self, expected: Option<&FileHash>) -> Result<bool> {
+    pub async fn finish(&self, expected: Option<&FileHash>) -> Result<Integrity> {
         let empty = Written { length: 0, hasher: Hasher::new(&self.entry) };
-        let intact = std::mem::replace(&mut *self.written.lock(), empty).hasher.agrees(expected);
+        let written = std::mem::replace(&mut *self.written.lock(), empty);
         let staging = self.staging.clone();
-        if intact {
+        if written.hasher.agrees(expected) {
             blocking(move || staging.commit()).await?;
-        } else {
-            blocking(move || staging.file.set_len(0).map_err(HubError::disk(&staging.path)))
-                .await?;
-            self.job.record(&self.entry.name, 0, 0);
+            return Ok(Integrity::Intact);
         }
-        Ok(intact)
+        blocking(move || staging.file.set_len(0).map_err(HubError::disk(&staging.path))).await?;
+        self.job.record(&self.entry.name, 0, 0);
+        Ok(Integrity::Corrupt)
     }
 }

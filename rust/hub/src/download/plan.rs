@@ -11,11 +11,11 @@ use exo_types::ModelId;
 use super::Session;
 use super::job::{Claim, Plan};
 use super::partial::{Staging, set_aside};
-use super::source::{Source, Strikes};
+use super::source::{PeerFailures, Source};
 use crate::client::Listing;
 use crate::hash::Hasher;
 use crate::manifest::{FileEntry, MANIFEST_FILE, Manifest, file_size};
-use crate::retry::Patience;
+use crate::retry::RetryPolicy;
 use crate::{Hub, HubError, Result};
 
 /// A model's revision on the Hub, as it was a moment ago.
@@ -27,19 +27,17 @@ pub(crate) struct Remote {
 }
 
 impl Hub {
-    pub(crate) async fn remote(&self, model: &ModelId, patience: Patience) -> Result<Arc<Remote>> {
+    pub(crate) async fn remote(&self, model: &ModelId, policy: RetryPolicy) -> Result<Arc<Remote>> {
         if let Some(remote) = self.0.remotes.get(model) {
             return Ok(remote);
         }
         let client = self.client(&format!("look {model} up")).await?;
-        let Listing { commit: revision, files: listing } = client.list(model, patience).await?;
+        let Listing { commit: revision, files: listing } = client.list(model, policy).await?;
         let mut documents = BTreeMap::new();
         for name in ["config.json", INDEX_FILE].into_iter().chain(EMBEDDING_FILES) {
             if let Some(file) = listing.iter().find(|file| file.name == name) {
-                documents.insert(
-                    name,
-                    client.read(model, &revision, file, 0..file.size, patience).await?,
-                );
+                documents
+                    .insert(name, client.read(model, &revision, file, 0..file.size, policy).await?);
             }
         }
         let manifest = Manifest::select(
@@ -63,22 +61,25 @@ impl Session<'_> {
             if let Some((_, manifest)) = self.hub.folders().begun(self.model) {
                 return self.settle(manifest, &BTreeMap::new()).await;
             }
-            let mut strikes = Strikes::default();
+            let mut failures = PeerFailures::default();
             loop {
-                match self.source(None, &strikes).await? {
+                match self.source(None, &failures).await? {
                     Source::Peer(peer) => match peer.manifest(self.model).await {
                         Ok(manifest) => return self.settle(manifest, &BTreeMap::new()).await,
-                        Err(_) => strikes.add(&peer),
+                        Err(_) => failures.add(&peer),
                     },
-                    Source::Hub(won) => match self.hub.remote(self.model, Patience::Download).await
-                    {
-                        Ok(remote) => {
-                            claim = Some(won);
-                            self.hub.0.remotes.remove(self.model);
-                            return self.settle(remote.manifest.clone(), &remote.documents).await;
+                    Source::Hub(won) => {
+                        match self.hub.remote(self.model, RetryPolicy::Download).await {
+                            Ok(remote) => {
+                                claim = Some(won);
+                                self.hub.0.remotes.remove(self.model);
+                                return self
+                                    .settle(remote.manifest.clone(), &remote.documents)
+                                    .await;
+                            }
+                            Err(error) => self.give_up_on_hub(error),
                         }
-                        Err(error) => self.give_up_on_hub(error),
-                    },
+                    }
                 }
             }
         };

@@ -14,7 +14,7 @@ use super::Session;
 use super::job::Claim;
 use crate::Result;
 use crate::manifest::{FileEntry, MANIFEST_FILE};
-use crate::peers::{Peer, Stance};
+use crate::peers::{ClaimState, Peer};
 
 const CLAIM_POLL: Duration = Duration::from_millis(20);
 /// After this long a peer's claim is ignored, at the price of a second fetch.
@@ -22,7 +22,7 @@ const CLAIM_LIMIT: Duration = Duration::from_secs(20);
 const WAIT_POLL: Duration = Duration::from_millis(250);
 /// How long a node without the Hub gives its peers to start the same download.
 const PEER_GRACE: Duration = Duration::from_secs(3);
-const MAX_STRIKES: u32 = 2;
+const MAX_PEER_FAILURES: u32 = 2;
 
 pub(super) enum Source<'a> {
     Peer(Peer),
@@ -31,19 +31,19 @@ pub(super) enum Source<'a> {
 
 /// Counts each peer's failures to supply one file.
 #[derive(Default)]
-pub(super) struct Strikes(HashMap<String, u32>);
+pub(super) struct PeerFailures(HashMap<String, u32>);
 
-impl Strikes {
+impl PeerFailures {
     pub fn add(&mut self, peer: &Peer) {
         *self.0.entry(peer.id.clone()).or_default() += 1;
     }
 
-    pub fn rule_out(&mut self, peer: &Peer) {
-        self.0.insert(peer.id.clone(), MAX_STRIKES);
+    pub fn exclude(&mut self, peer: &Peer) {
+        self.0.insert(peer.id.clone(), MAX_PEER_FAILURES);
     }
 
     fn allow(&self, peer: &Peer) -> bool {
-        self.0.get(&peer.id).is_none_or(|strikes| *strikes < MAX_STRIKES)
+        self.0.get(&peer.id).is_none_or(|failures| *failures < MAX_PEER_FAILURES)
     }
 }
 
@@ -52,25 +52,28 @@ impl Session<'_> {
     pub(super) async fn source<'a>(
         &'a self,
         file: Option<&'a FileEntry>,
-        strikes: &Strikes,
+        failures: &PeerFailures,
     ) -> Result<Source<'a>> {
         let name = file.map_or(MANIFEST_FILE, |file| &file.name);
         let mut claim = None;
         let mut since = Instant::now();
         loop {
-            let peers = self.hub.peers().into_iter().filter(|peer| strikes.allow(peer));
-            let ask = |peer: Peer| async move { (peer.stance(self.model, file).await, peer) };
+            let peers = self.hub.peers().into_iter().filter(|peer| failures.allow(peer));
+            let ask = |peer: Peer| async move { (peer.claim_state(self.model, file).await, peer) };
             let answers = futures::future::join_all(peers.map(ask).collect::<Vec<_>>()).await;
             let with = |wanted| {
-                answers.iter().filter(move |(stance, _)| *stance == wanted).map(|(_, peer)| peer)
+                answers
+                    .iter()
+                    .filter(move |(claim_state, _)| *claim_state == wanted)
+                    .map(|(_, peer)| peer)
             };
-            let holder = with(Stance::Has).choose(&mut rand::thread_rng());
-            if let Some(peer) = holder.or_else(|| with(Stance::Fetching).next()) {
+            let holder = with(ClaimState::Has).choose(&mut rand::thread_rng());
+            if let Some(peer) = holder.or_else(|| with(ClaimState::Fetching).next()) {
                 return Ok(Source::Peer(peer.clone()));
             }
             if let Some(error) = self.hub_failure() {
                 claim = None;
-                if answers.iter().any(|(stance, _)| *stance != Stance::Lacks) {
+                if answers.iter().any(|(claim_state, _)| *claim_state != ClaimState::Lacks) {
                     since = Instant::now();
                 } else if answers.is_empty() || since.elapsed() > PEER_GRACE {
                     return Err(error);
@@ -78,15 +81,15 @@ impl Session<'_> {
                 tokio::time::sleep(WAIT_POLL).await;
                 continue;
             }
-            let rivals: Vec<&Peer> =
-                with(Stance::Claiming).filter(|_| since.elapsed() < CLAIM_LIMIT).collect();
+            let claimants: Vec<&Peer> =
+                with(ClaimState::Claiming).filter(|_| since.elapsed() < CLAIM_LIMIT).collect();
             match claim.take() {
-                _ if rivals.iter().any(|peer| peer.goes_first()) => {}
+                _ if claimants.iter().any(|peer| peer.has_priority()) => {}
                 None => {
                     claim = Some(self.job.claim(name));
                     continue;
                 }
-                Some(ours) if rivals.is_empty() => return Ok(Source::Hub(ours.win())),
+                Some(ours) if claimants.is_empty() => return Ok(Source::Hub(ours.win())),
                 Some(ours) => claim = Some(ours),
             }
             tokio::time::sleep(CLAIM_POLL).await;

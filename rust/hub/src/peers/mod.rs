@@ -51,7 +51,8 @@ enum Question {
     Card,
     Manifest,
     /// About a file, or about the manifest.
-    Stance(Option<FileEntry>),
+    #[serde(rename = "stance")]
+    ClaimState(Option<FileEntry>),
     Hash(FileEntry),
     Read {
         file: FileEntry,
@@ -64,24 +65,26 @@ enum Question {
 enum Reply {
     Card(Box<ModelCard>),
     Manifest(Manifest),
-    Stance(Stance),
+    #[serde(rename = "stance")]
+    ClaimState(ClaimState),
     Hash(FileHash),
     Sent,
     /// It gives no reason, which could reveal something about the peer's disk.
     Refused,
 }
 
-/// How a node stands towards a file.
+/// Whether a node has a file, or means to fetch it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Stance {
+pub(crate) enum ClaimState {
     Has,
     /// It is taking the file from the Hub, and passes it on as it arrives.
     Fetching,
     /// It will, unless another node goes first.
     Claiming,
     /// It is downloading this model, and may get to the file.
-    Later,
+    #[serde(rename = "later")]
+    Queued,
     Lacks,
 }
 
@@ -120,14 +123,14 @@ pub(crate) struct Peer {
 
 impl Peer {
     /// Whether its claim on a file beats ours.
-    pub fn goes_first(&self) -> bool {
+    pub fn has_priority(&self) -> bool {
         self.id.as_str() < self.link.own_id()
     }
 
-    pub async fn stance(&self, model: &ModelId, file: Option<&FileEntry>) -> Stance {
-        match self.ask(model, Question::Stance(file.cloned()), QUICK_LIMIT).await {
-            Some(Reply::Stance(stance)) => stance,
-            _ => Stance::Lacks,
+    pub async fn claim_state(&self, model: &ModelId, file: Option<&FileEntry>) -> ClaimState {
+        match self.ask(model, Question::ClaimState(file.cloned()), QUICK_LIMIT).await {
+            Some(Reply::ClaimState(claim_state)) => claim_state,
+            _ => ClaimState::Lacks,
         }
     }
 

@@ -11,7 +11,7 @@ use exo_checkpoint::Checkpoint;
 use exo_types::ModelId;
 use tokio::sync::mpsc::Sender;
 
-use super::{DATA_FRAME, KEEP_ALIVE_PERIOD, Question, REPLY_FRAME, Reply, Request, Stance};
+use super::{ClaimState, DATA_FRAME, KEEP_ALIVE_PERIOD, Question, REPLY_FRAME, Reply, Request};
 use crate::hash::Hasher;
 use crate::manifest::{FileEntry, MANIFEST_FILE, Manifest, file_size, is_model_file, partial_path};
 use crate::{Hub, Located, blocking};
@@ -43,30 +43,38 @@ impl Hub {
     }
 
     async fn answer(&self, request: &[u8], frames: &Sender<Bytes>) -> Option<Reply> {
-        let request = Some(request).filter(|request| request.len() <= MAX_REQUEST_BYTES)?;
+        if request.len() > MAX_REQUEST_BYTES {
+            return None;
+        }
         let Request { model, question } = serde_json::from_slice(request).ok()?;
         match question {
             Question::Card => {
                 let hub = self.clone();
-                Some(Reply::Card(blocking(move || hub.describe_local(&model)).await.ok()??.into()))
+                let card = blocking(move || hub.describe_local(&model)).await.ok()??;
+                Some(Reply::Card(Box::new(card)))
             }
             Question::Manifest => loop {
-                let stance = self.claim_on(&model, MANIFEST_FILE);
+                let claim_state = self.claim_on(&model, MANIFEST_FILE);
                 match self.offered_manifest(&model).await {
-                    None if stance == Stance::Fetching => tokio::time::sleep(FOLLOW_POLL).await,
+                    None if claim_state == ClaimState::Fetching => {
+                        tokio::time::sleep(FOLLOW_POLL).await
+                    }
                     manifest => return manifest.map(Reply::Manifest),
                 }
             },
             // A claim ends only after its file is in place, so the claim is read first.
-            Question::Stance(None) => {
-                let stance = self.claim_on(&model, MANIFEST_FILE);
-                Some(Reply::Stance(
-                    self.offered_manifest(&model).await.map_or(stance, |_| Stance::Has),
-                ))
+            Question::ClaimState(None) => {
+                let claim_state = self.claim_on(&model, MANIFEST_FILE);
+                match self.offered_manifest(&model).await {
+                    Some(_) => Some(Reply::ClaimState(ClaimState::Has)),
+                    None => Some(Reply::ClaimState(claim_state)),
+                }
             }
-            Question::Stance(Some(file)) => Some(Reply::Stance(self.offer(&model, &file).await.0)),
+            Question::ClaimState(Some(file)) => {
+                Some(Reply::ClaimState(self.offer(&model, &file).await.0))
+            }
             Question::Hash(file) => {
-                let (Stance::Has, Some(path)) = self.offer(&model, &file).await else {
+                let (ClaimState::Has, Some(path)) = self.offer(&model, &file).await else {
                     return None;
                 };
                 let hasher =
@@ -77,8 +85,8 @@ impl Hub {
         }
     }
 
-    fn claim_on(&self, model: &ModelId, name: &str) -> Stance {
-        self.job(model).map_or(Stance::Lacks, |job| job.stance(name))
+    fn claim_on(&self, model: &ModelId, name: &str) -> ClaimState {
+        self.job(model).map_or(ClaimState::Lacks, |job| job.claim_state(name))
     }
 
     async fn offered_manifest(&self, model: &ModelId) -> Option<Manifest> {
@@ -93,12 +101,12 @@ impl Hub {
         .await
     }
 
-    /// This node's stance towards a file, and where it is if it is here or arriving.
-    async fn offer(&self, model: &ModelId, file: &FileEntry) -> (Stance, Option<PathBuf>) {
+    /// This node's claim on a file, and where the file is if it is here or arriving.
+    async fn offer(&self, model: &ModelId, file: &FileEntry) -> (ClaimState, Option<PathBuf>) {
         if !is_model_file(&file.name) {
-            return (Stance::Lacks, None);
+            return (ClaimState::Lacks, None);
         }
-        let stance = self.claim_on(model, &file.name);
+        let claim_state = self.claim_on(model, &file.name);
         let (hub, id, wanted) = (self.clone(), model.clone(), file.clone());
         let whole = blocking(move || {
             let dirs = hub.folders().existing(&id).into_iter().map(|folder| folder.dir);
@@ -111,15 +119,19 @@ impl Hub {
             dir.map(|dir| dir.join(&wanted.name))
         });
         if let Some(path) = whole.await {
-            return (Stance::Has, Some(path));
+            return (ClaimState::Has, Some(path));
         }
         let job = self.job(model);
         match job.as_ref().and_then(|job| job.plan.get()) {
             Some(plan) if plan.manifest.file(&file.name).is_some_and(|own| own.may_equal(file)) => {
-                (stance, (stance == Stance::Fetching).then(|| partial_path(&plan.dir, &file.name)))
+                (
+                    claim_state,
+                    (claim_state == ClaimState::Fetching)
+                        .then(|| partial_path(&plan.dir, &file.name)),
+                )
             }
-            Some(_) => (Stance::Lacks, None),
-            None => (stance, None),
+            Some(_) => (ClaimState::Lacks, None),
+            None => (claim_state, None),
         }
     }
 
@@ -133,8 +145,9 @@ impl Hub {
         // The handle stays good when a file that is arriving gets its final name.
         let file = Arc::new(File::open(self.offer(model, entry).await.1?).ok()?);
         while offset < entry.size {
-            let growing = self.claim_on(model, &entry.name) == Stance::Fetching;
-            let (file, length) = (file.clone(), CHUNK_BYTES.min(entry.size - offset) as usize);
+            let growing = self.claim_on(model, &entry.name) == ClaimState::Fetching;
+            let file = Arc::clone(&file);
+            let length = CHUNK_BYTES.min(entry.size - offset) as usize;
             let read = move || {
                 let mut frame = vec![DATA_FRAME; 1 + length];
                 let count = file.read_at(&mut frame[1..], offset).ok()?;
