@@ -84,7 +84,8 @@ async fn a_mirror_that_answers_with_another_commit_is_refused() {
 
 #[tokio::test]
 async fn a_repository_that_was_found_is_never_called_missing() {
-    let cases: [(fn(&str) -> bool, &str); 2] = [
+    type Matches = fn(&str) -> bool;
+    let cases: [(Matches, &str); 2] = [
         (|target| target.contains("/api/"), "?recursive=true answered 404"),
         (|target| target.contains("0/config.json"), "/config.json answered 404"),
     ];

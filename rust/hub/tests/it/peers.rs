@@ -213,6 +213,9 @@ async fn a_peer_can_read_nothing_but_model_files() {
     };
     let read = |model: &str, name: &str| json!({"model": model, "question": {"read": {"file": {"name": name, "size": 2}, "offset": 0}}});
     assert_eq!(ask(read(MODEL, "tokenizer.json")).await, ["D{}", "R\"sent\""]);
+    let claim =
+        json!({"model": MODEL, "question": {"stance": {"name": "tokenizer.json", "size": 2}}});
+    assert_eq!(ask(claim).await, [r#"R{"stance":"has"}"#]);
     let absolute = machine.path("config.json").display().to_string();
     let names = ["notes.txt", ".token", "../config.json", "1_Pooling/../../config.json", &absolute];
     let models = ["..", ".", "", machine.home.path().to_str().unwrap()];
