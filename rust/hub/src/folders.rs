@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use exo_checkpoint::{Checkpoint, WeightFiles};
 use exo_types::ModelId;
 
-use crate::checkpoint::{Checkpoint, WeightFiles};
 use crate::manifest::{
     DEFAULT_REVISION, Manifest, file_size, is_plain_name, is_support_name, names_in,
 };
@@ -220,8 +220,8 @@ pub(crate) fn missing_files(dir: &Path, need: &Need) -> Vec<String> {
     };
     missing.retain(|name| *need != Need::Tower || name != TOKENIZERS[0]);
     if !missing.is_empty() {
-        let spare = need.spare_files(dir);
-        missing.retain(|name| !spare.contains(name));
+        let unneeded = need.unneeded_files(dir);
+        missing.retain(|name| !unneeded.contains(name));
     }
     missing
 }
