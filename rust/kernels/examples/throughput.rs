@@ -69,12 +69,12 @@ fn attention(cpu: &Cpu) {
     let shape = Attention {
         heads,
         kv_heads: heads,
-        key_width: width,
-        value_width: width,
+        head_dim: width,
+        v_head_dim: width,
         scale: 0.1,
         window: None,
         sinks: None,
-        ahead: None,
+        lookahead: None,
         rotation: None,
     };
     let input = vec![0.5; depth * heads * width];

@@ -10,32 +10,32 @@ const VALUES_PER_TASK: usize = 8 << 10;
 
 /// How a feed-forward layer combines its gate and its up projection.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Gate {
+pub enum Activation {
     /// `silu(gate) * up`.
-    Silu,
+    SwiGlu,
     /// `gelu(gate) * up`, with the tanh approximation.
-    Gelu,
+    GeGlu,
     /// `sigmoid(gate) * up`.
-    Sigmoid,
+    SigmoidGate,
     /// `max(gate, 0)^2`, with no up projection.
     ReluSquared,
     /// `gelu(gate)` by the error function, with no up projection.
-    ExactGelu,
+    Gelu,
     /// The same by the tanh approximation.
-    TanhGelu,
+    GeluTanh,
     /// `min(silu(gate), limit) * up`, with `up` clamped to the limit on both sides.
-    CappedSilu { limit: f32 },
+    CappedSwiGlu { limit: f32 },
     /// `silu(min(gate, limit)) * up`, with `up` clamped likewise.
-    ClampedSilu { limit: f32 },
-    /// `gate * sigmoid(slope * gate) * (up + 1)`, with `gate` clamped to the limit from above and
+    ClampedSwiGlu { limit: f32 },
+    /// `gate * sigmoid(alpha * gate) * (up + 1)`, with `gate` clamped to the limit from above and
     /// `up` on both sides.
-    ShiftedSwish { slope: f32, limit: f32 },
+    ShiftedSwiGlu { alpha: f32, limit: f32 },
 }
 
-impl Gate {
+impl Activation {
     /// Whether there is an up projection.
-    pub fn takes_two(self) -> bool {
-        !matches!(self, Self::ReluSquared | Self::ExactGelu | Self::TanhGelu)
+    pub fn is_gated(self) -> bool {
+        !matches!(self, Self::ReluSquared | Self::Gelu | Self::GeluTanh)
     }
 }
 
@@ -66,8 +66,8 @@ impl Cpu {
     }
 
     /// Replaces each value of `gate` with its combination with `up`, if the kind takes one.
-    pub fn gate(&self, kind: Gate, gate: &mut [f32], up: &[f32]) {
-        assert!(gate.len() == up.len() || !kind.takes_two());
+    pub fn activate(&self, kind: Activation, gate: &mut [f32], up: &[f32]) {
+        assert!(gate.len() == up.len() || !kind.is_gated());
         self.pool.for_chunks(gate, VALUES_PER_TASK, |task, gate| {
             let up = up.get(task * VALUES_PER_TASK..).unwrap_or_default();
             self.run(Gated { kind, gate, up });
@@ -143,7 +143,7 @@ impl Kernel for LayerNorm<'_> {
 }
 
 struct Gated<'a> {
-    kind: Gate,
+    kind: Activation,
     gate: &'a mut [f32],
     up: &'a [f32],
 }
@@ -157,26 +157,26 @@ impl Kernel for Gated<'_> {
             let gate = simd.load_some(gates);
             let up = simd.load_some(self.up.get(index * LANES..).unwrap_or_default());
             let (left, right) = match self.kind {
-                Gate::Silu => (times_sigmoid(simd, gate, gate), up),
-                Gate::Gelu => (tanh_gelu(simd, gate), up),
-                Gate::TanhGelu => (tanh_gelu(simd, gate), simd.splat(1.0)),
-                Gate::ExactGelu => (exact_gelu(simd, gate), simd.splat(1.0)),
-                Gate::Sigmoid => (times_sigmoid(simd, simd.splat(1.0), gate), up),
-                Gate::ReluSquared => {
+                Activation::SwiGlu => (times_sigmoid(simd, gate, gate), up),
+                Activation::GeGlu => (tanh_gelu(simd, gate), up),
+                Activation::GeluTanh => (tanh_gelu(simd, gate), simd.splat(1.0)),
+                Activation::Gelu => (exact_gelu(simd, gate), simd.splat(1.0)),
+                Activation::SigmoidGate => (times_sigmoid(simd, simd.splat(1.0), gate), up),
+                Activation::ReluSquared => {
                     let positive = simd.max(simd.splat(0.0), gate);
                     (positive, positive)
                 }
-                Gate::CappedSilu { limit } => {
+                Activation::CappedSwiGlu { limit } => {
                     let silu = times_sigmoid(simd, gate, gate);
                     (simd.min(simd.splat(limit), silu), clamp(simd, up, limit))
                 }
-                Gate::ClampedSilu { limit } => {
+                Activation::ClampedSwiGlu { limit } => {
                     let gate = simd.min(simd.splat(limit), gate);
                     (times_sigmoid(simd, gate, gate), clamp(simd, up, limit))
                 }
-                Gate::ShiftedSwish { slope, limit } => {
+                Activation::ShiftedSwiGlu { alpha, limit } => {
                     let gate = simd.min(simd.splat(limit), gate);
-                    let swish = times_sigmoid(simd, gate, simd.mul(gate, simd.splat(slope)));
+                    let swish = times_sigmoid(simd, gate, simd.mul(gate, simd.splat(alpha)));
                     (swish, simd.add(clamp(simd, up, limit), simd.splat(1.0)))
                 }
             };

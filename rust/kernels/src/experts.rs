@@ -1,4 +1,4 @@
-//! Feed-forward networks, alone or as experts.
+//! MLPs, alone or as experts.
 //!
 //! Rows are sorted by expert, so that each expert's weights are read once however many rows
 //! chose it, and the products of all experts form one job for the threads.
@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::simd::{Kernel, Simd};
-use crate::{Choice, Cpu, Gate, Matrix, Product};
+use crate::{Activation, Cpu, ExpertChoice, Matrix, Product};
 
 /// Copying fewer values than this takes less time than handing them to another thread.
 const VALUES_PER_TASK: usize = 32 << 10;
@@ -19,15 +19,15 @@ pub struct Projection {
     pub bias: Option<Arc<[f32]>>,
 }
 
-/// `down(gate(first(input), second(input)))`.
-pub struct Network {
+/// `down(activation(first(input), second(input)))`.
+pub struct Mlp {
     first: Projection,
     second: Option<Projection>,
     down: Projection,
 }
 
-impl Network {
-    /// `gate` is unset for a [`Gate`] that takes one operand, which is then `up`.
+impl Mlp {
+    /// `gate` is unset for an [`Activation`] that takes one operand, which is then `up`.
     pub fn new(gate: Option<Projection>, up: Projection, down: Projection) -> Self {
         match gate {
             Some(gate) => Self { first: gate, second: Some(up), down },
@@ -36,11 +36,11 @@ impl Network {
     }
 }
 
-/// A network, and the rows that go through it.
-type Run<'a> = (&'a Network, Range<usize>);
+/// An MLP, and the rows that go through it.
+type Run<'a> = (&'a Mlp, Range<usize>);
 
 thread_local! {
-    static INNER: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) };
+    static INTERMEDIATE: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) };
     static SORTED: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -52,33 +52,33 @@ fn room(scratch: &mut Vec<f32>, length: usize) -> &mut [f32] {
 /// One projection of each run, into consecutive parts of `output`.
 fn products<'a>(
     runs: &'a [Run],
-    which: fn(&Network) -> Option<&Projection>,
+    which: fn(&Mlp) -> Option<&Projection>,
     mut output: &'a mut [f32],
 ) -> impl Iterator<Item = Product<'a>> {
-    runs.iter().filter_map(move |(network, rows)| {
-        let Projection { matrix, bias } = which(network)?;
+    runs.iter().filter_map(move |(mlp, rows)| {
+        let Projection { matrix, bias } = which(mlp)?;
         let output = output.split_off_mut(..rows.len() * matrix.rows()).expect("room for each run");
         Some(Product { matrix, rows: rows.clone(), bias: bias.as_deref(), residual: None, output })
     })
 }
 
 impl Cpu {
-    /// `output = network(input) + residual`.
+    /// `output = mlp(input) + residual`.
     pub fn feed_forward(
         &self,
-        network: &Network,
-        gate: Gate,
+        mlp: &Mlp,
+        activation: Activation,
         input: &[f32],
         residual: Option<&[f32]>,
         output: &mut [f32],
     ) {
-        let Projection { matrix, bias } = &network.down;
-        let runs = [(network, 0..output.len() / matrix.rows())];
-        INNER.with_borrow_mut(|scratch| {
-            let inner = self.widen(&runs, gate, input, scratch);
+        let Projection { matrix, bias } = &mlp.down;
+        let runs = [(mlp, 0..output.len() / matrix.rows())];
+        INTERMEDIATE.with_borrow_mut(|scratch| {
+            let intermediate = self.intermediate(&runs, activation, input, scratch);
             let product =
                 Product { bias: bias.as_deref(), residual, ..Product::new(matrix, output) };
-            self.multiply(inner, &mut [product]);
+            self.multiply(intermediate, &mut [product]);
         });
     }
 
@@ -86,10 +86,10 @@ impl Cpu {
     /// adds their weighted results to `output`. Every row has the same number of `choices`.
     pub fn add_experts(
         &self,
-        experts: &[Network],
-        gate: Gate,
+        experts: &[Mlp],
+        activation: Activation,
         input: &[f32],
-        choices: &[Choice],
+        choices: &[ExpertChoice],
         output: &mut [f32],
     ) {
         let width = experts[0].first.matrix.columns();
@@ -113,10 +113,10 @@ impl Cpu {
                     row.copy_from_slice(&input[choice / per_row * width..][..width]);
                 }
             });
-            INNER.with_borrow_mut(|scratch| {
-                let inner = self.widen(&runs, gate, sorted, scratch);
-                let down = products(&runs, |network| Some(&network.down), sorted);
-                self.multiply(inner, &mut down.collect::<Vec<_>>());
+            INTERMEDIATE.with_borrow_mut(|scratch| {
+                let intermediate = self.intermediate(&runs, activation, sorted, scratch);
+                let down = products(&runs, |mlp| Some(&mlp.down), sorted);
+                self.multiply(intermediate, &mut down.collect::<Vec<_>>());
             });
             let (results, rows) = (&*sorted, rows.div_ceil(per_row));
             self.pool.for_chunks(output, rows * width, |task, output| {
@@ -130,25 +130,25 @@ impl Cpu {
         });
     }
 
-    /// The gated inner values of all runs, which follow one another from row 0.
-    fn widen<'a>(
+    /// The activated intermediate values of all runs, which follow one another from row 0.
+    fn intermediate<'a>(
         &self,
         runs: &[Run],
-        gate: Gate,
+        activation: Activation,
         input: &[f32],
         scratch: &'a mut Vec<f32>,
     ) -> &'a [f32] {
-        let (network, last_rows) = &runs[runs.len() - 1];
-        let size = last_rows.end * network.first.matrix.rows();
-        let operands = 1 + usize::from(network.second.is_some());
+        let (mlp, last_rows) = &runs[runs.len() - 1];
+        let size = last_rows.end * mlp.first.matrix.rows();
+        let operands = 1 + usize::from(mlp.second.is_some());
         let (firsts, seconds) = room(scratch, operands * size).split_at_mut(size);
-        let both = products(runs, |network| Some(&network.first), firsts).chain(products(
+        let both = products(runs, |mlp| Some(&mlp.first), firsts).chain(products(
             runs,
-            |network| network.second.as_ref(),
+            |mlp| mlp.second.as_ref(),
             seconds,
         ));
         self.multiply(input, &mut both.collect::<Vec<_>>());
-        self.gate(gate, firsts, seconds);
+        self.activate(activation, firsts, seconds);
         firsts
     }
 }

@@ -20,16 +20,16 @@ mod simd;
 mod soft_cap;
 
 pub use attention::{Attention, KvPages, Rotation, Sequence};
-pub use elementwise::Gate;
-pub use experts::{Network, Projection};
+pub use elementwise::Activation;
+pub use experts::{Mlp, Projection};
 pub use gathered::RowPages;
 pub use isa::{Isa, IsaError};
 pub use latent::{Indexer, LatentAttention, LatentPages, Visible};
 pub use matmul::Product;
 pub use matrix::{Float, FormatError, Matrix, Source};
 pub use memory::Arena;
-pub use recurrent::{Recurrence, RecurrentInputs, RecurrentShape, RecurrentState, Rule};
-pub use routing::{Choice, Routing, Score};
+pub use recurrent::{RecurrentInputs, RecurrentParams, RecurrentShape, RecurrentState, Rule};
+pub use routing::{ExpertChoice, Routing, ScoringFunc};
 
 /// An instruction set and the threads to run it on. Every kernel is a method of this type.
 pub struct Cpu {

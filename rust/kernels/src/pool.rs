@@ -22,13 +22,13 @@ const SPINS: usize = 64;
 type Job<'a> = &'a (dyn Fn(Range<usize>) + Sync);
 
 pub(crate) struct Pool {
-    shared: Arc<Shared>,
+    shared: Arc<PoolState>,
     workers: Vec<JoinHandle<()>>,
     /// Held for the length of a job.
     turn: Mutex<()>,
 }
 
-struct Shared {
+struct PoolState {
     threads: usize,
     /// The job's item count in the high half, and the first unclaimed item in the low half.
     claims: AtomicU64,
@@ -42,7 +42,7 @@ struct Shared {
 
 impl Pool {
     pub(crate) fn new(threads: usize) -> Self {
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(PoolState {
             threads: threads.max(1),
             claims: AtomicU64::new(0),
             finished: AtomicUsize::new(0),
@@ -118,7 +118,7 @@ impl Drop for Pool {
     }
 }
 
-impl Shared {
+impl PoolState {
     fn has_work(&self) -> bool {
         let claims = self.claims.load(SeqCst);
         (claims as u32) < (claims >> 32) as u32

@@ -1,4 +1,4 @@
-use exo_hub::checkpoint::CheckpointError;
+use exo_checkpoint::CheckpointError;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -7,7 +7,7 @@ pub enum Error {
     #[error(transparent)]
     Library(#[from] mlx_sys::LoadError),
     #[error("EXO_CPU_KERNELS must be on, off or an instruction set: {0}")]
-    Setting(#[from] exo_kernels::IsaError),
+    Setting(String),
     #[error("EXO_DEVICE must be auto or cpu, not {0:?}")]
     Device(String),
     #[error(transparent)]

@@ -1,36 +1,40 @@
-//! Language models on MLX arrays: shared layers, then one file for each architecture.
+//! Language models on MLX arrays. Nothing here schedules, touches the network or reads a config
+//! key, and everything stays on one thread.
 //!
-//! A model is written once. Its layers use our kernels on a CPU and MLX's own operations on a
-//! GPU. Nothing here schedules or touches the network, and everything stays on one thread.
+//! Each module imports only from those above it in this table.
+//!
+//! | Module | Holds |
+//! |---|---|
+//! | `mlx` | MLX's C calls, the device, collectives |
+//! | `cache` | A sequence's states, a step's batch, transfers between instances |
+//! | `load` | Tensors by name and shape, in any quantisation |
+//! | `ops` | Each operation, on MLX and on our CPU kernels. The back end is chosen here, at load |
+//! | `layers` | Projections, and how ranks split them |
+//! | `architectures`, `vision` | Layers wired into language models and vision towers |
+//! | `model` | One rank's part of a model |
 //!
 //! Activations are `[rows, width]`. The rows of all sequences in a step lie one after another,
-//! with no padding; only the layers that keep a cache know where a sequence ends.
+//! with no padding; only the operations that keep a cache know where a sequence ends.
 
 mod architectures;
-mod backend;
 mod cache;
-mod config;
-mod device;
 mod error;
-pub mod ffi;
-mod group;
-pub mod kernel_clock;
+mod info;
 mod layers;
-mod metal_kernels;
+mod load;
+mod mlx;
 mod model;
-mod portable;
-mod seeing;
-mod towers;
-mod weights;
+mod ops;
+#[cfg(test)]
+mod tests;
+mod vision;
 
-pub use backend::Backend;
-pub use cache::{Cache, CacheCosts, Step};
-pub use device::{Device, DeviceFacts};
+pub use cache::{Cache, CacheCosts, CacheSpan, MAX_PREFILL_CHUNK, Step};
 pub use error::{Error, Result};
-pub use exo_hub::checkpoint::{EmbeddingSettings, Pooling};
-pub use group::{Group, Partition};
-pub use metal_kernels::MetalKernel;
+pub use exo_checkpoint::{EmbeddingSettings, Pooling};
+pub use info::ModelInfo;
+pub use mlx::{Device, DeviceFacts, Group, Partition, ffi, kernel_clock};
 pub use mlx_sys::Location;
-pub use model::{Model, ModelInfo, Shard};
-pub use portable::CacheSpan;
-pub use towers::{Encoding, Tower};
+pub use model::{Model, Shard};
+pub use ops::{Backend, MetalKernel};
+pub use vision::{Encoding, Tower};

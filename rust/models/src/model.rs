@@ -3,16 +3,21 @@
 use std::ops::Range;
 use std::path::Path;
 
-use exo_hub::checkpoint::{Checkpoint, EmbeddingSettings, Role, is_encoder, read_config};
+use exo_checkpoint::{
+    CacheFormat, Checkpoint, EmbeddingSettings, ModelConfig, Role, architecture, read_config,
+};
 use mlx_rs::{Array, Dtype};
 use serde_json::Value;
 
 use crate::architectures::{self, Block, Head};
-use crate::config::Config;
-use crate::layers::{Embedding, RmsNorm};
-use crate::portable::Portables;
-use crate::weights::{Loader, Weights, float_type, text_prefix};
-use crate::{Backend, Cache, CacheCosts, CacheSpan, Error, Partition, Result, Step, ffi, seeing};
+use crate::cache::{Cache, CacheCodecs, CacheCosts, CacheSpan, Step};
+use crate::error::{Error, Result};
+use crate::info::ModelInfo;
+use crate::layers::{Embedding, LoadContext, RmsNorm};
+use crate::load::{Loader, float_type};
+use crate::mlx::{Device, Partition, ffi};
+use crate::ops::{Backend, Ops};
+use crate::vision::image_embeddings;
 
 /// What to load. The default is everything.
 #[derive(Clone, Default)]
@@ -25,35 +30,16 @@ pub struct Shard {
     pub compact_kv: bool,
 }
 
-#[derive(Clone, Debug)]
-pub struct ModelInfo {
-    pub architecture: String,
-    pub layers: usize,
-    pub hidden_size: usize,
-    pub vocab_size: usize,
-    pub context_length: usize,
-    /// Of this rank's weights.
-    pub weight_bytes: u64,
-    /// Of this rank's layers.
-    pub cache: CacheCosts,
-    /// Of the activations.
-    pub dtype: Dtype,
-    /// Set for a model that makes vectors rather than text. It has no head.
-    pub embeds: Option<EmbeddingSettings>,
-    /// Whether tokens see later ones, so that a sequence must go through in one step.
-    pub is_encoder: bool,
-}
-
 pub struct Model {
     info: ModelInfo,
     embedding: Option<Embedding>,
     blocks: Vec<Box<dyn Block>>,
     head: Option<Head>,
     final_norm: Option<RmsNorm>,
-    portables: Portables,
+    codecs: CacheCodecs,
     partition: Option<Partition>,
     /// How many layers, from this rank's first on, add features of their own to an image.
-    deep_layers: usize,
+    deepstack_layers: usize,
 }
 
 impl Model {
@@ -67,19 +53,13 @@ impl Model {
     ) -> Result<Self> {
         let config = read_config(folder)?;
         // Of an unknown model, that is what to say, whatever is wrong with its other files.
-        architectures::find(&config)?;
+        architecture(&config).map_err(Error::Config)?;
         let embeds = EmbeddingSettings::in_folder(folder, &config)?;
-        Self::from_checkpoint(
-            config,
-            Checkpoint::open(folder)?,
-            embeds,
-            backend,
-            shard,
-            &mut progress,
-        )
+        let checkpoint = Checkpoint::open(folder)?;
+        Self::from_checkpoint(config, checkpoint, embeds, backend, shard, &mut progress)
     }
 
-    /// As [`Self::load`], for a config from [`exo_hub::checkpoint::parse_config`].
+    /// As [`Self::load`], for a config from [`exo_checkpoint::parse_config`].
     pub fn from_checkpoint(
         config: Value,
         checkpoint: Checkpoint,
@@ -88,72 +68,80 @@ impl Model {
         shard: Shard,
         progress: &mut dyn FnMut(usize, usize),
     ) -> Result<Self> {
-        let (name, build) = architectures::find(&config)?;
-        let count = Config(&config).size("num_hidden_layers")?;
-        let layers = shard.layers.unwrap_or(0..count);
-        if layers.is_empty() || layers.end > count {
+        let config = ModelConfig::parse(&config).map_err(Error::Config)?;
+        let target = (backend.device(), backend.ops());
+        Self::build(&config, checkpoint, embeds, target, shard, progress)
+    }
+
+    pub(crate) fn build(
+        config: &ModelConfig,
+        checkpoint: Checkpoint,
+        embeds: Option<EmbeddingSettings>,
+        (device, ops): (Device, Box<dyn Ops>),
+        shard: Shard,
+        progress: &mut dyn FnMut(usize, usize),
+    ) -> Result<Self> {
+        let num_layers = config.layers.len();
+        let layers = shard.layers.unwrap_or(0..num_layers);
+        if layers.is_empty() || layers.end > num_layers {
             return Err(Error::Split(format!(
-                "it has {count} layers, and this rank was given {layers:?}"
+                "it has {num_layers} layers, and this rank was given {layers:?}"
             )));
         }
-        if embeds.is_some() && (layers.len() < count || shard.partition.is_some()) {
+        if embeds.is_some() && (layers.len() < num_layers || shard.partition.is_some()) {
             return Err(Error::Split("an embedding model runs on one node".into()));
         }
-        let samples = shard.partition.as_ref().is_none_or(|partition| partition.rank == 0);
-        let loader = Loader {
-            dtype: match backend {
-                Backend::Kernels(_) => Dtype::Float32,
-                Backend::Mlx { .. } => stored_type(&checkpoint, layers.start),
-            },
-            text_prefix: text_prefix(&checkpoint),
-            checkpoint,
-            config,
-            backend: backend.clone(),
-            partition: shard.partition,
-            compact_kv: shard.compact_kv,
-            layers: layers.clone(),
-            arena: Default::default(),
-            caches: Default::default(),
-            bytes: Default::default(),
-        };
-        let weights = Weights { loader: &loader, prefix: String::new() };
-        let architecture = build(&weights)?;
+        let architecture = architectures::build(config, &checkpoint);
+        let dtype = ops.dtype(stored_type(&checkpoint, layers.start));
+        let mut loader = Loader::new(checkpoint, config, device, dtype);
+        loader.partition = shard.partition.clone();
+        loader.kv_8bit = shard.compact_kv;
+        loader.layers = layers.clone();
+        let context = LoadContext::new(loader, ops);
+        let weights = &context.root();
 
         progress(0, layers.len());
-        let embedding =
-            (layers.start == 0).then(|| architecture.embedding(&weights)).transpose()?;
+        let embedding = (layers.start == 0).then(|| architecture.embedding(weights)).transpose()?;
         // The largest tensors come first, since each is briefly held twice as it is repacked.
-        let head = (layers.end == count && samples && embeds.is_none())
-            .then(|| architecture.head(&weights, embedding.as_ref()))
-            .transpose()?;
-        let final_norm = embeds.map(|_| architecture.final_norm(&weights)).transpose()?.flatten();
+        let has_head = layers.end == num_layers && weights.is_first_rank() && embeds.is_none();
+        let head = has_head.then(|| architecture.head(weights, embedding.as_ref())).transpose()?;
+        let final_norm = if embeds.is_some() { architecture.final_norm(weights)? } else { None };
         mlx_rs::memory::clear_cache()?;
+
         let mut blocks = Vec::new();
+        let mut cache = CacheCosts::default();
         for index in layers.clone() {
-            blocks.push(architecture.block(&weights, index)?);
+            blocks.push(architecture.block(weights, index)?);
+            // Placement and admission go by the config, so it must be what the layers allocate.
+            cache.add(&configured_cache_costs(config, index, &context));
+            assert_eq!(context.loader.caches.borrow().costs, cache, "the cache of layer {index}");
             progress(blocks.len(), layers.len());
         }
         mlx_rs::memory::clear_cache()?;
 
-        let config = weights.config();
+        let max_tokens = embeds.and_then(|settings| settings.max_tokens).unwrap_or(usize::MAX);
         let info = ModelInfo {
-            architecture: name.into(),
-            layers: count,
-            hidden_size: config.size("hidden_size")?,
-            vocab_size: config.size("vocab_size")?,
-            context_length: architecture
-                .context_length(&weights)?
-                .min(embeds.and_then(|settings| settings.max_tokens).unwrap_or(usize::MAX)),
-            weight_bytes: loader.bytes.get(),
-            cache: loader.caches.borrow().costs.clone(),
-            dtype: loader.dtype,
+            architecture: config.model_type.into(),
+            layers: num_layers,
+            hidden_size: config.hidden_size,
+            vocab_size: config.vocab_size,
+            context_length: config.context_length.min(max_tokens),
+            weight_bytes: context.loader.bytes.get(),
+            cache,
+            dtype,
             embeds,
-            is_encoder: is_encoder(&loader.config),
+            is_encoder: config.is_encoder(),
         };
-        let deep_layers = seeing::tapped_layers(config).len().saturating_sub(layers.start);
-        let (portables, partition) =
-            (loader.caches.take().into_portables(), loader.partition.clone());
-        Ok(Self { info, embedding, blocks, head, final_norm, portables, partition, deep_layers })
+        Ok(Self {
+            info,
+            embedding,
+            blocks,
+            head,
+            final_norm,
+            codecs: context.loader.caches.take().codecs,
+            partition: shard.partition,
+            deepstack_layers: config.deepstack_visual_indexes.len().saturating_sub(layers.start),
+        })
     }
 
     /// What [`ModelInfo::embeds`] will be, without loading anything.
@@ -171,35 +159,38 @@ impl Model {
 
     /// Only for a rank with layer 0.
     pub fn embed(&self, step: &Step) -> Result<Array> {
-        self.embedding
-            .as_ref()
-            .ok_or_else(|| Error::Split("this rank has no embedding".into()))?
-            .forward(&step.tokens)
+        match &self.embedding {
+            Some(embedding) => embedding.forward(&step.tokens),
+            None => Err(Error::Split("this rank has no embedding".into())),
+        }
     }
 
     /// Puts a tower's `features` in the step's image rows, in order. Only rank 0 has any.
     pub fn insert_images(&self, embedded: Array, step: &Step, features: &[Array]) -> Result<Array> {
-        let runs = seeing::image_rows(step);
+        let runs = image_embeddings::image_rows(step);
         if runs.is_empty() {
             return Ok(embedded);
         }
-        let form = ((1 + self.deep_layers) * self.info.hidden_size, self.info.dtype);
-        seeing::insert(&embedded, &runs, features, form, self.partition.as_ref())
+        let width = (1 + self.deepstack_layers) * self.info.hidden_size;
+        let partition = self.partition.as_ref();
+        image_embeddings::insert(&embedded, &runs, features, width, self.info.dtype, partition)
     }
 
     /// Runs this rank's layers. The caches hold the step once the result has been evaluated.
     /// Between pipeline ranks, the hidden state may be wider than `hidden_size`.
     pub fn forward(&self, hidden: &Array, step: &mut Step) -> Result<Array> {
         // The rank before may compute in another type.
-        let hidden = hidden.as_dtype(self.info.dtype)?;
-        let deep_layers = if step.has_images() { self.deep_layers } else { 0 };
-        self.blocks.iter().enumerate().try_fold(hidden, |hidden, (index, block)| {
+        let mut hidden = hidden.as_dtype(self.info.dtype)?;
+        let deepstack_layers = if step.has_images() { self.deepstack_layers } else { 0 };
+        for (index, block) in self.blocks.iter().enumerate() {
             let mut layer = |hidden: &Array| block.forward(hidden, step);
-            match index < deep_layers {
-                true => seeing::adding_features(&hidden, self.info.hidden_size, layer),
-                false => layer(&hidden),
-            }
-        })
+            hidden = if index < deepstack_layers {
+                image_embeddings::with_deepstack(&hidden, self.info.hidden_size, layer)?
+            } else {
+                layer(&hidden)?
+            };
+        }
+        Ok(hidden)
     }
 
     /// Appends this rank's part of `span`, which `cache` holds, for another instance to import.
@@ -209,32 +200,47 @@ impl Model {
         span: &CacheSpan,
         bytes: &mut Vec<u8>,
     ) -> Result<()> {
-        self.portables.export(cache, span, bytes)
+        self.codecs.export(cache, span, bytes)
     }
 
     /// Extends `cache`, which ends where `span` starts, with this rank's part of what all ranks of
     /// another instance exported. If it has a `rewind`, it is of no use until the last span.
     pub fn import_cache(&self, cache: &mut Cache, span: &CacheSpan, bytes: &[u8]) -> Result<()> {
-        self.portables.import(cache, span, bytes)
+        self.codecs.import(cache, span, bytes)
     }
 
     /// What an embedding model pools, from the result of [`Self::forward`].
     pub fn last_hidden_state(&self, hidden: Array) -> Result<Array> {
-        self.final_norm.iter().try_fold(hidden, |hidden, norm| norm.forward(&hidden))
+        match &self.final_norm {
+            Some(norm) => norm.forward(&hidden),
+            None => Ok(hidden),
+        }
     }
 
-    /// `[rows.len(), vocabulary]` for the given rows of `hidden`, which ascend.
+    /// `[rows.len(), vocab_size]` for the given rows of `hidden`, which ascend.
     pub fn logits(&self, hidden: &Array, rows: &[u32]) -> Result<Array> {
         let head =
             self.head.as_ref().ok_or_else(|| Error::Split("this rank has no head".into()))?;
         let (first, last) = (rows[0] as usize, rows[rows.len() - 1] as usize);
-        let chosen = if last - first + 1 == rows.len() {
+        let selected = if last - first + 1 == rows.len() {
             ffi::narrow(hidden, 0, first..last + 1)?
         } else {
             hidden.take_axis(Array::from_slice(rows, &[ffi::dim(rows.len())]), 0)?
         };
-        head.forward(&chosen)
+        head.forward(&selected)
     }
+}
+
+/// What the config says that this rank's part of a layer's cache takes.
+fn configured_cache_costs(config: &ModelConfig, layer: usize, context: &LoadContext) -> CacheCosts {
+    let Loader { dtype, kv_8bit, partition, .. } = &context.loader;
+    let format = CacheFormat { storage: context.ops.cache_storage(*dtype), kv_8bit: *kv_8bit };
+    let own_share = |units| match partition {
+        None => units,
+        Some(partition) if partition.replicas(units).is_some() => 1,
+        Some(partition) => partition.part(units, "heads").expect("the layer has loaded").len(),
+    };
+    config.layers[layer].cache_costs(format, own_share)
 }
 
 /// The type of a layer's largest float tensor. Half-precision models keep some in float32.

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-use exo_hub::checkpoint::parse_config;
+use exo_checkpoint::parse_config;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 

@@ -3,7 +3,7 @@
 //! Codes and scales are drawn at random and decoded here, so the reference owes nothing to the
 //! dequantisation that is being tested.
 
-use exo_hub::checkpoint::{Checkpoint, Dtype, HeaderEntry};
+use exo_checkpoint::{Checkpoint, Dtype, HeaderEntry};
 use half::{bf16, f16};
 use serde_json::Value;
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use exo_hub::checkpoint::{Checkpoint, is_encoder};
+use exo_checkpoint::{Checkpoint, is_encoder};
 use exo_models::{
     Backend, Cache, Device, EmbeddingSettings, Model, Partition, Pooling, Shard, Step, Tower, ffi,
 };
@@ -60,8 +60,8 @@ impl Trial {
     ) -> Result<String> {
         let mut config = self.blueprint.config(self.is_float32());
         let Checkpoints { stored, float32 } = self.format.write(self.blueprint, &config);
-        let (long, has_head) =
-            (self.blueprint.tokens, partition.as_ref().is_none_or(|it| it.rank == 0));
+        let long = self.blueprint.tokens;
+        let has_head = partition.as_ref().is_none_or(|it| it.rank == 0);
         let expected = mlx_rs::with_device(mlx_rs::Device::cpu(), || {
             let cpu = Backend::Mlx { device: Device::Cpu };
             let alone = [[0..long, 0..0], [0..0, 0..SHORT_TOKENS]];
@@ -137,8 +137,9 @@ impl Trial {
 
         let (mut caches, mut outputs) = (<[Cache; 2]>::default(), [Vec::new(), Vec::new()]);
         for rows in steps {
-            let fed = [&tokens[0][rows[0].clone()], &tokens[1][rows[1].clone()]].concat();
-            let mut step = Step::new(Array::from_slice(&fed, &[ffi::dim(fed.len())]));
+            let step_tokens = [&tokens[0][rows[0].clone()], &tokens[1][rows[1].clone()]].concat();
+            let mut step =
+                Step::new(Array::from_slice(&step_tokens, &[ffi::dim(step_tokens.len())]));
             let image = features.as_ref().filter(|_| rows[0].contains(&IMAGE.start));
             for (sequence, cache) in
                 caches.iter_mut().enumerate().filter(|(at, _)| !rows[*at].is_empty())
@@ -152,12 +153,13 @@ impl Trial {
             let images: Vec<Array> = image.into_iter().cloned().collect();
             let embedded = model.insert_images(model.embed(&step)?, &step, &images)?;
             let hidden = model.forward(&embedded, &mut step)?;
-            let output = match model.has_head() {
-                true => model.logits(&hidden, &(0..fed.len() as u32).collect::<Vec<_>>())?,
-                false => model.last_hidden_state(hidden)?,
+            let output = if model.has_head() {
+                model.logits(&hidden, &(0..step_tokens.len() as u32).collect::<Vec<_>>())?
+            } else {
+                model.last_hidden_state(hidden)?
             };
             let values = ffi::to_floats(&output)?;
-            let (first, second) = values.split_at(values.len() / fed.len() * rows[0].len());
+            let (first, second) = values.split_at(values.len() / step_tokens.len() * rows[0].len());
             outputs[0].extend_from_slice(first);
             outputs[1].extend_from_slice(second);
         }

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use self::pages::Append;
 pub use self::pages::KvPages;
-pub(crate) use self::pages::Stored;
+pub(crate) use self::pages::PageVector;
 use self::scan::{MAX_QUERIES, Scan};
 use crate::Cpu;
 use crate::pool::Disjoint;
@@ -20,14 +20,14 @@ pub struct Attention<'a> {
     pub heads: usize,
     /// Divides `heads`.
     pub kv_heads: usize,
-    pub key_width: usize,
-    pub value_width: usize,
+    pub head_dim: usize,
+    pub v_head_dim: usize,
     pub scale: f32,
     /// How many tokens a query sees, its own included.
     pub window: Option<usize>,
     /// For each row of the batch, how many later rows of its sequence it sees too. A row sees at
     /// least as far as the one before it. Unset means none, which is causal attention.
-    pub ahead: Option<&'a [usize]>,
+    pub lookahead: Option<&'a [usize]>,
     /// For each head, a logit that takes part in the softmax but has no value.
     pub sinks: Option<&'a [f32]>,
     pub rotation: Option<Rotation<'a>>,
@@ -84,7 +84,7 @@ impl Cpu {
     ) {
         let mut heads = Vec::with_capacity(sequences.len() * attention.kv_heads);
         for Sequence { rows, pages } in sequences {
-            let (position, compact) = (pages.tokens, pages.compact);
+            let (position, is_8bit) = (pages.tokens, pages.is_8bit);
             pages.tokens += rows.len();
             pages.heads.resize_with(attention.kv_heads, Default::default);
             heads.extend(
@@ -92,14 +92,14 @@ impl Cpu {
                     .heads
                     .iter_mut()
                     .enumerate()
-                    .map(|(head, pages)| (head, rows.clone(), position, compact, pages)),
+                    .map(|(head, pages)| (head, rows.clone(), position, is_8bit, pages)),
             );
         }
         let per_task = (VALUES_PER_TASK * heads.len()).div_ceil(keys.len().max(1)).max(1);
         self.pool.for_chunks(&mut heads, per_task, |_, heads| {
-            let key = &mut vec![0.0; attention.key_width];
-            for (head, rows, position, compact, pages) in heads {
-                let (head, rows, position, compact) = (*head, rows.clone(), *position, *compact);
+            let key = &mut vec![0.0; attention.head_dim];
+            for (head, rows, position, is_8bit, pages) in heads {
+                let (head, rows, position, is_8bit) = (*head, rows.clone(), *position, *is_8bit);
                 self.run(Append {
                     attention,
                     keys,
@@ -107,7 +107,7 @@ impl Cpu {
                     head,
                     rows,
                     position,
-                    compact,
+                    is_8bit,
                     pages,
                     key,
                 });

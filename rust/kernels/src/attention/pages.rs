@@ -16,7 +16,7 @@ pub(super) const PAGE: usize = 64;
 pub(super) type Halves = [u16; LANES];
 
 /// Sixteen values in the form that a page holds them.
-pub(crate) trait Stored: Pod {
+pub(crate) trait PageVector: Pod {
     /// Whether each token's key, and its value, has a scale.
     const SCALED: bool;
     fn load<S: Simd>(&self, simd: S) -> S::Floats;
@@ -25,7 +25,7 @@ pub(crate) trait Stored: Pod {
     fn copy_lane(&self, from: usize, other: &mut Self, to: usize);
 }
 
-impl Stored for Halves {
+impl PageVector for Halves {
     const SCALED: bool = false;
 
     #[inline(always)]
@@ -48,7 +48,7 @@ impl Stored for Halves {
 
 pub(super) type Bytes = [i8; LANES];
 
-impl Stored for Bytes {
+impl PageVector for Bytes {
     const SCALED: bool = true;
 
     #[inline(always)]
@@ -95,14 +95,15 @@ impl HeadPages {
 pub struct KvPages {
     pub(super) heads: Vec<HeadPages>,
     pub(super) tokens: usize,
-    pub(super) compact: bool,
+    pub(super) is_8bit: bool,
 }
 
 impl KvPages {
     /// Makes pages that hold nothing yet store 8 bits a value, with a scale for each head.
-    pub fn make_compact(&mut self) {
-        self.compact |= self.heads.is_empty();
+    pub fn use_8bit(&mut self) {
+        self.is_8bit |= self.heads.is_empty();
     }
+
     pub fn tokens(&self) -> usize {
         self.tokens
     }
@@ -125,16 +126,16 @@ impl KvPages {
     /// One head's rotated keys and its values at these positions, both `[token][dimension]`.
     pub fn read(&self, shape: &Attention, head: usize, positions: Range<usize>) -> [Vec<f32>; 2] {
         assert!(positions.end <= self.tokens);
-        let Attention { key_width, value_width, .. } = *shape;
+        let Attention { head_dim, v_head_dim, .. } = *shape;
         let [mut keys, mut values] =
-            [key_width, value_width].map(|width| Vec::with_capacity(positions.len() * width));
+            [head_dim, v_head_dim].map(|width| Vec::with_capacity(positions.len() * width));
         for position in positions {
             let page = self.heads[head].page(position / PAGE).expect("the page is still kept");
             let slot = position % PAGE;
-            let in_keys = (0..key_width).map(|dimension| dimension * PAGE + slot);
+            let in_keys = (0..head_dim).map(|dimension| dimension * PAGE + slot);
             let value = (shape.key_vectors() + slot * shape.vectors_per_value()) * LANES;
-            let in_values = value..value + value_width;
-            if self.compact {
+            let in_values = value..value + v_head_dim;
+            if self.is_8bit {
                 let (stored, scales) = page.split_at(shape.stored_halves::<Bytes>());
                 let bytes: &[i8] = bytemuck::cast_slice(stored);
                 let [key_scale, value_scale] = [slot, PAGE + slot]
@@ -162,11 +163,11 @@ impl KvPages {
 
 impl Attention<'_> {
     pub(super) fn key_vectors(&self) -> usize {
-        self.key_width * PAGE / LANES
+        self.head_dim * PAGE / LANES
     }
 
     pub(super) fn vectors_per_value(&self) -> usize {
-        self.value_width.div_ceil(LANES)
+        self.v_head_dim.div_ceil(LANES)
     }
 
     /// The length of a page without its scales.
@@ -184,7 +185,7 @@ pub(super) struct Append<'a> {
     pub(super) head: usize,
     pub(super) rows: Range<usize>,
     pub(super) position: usize,
-    pub(super) compact: bool,
+    pub(super) is_8bit: bool,
     pub(super) pages: &'a mut HeadPages,
     pub(super) key: &'a mut [f32],
 }
@@ -194,7 +195,7 @@ impl Kernel for Append<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        if self.compact {
+        if self.is_8bit {
             self.store_as::<S, Bytes>(simd)
         } else {
             self.store_as::<S, Halves>(simd)
@@ -204,9 +205,9 @@ impl Kernel for Append<'_> {
 
 impl Append<'_> {
     #[inline(always)]
-    fn store_as<S: Simd, T: Stored>(self, simd: S) {
+    fn store_as<S: Simd, T: PageVector>(self, simd: S) {
         let Self { attention, keys, values, head, rows, position, pages, key, .. } = self;
-        let Attention { kv_heads, key_width, value_width, rotation, .. } = *attention;
+        let Attention { kv_heads, head_dim, v_head_dim, rotation, .. } = *attention;
         let (per_value, length) = (attention.vectors_per_value(), attention.stored_halves::<T>());
         for (row, position) in rows.zip(position..) {
             let (index, slot) = (position / PAGE - pages.first, position % PAGE);
@@ -221,7 +222,7 @@ impl Append<'_> {
             Rotation::copy(
                 rotation,
                 row,
-                &keys[(row * kv_heads + head) * key_width..][..key_width],
+                &keys[(row * kv_heads + head) * head_dim..][..head_dim],
                 key,
             );
             let factor = inverse_scale(simd, key, scales.as_flattened_mut().get_mut(slot));
@@ -232,7 +233,7 @@ impl Append<'_> {
                     lanes.copy_lane(lane, &mut dimension[slot / LANES], slot % LANES);
                 }
             }
-            let value = &values[(row * kv_heads + head) * value_width..][..value_width];
+            let value = &values[(row * kv_heads + head) * v_head_dim..][..v_head_dim];
             let factor = inverse_scale(simd, value, scales.as_flattened_mut().get_mut(PAGE + slot));
             for (stored, lanes) in
                 page_values[slot * per_value..].iter_mut().zip(value.chunks(LANES))

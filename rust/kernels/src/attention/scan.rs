@@ -8,7 +8,7 @@ use std::array::from_fn;
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use super::pages::{Bytes, Halves, PAGE, Scales, Stored};
+use super::pages::{Bytes, Halves, PAGE, PageVector, Scales};
 use super::{Attention, Rotation, Sequence};
 use crate::pool::Disjoint;
 use crate::simd::{Kernel, LANES, Simd};
@@ -31,7 +31,7 @@ pub(super) struct Scratch {
 impl Scratch {
     pub(super) fn new(attention: &Attention) -> Self {
         Self {
-            queries: vec![0.0; MAX_QUERIES * attention.key_width],
+            queries: vec![0.0; MAX_QUERIES * attention.head_dim],
             totals: vec![[0.0; LANES]; MAX_QUERIES * attention.vectors_per_value()],
         }
     }
@@ -60,7 +60,7 @@ impl Kernel for Scan<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        if self.sequence.pages.compact {
+        if self.sequence.pages.is_8bit {
             self.stored_as::<S, Bytes>(simd)
         } else {
             self.stored_as::<S, Halves>(simd)
@@ -70,7 +70,7 @@ impl Kernel for Scan<'_> {
 
 impl Scan<'_> {
     #[inline(always)]
-    fn stored_as<S: Simd, T: Stored>(self, simd: S) {
+    fn stored_as<S: Simd, T: PageVector>(self, simd: S) {
         match self.members.len() {
             1 => self.scan::<S, T, 1>(simd),
             2 => self.scan::<S, T, 2>(simd),
@@ -78,6 +78,7 @@ impl Scan<'_> {
             _ => self.scan::<S, T, MAX_QUERIES>(simd),
         }
     }
+
     /// Spare slots repeat the last query.
     fn query(&self, slot: usize) -> Query {
         let Sequence { rows, pages } = self.sequence;
@@ -86,22 +87,21 @@ impl Scan<'_> {
         let end = pages.tokens - rows.len() + member / group + 1;
         let start = self.attention.window.map_or(0, |window| end.saturating_sub(window));
         let row = rows.start + member / group;
-        let ahead = self.attention.ahead.map_or(0, |ahead| ahead[row]);
-        Query { row, head: self.kv_head * group + member % group, visible: start..end + ahead }
+        let lookahead = self.attention.lookahead.map_or(0, |lookahead| lookahead[row]);
+        Query { row, head: self.kv_head * group + member % group, visible: start..end + lookahead }
     }
 
     #[inline(always)]
-    fn scan<S: Simd, T: Stored, const N: usize>(self, simd: S) {
-        let Attention { heads, key_width, value_width, scale, sinks, rotation, .. } =
-            *self.attention;
+    fn scan<S: Simd, T: PageVector, const N: usize>(self, simd: S) {
+        let Attention { heads, head_dim, v_head_dim, scale, sinks, rotation, .. } = *self.attention;
         let per_value = self.attention.vectors_per_value();
         let members: [Query; N] = from_fn(|slot| self.query(slot));
         let Scratch { queries, totals } = self.scratch;
         let mut softmaxes = [Softmax { maximum: NO_SCORE, sums: [0.0; LANES] }; N];
         for ((member, query), softmax) in
-            members.iter().zip(queries.chunks_exact_mut(key_width)).zip(&mut softmaxes)
+            members.iter().zip(queries.chunks_exact_mut(head_dim)).zip(&mut softmaxes)
         {
-            let from = &self.queries[(member.row * heads + member.head) * key_width..][..key_width];
+            let from = &self.queries[(member.row * heads + member.head) * head_dim..][..head_dim];
             Rotation::copy(rotation, member.row, from, query);
             // Scores are kept in base 2, whose exponential is cheaper.
             query.iter_mut().for_each(|value| *value *= scale * LOG2_E);
@@ -109,7 +109,7 @@ impl Scan<'_> {
                 (softmax.maximum, softmax.sums[0]) = (sinks[member.head] * LOG2_E, 1.0);
             }
         }
-        let queries: [&[f32]; N] = from_fn(|slot| &queries[slot * key_width..][..key_width]);
+        let queries: [&[f32]; N] = from_fn(|slot| &queries[slot * head_dim..][..head_dim]);
         totals.fill([0.0; LANES]);
 
         let pages = &self.sequence.pages.heads[self.kv_head];
@@ -151,9 +151,9 @@ impl Scan<'_> {
         }
 
         for slot in 0..self.members.len() {
-            let start = (members[slot].row * heads + members[slot].head) * value_width;
+            let start = (members[slot].row * heads + members[slot].head) * v_head_dim;
             // SAFETY: rows belong to one sequence each, and each of its queries to one scan.
-            let output = unsafe { self.output.slice(start..start + value_width) };
+            let output = unsafe { self.output.slice(start..start + v_head_dim) };
             let factor = simd.sum(simd.load(&softmaxes[slot].sums)).recip();
             for (output, total) in output.iter_mut().zip(totals[slot * per_value..].as_flattened())
             {
@@ -227,7 +227,7 @@ struct Accumulate<'a, T, const N: usize> {
     sums: &'a mut [Lanes],
 }
 
-impl<T: Stored, const N: usize> Kernel for Accumulate<'_, T, N> {
+impl<T: PageVector, const N: usize> Kernel for Accumulate<'_, T, N> {
     type Output = ();
 
     #[inline(always)]
@@ -244,7 +244,7 @@ impl<T: Stored, const N: usize> Kernel for Accumulate<'_, T, N> {
     }
 }
 
-impl<T: Stored, const N: usize> Accumulate<'_, T, N> {
+impl<T: PageVector, const N: usize> Accumulate<'_, T, N> {
     #[inline(always)]
     fn columns<S: Simd, const W: usize>(&mut self, simd: S, width: usize, first: usize) {
         let mut sums = [[simd.splat(0.0); W]; N];

@@ -20,8 +20,8 @@ thread_local! {
 #[derive(Clone, Copy)]
 pub struct LatentAttention {
     pub heads: usize,
-    pub latent_width: usize,
-    pub positional_width: usize,
+    pub kv_lora_rank: usize,
+    pub qk_rope_head_dim: usize,
     pub scale: f32,
 }
 
@@ -33,7 +33,7 @@ impl LatentAttention {
     }
 
     fn latent_vectors(&self) -> usize {
-        self.latent_width.div_ceil(LANES)
+        self.kv_lora_rank.div_ceil(LANES)
     }
 
     fn partial_vectors(&self) -> usize {
@@ -51,18 +51,18 @@ impl Cpu {
         visible: &[Visible],
         output: &mut [f32],
     ) {
-        let LatentAttention { heads, latent_width, positional_width, scale } = *attention;
+        let LatentAttention { heads, kv_lora_rank, qk_rope_head_dim, scale } = *attention;
         let rows = visible.len();
-        assert!(output.len() == heads * rows * latent_width && latent.len() == output.len());
+        assert!(output.len() == heads * rows * kv_lora_rank && latent.len() == output.len());
         assert!(visible.iter().all(|visible| visible.len() > 0));
         let query = |row: usize, head: usize| {
             let at = head * rows + row;
             [
-                &latent[at * latent_width..][..latent_width],
-                &positional[at * positional_width..][..positional_width],
+                &latent[at * kv_lora_rank..][..kv_lora_rank],
+                &positional[at * qk_rope_head_dim..][..qk_rope_head_dim],
             ]
         };
-        let shape = [rows, heads, latent_width + positional_width];
+        let shape = [rows, heads, kv_lora_rank + qk_rope_head_dim];
         // Scores are kept in base 2, whose exponential is cheaper.
         Queries::with(self, shape, scale * LOG2_E, query, |queries| {
             PARTIALS.with_borrow_mut(|partials| {
@@ -142,7 +142,7 @@ impl Kernel for Mix<'_> {
             factors: scores.as_flattened(),
             factor_stride: head_vectors * LANES,
             matrix: tokens,
-            matrix_stride: (attention.latent_width + attention.positional_width).div_ceil(LANES),
+            matrix_stride: (attention.kv_lora_rank + attention.qk_rope_head_dim).div_ceil(LANES),
             depth: scores.len() / head_vectors,
             width: attention.latent_vectors(),
             output: totals,
@@ -174,7 +174,7 @@ impl Kernel for Merge<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, _: S) {
         let Self { attention, visible, spans, partials, head, softmax, output } = self;
-        let (width, head_vectors) = (attention.latent_width, attention.head_vectors());
+        let (width, head_vectors) = (attention.kv_lora_rank, attention.head_vectors());
         for (&(row, start), partial) in
             spans.iter().zip(partials.chunks_exact(attention.partial_vectors()))
         {

@@ -9,9 +9,9 @@ use crate::simd::{Kernel, LANES, Simd};
 #[derive(Clone, Copy)]
 pub struct Indexer {
     pub heads: usize,
-    pub width: usize,
+    pub head_dim: usize,
     /// How many tokens a row keeps.
-    pub keep: usize,
+    pub top_k: usize,
 }
 
 impl Cpu {
@@ -24,17 +24,18 @@ impl Cpu {
         weights: &[f32],
         visible: &[Visible],
     ) -> Vec<Vec<u32>> {
-        let Indexer { heads, width, keep } = *indexer;
-        let contested = |row: &usize| visible[*row].len() > keep;
-        let rows: Vec<_> = (0..visible.len()).filter(contested).collect();
+        let Indexer { heads, head_dim, top_k } = *indexer;
+        let needs_top_k = |row: &usize| visible[*row].len() > top_k;
+        let rows: Vec<_> = (0..visible.len()).filter(needs_top_k).collect();
         let mut scores: Vec<_> = rows.iter().map(|&row| vec![0.0; visible[row].len()]).collect();
         let mut spans = Vec::new();
         for (slot, scores) in scores.iter_mut().enumerate() {
             let numbered = scores.chunks_mut(SPAN).enumerate();
             spans.extend(numbered.map(|(span, scores)| (slot, span * SPAN, scores)));
         }
-        let query = |slot: usize, head| [&queries[(rows[slot] * heads + head) * width..][..width]];
-        Queries::with(self, [rows.len(), heads, width], 1.0, query, |queries| {
+        let query =
+            |slot: usize, head| [&queries[(rows[slot] * heads + head) * head_dim..][..head_dim]];
+        Queries::with(self, [rows.len(), heads, head_dim], 1.0, query, |queries| {
             self.pool.for_chunks(&mut spans, 1, |_, spans| {
                 let (slot, start, sums) = &mut spans[0];
                 let (row, indices) = (rows[*slot], *start..*start + sums.len());
@@ -48,7 +49,7 @@ impl Cpu {
         let mut chosen = vec![Vec::new(); visible.len()];
         self.pool.for_chunks(&mut chosen, 1, |row, chosen| {
             let indices = match rows.binary_search(&row) {
-                Ok(slot) => best(&scores[slot], keep),
+                Ok(slot) => best(&scores[slot], top_k),
                 Err(_) => (0..visible[row].len()).collect(),
             };
             chosen[0].extend(indices.into_iter().map(|index| visible[row].position(index) as u32));
@@ -57,8 +58,8 @@ impl Cpu {
     }
 }
 
-/// The indices of the `keep` largest of more scores than that, ascending.
-fn best(scores: &[f32], keep: usize) -> Vec<usize> {
+/// The indices of the `top_k` largest of more scores than that, ascending.
+fn best(scores: &[f32], top_k: usize) -> Vec<usize> {
     // Integers that sort as the scores do, and then by index, so that no two are equal.
     let rank = |index: usize| {
         let bits = scores[index].to_bits();
@@ -66,7 +67,7 @@ fn best(scores: &[f32], keep: usize) -> Vec<usize> {
         u64::from(ordered) << 32 | index as u64
     };
     let mut ranks: Vec<_> = (0..scores.len()).map(rank).collect();
-    let best_dropped = *ranks.select_nth_unstable(scores.len() - keep - 1).1;
+    let best_dropped = *ranks.select_nth_unstable(scores.len() - top_k - 1).1;
     (0..scores.len()).filter(|&index| rank(index) > best_dropped).collect()
 }
 

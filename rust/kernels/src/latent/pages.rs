@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::Cpu;
-use crate::attention::Stored;
+use crate::attention::PageVector;
 use crate::simd::{Kernel, LANES, Simd};
 
 /// A clone shares every page until one side writes to it, so a cached prefix costs no copy.
@@ -112,7 +112,7 @@ impl Kernel for Store<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         for (halves, lanes) in self.halves.iter_mut().zip(self.token.chunks(LANES)) {
-            *halves = Stored::store(simd, simd.load_some(lanes));
+            *halves = PageVector::store(simd, simd.load_some(lanes));
         }
     }
 }

@@ -3,8 +3,8 @@
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use super::scan::{Column, Pace, Scan, TILE, TileRow};
-use super::{Recurrence, RecurrentInputs, RecurrentShape, Rule};
+use super::scan::{Column, DecayAndBeta, Scan, TILE, TileRow};
+use super::{RecurrentInputs, RecurrentParams, RecurrentShape, Rule};
 use crate::pool::Disjoint;
 use crate::simd::{Kernel, LANES, Simd};
 
@@ -12,30 +12,34 @@ use crate::simd::{Kernel, LANES, Simd};
 const BLOCK: usize = 32;
 
 /// A decay with a lower logarithm counts as zero, since subnormal products are very slow.
-const FASTEST_DECAY: f32 = -40.0;
+const MIN_LOG_DECAY: f32 = -40.0;
 
 #[derive(Clone, Default)]
-pub(super) struct Memory {
-    /// `[token][channel]`: the last `taps - 1` inputs of the convolution.
-    history: Vec<f32>,
+pub(super) struct GroupState {
+    /// `[token][channel]`: the last `conv_kernel - 1` inputs of the convolution.
+    conv_state: Vec<f32>,
     /// `[tile][key]`.
-    matrices: Vec<TileRow>,
+    ssm_state: Vec<TileRow>,
 }
 
-impl Memory {
+impl GroupState {
     fn sizes(shape: &RecurrentShape) -> [usize; 2] {
-        let vectors = shape.heads_per_group * shape.value_width.div_ceil(LANES);
-        [(shape.taps - 1) * shape.group_channels(), vectors.div_ceil(TILE) * shape.key_width]
+        let vectors = shape.heads_per_group * shape.value_head_dim.div_ceil(LANES);
+        [
+            (shape.conv_kernel - 1) * shape.group_channels(),
+            vectors.div_ceil(TILE) * shape.key_head_dim,
+        ]
     }
 
     pub(super) fn bytes(shape: &RecurrentShape) -> usize {
-        let [history, matrices] = Self::sizes(shape);
-        history * size_of::<f32>() + matrices * size_of::<TileRow>()
+        let [conv_state, ssm_state] = Self::sizes(shape);
+        conv_state * size_of::<f32>() + ssm_state * size_of::<TileRow>()
     }
 
-    /// For each entry of `[value][key]` in turn: its row of `matrices`, its vector and its lane.
+    /// For each entry of `[value][key]` in turn: its row of `ssm_state`, its vector and its lane.
     fn places(shape: &RecurrentShape) -> impl Iterator<Item = (usize, usize, usize)> {
-        let (keys, vectors) = (shape.key_width, Self::sizes(shape)[1] / shape.key_width * TILE);
+        let (keys, vectors) =
+            (shape.key_head_dim, Self::sizes(shape)[1] / shape.key_head_dim * TILE);
         (0..vectors).flat_map(move |vector| {
             (0..Column::new(shape, vector).values.len()).flat_map(move |lane| {
                 (0..keys).map(move |key| (vector / TILE * keys + key, vector % TILE, lane))
@@ -44,25 +48,26 @@ impl Memory {
     }
 
     pub(super) fn read(&self, shape: &RecurrentShape) -> [Vec<f32>; 2] {
-        let entry = |(row, vector, lane): (usize, usize, usize)| self.matrices[row].0[vector][lane];
-        [self.history.clone(), Self::places(shape).map(entry).collect()]
+        let entry =
+            |(row, vector, lane): (usize, usize, usize)| self.ssm_state[row].0[vector][lane];
+        [self.conv_state.clone(), Self::places(shape).map(entry).collect()]
     }
 
-    pub(super) fn new(shape: &RecurrentShape, [history, entries]: [Vec<f32>; 2]) -> Self {
-        let mut matrices = vec![TileRow::default(); Self::sizes(shape)[1]];
+    pub(super) fn new(shape: &RecurrentShape, [conv_state, entries]: [Vec<f32>; 2]) -> Self {
+        let mut ssm_state = vec![TileRow::default(); Self::sizes(shape)[1]];
         for ((row, vector, lane), entry) in Self::places(shape).zip(entries) {
-            matrices[row].0[vector][lane] = entry;
+            ssm_state[row].0[vector][lane] = entry;
         }
-        Self { history, matrices }
+        Self { conv_state, ssm_state }
     }
 }
 
 pub(super) struct Advance<'a> {
-    pub(super) layer: &'a Recurrence,
+    pub(super) layer: &'a RecurrentParams,
     pub(super) inputs: RecurrentInputs<&'a [f32]>,
     pub(super) rows: Range<usize>,
     pub(super) group: usize,
-    pub(super) memory: &'a mut Memory,
+    pub(super) state: &'a mut GroupState,
     pub(super) output: &'a Disjoint<'a, f32>,
 }
 
@@ -74,32 +79,42 @@ impl Kernel for Advance<'_> {
         let shape = &self.layer.shape;
         let (channels, width, heads) =
             (shape.group_channels(), shape.group_width(), shape.heads_per_group);
-        let [history, matrices] = Memory::sizes(shape);
-        self.memory.history.resize(history, 0.0);
-        self.memory.matrices.resize(matrices, TileRow::default());
+        let [conv_state, ssm_state] = GroupState::sizes(shape);
+        self.state.conv_state.resize(conv_state, 0.0);
+        self.state.ssm_state.resize(ssm_state, TileRow::default());
 
         let block = BLOCK.min(self.rows.len());
-        let (mut mixed, mut read) = (vec![0.0; block * channels], vec![0.0; block * width]);
-        let mut paces = Vec::with_capacity(block * heads);
+        let (mut conv_out, mut read) = (vec![0.0; block * channels], vec![0.0; block * width]);
+        let mut decay_and_beta = Vec::with_capacity(block * heads);
         for start in self.rows.clone().step_by(BLOCK) {
             let rows = start..self.rows.end.min(start + BLOCK);
-            let mixed = &mut mixed[..rows.len() * channels];
-            paces.clear();
-            for (row, mixed) in rows.clone().zip(mixed.chunks_exact_mut(channels)) {
-                self.convolve(simd, row, mixed);
-                paces.extend((0..heads).map(|head| self.pace(row, self.group * heads + head)));
+            let conv_out = &mut conv_out[..rows.len() * channels];
+            decay_and_beta.clear();
+            for (row, conv_out) in rows.clone().zip(conv_out.chunks_exact_mut(channels)) {
+                self.convolve(simd, row, conv_out);
+                decay_and_beta.extend(
+                    (0..heads).map(|head| self.decay_and_beta(row, self.group * heads + head)),
+                );
             }
-            for (tile, matrix) in self.memory.matrices.chunks_exact_mut(shape.key_width).enumerate()
+            for (tile, tile_state) in
+                self.state.ssm_state.chunks_exact_mut(shape.key_head_dim).enumerate()
             {
                 let columns = std::array::from_fn(|at| Column::new(shape, tile * TILE + at));
-                simd.run(Scan { shape, columns, mixed, paces: &paces, matrix, read: &mut read });
+                simd.run(Scan {
+                    shape,
+                    columns,
+                    conv_out,
+                    decay_and_beta: &decay_and_beta,
+                    tile_state,
+                    read: &mut read,
+                });
             }
-            let pairs = mixed.chunks_exact(channels).zip(read.chunks_exact_mut(width));
-            for (row, (mixed, read)) in rows.zip(pairs) {
-                self.finish(simd, row, &mixed[2 * shape.key_width..], read);
+            let pairs = conv_out.chunks_exact(channels).zip(read.chunks_exact_mut(width));
+            for (row, (conv_out, read)) in rows.zip(pairs) {
+                self.finish(simd, row, &conv_out[2 * shape.key_head_dim..], read);
             }
         }
-        self.remember();
+        self.save_conv_state();
     }
 }
 
@@ -113,66 +128,67 @@ impl Advance<'_> {
             &self.inputs.channels[((row - age) * shape.groups + self.group) * channels..]
                 [..channels]
         } else {
-            &self.memory.history[(shape.taps - 1 + seen - age) * channels..][..channels]
+            &self.state.conv_state[(shape.conv_kernel - 1 + seen - age) * channels..][..channels]
         }
     }
 
-    fn remember(&mut self) {
-        let ages = (1..self.layer.shape.taps).rev();
+    fn save_conv_state(&mut self) {
+        let ages = (1..self.layer.shape.conv_kernel).rev();
         let latest: Vec<_> = ages.map(|age| self.input(self.rows.end, age)).collect();
-        self.memory.history = latest.concat();
+        self.state.conv_state = latest.concat();
     }
 
     #[inline(always)]
-    fn convolve<S: Simd>(&self, simd: S, row: usize, mixed: &mut [f32]) {
-        let Recurrence { shape, filter, filter_bias, .. } = self.layer;
-        let own = self.group * mixed.len()..(self.group + 1) * mixed.len();
-        mixed.copy_from_slice(&filter_bias[own.clone()]);
-        for (tap, filter) in filter.chunks_exact(shape.channels()).enumerate() {
-            let terms = self.input(row, shape.taps - 1 - tap).iter().zip(&filter[own.clone()]);
-            for (sum, (input, weight)) in mixed.iter_mut().zip(terms) {
+    fn convolve<S: Simd>(&self, simd: S, row: usize, conv_out: &mut [f32]) {
+        let RecurrentParams { shape, conv_weight, conv_bias, .. } = self.layer;
+        let own = self.group * conv_out.len()..(self.group + 1) * conv_out.len();
+        conv_out.copy_from_slice(&conv_bias[own.clone()]);
+        for (tap, conv_weight) in conv_weight.chunks_exact(shape.channels()).enumerate() {
+            let terms =
+                self.input(row, shape.conv_kernel - 1 - tap).iter().zip(&conv_weight[own.clone()]);
+            for (sum, (input, weight)) in conv_out.iter_mut().zip(terms) {
                 *sum += input * weight;
             }
         }
-        for values in mixed.chunks_mut(LANES) {
+        for values in conv_out.chunks_mut(LANES) {
             simd.store_some(values, silu(simd, simd.load_some(values)));
         }
-        if shape.rule == Rule::Delta {
-            let lengths = [(shape.key_width as f32).sqrt().recip(), 1.0];
-            for (vector, length) in mixed.chunks_exact_mut(shape.key_width).zip(lengths) {
-                let factor = length / (squares(simd, vector) + Rule::LENGTH_EPSILON).sqrt();
+        if shape.rule == Rule::GatedDelta {
+            let lengths = [(shape.key_head_dim as f32).sqrt().recip(), 1.0];
+            for (vector, length) in conv_out.chunks_exact_mut(shape.key_head_dim).zip(lengths) {
+                let factor = length / (squares(simd, vector) + Rule::L2_NORM_EPSILON).sqrt();
                 vector.iter_mut().for_each(|value| *value *= factor);
             }
         }
     }
 
-    fn pace(&self, row: usize, head: usize) -> Pace {
+    fn decay_and_beta(&self, row: usize, head: usize) -> DecayAndBeta {
         let at = row * self.layer.shape.heads() + head;
-        let logit = self.inputs.steps[at] + self.layer.step_bias[head];
-        let step = logit.max(0.0) + (-logit.abs()).exp().ln_1p();
-        let (step, strength) = match self.layer.shape.rule {
-            Rule::Delta => (step, (1.0 + (-self.inputs.strengths[at]).exp()).recip()),
-            Rule::Mamba { shortest_step, longest_step } => {
-                let step = step.clamp(shortest_step, longest_step);
-                (step, step)
+        let logit = self.inputs.dt[at] + self.layer.dt_bias[head];
+        let dt = logit.max(0.0) + (-logit.abs()).exp().ln_1p();
+        let (dt, beta) = match self.layer.shape.rule {
+            Rule::GatedDelta => (dt, (1.0 + (-self.inputs.beta[at]).exp()).recip()),
+            Rule::Mamba { dt_min, dt_max } => {
+                let dt = dt.clamp(dt_min, dt_max);
+                (dt, dt)
             }
         };
-        let exponent = step * self.layer.rates[head];
-        Pace { decay: if exponent < FASTEST_DECAY { 0.0 } else { exponent.exp() }, strength }
+        let exponent = dt * self.layer.a[head];
+        DecayAndBeta { decay: if exponent < MIN_LOG_DECAY { 0.0 } else { exponent.exp() }, beta }
     }
 
     /// Turns what the heads have `read` into the group's part of an output row.
     #[inline(always)]
     fn finish<S: Simd>(&self, simd: S, row: usize, values: &[f32], read: &mut [f32]) {
-        let Recurrence { shape, skips, norm, .. } = self.layer;
+        let RecurrentParams { shape, d, norm, .. } = self.layer;
         let width = read.len();
         let start = (row * shape.groups + self.group) * width;
         let gates = &self.inputs.gates[start..start + width];
-        let heads = read.chunks_mut(shape.value_width).zip(values.chunks(shape.value_width));
-        for ((read, values), skip) in heads.zip(&skips[self.group * shape.heads_per_group..]) {
-            read.iter_mut().zip(values).for_each(|(read, value)| *read += skip * value);
+        let heads = read.chunks_mut(shape.value_head_dim).zip(values.chunks(shape.value_head_dim));
+        for ((read, values), d) in heads.zip(&d[self.group * shape.heads_per_group..]) {
+            read.iter_mut().zip(values).for_each(|(read, value)| *read += d * value);
         }
-        if shape.rule != Rule::Delta {
+        if shape.rule != Rule::GatedDelta {
             gate(simd, read, gates);
         }
         let weights = norm[self.group * width..].chunks(shape.norm_width());
@@ -180,7 +196,7 @@ impl Advance<'_> {
             let factor = (squares(simd, read) / read.len() as f32 + shape.epsilon).sqrt().recip();
             read.iter_mut().zip(weights).for_each(|(read, weight)| *read *= factor * weight);
         }
-        if shape.rule == Rule::Delta {
+        if shape.rule == Rule::GatedDelta {
             gate(simd, read, gates);
         }
         // SAFETY: sequences have different rows, and each group of a sequence has one task.

@@ -1,4 +1,4 @@
-//! Layers that remember a sequence in one matrix for each head: gated delta and Mamba-2.
+//! Layers whose state is one matrix for each head: gated delta and Mamba-2.
 //!
 //! Both convolve their input over the last few tokens, which gives a query and a key for each
 //! group of heads and a value for each head. At every token a head's matrix decays, gains the
@@ -12,21 +12,22 @@ use std::sync::Arc;
 
 use crate::Cpu;
 use crate::pool::Disjoint;
-use group::{Advance, Memory};
+use group::{Advance, GroupState};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Rule {
-    /// Queries and keys have unit length, and what the key already recalls is taken from the
-    /// value before it is written. Each head is normalised, then gated.
-    Delta,
+    /// Queries and keys have unit length, and the state gains `beta` times the difference
+    /// between the value and what it already holds for the key.
+    /// Each head is normalised, then gated.
+    GatedDelta,
     /// The value is written in proportion to the time step, which stays within these bounds.
     /// Each group is gated, then normalised.
-    Mamba { shortest_step: f32, longest_step: f32 },
+    Mamba { dt_min: f32, dt_max: f32 },
 }
 
 impl Rule {
     /// Added to the squared length of the delta rule's queries and keys.
-    pub const LENGTH_EPSILON: f32 = 1e-6;
+    pub const L2_NORM_EPSILON: f32 = 1e-6;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -34,10 +35,10 @@ pub struct RecurrentShape {
     pub rule: Rule,
     pub groups: usize,
     pub heads_per_group: usize,
-    pub key_width: usize,
-    pub value_width: usize,
+    pub key_head_dim: usize,
+    pub value_head_dim: usize,
     /// The tokens that the convolution sees, the current one included.
-    pub taps: usize,
+    pub conv_kernel: usize,
     /// Of the gated norm.
     pub epsilon: f32,
 }
@@ -49,7 +50,7 @@ impl RecurrentShape {
 
     /// The values of one group's heads.
     pub fn group_width(&self) -> usize {
-        self.heads_per_group * self.value_width
+        self.heads_per_group * self.value_head_dim
     }
 
     /// Of the layer's output.
@@ -59,7 +60,7 @@ impl RecurrentShape {
 
     /// A group's channels are its query, its key and then its values.
     pub fn group_channels(&self) -> usize {
-        2 * self.key_width + self.group_width()
+        2 * self.key_head_dim + self.group_width()
     }
 
     pub fn channels(&self) -> usize {
@@ -68,23 +69,23 @@ impl RecurrentShape {
 
     /// How many outputs are normalised together.
     pub fn norm_width(&self) -> usize {
-        if self.rule == Rule::Delta { self.value_width } else { self.group_width() }
+        if self.rule == Rule::GatedDelta { self.value_head_dim } else { self.group_width() }
     }
 }
 
 /// One layer's parameters.
-pub struct Recurrence {
+pub struct RecurrentParams {
     pub shape: RecurrentShape,
     /// `[tap][channel]`, the oldest token's first.
-    pub filter: Vec<f32>,
+    pub conv_weight: Vec<f32>,
     /// `[channel]`.
-    pub filter_bias: Vec<f32>,
-    /// `[head]`: the logarithm of the decay over a time step of one, so negative.
-    pub rates: Vec<f32>,
+    pub conv_bias: Vec<f32>,
+    /// `[head]`: `A = -exp(A_log)`. A token decays the state by `exp(dt * A)`.
+    pub a: Vec<f32>,
     /// `[head]`.
-    pub step_bias: Vec<f32>,
-    /// `[head]`: how much of a value goes straight to the output.
-    pub skips: Vec<f32>,
+    pub dt_bias: Vec<f32>,
+    /// `[head]`: `D`, how much of a value goes straight to the output.
+    pub d: Vec<f32>,
     /// `[head][dimension]`.
     pub norm: Vec<f32>,
 }
@@ -92,24 +93,24 @@ pub struct Recurrence {
 /// A batch's projections, row by row.
 #[derive(Clone, Copy)]
 pub struct RecurrentInputs<T> {
-    /// `[row][channel]`.
+    /// `[row][channel]`: queries, keys and values before the convolution.
     pub channels: T,
-    /// `[row][head][dimension]`.
+    /// `[row][head][dimension]`: `z`, the gates of the norm.
     pub gates: T,
     /// `[row][head]`: time steps before their bias and softplus.
-    pub steps: T,
-    /// `[row][head]`: the logit of how strongly the delta rule writes. Mamba reads none.
-    pub strengths: T,
+    pub dt: T,
+    /// `[row][head]`: `beta` before its sigmoid. Mamba does not read it.
+    pub beta: T,
 }
 
-/// What one layer remembers of one sequence. Clones share memory until they are advanced.
+/// One layer's state for one sequence. Clones share memory until they are advanced.
 #[derive(Clone, Default)]
-pub struct RecurrentState(Vec<Arc<Memory>>);
+pub struct RecurrentState(Vec<Arc<GroupState>>);
 
 impl RecurrentState {
     /// Of a state that has seen any number of tokens.
     pub fn bytes(shape: &RecurrentShape) -> usize {
-        shape.groups * Memory::bytes(shape)
+        shape.groups * GroupState::bytes(shape)
     }
 
     /// One group of a state that has seen a token: the convolution's latest inputs as
@@ -120,7 +121,7 @@ impl RecurrentState {
 
     /// From every group, as [`Self::read`] gives it.
     pub fn new(shape: &RecurrentShape, groups: Vec<[Vec<f32>; 2]>) -> Self {
-        Self(groups.into_iter().map(|group| Arc::new(Memory::new(shape, group))).collect())
+        Self(groups.into_iter().map(|group| Arc::new(GroupState::new(shape, group))).collect())
     }
 }
 
@@ -129,7 +130,7 @@ impl Cpu {
     /// `[row][head][dimension]`.
     pub fn recur(
         &self,
-        layer: &Recurrence,
+        layer: &RecurrentParams,
         inputs: RecurrentInputs<&[f32]>,
         sequences: &mut [(Range<usize>, &mut RecurrentState)],
         output: &mut [f32],
@@ -143,9 +144,9 @@ impl Cpu {
         }
         let output = &Disjoint::new(output);
         self.pool.for_chunks(&mut tasks, 1, |_, task| {
-            let (rows, (group, memory)) = &mut task[0];
-            let (rows, group, memory) = (rows.clone(), *group, Arc::make_mut(memory));
-            self.run(Advance { layer, inputs, rows, group, memory, output });
+            let (rows, (group, state)) = &mut task[0];
+            let (rows, group, state) = (rows.clone(), *group, Arc::make_mut(state));
+            self.run(Advance { layer, inputs, rows, group, state, output });
         });
     }
 }

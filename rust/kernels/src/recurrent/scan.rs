@@ -1,7 +1,7 @@
 //! The recurrence itself, on a tile of a group's matrices that fits the first-level cache.
 //!
 //! Lanes run along the values and the loop along the keys, so no sum crosses lanes. A token
-//! takes one pass over the tile, which also finds what the next token's key recalls.
+//! takes one pass over the tile, which also finds `kv_mem`, the state times the next key.
 
 use std::ops::Range;
 
@@ -18,9 +18,9 @@ pub(super) struct TileRow(pub(super) [[f32; LANES]; TILE]);
 
 /// How one token changes one head's matrix.
 #[derive(Clone, Copy)]
-pub(super) struct Pace {
+pub(super) struct DecayAndBeta {
     pub(super) decay: f32,
-    pub(super) strength: f32,
+    pub(super) beta: f32,
 }
 
 /// The values that one vector of a tile stands for, all of one head.
@@ -32,13 +32,13 @@ pub(super) struct Column {
 
 impl Column {
     pub(super) fn new(shape: &RecurrentShape, vector: usize) -> Self {
-        let per_head = shape.value_width.div_ceil(LANES);
+        let per_head = shape.value_head_dim.div_ceil(LANES);
         let head = vector / per_head;
         if head >= shape.heads_per_group {
             return Self { head: 0, values: 0..0 };
         }
-        let start = head * shape.value_width + vector % per_head * LANES;
-        Self { head, values: start..(start + LANES).min((head + 1) * shape.value_width) }
+        let start = head * shape.value_head_dim + vector % per_head * LANES;
+        Self { head, values: start..(start + LANES).min((head + 1) * shape.value_head_dim) }
     }
 }
 
@@ -46,10 +46,10 @@ pub(super) struct Scan<'a> {
     pub(super) shape: &'a RecurrentShape,
     pub(super) columns: [Column; TILE],
     /// `[row][channel]` of the group, convolved.
-    pub(super) mixed: &'a [f32],
+    pub(super) conv_out: &'a [f32],
     /// `[row][head]` of the group.
-    pub(super) paces: &'a [Pace],
-    pub(super) matrix: &'a mut [TileRow],
+    pub(super) decay_and_beta: &'a [DecayAndBeta],
+    pub(super) tile_state: &'a mut [TileRow],
     /// `[row][value]` of the group.
     pub(super) read: &'a mut [f32],
 }
@@ -60,7 +60,7 @@ impl Kernel for Scan<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         match self.shape.rule {
-            Rule::Delta => self.scan::<S, true>(simd),
+            Rule::GatedDelta => self.scan::<S, true>(simd),
             Rule::Mamba { .. } => self.scan::<S, false>(simd),
         }
     }
@@ -69,42 +69,43 @@ impl Kernel for Scan<'_> {
 impl Scan<'_> {
     #[inline(always)]
     fn scan<S: Simd, const DELTA: bool>(self, simd: S) {
-        let Self { shape, columns, mixed, paces, matrix, read } = self;
-        let (channels, keys) = (shape.group_channels(), shape.key_width);
-        let rows = mixed.len() / channels;
-        let key = |row: usize| &mixed[row * channels + keys..][..keys];
+        let Self { shape, columns, conv_out, decay_and_beta, tile_state, read } = self;
+        let (channels, keys) = (shape.group_channels(), shape.key_head_dim);
+        let rows = conv_out.len() / channels;
+        let key = |row: usize| &conv_out[row * channels + keys..][..keys];
         let zeros = [simd.splat(0.0); TILE];
 
-        let mut recalled = zeros;
+        let mut kv_mem = zeros;
         if DELTA {
-            for (entries, &key) in matrix.iter().zip(key(0)) {
-                for (sum, entries) in recalled.iter_mut().zip(&entries.0) {
+            for (entries, &key) in tile_state.iter().zip(key(0)) {
+                for (sum, entries) in kv_mem.iter_mut().zip(&entries.0) {
                     *sum = simd.fma(simd.load(entries), simd.splat(key), *sum);
                 }
             }
         }
-        for (row, mixed) in mixed.chunks_exact(channels).enumerate() {
+        for (row, conv_out) in conv_out.chunks_exact(channels).enumerate() {
             let (mut decays, mut written) = (zeros, zeros);
             for (at, Column { head, values }) in columns.iter().enumerate() {
-                let Pace { decay, strength } = paces[row * shape.heads_per_group + head];
+                let DecayAndBeta { decay, beta } =
+                    decay_and_beta[row * shape.heads_per_group + head];
                 decays[at] = simd.splat(decay);
-                let mut value = simd.load_some(&mixed[2 * keys..][values.clone()]);
+                let mut value = simd.load_some(&conv_out[2 * keys..][values.clone()]);
                 if DELTA {
-                    value = simd.sub(value, simd.mul(decays[at], recalled[at]));
+                    value = simd.sub(value, simd.mul(decays[at], kv_mem[at]));
                 }
-                written[at] = simd.mul(value, simd.splat(strength));
+                written[at] = simd.mul(value, simd.splat(beta));
             }
             let mut sums = zeros;
-            recalled = zeros;
-            let factors = mixed.iter().zip(key(row)).zip(key((row + 1).min(rows - 1)));
-            for (entries, ((&query, &key), &next_key)) in matrix.iter_mut().zip(factors) {
+            kv_mem = zeros;
+            let factors = conv_out.iter().zip(key(row)).zip(key((row + 1).min(rows - 1)));
+            for (entries, ((&query, &key), &next_key)) in tile_state.iter_mut().zip(factors) {
                 for (at, entries) in entries.0.iter_mut().enumerate() {
                     let decayed = simd.mul(simd.load(entries), decays[at]);
                     let updated = simd.fma(written[at], simd.splat(key), decayed);
                     *entries = simd.lanes(updated);
                     sums[at] = simd.fma(updated, simd.splat(query), sums[at]);
                     if DELTA {
-                        recalled[at] = simd.fma(updated, simd.splat(next_key), recalled[at]);
+                        kv_mem[at] = simd.fma(updated, simd.splat(next_key), kv_mem[at]);
                     }
                 }
             }

@@ -26,7 +26,7 @@ impl Case {
             (4, 4, 22, 37, Some(70), true, Some((5, true))),
             (8, 1, 48, 80, Some(3), false, Some((8, false))),
         ];
-        let case = |(heads, kv_heads, key_width, value_width, window, sinks, rope): (
+        let case = |(heads, kv_heads, head_dim, v_head_dim, window, sinks, rope): (
             _,
             _,
             _,
@@ -38,16 +38,16 @@ impl Case {
             let shape = Attention {
                 heads,
                 kv_heads,
-                key_width,
-                value_width,
+                head_dim,
+                v_head_dim,
                 scale: 0.9,
                 window,
-                ahead: None,
+                lookahead: None,
                 sinks: None,
                 rotation: None,
             };
             let tokens = 150;
-            let inputs = [heads * key_width, kv_heads * key_width, kv_heads * value_width]
+            let inputs = [heads * head_dim, kv_heads * head_dim, kv_heads * v_head_dim]
                 .map(|width| random(rng, tokens * width));
             Self { shape, sinks: sinks.then(|| random(rng, heads)), rope, tokens, inputs }
         };
@@ -70,23 +70,23 @@ impl Case {
     }
 
     fn reference(&self) -> Vec<f64> {
-        let Attention { heads, kv_heads, key_width, value_width, scale, window, .. } = self.shape;
+        let Attention { heads, kv_heads, head_dim, v_head_dim, scale, window, .. } = self.shape;
         let [queries, keys, values] = &self.inputs;
         let stored = |value: f32| f16::from_f32(value).to_f64();
         let keys: Vec<_> = keys
-            .chunks(key_width)
+            .chunks(head_dim)
             .enumerate()
             .map(|(at, key)| self.rotated(key, at / kv_heads))
             .collect();
         let mut output = Vec::new();
-        for (at, query) in queries.chunks(key_width).enumerate() {
+        for (at, query) in queries.chunks(head_dim).enumerate() {
             let (position, head) = (at / heads, at % heads);
             let query = self.rotated(query, position);
             let mut total = self.sinks.as_ref().map_or(0.0, |sinks| f64::from(sinks[head]).exp());
-            let mut sums = vec![0.0; value_width];
-            let ahead = self.shape.ahead.map_or(0, |ahead| ahead[position]);
+            let mut sums = vec![0.0; v_head_dim];
+            let lookahead = self.shape.lookahead.map_or(0, |lookahead| lookahead[position]);
             for seen in
-                (position + 1).saturating_sub(window.unwrap_or(usize::MAX))..=position + ahead
+                (position + 1).saturating_sub(window.unwrap_or(usize::MAX))..=position + lookahead
             {
                 let index = seen * kv_heads + head / (heads / kv_heads);
                 let score: f64 =
@@ -94,7 +94,7 @@ impl Case {
                 let weight = (score * f64::from(scale)).exp();
                 total += weight;
                 sums.iter_mut()
-                    .zip(&values[index * value_width..])
+                    .zip(&values[index * v_head_dim..])
                     .for_each(|(sum, &v)| *sum += weight * stored(v));
             }
             output.extend(sums.iter().map(|sum| sum / total));
@@ -126,7 +126,7 @@ impl Case {
             let start = sequences.last().map_or(0, |last| last.rows.end);
             sequences.push(Sequence { rows: start..start + positions.len(), pages });
         }
-        let mut output = vec![f32::NAN; positions.len() * attention.heads * attention.value_width];
+        let mut output = vec![f32::NAN; positions.len() * attention.heads * attention.v_head_dim];
         cpu.append(&attention, &keys, &values, &mut sequences);
         cpu.attend(&attention, &queries, &sequences, &mut output);
         output
@@ -144,16 +144,16 @@ fn attention_matches_the_plain_softmax() {
     }
 }
 
-fn empty(compact: bool) -> KvPages {
+fn empty(is_8bit: bool) -> KvPages {
     let mut pages = KvPages::default();
-    if compact {
-        pages.make_compact();
+    if is_8bit {
+        pages.use_8bit();
     }
     pages
 }
 
 #[test]
-fn compact_pages_stay_close_to_the_plain_softmax() {
+fn eight_bit_pages_stay_close_to_the_plain_softmax() {
     for (index, case) in Case::all().iter().enumerate() {
         let expected = case.reference();
         for cpu in cpus() {
@@ -166,14 +166,14 @@ fn compact_pages_stay_close_to_the_plain_softmax() {
 #[test]
 fn chunks_batches_forks_and_rewinds_change_no_bit() {
     let cases =
-        [false, true].map(|compact| Case::all().into_iter().map(move |case| (case, compact)));
-    for (case, compact) in cases.into_iter().flatten() {
+        [false, true].map(|is_8bit| Case::all().into_iter().map(move |case| (case, is_8bit)));
+    for (case, is_8bit) in cases.into_iter().flatten() {
         for cpu in cpus() {
-            let whole = case.run(&cpu, &mut [(&mut empty(compact), 0..case.tokens)]);
+            let whole = case.run(&cpu, &mut [(&mut empty(is_8bit), 0..case.tokens)]);
             let width = whole.len() / case.tokens;
             let rows =
                 |positions: Range<usize>| &whole[positions.start * width..positions.end * width];
-            let mut first = empty(compact);
+            let mut first = empty(is_8bit);
             for positions in [0..1, 1..63, 63..64, 64..66, 66..140] {
                 assert_eq!(case.run(&cpu, &mut [(&mut first, positions.clone())]), rows(positions));
             }
@@ -196,9 +196,9 @@ fn chunks_batches_forks_and_rewinds_change_no_bit() {
 fn rows_of_a_run_see_each_other() {
     for runs in [[0..0, 0..0, 0..150], [3..5, 20..90, 90..131]] {
         let end = |row| runs.iter().find(|run| run.contains(&row)).map_or(row + 1, |run| run.end);
-        let ahead = &*(0..150).map(|row| end(row) - 1 - row).collect::<Vec<_>>().leak();
+        let lookahead = &*(0..150).map(|row| end(row) - 1 - row).collect::<Vec<_>>().leak();
         for mut case in Case::all() {
-            case.shape.ahead = Some(ahead);
+            case.shape.lookahead = Some(lookahead);
             for cpu in cpus() {
                 let output = case.run(&cpu, &mut [(&mut KvPages::default(), 0..case.tokens)]);
                 assert_close(&output, &case.reference(), 2e-5, &format!("{:?}", cpu.isa()));

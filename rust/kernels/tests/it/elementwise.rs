@@ -1,4 +1,4 @@
-use exo_kernels::Gate;
+use exo_kernels::Activation;
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 
@@ -60,30 +60,30 @@ fn gates_match_their_formulas_from_tiny_to_huge_inputs() {
     let rng = &mut StdRng::seed_from_u64(2);
     let sigmoid = |x: f64| 1.0 / (1.0 + (-x).exp());
     let combine = |kind, x: f64, up: f64| match kind {
-        Gate::Silu => x * sigmoid(x) * up,
-        Gate::Gelu | Gate::TanhGelu => {
+        Activation::SwiGlu => x * sigmoid(x) * up,
+        Activation::GeGlu | Activation::GeluTanh => {
             let argument = (2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3));
-            x / 2.0 * (1.0 + argument.tanh()) * if kind == Gate::Gelu { up } else { 1.0 }
+            x / 2.0 * (1.0 + argument.tanh()) * if kind == Activation::GeGlu { up } else { 1.0 }
         }
-        Gate::ExactGelu => x * normal_below(x),
-        Gate::Sigmoid => sigmoid(x) * up,
-        Gate::ReluSquared => x.max(0.0).powi(2),
-        Gate::CappedSilu { .. } => (x * sigmoid(x)).min(0.5) * up.clamp(-0.5, 0.5),
-        Gate::ClampedSilu { .. } => x.min(0.5) * sigmoid(x.min(0.5)) * up.clamp(-0.5, 0.5),
-        Gate::ShiftedSwish { .. } => {
+        Activation::Gelu => x * normal_below(x),
+        Activation::SigmoidGate => sigmoid(x) * up,
+        Activation::ReluSquared => x.max(0.0).powi(2),
+        Activation::CappedSwiGlu { .. } => (x * sigmoid(x)).min(0.5) * up.clamp(-0.5, 0.5),
+        Activation::ClampedSwiGlu { .. } => x.min(0.5) * sigmoid(x.min(0.5)) * up.clamp(-0.5, 0.5),
+        Activation::ShiftedSwiGlu { .. } => {
             x.min(0.5) * sigmoid(1.75 * x.min(0.5)) * (up.clamp(-0.5, 0.5) + 1.0)
         }
     };
     let kinds = [
-        Gate::Silu,
-        Gate::Gelu,
-        Gate::Sigmoid,
-        Gate::ReluSquared,
-        Gate::ExactGelu,
-        Gate::TanhGelu,
-        Gate::CappedSilu { limit: 0.5 },
-        Gate::ClampedSilu { limit: 0.5 },
-        Gate::ShiftedSwish { slope: 1.75, limit: 0.5 },
+        Activation::SwiGlu,
+        Activation::GeGlu,
+        Activation::SigmoidGate,
+        Activation::ReluSquared,
+        Activation::Gelu,
+        Activation::GeluTanh,
+        Activation::CappedSwiGlu { limit: 0.5 },
+        Activation::ClampedSwiGlu { limit: 0.5 },
+        Activation::ShiftedSwiGlu { alpha: 1.75, limit: 0.5 },
     ];
     for (count, spread) in [(1, 1.0), (17, 1e-3), (20_001, 8.0), (99, 1e4)] {
         let gate: Vec<_> = random(rng, count).iter().map(|x| x * spread).collect();
@@ -93,7 +93,7 @@ fn gates_match_their_formulas_from_tiny_to_huge_inputs() {
                 gate.iter().zip(&up).map(|(&g, &u)| combine(kind, g.into(), u.into())).collect();
             for cpu in cpus() {
                 let mut output = gate.clone();
-                cpu.gate(kind, &mut output, &up);
+                cpu.activate(kind, &mut output, &up);
                 assert_close(
                     &output,
                     &expected,

@@ -36,21 +36,21 @@ fn attend(cpu: &Cpu, shape: &LatentAttention, queries: [&[f32]; 2], rows: &[Visi
 #[test]
 fn attention_matches_the_reference_and_a_row_does_not_depend_on_its_batch() {
     let rng = &mut StdRng::seed_from_u64(11);
-    for (heads, latent_width, positional_width, scale) in
+    for (heads, kv_lora_rank, qk_rope_head_dim, scale) in
         [(1, 1, 2, 1.0), (20, 48, 16, 0.4), (35, 37, 6, 9.0)]
     {
-        let shape = LatentAttention { heads, latent_width, positional_width, scale };
-        let width = latent_width + positional_width;
+        let shape = LatentAttention { heads, kv_lora_rank, qk_rope_head_dim, scale };
+        let width = kv_lora_rank + qk_rope_head_dim;
         let (values, pages) = cached(rng, width);
         let chosen: Vec<_> = (2..TOKENS as u32).step_by(3).collect();
         let mut rows =
             [1, 128, TOKENS, 129, 77].map(|count| Visible::First(&pages, count)).to_vec();
         rows.push(Visible::Chosen(&pages, &chosen));
         let [latent, positional] =
-            [latent_width, positional_width].map(|width| random(rng, heads * rows.len() * width));
+            [kv_lora_rank, qk_rope_head_dim].map(|width| random(rng, heads * rows.len() * width));
 
         let mut expected = Vec::new();
-        let queries = latent.chunks(latent_width).zip(positional.chunks(positional_width));
+        let queries = latent.chunks(kv_lora_rank).zip(positional.chunks(qk_rope_head_dim));
         for ((latent, positional), visible) in queries.zip(rows.iter().cycle()) {
             let query = [latent, positional].concat();
             let tokens = positions(*visible).into_iter().map(|at| &values[at * width..][..width]);
@@ -58,7 +58,7 @@ fn attention_matches_the_reference_and_a_row_does_not_depend_on_its_batch() {
                 .map(|token| ((dot(&query, token) * f64::from(scale)).exp(), token))
                 .collect();
             let sum: f64 = weighted.iter().map(|(weight, _)| weight).sum();
-            expected.extend((0..latent_width).map(|at| {
+            expected.extend((0..kv_lora_rank).map(|at| {
                 weighted.iter().map(|(weight, token)| weight * f64::from(token[at])).sum::<f64>()
                     / sum
             }));
@@ -72,10 +72,10 @@ fn attention_matches_the_reference_and_a_row_does_not_depend_on_its_batch() {
                     values.chunks(width).skip(row).step_by(rows.len()).flatten().copied().collect()
                 };
                 let queries =
-                    [of_row(&latent, latent_width), of_row(&positional, positional_width)];
+                    [of_row(&latent, kv_lora_rank), of_row(&positional, qk_rope_head_dim)];
                 let alone =
                     attend(&one_thread, &shape, [&queries[0], &queries[1]], &rows[row..=row]);
-                assert_eq!(alone, of_row(&together, latent_width));
+                assert_eq!(alone, of_row(&together, kv_lora_rank));
             }
         }
     }
@@ -85,7 +85,7 @@ fn attention_matches_the_reference_and_a_row_does_not_depend_on_its_batch() {
 fn a_fork_keeps_its_tokens_when_the_other_is_cut_and_continued() {
     let cpu = Cpu::new(Isa::best(), 1);
     let (values, original) = cached(&mut StdRng::seed_from_u64(12), 3);
-    let shape = LatentAttention { heads: 1, latent_width: 2, positional_width: 1, scale: 1.0 };
+    let shape = LatentAttention { heads: 1, kv_lora_rank: 2, qk_rope_head_dim: 1, scale: 1.0 };
     let read = |pages: &LatentPages, position: usize| {
         attend(&cpu, &shape, [&[0.0; 2], &[0.0]], &[Visible::Chosen(pages, &[position as u32])])
     };
@@ -103,11 +103,11 @@ fn a_fork_keeps_its_tokens_when_the_other_is_cut_and_continued() {
 fn the_indexer_keeps_the_best_tokens_and_the_later_of_equals() {
     let rng = &mut StdRng::seed_from_u64(13);
     // With one head, half of all scores are zero.
-    for (heads, width, keep) in [(1, 5, 400), (1, 5, 1), (19, 37, 40), (32, 16, 130)] {
+    for (heads, width, top_k) in [(1, 5, 400), (1, 5, 1), (19, 37, 40), (32, 16, 130)] {
         let (keys, pages) = cached(rng, width);
         let even: Vec<_> = (0..TOKENS as u32).step_by(2).collect();
         let mut rows =
-            [keep + 1, 0, keep, TOKENS, 513].map(|count| Visible::First(&pages, count)).to_vec();
+            [top_k + 1, 0, top_k, TOKENS, 513].map(|count| Visible::First(&pages, count)).to_vec();
         rows.push(Visible::Chosen(&pages, &even));
         let queries = random(rng, rows.len() * heads * width);
         let weights = random(rng, rows.len() * heads);
@@ -120,14 +120,18 @@ fn the_indexer_keeps_the_best_tokens_and_the_later_of_equals() {
             let mut ranked: Vec<_> =
                 positions(*visible).into_iter().map(|at| (score(at), at)).collect();
             ranked.sort_by(|a, b| b.partial_cmp(a).unwrap());
-            let mut kept: Vec<_> = ranked.iter().take(keep).map(|(_, at)| *at as u32).collect();
+            let mut kept: Vec<_> = ranked.iter().take(top_k).map(|(_, at)| *at as u32).collect();
             kept.sort_unstable();
             kept
         };
         let expected: Vec<_> = rows.iter().enumerate().map(best).collect();
         for cpu in cpus() {
-            let found =
-                cpu.choose_tokens(&Indexer { heads, width, keep }, &queries, &weights, &rows);
+            let found = cpu.choose_tokens(
+                &Indexer { heads, head_dim: width, top_k },
+                &queries,
+                &weights,
+                &rows,
+            );
             assert_eq!(found, expected, "{:?}, {heads} heads", cpu.isa());
         }
     }

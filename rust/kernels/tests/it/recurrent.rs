@@ -1,6 +1,6 @@
 use std::ops::Range;
 
-use exo_kernels::{Cpu, Recurrence, RecurrentInputs, RecurrentShape, RecurrentState, Rule};
+use exo_kernels::{Cpu, RecurrentInputs, RecurrentParams, RecurrentShape, RecurrentState, Rule};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 
@@ -10,7 +10,7 @@ use crate::{assert_close, cpus, random};
 const ROWS: usize = 70;
 
 struct Case {
-    layer: Recurrence,
+    layer: RecurrentParams,
     inputs: RecurrentInputs<Vec<f32>>,
 }
 
@@ -18,8 +18,8 @@ fn cases() -> Vec<Case> {
     let rng = &mut StdRng::seed_from_u64(1);
     let mut spread = |count, by: f32| random(rng, count).iter().map(|x| x * by).collect::<Vec<_>>();
     let mut cases = Vec::new();
-    for rule in [Rule::Delta, Rule::Mamba { shortest_step: 0.1, longest_step: 2.0 }] {
-        for [groups, heads_per_group, key_width, value_width, taps] in
+    for rule in [Rule::GatedDelta, Rule::Mamba { dt_min: 0.1, dt_max: 2.0 }] {
+        for [groups, heads_per_group, key_head_dim, value_head_dim, conv_kernel] in
             [[1, 1, 2, 3, 1], [3, 3, 7, 37, 2], [2, 2, 128, 128, 4], [2, 3, 20, 80, 5]]
         {
             let epsilon = 1e-3;
@@ -27,25 +27,25 @@ fn cases() -> Vec<Case> {
                 rule,
                 groups,
                 heads_per_group,
-                key_width,
-                value_width,
-                taps,
+                key_head_dim,
+                value_head_dim,
+                conv_kernel,
                 epsilon,
             };
-            let layer = Recurrence {
+            let layer = RecurrentParams {
                 shape,
-                filter: spread(taps * shape.channels(), 1.0),
-                filter_bias: spread(shape.channels(), 1.0),
-                rates: spread(shape.heads(), 4.0).iter().map(|x| -x.exp()).collect(),
-                step_bias: spread(shape.heads(), 1.0),
-                skips: spread(shape.heads(), 1.0),
+                conv_weight: spread(conv_kernel * shape.channels(), 1.0),
+                conv_bias: spread(shape.channels(), 1.0),
+                a: spread(shape.heads(), 4.0).iter().map(|x| -x.exp()).collect(),
+                dt_bias: spread(shape.heads(), 1.0),
+                d: spread(shape.heads(), 1.0),
                 norm: spread(shape.width(), 1.0),
             };
             let inputs = RecurrentInputs {
                 channels: spread(ROWS * shape.channels(), 1.0),
                 gates: spread(ROWS * shape.width(), 3.0),
-                steps: spread(ROWS * shape.heads(), 4.0),
-                strengths: spread(ROWS * shape.heads(), 4.0),
+                dt: spread(ROWS * shape.heads(), 4.0),
+                beta: spread(ROWS * shape.heads(), 4.0),
             };
             cases.push(Case { layer, inputs });
         }
@@ -64,57 +64,59 @@ fn dot(a: &[f64], b: &[f64]) -> f64 {
 impl Case {
     /// The whole output, of which only the sequences' rows are numbers.
     fn run(&self, cpu: &Cpu, sequences: &mut [(Range<usize>, &mut RecurrentState)]) -> Vec<f32> {
-        let RecurrentInputs { channels, gates, steps, strengths } = &self.inputs;
-        let inputs = RecurrentInputs::<&[f32]> { channels, gates, steps, strengths };
+        let RecurrentInputs { channels, gates, dt, beta } = &self.inputs;
+        let inputs = RecurrentInputs::<&[f32]> { channels, gates, dt, beta };
         let mut output = vec![f32::NAN; gates.len()];
         cpu.recur(&self.layer, inputs, sequences, &mut output);
         output
     }
 
     fn convolved(&self, row: usize, channel: usize) -> f64 {
-        let Recurrence { shape, filter, filter_bias, .. } = &self.layer;
-        let terms = (0..shape.taps.min(row + 1)).map(|age| {
-            f64::from(filter[(shape.taps - 1 - age) * shape.channels() + channel])
+        let RecurrentParams { shape, conv_weight, conv_bias, .. } = &self.layer;
+        let terms = (0..shape.conv_kernel.min(row + 1)).map(|age| {
+            f64::from(conv_weight[(shape.conv_kernel - 1 - age) * shape.channels() + channel])
                 * f64::from(self.inputs.channels[(row - age) * shape.channels() + channel])
         });
-        silu(terms.sum::<f64>() + f64::from(filter_bias[channel]))
+        silu(terms.sum::<f64>() + f64::from(conv_bias[channel]))
     }
 
     fn reference(&self) -> Vec<f64> {
         let Self { layer, inputs } = self;
-        let shape @ RecurrentShape { key_width, value_width, heads_per_group, .. } = layer.shape;
-        let delta = shape.rule == Rule::Delta;
-        let mut matrices = vec![vec![0.0; key_width]; shape.width()];
+        let shape @ RecurrentShape { key_head_dim, value_head_dim, heads_per_group, .. } =
+            layer.shape;
+        let delta = shape.rule == Rule::GatedDelta;
+        let mut ssm_state = vec![vec![0.0; key_head_dim]; shape.width()];
         let mut output = Vec::new();
         for row in 0..ROWS {
-            let mixed: Vec<_> = (0..shape.channels()).map(|at| self.convolved(row, at)).collect();
+            let conv_out: Vec<_> =
+                (0..shape.channels()).map(|at| self.convolved(row, at)).collect();
             let gate = |at: usize| silu(inputs.gates[row * shape.width() + at].into());
             let mut read = Vec::new();
-            for (at, entries) in matrices.iter_mut().enumerate() {
-                let head = at / value_width;
-                let group = &mixed[head / heads_per_group * shape.group_channels()..];
+            for (at, entries) in ssm_state.iter_mut().enumerate() {
+                let head = at / value_head_dim;
+                let group = &conv_out[head / heads_per_group * shape.group_channels()..];
                 let vector = |start: usize, length: f64| -> Vec<f64> {
-                    let raw = &group[start..start + key_width];
+                    let raw = &group[start..start + key_head_dim];
                     let factor = if delta { length / (dot(raw, raw) + 1e-6).sqrt() } else { 1.0 };
                     raw.iter().map(|x| x * factor).collect()
                 };
                 let (query, key) =
-                    (vector(0, (key_width as f64).powf(-0.5)), vector(key_width, 1.0));
-                let value = group[2 * key_width + at % shape.group_width()];
+                    (vector(0, (key_head_dim as f64).powf(-0.5)), vector(key_head_dim, 1.0));
+                let value = group[2 * key_head_dim + at % shape.group_width()];
                 let scalar = |values: &[f32]| f64::from(values[row * shape.heads() + head]);
-                let step = (scalar(&inputs.steps) + f64::from(layer.step_bias[head])).exp().ln_1p();
-                let step = if delta { step } else { step.clamp(0.1, 2.0) };
-                entries.iter_mut().for_each(|x| *x *= (step * f64::from(layer.rates[head])).exp());
+                let dt = (scalar(&inputs.dt) + f64::from(layer.dt_bias[head])).exp().ln_1p();
+                let dt = if delta { dt } else { dt.clamp(0.1, 2.0) };
+                entries.iter_mut().for_each(|x| *x *= (dt * f64::from(layer.a[head])).exp());
                 let written = if delta {
-                    (value - dot(entries, &key)) / (1.0 + (-scalar(&inputs.strengths)).exp())
+                    (value - dot(entries, &key)) / (1.0 + (-scalar(&inputs.beta)).exp())
                 } else {
-                    value * step
+                    value * dt
                 };
                 entries.iter_mut().zip(&key).for_each(|(x, key)| *x += key * written);
-                let sum = dot(entries, &query) + f64::from(layer.skips[head]) * value;
+                let sum = dot(entries, &query) + f64::from(layer.d[head]) * value;
                 read.push(if delta { sum } else { sum * gate(at) });
             }
-            let span = if delta { value_width } else { heads_per_group * value_width };
+            let span = if delta { value_head_dim } else { heads_per_group * value_head_dim };
             output.extend(read.iter().enumerate().map(|(at, x)| {
                 let peers = &read[at / span * span..][..span];
                 let normal = x / (dot(peers, peers) / span as f64 + 1e-3).sqrt();

@@ -1,93 +1,56 @@
-//! BERT and RoBERTa: encoders with learned positions, and a norm after each residual half.
+//! BERT and RoBERTa: encoders with learned positions, and a norm after each residual sublayer.
 
+use exo_checkpoint::{
+    BertConfig, Checkpoint, FeedForwardConfig, LayerConfig, MixerConfig, ModelConfig,
+};
 use mlx_rs::Array;
 
-use super::decoder::Norms;
-use super::{Architecture, Block};
-use crate::layers::{
-    Activation, AttentionShape, Embedding, Gate, LayerNorm, Linear, Mlp, MlpShape, MutualAttention,
-    RmsNorm, Split,
-};
-use crate::weights::Weights;
-use crate::{Error, Result, Step, ffi};
+use super::architecture::{Architecture, Block};
+use crate::cache::Step;
+use crate::error::Result;
+use crate::layers::{Embedding, LayerNorm, Linear, Mlp, RmsNorm, Split, Weights};
+use crate::mlx::ffi;
+use crate::ops::BidirectionalAttentionOp;
 
-struct Bert {
+pub(super) struct Bert<'a> {
+    config: &'a ModelConfig,
+    bert: BertConfig,
     /// Empty, unless the checkpoint was saved with a head for some task.
     prefix: &'static str,
-    norms: Norms,
-    attention: AttentionShape,
-    mlp: MlpShape,
-    /// The rows of the table of positions, and the one that a text starts at.
-    positions: usize,
-    first_position: usize,
 }
 
-pub(super) fn build(weights: &Weights) -> Result<Box<dyn Architecture>> {
-    Ok(Box::new(Bert::new(weights, 0)?))
-}
-
-/// RoBERTa counts positions from after its padding token's id.
-pub(super) fn build_roberta(weights: &Weights) -> Result<Box<dyn Architecture>> {
-    let padding: u16 = weights.config().or("pad_token_id", 1)?;
-    Ok(Box::new(Bert::new(weights, usize::from(padding) + 1)?))
-}
-
-impl Bert {
-    fn new(weights: &Weights, first_position: usize) -> Result<Self> {
-        let config = weights.config();
-        config.require("position_embedding_type", "absolute")?;
-        if config.or("is_decoder", false)? {
-            return Err(Error::Config("is_decoder is not supported".into()));
-        }
-        let positions = config.size("max_position_embeddings")?;
-        if positions <= first_position {
-            return Err(Error::Config("pad_token_id leaves no positions".into()));
-        }
-        let (width, epsilon) = (config.size("hidden_size")?, config.or("layer_norm_eps", 1e-12)?);
-        let is_used = |prefix: &&str| weights.at(prefix).has("embeddings.word_embeddings.weight");
-        Ok(Self {
-            prefix: ["bert", "roberta"].into_iter().find(is_used).unwrap_or_default(),
-            norms: Norms { width, epsilon, offset: 0.0 },
-            attention: AttentionShape::from_config(config)?,
-            mlp: MlpShape {
-                width,
-                inner: config.size("intermediate_size")?,
-                bias: true,
-                gate: Activation::gelu_of(config, Gate::ExactGelu)?,
-            },
-            positions,
-            first_position,
-        })
+impl<'a> Bert<'a> {
+    pub(super) fn new(config: &'a ModelConfig, bert: BertConfig, checkpoint: &Checkpoint) -> Self {
+        let is_used = |prefix: &&str| {
+            checkpoint.contains(&format!("{prefix}.embeddings.word_embeddings.weight"))
+        };
+        let prefix = ["bert", "roberta"].into_iter().find(is_used).unwrap_or_default();
+        Self { config, bert, prefix }
     }
 
     fn norm(&self, weights: &Weights) -> Result<LayerNorm> {
-        LayerNorm::load(&weights.at("LayerNorm"), self.norms.width, self.norms.epsilon)
+        LayerNorm::load(&weights.at("LayerNorm"), self.config.hidden_size, self.config.norm_eps)
     }
 
-    fn entrance(&self, weights: &Weights) -> Result<Entrance> {
-        let table = |name, rows| Embedding::load(&weights.at(name), rows, self.norms.width);
-        let kinds = weights.config().optional_size("type_vocab_size")?.unwrap_or(2);
-        Ok(Entrance {
-            positions: table("position_embeddings", self.positions)?,
-            first_position: self.first_position,
-            kinds: table("token_type_embeddings", kinds)?,
+    fn embeddings(&self, weights: &Weights) -> Result<BertEmbeddings> {
+        let table = |name, rows| Embedding::load(&weights.at(name), rows, self.config.hidden_size);
+        Ok(BertEmbeddings {
+            positions: table("position_embeddings", self.bert.max_position_embeddings)?,
+            first_position: self.bert.first_position,
+            token_types: table("token_type_embeddings", self.bert.type_vocab_size)?,
             norm: self.norm(weights)?,
         })
     }
 }
 
-impl Architecture for Bert {
-    fn norms(&self) -> Norms {
-        self.norms
-    }
-
-    fn context_length(&self, _: &Weights) -> Result<usize> {
-        Ok(self.positions - self.first_position)
+impl Architecture for Bert<'_> {
+    fn config(&self) -> &ModelConfig {
+        self.config
     }
 
     fn embedding(&self, weights: &Weights) -> Result<Embedding> {
         let table = weights.at(self.prefix).at("embeddings.word_embeddings");
-        Embedding::load(&table, weights.config().size("vocab_size")?, self.norms.width)
+        Embedding::load(&table, self.config.vocab_size, self.config.hidden_size)
     }
 
     fn final_norm(&self, _: &Weights) -> Result<Option<RmsNorm>> {
@@ -95,64 +58,76 @@ impl Architecture for Bert {
     }
 
     fn block(&self, weights: &Weights, index: usize) -> Result<Box<dyn Block>> {
+        let LayerConfig {
+            mixer: Some(MixerConfig::Bidirectional(attention)),
+            feed_forward: Some(FeedForwardConfig::Dense(mlp)),
+        } = &self.config.layers[index]
+        else {
+            unreachable!("a layer of BERT has bidirectional attention and an MLP")
+        };
         let model = weights.at(self.prefix);
-        let weights = model.at("encoder.layer").at(index);
-        let (width, inner) = (self.norms.width, self.attention.heads * self.attention.key_width);
-        let linear = |name, shape| Linear::load(&weights.at(name), shape, true, Split::Whole);
-        Ok(Box::new(Layer {
-            entrance: (index == 0).then(|| self.entrance(&model.at("embeddings"))).transpose()?,
-            projections: [
-                linear("attention.self.query", [inner, width])?,
-                linear("attention.self.key", [inner, width])?,
-                linear("attention.self.value", [inner, width])?,
+        let layer = model.at("encoder.layer").at(index);
+        let hidden_size = self.config.hidden_size;
+        let all_heads = attention.num_heads * attention.head_dim;
+        let linear = |name, shape| Linear::load(&layer.at(name), shape, true, Split::Replicated);
+        Ok(Box::new(BertLayer {
+            embeddings: (index == 0)
+                .then(|| self.embeddings(&model.at("embeddings")))
+                .transpose()?,
+            qkv_proj: [
+                linear("attention.self.query", [all_heads, hidden_size])?,
+                linear("attention.self.key", [all_heads, hidden_size])?,
+                linear("attention.self.value", [all_heads, hidden_size])?,
             ],
-            attention: MutualAttention::new(&weights, self.attention),
-            output: linear("attention.output.dense", [width, inner])?,
-            attention_norm: self.norm(&weights.at("attention.output"))?,
-            mlp: Mlp::ungated(&weights, ["intermediate.dense", "output.dense"], self.mlp)?,
-            mlp_norm: self.norm(&weights.at("output"))?,
+            attention: weights.ops.bidirectional_attention(attention.into()),
+            o_proj: linear("attention.output.dense", [hidden_size, all_heads])?,
+            attention_norm: self.norm(&layer.at("attention.output"))?,
+            mlp: Mlp::ungated(&layer, ["intermediate.dense", "output.dense"], hidden_size, *mlp)?,
+            mlp_norm: self.norm(&layer.at("output"))?,
         }))
     }
 }
 
-/// What is done to the tokens' embeddings before the first layer.
-struct Entrance {
+/// What is added to the words' embeddings before the first layer.
+struct BertEmbeddings {
     positions: Embedding,
     first_position: usize,
-    /// A lone text is all of the first kind.
-    kinds: Embedding,
+    /// A lone text is all of the first type.
+    token_types: Embedding,
     norm: LayerNorm,
 }
 
-impl Entrance {
+impl BertEmbeddings {
     fn forward(&self, words: &Array, step: &Step) -> Result<Array> {
         let rows: Vec<_> = step.positions().map(|at| (at + self.first_position) as u32).collect();
         let positions =
             self.positions.forward(&Array::from_slice(&rows, &[ffi::dim(rows.len())]))?;
-        let kind = self.kinds.forward(&Array::from_slice(&[0u32], &[1]))?;
-        self.norm.forward(&words.add(kind)?.add(positions)?)
+        let token_type = self.token_types.forward(&Array::from_slice(&[0u32], &[1]))?;
+        self.norm.forward(&words.add(token_type)?.add(positions)?)
     }
 }
 
-struct Layer {
-    entrance: Option<Entrance>,
-    projections: [Linear; 3],
-    attention: MutualAttention,
-    output: Linear,
+struct BertLayer {
+    embeddings: Option<BertEmbeddings>,
+    qkv_proj: [Linear; 3],
+    attention: Box<dyn BidirectionalAttentionOp>,
+    o_proj: Linear,
     attention_norm: LayerNorm,
     mlp: Mlp,
     mlp_norm: LayerNorm,
 }
 
-impl Block for Layer {
+impl Block for BertLayer {
     fn forward(&self, hidden: &Array, step: &mut Step) -> Result<Array> {
-        let entered = self.entrance.as_ref().map(|it| it.forward(hidden, step)).transpose()?;
-        let hidden = entered.as_ref().unwrap_or(hidden);
+        let hidden = match &self.embeddings {
+            Some(embeddings) => embeddings.forward(hidden, step)?,
+            None => hidden.clone(),
+        };
         let texts: Vec<_> = step.segments.iter().map(|segment| segment.rows.clone()).collect();
-        let projected = Linear::forward_all(self.projections.each_ref(), hidden)?;
-        let mixed = self.attention.forward(projected.each_ref(), &texts)?;
+        let qkv = Linear::forward_all(self.qkv_proj.each_ref(), &hidden)?;
+        let attended = self.attention.forward(qkv.each_ref(), &texts, None)?;
         let hidden =
-            self.attention_norm.forward(&self.output.forward_onto(&mixed, Some(hidden))?)?;
+            self.attention_norm.forward(&self.o_proj.forward_onto(&attended, Some(&hidden))?)?;
         self.mlp_norm.forward(&self.mlp.forward_onto(&hidden, Some(&hidden))?)
     }
 }

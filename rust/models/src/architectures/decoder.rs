@@ -1,70 +1,87 @@
-//! The layer that most architectures are made of: a norm before each of two residual halves.
+//! Llama's layout, which most architectures share: a norm before each of two residual sublayers.
 
+use exo_checkpoint::{Checkpoint, LayerConfig, MixerConfig, ModelConfig};
 use mlx_rs::Array;
 
-use super::Block;
-use crate::config::Config;
-use crate::layers::{FeedForward, Mixer, RmsNorm};
-use crate::weights::Weights;
-use crate::{Error, Result, Step};
+use super::architecture::{Architecture, Block};
+use super::sublayers;
+use crate::cache::Step;
+use crate::error::Result;
+use crate::layers::{FeedForward, Mixer, Norms, RmsNorm, Weights};
 
-/// What a model's norms of the hidden state have in common.
-#[derive(Clone, Copy)]
-pub(crate) struct Norms {
-    pub(crate) width: usize,
-    pub(crate) epsilon: f32,
-    /// The weights are stored less this.
-    pub(crate) offset: f32,
+pub(super) struct Decoder<'a> {
+    config: &'a ModelConfig,
+    /// Norm weights are stored less this.
+    norm_offset: f32,
 }
 
-impl Norms {
-    /// `epsilon` is the default for `rms_norm_eps`.
-    pub(super) fn new(config: Config, epsilon: f32) -> Result<Self> {
-        let (width, epsilon) = (config.size("hidden_size")?, config.or("rms_norm_eps", epsilon)?);
-        Ok(Self { width, epsilon, offset: 0.0 })
+impl<'a> Decoder<'a> {
+    pub(super) fn new(config: &'a ModelConfig) -> Self {
+        Self { config, norm_offset: 0.0 }
     }
 
-    pub(super) fn load(self, weights: &Weights) -> Result<RmsNorm> {
-        RmsNorm::shifted(weights, self.width, self.epsilon, self.offset)
+    /// The publisher stores each norm's weight less one. Converting for MLX adds the one, and
+    /// transposes the convolutions; a rank whose files have none of those goes by MLX's names.
+    pub(super) fn qwen3_next(config: &'a ModelConfig, checkpoint: &Checkpoint) -> Self {
+        let is_mlx =
+            |name: &str| name.starts_with("language_model.") || name.contains(".switch_mlp.");
+        let conv =
+            checkpoint.tensors().find(|(name, _)| name.ends_with("linear_attn.conv1d.weight"));
+        let is_converted = match conv {
+            Some((_, weight)) => weight.shape.last() == Some(&1),
+            None => checkpoint.names().any(is_mlx),
+        };
+        Self { config, norm_offset: if is_converted { 0.0 } else { 1.0 } }
+    }
+
+    pub(super) fn step3p5(config: &'a ModelConfig, checkpoint: &Checkpoint) -> Self {
+        let norm_offset = if sublayers::is_step_as_published(checkpoint) { 1.0 } else { 0.0 };
+        Self { config, norm_offset }
     }
 }
 
-/// What `layer_types` says of a layer's attention, if the config has that list.
-pub(super) fn slides(config: Config, index: usize) -> Result<Option<bool>> {
-    let slides = |kind: String| match kind.as_str() {
-        "sliding_attention" => Ok(true),
-        "full_attention" => Ok(false),
-        _ => Err(Error::Config(format!("layer_types: {kind:?} is not supported"))),
-    };
-    config.of_layer("layer_types", index)?.map(slides).transpose()
+impl Architecture for Decoder<'_> {
+    fn config(&self) -> &ModelConfig {
+        self.config
+    }
+
+    fn norms(&self) -> Norms {
+        let ModelConfig { hidden_size, norm_eps, .. } = *self.config;
+        Norms { hidden_size, eps: norm_eps, offset: self.norm_offset }
+    }
+
+    fn block(&self, weights: &Weights, index: usize) -> Result<Box<dyn Block>> {
+        let LayerConfig { mixer: Some(mixer), feed_forward: Some(feed_forward) } =
+            &self.config.layers[index]
+        else {
+            unreachable!("a decoder layer has both parts")
+        };
+        let (layer, norms) = (weights.layer(index), self.norms());
+        let mixer_name = match mixer {
+            MixerConfig::Recurrent(_) => "linear_attn",
+            _ => "self_attn",
+        };
+        Ok(Box::new(DecoderLayer {
+            mixer: sublayers::mixer(&layer.at(mixer_name), norms, mixer)?,
+            feed_forward: sublayers::feed_forward(&layer, "mlp", self.config, feed_forward)?,
+            input_layernorm: norms.load(&layer.at("input_layernorm"))?,
+            post_attention_layernorm: norms.load(&layer.at("post_attention_layernorm"))?,
+        }))
+    }
 }
 
-/// `weights` is the layer's prefix.
-pub(super) fn layer(
-    weights: &Weights,
-    norms: Norms,
-    mixer: impl Mixer + 'static,
+struct DecoderLayer {
+    input_layernorm: RmsNorm,
+    mixer: Box<dyn Mixer>,
+    post_attention_layernorm: RmsNorm,
     feed_forward: FeedForward,
-) -> Result<Box<dyn Block>> {
-    Ok(Box::new(Layer {
-        mixer_norm: norms.load(&weights.at("input_layernorm"))?,
-        mixer,
-        feed_forward_norm: norms.load(&weights.at("post_attention_layernorm"))?,
-        feed_forward,
-    }))
 }
 
-struct Layer<M> {
-    mixer_norm: RmsNorm,
-    mixer: M,
-    feed_forward_norm: RmsNorm,
-    feed_forward: FeedForward,
-}
-
-impl<M: Mixer> Block for Layer<M> {
+impl Block for DecoderLayer {
     fn forward(&self, hidden: &Array, step: &mut Step) -> Result<Array> {
-        let hidden =
-            self.mixer.forward_onto(&self.mixer_norm.forward(hidden)?, Some(hidden), step)?;
-        self.feed_forward.forward_onto(&self.feed_forward_norm.forward(&hidden)?, Some(&hidden))
+        let normed = self.input_layernorm.forward(hidden)?;
+        let hidden = self.mixer.forward_onto(&normed, Some(hidden), step)?;
+        let normed = self.post_attention_layernorm.forward(&hidden)?;
+        self.feed_forward.forward_onto(&normed, Some(&hidden), step)
     }
 }

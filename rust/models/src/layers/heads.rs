@@ -2,32 +2,34 @@
 
 use std::ops::Range;
 
-use super::{AttentionShape, Linear, Split};
-use crate::weights::Weights;
-use crate::{Error, Result};
+use super::linear::{Linear, Split};
+use super::weights::Weights;
+use crate::error::Result;
+use crate::ops::AttentionShape;
 
 /// Some of `all` heads.
 pub(crate) struct Heads {
     pub(super) all: usize,
-    pub(super) part: Range<usize>,
+    pub(crate) part: Range<usize>,
 }
 
 impl Heads {
-    /// This rank's query heads and key heads. Ranks divide the key heads; if there is a whole
-    /// number of ranks for each, those copy it and divide its query heads.
-    pub(crate) fn divide(weights: &Weights, shape: AttentionShape) -> Result<[Self; 2]> {
+    /// This rank's share of `all` heads, which an error calls `what`.
+    pub(super) fn shard(weights: &Weights, all: usize, what: &str) -> Result<Self> {
+        Ok(Self { all, part: weights.part(all, what)? })
+    }
+
+    /// This rank's query heads and KV heads. Ranks divide the KV heads; if there is a whole number
+    /// of ranks for each, those replicate it and divide its query heads.
+    pub(crate) fn shard_grouped(weights: &Weights, shape: AttentionShape) -> Result<[Self; 2]> {
         let AttentionShape { heads, kv_heads, .. } = shape;
-        if !heads.is_multiple_of(kv_heads) {
-            return Err(Error::Config(format!(
-                "{heads} attention heads cannot share {kv_heads} key heads"
-            )));
-        }
+        assert!(heads.is_multiple_of(kv_heads));
         let group = heads / kv_heads;
-        let team = weights.loader.partition.as_ref().and_then(|ranks| ranks.team(kv_heads));
-        let (queries, keys) = match team {
-            Some((key, team)) => {
-                let part = team.part(group, "attention heads of one key head")?;
-                (key * group + part.start..key * group + part.end, key..key + 1)
+        let replicas = weights.loader.partition.as_ref().and_then(|ranks| ranks.replicas(kv_heads));
+        let (queries, keys) = match replicas {
+            Some((kv_head, replicas)) => {
+                let part = replicas.part(group, "attention heads of one key head")?;
+                (kv_head * group + part.start..kv_head * group + part.end, kv_head..kv_head + 1)
             }
             None => {
                 let keys = weights.part(kv_heads, "key heads")?;
@@ -41,39 +43,31 @@ impl Heads {
         self.part.len()
     }
 
-    pub(super) fn columns(&self, per_head: usize) -> Range<usize> {
-        self.part.start * per_head..self.part.end * per_head
+    pub(super) fn columns(&self, head_dim: usize) -> Range<usize> {
+        self.part.start * head_dim..self.part.end * head_dim
     }
 
-    /// A projection from `width` to `per_head` values for each of these heads.
-    pub(crate) fn spread(
+    /// A projection from `inputs` values to `head_dim` for each of these heads.
+    pub(crate) fn column_parallel(
         &self,
         weights: &Weights,
-        width: usize,
-        per_head: usize,
+        inputs: usize,
+        head_dim: usize,
         bias: bool,
     ) -> Result<Linear> {
-        Linear::load(
-            weights,
-            [self.all * per_head, width],
-            bias,
-            Split::Outputs(self.columns(per_head)),
-        )
+        let split = Split::ColumnParallel(self.columns(head_dim));
+        Linear::load(weights, [self.all * head_dim, inputs], bias, split)
     }
 
     /// The projection back, summed over ranks.
-    pub(crate) fn join(
+    pub(crate) fn row_parallel(
         &self,
         weights: &Weights,
-        width: usize,
-        per_head: usize,
+        outputs: usize,
+        head_dim: usize,
         bias: bool,
     ) -> Result<Linear> {
-        Linear::load(
-            weights,
-            [width, self.all * per_head],
-            bias,
-            Split::Inputs(self.columns(per_head)),
-        )
+        let split = Split::RowParallel(self.columns(head_dim));
+        Linear::load(weights, [outputs, self.all * head_dim], bias, split)
     }
 }

@@ -1,73 +1,71 @@
 //! Projections, whole or split between ranks.
 
 use std::ops::Range;
-use std::rc::Rc;
-use std::sync::Arc;
 
-use exo_kernels::{Cpu, Product, Projection};
 use mlx_rs::Array;
 
-use super::Stored;
-use super::matrix::Matrix;
-use crate::weights::{Slice, Weights};
-use crate::{Group, Result, ffi};
+use super::weights::Weights;
+use crate::error::Result;
+use crate::load::{LinearShard, LinearWeights, Matrix, Slice, StoredMatrix};
+use crate::mlx::Group;
+use crate::ops::LinearOp;
 
-/// This rank's part of a projection.
+/// This rank's part of a projection, in Megatron's terms.
 pub(crate) enum Split {
-    Whole,
-    Outputs(Range<usize>),
+    Replicated,
+    /// These outputs.
+    ColumnParallel(Range<usize>),
     /// Several runs of outputs, joined.
-    Rows(Vec<Range<usize>>),
-    /// The ranks' results are summed.
-    Inputs(Range<usize>),
+    Gathered(Vec<Range<usize>>),
+    /// These inputs. The ranks' results are summed.
+    RowParallel(Range<usize>),
 }
 
-pub(crate) struct Linear {
-    matrix: Rc<Matrix>,
-    bias: Option<Bias>,
-    sum: Sum,
-}
-
-enum Bias {
-    Values(Arc<[f32]>),
-    Array(Array),
-}
-
-impl Bias {
-    fn new(weights: &Weights, matrix: &Matrix, values: &Array) -> Result<Self> {
-        Ok(match matrix {
-            Matrix::Packed(..) => Self::Values(ffi::to_floats(values)?.into()),
-            _ => Self::Array(weights.like_activations(&values.reshape(&[-1])?)?),
-        })
+impl Split {
+    /// Finds the tensors of a matrix whose whole `shape` is `[outputs, inputs]`.
+    pub(super) fn find<'a>(
+        self,
+        weights: &Weights<'a>,
+        shape: [usize; 2],
+        requires_bias: bool,
+    ) -> Result<LinearShard<'a>> {
+        let stored = StoredMatrix::find(weights, shape)?;
+        if requires_bias {
+            stored.require_bias()?;
+        }
+        let (slice, with_bias) = match self {
+            Self::Replicated => (None, true),
+            Self::ColumnParallel(range) => (Some(Slice::new(0, range)), true),
+            Self::Gathered(ranges) => (Some(Slice { axis: 0, ranges }), true),
+            Self::RowParallel(range) => (Some(Slice::new(1, range)), weights.is_first_rank()),
+        };
+        Ok(LinearShard { stored, slice, with_bias })
     }
 }
 
-/// A sum over ranks. The default has one term.
+/// A sum over tensor ranks. The default has one term.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Sum {
+pub(super) struct AllReduce {
     group: Option<Group>,
     rank: usize,
 }
 
-impl Sum {
-    pub(super) fn over_ranks(weights: &Weights) -> Self {
-        let partition = weights.loader.partition.as_ref();
-        partition
-            .map_or_else(Self::default, |ranks| Self { group: Some(ranks.group), rank: ranks.rank })
+impl AllReduce {
+    pub(super) fn new(weights: &Weights) -> Self {
+        match &weights.loader.partition {
+            Some(partition) => Self { group: Some(partition.group), rank: partition.rank },
+            None => Self::default(),
+        }
     }
 
-    /// One rank adds the bias and the residual before the sum, which saves an operation after it.
-    pub(super) fn leads(self) -> bool {
-        self.rank == 0
-    }
-
-    /// Sums what `partial` computes, and gives it the residual on the rank that leads.
-    pub(super) fn apply(
+    /// Sums what `partial` computes. The first rank adds the residual before the sum, as it does
+    /// any bias, which saves an operation after it.
+    pub(super) fn sum(
         self,
         residual: Option<&Array>,
         partial: impl FnOnce(Option<&Array>) -> Result<Array>,
     ) -> Result<Array> {
-        let term = partial(residual.filter(|_| self.leads()))?;
+        let term = partial(if self.rank == 0 { residual } else { None })?;
         match self.group {
             Some(group) => group.sum(&term),
             None => Ok(term),
@@ -75,28 +73,9 @@ impl Sum {
     }
 }
 
-/// What a kernel needs of a [`Linear`].
-#[derive(Clone)]
-pub(crate) struct PackedLinear {
-    pub(crate) cpu: Arc<Cpu>,
-    pub(crate) matrix: Arc<exo_kernels::Matrix>,
-    bias: Option<Arc<[f32]>>,
-}
-
-impl PackedLinear {
-    pub(crate) fn product<'a>(
-        &'a self,
-        residual: Option<&'a [f32]>,
-        output: &'a mut [f32],
-    ) -> Product<'a> {
-        Product { bias: self.bias.as_deref(), residual, ..Product::new(&self.matrix, output) }
-    }
-}
-
-impl From<PackedLinear> for Projection {
-    fn from(PackedLinear { matrix, bias, .. }: PackedLinear) -> Self {
-        Self { matrix, bias }
-    }
+pub(crate) struct Linear {
+    op: Box<dyn LinearOp>,
+    all_reduce: AllReduce,
 }
 
 impl Linear {
@@ -104,52 +83,30 @@ impl Linear {
     pub(crate) fn load(
         weights: &Weights,
         shape: [usize; 2],
-        has_bias: bool,
+        requires_bias: bool,
         split: Split,
     ) -> Result<Self> {
-        let (slice, sum) = match split {
-            Split::Whole => (None, Sum::default()),
-            Split::Outputs(range) => (Some(Slice::new(0, range)), Sum::default()),
-            Split::Rows(ranges) => (Some(Slice { axis: 0, ranges }), Sum::default()),
-            Split::Inputs(range) => (Some(Slice::new(1, range)), Sum::over_ranks(weights)),
+        let all_reduce = match split {
+            Split::RowParallel(_) => AllReduce::new(weights),
+            _ => AllReduce::default(),
         };
-        let stored = Stored::find(weights, shape)?;
-        if has_bias {
-            stored.require_bias()?;
-        }
-        let matrix = Matrix::load(&stored, slice.as_ref())?;
-        let mut bias = None;
-        // A bias that the checkpoint has is used even if config.json does not announce it.
-        if sum.leads()
-            && let Some(values) = Stored::read_biases(&[stored], slice.as_ref())?
-        {
-            bias = Some(Bias::new(weights, &matrix, &values)?);
-        }
-        Ok(Self { matrix: Rc::new(matrix), bias, sum })
+        let shard = split.find(weights, shape, requires_bias)?;
+        Ok(Self { op: weights.ops.linear(weights, shard.read()?)?, all_reduce })
+    }
+
+    /// Whole on every rank, and with a bias only if the checkpoint has one.
+    pub(crate) fn replicated(weights: &Weights, shape: [usize; 2]) -> Result<Self> {
+        Self::load(weights, shape, false, Split::Replicated)
     }
 
     /// For a matrix that had to be rearranged first.
-    pub(crate) fn from_arrays(weights: &Weights, matrix: &Array, bias: &Array) -> Result<Self> {
-        let matrix = Matrix::Dense(weights.like_activations(matrix)?).for_backend(weights)?;
-        let bias = Some(Bias::new(weights, &matrix, bias)?);
-        Ok(Self { matrix: Rc::new(matrix), bias, sum: Sum::default() })
+    pub(crate) fn from_arrays(weights: &Weights, matrix: &Array, bias: Array) -> Result<Self> {
+        let matrix = Matrix::Dense(weights.like_activations(matrix)?);
+        Ok(Self::from_op(weights.ops.linear(weights, LinearWeights { matrix, bias: Some(bias) })?))
     }
 
-    pub(crate) fn sharing(matrix: &Rc<Matrix>) -> Self {
-        Self { matrix: Rc::clone(matrix), bias: None, sum: Sum::default() }
-    }
-
-    pub(super) fn without_bias(self) -> Self {
-        Self { bias: None, ..self }
-    }
-
-    pub(crate) fn packed(&self) -> Option<PackedLinear> {
-        let Matrix::Packed(cpu, matrix) = &*self.matrix else { return None };
-        let bias = match &self.bias {
-            Some(Bias::Values(values)) => Some(Arc::clone(values)),
-            _ => None,
-        };
-        Some(PackedLinear { cpu: Arc::clone(cpu), matrix: Arc::clone(matrix), bias })
+    pub(super) fn from_op(op: Box<dyn LinearOp>) -> Self {
+        Self { op, all_reduce: AllReduce::default() }
     }
 
     pub(crate) fn forward(&self, input: &Array) -> Result<Array> {
@@ -158,62 +115,18 @@ impl Linear {
 
     /// The projection of `input`, plus `residual`.
     pub(crate) fn forward_onto(&self, input: &Array, residual: Option<&Array>) -> Result<Array> {
-        self.summed(residual, |residual| self.partial_onto(input, residual))
+        self.all_reduce.sum(residual, |residual| self.op.forward(input, residual))
     }
 
-    /// This rank's term of the sum over ranks.
-    pub(super) fn partial_onto(&self, input: &Array, residual: Option<&Array>) -> Result<Array> {
-        let output = match &*self.matrix {
-            Matrix::Packed(..) => return Ok(kernel([self], input, residual)?.swap_remove(0)),
-            Matrix::Dense(matrix) => input.matmul(matrix.transpose()?)?,
-            Matrix::Quantized(matrix) => matrix.multiply(input)?,
-        };
-        let bias = match &self.bias {
-            Some(Bias::Array(bias)) => Some(bias),
-            _ => None,
-        };
-        Ok(bias.into_iter().chain(residual).try_fold(output, |sum, term| sum.add(term))?)
-    }
-
-    /// Sums over the ranks what `partial` computes, and gives it the residual on one of them.
-    pub(crate) fn summed(
-        &self,
-        residual: Option<&Array>,
-        partial: impl FnOnce(Option<&Array>) -> Result<Array>,
-    ) -> Result<Array> {
-        self.sum.apply(residual, partial)
-    }
-
-    /// Several projections of one input, none of them split by inputs. Our kernels then encode
-    /// the input once and share out the work as one job.
+    /// Several projections of one input, which a back end may compute together.
     pub(crate) fn forward_all<const N: usize>(
         linears: [&Self; N],
         input: &Array,
     ) -> Result<[Array; N]> {
-        let outputs = match *linears[0].matrix {
-            Matrix::Packed(..) => kernel(linears, input, None)?,
-            _ => linears.iter().map(|linear| linear.forward(input)).collect::<Result<_>>()?,
-        };
+        let is_local = |linear: &&Self| linear.all_reduce.group.is_none();
+        assert!(linears.iter().all(is_local), "a row-parallel projection needs its own sum");
+        let ops = linears.map(|linear| &*linear.op);
+        let outputs = ops[0].forward_all(&ops, input)?;
         Ok(outputs.try_into().expect("one output for each projection"))
     }
-}
-
-fn kernel<const N: usize>(
-    linears: [&Linear; N],
-    input: &Array,
-    residual: Option<&Array>,
-) -> Result<Vec<Array>> {
-    let linears = linears.map(|linear| linear.packed().expect("a model has one back end"));
-    let shapes = linears.each_ref().map(|linear| {
-        let rows = input.size() / linear.matrix.columns();
-        [rows, linear.matrix.rows()]
-    });
-    let inputs: Vec<_> = [input].into_iter().chain(residual).collect();
-    ffi::kernel(&inputs, &shapes, move |inputs, outputs| {
-        let products = linears
-            .iter()
-            .zip(outputs)
-            .map(|(linear, output)| linear.product(inputs.get(1).copied(), output));
-        linears[0].cpu.multiply(inputs[0], &mut products.collect::<Vec<_>>());
-    })
 }

@@ -1,88 +1,82 @@
-//! The dense feed-forward layer.
+//! The dense feed-forward layer, split between ranks along its intermediate size.
 
-use std::sync::Arc;
-
-use exo_kernels::{Gate, Network};
+use exo_checkpoint::MlpConfig;
 use mlx_rs::Array;
 
-use super::expert_layout::NAMES;
-use super::{Activation, Linear, Split, Stored};
-use crate::weights::Weights;
-use crate::{Result, ffi};
-
-#[derive(Clone, Copy)]
-pub(crate) struct MlpShape {
-    pub(crate) width: usize,
-    pub(crate) inner: usize,
-    pub(crate) bias: bool,
-    pub(crate) gate: Gate,
-}
-
-impl MlpShape {
-    /// SwiGLU, without biases.
-    pub(crate) fn new(width: usize, inner: usize) -> Self {
-        Self { width, inner, bias: false, gate: Gate::Silu }
-    }
-}
+use super::linear::{AllReduce, Split};
+use super::weights::Weights;
+use crate::error::Result;
+use crate::load::{MLP_NAMES, MlpParts, StoredMatrix};
+use crate::ops::{Activation, MlpOp};
 
 pub(crate) struct Mlp {
-    /// Unset where the activation takes one operand.
-    gate: Option<Linear>,
-    up: Linear,
-    activation: Activation,
-    down: Linear,
+    op: Box<dyn MlpOp>,
+    all_reduce: AllReduce,
 }
 
 impl Mlp {
-    pub(crate) fn with(weights: &Weights, shape: MlpShape) -> Result<Self> {
-        Self::named(weights, NAMES[usize::from(Stored::exists(&weights.at(NAMES[1][2])))], shape)
+    pub(crate) fn load(weights: &Weights, hidden_size: usize, config: MlpConfig) -> Result<Self> {
+        let [usual, numbered @ [_, _, down], _] = MLP_NAMES;
+        let names = if StoredMatrix::exists(&weights.at(down)) { numbered } else { usual };
+        Self::named(weights, names, hidden_size, config)
     }
 
     /// For an activation that takes one operand.
     pub(crate) fn ungated(
         weights: &Weights,
         [up, down]: [&str; 2],
-        shape: MlpShape,
+        hidden_size: usize,
+        config: MlpConfig,
     ) -> Result<Self> {
-        Self::named(weights, [up, up, down], shape)
+        assert!(!activation_of(config).is_gated());
+        Self::named(weights, [up, up, down], hidden_size, config)
     }
 
-    fn named(weights: &Weights, names: [&str; 3], shape: MlpShape) -> Result<Self> {
-        let MlpShape { width, inner, bias, gate } = shape;
-        let [gate_name, up_name, down_name] = names;
-        let down = weights.at(down_name);
+    fn named(
+        weights: &Weights,
+        [gate, up, down]: [&str; 3],
+        hidden_size: usize,
+        config: MlpConfig,
+    ) -> Result<Self> {
+        let MlpConfig { intermediate_size, bias, .. } = config;
+        let activation = activation_of(config);
+        let (down, down_shape) = (weights.at(down), [hidden_size, intermediate_size]);
         let part =
-            Stored::find(&down, [width, inner])?.column_part("groups of feed-forward columns")?;
-        let widen = |name| {
-            Linear::load(&weights.at(name), [inner, width], bias, Split::Outputs(part.clone()))
+            StoredMatrix::find(&down, down_shape)?.column_part("groups of feed-forward columns")?;
+        let column_parallel = |name| {
+            let split = Split::ColumnParallel(part.clone());
+            split.find(&weights.at(name), [intermediate_size, hidden_size], bias)
         };
-        Ok(Self {
-            gate: gate.takes_two().then(|| widen(gate_name)).transpose()?,
-            up: widen(up_name)?,
-            activation: Activation::new(weights, gate),
-            down: Linear::load(&down, [width, inner], bias, Split::Inputs(part))?,
-        })
+        let shards = MlpParts {
+            gate_proj: activation.is_gated().then(|| column_parallel(gate)).transpose()?,
+            up_proj: column_parallel(up)?,
+            down_proj: Split::RowParallel(part).find(&down, down_shape, bias)?,
+        };
+        let op = weights.ops.mlp(weights, &shards, activation)?;
+        Ok(Self { op, all_reduce: AllReduce::new(weights) })
     }
 
     /// The layer's output, plus `residual`.
     pub(crate) fn forward_onto(&self, input: &Array, residual: Option<&Array>) -> Result<Array> {
-        self.down.summed(residual, |residual| self.partial_onto(input, residual))
+        self.all_reduce.sum(residual, |residual| self.op.forward(input, residual))
     }
 
     /// This rank's term of the sum over ranks.
-    pub(super) fn partial_onto(&self, input: &Array, residual: Option<&Array>) -> Result<Array> {
-        let (Some(up), Some(down)) = (self.up.packed(), self.down.packed()) else {
-            let up = self.up.forward(input)?;
-            let gate = self.gate.as_ref().map(|gate| gate.forward(input)).transpose()?;
-            let inner = self.activation.apply(gate.as_ref().unwrap_or(&up), &up)?;
-            return self.down.partial_onto(&inner, residual);
-        };
-        let (cpu, kind) = (Arc::clone(&down.cpu), self.activation.kind);
-        let gate = self.gate.as_ref().and_then(Linear::packed);
-        let network = Network::new(gate.map(Into::into), up.into(), down.into());
-        let inputs: Vec<_> = [input].into_iter().chain(residual).collect();
-        ffi::single_kernel(&inputs, ffi::matrix_shape(input), move |inputs, output| {
-            cpu.feed_forward(&network, kind, inputs[0], inputs.get(1).copied(), output);
-        })
+    pub(super) fn partial(&self, input: &Array) -> Result<Array> {
+        self.op.forward(input, None)
+    }
+}
+
+pub(super) fn activation_of(config: MlpConfig) -> Activation {
+    use exo_checkpoint::Activation as Named;
+    match config.activation {
+        Named::SwiGlu => Activation::SwiGlu,
+        Named::GeGlu => Activation::GeGlu,
+        Named::CappedSwiGlu { limit } => Activation::CappedSwiGlu { limit },
+        Named::ClampedSwiGlu { limit } => Activation::ClampedSwiGlu { limit },
+        Named::ShiftedSwiGlu { alpha, limit } => Activation::ShiftedSwiGlu { alpha, limit },
+        Named::ReluSquared => Activation::ReluSquared,
+        Named::Gelu => Activation::Gelu,
+        Named::GeluTanh => Activation::GeluTanh,
     }
 }

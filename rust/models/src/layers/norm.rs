@@ -1,103 +1,75 @@
-use std::sync::Arc;
+//! RMS norm and layer norm.
 
-use exo_kernels::Cpu;
-use mlx_rs::{Array, fast};
+use mlx_rs::Array;
 
-use crate::weights::Weights;
-use crate::{Backend, Result, ffi};
+use super::weights::Weights;
+use crate::error::Result;
+use crate::mlx::ffi;
+use crate::ops::UnaryOp;
 
-pub(crate) struct RmsNorm {
-    weight: Weight,
-    epsilon: f32,
+/// What a model's RMS norms have in common.
+#[derive(Clone, Copy)]
+pub(crate) struct Norms {
+    pub(crate) hidden_size: usize,
+    pub(crate) eps: f32,
+    /// The weights are stored less this.
+    pub(crate) offset: f32,
 }
 
-enum Weight {
-    Kernels(Arc<Cpu>, Arc<[f32]>),
-    Mlx(Array),
-}
-
-impl Weight {
-    fn new(weights: &Weights, values: &[f32]) -> Result<Self> {
-        Ok(match weights.backend() {
-            Backend::Kernels(cpu) => Self::Kernels(Arc::clone(cpu), values.into()),
-            Backend::Mlx { .. } => Self::Mlx(
-                weights.like_activations(&Array::from_slice(values, &[ffi::dim(values.len())]))?,
-            ),
-        })
+impl Norms {
+    /// A norm of the hidden state.
+    pub(crate) fn load(self, weights: &Weights) -> Result<RmsNorm> {
+        RmsNorm::with_offset(weights, self.hidden_size, self.eps, self.offset)
     }
 }
 
+pub(crate) struct RmsNorm(Box<dyn UnaryOp>);
+
 impl RmsNorm {
-    pub(crate) fn load(weights: &Weights, width: usize, epsilon: f32) -> Result<Self> {
-        Self::shifted(weights, width, epsilon, 0.0)
+    pub(crate) fn load(weights: &Weights, width: usize, eps: f32) -> Result<Self> {
+        Self::with_offset(weights, width, eps, 0.0)
     }
 
     /// For a weight that is stored less `offset`.
-    pub(crate) fn shifted(
+    pub(crate) fn with_offset(
         weights: &Weights,
         width: usize,
-        epsilon: f32,
+        eps: f32,
         offset: f32,
     ) -> Result<Self> {
         let mut values = ffi::to_floats(&weights.floats("weight", &[width], None)?)?;
-        values.iter_mut().for_each(|value| *value += offset);
-        Self::new(weights, &values, epsilon)
+        for value in &mut values {
+            *value += offset;
+        }
+        Self::new(weights, &values, eps)
     }
 
-    pub(crate) fn new(weights: &Weights, values: &[f32], epsilon: f32) -> Result<Self> {
-        Ok(Self { weight: Weight::new(weights, values)?, epsilon })
+    pub(crate) fn unweighted(weights: &Weights, width: usize, eps: f32) -> Result<Self> {
+        Self::new(weights, &vec![1.0; width], eps)
+    }
+
+    pub(crate) fn new(weights: &Weights, values: &[f32], eps: f32) -> Result<Self> {
+        weights.ops.rms_norm(weights, values, eps).map(Self)
     }
 
     /// A row that is wider than the weight is normalised in runs, such as head by head.
     pub(crate) fn forward(&self, input: &Array) -> Result<Array> {
-        let epsilon = self.epsilon;
-        match &self.weight {
-            Weight::Mlx(weight) if weight.dim(0) == input.dim(-1) => {
-                Ok(fast::rms_norm(input, Some(weight), epsilon)?)
-            }
-            Weight::Mlx(weight) => {
-                let runs = input.reshape(&[-1, weight.dim(0)])?;
-                Ok(fast::rms_norm(runs, Some(weight), epsilon)?.reshape(input.shape())?)
-            }
-            Weight::Kernels(cpu, weight) => {
-                let (cpu, weight) = (Arc::clone(cpu), Arc::clone(weight));
-                ffi::single_kernel(&[input], ffi::matrix_shape(input), move |inputs, output| {
-                    cpu.rms_norm(inputs[0], &weight, epsilon, output)
-                })
-            }
-        }
+        self.0.forward(input)
     }
 }
 
-pub(crate) struct LayerNorm {
-    /// The weight, then the bias.
-    terms: [Weight; 2],
-    epsilon: f32,
-}
+pub(crate) struct LayerNorm(Box<dyn UnaryOp>);
 
 impl LayerNorm {
-    pub(crate) fn load(weights: &Weights, width: usize, epsilon: f32) -> Result<Self> {
+    pub(crate) fn load(weights: &Weights, width: usize, eps: f32) -> Result<Self> {
         // The first BERT checkpoints kept TensorFlow's names.
-        let names = if weights.has("gamma") { ["gamma", "beta"] } else { ["weight", "bias"] };
-        let [weight, bias] = names.map(|name| {
-            Weight::new(weights, &ffi::to_floats(&weights.floats(name, &[width], None)?)?)
-        });
-        Ok(Self { terms: [weight?, bias?], epsilon })
+        let [weight, bias] =
+            if weights.has("gamma") { ["gamma", "beta"] } else { ["weight", "bias"] };
+        let read = |name| ffi::to_floats(&weights.floats(name, &[width], None)?);
+        weights.ops.layer_norm(weights, [&read(weight)?, &read(bias)?], eps).map(Self)
     }
 
     pub(crate) fn forward(&self, input: &Array) -> Result<Array> {
-        let epsilon = self.epsilon;
-        match &self.terms {
-            [Weight::Kernels(cpu, weight), Weight::Kernels(_, bias)] => {
-                let (cpu, weight, bias) = (Arc::clone(cpu), Arc::clone(weight), Arc::clone(bias));
-                ffi::single_kernel(&[input], ffi::matrix_shape(input), move |inputs, output| {
-                    cpu.layer_norm(inputs[0], [&weight, &bias], epsilon, output)
-                })
-            }
-            [Weight::Mlx(weight), Weight::Mlx(bias)] => {
-                Ok(fast::layer_norm(input, weight, bias, epsilon)?)
-            }
-            _ => unreachable!("a model has one back end"),
-        }
+        self.0.forward(input)
     }
 }

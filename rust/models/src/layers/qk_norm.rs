@@ -1,76 +1,83 @@
 //! Normalisation of queries and keys.
 
+use exo_checkpoint::QkNorm as QkNormKind;
 use mlx_rs::{Array, Dtype, ops};
 
-use super::{Heads, RmsNorm};
-use crate::weights::{Slice, Weights};
-use crate::{Group, Result, ffi};
+use super::heads::Heads;
+use super::norm::{Norms, RmsNorm};
+use super::weights::Weights;
+use crate::error::Result;
+use crate::load::Slice;
+use crate::mlx::{Group, ffi};
 
-#[derive(Clone, Copy)]
-pub(crate) enum QkNorm {
-    /// With weights that are stored less `offset`.
-    PerHead { epsilon: f32, offset: f32 },
-    /// Over all heads at once.
-    Joint { epsilon: f32 },
-}
-
-/// For queries, then keys.
-pub(super) enum QkNorms {
-    Local([RmsNorm; 2]),
+pub(super) enum QkNorm {
+    Local {
+        q_norm: RmsNorm,
+        k_norm: RmsNorm,
+    },
     /// Joint norms of heads that lie on several ranks.
-    Spanning {
+    Distributed {
         group: Group,
+        /// For queries, then keys.
         weights: [Array; 2],
         /// `[2]`: one over the number of values that the ranks hold together.
-        shares: Array,
-        epsilon: f32,
+        inverse_counts: Array,
+        eps: f32,
     },
 }
 
-impl QkNorms {
+impl QkNorm {
     pub(super) fn load(
         weights: &Weights,
-        kind: QkNorm,
-        heads: &[Heads; 2],
-        head_width: usize,
+        kind: QkNormKind,
+        Norms { eps, offset, .. }: Norms,
+        [q_heads, kv_heads]: &[Heads; 2],
+        head_dim: usize,
     ) -> Result<Self> {
-        let both = [(weights.at("q_norm"), &heads[0]), (weights.at("k_norm"), &heads[1])];
-        let [query, key] = match (kind, &weights.loader.partition) {
-            (QkNorm::PerHead { epsilon, offset }, _) => {
-                both.map(|(weights, _)| RmsNorm::shifted(&weights, head_width, epsilon, offset))
+        let (q_norm, k_norm) = (&weights.at("q_norm"), &weights.at("k_norm"));
+        Ok(match (kind, &weights.loader.partition) {
+            (QkNormKind::PerHead, _) => Self::Local {
+                q_norm: RmsNorm::with_offset(q_norm, head_dim, eps, offset)?,
+                k_norm: RmsNorm::with_offset(k_norm, head_dim, eps, offset)?,
+            },
+            (QkNormKind::Joint, None) => Self::Local {
+                q_norm: RmsNorm::load(q_norm, q_heads.all * head_dim, eps)?,
+                k_norm: RmsNorm::load(k_norm, kv_heads.all * head_dim, eps)?,
+            },
+            (QkNormKind::Joint, Some(partition)) => {
+                let own = |norm: &Weights, heads: &Heads| {
+                    let slice = Slice::new(0, heads.columns(head_dim));
+                    norm.floats("weight", &[heads.all * head_dim], Some(&slice))
+                };
+                // A KV head that several ranks replicate is in the sum once for each.
+                let counted = [q_heads.all, kv_heads.all.max(partition.shares.len())];
+                let inverse_counts = counted.map(|heads| ((heads * head_dim) as f32).recip());
+                Self::Distributed {
+                    group: partition.group,
+                    weights: [own(q_norm, q_heads)?, own(k_norm, kv_heads)?],
+                    inverse_counts: Array::from_slice(&inverse_counts, &[2]),
+                    eps,
+                }
             }
-            (QkNorm::Joint { epsilon }, None) => both
-                .map(|(weights, heads)| RmsNorm::load(&weights, heads.all * head_width, epsilon)),
-            (QkNorm::Joint { epsilon }, Some(partition)) => {
-                let [query, key] = both.map(|(weights, heads)| {
-                    let slice = Slice::new(0, heads.columns(head_width));
-                    weights.floats("weight", &[heads.all * head_width], Some(&slice))
-                });
-                // A key head that several ranks copy is in the sum once for each.
-                let counted = [heads[0].all, heads[1].all.max(partition.shares.len())];
-                let shares = counted.map(|heads| ((heads * head_width) as f32).recip());
-                let (group, shares) = (partition.group, Array::from_slice(&shares, &[2]));
-                return Ok(Self::Spanning { group, weights: [query?, key?], shares, epsilon });
-            }
-        };
-        Ok(Self::Local([query?, key?]))
+        })
     }
 
-    pub(super) fn forward(&self, inputs: [&Array; 2]) -> Result<[Array; 2]> {
-        let [queries, keys] = match self {
-            Self::Local(norms) => [0, 1].map(|at| norms[at].forward(inputs[at])),
-            Self::Spanning { group, weights, shares, epsilon } => {
+    pub(super) fn forward(&self, queries: &Array, keys: &Array) -> Result<[Array; 2]> {
+        match self {
+            Self::Local { q_norm, k_norm } => Ok([q_norm.forward(queries)?, k_norm.forward(keys)?]),
+            Self::Distributed { group, weights, inverse_counts, eps } => {
                 let squares =
                     |input: &Array| input.as_dtype(Dtype::Float32)?.square()?.sum_axis(1, true);
-                let sums = group
-                    .sum(&ops::concatenate(&[squares(inputs[0])?, squares(inputs[1])?], 1)?)?;
-                let factors = sums.multiply(shares)?.add(Array::from_f32(*epsilon))?.rsqrt()?;
-                [0, 1].map(|at| {
-                    let scaled = inputs[at].multiply(ffi::narrow(&factors, 1, at..at + 1)?)?;
-                    Ok(scaled.multiply(&weights[at])?.as_dtype(inputs[at].dtype())?)
-                })
+                // `[rows, 2]`.
+                let sums =
+                    group.sum(&ops::concatenate(&[squares(queries)?, squares(keys)?], 1)?)?;
+                let factors = sums.multiply(inverse_counts)?.add(Array::from_f32(*eps))?.rsqrt()?;
+                let scale = |input: &Array, at: usize| -> Result<_> {
+                    let normed = input.multiply(ffi::narrow(&factors, 1, at..at + 1)?)?;
+                    Ok(normed.multiply(&weights[at])?.as_dtype(input.dtype())?)
+                };
+                Ok([scale(queries, 0)?, scale(keys, 1)?])
             }
-        };
-        Ok([queries?, keys?])
+        }
     }
 }

@@ -1,101 +1,88 @@
 //! Grouped-query attention with its projections, split between ranks by head.
 
-use std::rc::Rc;
-
-use exo_kernels::Gate;
+use exo_checkpoint::{AttentionConfig, OutputGate};
 use mlx_rs::Array;
 
-use super::qk_norm::QkNorms;
-use super::{Activation, Attention, AttentionShape, Heads, Linear, Mixer, QkNorm, Rope, Split};
-use crate::weights::{Slice, Weights};
-use crate::{Result, Step};
-
-/// Where the logits come from whose sigmoid multiplies the heads' output.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum OutputGate {
-    /// One for each value, after each head's query in `q_proj`.
-    InQuery,
-    /// One for each head, from `g_proj`.
-    PerHead,
-}
-
-#[derive(Clone, Copy, Default)]
-pub(crate) struct AttentionOptions {
-    /// Of the queries, keys and values.
-    pub(crate) bias: bool,
-    pub(crate) output_bias: bool,
-    pub(crate) norm: Option<QkNorm>,
-    pub(crate) gate: Option<OutputGate>,
-    /// Whether each head has a logit that takes part in the softmax but has no value.
-    pub(crate) sinks: bool,
-}
+use super::heads::Heads;
+use super::linear::{Linear, Split};
+use super::mixer::Mixer;
+use super::norm::Norms;
+use super::qk_norm::QkNorm;
+use super::weights::Weights;
+use crate::cache::Step;
+use crate::error::Result;
+use crate::load::Slice;
+use crate::ops::{Activation, ActivationOp, AttentionOp, AttentionShape, AttentionSpec};
 
 pub(crate) struct SelfAttention {
-    query: Linear,
-    key: Linear,
-    value: Linear,
-    norms: Option<QkNorms>,
-    attention: Attention,
-    gate: Option<(Linear, Activation)>,
-    output: Linear,
+    q_proj: Linear,
+    k_proj: Linear,
+    v_proj: Linear,
+    qk_norm: Option<QkNorm>,
+    attention: Box<dyn AttentionOp>,
+    gate: Option<(Linear, Box<dyn ActivationOp>)>,
+    o_proj: Linear,
 }
 
 impl SelfAttention {
-    /// `shape` counts the heads of all ranks.
-    pub(crate) fn with(
-        weights: &Weights,
-        width: usize,
-        shape: AttentionShape,
-        rope: Option<Rc<Rope>>,
-        options: AttentionOptions,
-    ) -> Result<Self> {
-        let AttentionShape { key_width, value_width, .. } = shape;
-        let AttentionOptions { bias, output_bias, .. } = options;
-        let heads @ [queries, keys] = &Heads::divide(weights, shape)?;
-        let spread =
-            |heads: &Heads, name, per_head| heads.spread(&weights.at(name), width, per_head, bias);
-        let half_of_query = |half: usize| {
-            let starts = queries.part.clone().map(|head| (2 * head + half) * key_width);
-            let rows = Split::Rows(starts.map(|start| start..start + key_width).collect());
-            Linear::load(&weights.at("q_proj"), [2 * shape.heads * key_width, width], bias, rows)
+    pub(crate) fn load(weights: &Weights, norms: Norms, config: &AttentionConfig) -> Result<Self> {
+        assert!(
+            !config.k_eq_v && config.kv_source_layer.is_none(),
+            "only Gemma's attention has these"
+        );
+        let shape @ AttentionShape { head_dim, v_head_dim, .. } = config.into();
+        let (hidden_size, bias) = (norms.hidden_size, config.qkv_bias);
+        let heads @ [q_heads, kv_heads] = &Heads::shard_grouped(weights, shape)?;
+        let project = |name, heads: &Heads, head_dim| {
+            heads.column_parallel(&weights.at(name), hidden_size, head_dim, bias)
         };
-        let (query, gate) = match options.gate {
-            None => (spread(queries, "q_proj", key_width)?, None),
-            Some(OutputGate::InQuery) => (half_of_query(0)?, Some(half_of_query(1)?)),
+        let half_of_q_proj = |half: usize| {
+            let starts = q_heads.part.clone().map(|head| (2 * head + half) * head_dim);
+            let split = Split::Gathered(starts.map(|start| start..start + head_dim).collect());
+            let whole = [2 * shape.heads * head_dim, hidden_size];
+            Linear::load(&weights.at("q_proj"), whole, bias, split)
+        };
+        let (q_proj, gate) = match config.output_gate {
+            None => (project("q_proj", q_heads, head_dim)?, None),
+            Some(OutputGate::InQuery) => (half_of_q_proj(0)?, Some(half_of_q_proj(1)?)),
             Some(OutputGate::PerHead) => {
-                (spread(queries, "q_proj", key_width)?, Some(spread(queries, "g_proj", 1)?))
+                (project("q_proj", q_heads, head_dim)?, Some(project("g_proj", q_heads, 1)?))
             }
         };
-        let own = AttentionShape { heads: queries.count(), kv_heads: keys.count(), ..shape };
-        let mut attention = Attention::new(weights, own, rope).portable(weights, keys);
-        if options.sinks {
-            let slice = Slice::new(0, queries.columns(1));
-            let sinks = weights.floats("sinks", &[shape.heads], Some(&slice))?;
-            attention = attention.with_sinks(weights, &sinks)?;
-        }
+        let read_sinks =
+            || weights.floats("sinks", &[shape.heads], Some(&Slice::new(0, q_heads.part.clone())));
+        let spec = AttentionSpec {
+            shape: AttentionShape { heads: q_heads.count(), kv_heads: kv_heads.count(), ..shape },
+            kv_heads: kv_heads.part.clone(),
+            rope: config.rope.map(|rope| weights.rope(rope)).transpose()?,
+            sinks: config.sinks.then(read_sinks).transpose()?,
+            bidirectional_images: config.bidirectional_images,
+        };
+        let load_norm = |kind| QkNorm::load(weights, kind, norms, heads, head_dim);
+        let sigmoid = || weights.ops.activation(weights, Activation::SigmoidGate);
         Ok(Self {
-            query,
-            key: spread(keys, "k_proj", key_width)?,
-            value: spread(keys, "v_proj", value_width)?,
-            norms: options
-                .norm
-                .map(|kind| QkNorms::load(weights, kind, heads, key_width))
-                .transpose()?,
-            attention,
-            gate: gate.map(|gate| (gate, Activation::new(weights, Gate::Sigmoid))),
-            output: queries.join(&weights.at("o_proj"), width, value_width, output_bias)?,
+            q_proj,
+            k_proj: project("k_proj", kv_heads, head_dim)?,
+            v_proj: project("v_proj", kv_heads, v_head_dim)?,
+            qk_norm: config.qk_norm.map(load_norm).transpose()?,
+            attention: weights.ops.attention(weights, spec)?,
+            gate: gate.map(|gate| (gate, sigmoid())),
+            o_proj: q_heads.row_parallel(
+                &weights.at("o_proj"),
+                hidden_size,
+                v_head_dim,
+                config.output_bias,
+            )?,
         })
     }
 
-    fn attend(
-        &self,
-        [mut queries, mut keys, values]: [Array; 3],
-        step: &mut Step,
-    ) -> Result<Array> {
-        if let Some(norms) = &self.norms {
-            [queries, keys] = norms.forward([&queries, &keys])?;
-        }
-        self.attention.forward([&queries, &keys, &values], step)
+    /// `[rows, heads * v_head_dim]`.
+    fn attend(&self, [queries, keys, values]: [Array; 3], step: &mut Step) -> Result<Array> {
+        let [queries, keys] = match &self.qk_norm {
+            Some(norm) => norm.forward(&queries, &keys)?,
+            None => [queries, keys],
+        };
+        self.attention.forward(&queries, Some([&keys, &values]), step)
     }
 }
 
@@ -106,15 +93,14 @@ impl Mixer for SelfAttention {
         residual: Option<&Array>,
         step: &mut Step,
     ) -> Result<Array> {
-        let Self { query, key, value, .. } = self;
+        let Self { q_proj, k_proj, v_proj, .. } = self;
         let attended = match &self.gate {
-            None => self.attend(Linear::forward_all([query, key, value], input)?, step)?,
+            None => self.attend(Linear::forward_all([q_proj, k_proj, v_proj], input)?, step)?,
             Some((gate, sigmoid)) => {
-                let [projected @ .., gates] =
-                    Linear::forward_all([query, key, value, gate], input)?;
-                sigmoid.apply(&gates, &self.attend(projected, step)?)?
+                let [qkv @ .., gates] = Linear::forward_all([q_proj, k_proj, v_proj, gate], input)?;
+                sigmoid.forward(&gates, &self.attend(qkv, step)?)?
             }
         };
-        self.output.forward_onto(&attended, residual)
+        self.o_proj.forward_onto(&attended, residual)
     }
 }

@@ -2,88 +2,93 @@
 
 use std::rc::Rc;
 
+use exo_checkpoint::AttentionConfig;
 use mlx_rs::Array;
 
-use crate::layers::{Attention, AttentionShape, Heads, Linear, RmsNorm, Rope};
-use crate::weights::Weights;
-use crate::{Result, Step};
-
-/// What all sliding layers have in common, or all full ones.
-pub(super) struct Kind {
-    /// Counts the heads of all ranks.
-    pub(super) shape: AttentionShape,
-    pub(super) rope: Rc<Rope>,
-    pub(super) keys_are_values: bool,
-    pub(super) mutual_images: bool,
-}
+use crate::cache::Step;
+use crate::error::Result;
+use crate::layers::{Heads, Linear, Norms, RmsNorm, Weights};
+use crate::ops::{AttentionOp, AttentionShape, AttentionSpec};
 
 pub(super) struct GemmaAttention {
-    query: Linear,
-    query_norm: RmsNorm,
+    q_proj: Linear,
+    q_norm: RmsNorm,
     /// Unset where the cache is an earlier layer's.
-    own: Option<KeysAndValues>,
-    pub(super) attention: Rc<Attention>,
-    output: Linear,
+    kv: Option<KvProjections>,
+    pub(super) attention: Rc<dyn AttentionOp>,
+    o_proj: Linear,
 }
 
-struct KeysAndValues {
-    key: Linear,
-    key_norm: RmsNorm,
-    value: Option<Linear>,
-    value_norm: RmsNorm,
+struct KvProjections {
+    k_proj: Linear,
+    k_norm: RmsNorm,
+    /// Unset where `k_proj` gives the values too.
+    v_proj: Option<Linear>,
+    v_norm: RmsNorm,
 }
 
 impl GemmaAttention {
+    /// `kv_source` is the attention of the layer whose cache this one reads, if it has none itself.
     pub(super) fn load(
         weights: &Weights,
-        width: usize,
-        epsilon: f32,
-        kind: &Kind,
-        shared: Option<Rc<Attention>>,
+        Norms { hidden_size, eps, .. }: Norms,
+        config: &AttentionConfig,
+        kv_source: Option<Rc<dyn AttentionOp>>,
     ) -> Result<Self> {
-        let ([queries, keys], key_width) =
-            (Heads::divide(weights, kind.shape)?, kind.shape.key_width);
-        let project =
-            |name, heads: &Heads| heads.spread(&weights.at(name), width, key_width, false);
-        let norm = |name| RmsNorm::load(&weights.at(name), key_width, epsilon);
-        let own = || -> Result<_> {
-            Ok(KeysAndValues {
-                key: project("k_proj", &keys)?,
-                key_norm: norm("k_norm")?,
-                value: (!kind.keys_are_values).then(|| project("v_proj", &keys)).transpose()?,
-                value_norm: RmsNorm::new(weights, &vec![1.0; key_width], epsilon)?,
-            })
+        let shape @ AttentionShape { head_dim, .. } = config.into();
+        let [q_heads, kv_heads] = Heads::shard_grouped(weights, shape)?;
+        let project = |name, heads: &Heads| {
+            heads.column_parallel(&weights.at(name), hidden_size, head_dim, false)
         };
-        let shape = AttentionShape { heads: queries.count(), kv_heads: keys.count(), ..kind.shape };
+        let norm = |name| RmsNorm::load(&weights.at(name), head_dim, eps);
+        let q_proj = project("q_proj", &q_heads)?;
+        let (kv, attention) = match kv_source {
+            Some(attention) => (None, attention),
+            None => {
+                let kv = KvProjections {
+                    k_proj: project("k_proj", &kv_heads)?,
+                    k_norm: norm("k_norm")?,
+                    v_proj: (!config.k_eq_v).then(|| project("v_proj", &kv_heads)).transpose()?,
+                    v_norm: RmsNorm::unweighted(weights, head_dim, eps)?,
+                };
+                let spec = AttentionSpec {
+                    shape: AttentionShape {
+                        heads: q_heads.count(),
+                        kv_heads: kv_heads.count(),
+                        ..shape
+                    },
+                    kv_heads: kv_heads.part,
+                    rope: config.rope.map(|rope| weights.rope(rope)).transpose()?,
+                    sinks: None,
+                    bidirectional_images: config.bidirectional_images,
+                };
+                (Some(kv), weights.ops.attention(weights, spec)?.into())
+            }
+        };
         Ok(Self {
-            query: project("q_proj", &queries)?,
-            query_norm: norm("q_norm")?,
-            own: shared.is_none().then(own).transpose()?,
-            attention: shared.unwrap_or_else(|| {
-                let attention = Attention::new(weights, shape, Some(Rc::clone(&kind.rope)));
-                Rc::new(attention.portable(weights, &keys).with_mutual_images(kind.mutual_images))
-            }),
-            output: queries.join(&weights.at("o_proj"), width, key_width, false)?,
+            q_proj,
+            q_norm: norm("q_norm")?,
+            kv,
+            attention,
+            o_proj: q_heads.row_parallel(&weights.at("o_proj"), hidden_size, head_dim, false)?,
         })
     }
 
     pub(super) fn forward(&self, input: &Array, step: &mut Step) -> Result<Array> {
-        let Some(own) = &self.own else {
-            let queries = self.query_norm.forward(&self.query.forward(input)?)?;
-            return self.output.forward(&self.attention.reread(&queries, step)?);
+        let Some(kv) = &self.kv else {
+            let queries = self.q_norm.forward(&self.q_proj.forward(input)?)?;
+            return self.o_proj.forward(&self.attention.forward(&queries, None, step)?);
         };
-        let [queries, keys, values] = match &own.value {
-            Some(value) => Linear::forward_all([&self.query, &own.key, value], input)?,
+        let [queries, keys, values] = match &kv.v_proj {
+            Some(v_proj) => Linear::forward_all([&self.q_proj, &kv.k_proj, v_proj], input)?,
             None => {
-                let [queries, keys] = Linear::forward_all([&self.query, &own.key], input)?;
+                let [queries, keys] = Linear::forward_all([&self.q_proj, &kv.k_proj], input)?;
                 [queries, keys.clone(), keys]
             }
         };
-        let normalised = [
-            &self.query_norm.forward(&queries)?,
-            &own.key_norm.forward(&keys)?,
-            &own.value_norm.forward(&values)?,
-        ];
-        self.output.forward(&self.attention.forward(normalised, step)?)
+        let queries = self.q_norm.forward(&queries)?;
+        let keys = kv.k_norm.forward(&keys)?;
+        let values = kv.v_norm.forward(&values)?;
+        self.o_proj.forward(&self.attention.forward(&queries, Some([&keys, &values]), step)?)
     }
 }

@@ -1,0 +1,87 @@
+//! The batch of one forward pass.
+
+use std::ops::Range;
+
+use exo_vision::Layout;
+use mlx_rs::{Array, ops};
+
+use super::state::{Cache, State, StateKey};
+use crate::error::Result;
+
+/// The sequences that one forward pass continues.
+pub struct Step<'a> {
+    /// `[rows]` of `u32`, which every rank has.
+    pub(crate) tokens: Array,
+    /// `[rows, layers * width]`: Gemma's inputs for each layer, from this rank's first on.
+    pub(crate) per_layer_inputs: Option<Array>,
+    pub(crate) segments: Vec<Segment<'a>>,
+}
+
+/// One sequence's rows in a step.
+pub(crate) struct Segment<'a> {
+    pub(crate) rows: Range<usize>,
+    /// Of the first row, in its sequence.
+    pub(crate) position: usize,
+    pub(crate) layout: Layout,
+    cache: &'a mut Cache,
+}
+
+impl<'a> Step<'a> {
+    /// `tokens` is `[rows]` of `u32`, each within the vocabulary.
+    pub fn new(tokens: Array) -> Self {
+        Self { tokens, per_layer_inputs: None, segments: Vec::new() }
+    }
+
+    /// Gives the next `count` rows to the sequence that owns `cache`.
+    pub fn push(&mut self, cache: &'a mut Cache, count: usize) {
+        self.push_with_images(cache, count, Layout::default());
+    }
+
+    /// For a sequence that has images, in these rows or before them.
+    pub fn push_with_images(&mut self, cache: &'a mut Cache, count: usize, layout: Layout) {
+        let rows = self.rows()..self.rows() + count;
+        let position = cache.tokens();
+        cache.extend_to(position + count);
+        self.segments.push(Segment { rows, position, layout, cache });
+    }
+
+    pub(crate) fn has_images(&self) -> bool {
+        self.segments.iter().any(Segment::has_images)
+    }
+
+    pub fn rows(&self) -> usize {
+        self.segments.last().map_or(0, |segment| segment.rows.end)
+    }
+
+    /// Joins the rows that `each` computes for one sequence at a time.
+    pub(crate) fn by_sequence(
+        &mut self,
+        each: impl FnMut(&mut Segment<'a>) -> Result<Array>,
+    ) -> Result<Array> {
+        let outputs = self.segments.iter_mut().map(each).collect::<Result<Vec<_>>>()?;
+        Ok(ops::concatenate(&outputs, 0)?)
+    }
+
+    pub(crate) fn positions(&self) -> impl Iterator<Item = usize> + Clone {
+        self.segments.iter().flat_map(Segment::positions)
+    }
+}
+
+impl Segment<'_> {
+    pub(crate) fn positions(&self) -> Range<usize> {
+        self.position..self.position + self.rows.len()
+    }
+
+    pub(crate) fn has_images(&self) -> bool {
+        !self.layout.spans.is_empty()
+    }
+
+    /// For each row, how many later ones belong to the same image.
+    pub(crate) fn lookahead(&self) -> impl Iterator<Item = usize> {
+        self.positions().map(|at| self.layout.ahead(at).min(self.positions().end - 1 - at))
+    }
+
+    pub(crate) fn state<T: State + Default>(&mut self, key: &StateKey<T>) -> &mut T {
+        self.cache.state(key)
+    }
+}

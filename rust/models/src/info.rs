@@ -1,0 +1,23 @@
+//! What the engine needs to know of a loaded model.
+
+use exo_checkpoint::{CacheCosts, EmbeddingSettings};
+use mlx_rs::Dtype;
+
+#[derive(Clone, Debug)]
+pub struct ModelInfo {
+    pub architecture: String,
+    pub layers: usize,
+    pub hidden_size: usize,
+    pub vocab_size: usize,
+    pub context_length: usize,
+    /// Of this rank's weights.
+    pub weight_bytes: u64,
+    /// Of this rank's layers.
+    pub cache: CacheCosts,
+    /// Of the activations.
+    pub dtype: Dtype,
+    /// Set for a model that makes vectors rather than text. It has no head.
+    pub embeds: Option<EmbeddingSettings>,
+    /// Whether tokens see later ones, so that a sequence must go through in one step.
+    pub is_encoder: bool,
+}

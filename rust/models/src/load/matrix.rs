@@ -1,0 +1,41 @@
+//! Weights that have been read, in the checkpoint's own format.
+
+use mlx_rs::Array;
+
+use crate::error::Result;
+use crate::mlx::ffi::Quantized;
+
+/// `[outputs, inputs]`, or a stack of those.
+pub(crate) enum Matrix {
+    Dense(Array),
+    Quantized(Quantized),
+}
+
+pub(crate) struct LinearWeights {
+    pub(crate) matrix: Matrix,
+    /// One value for each output, in any shape.
+    pub(crate) bias: Option<Array>,
+}
+
+/// What checkpoints call the gate, up and down projections.
+pub(crate) const MLP_NAMES: [[&str; 3]; 3] =
+    [["gate_proj", "up_proj", "down_proj"], ["w1", "w3", "w2"], ["gate_proj", "fc1", "fc2"]];
+
+/// Something for each projection of an MLP.
+pub(crate) struct MlpParts<T> {
+    /// Unset where the activation takes one operand.
+    pub(crate) gate_proj: Option<T>,
+    pub(crate) up_proj: T,
+    pub(crate) down_proj: T,
+}
+
+impl<T> MlpParts<T> {
+    /// In the order in which they are used, which is how our kernels want them in memory.
+    pub(crate) fn try_map<U>(&self, convert: impl Fn(&T) -> Result<U>) -> Result<MlpParts<U>> {
+        Ok(MlpParts {
+            gate_proj: self.gate_proj.as_ref().map(&convert).transpose()?,
+            up_proj: convert(&self.up_proj)?,
+            down_proj: convert(&self.down_proj)?,
+        })
+    }
+}

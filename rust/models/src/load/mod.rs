@@ -1,0 +1,11 @@
+//! Finds tensors in a checkpoint, checks them, and reads this rank's part of each.
+
+mod expert_layout;
+mod matrix;
+mod stored;
+mod tensors;
+
+pub(crate) use expert_layout::{ExpertsShard, find_experts};
+pub(crate) use matrix::{LinearWeights, MLP_NAMES, Matrix, MlpParts};
+pub(crate) use stored::{LinearShard, StoredMatrix};
+pub(crate) use tensors::{Loader, Slice, Tensors, float_type};

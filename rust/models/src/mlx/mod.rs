@@ -1,0 +1,10 @@
+//! MLX itself: the C calls that mlx-rs lacks, the device, collectives, and Metal kernels.
+
+mod device;
+pub mod ffi;
+mod group;
+pub mod kernel_clock;
+pub(crate) mod shaders;
+
+pub use device::{Device, DeviceFacts};
+pub use group::{Group, Partition};

@@ -1,0 +1,216 @@
+//! Grouped-query attention over paged keys and values. The whole batch is one node.
+
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use exo_kernels::{Attention, Cpu, KvPages, Rotation, Sequence};
+use mlx_rs::{Array, Dtype};
+
+use super::pack::shared_floats;
+use super::state::{BatchStates, KernelState, SharedState};
+use crate::cache::{
+    Cache, CacheCodec, CacheSpan, RecordReader, RecordWriter, Segment, StateKey, Step,
+};
+use crate::error::Result;
+use crate::load::Tensors;
+use crate::mlx::ffi;
+use crate::ops::spec::fields::{KEYS, VALUES};
+use crate::ops::spec::{
+    AttentionOp, AttentionShape, AttentionSpec, BidirectionalAttentionOp, Rope, RopeTable,
+};
+
+/// Tokens in a page.
+const PAGE: usize = 64;
+
+impl KernelState for KvPages {
+    fn keep_first(&mut self, tokens: usize) -> Result<()> {
+        self.truncate(tokens);
+        Ok(())
+    }
+}
+
+/// Causal, with no rotation or sinks.
+fn plain_attention(shape: AttentionShape) -> Attention<'static> {
+    let AttentionShape { heads, kv_heads, head_dim, v_head_dim, scale, window } = shape;
+    Attention {
+        heads,
+        kv_heads,
+        head_dim,
+        v_head_dim,
+        scale,
+        window,
+        lookahead: None,
+        sinks: None,
+        rotation: None,
+    }
+}
+
+pub(super) fn rotation(table: &RopeTable) -> Rotation<'_> {
+    Rotation { pairs: table.pairs, interleaved: table.interleaved, table: &table.values }
+}
+
+pub(super) struct CpuAttention {
+    cpu: Arc<Cpu>,
+    shape: AttentionShape,
+    rope: Option<Rc<Rope>>,
+    sinks: Option<Arc<[f32]>>,
+    bidirectional_images: bool,
+    kv_8bit: bool,
+    cache: StateKey<SharedState<KvPages>>,
+}
+
+impl CpuAttention {
+    pub(super) fn new(cpu: Arc<Cpu>, tensors: &Tensors, spec: AttentionSpec) -> Result<Self> {
+        let AttentionSpec { shape, kv_heads, rope, sinks, bidirectional_images } = spec;
+        let kv_8bit = tensors.loader.kv_8bit && shape.kv_group_size().is_some();
+        // The ninth bit covers the scales.
+        let costs = shape.costs(if kv_8bit { 9 } else { 16 }, PAGE);
+        let codec = |cache| Codec { cpu: Arc::clone(&cpu), shape, kv_heads, kv_8bit, cache };
+        let cache = tensors.declare_state(&costs, codec);
+        let sinks = shared_floats(sinks.as_ref())?;
+        Ok(Self { cpu, shape, rope, sinks, bidirectional_images, kv_8bit, cache })
+    }
+}
+
+impl AttentionOp for CpuAttention {
+    fn forward(&self, queries: &Array, new: Option<[&Array; 2]>, step: &mut Step) -> Result<Array> {
+        let (cpu, shape, sinks) = (Arc::clone(&self.cpu), self.shape, self.sinks.clone());
+        let table = self.rope.as_ref().map(|rope| rope.table(step));
+        let lookahead: Option<Vec<_>> = (self.bidirectional_images && step.has_images())
+            .then(|| step.segments.iter().flat_map(Segment::lookahead).collect());
+        let states = BatchStates::new(step, &self.cache);
+        if self.kv_8bit {
+            for (_, mut pages) in states.lock() {
+                pages.use_8bit();
+            }
+        }
+        let inputs: Vec<_> = [queries].into_iter().chain(new.into_iter().flatten()).collect();
+        let output_shape = [step.rows(), shape.heads * shape.v_head_dim];
+        ffi::single_kernel(&inputs, output_shape, move |inputs, output| {
+            let attention = Attention {
+                lookahead: lookahead.as_deref(),
+                sinks: sinks.as_deref(),
+                rotation: table.as_ref().map(rotation),
+                ..plain_attention(shape)
+            };
+            let mut locked = states.lock();
+            let mut sequences: Vec<_> = locked
+                .iter_mut()
+                .map(|(rows, pages)| Sequence { rows: rows.clone(), pages })
+                .collect();
+            if let [_, keys, values] = inputs {
+                if shape.window.is_some() {
+                    for Sequence { pages, .. } in &mut sequences {
+                        pages.forget_before(shape.first_kept(pages.tokens()));
+                    }
+                }
+                cpu.append(&attention, keys, values, &mut sequences);
+            }
+            cpu.attend(&attention, inputs[0], &sequences, output);
+        })
+    }
+}
+
+pub(super) struct CpuBidirectionalAttention {
+    pub(super) cpu: Arc<Cpu>,
+    pub(super) shape: AttentionShape,
+}
+
+impl BidirectionalAttentionOp for CpuBidirectionalAttention {
+    fn forward(
+        &self,
+        inputs: [&Array; 3],
+        sequences: &[Range<usize>],
+        rope: Option<&RopeTable>,
+    ) -> Result<Array> {
+        let (cpu, shape) = (Arc::clone(&self.cpu), self.shape);
+        let (ranges, table) = (sequences.to_vec(), rope.cloned());
+        let lookahead: Vec<_> = ranges.iter().flat_map(|rows| (0..rows.len()).rev()).collect();
+        let output_shape = [lookahead.len(), shape.heads * shape.v_head_dim];
+        ffi::single_kernel(&inputs, output_shape, move |inputs, output| {
+            let attention = Attention {
+                window: None,
+                lookahead: Some(&lookahead),
+                rotation: table.as_ref().map(rotation),
+                ..plain_attention(shape)
+            };
+            let mut pages = vec![KvPages::default(); ranges.len()];
+            let sequences = ranges.iter().cloned().zip(&mut pages);
+            let mut sequences: Vec<_> =
+                sequences.map(|(rows, pages)| Sequence { rows, pages }).collect();
+            cpu.append(&attention, inputs[1], inputs[2], &mut sequences);
+            cpu.attend(&attention, inputs[0], &sequences, output);
+        })
+    }
+}
+
+struct Codec {
+    cpu: Arc<Cpu>,
+    shape: AttentionShape,
+    /// This rank's, among the KV heads of all ranks.
+    kv_heads: Range<usize>,
+    kv_8bit: bool,
+    cache: StateKey<SharedState<KvPages>>,
+}
+
+impl Codec {
+    /// `[token][head][dimension]`.
+    fn read(
+        &self,
+        from: &RecordReader,
+        field: u32,
+        tokens: usize,
+        width: usize,
+    ) -> Result<Vec<f32>> {
+        let heads = self.kv_heads.clone().map(|head| from.read(field, head, tokens * width));
+        let heads = heads.collect::<Result<Vec<_>>>()?;
+        let mut rows = Vec::with_capacity(heads.len() * tokens * width);
+        for token in 0..tokens {
+            for head in &heads {
+                rows.extend_from_slice(&head[token * width..][..width]);
+            }
+        }
+        Ok(rows)
+    }
+}
+
+impl CacheCodec for Codec {
+    fn export(&self, cache: &mut Cache, span: &CacheSpan, out: &mut RecordWriter) -> Result<()> {
+        let tokens = span.within(self.shape.window);
+        if tokens.is_empty() {
+            return Ok(());
+        }
+        let pages = cache.state(&self.cache).lock();
+        // A byte times its scale has more bits than a half.
+        let precision = if self.kv_8bit { Dtype::Float32 } else { Dtype::Float16 };
+        for (own, head) in self.kv_heads.clone().enumerate() {
+            let [keys, values] = pages.read(&plain_attention(self.shape), own, tokens.clone());
+            out.write(KEYS, head, &keys, precision);
+            out.write(VALUES, head, &values, precision);
+        }
+        Ok(())
+    }
+
+    fn import(&self, cache: &mut Cache, span: &CacheSpan, from: &RecordReader) -> Result<()> {
+        let AttentionShape { kv_heads, head_dim, v_head_dim, window, .. } = self.shape;
+        let tokens = span.within(window);
+        if tokens.is_empty() {
+            return Ok(());
+        }
+        let keys = self.read(from, KEYS, tokens.len(), head_dim)?;
+        let values = self.read(from, VALUES, tokens.len(), v_head_dim)?;
+        let pages = &mut *cache.state(&self.cache).lock();
+        if self.kv_8bit {
+            pages.use_8bit();
+        }
+        if pages.tokens() != tokens.start {
+            pages.restart_at(tokens.start, kv_heads);
+        }
+        pages.forget_before(window.map_or(0, |window| span.total.saturating_sub(window)));
+        let sequence = Sequence { rows: 0..tokens.len(), pages };
+        // Without rotation, which the keys have already had.
+        self.cpu.append(&plain_attention(self.shape), &keys, &values, &mut [sequence]);
+        Ok(())
+    }
+}

@@ -1,0 +1,141 @@
+//! Makes each operation as a model loads.
+
+use exo_checkpoint::CacheStorage;
+use mlx_rs::{Array, Dtype};
+
+use super::mlx::{self, MetalKernels};
+use super::spec::*;
+use crate::error::Result;
+use crate::load::{ExpertsShard, LinearShard, LinearWeights, Matrix, MlpParts, Tensors};
+use crate::mlx::ffi;
+
+/// Every default is the MLX operation, which runs on any device. Operations meet only through
+/// arrays, so a back end may override any of them and leave the rest.
+///
+/// `tensors` is the prefix of the layer that asks. It names the layer in errors and in transfers.
+pub(crate) trait Ops {
+    /// Of the activations, for a checkpoint whose floats have the type `stored`.
+    fn dtype(&self, stored: Dtype) -> Dtype {
+        stored
+    }
+
+    /// What the config is asked for this back end's cache costs, which the operations must declare.
+    fn cache_storage(&self, dtype: Dtype) -> CacheStorage {
+        CacheStorage::Arrays { value_bytes: ffi::size_of(dtype) }
+    }
+
+    fn metal_kernels(&self) -> Option<&MetalKernels> {
+        None
+    }
+
+    fn linear(&self, tensors: &Tensors, weights: LinearWeights) -> Result<Box<dyn LinearOp>> {
+        Ok(Box::new(mlx::MlxLinear::new(tensors, weights)?))
+    }
+
+    fn embedding(&self, tensors: &Tensors, table: Matrix) -> Result<Box<dyn EmbeddingOp>> {
+        Ok(Box::new(mlx::MlxEmbedding::new(tensors, table)))
+    }
+
+    /// From `[rows, heads * inputs]` to `[rows, heads * outputs]`.
+    fn per_head_linear(&self, shard: &PerHeadShard) -> Result<Box<dyn UnaryOp>> {
+        Ok(Box::new(mlx::StackedPerHead::new(shard)?))
+    }
+
+    /// A row that is wider than `weight` is normalised in runs, such as head by head.
+    fn rms_norm(&self, tensors: &Tensors, weight: &[f32], eps: f32) -> Result<Box<dyn UnaryOp>> {
+        Ok(Box::new(mlx::MlxRmsNorm::new(tensors, weight, eps)?))
+    }
+
+    fn layer_norm(
+        &self,
+        tensors: &Tensors,
+        weight_and_bias: [&[f32]; 2],
+        eps: f32,
+    ) -> Result<Box<dyn UnaryOp>> {
+        Ok(Box::new(mlx::MlxLayerNorm::new(tensors, weight_and_bias, eps)?))
+    }
+
+    /// `cap * tanh(input / cap)`.
+    fn soft_cap(&self, tensors: &Tensors, cap: f32) -> Result<Box<dyn UnaryOp>> {
+        Ok(Box::new(mlx::MlxSoftCap::new(tensors, cap)?))
+    }
+
+    fn activation(&self, tensors: &Tensors, kind: Activation) -> Box<dyn ActivationOp> {
+        Box::new(mlx::MlxActivation::new(tensors, kind))
+    }
+
+    fn mlp(
+        &self,
+        tensors: &Tensors,
+        shards: &MlpParts<LinearShard>,
+        activation: Activation,
+    ) -> Result<Box<dyn MlpOp>> {
+        Ok(Box::new(mlx::MlxMlp::new(tensors, shards, activation)?))
+    }
+
+    fn router(&self, tensors: &Tensors, spec: RouterSpec) -> Result<Box<dyn RouterOp>> {
+        Ok(Box::new(mlx::MlxRouter::new(tensors, spec)?))
+    }
+
+    fn experts(
+        &self,
+        tensors: &Tensors,
+        shards: &MlpParts<ExpertsShard>,
+        activation: Activation,
+    ) -> Result<Box<dyn ExpertsOp>> {
+        Ok(Box::new(mlx::MlxExperts::new(tensors, shards, activation)?))
+    }
+
+    fn attention(&self, tensors: &Tensors, spec: AttentionSpec) -> Result<Box<dyn AttentionOp>> {
+        Ok(Box::new(mlx::MlxAttention::new(tensors, spec)?))
+    }
+
+    fn bidirectional_attention(&self, shape: AttentionShape) -> Box<dyn BidirectionalAttentionOp> {
+        Box::new(mlx::MlxBidirectionalAttention(shape))
+    }
+
+    fn latent_attention(
+        &self,
+        tensors: &Tensors,
+        spec: LatentSpec,
+    ) -> Result<Box<dyn LatentAttentionOp>> {
+        Ok(Box::new(mlx::MlxLatentAttention::new(tensors, spec)?))
+    }
+
+    fn compressed_attention(
+        &self,
+        tensors: &Tensors,
+        spec: CompressedSpec,
+    ) -> Result<Box<dyn CompressedAttentionOp>> {
+        Ok(Box::new(mlx::MlxCompressedAttention::new(tensors, spec)?))
+    }
+
+    fn recurrent(&self, tensors: &Tensors, spec: RecurrentSpec) -> Box<dyn RecurrentOp> {
+        Box::new(mlx::MlxRecurrent::new(tensors, spec, self.metal_kernels()))
+    }
+
+    /// `matrix` is `[logits, streams * hidden_size]`, and `bias` has a value for each logit.
+    fn hyper_connection(
+        &self,
+        tensors: &Tensors,
+        shape: HyperShape,
+        matrix: Array,
+        bias: &[f32],
+    ) -> Result<Box<dyn HyperConnectionOp>> {
+        let metal = self.metal_kernels();
+        Ok(Box::new(mlx::MlxHyperConnection::new(tensors, shape, matrix, bias, metal)?))
+    }
+}
+
+/// Nothing but the defaults.
+#[derive(Default)]
+pub(super) struct MlxOps {
+    /// Set on a Metal device.
+    pub(super) metal: Option<MetalKernels>,
+}
+
+impl Ops for MlxOps {
+    fn metal_kernels(&self) -> Option<&MetalKernels> {
+        self.metal.as_ref()
+    }
+}

@@ -1,0 +1,184 @@
+//! A recurrent layer as three Metal kernels, used only once they have agreed with the plain
+//! operations on the machine at hand.
+
+use mlx_rs::{Array, Dtype};
+
+use super::arrays::{ArrayParams, StateArrays};
+use super::plain;
+use crate::error::Result;
+use crate::mlx::ffi::metal::{Kernel, Launch, Program};
+use crate::mlx::shaders::{Compile, LANES, Noise, agree, constants};
+use crate::ops::spec::{
+    RecurrentInputs, RecurrentParams, RecurrentShape, Rule, recurrent_state_shapes,
+};
+
+/// The most lanes that share a row of a matrix. More would spend their time on shuffles.
+const LARGEST_TEAM: usize = 8;
+
+pub(crate) struct MetalRecurrence {
+    convolve: Box<dyn Kernel>,
+    scan: Box<dyn Kernel>,
+    norm: Box<dyn Kernel>,
+}
+
+fn team(shape: &RecurrentShape) -> usize {
+    LARGEST_TEAM.min(1 << shape.key_head_dim.trailing_zeros())
+}
+
+fn declarations(shape: &RecurrentShape, dtype: Dtype) -> String {
+    let activation = match dtype {
+        Dtype::Bfloat16 => "bfloat16_t",
+        Dtype::Float16 => "half",
+        _ => "float",
+    };
+    let (is_delta, dt_min, dt_max) = match shape.rule {
+        Rule::GatedDelta => (true, 0.0, 0.0),
+        Rule::Mamba { dt_min, dt_max } => (false, dt_min, dt_max),
+    };
+    let sizes = [
+        ("HEADS", shape.heads()),
+        ("GROUP_HEADS", shape.heads_per_group),
+        ("KEY_HEAD_DIM", shape.key_head_dim),
+        ("VALUE_HEAD_DIM", shape.value_head_dim),
+        ("GROUP_WIDTH", shape.group_width()),
+        ("NORM_WIDTH", shape.norm_width()),
+        ("WIDTH", shape.width()),
+        ("GROUP_CHANNELS", shape.group_channels()),
+        ("CHANNELS", shape.channels()),
+        ("CONV_KERNEL", shape.conv_kernel),
+        ("TEAM", team(shape)),
+    ];
+    let floats = [
+        ("EPSILON", shape.epsilon),
+        ("L2_NORM_EPSILON", Rule::L2_NORM_EPSILON),
+        ("DT_MIN", dt_min),
+        ("DT_MAX", dt_max),
+    ];
+    let constants = constants(&sizes, &floats);
+    format!("typedef {activation} Activation;\nconstexpr bool DELTA = {is_delta};\n{constants}")
+}
+
+impl MetalRecurrence {
+    /// Fails if the kernels do, or if they give other results than the plain operations.
+    pub(crate) fn checked(shape: &RecurrentShape, dtype: Dtype, compile: Compile) -> Result<Self> {
+        let metal = Self::new(shape, dtype, compile)?;
+        metal.compare(shape, dtype)?;
+        Ok(metal)
+    }
+
+    fn new(shape: &RecurrentShape, dtype: Dtype, compile: Compile) -> Result<Self> {
+        let declarations = declarations(shape, dtype);
+        let compile = |name, body: &str, inputs, outputs| {
+            compile(&Program { name, body: format!("{declarations}{body}"), inputs, outputs })
+        };
+        Ok(Self {
+            convolve: compile(
+                "convolve",
+                include_str!("convolve.metal"),
+                &[
+                    c"channels",
+                    c"dt",
+                    c"beta",
+                    c"conv_state",
+                    c"weights",
+                    c"conv_bias",
+                    c"A",
+                    c"dt_bias",
+                ],
+                &[c"conv_out", c"decay_and_beta", c"next_conv_state"],
+            )?,
+            scan: compile(
+                "scan",
+                include_str!("scan.metal"),
+                &[c"conv_out", c"decay_and_beta", c"ssm_state", c"D"],
+                &[c"readings", c"next_ssm_state"],
+            )?,
+            norm: compile(
+                "norm",
+                include_str!("norm.metal"),
+                &[c"readings", c"gates", c"weights"],
+                &[c"output"],
+            )?,
+        })
+    }
+
+    /// As [`plain::advance`]. The state comes from the same launches as the output, so it is
+    /// evaluated with it.
+    pub(crate) fn advance(
+        &self,
+        params: &ArrayParams,
+        inputs: RecurrentInputs<&Array>,
+        state: &StateArrays,
+    ) -> Result<(Array, StateArrays)> {
+        let RecurrentInputs { channels, gates, dt, beta } = inputs;
+        let ArrayParams { shape, conv_weight, conv_bias, a, dt_bias, d, norm } = params;
+        let rows = channels.dim(0) as usize;
+        let [conv_state, ssm_state] = recurrent_state_shapes(shape);
+        let wide = |shape| (shape, Dtype::Float32);
+        let mut convolved = self.convolve.launch(&Launch {
+            inputs: &[channels, dt, beta, &state.conv_state, conv_weight, conv_bias, a, dt_bias],
+            outputs: &[[rows, shape.channels()], [rows, 2 * shape.heads()], conv_state].map(wide),
+            grid: [LANES, 2 * shape.groups + shape.heads(), rows],
+            threads: LANES,
+        })?;
+        let mut scanned = self.scan.launch(&Launch {
+            inputs: &[&convolved[0], &convolved[1], &state.ssm_state, d],
+            outputs: &[[rows, shape.width()], ssm_state].map(wide),
+            grid: [(shape.width() * team(shape)).next_multiple_of(LANES), 1, 1],
+            threads: 4 * LANES,
+        })?;
+        let mut output = self.norm.launch(&Launch {
+            inputs: &[&scanned[0], gates, norm],
+            outputs: &[([rows, shape.width()], gates.dtype())],
+            grid: [LANES, shape.width() / shape.norm_width(), rows],
+            threads: LANES,
+        })?;
+        let state = StateArrays { conv_state: convolved.remove(2), ssm_state: scanned.remove(1) };
+        Ok((output.remove(0), state))
+    }
+
+    /// Runs a short prompt and then one more token both ways.
+    fn compare(&self, shape: &RecurrentShape, dtype: Dtype) -> Result<()> {
+        let mut noise = Noise::default();
+        let params = ArrayParams::new(&any_params(&mut noise, shape));
+        let (mut ours, mut theirs) = (StateArrays::zeros(shape)?, StateArrays::zeros(shape)?);
+        for rows in [shape.conv_kernel + 1, 1] {
+            let inputs = any_inputs(&mut noise, shape, rows, dtype)?;
+            let (found, expected);
+            (found, ours) = self.advance(&params, named(&inputs), &ours)?;
+            (expected, theirs) = plain::advance(&params, named(&inputs), &theirs)?;
+            agree("output", &found, &expected)?;
+            agree("conv_state", &ours.conv_state, &theirs.conv_state)?;
+            agree("ssm_state", &ours.ssm_state, &theirs.ssm_state)?;
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn any_params(noise: &mut Noise, shape: &RecurrentShape) -> RecurrentParams {
+    let d_limit = if shape.rule == Rule::GatedDelta { 0.0 } else { 1.0 };
+    RecurrentParams {
+        shape: *shape,
+        conv_weight: noise.between(-1.0, 1.0, shape.conv_kernel * shape.channels()),
+        conv_bias: noise.between(-0.5, 0.5, shape.channels()),
+        a: noise.between(-0.5, 0.0, shape.heads()),
+        dt_bias: noise.between(-1.0, 1.0, shape.heads()),
+        d: noise.between(-d_limit, d_limit, shape.heads()),
+        norm: noise.between(0.5, 1.5, shape.width()),
+    }
+}
+
+/// From [`any_inputs`].
+pub(super) fn named(inputs: &[Array]) -> RecurrentInputs<&Array> {
+    RecurrentInputs { channels: &inputs[0], gates: &inputs[1], dt: &inputs[2], beta: &inputs[3] }
+}
+
+pub(super) fn any_inputs(
+    noise: &mut Noise,
+    shape: &RecurrentShape,
+    rows: usize,
+    dtype: Dtype,
+) -> Result<Vec<Array>> {
+    let widths = [shape.channels(), shape.width(), shape.heads(), shape.heads()];
+    widths.into_iter().map(|width| Ok(noise.array([rows, width]).as_dtype(dtype)?)).collect()
+}

@@ -1,0 +1,54 @@
+//! What each operation is given at load, and what it computes in a step.
+//!
+//! Activations are `[rows, width]` unless a comment says otherwise. Counts of heads are this
+//! rank's; operations know nothing of sums over ranks.
+
+mod attention;
+mod compressed;
+mod dense;
+mod hyper;
+mod latent;
+mod moe;
+mod recurrent;
+mod rope;
+
+pub(crate) use attention::{AttentionOp, AttentionShape, AttentionSpec, BidirectionalAttentionOp};
+pub(crate) use compressed::{
+    CompressedAttentionOp, CompressedInputs, CompressedShape, CompressedSpec, Compressor,
+};
+pub(crate) use dense::{ActivationOp, EmbeddingOp, LinearOp, MlpOp, PerHeadShard, UnaryOp};
+// These only describe, so both back ends take them.
+pub(crate) use exo_kernels::{
+    Activation, Indexer, RecurrentInputs, RecurrentParams, RecurrentShape, Routing, Rule,
+    ScoringFunc,
+};
+pub(crate) use hyper::{HyperConnectionOp, HyperShape, Sinkhorn};
+pub(crate) use latent::{
+    INDEXER_NORM_EPSILON, LatentAttentionOp, LatentInputs, LatentShape, LatentSpec,
+};
+pub(crate) use moe::{ExpertsOp, RouterOp, RouterSpec, TopK};
+pub(crate) use recurrent::{
+    RecurrentOp, RecurrentSpec, recurrent_costs, recurrent_state_shapes, reset_recurrent_state,
+};
+pub(crate) use rope::{Rope, RopeTable};
+
+/// What each kind of cache calls the fields of its records. Linked instances must agree on them.
+pub(crate) mod fields {
+    /// After rotation.
+    pub(crate) const KEYS: u32 = 0;
+    pub(crate) const VALUES: u32 = 1;
+    /// MLX's own 8-bit form follows them, as the codes, scales and biases of each, since quantising
+    /// a second time would round differently. Codes travel as the bits of floats.
+    pub(crate) const QUANTIZED_KV: std::ops::Range<u32> = 2..8;
+
+    /// For each token its latent, its positional key, then the indexer's key.
+    pub(crate) const LATENTS: u32 = 0;
+
+    pub(crate) const RECENT: u32 = 0;
+    pub(crate) const POOL: u32 = 1;
+
+    /// A recurrent state goes group by group with a transfer's last span, since it replaces the
+    /// earlier state rather than adding to it.
+    pub(crate) const CONV_STATE: u32 = 0;
+    pub(crate) const SSM_STATE: u32 = 1;
+}

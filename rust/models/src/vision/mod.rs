@@ -1,0 +1,13 @@
+//! Vision towers, with one file for each family, and how their features enter a language model.
+
+mod gemma4;
+mod idefics3;
+pub(crate) mod image_embeddings;
+mod kimi;
+mod model;
+mod positions;
+mod qwen;
+mod tower;
+mod vit;
+
+pub use tower::{Encoding, Tower};
