@@ -19,7 +19,8 @@ pub(crate) trait Ops {
         stored
     }
 
-    /// What the config is asked for this back end's cache costs, which the operations must declare.
+    /// Under which the config gives this back end's cache costs. The operations must declare the
+    /// same, so one that keeps arrays on a CPU needs an array's costs there.
     fn cache_storage(&self, dtype: Dtype) -> CacheStorage {
         CacheStorage::Arrays { value_bytes: ffi::size_of(dtype) }
     }

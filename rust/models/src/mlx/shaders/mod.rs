@@ -48,7 +48,8 @@ impl<S: PartialEq, K> CheckedKernels<S, K> {
             Ok(kernel) => Some(Rc::new(kernel)),
             Err(error) => {
                 tracing::warn!(
-                    "the Metal kernels for {what} failed their check, so MLX's slower operations take their place: {error}"
+                    "the Metal kernels for {what} failed their check, so MLX's slower \
+                     operations take their place: {error}"
                 );
                 None
             }

@@ -66,7 +66,7 @@ impl CpuAttention {
         let kv_8bit = tensors.loader.kv_8bit && shape.kv_group_size().is_some();
         // The ninth bit covers the scales.
         let costs = shape.costs(if kv_8bit { 9 } else { 16 }, PAGE);
-        let codec = |cache| Codec { cpu: Arc::clone(&cpu), shape, kv_heads, kv_8bit, cache };
+        let codec = |cache| PagedKvCodec { cpu: Arc::clone(&cpu), shape, kv_heads, kv_8bit, cache };
         let cache = tensors.declare_state(&costs, codec);
         let sinks = shared_floats(sinks.as_ref())?;
         Ok(Self { cpu, shape, rope, sinks, bidirectional_images, kv_8bit, cache })
@@ -145,7 +145,7 @@ impl BidirectionalAttentionOp for CpuBidirectionalAttention {
     }
 }
 
-struct Codec {
+struct PagedKvCodec {
     cpu: Arc<Cpu>,
     shape: AttentionShape,
     /// This rank's, among the KV heads of all ranks.
@@ -154,7 +154,7 @@ struct Codec {
     cache: StateKey<SharedState<KvPages>>,
 }
 
-impl Codec {
+impl PagedKvCodec {
     /// `[token][head][dimension]`.
     fn read(
         &self,
@@ -175,7 +175,7 @@ impl Codec {
     }
 }
 
-impl CacheCodec for Codec {
+impl CacheCodec for PagedKvCodec {
     fn export(&self, cache: &mut Cache, span: &CacheSpan, out: &mut RecordWriter) -> Result<()> {
         let tokens = span.within(self.shape.window);
         if tokens.is_empty() {

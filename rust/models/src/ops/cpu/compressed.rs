@@ -16,11 +16,11 @@ use crate::ops::spec::{
 };
 
 pub(super) struct CpuCompressedAttention {
-    layer: Arc<Layer>,
-    cache: StateKey<SharedState<Pages>>,
+    layer: Arc<CompressedLayer>,
+    cache: StateKey<SharedState<CompressedPages>>,
 }
 
-struct Layer {
+struct CompressedLayer {
     cpu: Arc<Cpu>,
     shape: CompressedShape,
     compressors: Vec<Compressor<Vec<f32>>>,
@@ -28,14 +28,14 @@ struct Layer {
 }
 
 #[derive(Clone, Default)]
-struct Pages {
+struct CompressedPages {
     recent: RowPages,
     pool: RowPages,
     indexer_keys: LatentPages,
     ratio: Option<usize>,
 }
 
-impl KernelState for Pages {
+impl KernelState for CompressedPages {
     fn keep_first(&mut self, tokens: usize) -> Result<()> {
         let entries = self.ratio.map_or(0, |ratio| tokens / ratio);
         self.recent.truncate(tokens);
@@ -54,11 +54,16 @@ impl CpuCompressedAttention {
         };
         let compressors = compressors.into_iter().map(on_host).collect::<Result<_>>()?;
         let exports = tensors.is_first_rank();
-        let codec = |cache| Codec { cpu: Arc::clone(&cpu), shape: shape.clone(), exports, cache };
+        let codec = |cache| PagedCompressedCodec {
+            cpu: Arc::clone(&cpu),
+            shape: shape.clone(),
+            exports,
+            cache,
+        };
         // Rows leave `recent` token by token, so it keeps no chunk.
         let costs = shape.costs(size_of::<f32>(), LatentPages::PAGE, 0);
         let cache = tensors.declare_state(&costs, codec);
-        let layer = Layer { cpu, shape, compressors, sinks: ffi::to_floats(&sinks)? };
+        let layer = CompressedLayer { cpu, shape, compressors, sinks: ffi::to_floats(&sinks)? };
         Ok(Self { layer: Arc::new(layer), cache })
     }
 }
@@ -92,8 +97,8 @@ impl CompressedAttentionOp for CpuCompressedAttention {
     }
 }
 
-impl Layer {
-    fn append(&self, pages: &mut Pages, position: usize, mut row: Vec<f32>) {
+impl CompressedLayer {
+    fn append(&self, pages: &mut CompressedPages, position: usize, mut row: Vec<f32>) {
         let shape = &self.shape;
         self.rotate(&mut row[..shape.head_dim], shape.head_dim, position as f64);
         pages.ratio = shape.ratio;
@@ -146,7 +151,7 @@ impl Layer {
 
     fn attend(
         &self,
-        pages: &Pages,
+        pages: &CompressedPages,
         position: usize,
         queries: &[f32],
         indexer_inputs: &[&[f32]],
@@ -191,15 +196,15 @@ impl Layer {
     }
 }
 
-struct Codec {
+struct PagedCompressedCodec {
     cpu: Arc<Cpu>,
     shape: CompressedShape,
     /// Every rank holds the whole cache, and one exports it.
     exports: bool,
-    cache: StateKey<SharedState<Pages>>,
+    cache: StateKey<SharedState<CompressedPages>>,
 }
 
-impl CacheCodec for Codec {
+impl CacheCodec for PagedCompressedCodec {
     fn export(&self, cache: &mut Cache, span: &CacheSpan, out: &mut RecordWriter) -> Result<()> {
         if !self.exports {
             return Ok(());

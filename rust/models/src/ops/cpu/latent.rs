@@ -25,13 +25,13 @@ use crate::ops::spec::{
 const BLOCK_ROWS: usize = 32;
 
 pub(super) struct CpuLatentAttention {
-    layer: Arc<Layer>,
+    layer: Arc<LatentLayer>,
     rope: Rc<Rope>,
     indexer_rope: Rc<Rope>,
-    cache: StateKey<SharedState<Pages>>,
+    cache: StateKey<SharedState<LatentState>>,
 }
 
-struct Layer {
+struct LatentLayer {
     cpu: Arc<Cpu>,
     shape: LatentShape,
     kv_norm: Vec<f32>,
@@ -41,12 +41,12 @@ struct Layer {
 }
 
 #[derive(Clone, Default)]
-struct Pages {
+struct LatentState {
     tokens: LatentPages,
     indexer_keys: LatentPages,
 }
 
-impl KernelState for Pages {
+impl KernelState for LatentState {
     fn keep_first(&mut self, tokens: usize) -> Result<()> {
         self.tokens.truncate(tokens);
         self.indexer_keys.truncate(tokens);
@@ -61,7 +61,7 @@ impl CpuLatentAttention {
             Some([weight, bias]) => Some([ffi::to_floats(weight)?, ffi::to_floats(bias)?]),
             None => None,
         };
-        let layer = Layer {
+        let layer = LatentLayer {
             cpu: packer.cpu(),
             shape,
             kv_norm: ffi::to_floats(&spec.kv_norm)?,
@@ -70,7 +70,7 @@ impl CpuLatentAttention {
             unembed_out: PackedPerHead::new(packer, &spec.unembed_out)?,
         };
         let exports = tensors.is_first_rank();
-        let codec = |cache| Codec { cpu: packer.cpu(), shape, exports, cache };
+        let codec = |cache| PagedLatentCodec { cpu: packer.cpu(), shape, exports, cache };
         let cache = tensors.declare_state(&shape.costs(size_of::<u16>(), LatentPages::PAGE), codec);
         Ok(Self { layer: Arc::new(layer), rope: spec.rope, indexer_rope: spec.indexer_rope, cache })
     }
@@ -86,7 +86,7 @@ impl LatentAttentionOp for CpuLatentAttention {
         let arrays: Vec<_> = [queries, compressed_kv].into_iter().chain(optional).collect();
         let width = layer.shape.heads * layer.shape.v_head_dim;
         ffi::single_kernel(&arrays, [step.rows(), width], move |inputs, output| {
-            let pass = Pass {
+            let pass = LatentPass {
                 layer: &layer,
                 inputs,
                 rotation: Some(rotation(&table)),
@@ -99,7 +99,7 @@ impl LatentAttentionOp for CpuLatentAttention {
                 for row in rows.clone() {
                     pass.append(row, pages);
                 }
-                let pages: &Pages = pages;
+                let pages: &LatentState = pages;
                 seen.extend((1..=rows.len()).map(|count| (pages, before + count)));
             }
             let blocks = seen.chunks(BLOCK_ROWS).zip(output.chunks_mut(BLOCK_ROWS * width));
@@ -110,17 +110,17 @@ impl LatentAttentionOp for CpuLatentAttention {
     }
 }
 
-struct Pass<'a> {
-    layer: &'a Layer,
+struct LatentPass<'a> {
+    layer: &'a LatentLayer,
     /// The fields of [`LatentInputs`] that are set, in order.
     inputs: &'a [&'a [f32]],
     rotation: Option<Rotation<'a>>,
     indexer_rotation: Option<Rotation<'a>>,
 }
 
-impl Pass<'_> {
-    fn append(&self, row: usize, pages: &mut Pages) {
-        let Layer { cpu, shape, kv_norm, indexer_norm, .. } = self.layer;
+impl LatentPass<'_> {
+    fn append(&self, row: usize, pages: &mut LatentState) {
+        let LatentLayer { cpu, shape, kv_norm, indexer_norm, .. } = self.layer;
         let mut token = vec![0.0; shape.kv_width()];
         let given = &self.inputs[1][row * token.len()..][..token.len()];
         let (latent, k_pe) = token.split_at_mut(shape.kv_lora_rank);
@@ -140,7 +140,11 @@ impl Pass<'_> {
     }
 
     /// The positions that each row keeps, unless all rows keep all of theirs.
-    fn top_k_tokens(&self, rows: Range<usize>, seen: &[(&Pages, usize)]) -> Option<Vec<Vec<u32>>> {
+    fn top_k_tokens(
+        &self,
+        rows: Range<usize>,
+        seen: &[(&LatentState, usize)],
+    ) -> Option<Vec<Vec<u32>>> {
         let indexer = self.layer.shape.indexer?;
         let &[_, _, _, given, weights] = self.inputs else { return None };
         let heads = rows.start * indexer.heads..rows.end * indexer.heads;
@@ -155,8 +159,8 @@ impl Pass<'_> {
     }
 
     /// `seen` has each row's pages, and how many of their tokens come no later than it.
-    fn attend(&self, rows: Range<usize>, seen: &[(&Pages, usize)], output: &mut [f32]) {
-        let Layer { cpu, shape, embed_q, unembed_out, .. } = self.layer;
+    fn attend(&self, rows: Range<usize>, seen: &[(&LatentState, usize)], output: &mut [f32]) {
+        let LatentLayer { cpu, shape, embed_q, unembed_out, .. } = self.layer;
         let LatentShape { heads, kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim, scale, .. } =
             *shape;
         let count = heads * rows.len();
@@ -184,15 +188,15 @@ impl Pass<'_> {
     }
 }
 
-struct Codec {
+struct PagedLatentCodec {
     cpu: Arc<Cpu>,
     shape: LatentShape,
     /// Every rank holds the whole cache, and one exports it.
     exports: bool,
-    cache: StateKey<SharedState<Pages>>,
+    cache: StateKey<SharedState<LatentState>>,
 }
 
-impl CacheCodec for Codec {
+impl CacheCodec for PagedLatentCodec {
     fn export(&self, cache: &mut Cache, span: &CacheSpan, out: &mut RecordWriter) -> Result<()> {
         if !self.exports {
             return Ok(());

@@ -34,7 +34,8 @@ impl CpuRecurrent {
         let RecurrentSpec { params, groups } = spec;
         let shape = params.shape;
         let costs = recurrent_costs(RecurrentState::bytes(&shape));
-        let cache = tensors.declare_state(&costs, |cache| Codec { shape, groups, cache });
+        let cache =
+            tensors.declare_state(&costs, |cache| TiledRecurrentCodec { shape, groups, cache });
         Self { cpu, params: Arc::new(params), cache }
     }
 }
@@ -55,13 +56,13 @@ impl RecurrentOp for CpuRecurrent {
     }
 }
 
-struct Codec {
+struct TiledRecurrentCodec {
     shape: RecurrentShape,
     groups: Range<usize>,
     cache: StateKey<SharedState<RecurrentState>>,
 }
 
-impl CacheCodec for Codec {
+impl CacheCodec for TiledRecurrentCodec {
     fn export(&self, cache: &mut Cache, span: &CacheSpan, out: &mut RecordWriter) -> Result<()> {
         if !span.is_last() {
             return Ok(());

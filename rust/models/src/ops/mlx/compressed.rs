@@ -33,19 +33,19 @@ pub(crate) struct MlxCompressedAttention {
     freqs: Vec<Array>,
     /// `[heads, 1]`.
     sinks: Array,
-    cache: StateKey<Buffers>,
+    cache: StateKey<CompressedArrays>,
 }
 
 /// Each list is one buffer, so that every step evaluates all of it and leaves no graph behind.
 #[derive(Clone, Default)]
-struct Buffers {
+struct CompressedArrays {
     recent: ArrayKv,
     /// An entry, then the indexer's key for it.
     pool: ArrayKv,
     ratio: Option<usize>,
 }
 
-impl State for Buffers {
+impl State for CompressedArrays {
     fn fork(&self) -> Box<dyn State> {
         Box::new(self.clone())
     }
@@ -93,7 +93,7 @@ impl MlxCompressedAttention {
         let sinks = tensors.like_activations(&sinks.reshape(&[-1, 1])?)?;
         let (dtype, exports) = (tensors.dtype(), tensors.is_first_rank());
         let costs = shape.costs(ffi::size_of(dtype), ArrayKv::BLOCK, MAX_PREFILL_CHUNK);
-        let codec = |cache| Codec { shape: shape.clone(), dtype, exports, cache };
+        let codec = |cache| ArrayCompressedCodec { shape: shape.clone(), dtype, exports, cache };
         let cache = tensors.declare_state(&costs, codec);
         Ok(Self { shape, compressors, freqs, sinks, cache })
     }
@@ -138,7 +138,12 @@ impl MlxCompressedAttention {
     }
 
     /// Adds the rows of `recent` that start at `position`, and the entries that they complete.
-    fn append(&self, buffers: &mut Buffers, new: Array, position: usize) -> Result<VisibleKv> {
+    fn append(
+        &self,
+        buffers: &mut CompressedArrays,
+        new: Array,
+        position: usize,
+    ) -> Result<VisibleKv> {
         let (shape, end) = (&self.shape, position + new.dim(2) as usize);
         let first = position.saturating_sub(shape.reach());
         let [recent] = buffers.recent.append([new], first, shape.first_kept(position))?;
@@ -260,21 +265,21 @@ struct Keys {
     mask: Option<Array>,
 }
 
-struct Codec {
+struct ArrayCompressedCodec {
     shape: CompressedShape,
     dtype: Dtype,
     /// Every rank holds the whole cache, and one exports it.
     exports: bool,
-    cache: StateKey<Buffers>,
+    cache: StateKey<CompressedArrays>,
 }
 
-impl CacheCodec for Codec {
+impl CacheCodec for ArrayCompressedCodec {
     fn export(&self, cache: &mut Cache, span: &CacheSpan, out: &mut RecordWriter) -> Result<()> {
         if !self.exports {
             return Ok(());
         }
         let [recent_rows, pool_rows] = self.shape.transferred_rows(span);
-        let Buffers { recent, pool, .. } = cache.state(&self.cache);
+        let CompressedArrays { recent, pool, .. } = cache.state(&self.cache);
         for (field, list, rows) in [(RECENT, recent, recent_rows), (POOL, pool, pool_rows)] {
             if !rows.is_empty() {
                 let [buffer] = list.visible(rows.start)?;
@@ -286,7 +291,7 @@ impl CacheCodec for Codec {
 
     fn import(&self, cache: &mut Cache, span: &CacheSpan, from: &RecordReader) -> Result<()> {
         let [recent_rows, pool_rows] = self.shape.transferred_rows(span);
-        let Buffers { recent, pool, ratio } = cache.state(&self.cache);
+        let CompressedArrays { recent, pool, ratio } = cache.state(&self.cache);
         *ratio = self.shape.ratio;
         for (field, list, rows, width) in [
             (RECENT, recent, recent_rows, self.shape.recent_width()),

@@ -70,6 +70,11 @@ impl MlxExperts {
 impl ExpertsOp for MlxExperts {
     fn forward(&self, input: &Array, top_k: &TopK, addends: &[&Array]) -> Result<Array> {
         let TopK { experts, weights } = top_k;
+        // Our kernels' router gives floats that hold the indices' bits.
+        let experts = &match experts.dtype() {
+            Dtype::Float32 => experts.view_dtype(Dtype::Uint32)?,
+            _ => experts.clone(),
+        };
         let rows = input.dim(0);
         let outputs = if experts.size() < SORT_THRESHOLD {
             self.mlp(&input.reshape(&[rows, 1, 1, -1])?, experts, RowOrder::ByToken)?

@@ -45,7 +45,7 @@ pub(crate) struct MlxLatentAttention {
     embed_q: StackedPerHead,
     unembed_out: StackedPerHead,
     device: Device,
-    /// One buffer holds the indexer's keys too, so that they are evaluated while nothing reads them.
+    /// One buffer holds the indexer's keys too, so they are evaluated while nothing reads them.
     cache: StateKey<ArrayKv>,
 }
 
@@ -65,7 +65,7 @@ impl MlxLatentAttention {
             None => None,
         };
         let exports = tensors.is_first_rank();
-        let codec = |cache| Codec { width: shape.cached_width(), dtype, exports, cache };
+        let codec = |cache| ArrayLatentCodec { width: shape.cached_width(), dtype, exports, cache };
         Ok(Self {
             shape,
             kv_norm: tensors.like_activations(&spec.kv_norm)?,
@@ -190,7 +190,7 @@ fn split(heads: &Array, at: usize) -> Result<[Array; 2]> {
     Ok([parts.remove(0), parts.remove(0)])
 }
 
-struct Codec {
+struct ArrayLatentCodec {
     width: usize,
     dtype: Dtype,
     /// Every rank holds the whole cache, and one exports it.
@@ -198,7 +198,7 @@ struct Codec {
     cache: StateKey<ArrayKv>,
 }
 
-impl CacheCodec for Codec {
+impl CacheCodec for ArrayLatentCodec {
     fn export(&self, cache: &mut Cache, span: &CacheSpan, out: &mut RecordWriter) -> Result<()> {
         if self.exports {
             let [buffer] = cache.state(&self.cache).visible(span.tokens.start)?;

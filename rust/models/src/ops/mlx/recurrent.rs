@@ -53,7 +53,11 @@ impl MlxRecurrent {
         Self {
             params: ArrayParams::new(&params),
             metal: metal.and_then(|metal| metal.recurrence(shape, tensors.dtype())),
-            cache: tensors.declare_state(&costs, |cache| Codec { shape, groups, cache }),
+            cache: tensors.declare_state(&costs, |cache| ArrayRecurrentCodec {
+                shape,
+                groups,
+                cache,
+            }),
         }
     }
 }
@@ -83,13 +87,13 @@ impl RecurrentOp for MlxRecurrent {
     }
 }
 
-struct Codec {
+struct ArrayRecurrentCodec {
     shape: RecurrentShape,
     groups: Range<usize>,
     cache: StateKey<ArrayRecurrentState>,
 }
 
-impl Codec {
+impl ArrayRecurrentCodec {
     /// For each field: one group's shape, and the axis along which the groups lie.
     fn fields(&self) -> [(u32, [usize; 2], usize); 2] {
         let [conv, ssm] = recurrent_state_shapes(&RecurrentShape { groups: 1, ..self.shape });
@@ -97,7 +101,7 @@ impl Codec {
     }
 }
 
-impl CacheCodec for Codec {
+impl CacheCodec for ArrayRecurrentCodec {
     fn export(&self, cache: &mut Cache, span: &CacheSpan, out: &mut RecordWriter) -> Result<()> {
         if !span.is_last() {
             return Ok(());

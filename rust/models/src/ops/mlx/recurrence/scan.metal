@@ -9,7 +9,7 @@ const int team = thread_position_in_grid.x / TEAM;
 const int value = team < WIDTH ? team : WIDTH - 1;
 const int head = value / VALUE_HEAD_DIM;
 const int group_start = value / GROUP_WIDTH * GROUP_CHANNELS;
-const int rows = mixed_shape[0];
+const int rows = conv_out_shape[0];
 
 float entries[SHARE];
 for (int at = 0; at < SHARE; at++) {
