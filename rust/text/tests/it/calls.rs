@@ -1,6 +1,3 @@
-use std::fs;
-use std::path::Path;
-
 use exo_types::generation::Chat;
 use proptest::prelude::*;
 use serde_json::{Value, json};
@@ -216,30 +213,4 @@ fn kimi_supplies_the_id() {
         reply.push(byte.into());
     }
     assert_eq!(reply.finish().tool_calls[0].id.as_deref(), Some("functions.find:0"));
-}
-
-#[test]
-fn published_templates_have_their_own_calls_read_back() {
-    let shared = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/chat-templates");
-    let arguments =
-        json!({"code": "007", "count": 7, "flag": true, "more": {"list": ["a\n\"b\"", 1.5]}});
-    let properties = json!({"code": {"type": "string"}, "count": {"type": "integer"},
-                            "flag": {"type": "boolean"}, "more": {"type": "object"}});
-    let call = json!({"id": "1", "function": {"name": "find", "arguments": arguments}});
-    let history = chat(json!([
-        {"role": "user", "content": "QUESTION"},
-        {"role": "assistant", "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": "1", "content": "RESULT"},
-    ]));
-    let history = with_tool(history, properties.clone());
-    let asking = Chat { enable_thinking: Some(false), ..with_tool(question(), properties) };
-    for entry in fs::read_dir(shared).into_iter().flatten() {
-        let path = entry.unwrap().path();
-        let model = model(&fs::read_to_string(&path).unwrap());
-        let prompt = model.render(&history).unwrap();
-        let turn = prompt.split_once("QUESTION").unwrap().1.split_once("RESULT").unwrap().0;
-        let turn = turn.split_once("assistant<|end_header_id|>").map_or(turn, |(_, turn)| turn);
-        let outcome = read(&model, &asking, turn);
-        assert_eq!(outcome.calls, [found(arguments.clone())], "{path:?}");
-    }
 }

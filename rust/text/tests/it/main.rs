@@ -4,3 +4,4 @@ mod fixtures;
 mod guides;
 mod prompts;
 mod replies;
+mod round_trips;

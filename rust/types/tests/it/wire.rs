@@ -1,51 +1,115 @@
-//! Against replies recorded from exo. These tests pass trivially where the recordings are absent.
+//! Every message of exo's contract is read and written back unchanged, in both key styles.
+//!
+//! `wire.json` spells them out in snake_case. In it, `"$name"` stands for that entry of `parts`.
+//! `tests/test_recordings.py` makes the comparison with messages recorded from exo.
 
-use std::fs;
+use std::fmt::Debug;
 
 use exo_types::json::from_value;
-use exo_types::{Command, Event, Instance, State};
-use serde_json::Value;
+use exo_types::{Command, Event, Instance, NodeInfo, State};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 
 use crate::json::camel;
 
-fn recorded(path: &str) -> Vec<Value> {
-    let path = format!("{}/../../../shared/exo-contract/{path}", env!("CARGO_MANIFEST_DIR"));
-    let text = fs::read_to_string(path).unwrap_or_default();
-    serde_json::Deserializer::from_str(&text).into_iter().map(Result::unwrap).collect()
+/// Fields whose contents keep their keys in camelCase messages too.
+const VERBATIM: [&str; 4] = ["task_params", "sink_multiaddr", "chunk", "traces"];
+
+fn fixture(section: &str) -> Value {
+    let file: Value = serde_json::from_str(include_str!("wire.json")).unwrap();
+    expand(&file[section], &file["parts"])
 }
 
-#[test]
-fn states_round_trip() {
-    let names =
-        ["empty", "mid_download", "one_node_generating", "one_node_ready", "two_nodes_pipeline"];
-    let samples = names.iter().flat_map(|name| recorded(&format!("wire/state_{name}.json")));
-    let vectors = recorded("vectors/reducer.jsonl").into_iter().map(|mut v| v["state"].take());
-    for state in samples.map(|mut sample| sample["response"].take()).chain(vectors) {
-        assert_eq!(camel(&from_value::<State>(&state).unwrap()), state);
-    }
-}
-
-#[test]
-fn events_round_trip() {
-    let (samples, vectors) =
-        (recorded("wire/events_sample.json"), recorded("vectors/reducer.jsonl"));
-    let sampled = samples.iter().flat_map(|sample| sample["response"].as_array().unwrap());
-    let indexed = vectors.iter().flat_map(|vector| vector["events"].as_array().unwrap());
-    for event in sampled.chain(indexed.map(|indexed| &indexed["event"])) {
-        let read: Event = serde_json::from_value(event.clone()).unwrap();
-        assert_eq!(&serde_json::to_value(&read).unwrap(), event);
-        assert_eq!(from_value::<Event>(&camel(&read)).unwrap(), read);
-    }
-}
-
-#[test]
-fn commands_and_instances_round_trip() {
-    for vector in recorded("vectors/placement.jsonl") {
-        let command: Command = from_value(&vector["command"]).unwrap();
-        assert_eq!(serde_json::to_value(command).unwrap(), vector["command"]);
-        if let Some(wrapped) = vector["result"].as_object() {
-            let bare: Instance = from_value(wrapped.values().next().unwrap()).unwrap();
-            assert_eq!(camel(&bare), vector["result"]);
+fn expand(value: &Value, parts: &Value) -> Value {
+    match value {
+        Value::String(text) if text.starts_with('$') => {
+            expand(parts.get(&text[1..]).expect("a part of that name"), parts)
         }
+        Value::Array(items) => items.iter().map(|item| expand(item, parts)).collect(),
+        Value::Object(fields) => {
+            fields.iter().map(|(key, field)| (key.clone(), expand(field, parts))).collect()
+        }
+        _ => value.clone(),
+    }
+}
+
+/// Takes every key for a field's name, so the ids that are keys in the fixture have no underscore.
+fn in_camel_case(value: &Value) -> Value {
+    match value {
+        Value::Array(items) => items.iter().map(in_camel_case).collect(),
+        Value::Object(fields) => {
+            let convert = |(key, field): (&String, &Value)| {
+                let is_verbatim = VERBATIM.contains(&key.as_str());
+                (camel_key(key), if is_verbatim { field.clone() } else { in_camel_case(field) })
+            };
+            fields.iter().map(convert).collect()
+        }
+        _ => value.clone(),
+    }
+}
+
+fn camel_key(key: &str) -> String {
+    let mut words = key.split('_');
+    let mut joined = words.next().unwrap().to_owned();
+    for word in words {
+        joined += &word[..1].to_uppercase();
+        joined += &word[1..];
+    }
+    joined
+}
+
+fn assert_round_trips<T: Serialize + DeserializeOwned + PartialEq + Debug>(snake: &Value) {
+    let read: T = serde_json::from_value(snake.clone()).unwrap();
+    assert_eq!(&serde_json::to_value(&read).unwrap(), snake);
+    assert_eq!(camel(&read), in_camel_case(snake));
+    assert_eq!(from_value::<T>(snake).unwrap(), read);
+    assert_eq!(from_value::<T>(&in_camel_case(snake)).unwrap(), read);
+}
+
+/// The messages of a section that lists each variant's own fields, with their common id added.
+fn messages(section: &str, id_field: &str) -> Vec<Value> {
+    let variants = fixture(section);
+    let message = |(name, fields): (&String, &Value)| {
+        let mut fields = fields.clone();
+        fields[id_field] = json!("id");
+        json!({name: fields})
+    };
+    variants.as_object().unwrap().iter().map(message).collect()
+}
+
+#[test]
+fn a_state_with_every_field_round_trips() {
+    assert_round_trips::<State>(&fixture("state"));
+}
+
+#[test]
+fn every_event_round_trips() {
+    let events = messages("events", "event_id");
+    assert_eq!(events.len(), 22);
+    events.iter().for_each(assert_round_trips::<Event>);
+}
+
+#[test]
+fn every_report_of_a_node_round_trips() {
+    let reports = fixture("node_info");
+    let reports = reports.as_array().unwrap();
+    assert_eq!(reports.len(), 12);
+    reports.iter().for_each(assert_round_trips::<NodeInfo>);
+}
+
+#[test]
+fn every_command_round_trips() {
+    let commands = messages("commands", "command_id");
+    assert_eq!(commands.len(), 18);
+    commands.iter().for_each(assert_round_trips::<Command>);
+}
+
+#[test]
+fn an_instance_is_read_without_its_wrapper() {
+    let parts = in_camel_case(&fixture("parts"));
+    for (part, wrapper) in [("ring", "MlxRingInstance"), ("jaccl", "MlxJacclInstance")] {
+        let bare: Instance = from_value(&parts[part][wrapper]).unwrap();
+        assert_eq!(camel(&bare), parts[part]);
     }
 }
