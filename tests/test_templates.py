@@ -7,15 +7,13 @@ from pathlib import Path
 import pytest
 
 import exo_rs
+from support import shared
 
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
 
-PUBLISHED = Path(__file__).parents[2] / "shared" / "chat-templates"
-TEMPLATES = [
-    *sorted((Path(__file__).parent / "templates").glob("*.jinja")),
-    *sorted(PUBLISHED.glob("*.jinja")),
-]
+OURS = pytest.param(Path(__file__).parent / "templates" / "features.jinja", id="features")
+TEMPLATES = [OURS, *shared.published_templates()]
 SPECIAL = {"bos_token": "<｜begin▁of▁sentence｜>", "eos_token": "<｜end▁of▁sentence｜>"}
 
 
@@ -147,7 +145,7 @@ def without_mutation(template):
 
 
 @pytest.mark.parametrize("name", CHATS)
-@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", TEMPLATES)
 def test_template_renders_as_in_transformers(tmp_path, path, name):
     reference, ours = folder(tmp_path, path.read_text())
     reference.chat_template = without_mutation(path.read_text())
@@ -167,7 +165,7 @@ def test_template_renders_as_in_transformers(tmp_path, path, name):
         assert prompt == expected(reference, rendered, tools, options)
 
 
-@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", TEMPLATES)
 def test_nothing_is_dropped_or_moved(tmp_path, path):
     _, ours = folder(tmp_path, path.read_text())
     steps = {"type": "object", "properties": {"a_long_field_name": {"type": "string"}, "b": {}}}
@@ -207,11 +205,11 @@ def test_deepseek_v32_encodes_as_in_mlx_lm(tmp_path, name, thinking):
     )
 
 
-@pytest.mark.skipif(not PUBLISHED.is_dir(), reason="needs the published templates")
+@shared.needs_templates
 @pytest.mark.parametrize("effort", [None, "medium", "high", "xhigh"])
 @pytest.mark.parametrize("name", ["question", "reasoning", "call", "call then question"])
 def test_deepseek_v4_encodes_as_its_template(tmp_path, name, effort):
-    template = (PUBLISHED / "deepseek-ai-DeepSeek-V4.jinja").read_text()
+    template = (shared.TEMPLATES / "deepseek-ai-DeepSeek-V4.jinja").read_text()
     reference, ours = folder(tmp_path, template, added=["｜DSML｜"], model_type="deepseek_v4")
     messages, tools = CHATS[name]
     for thinking in [None, False]:
