@@ -14,7 +14,7 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 from models import deepseek_v4, towers
-from models.cases import CASES, FULL, SLIDING, SMALL, Case, scale
+from models.cases import CASES, FULL, SLIDING, SMALL, TOP_K, Case, scale, text_of
 from support import tiny
 
 RECORDED = Path(__file__).parents[2] / "rust/self-test/blueprints.jsonl"
@@ -29,11 +29,6 @@ SHARP = scale(2, "q_proj")
 #: Gemma does not scale its scores, so with wide heads a rounding would decide which key wins.
 GENTLE = scale(1 / 8, "q_norm")
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
-TOP_K = ("num_experts_per_tok", "moe_top_k", "top_k_experts")
-
-
-def text_of(config):
-    return config.get("text_config", config)
 
 
 def keep_all(config):

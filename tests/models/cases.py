@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from support import layouts, tiny
+from support import layouts, margins, tiny
 
 SMALL = {
     "hidden_size": 64,
@@ -18,6 +18,11 @@ SMALL = {
     "tie_word_embeddings": False,
 }
 SLIDING, FULL = "sliding_attention", "full_attention"
+TOP_K = ("num_experts_per_tok", "moe_top_k", "top_k_experts")
+
+
+def text_of(config):
+    return config.get("text_config", config)
 
 
 @dataclass
@@ -29,13 +34,27 @@ class Case:
     adjust: Callable | None = None
     #: The first layer of a pipeline's second rank.
     cut: int = 1
-    #: The limit on our kernels for quantised and bfloat16 weights.
+    #: The limit on our kernels for quantised weights.
     rounding: float = tiny.ROUNDING_KERNELS
     #: Changes to the config for the checks that compare a model only with itself.
     served: dict = field(default_factory=dict)
+    #: Like `adjust`, for `write_steered`, where a layer's output would drown the routers' markers.
+    damp: Callable = lambda name, values: values
 
     def write(self, folder, **options):
         return tiny.write(folder, self.config, adjust=self.adjust, **options)
+
+    def write_steered(self, folder, **options):
+        """With routers, if it has any, whose choices no rounding can change."""
+        text = text_of(self.config)
+        top_k = next((text[key] for key in TOP_K if key in text), None)
+        if top_k is None:
+            return self.write(folder, **options)
+
+        def steer(weights):
+            return margins.steer({name: self.damp(name, weights[name]) for name in weights}, top_k)
+
+        return self.write(folder, change=steer, **options)
 
 
 def scale(factor, *parts):
@@ -133,6 +152,7 @@ CASES = {
         },
         # The biases then reach the activation's limit.
         adjust=scale(30, "gate_proj.bias", "up_proj.bias"),
+        damp=scale(0.1, "down_proj.weight"),
     ),
     "step3p5": Case(
         SMALL

@@ -16,7 +16,7 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from support import layouts, tiny
+from support import layouts, margins, tiny
 
 RECORDED = Path(__file__).with_suffix(".npy")
 #: Two runs of the longest pooling, and more than one chunk of the CPU path.
@@ -112,6 +112,42 @@ def write(folder, change=dict):
     tiny.save(folder, change({name: seeded(name, shape) for name, shape in shapes().items()}))
     (folder / "config.json").write_text(json.dumps(CONFIG))
     tiny.write_tokenizer(folder)
+    return folder
+
+
+def converted(dtype, keep_codes):
+    """The mix of formats that MLX's conversions have, or the same values in float32."""
+
+    def convert(name, value):
+        if "_hc." in name or "hc_head" in name or not name.endswith("weight"):
+            return {name: value}
+        if value.ndim == 1 or name.endswith("gate.weight"):
+            return {name: value.astype(dtype).astype(dtype if keep_codes else mx.float32)}
+        options = {"bits": 8, "group_size": 32}
+        if "switch_mlp" in name:
+            options |= {"bits": 4, "mode": "mxfp4"}
+        elif "attn.w" in name or "shared_experts" in name:
+            options |= {"mode": "mxfp8"}
+        parts = mx.quantize(value.astype(dtype), **options)
+        parts = parts if keep_codes else [mx.dequantize(*parts, **options).astype(mx.float32)]
+        names = (name.removesuffix(".weight") + p for p in (".weight", ".scales", ".biases"))
+        return dict(zip(names, parts, strict=False))
+
+    return lambda weights: dict(
+        part for tensor in weights.items() for part in convert(*tensor).items()
+    )
+
+
+def write_steered(folder, change):
+    """With routers whose choices no rounding can change, and an indexer that keeps every entry."""
+
+    def steer(weights):
+        arrays = {name: np.array(value) for name, value in weights.items()}
+        steered = margins.steer(arrays, CONFIG["num_experts_per_tok"])
+        return change({name: mx.array(values) for name, values in steered.items()})
+
+    write(folder, steer)
+    tiny.reconfigure(folder, {"index_topk": 512})
     return folder
 
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import exo_rs
-from models.cases import CASES, SLIDING, SMALL
-from support import tiny
+from models.cases import CASES, SLIDING, SMALL, text_of
+from support import margins, tiny
 from support.equivalence import assert_all_agree
 from support.models import folder_name
 from support.runners import pipeline, tensor
@@ -21,25 +21,27 @@ every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 @every_case
 def test_float32_logits_agree(case, tmp_path):
     folder = case.write(tmp_path / "model")
-    tiny.assert_both_paths_agree(folder, IDS, tiny.FLOAT_KERNELS)
+    ids = margins.clear_tokens(folder, len(IDS), margins.FLOAT16_CACHE)
+    tiny.assert_both_paths_agree(folder, ids, tiny.FLOAT_KERNELS)
 
 
 @every_case
 def test_quantised_logits_agree(case, tmp_path):
-    folder = case.write(tmp_path / "model", quantization=FOUR_BITS)
+    folder = case.write_steered(tmp_path / "model", quantization=FOUR_BITS)
     tiny.assert_both_paths_agree(folder, IDS[:40], case.rounding)
 
 
 @every_case
 @pytest.mark.parametrize("quantization", [None, FOUR_BITS], ids=["dense", "quantised"])
 def test_bfloat16_agrees_and_stays_bfloat16_on_mlx(case, quantization, tmp_path):
-    folder = case.write(tmp_path / "model", dtype="bfloat16", quantization=quantization)
+    folder = case.write_steered(tmp_path / "model", dtype="bfloat16", quantization=quantization)
     ids = IDS[:24]
     expected = tiny.reference_logits(folder, ids)
-    assert tiny.typical_error(tiny.logits(folder, "on", ids), expected) < case.rounding
+    on, off = (case.rounding, tiny.BFLOAT16_MLX) if quantization else [tiny.DENSE_BFLOAT16] * 2
+    tiny.assert_close(tiny.logits(folder, "on", ids), expected, on)
     found = tiny.logits(folder, "off", ids)
     assert np.array_equal(mx.array(found).astype(mx.bfloat16).astype(mx.float32), found)
-    assert tiny.typical_error(found, expected) < tiny.BFLOAT16_MLX
+    tiny.assert_close(found, expected, off)
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if CASES[name].publish])
@@ -64,7 +66,7 @@ def test_the_publishers_layout_gives_the_same_logits(name, tmp_path):
 def test_a_window_that_mlx_lm_ignores_acts_as_llamas_does(config, tmp_path):
     folder = tiny.write(tmp_path / "model", SMALL | config | {"sliding_window": 8})
     found, unbounded = tiny.logits(folder, "on", IDS[:20]), tiny.reference_logits(folder, IDS[:20])
-    assert tiny.relative_error(found[:8], unbounded[:8]) < tiny.FLOAT_KERNELS
+    assert tiny.token_errors(found[:8], unbounded[:8]).max() < tiny.FLOAT_KERNELS
     assert tiny.relative_error(found[8:], unbounded[8:]) > 0.1
     tiny.reconfigure(folder, {"model_type": "llama", "layer_types": [SLIDING, SLIDING]})
     assert np.array_equal(found, tiny.logits(folder, "on", IDS[:20]))
@@ -99,7 +101,7 @@ def test_a_node_places_and_serves_each_from_its_files_alone(cluster, tmp_path):
 @every_case
 @pytest.mark.parametrize("kernels", ["on", "off"])
 def test_batching_caching_and_splits_give_the_plain_answers(case, kernels, tmp_path):
-    layers = case.config.get("text_config", case.config)["num_hidden_layers"]
+    layers = text_of(case.config)["num_hidden_layers"]
     splits = [pipeline(0, case.cut, layers), tensor(1, 1)]
     folder = case.write(tmp_path / "model")
     tiny.reconfigure(folder, case.served)

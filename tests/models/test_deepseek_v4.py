@@ -1,11 +1,13 @@
 """DeepSeek V4 against transformers' recorded logits, and against its own plain run."""
 
+from functools import partial
+
 import mlx.core as mx
 import numpy as np
 import pytest
 
 import exo_rs
-from models.deepseek_v4 import COLUMNS, IDS, RECORDED, publish, write
+from models.deepseek_v4 import COLUMNS, IDS, RECORDED, converted, publish, write, write_steered
 from support import layouts, tiny
 from support.decoding import checked_reply
 from support.equivalence import assert_all_agree
@@ -13,6 +15,8 @@ from support.models import folder_name
 from support.runners import pipeline, tensor
 
 both_paths = pytest.mark.parametrize("kernels", ["on", "off"])
+#: The first seed on which the indexer has no near tie. A change to the model needs another.
+CLEAR_IDS = tiny.tokens(len(IDS), seed=18)
 
 
 def exo_names(weights):
@@ -24,51 +28,50 @@ def exo_names(weights):
 def test_float32_logits_agree(layout, tmp_path):
     folder, expected = write(tmp_path / "model", layout), np.load(RECORDED)
     assert np.abs(tiny.logits(folder, "off", IDS)[:, :COLUMNS] - expected).max() < 1e-3
-    found = tiny.logits(folder, "on", IDS)[:, :COLUMNS]
-    assert tiny.typical_error(found, expected, share=0.9) < tiny.FLOAT_KERNELS
+    # The recorded tokens have near ties, so the kernels are held to MLX's path on other ones.
+    found, expected = (tiny.logits(folder, kernels, CLEAR_IDS) for kernels in ("on", "off"))
+    assert tiny.token_errors(found, expected).max() < tiny.FLOAT_KERNELS
 
 
-def converted(dtype, keep_codes):
-    """The mix of formats that MLX's conversions have, or the same values in float32."""
+def test_the_indexer_has_no_near_tie_on_the_clear_tokens(tmp_path):
+    """mlx-lm cannot show this model's scores, so the indexer's weights are moved about as far as
+    float16 rounds its keys. They only rank, so the logits stay unless a choice changes."""
+    expected = tiny.logits(write(tmp_path / "model"), "off", CLEAR_IDS)
+    for seed in range(3):
+        folder = write(tmp_path / f"moved{seed}", partial(move_indexer, seed))
+        assert np.abs(tiny.logits(folder, "off", CLEAR_IDS) - expected).max() < 1e-3
 
-    def convert(name, value):
-        if "_hc." in name or "hc_head" in name or not name.endswith("weight"):
-            return {name: value}
-        if value.ndim == 1 or name.endswith("gate.weight"):
-            return {name: value.astype(dtype).astype(dtype if keep_codes else mx.float32)}
-        options = {"bits": 8, "group_size": 32}
-        if "switch_mlp" in name:
-            options |= {"bits": 4, "mode": "mxfp4"}
-        elif "attn.w" in name or "shared_experts" in name:
-            options |= {"mode": "mxfp8"}
-        parts = mx.quantize(value.astype(dtype), **options)
-        parts = parts if keep_codes else [mx.dequantize(*parts, **options).astype(mx.float32)]
-        names = (name.removesuffix(".weight") + p for p in (".weight", ".scales", ".biases"))
-        return dict(zip(names, parts, strict=False))
 
-    return lambda weights: dict(
-        part for tensor in weights.items() for part in convert(*tensor).items()
-    )
+def move_indexer(seed, weights):
+    generator = np.random.default_rng(seed)
+    moved = dict(weights)
+    for name in (name for name in weights if "indexer" in name):
+        moved[name] = weights[name] * mx.array(generator.normal(1, 3e-4, weights[name].shape))
+    return moved
 
 
 def test_quantised_logits_agree(tmp_path):
     ids = IDS[:30]
-    expected = tiny.logits(write(tmp_path / "floats", converted(mx.float32, False)), "off", ids)
-    folder = write(tmp_path / "codes", converted(mx.float32, True))
+    expected = tiny.logits(
+        write_steered(tmp_path / "floats", converted(mx.float32, False)), "off", ids
+    )
+    folder = write_steered(tmp_path / "codes", converted(mx.float32, True))
     assert np.abs(tiny.logits(folder, "off", ids) - expected).max() < 1e-3
-    assert tiny.typical_error(tiny.logits(folder, "on", ids), expected) < tiny.ROUNDING_KERNELS
+    tiny.assert_close(tiny.logits(folder, "on", ids), expected, tiny.ROUNDING_KERNELS)
 
 
 def test_bfloat16_agrees_and_stays_bfloat16_on_mlx(tmp_path):
     ids = IDS[:40]
-    expected = tiny.logits(write(tmp_path / "floats", converted(mx.bfloat16, False)), "off", ids)
-    folder = write(tmp_path / "codes", converted(mx.bfloat16, True))
+    expected = tiny.logits(
+        write_steered(tmp_path / "floats", converted(mx.bfloat16, False)), "off", ids
+    )
+    folder = write_steered(tmp_path / "codes", converted(mx.bfloat16, True))
     found = {kernels: tiny.logits(folder, kernels, ids) for kernels in ("on", "off")}
     assert np.array_equal(
         mx.array(found["off"]).astype(mx.bfloat16).astype(mx.float32), found["off"]
     )
-    assert tiny.typical_error(found["on"], expected) < tiny.ROUNDING_KERNELS
-    assert tiny.typical_error(found["off"], expected) < tiny.BFLOAT16_MLX
+    tiny.assert_close(found["on"], expected, tiny.ROUNDING_KERNELS)
+    tiny.assert_close(found["off"], expected, tiny.BFLOAT16_MLX)
 
 
 @both_paths

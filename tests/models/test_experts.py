@@ -6,7 +6,7 @@ import pytest
 
 import exo_rs
 from models.cases import CASES, QWEN3_MOE
-from support import layouts, tiny
+from support import layouts, margins, tiny
 from support.equivalence import requests
 from support.runners import Runners, tensor
 
@@ -14,6 +14,11 @@ from support.runners import Runners, tensor
 IDS = tiny.tokens(24)
 MXFP4 = {"bits": 4, "group_size": 32, "mode": "mxfp4"}
 EXPERTS = "model.layers.1.mlp"
+
+
+def assert_both_paths_agree(folder):
+    ids = margins.clear_tokens(folder, len(IDS), margins.ROUNDED_INPUTS)
+    tiny.assert_both_paths_agree(folder, ids, tiny.ROUNDING_KERNELS)
 
 
 def assert_split_follows_reference(folder, reference, logs):
@@ -43,7 +48,7 @@ def assert_split_follows_reference(folder, reference, logs):
 def test_quantised_experts_agree(tmp_path, quantization):
     config = QWEN3_MOE | {"hidden_size": 128, "moe_intermediate_size": 128, "norm_topk_prob": False}
     folder = tiny.write(tmp_path / "model", config, quantization=quantization)
-    tiny.assert_both_paths_agree(folder, IDS, tiny.ROUNDING_KERNELS)
+    assert_both_paths_agree(folder)
 
 
 def test_compressed_tensors_equal_their_affine_form(tmp_path):
@@ -59,14 +64,14 @@ def test_compressed_tensors_equal_their_affine_form(tmp_path):
     tiny.rewrite(
         packed, lambda all: layouts.compressed_tensors(layouts.separate_experts(symmetric(all)))
     )
-    tiny.assert_both_paths_agree(affine, IDS, tiny.ROUNDING_KERNELS)
+    assert_both_paths_agree(affine)
     for kernels in ("on", "off"):
         assert np.array_equal(tiny.logits(packed, kernels, IDS), tiny.logits(affine, kernels, IDS))
     assert_split_follows_reference(packed, affine, tmp_path)
 
 
 def test_gpt_oss_loads_as_published(tmp_path):
-    folder = CASES["gpt_oss"].write(tmp_path / "model", quantization=MXFP4)
+    folder = CASES["gpt_oss"].write_steered(tmp_path / "model", quantization=MXFP4)
     tiny.rewrite(folder, layouts.gpt_oss_blocks)
     tiny.assert_both_paths_agree(folder, IDS, tiny.ROUNDING_KERNELS)
     assert_split_follows_reference(folder, folder, tmp_path)

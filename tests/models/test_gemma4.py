@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 import exo_rs
@@ -42,4 +41,6 @@ def test_a_cut_between_a_cache_and_its_reader_is_refused(folder, tmp_path):
 def test_an_8_bit_cache_is_shared_too(folder, kernels):
     ids = tiny.tokens(40)
     compact = exo_rs.Model.load(folder, kernels=kernels, kv_bits=8).logits(ids)
-    assert 0 < tiny.relative_error(np.asarray(compact), tiny.logits(folder, kernels, ids)) < 0.03
+    wide = tiny.logits(folder, kernels, ids)
+    assert 0 < tiny.relative_error(compact, wide) < 0.03
+    tiny.assert_close(compact, wide, 0.03)

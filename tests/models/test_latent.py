@@ -6,7 +6,7 @@ import pytest
 
 import exo_rs
 from models.cases import CASES
-from support import layouts, tiny
+from support import layouts, margins, tiny
 from support.decoding import checked_reply
 
 V3, V32 = CASES["deepseek_v3"], CASES["deepseek_v32"]
@@ -24,19 +24,36 @@ def test_a_reply_agrees_with_one_pass_over_it(case, kernels, tmp_path):
     assert checked_reply(model, [*prompt, *reply[:20], tiny.END, 1], 3)[1] == 37
 
 
-@pytest.mark.parametrize("name", ["deepseek_v32", "glm_moe_dsa"])
-@pytest.mark.parametrize("bits", [None, 8])
-def test_the_indexer_chooses_the_references_tokens(name, bits, tmp_path):
-    """In one layer, a near tie that rounding tips the other way changes no other token."""
+def with_indexer(name, folder, **options):
+    """One layer, without experts, whose indexer leaves out most tokens."""
     config = CASES[name].config | {"num_hidden_layers": 1, "index_topk": 8}
-    folder = tiny.write(
-        tmp_path / "model", config, quantization=bits and {"bits": bits, "group_size": 32}
-    )
-    ids = tiny.tokens(40 if bits else 140)
+    return tiny.write(folder, config, **options)
+
+
+every_indexer = pytest.mark.parametrize("name", ["deepseek_v32", "glm_moe_dsa"])
+
+
+@every_indexer
+def test_the_indexer_chooses_the_references_tokens(name, tmp_path):
+    folder = with_indexer(name, tmp_path / "model")
+    ids = margins.clear_tokens(folder, 140, margins.FLOAT16_CACHE)
+    tiny.assert_both_paths_agree(folder, ids, tiny.FLOAT_KERNELS)
+
+
+@every_indexer
+def test_a_quantised_indexer_chooses_the_references_tokens(name, tmp_path):
+    folder = with_indexer(name, tmp_path / "model", quantization={"bits": 8, "group_size": 32})
+    ids = margins.clear_tokens(folder, 40, margins.ROUNDED_INPUTS)
+    tiny.assert_both_paths_agree(folder, ids, tiny.ROUNDING_KERNELS)
+
+
+@every_indexer
+def test_a_bfloat16_indexer_chooses_the_references_tokens(name, tmp_path):
+    folder = with_indexer(name, tmp_path / "model", dtype="bfloat16")
+    ids = margins.clear_tokens(folder, 24, margins.ROUNDED_INPUTS)
     expected = tiny.reference_logits(folder, ids)
-    assert np.abs(tiny.logits(folder, "off", ids) - expected).max() < 1e-3
-    share, tolerance = (0.75, tiny.ROUNDING_KERNELS) if bits else (0.95, tiny.FLOAT_KERNELS)
-    assert tiny.typical_error(tiny.logits(folder, "on", ids), expected, share) < tolerance
+    for kernels in ("on", "off"):
+        tiny.assert_close(tiny.logits(folder, kernels, ids), expected, tiny.DENSE_BFLOAT16)
 
 
 def test_more_heads_than_one_block_of_keys_agree(tmp_path):
@@ -61,7 +78,7 @@ def test_a_quantised_joined_matrix_is_not_rounded_again(mode, tmp_path):
                 weights |= dict(zip(names, parts, strict=False))
             return weights
 
-        folder = V3.write(tmp_path / name)
+        folder = V3.write_steered(tmp_path / name)
         tiny.rewrite(folder, change)
         return folder
 
@@ -69,7 +86,7 @@ def test_a_quantised_joined_matrix_is_not_rounded_again(mode, tmp_path):
     ids, folder = tiny.tokens(260), converted("codes", keep_codes=True)
     expected = tiny.reference_logits(converted("floats", keep_codes=False), ids)
     assert np.abs(tiny.logits(folder, "off", ids) - expected).max() < 1e-3
-    assert tiny.typical_error(tiny.logits(folder, "on", ids), expected) < tiny.ROUNDING_KERNELS
+    tiny.assert_close(tiny.logits(folder, "on", ids), expected, tiny.ROUNDING_KERNELS)
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,12 @@ def logits(folder, kernels, ids=IDS):
     return tiny.logits(folder, kernels, ids)
 
 
+def assert_close(found, expected, tolerance):
+    """Over all logits together, and token by token."""
+    assert tiny.relative_error(found, expected) < tolerance
+    tiny.assert_close(found, expected, tolerance)
+
+
 @pytest.mark.parametrize(
     "changes",
     [
@@ -62,7 +68,7 @@ def test_float32_logits_agree(tmp_path, changes):
     folder = tiny.write(tmp_path / "model", LLAMA | changes)
     expected = tiny.reference_logits(folder, IDS)
     assert np.abs(logits(folder, "off") - expected).max() < 1e-3
-    assert tiny.relative_error(logits(folder, "on"), expected) < FLOAT_KERNELS
+    assert_close(logits(folder, "on"), expected, FLOAT_KERNELS)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +94,7 @@ def test_quantised_logits_agree(tmp_path, quantization):
     ids = IDS[:24]
     expected = tiny.reference_logits(folder, ids)
     assert np.abs(logits(folder, "off", ids) - expected).max() < 1e-3
-    assert tiny.relative_error(logits(folder, "on", ids), expected) < ROUNDING_KERNELS
+    assert_close(logits(folder, "on", ids), expected, ROUNDING_KERNELS)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -97,13 +103,13 @@ def test_half_precision_models_agree_and_keep_their_type_on_mlx(tmp_path, dtype,
     folder = tiny.write(tmp_path / "model", LLAMA, dtype=dtype, quantization=quantization)
     ids = IDS[:24]
     expected = tiny.reference_logits(folder, ids)
-    assert tiny.relative_error(logits(folder, "on", ids), expected) < ROUNDING_KERNELS
+    assert_close(logits(folder, "on", ids), expected, ROUNDING_KERNELS)
 
     found = mx.array(logits(folder, "off", ids))
     assert mx.array_equal(found.astype(getattr(mx, dtype)).astype(mx.float32), found)
     model, _ = tiny.load_model(folder)
     theirs = np.array(model(mx.array([ids]))[0].astype(mx.float32))
-    assert tiny.relative_error(found, expected) < 1.2 * tiny.relative_error(theirs, expected)
+    assert_close(found, expected, 1.2 * tiny.relative_error(theirs, expected))
 
 
 @pytest.mark.parametrize("index", [False, True])
@@ -117,11 +123,11 @@ def test_the_real_model_agrees_on_both_paths(model_dir):
     model = exo_rs.Model.load(model_dir, kernels="on")
     ids = model.encode(model.render(QUESTION))[-12:]
     expected = tiny.reference_logits(model_dir, ids)
-    assert tiny.relative_error(model.logits(ids), expected) < ROUNDING_KERNELS
+    assert_close(model.logits(ids), expected, ROUNDING_KERNELS)
     # MLX computes this one in bfloat16, as mlx-lm does.
     theirs = np.array(tiny.load_model(model_dir)[0](mx.array([ids]))[0].astype(mx.float32))
     ours = logits(model_dir, "off", ids)
-    assert tiny.relative_error(ours, expected) < 1.2 * tiny.relative_error(theirs, expected)
+    assert_close(ours, expected, 1.2 * tiny.relative_error(theirs, expected))
 
 
 UP = "model.layers.1.mlp.up_proj.weight"

@@ -33,6 +33,13 @@ mx.gather_qmm = _gather_qmm
 FLOAT_KERNELS, ROUNDING_KERNELS = 0.002, 0.03
 #: For MLX's operations in bfloat16, in which its CPU back end also sums quantised products.
 BFLOAT16_MLX = 0.06
+#: For bfloat16 weights that are not quantised, on either path. Medians reach 0.023 on MLX, and
+#: 0.010 in mlx-lm when the inputs of its products are rounded as AVX-512 BF16 rounds them.
+DENSE_BFLOAT16 = 0.03
+#: The limits above are for the median token, and no token may pass this many times one. The worst
+#: seen is 3.1 times, in recurrent layers, whose norm magnifies the rounding of a small output.
+#: mlx-lm, rounded alike, is off at the same tokens. Unrelated logits have an error of about 1.4.
+WORST_TOKEN = 4
 
 VOCABULARY = 288
 END = 256
@@ -80,21 +87,32 @@ def build(config):
 
 
 def write(
-    folder, config, *, dtype="float32", quantization=None, shards=1, index=False, adjust=None
+    folder,
+    config,
+    *,
+    dtype="float32",
+    quantization=None,
+    shards=1,
+    index=False,
+    adjust=None,
+    change=dict,
 ):
     """`quantization` has MLX's `bits`, `group_size` and `mode`, and overrides by layer path.
-    `adjust` takes each tensor's name and seeded values, and returns those to use."""
+    `adjust` takes each tensor's name and seeded values, and returns those to use. `change` then
+    does the same for all of them together, by name."""
     folder.mkdir(parents=True)
     config = {"vocab_size": VOCABULARY, "eos_token_id": END} | config
     model = build(config)
 
     def seeded(name, shape):
         values = random_like(name, shape)
-        values = adjust(name, values) if adjust else values
-        return name, mx.array(values.astype("float32")).astype(getattr(mx, dtype))
+        return adjust(name, values) if adjust else values
 
-    parameters = tree_flatten(model.parameters())
-    model.update(tree_unflatten([seeded(name, value.shape) for name, value in parameters]))
+    def stored(values):
+        return mx.array(values.astype("float32")).astype(getattr(mx, dtype))
+
+    weights = {name: seeded(name, value.shape) for name, value in tree_flatten(model.parameters())}
+    model.update(tree_unflatten([(name, stored(it)) for name, it in change(weights).items()]))
     if quantization:
         config["quantization"] = quantization
 
@@ -151,21 +169,29 @@ def relative_error(found, expected):
     return float(np.sqrt(np.mean((np.asarray(found) - expected) ** 2)) / expected.std())
 
 
-def typical_error(found, expected, share=0.5):
-    """The `relative_error` that this share of the tokens stay within. Rounding can tip a near tie
-    between two experts, which moves that token's logits far, and those of later tokens a little."""
-    errors = np.sqrt(np.mean((np.asarray(found) - expected) ** 2, axis=1)) / expected.std()
-    return float(np.quantile(errors, share))
+def token_errors(found, expected):
+    """The `relative_error` of each token's logits."""
+    found = np.asarray(found)
+    assert found.shape == expected.shape
+    return np.sqrt(np.mean((found - expected) ** 2, axis=1)) / expected.std()
+
+
+def assert_close(found, expected, tolerance):
+    """The median token is within `tolerance`, nine in ten within three times that, and every one
+    within `WORST_TOKEN` times. A model that chooses experts or keys needs `support.margins`."""
+    errors = token_errors(found, expected)
+    worst = np.argmax(errors)
+    assert errors[worst] < WORST_TOKEN * tolerance, f"token {worst} of {len(errors)}"
+    assert np.quantile(errors, 0.9) < 3 * tolerance
+    assert np.median(errors) < tolerance
 
 
 def assert_both_paths_agree(folder, ids, tolerance):
-    """For float32 activations: every logit within 1e-3 on MLX's operations. On our kernels, the
-    median token within `tolerance`, and no more than one in ten beyond three times that."""
+    """For float32 activations: every logit within 1e-3 on MLX's operations, and `assert_close` on
+    our kernels."""
     expected = reference_logits(folder, ids)
     assert np.abs(logits(folder, "off", ids) - expected).max() < 1e-3
-    found = logits(folder, "on", ids)
-    assert typical_error(found, expected) < tolerance
-    assert typical_error(found, expected, share=0.9) < 3 * tolerance
+    assert_close(logits(folder, "on", ids), expected, tolerance)
 
 
 def assert_logprobs_follow_reference(folder, prompt, events, tolerance=0.01):
