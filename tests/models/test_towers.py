@@ -22,7 +22,7 @@ both_paths = pytest.mark.parametrize("kernels", ["on", "off"])
 #: On every log-probability. Our kernels keep keys and values in float16, in the tower too.
 TOLERANCES = {"on": 3e-3, "off": 1e-3}
 FIRST, SECOND = towers.PICTURES
-ENCODED = "exo runner: encoded"
+ENCODED = "tokens of an image in"
 #: The keys that Moonshot's config starts with `vt_`.
 VT_KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 KIMI_CARD = f"""

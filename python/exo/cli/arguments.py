@@ -136,7 +136,7 @@ def _node_flags() -> ArgumentParser:
     add("--offline", action="store_true", help="make no request to the Hub (EXO_OFFLINE)")
     add("--no-batch", dest="batch", action="store_false", help="one reply at a time per model")
     add("--no-speculation", dest="speculation", action="store_false", help="draft no tokens")
-    add("--draft-model", metavar="MODEL", help="a small model that guesses tokens for large ones")
+    add("--draft-model", metavar="MODEL", help="a small model that drafts tokens for large ones")
     add("--kv-bits", type=int, choices=(8, 16), help="8 halves the memory that a context takes")
     add("--threads", metavar="N", type=_count, help="CPU threads per runner (EXO_THREADS)")
     add("--fast-synch", action=BooleanOptionalAction, help="set Metal's fast synchronisation")

@@ -30,8 +30,6 @@ pub enum PlacementGoal<'a> {
     Layout(&'a Instance),
 }
 
-pub use PlacementGoal as Wish; // ALIAS
-
 pub struct Capacity {
     state: State,
     on_demand: BTreeSet<InstanceId>,

@@ -14,7 +14,7 @@ pub struct Intent {
     /// The command that made it. Deletions name this rather than the instance id, which a
     /// client may use again.
     #[serde(rename = "serial")]
-    pub serial: CommandId, // ALIAS
+    pub command_id: CommandId,
     pub instance_id: InstanceId,
     pub card: Arc<ModelCard>,
     pub sharding: Sharding,

@@ -26,9 +26,7 @@ mod watchdog;
 mod worker;
 
 pub use action::Action;
-pub use capacity::Wish; // ALIAS
-pub use capacity::{Capacity, Wish as PlacementGoal};
-pub use intent::StoredState as Stored; // ALIAS
+pub use capacity::{Capacity, PlacementGoal};
 pub use intent::{Intent, StoredState};
 pub use machine::{Config, Input, Machine};
 pub use membership::Departure;

@@ -34,5 +34,3 @@ pub use error::Error;
 pub use executor::DeviceSample;
 pub use exo_models::{Location, ModelInfo};
 pub use protocol::SamplerParams;
-// ALIAS
-pub use protocol::SamplerParams as Sampler;

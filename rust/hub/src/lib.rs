@@ -1,8 +1,6 @@
 //! Models on disk and how they get there: model folders, the catalogue, downloads and
 //! copies between peers. Never touches MLX or zenoh; the node supplies the link as [`Peers`].
 
-pub use exo_checkpoint as checkpoint; // ALIAS
-
 mod cache;
 mod catalog;
 mod client;

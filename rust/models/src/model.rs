@@ -27,7 +27,7 @@ pub struct Shard {
     /// Under tensor parallelism only rank 0 has the head.
     pub partition: Option<Partition>,
     /// Whether attention caches keys and values in 8 bits.
-    pub compact_kv: bool,
+    pub kv_8bit: bool,
 }
 
 pub struct Model {
@@ -95,7 +95,7 @@ impl Model {
         let dtype = ops.dtype(stored_type(&checkpoint, layers.start));
         let mut loader = Loader::new(checkpoint, config, device, dtype);
         loader.partition = shard.partition.clone();
-        loader.kv_8bit = shard.compact_kv;
+        loader.kv_8bit = shard.kv_8bit;
         loader.layers = layers.clone();
         let context = LoadContext::new(loader, ops);
         let weights = &context.root();

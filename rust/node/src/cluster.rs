@@ -138,7 +138,7 @@ impl Cluster {
 
     pub async fn command(&self, command: Command) -> Result<Outcome> {
         let (sender, answer) = oneshot::channel();
-        let earlier = self.answers.lock().insert(command.intent.serial.clone(), sender);
+        let earlier = self.answers.lock().insert(command.intent.command_id.clone(), sender);
         assert!(earlier.is_none(), "each command has an id of its own");
         self.input(Input::Command(command));
         match self.stop.run_until_cancelled(answer).await {

@@ -193,7 +193,7 @@ impl NodeConfig {
             memory_budget,
             fast_synch: self.fast_synch,
             speculation: self.speculation,
-            compact_kv: self.kv_bits == 8,
+            kv_8bit: self.kv_bits == 8,
             ..EngineSettings::default()
         }
     }

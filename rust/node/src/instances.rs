@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use exo_cluster::placement::Preview;
 use exo_cluster::timing::{COMMAND_DEADLINE, DISCOVERY_WAIT};
-use exo_cluster::{Capacity, Command, Input, Intent, Machine, Wish};
+use exo_cluster::{Capacity, Command, Input, Intent, Machine, PlacementGoal};
 use exo_types::{
     CommandId, Instance, InstanceId, InstanceLink, InstanceMeta, ModelCard, ModelId, NodeId,
     Sharding,
@@ -47,7 +47,7 @@ pub struct Placed {
 /// A new intent to run the model as a pipeline on as few nodes as suit it.
 pub(crate) fn intent_for(card: Arc<ModelCard>) -> Intent {
     Intent {
-        serial: new_command_id(),
+        command_id: new_command_id(),
         instance_id: InstanceId::from_random(rand::random()),
         card,
         sharding: Sharding::Pipeline,
@@ -96,7 +96,8 @@ impl Instances {
             let capacity = self.capacity().await;
             let intent = intent.clone();
             let discovery_left = DISCOVERY_WAIT.checked_sub(self.cluster.uptime());
-            let placed = blocking(move || capacity.place(Wish::Exact(&intent), rand::random()));
+            let placed =
+                blocking(move || capacity.place(PlacementGoal::Exact(&intent), rand::random()));
             match (placed.await?, discovery_left) {
                 (Ok(instance), _) => return Ok(instance),
                 // A node that has just started may yet find peers.
@@ -234,7 +235,7 @@ impl Instances {
         layout: Option<Arc<Instance>>,
     ) -> Result<Placed> {
         let intent = Arc::new(intent);
-        let command_id = intent.serial.clone();
+        let command_id = intent.command_id.clone();
         let command = Command { intent: intent.clone(), layout, replaces: None };
         let instance_id = self.cluster.command(command).await??;
         if let Err(error) = self.store.put_intent(&intent).await {
@@ -251,7 +252,7 @@ impl Instances {
             let intents = machine.replica().intents.values().chain(stored.intents.values());
             intents
                 .filter(|intent| intent.instance_id == *id)
-                .map(|intent| intent.serial.clone())
+                .map(|intent| intent.command_id.clone())
                 .filter(|command| !stored.deleted.contains(command))
                 .collect()
         });

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use exo_cluster::{Input, Intent, Stored};
+use exo_cluster::{Input, Intent, StoredState};
 use exo_net::Net;
 use exo_types::{CommandId, InstanceLink, LinkId, ModelCard, ModelId};
 use parking_lot::Mutex;
@@ -52,8 +52,8 @@ impl Store {
         let deleted = self.read::<i64>(DELETIONS, &mut bad).into_keys();
         let cards = self.read::<Option<Arc<ModelCard>>>(CARDS, &mut bad).into_values().flatten();
         let links = self.read::<InstanceLink>(LINKS, &mut bad).into_values();
-        self.cluster.input(Input::Stored(Stored {
-            intents: intents.map(|intent| (intent.serial.clone(), intent)).collect(),
+        self.cluster.input(Input::Stored(StoredState {
+            intents: intents.map(|intent| (intent.command_id.clone(), intent)).collect(),
             deleted: deleted.map(CommandId::from).collect(),
             cards: cards.map(|card| (card.model_id.clone(), card)).collect(),
             links: links.map(|link| (link.link_id.clone(), link)).collect(),
@@ -69,7 +69,7 @@ impl Store {
     }
 
     pub async fn put_intent(&self, intent: &Intent) -> Result<()> {
-        self.put(format!("{INSTANCES}{}", intent.serial), intent).await
+        self.put(format!("{INSTANCES}{}", intent.command_id), intent).await
     }
 
     pub async fn delete_intent(&self, command: &CommandId) -> Result<()> {

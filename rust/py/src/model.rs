@@ -81,7 +81,7 @@ impl Model {
             memory_budget,
             draft_model,
             tower_dir,
-            compact_kv: kv_bits == 8,
+            kv_8bit: kv_bits == 8,
             ..EngineSettings::default()
         };
         let engine = blocking(py, move || LocalEngine::start(location, folder, kernels, settings))?;

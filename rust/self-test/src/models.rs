@@ -6,7 +6,7 @@ use exo_checkpoint::{Checkpoint, is_encoder};
 use exo_models::{
     Backend, Cache, Device, EmbeddingSettings, Model, Partition, Pooling, Shard, Step, Tower, ffi,
 };
-use exo_vision::{Family, Images, Layout, Mark, Pixels, Processor, Size, Span};
+use exo_vision::{Family, ImageSpan, Images, Layout, Pixels, Processor, Size, Span};
 use mlx_rs::Array;
 use serde_json::Value;
 
@@ -71,7 +71,7 @@ impl Trial {
         alter(&mut config);
         let (phases, steps): (Vec<_>, Vec<_>) =
             schedule(long, is_encoder(&config)).into_iter().unzip();
-        let shard = Shard { layers: None, partition, compact_kv: self.kv_8bit };
+        let shard = Shard { layers: None, partition, kv_8bit: self.kv_8bit };
         let found = self.compute(&config, stored, backend, shard, &steps)?;
         if !has_head {
             return Ok("the first rank has the logits".into());
@@ -191,8 +191,8 @@ fn schedule(long: usize, is_encoder: bool) -> Vec<(&'static str, Rows)> {
 }
 
 fn image_layout(positions: Range<usize>) -> Layout {
-    let marks = vec![Mark { span: IMAGE, digest: [0; 32], view: 0 }];
-    Images { marks, ..Images::default() }.layout(positions)
+    let views = vec![ImageSpan { span: IMAGE, digest: [0; 32], view: 0 }];
+    Images { views, ..Images::default() }.layout(positions)
 }
 
 /// The features of a picture of noise that fills [`IMAGE`].

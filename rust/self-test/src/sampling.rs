@@ -1,6 +1,6 @@
 //! The sampler in MLX's graph against the one on the host.
 
-use exo_engine::Sampler;
+use exo_engine::SamplerParams;
 use exo_models::ffi;
 use exo_types::sampling::Sampling;
 use mlx_rs::{Array, Dtype};
@@ -32,7 +32,7 @@ pub(crate) fn settings() -> [(&'static str, Sampling); 6] {
 }
 
 pub(crate) fn agrees_with_host(settings: &Sampling) -> Result<String> {
-    let (sampler, noise) = (Sampler::new(settings), &mut Noise::new("logits"));
+    let (sampler, noise) = (SamplerParams::new(settings), &mut Noise::new("logits"));
     let background: Vec<f32> =
         (0..VOCAB_SIZE).map(|_| Float::Bfloat16.round(noise.standard() - 18.0)).collect();
     for index in 0..DRAWS {
@@ -42,7 +42,7 @@ pub(crate) fn agrees_with_host(settings: &Sampling) -> Result<String> {
             logits[noise.below(VOCAB_SIZE)] = 2.0 - rank as f32 / 8.0;
         }
         let (found, expected) =
-            (on_device(&sampler, &logits, index)?, sampler.draw_on_host(&logits, index));
+            (on_device(&sampler, &logits, index)?, sampler.sample_on_host(&logits, index));
         if found != expected {
             return Err(Error::Mismatch(format!(
                 "the device drew {found:?}, and the host {expected:?}"
@@ -58,7 +58,7 @@ pub(crate) fn notices_non_finite_logits() -> Result<String> {
         {
             let mut logits = vec![0.5; VOCAB_SIZE];
             logits[position] = value;
-            if let Some(token) = on_device(&Sampler::new(settings), &logits, 0)? {
+            if let Some(token) = on_device(&SamplerParams::new(settings), &logits, 0)? {
                 let fault =
                     format!("{name} drew token {token} although logit {position} is {value}");
                 return Err(Error::Mismatch(fault));
@@ -68,9 +68,9 @@ pub(crate) fn notices_non_finite_logits() -> Result<String> {
     Ok("none gives a token".into())
 }
 
-fn on_device(sampler: &Sampler, logits: &[f32], index: usize) -> Result<Option<u32>> {
+fn on_device(sampler: &SamplerParams, logits: &[f32], index: usize) -> Result<Option<u32>> {
     let row = Array::from_slice(logits, &ffi::dims([1, logits.len()])).as_dtype(Dtype::Bfloat16)?;
-    let draw = sampler.draw_on_device(&row, index)?;
+    let draw = sampler.sample_on_device(&row, index)?;
     ffi::evaluate(draw.arrays())?;
     Ok(draw.read())
 }

@@ -1,19 +1,19 @@
 //! Tokenizes a chat that has images, and leaves a span for each of their views.
 
 use exo_types::generation::GenerationError;
-use exo_vision::{Images, Mark, Picture, Piece, Processor, Span};
+use exo_vision::{ImageSpan, Images, Picture, Piece, Processor, Span};
 use tokenizers::Tokenizer;
 
 use crate::files::ModelFiles;
 use crate::prompt::Attachment;
 use crate::{TextModel, too_long};
 
-pub(crate) struct Sight {
+pub(crate) struct ImageTokenizer {
     processor: Processor,
     pub(crate) placeholder: String,
 }
 
-impl Sight {
+impl ImageTokenizer {
     /// The error completes "… holds an image, but".
     pub(crate) fn load(files: &ModelFiles, tokenizer: &Tokenizer) -> Result<Self, String> {
         let processor = Processor::read(&files.dir, &files.config).map_err(|it| unusable(&it))?;
@@ -38,7 +38,7 @@ impl Sight {
         for (attachment, after) in attachments.iter().zip(&texts[1..]) {
             let picture = Picture::from_url(attachment.url).map_err(|it| attachment.refuse(it))?;
             let pieces = self.processor.pieces(picture.size).map_err(|it| attachment.refuse(it))?;
-            let first = images.marks.len();
+            let first = images.views.len();
             for piece in pieces {
                 if !matches!(piece, Piece::Text(_)) {
                     tokens.extend(model.encode(&std::mem::take(&mut pending), false)?);
@@ -48,8 +48,8 @@ impl Sight {
                     Piece::Token(id) => tokens.push(id),
                     Piece::View(grid) => {
                         let (span, view) =
-                            (Span::new(tokens.len(), grid), images.marks.len() - first);
-                        images.marks.push(Mark { span, digest: picture.digest, view });
+                            (Span::new(tokens.len(), grid), images.views.len() - first);
+                        images.views.push(ImageSpan { span, digest: picture.digest, view });
                         tokens.resize(span.end(), self.processor.filler);
                     }
                 }

@@ -5,9 +5,9 @@
 //! Everything that differs between models is learned from their files, never from their ids.
 
 mod calls;
+mod constraint;
 mod embedding;
 mod files;
-mod guide;
 mod images;
 mod prompt;
 mod python;
@@ -22,12 +22,12 @@ use exo_types::generation::{Chat, ErrorKind, GenerationError, GenerationRequest,
 use exo_vision::Images;
 use tokenizers::Tokenizer;
 
+use crate::constraint::GrammarCompiler;
+pub use crate::constraint::{GrammarMatcher, TokenSet};
 pub use crate::embedding::EmbeddingText;
 use crate::files::ModelFiles;
 pub use crate::files::TextError;
-use crate::guide::Guides;
-pub use crate::guide::{Guide, TokenSet};
-use crate::images::Sight;
+use crate::images::ImageTokenizer;
 use crate::prompt::{ChatFormats, Rendered};
 use crate::reply::Syntax;
 pub use crate::reply::{Piece, Reply, Tail};
@@ -47,9 +47,9 @@ pub struct TextModel {
     stop_tokens: Arc<[u32]>,
     /// Prompts given as tokens must stay below this id.
     id_limit: usize,
-    guides: Guides,
+    grammars: GrammarCompiler,
     /// Or why the model takes no images.
-    sight: Result<Sight, String>,
+    image_tokenizer: Result<ImageTokenizer, String>,
 }
 
 /// A prompt as tokens, with what a [`Reply`] must know to read the tokens that follow it.
@@ -83,17 +83,21 @@ impl TextModel {
         stop_tokens.sort_unstable();
         stop_tokens.dedup();
         let (vocabulary, stop_tokens) = (vocabulary.into(), stop_tokens.into());
-        let (guides, sight) = (Guides::default(), Sight::load(&files, &tokenizer));
-        Ok(Self { tokenizer, vocabulary, chat, stop_tokens, id_limit, guides, sight })
+        let (grammars, image_tokenizer) =
+            (GrammarCompiler::default(), ImageTokenizer::load(&files, &tokenizer));
+        Ok(Self { tokenizer, vocabulary, chat, stop_tokens, id_limit, grammars, image_tokenizer })
     }
 
     /// Refuses images from now on, for this `reason`.
     pub fn lose_tower(&mut self, reason: &str) {
-        self.sight = Err(images::unusable(reason));
+        self.image_tokenizer = Err(images::unusable(reason));
     }
 
     fn placeholder(&self) -> Result<&str, &str> {
-        self.sight.as_ref().map(|sight| sight.placeholder.as_str()).map_err(String::as_str)
+        self.image_tokenizer
+            .as_ref()
+            .map(|image_tokenizer| image_tokenizer.placeholder.as_str())
+            .map_err(String::as_str)
     }
 
     /// The text of the prompt for a chat, with one placeholder for each image.
@@ -111,8 +115,10 @@ impl TextModel {
                     self.chat.render(chat, self.placeholder())?;
                 self.refuse_if_huge(&texts.concat(), max_tokens)?;
                 let tokens;
-                (tokens, images) = match &self.sight {
-                    Ok(sight) => sight.tokens(self, &texts, &attached, max_tokens)?,
+                (tokens, images) = match &self.image_tokenizer {
+                    Ok(image_tokenizer) => {
+                        image_tokenizer.tokens(self, &texts, &attached, max_tokens)?
+                    }
                     Err(_) => (self.encode(&texts[0], false)?, images),
                 };
                 (tokens, Some(Arc::new(syntax)))
@@ -141,14 +147,14 @@ impl TextModel {
         Ok(Prepared { tokens, images, vocabulary, stop_tokens, syntax })
     }
 
-    /// What holds the reply to the request's schema or required call, if it has either. The guide
+    /// What holds the reply to the request's schema or required call, if it has either. The matcher
     /// has already taken the tokens in `resume`.
-    pub fn guide(
+    pub fn grammar_matcher(
         &self,
         request: &GenerationRequest,
         prepared: &Prepared,
-    ) -> Result<Option<Guide>, GenerationError> {
-        self.guides.start(self, request, prepared.syntax.as_deref())
+    ) -> Result<Option<GrammarMatcher>, GenerationError> {
+        self.grammars.start(self, request, prepared.syntax.as_deref())
     }
 
     /// Special tokens spelled in the text become their ids. `add_special` also adds those that

@@ -93,14 +93,15 @@ pub struct EngineSettings {
     pub memory_budget: Option<u64>,
     /// Overrides the choice of `MLX_METAL_FAST_SYNCH`.
     pub fast_synch: Option<bool>,
-    /// Whether requests may guess tokens ahead.
+    /// Whether requests may use draft tokens.
     pub speculation: bool,
-    /// The folder of a small model that guesses them where the prompt gives no hint.
+    /// The folder of a small model that proposes them where prompt lookup has none.
     pub draft_model: Option<PathBuf>,
     /// The folder of the vision tower, where that is not the model's own.
     pub tower_dir: Option<PathBuf>,
     /// Whether keys and values are cached in 8 bits rather than 16.
-    pub compact_kv: bool,
+    #[serde(rename = "compact_kv")]
+    pub kv_8bit: bool,
     /// The fewest uncached tokens that are worth a linked instance's round trips.
     pub least_linked_tokens: usize,
 }
@@ -115,7 +116,7 @@ impl Default for EngineSettings {
             speculation: true,
             draft_model: None,
             tower_dir: None,
-            compact_kv: false,
+            kv_8bit: false,
             least_linked_tokens: 256,
         }
     }

@@ -16,7 +16,7 @@ mod tests;
 pub use picture::{Digest, Picture};
 pub use processor::{Family, Piece, Processor};
 pub use resize::{Pixels, Size};
-pub use span::{Images, Layout, Mark, Span};
+pub use span::{ImageSpan, Images, Layout, Span};
 
 /// In one prompt.
 pub const MAX_IMAGES: usize = 100;

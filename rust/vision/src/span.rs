@@ -42,7 +42,7 @@ impl Span {
 
 /// A span, and which view of which file fills it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Mark {
+pub struct ImageSpan {
     pub span: Span,
     pub digest: Digest,
     pub view: usize,
@@ -52,7 +52,7 @@ pub struct Mark {
 #[derive(Clone, Debug, Default)]
 pub struct Images {
     /// In the prompt's order.
-    pub marks: Vec<Mark>,
+    pub views: Vec<ImageSpan>,
     pub pictures: Vec<Picture>,
     /// Whether a span's tokens see each other, so that it must go through the model in one step.
     pub indivisible: bool,
@@ -69,7 +69,7 @@ pub struct Layout {
 
 impl Images {
     pub fn layout(&self, positions: Range<usize>) -> Layout {
-        let spans = self.marks.iter().map(|mark| mark.span);
+        let spans = self.views.iter().map(|image| image.span);
         let earlier = spans.clone().filter(|span| span.end() <= positions.start);
         Layout {
             spans: spans.filter(|span| !span.within(&positions).is_empty()).collect(),

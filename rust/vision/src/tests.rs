@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
-use crate::{Family, Images, Mark, Picture, Piece, Pixels, Processor, Size, Span};
+use crate::{Family, ImageSpan, Images, Picture, Piece, Pixels, Processor, Size, Span};
 
 const FORMATS: [ImageFormat; 4] =
     [ImageFormat::Png, ImageFormat::Jpeg, ImageFormat::WebP, ImageFormat::Gif];
@@ -114,7 +114,7 @@ proptest! {
         let (mut images, mut end) = (Images::default(), 0);
         for (gap, rows, columns) in views {
             let span = Span { start: end + gap, rows, columns };
-            images.marks.push(Mark { span, digest: [0; 32], view: 0 });
+            images.views.push(ImageSpan { span, digest: [0; 32], view: 0 });
             end = span.end();
         }
         let (whole, part) = (images.layout(0..80), images.layout(first..first + 5));

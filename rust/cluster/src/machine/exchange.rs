@@ -165,7 +165,7 @@ impl Machine {
     }
 
     pub(super) fn open_command(&mut self, command: Command) {
-        let id = command.intent.serial.clone();
+        let id = command.intent.command_id.clone();
         if self.commands.len() >= MAX_OPEN_COMMANDS {
             self.actions.push(Action::Answer(id, Err(Refusal::Overloaded)));
             return;

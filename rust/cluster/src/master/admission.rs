@@ -71,7 +71,7 @@ impl Round<'_> {
         let RunnerReport { instance, intent, .. } = runner;
         let id = &instance.instance_id;
         let is_well_formed = intent.instance_id == *id && !instance.ranks().is_empty();
-        let is_deleted = self.view.stored.deleted.contains(&intent.serial);
+        let is_deleted = self.view.stored.deleted.contains(&intent.command_id);
         if !is_well_formed || is_deleted || self.is_current(instance) {
             return;
         }

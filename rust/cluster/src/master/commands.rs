@@ -31,8 +31,8 @@ enum Decision {
 
 impl Master {
     pub fn on_command(&mut self, now: Time, from: NodeId, command: Command) {
-        let id = &command.intent.serial;
-        if let Some(queued) = self.queue.iter_mut().find(|it| it.command.intent.serial == *id) {
+        let id = &command.intent.command_id;
+        if let Some(queued) = self.queue.iter_mut().find(|it| it.command.intent.command_id == *id) {
             queued.last_received = now;
         } else if self.queue.len() < MAX_QUEUED {
             self.queue.push(QueuedCommand { from, command, last_received: now });
@@ -48,7 +48,7 @@ impl Round<'_> {
             }
             match self.decide(&queued.command) {
                 Decision::Answer(outcome) => {
-                    let id = queued.command.intent.serial.clone();
+                    let id = queued.command.intent.command_id.clone();
                     self.answers.push((queued.from, Message::Answer { id, outcome }));
                 }
                 Decision::Defer => self.master.queue.push(queued),
@@ -57,7 +57,7 @@ impl Round<'_> {
     }
 
     fn decide(&mut self, command: &Command) -> Decision {
-        let command_id = &command.intent.serial;
+        let command_id = &command.intent.command_id;
         let deleted = &self.view.stored.deleted;
         let replaces_deleted = command.replaces.as_ref().is_some_and(|id| deleted.contains(id));
         if replaces_deleted || deleted.contains(command_id) {
@@ -85,7 +85,7 @@ impl Round<'_> {
         let id = &intent.instance_id;
         match self.log.replica.intents.get(id) {
             // The previous master carried it out.
-            Some(known) if known.serial == intent.serial => return Ok(id.clone()),
+            Some(known) if known.command_id == intent.command_id => return Ok(id.clone()),
             Some(_) => return Err(Refusal::Impossible(format!("instance {id} already exists"))),
             None => {}
         }

@@ -66,14 +66,14 @@ impl Round<'_> {
         let stored = self.view.stored;
         let withdrawn = self.master.withdrawn.take();
         for (id, intent) in self.log.replica.intents.clone() {
-            let command_id = &intent.serial;
+            let command_id = &intent.command_id;
             if stored.deleted.contains(command_id) || withdrawn.as_ref() == Some(command_id) {
                 self.remove(&id);
             }
         }
         for intent in stored.intents.values() {
             if !self.log.replica.intents.contains_key(&intent.instance_id)
-                && !stored.deleted.contains(&intent.serial)
+                && !stored.deleted.contains(&intent.command_id)
             {
                 self.change(Change::Intent(intent.instance_id.clone(), Some(intent.clone())));
                 self.unplace(intent, "looking for the cluster's nodes".into());

@@ -32,7 +32,7 @@ fn a_lone_node_answers_a_command_before_any_time_has_passed() {
     sim.start(0);
     let intent = sim.intent("a/model", 1, 1);
     sim.command(0, &intent);
-    assert_eq!(sim.answers[&intent.serial], Ok(intent.instance_id));
+    assert_eq!(sim.answers[&intent.command_id], Ok(intent.instance_id));
 }
 
 #[test]
@@ -46,7 +46,7 @@ fn an_early_command_waits_for_peers_and_an_impossible_one_is_refused() {
     sim.command(1, &huge);
     sim.run(5.0);
     assert_eq!(hosts_of(&sim, &early), [0, 1]);
-    let Err(Refusal::Impossible(reason)) = &sim.answers[&huge.serial] else { panic!() };
+    let Err(Refusal::Impossible(reason)) = &sim.answers[&huge.command_id] else { panic!() };
     assert!(reason.contains("not enough memory"), "{reason}");
 }
 
@@ -153,14 +153,14 @@ fn a_permanent_failure_is_tried_once_and_a_recurring_one_five_times() {
         let intent = load(&mut sim, model, 1);
         sim.run(30.0);
         let again = load(&mut sim, model, 1);
-        assert_eq!(sim.answers[&again.serial], Err(Refusal::Failed(message.into())));
+        assert_eq!(sim.answers[&again.command_id], Err(Refusal::Failed(message.into())));
         sim.run(200.0);
         assert_eq!(sim.launches.len(), launches);
         let state = sim.state(0);
         assert_eq!(failure(state, &state.instances[&intent.instance_id]).unwrap().message, message);
 
         let later = load(&mut sim, model, 1);
-        assert_eq!(sim.answers[&later.serial], Ok(later.instance_id));
+        assert_eq!(sim.answers[&later.command_id], Ok(later.instance_id));
     }
 }
 
@@ -169,17 +169,17 @@ fn only_idle_on_demand_instances_give_way() {
     let mut sim = Sim::formed(&[8]);
     let first = load(&mut sim, "a/first", 5);
     let twin = load(&mut sim, "a/first", 5);
-    assert_eq!(sim.answers[&twin.serial], Ok(first.instance_id.clone()));
+    assert_eq!(sim.answers[&twin.command_id], Ok(first.instance_id.clone()));
     sim.run(2.0);
     sim.set_busy(0, &first.instance_id, true);
     let refused = load(&mut sim, "a/second", 5);
-    assert!(matches!(sim.answers[&refused.serial], Err(Refusal::Busy(_))));
+    assert!(matches!(sim.answers[&refused.command_id], Err(Refusal::Busy(_))));
 
     sim.set_busy(0, &first.instance_id, false);
     run_on(&mut sim, "a/explicit", 5, &[0]);
     assert!(hosts_of(&sim, &first).is_empty());
     let refused = load(&mut sim, "a/first", 5);
-    assert!(matches!(sim.answers[&refused.serial], Err(Refusal::Impossible(_))));
+    assert!(matches!(sim.answers[&refused.command_id], Err(Refusal::Impossible(_))));
 }
 
 #[test]

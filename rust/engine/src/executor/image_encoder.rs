@@ -7,7 +7,7 @@ use std::collections::{HashMap, VecDeque};
 use std::time::Instant;
 
 use exo_models::{Encoding, Tower, ffi};
-use exo_vision::{Digest, Mark, Picture, Pixels};
+use exo_vision::{Digest, ImageSpan, Picture, Pixels};
 use mlx_rs::Array;
 
 use crate::error::{Error, Result};
@@ -69,7 +69,7 @@ impl ImageEncoder {
     pub(crate) fn encode_next_slice(
         &mut self,
         slot: Slot,
-        image: Mark,
+        image: ImageSpan,
         picture: &Picture,
     ) -> Result<EncoderProgress> {
         let key = (image.digest, image.view);

@@ -29,7 +29,7 @@ pub(crate) enum DraftModel<'a> {
 
 impl LoadSpec<'_> {
     pub(crate) fn model(&self) -> Result<Model> {
-        let shard = Shard { compact_kv: self.settings.compact_kv, ..self.shard.clone() };
+        let shard = Shard { kv_8bit: self.settings.kv_8bit, ..self.shard.clone() };
         Ok(Model::load(self.folder, self.backend, shard, self.on_progress)?)
     }
 

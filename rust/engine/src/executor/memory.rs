@@ -1,6 +1,6 @@
 //! How much memory a rank has for caches, and how much the process uses.
 
-use exo_models::{Backend, ModelInfo};
+use exo_models::{Backend, MAX_PREFILL_CHUNK, ModelInfo};
 
 use crate::protocol::Capacity;
 
@@ -9,7 +9,7 @@ pub(crate) const CPU_PREFILL_CHUNK: usize = 256;
 /// A GPU needs many to be busy, and gets the larger number where their scratch is a small part of
 /// its memory.
 const SMALL_GPU_PREFILL_CHUNK: usize = 512;
-const LARGE_GPU_PREFILL_CHUNK: usize = 2048;
+const LARGE_GPU_PREFILL_CHUNK: usize = MAX_PREFILL_CHUNK;
 /// Activations alive at once during a step, in multiples of the hidden state.
 const SCRATCH_STATES: u64 = 32;
 /// The share of free memory taken when the node gives no budget.

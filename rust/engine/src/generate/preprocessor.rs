@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use exo_text::{Reply, TextModel};
-use exo_types::generation::{GenerationError, GenerationRequest};
+use exo_types::generation::{GenerationError, GenerationRequest, MAX_COUNTED_TOKENS};
 use exo_types::prefill::Ask;
 use exo_types::runner::RequestId;
 
@@ -15,9 +15,6 @@ use crate::protocol::SamplerParams;
 use crate::scheduler::{Job, Link};
 use crate::service::{Preprocessor, Request, check_tokens};
 use crate::trace::Recording;
-
-/// The longest prompt that is counted, which bounds the tokenizer's time and memory.
-const MAX_COUNTED_TOKENS: usize = 1 << 22;
 
 pub(crate) struct PromptPreprocessor {
     pub(super) text: Arc<TextModel>,
@@ -43,12 +40,12 @@ impl Preprocessor for PromptPreprocessor {
         let prompt = self.text.prepare(&body.prompt, self.context_length - 1)?;
         check_tokens("prompt", &prompt.tokens, self.vocab_size)?;
         let parser = Reply::new(&prompt, &body.stop, body.bench);
-        let grammar = self.text.guide(body, &prompt)?;
+        let grammar = self.text.grammar_matcher(body, &prompt)?;
         let is_constrained = grammar.is_some();
         let reply = ReplyStream::new(Arc::clone(&self.text), parser, grammar, sink);
 
         // The other instance is sent tokens alone, so it cannot prefill images.
-        let link = link.filter(|_| prompt.images.marks.is_empty());
+        let link = link.filter(|_| prompt.images.views.is_empty());
         let trace = recording.as_ref().map(Recording::name);
         let transfer = link.map(|outbox| KvTransfer::importing(id, outbox, trace));
 

@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use exo_text::{Guide, Reply, TextModel, TokenSet};
+use exo_text::{GrammarMatcher, Reply, TextModel, TokenSet};
 use exo_types::generation::{
     ErrorKind, Finish, FinishReason, GenerationError, GenerationEvent, Logprob, Stats, Token,
     TokenLogprobs, Usage,
@@ -19,7 +19,7 @@ use crate::scheduler::{Job, SequenceEvent};
 pub(crate) struct ReplyStream {
     text: Arc<TextModel>,
     parser: Reply,
-    grammar: Option<Guide>,
+    grammar: Option<GrammarMatcher>,
     sink: EventSink,
     usage: Usage,
     admitted: Option<Instant>,
@@ -31,7 +31,7 @@ impl ReplyStream {
     pub(super) fn new(
         text: Arc<TextModel>,
         parser: Reply,
-        grammar: Option<Guide>,
+        grammar: Option<GrammarMatcher>,
         sink: EventSink,
     ) -> Self {
         let usage = Usage::default();
@@ -81,7 +81,7 @@ impl ReplyStream {
 
     /// The tokens that the reply may go on with. Unset if it is not constrained.
     pub(super) fn allowed_tokens(&mut self) -> ControlFlow<(), Option<TokenSet>> {
-        match self.grammar.as_mut().map(Guide::allowed).transpose() {
+        match self.grammar.as_mut().map(GrammarMatcher::allowed).transpose() {
             Ok(mask) => ControlFlow::Continue(mask),
             Err(error) => self.end(GenerationEvent::Failed(error)),
         }

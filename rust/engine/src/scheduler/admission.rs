@@ -166,7 +166,7 @@ impl Scheduler {
             self.cache_prefix(Prefix {
                 slot,
                 tokens: sequence.job.tokens[..length].to_vec(),
-                marks: sequence.job.images.marks.clone(),
+                views: sequence.job.images.views.clone(),
                 min_truncate_len: sequence.min_truncate_len,
                 length,
             });
@@ -176,12 +176,12 @@ impl Scheduler {
     /// Takes the cache from a sequence that has left `running`.
     pub(super) fn release(&mut self, sequence: &Sequence) {
         let Sequence { slot, min_truncate_len, num_computed, .. } = *sequence;
-        let Content { tokens, marks } = sequence.cached();
+        let Content { tokens, views } = sequence.cached();
         if sequence.job.use_prefix_cache && tokens.len() >= min_truncate_len.max(1) {
             self.cache_prefix(Prefix {
                 slot,
                 tokens: tokens.to_vec(),
-                marks: marks.to_vec(),
+                views: views.to_vec(),
                 min_truncate_len,
                 length: sequence.job.reserved_length().min(num_computed + MAX_DECODE_ROWS),
             });

@@ -57,7 +57,7 @@ impl Job {
     }
 
     pub(super) fn prefix(&self, length: usize) -> Content<'_> {
-        Content { tokens: &self.tokens[..length], marks: &self.images.marks }
+        Content { tokens: &self.tokens[..length], views: &self.images.views }
     }
 
     /// All but the last token, which is always computed, for its logits.

@@ -1,6 +1,6 @@
 //! The caches of sequences that no longer run, for later prompts that begin alike.
 
-use exo_vision::Mark;
+use exo_vision::ImageSpan;
 
 use super::content::Content;
 use crate::protocol::Slot;
@@ -8,7 +8,7 @@ use crate::protocol::Slot;
 pub(super) struct Prefix {
     pub(super) slot: Slot,
     pub(super) tokens: Vec<u32>,
-    pub(super) marks: Vec<Mark>,
+    pub(super) views: Vec<ImageSpan>,
     /// The shortest length to which the cache can be truncated.
     pub(super) min_truncate_len: usize,
     /// What the cache may hold, which includes draft tokens that went unverified.
@@ -17,7 +17,7 @@ pub(super) struct Prefix {
 
 impl Prefix {
     pub(super) fn content(&self) -> Content<'_> {
-        Content { tokens: &self.tokens, marks: &self.marks }
+        Content { tokens: &self.tokens, views: &self.views }
     }
 
     /// Whether this serves every prompt that `other` would.

@@ -1,6 +1,6 @@
 //! The progress of a job that has a place in the batch.
 
-use exo_vision::Mark;
+use exo_vision::ImageSpan;
 
 use super::content::Content;
 use super::job::{Job, Link};
@@ -93,9 +93,9 @@ impl Sequence {
     }
 
     /// The first image without features that the next `chunk` tokens touch.
-    pub(super) fn next_unencoded_image(&self, chunk: usize) -> Option<Mark> {
+    pub(super) fn next_unencoded_image(&self, chunk: usize) -> Option<ImageSpan> {
         let done = self.encoded_until.max(self.num_computed);
-        let next = self.job.images.marks.iter().find(|image| image.span.end() > done);
+        let next = self.job.images.views.iter().find(|image| image.span.end() > done);
         next.copied().filter(|image| image.span.start < self.num_computed + chunk)
     }
 
@@ -117,7 +117,7 @@ impl Sequence {
     /// Where a chunk that would stop at `end` does stop.
     fn avoid_dividing_an_image(&self, end: usize) -> usize {
         let images = &self.job.images;
-        let divided = images.marks.iter().find(|image| image.span.straddles(end));
+        let divided = images.views.iter().find(|image| image.span.straddles(end));
         match divided.filter(|_| images.indivisible) {
             Some(image) if image.span.start > self.num_computed => image.span.start,
             Some(image) => image.span.end(),

@@ -6,7 +6,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use exo_models::CacheCosts;
 use exo_types::sampling::Sampling;
-use exo_vision::{Images, Mark, Span};
+use exo_vision::{ImageSpan, Images, Span};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -32,8 +32,8 @@ fn plain_reply(prompt: &[u32], count: usize) -> Vec<u32> {
 }
 
 /// What the stand-in for the tower makes of a view.
-fn feature(mark: &Mark) -> u32 {
-    1000 + u32::from(mark.digest[0])
+fn feature(image: &ImageSpan) -> u32 {
+    1000 + u32::from(image.digest[0])
 }
 
 #[derive(Clone, Default)]
@@ -61,7 +61,7 @@ struct Harness {
     replies: BTreeMap<RequestId, Vec<u32>>,
     cached: BTreeMap<RequestId, usize>,
     /// Each view that the tower has been asked for, and for whom.
-    encoded: Vec<(Slot, Mark)>,
+    encoded: Vec<(Slot, ImageSpan)>,
 }
 
 fn limits(bytes: u64, rewind: Option<usize>) -> Limits {
@@ -121,9 +121,9 @@ impl Harness {
             cache.tokens.extend((*input == InputTokens::Pending).then(|| self.sampled[slot]));
             let length = cache.tokens.len();
             for span in &images.spans {
-                let is_this = |(at, mark): &&(Slot, Mark)| at == slot && mark.span == *span;
-                let (_, mark) = self.encoded.iter().find(is_this).expect("it was never encoded");
-                cache.tokens[span.within(&(*position..length))].fill(feature(mark));
+                let is_this = |(at, image): &&(Slot, ImageSpan)| at == slot && image.span == *span;
+                let (_, image) = self.encoded.iter().find(is_this).expect("it was never encoded");
+                cache.tokens[span.within(&(*position..length))].fill(feature(image));
             }
             cache.min_truncate_len = cache
                 .min_truncate_len
@@ -156,9 +156,9 @@ impl Harness {
             self.plans.push(plan);
         } else if let Some(output) = self.outputs.pop_front() {
             self.scheduler.record(output);
-        } else if let Some((slot, mark)) = self.scheduler.next_image() {
-            self.encoded.push((slot, mark));
-            self.scheduler.image_encoded(mark);
+        } else if let Some((slot, image)) = self.scheduler.next_image() {
+            self.encoded.push((slot, image));
+            self.scheduler.image_encoded(image);
         } else {
             return false;
         }
@@ -430,19 +430,19 @@ fn an_imported_prompt_is_not_computed_and_serves_the_next_turn() {
 
 /// Text, then an image, for each of `parts`. Those of kind 0 are only tokens like an image's.
 fn job_with_images(id: RequestId, parts: &[(u32, u8)], indivisible: bool) -> (Job, Vec<u32>) {
-    let (mut tokens, mut seen, mut marks) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut tokens, mut seen, mut views) = (Vec::new(), Vec::new(), Vec::new());
     for &(text, kind) in parts {
         tokens.extend(prompt(100, text));
         seen.extend(prompt(100, text));
         let span = Span { start: tokens.len(), rows: 5, columns: if kind == 3 { 8 } else { 4 } };
-        let mark = Mark { span, digest: [kind; 32], view: 0 };
+        let image = ImageSpan { span, digest: [kind; 32], view: 0 };
         tokens.resize(span.end(), 7);
-        seen.resize(span.end(), if kind == 0 { 7 } else { feature(&mark) });
-        marks.extend((kind > 0).then_some(mark));
+        seen.resize(span.end(), if kind == 0 { 7 } else { feature(&image) });
+        views.extend((kind > 0).then_some(image));
     }
     tokens.push(1);
     seen.push(1);
-    let images = Images { marks, indivisible, ..Images::default() };
+    let images = Images { views, indivisible, ..Images::default() };
     (Job { images, speculate: true, ..job(id, &tokens, 40) }, plain_reply(&seen, 40))
 }
 
@@ -480,6 +480,6 @@ fn an_image_whose_tokens_are_cached_is_not_encoded() {
     for (id, second) in [(0, 2), (1, 3)] {
         harness.run([job_with_images(id, &[(5, 1), (5, second)], false).0]);
     }
-    assert_eq!(Vec::from_iter(harness.encoded.iter().map(|(_, mark)| mark.digest[0])), [1, 2, 3]);
+    assert_eq!(Vec::from_iter(harness.encoded.iter().map(|(_, image)| image.digest[0])), [1, 2, 3]);
     assert_eq!(harness.cached[&1], 30);
 }

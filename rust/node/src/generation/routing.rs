@@ -132,7 +132,7 @@ impl<'a> Router<'a> {
             .filter(|intent| intent.card.model_id == self.card.model_id)
             .filter_map(|intent| Some((availability(machine, &intent.instance_id)?, intent)));
         let (best, intent) = candidates.min_by_key(|(found, _)| self.preference(machine, found))?;
-        self.relied_on = Some(intent.serial.clone());
+        self.relied_on = Some(intent.command_id.clone());
         if let (Availability::Ready(target), Some(request)) = (&best, self.request) {
             self.requests.assign(request, &target.runner, &self.prompt);
         }

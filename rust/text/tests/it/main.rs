@@ -1,7 +1,7 @@
 mod calls;
+mod constraints;
 mod files;
 mod fixtures;
-mod guides;
 mod prompts;
 mod replies;
 mod round_trips;

@@ -63,11 +63,11 @@ impl Sim {
         let (machine, state, disk) =
             (self.machine(master), self.state(master), &self.hosts[master].disk);
         let intents = &machine.replica().intents;
-        for intent in disk.intents.values().filter(|it| !disk.deleted.contains(&it.serial)) {
+        for intent in disk.intents.values().filter(|it| !disk.deleted.contains(&it.command_id)) {
             assert!(intents.contains_key(&intent.instance_id), "an acknowledged instance is lost");
         }
         for (id, intent) in intents {
-            assert!(!disk.deleted.contains(&intent.serial), "deleted instance {id} is back");
+            assert!(!disk.deleted.contains(&intent.command_id), "deleted instance {id} is back");
             let Some(instance) = state.instances.get(id) else {
                 let in_use = state.instances.keys().any(|id| intents[id].on_demand)
                     && !state.tasks.is_empty();

@@ -194,7 +194,7 @@ impl Sim {
 
     pub fn intent(&mut self, model: &str, gibibytes: u64, min_nodes: usize) -> Intent {
         Intent {
-            serial: CommandId::from_random(self.rng.r#gen()),
+            command_id: CommandId::from_random(self.rng.r#gen()),
             instance_id: InstanceId::from_random(self.rng.r#gen()),
             card: Arc::new(ModelCard::new(model.parse().unwrap(), gibibytes * GIB, 16, 64)),
             sharding: Default::default(),
@@ -208,12 +208,12 @@ impl Sim {
     /// As the driver does, stores the intent once the master has agreed.
     pub fn command(&mut self, host: usize, intent: &Intent) {
         let (now, intent) = (self.now, Arc::new(intent.clone()));
-        self.process(host).commands.insert(intent.serial.clone(), (now, intent.clone()));
+        self.process(host).commands.insert(intent.command_id.clone(), (now, intent.clone()));
         self.input(host, Input::Command(Command { intent, layout: None, replaces: None }));
     }
 
     pub fn delete(&mut self, host: usize, intent: &Intent) {
-        self.hosts[host].disk.deleted.insert(intent.serial.clone());
+        self.hosts[host].disk.deleted.insert(intent.command_id.clone());
         self.input(host, Input::Stored(self.hosts[host].disk.clone()));
     }
 

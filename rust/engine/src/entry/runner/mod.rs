@@ -194,7 +194,7 @@ impl NodeLink for Runner {
         self.progress.idle();
         let RunnerSpec { rank, ring, settings, .. } = &*self.spec;
         let megabytes = info.weight_bytes / 1_000_000;
-        let kv_bits = if settings.compact_kv { 8 } else { 16 };
+        let kv_bits = if settings.kv_8bit { 8 } else { 16 };
         tracing::info!(
             "rank {rank} loaded {megabytes} MB of weights; {backend}; {kv_bits}-bit cache"
         );

@@ -63,16 +63,6 @@ impl SamplerParams {
         Ok(DeviceSample { token, largest })
     }
 
-    // ALIAS
-    pub fn draw_on_device(&self, logits: &Array, index: usize) -> Result<DeviceSample> {
-        self.sample_on_device(logits, index)
-    }
-
-    // ALIAS
-    pub fn draw_on_host(&self, logits: &[f32], index: usize) -> Option<u32> {
-        self.sample_on_host(logits, index)
-    }
-
     /// The smallest weight that top-k, top-p and min-p all keep.
     fn min_weight(&self, weights: &Array) -> Result<Array> {
         let least = Array::from_f32(self.min_p.max(f32::MIN_POSITIVE));

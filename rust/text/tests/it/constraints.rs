@@ -1,6 +1,6 @@
-//! Whatever a guide lets through is read back as what was asked for.
+//! Whatever a matcher lets through is read back as what was asked for.
 
-use exo_text::{Guide, TextModel};
+use exo_text::{GrammarMatcher, TextModel};
 use exo_types::generation::{Chat, GenerationError, GenerationRequest, Prompt, ToolChoice};
 use proptest::prelude::*;
 use serde_json::{Value, json};
@@ -12,22 +12,25 @@ fn request(chat: &Chat, json_schema: Option<Value>) -> GenerationRequest {
     GenerationRequest { json_schema, ..GenerationRequest::new("any", Prompt::Chat(chat.clone())) }
 }
 
-fn guide(model: &TextModel, request: &GenerationRequest) -> Result<Guide, GenerationError> {
+fn grammar_matcher(
+    model: &TextModel,
+    request: &GenerationRequest,
+) -> Result<GrammarMatcher, GenerationError> {
     let prepared = model.prepare(&request.prompt, 1 << 24)?;
-    Ok(model.guide(request, &prepared)?.expect("the request is constrained"))
+    Ok(model.grammar_matcher(request, &prepared)?.expect("the request is constrained"))
 }
 
-fn allowed(guide: &mut Guide) -> Vec<u32> {
-    let words = guide.allowed().unwrap();
+fn allowed(matcher: &mut GrammarMatcher) -> Vec<u32> {
+    let words = matcher.allowed().unwrap();
     (0..words.len() as u32 * 32)
         .filter(|id| words[*id as usize / 32] >> (id % 32) & 1 == 1)
         .collect()
 }
 
 fn accepts(model: &TextModel, request: &GenerationRequest, text: &str) -> bool {
-    let mut guide = guide(model, request).unwrap();
+    let mut matcher = grammar_matcher(model, request).unwrap();
     let mut tokens = text.bytes().map(u32::from).chain([END]);
-    tokens.all(|token| allowed(&mut guide).contains(&token) && guide.push(token).is_ok())
+    tokens.all(|token| allowed(&mut matcher).contains(&token) && matcher.push(token).is_ok())
 }
 
 /// The markers that end free text, as tokens that a random writer can hit.
@@ -35,19 +38,19 @@ const ENDS: [&str; 5] =
     ["</parameter>", "</arg_value>", "</｜DSML｜parameter>", "<|\"|>", "<|end|><|start|>assistant"];
 
 /// A model that takes any allowed token, but leans towards those that close something.
-fn babble(guide: &mut Guide, mut state: u64) -> Vec<u32> {
+fn babble(matcher: &mut GrammarMatcher, mut state: u64) -> Vec<u32> {
     let mut tokens = Vec::new();
     while tokens.last() != Some(&END) {
         assert!(tokens.len() < 5000, "the reply does not end");
         state =
             state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
-        let (mut choices, draw) = (allowed(guide), (state >> 33) as usize);
+        let (mut choices, draw) = (allowed(matcher), (state >> 33) as usize);
         let closes = |id: &u32| *id >= END || b"\"]},".contains(&(*id as u8));
         if draw % 3 == 0 && choices.iter().any(closes) {
             choices.retain(closes);
         }
         tokens.push(choices[draw / 3 % choices.len()]);
-        guide.push(tokens[tokens.len() - 1]).unwrap();
+        matcher.push(tokens[tokens.len() - 1]).unwrap();
     }
     tokens
 }
@@ -87,12 +90,12 @@ proptest! {
     #![proptest_config(seeded(6))]
 
     #[test]
-    fn every_guided_reply_is_a_valid_call_in_every_format(seed: u64) {
+    fn every_constrained_reply_is_a_valid_call_in_every_format(seed: u64) {
         for format in FORMATS.into_iter().chain([HARMONY]) {
             let model = model_with(&template(format), &ENDS.map(str::as_bytes));
             for choice in [ToolChoice::Required, ToolChoice::Name("find".into())] {
                 let chat = with_tools(choice.clone());
-                let tokens = babble(&mut guide(&model, &request(&chat, None)).unwrap(), seed);
+                let tokens = babble(&mut grammar_matcher(&model, &request(&chat, None)).unwrap(), seed);
                 let written = model.decode(&tokens);
                 let outcome = collect(reply(&model, &chat, &[]), tokens);
                 prop_assert!(outcome.text.is_empty() && !outcome.calls.is_empty(), "{written}");
@@ -105,16 +108,16 @@ proptest! {
     }
 
     #[test]
-    fn a_resumed_guide_allows_what_the_first_did(seed: u64) {
+    fn a_resumed_matcher_allows_what_the_first_did(seed: u64) {
         let model = model(PLAIN);
         let whole = request(&question(), Some(json!({"type": "array", "maxItems": 3})));
-        let tokens = babble(&mut guide(&model, &whole).unwrap(), seed);
+        let tokens = babble(&mut grammar_matcher(&model, &whole).unwrap(), seed);
         let text = model.decode(&tokens[..tokens.len() - 1]);
         prop_assert!(text.starts_with('[') && text.ends_with(']'));
         let resume = tokens[..tokens.len() / 2].to_vec();
-        let mut first = guide(&model, &whole).unwrap();
+        let mut first = grammar_matcher(&model, &whole).unwrap();
         resume.iter().for_each(|&token| first.push(token).unwrap());
-        let mut second = guide(&model, &GenerationRequest { resume, ..whole }).unwrap();
+        let mut second = grammar_matcher(&model, &GenerationRequest { resume, ..whole }).unwrap();
         prop_assert_eq!(allowed(&mut first), allowed(&mut second));
     }
 }
@@ -156,7 +159,9 @@ fn a_schema_leaves_offered_tools_usable_and_calls_can_be_limited_to_one() {
 #[test]
 fn what_cannot_be_enforced_is_refused_with_the_cause() {
     let model = model(PLAIN);
-    let cause = |chat: &Chat, schema| guide(&model, &request(chat, schema)).err().unwrap().message;
+    let cause = |chat: &Chat, schema| {
+        grammar_matcher(&model, &request(chat, schema)).err().unwrap().message
+    };
     for (schema, expected) in [
         (json!({"type": "text"}), "text"),
         (json!({"type": "array", "uniqueItems": true}), "uniqueItems"),

@@ -22,12 +22,12 @@ const MAX_CAUSE_CHARS: usize = 300;
 pub type TokenSet = Vec<u32>;
 
 /// Follows one reply. Like a `Reply`, it is a function of the tokens pushed.
-pub struct Guide {
+pub struct GrammarMatcher {
     matcher: Matcher,
     stop_tokens: Arc<[u32]>,
 }
 
-impl Guide {
+impl GrammarMatcher {
     /// The tokens that keep the reply valid. Stop tokens are among them once it is complete.
     pub fn allowed(&mut self) -> Result<TokenSet, GenerationError> {
         Ok(self.matcher.compute_mask_or_eos().map_err(lost)?.as_slice().to_vec())
@@ -41,17 +41,17 @@ impl Guide {
     }
 }
 
-/// What a model's guides share. It takes a moment to build, so the first guide does that.
+/// What a model's grammars share. It takes a moment to build, so the first grammar does that.
 #[derive(Default)]
-pub struct Guides(OnceLock<Result<ParserFactory, String>>);
+pub struct GrammarCompiler(OnceLock<Result<ParserFactory, String>>);
 
-impl Guides {
+impl GrammarCompiler {
     pub fn start(
         &self,
         model: &TextModel,
         request: &GenerationRequest,
         syntax: Option<&Syntax>,
-    ) -> Result<Option<Guide>, GenerationError> {
+    ) -> Result<Option<GrammarMatcher>, GenerationError> {
         let chat = match &request.prompt {
             Prompt::Chat(chat) => syntax.map(|syntax| (chat, syntax)),
             _ => None,
@@ -105,9 +105,9 @@ impl Guides {
         if let Err(cause) = matcher.compute_mask_or_eos() {
             return Err(refuse(format!("the schema cannot be enforced: {}", brief(cause))));
         }
-        let mut guide = Guide { matcher, stop_tokens: model.stop_tokens.clone() };
-        request.resume.iter().try_for_each(|&token| guide.push(token))?;
-        Ok(Some(guide))
+        let mut matcher = GrammarMatcher { matcher, stop_tokens: model.stop_tokens.clone() };
+        request.resume.iter().try_for_each(|&token| matcher.push(token))?;
+        Ok(Some(matcher))
     }
 }
 
