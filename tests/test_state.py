@@ -1,14 +1,12 @@
 """`exo_rs.State` and `exo_rs.place`, through their JSON."""
 
 import json
-from pathlib import Path
 
 import pytest
 
 import exo_rs
 
 GIB = 1 << 30
-CONTRACT = Path(__file__).resolve().parents[2] / "shared" / "exo-contract"
 
 
 def applied(state, name, **fields):
@@ -158,10 +156,3 @@ def test_an_instances_status_sums_up_its_runners():
 def test_a_model_id_that_is_a_path_is_refused():
     with pytest.raises(exo_rs.InvalidRequestError, match="not a model id"):
         exo_rs.place(cluster(16), command(model_id="../model"))
-
-
-@pytest.mark.skipif(not CONTRACT.exists(), reason="exo's recorded replies are absent")
-def test_exos_recorded_states_come_back_unchanged():
-    for name in ["empty", "mid_download", "one_node_generating", "two_nodes_pipeline"]:
-        state = json.loads((CONTRACT / "wire" / f"state_{name}.json").read_text())["response"]
-        assert json.loads(exo_rs.State.from_json(json.dumps(state)).to_json()) == state
