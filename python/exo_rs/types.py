@@ -41,6 +41,7 @@ class Chat(TypedDict):
     parallel_calls: NotRequired[bool | None]
     enable_thinking: NotRequired[bool | None]
     reasoning_effort: NotRequired[str | None]
+    omit_tool_image_links: NotRequired[bool]
 
 
 EmbedInput = str | list[int]

@@ -92,6 +92,7 @@ def chat(
         "parallel_calls": parallel_calls,
         "enable_thinking": thinking,
         "reasoning_effort": effort,
+        "omit_tool_image_links": True,
     }
     return {"chat": conversation}
 

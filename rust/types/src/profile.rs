@@ -12,6 +12,13 @@ const MAX_FIXED_CACHE_BYTES: u64 = 1 << 36;
 /// `num_key_value_heads` counts heads that are never cached as such.
 const LATENT_MODELS: [&str; 4] = ["DeepSeek V3", "GLM 4.7 Flash", "GLM-5", "Kimi K2"];
 
+impl ModelCard {
+    /// For when there is no profile to say so, or only one that an earlier release stored.
+    pub fn names_a_latent_model(&self) -> bool {
+        LATENT_MODELS.iter().any(|name| self.base_model.starts_with(name))
+    }
+}
+
 /// Read from `config.json` and the safetensors headers. Sizes are bytes, as loaded.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -63,7 +70,7 @@ impl ModelProfile {
         let total = card.storage_size.in_bytes;
         let heads = card.num_key_value_heads.unwrap_or(MOST_CACHED_HEADS).min(MOST_CACHED_HEADS);
         let kv_width = (u64::from(heads) * HEAD_DIM).min(card.hidden_size.into());
-        let is_latent = LATENT_MODELS.iter().any(|name| card.base_model.starts_with(name));
+        let is_latent = card.names_a_latent_model();
         let kv_bytes_per_token =
             if is_latent { LATENT_BYTES } else { kv_width * KEY_AND_VALUE_BYTES };
         let layer = |index| {

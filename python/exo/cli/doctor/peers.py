@@ -85,6 +85,8 @@ def _concerns(warning: WarningDetail, contact: JsonObject) -> bool:
         kinds, subject = ["refused_peer", "unreadable_peer"], contact["node"]
     else:
         kinds, subject = ["unreachable_peer"], contact["address"]
+    if warning["kind"] == "unknown":
+        return subject in warning["message"]
     return warning["kind"] in kinds and warning["subject"] == subject
 
 

@@ -130,9 +130,10 @@ impl Machine {
         }
     }
 
-    /// `now` must never go back. The actions are to be carried out in order.
+    /// The actions are to be carried out in order.
     pub fn handle(&mut self, now: Time, input: Input) -> Vec<Action> {
-        assert!(now >= self.now, "time went back from {:?} to {now:?}", self.now);
+        // Some hypervisors let the monotonic clock step back.
+        let now = now.max(self.now);
         self.now = now;
         // Checked on every input, since what queued up during a pause may come before the tick.
         let was_paused = now > self.last_tick + PAUSE_THRESHOLD;

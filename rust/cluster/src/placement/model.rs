@@ -128,8 +128,12 @@ impl Model {
     /// The bytes that tensor ranks divide, and the bytes that each of them keeps.
     fn layer_cache(&self, layer: &LayerProfile, context: u32) -> (u64, u64) {
         let bytes = cache_bytes(layer, context);
-        // Estimates, and profiles stored by earlier releases, do not mark a single KV head.
-        if layer.is_cache_replicated || self.card.num_key_value_heads == Some(1) {
+        // Estimates, and profiles stored by earlier releases, do not mark every such cache.
+        let card = &self.card;
+        if layer.is_cache_replicated
+            || card.num_key_value_heads == Some(1)
+            || card.names_a_latent_model()
+        {
             (0, bytes)
         } else {
             (bytes, 0)

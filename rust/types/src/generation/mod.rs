@@ -100,6 +100,9 @@ pub struct Chat {
     pub parallel_calls: Option<bool>,
     pub enable_thinking: Option<bool>,
     pub reasoning_effort: Option<String>,
+    /// Whether an image that a tool's result links to is only mentioned, rather than fetched. The
+    /// HTTP API sets it, since a client does not choose what its tools return.
+    pub omit_tool_image_links: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -53,7 +53,7 @@ impl Chat {
             if let Some(fields) = message.as_object_mut()
                 && fields.get("role").is_some_and(|role| role == "tool")
             {
-                tool_result::flatten(fields);
+                tool_result::flatten(fields, self.omit_tool_image_links);
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Reduces a tool's result, in any API's form, to text and the images that it holds inline.
+//! Reduces a tool's result, in any API's form, to text and its images.
 //!
 //! Nothing is refused here: a client does not choose what its tools return.
 
@@ -9,7 +9,7 @@ use serde_json::ser::{Formatter, Serializer};
 use serde_json::{Map, Value, json};
 
 /// Rewrites a tool message's `content`, and turns Anthropic's `is_error` into a label.
-pub(super) fn flatten(message: &mut Map<String, Value>) {
+pub(super) fn flatten(message: &mut Map<String, Value>, omit_links: bool) {
     let is_error = message.shift_remove("is_error") == Some(Value::Bool(true));
     let Some(content) = message.get_mut("content").filter(|content| !content.is_null()) else {
         return;
@@ -18,7 +18,7 @@ pub(super) fn flatten(message: &mut Map<String, Value>) {
         Value::Array(parts) => parts.as_slice(),
         single => std::slice::from_ref(single),
     };
-    let images: Vec<_> = parts.iter().map(inline_image).collect();
+    let images: Vec<_> = parts.iter().map(|part| image_url(part, omit_links)).collect();
     if images.iter().all(Option::is_none) {
         let text = as_text(content);
         *content = if is_error { format!("Error: {text}") } else { text }.into();
@@ -37,8 +37,8 @@ pub(super) fn flatten(message: &mut Map<String, Value>) {
     *content = flat.into();
 }
 
-/// The `data:` URL of a part that holds an image, rather than links to one.
-fn inline_image(part: &Value) -> Option<String> {
+/// The `data:` URL of a part that holds an image, or the URL of one that links to it.
+fn image_url(part: &Value, omit_links: bool) -> Option<String> {
     let source = &part["source"];
     if part["type"].as_str()? == "image"
         && let Some(media_type) = source["media_type"].as_str()
@@ -47,7 +47,7 @@ fn inline_image(part: &Value) -> Option<String> {
         return Some(format!("data:{media_type};base64,{data}"));
     }
     let url = part["image_url"].as_str().or(part["image_url"]["url"].as_str())?;
-    url.starts_with("data:").then(|| url.to_owned())
+    (url.starts_with("data:") || !omit_links).then(|| url.to_owned())
 }
 
 /// What is not text is given as JSON. An image or a file is only mentioned, since its base64 would

@@ -12,7 +12,7 @@ fn request(chat: Chat) -> GenerationRequest {
 }
 
 fn normalized(message: Value) -> Value {
-    let mut chat = Chat { messages: vec![message], ..Chat::default() };
+    let mut chat = Chat { messages: vec![message], omit_tool_image_links: true, ..Chat::default() };
     chat.normalize();
     chat.messages.remove(0)
 }
@@ -75,6 +75,14 @@ fn a_tools_result_becomes_text() {
     ] {
         assert_eq!(flattened(content), expected);
     }
+}
+
+#[test]
+fn a_link_in_a_tools_result_stays_unless_the_request_omits_it() {
+    let message = json!({"role": "tool", "content": [image("https://example.com/a.png")]});
+    let mut chat = Chat { messages: vec![message.clone()], ..Chat::default() };
+    chat.normalize();
+    assert_eq!(chat.messages, [message]);
 }
 
 #[test]

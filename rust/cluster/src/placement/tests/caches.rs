@@ -37,11 +37,13 @@ fn every_tensor_rank_keeps_all_of_a_replicated_cache() {
 }
 
 #[test]
-fn a_profile_from_an_earlier_release_still_replicates_a_single_kv_head() {
+fn a_profile_from_an_earlier_release_still_replicates_a_latent_cache_or_a_single_kv_head() {
     let stored = r#"{"bytes": 268435456, "active_bytes": 268435456, "kv_bytes_per_token": 4096}"#;
     let layers = vec![serde_json::from_str(stored).unwrap(); 32];
     let mut card = card(ModelProfile { layers, ..profile() });
     assert_eq!(reserved_cache(&place_on_four(Arc::clone(&card), Sharding::Tensor)), GIB / 4);
+    let latent = ModelCard { base_model: "DeepSeek V3.1".into(), ..ModelCard::clone(&card) };
+    assert_eq!(reserved_cache(&place_on_four(latent.into(), Sharding::Tensor)), GIB);
     Arc::make_mut(&mut card).num_key_value_heads = Some(1);
     assert_eq!(reserved_cache(&place_on_four(card, Sharding::Tensor)), GIB);
 }
