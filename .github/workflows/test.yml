@@ -36,5 +36,5 @@ jobs:
       - uses: actions/upload-artifact@v4
         with:
           name: wheel-${{ matrix.os }}
-          path: target/dist/*.whl
+          path: target/packages/*.whl
           if-no-files-found: error
