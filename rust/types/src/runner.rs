@@ -16,6 +16,9 @@ use crate::trace::Trace;
 /// How often a runner sends `FromRunner::Heartbeat`, from its start to its exit.
 pub const HEARTBEAT_PERIOD: Duration = Duration::from_secs(1);
 
+/// What a runner may take beside its memory budget: the interpreter, the libraries, a tokenizer.
+pub const PROCESS_BYTES: u64 = 128 << 20;
+
 /// Names a request on one pipe. The node chooses it and never uses it twice.
 pub type RequestId = u64;
 
