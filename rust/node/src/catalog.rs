@@ -166,7 +166,7 @@ impl Catalog {
     }
 
     /// The cards beyond the catalogue: custom ones, and those that only a peer's folder explains.
-    fn known_cards(&self) -> Vec<ModelCard> {
+    pub(crate) fn known_cards(&self) -> Vec<ModelCard> {
         let mut cards = self.custom_cards();
         self.cluster.read(|machine| {
             let replica = machine.replica();
