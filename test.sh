@@ -4,13 +4,10 @@ set -euo pipefail
 cd "$(dirname "$0")"
 . .ci/environment
 
-# The dashboard's tests drive Chromium.
+# The tests that use network namespaces skip without `ip`, and the dashboard's drive Chromium.
+.ci/packages ip:iproute2 chromium:chromium
 if [ -z "${EXO_TEST_BROWSER:-}$(type -P chromium chromium-browser google-chrome || true)" ]; then
-    if [ -f /etc/debian_version ] && [ "$(id -u)" = 0 ] && ! grep -qi ubuntu /etc/os-release; then
-        apt-get update -qq && apt-get install -qq --yes --no-install-recommends chromium
-    else
-        playwright install --only-shell chromium
-    fi
+    playwright install --only-shell chromium
 fi
 
 pytest "$@"
