@@ -1,5 +1,6 @@
 //! Where models live: exo's roots, and the Hugging Face cache.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -177,12 +178,21 @@ impl Folders {
         writable.find_map(|folder| Manifest::stored(&folder.dir).map(|manifest| (folder, manifest)))
     }
 
+    /// Of the roots that a download may go to, the first with the most room.
+    pub fn roomiest_root(&self) -> &Path {
+        let roomiest = self.download_roots().min_by_key(|root| Reverse(free_bytes(root)));
+        roomiest.unwrap_or(&self.default_root)
+    }
+
+    fn download_roots(&self) -> impl Iterator<Item = &PathBuf> {
+        // Another root that does not exist may be a drive that is not mounted.
+        self.writable.iter().filter(|root| **root == self.default_root || root.is_dir())
+    }
+
     /// Where to download: a folder that has a start and room for the rest, else the first root
     /// with room for everything, else wherever there is most, which may do for one rank.
     pub(crate) fn destination(&self, model: &ModelId, manifest: &Manifest) -> Result<PathBuf> {
-        // Another root that does not exist may be a drive that is not mounted.
-        let roots =
-            self.writable.iter().filter(|root| **root == self.default_root || root.is_dir());
+        let roots = self.download_roots();
         let mut dirs: Vec<PathBuf> = roots.map(|root| root.join(model.folder_name())).collect();
         dirs.sort_by_key(|dir| !dir.is_dir());
         let lacking = |dir: &Path| {
@@ -205,7 +215,7 @@ impl Folders {
 }
 
 /// The files that `dir` lacks. Their contents are not checked, so that a broken file is reported
-/// by name when it is loaded instead of being replaced behind the user's back.
+/// by name when it is loaded instead of being replaced behind the user's back. A pull checks.
 pub(crate) fn missing_files(dir: &Path, need: &Need) -> Vec<String> {
     let mut missing = match Manifest::stored(dir) {
         Some(manifest) => {
@@ -224,6 +234,12 @@ pub(crate) fn missing_files(dir: &Path, need: &Need) -> Vec<String> {
         missing.retain(|name| !unneeded.contains(name));
     }
     missing
+}
+
+/// Whether `dir` has a whole set of weights that can be read, whatever its manifest lists.
+pub(crate) fn has_usable_weights(dir: &Path) -> bool {
+    let lacks_weights = missing_essentials(dir).iter().any(|name| name.ends_with(".safetensors"));
+    !lacks_weights && Checkpoint::open(dir).is_ok()
 }
 
 /// What any model needs, and any small file that a download left unfinished.

@@ -194,10 +194,16 @@ impl Hub {
 
     async fn describe(&self, model: &ModelId) -> Result<ModelCard> {
         let (hub, id) = (self.clone(), model.clone());
+        match blocking(move || hub.describe_local(&id)).await? {
+            Some(card) => Ok(card),
+            None => self.describe_remote(model).await,
+        }
+    }
+
+    /// From a peer, or else the Hub.
+    pub(crate) async fn describe_remote(&self, model: &ModelId) -> Result<ModelCard> {
         let key = (model.clone(), None);
-        if let Some(card) =
-            blocking(move || hub.describe_local(&id)).await?.or_else(|| self.0.described.get(&key))
-        {
+        if let Some(card) = self.0.described.get(&key) {
             return Ok(card);
         }
         let card = match self.describe_by_peers(model).await {

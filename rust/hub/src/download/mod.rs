@@ -1,8 +1,10 @@
 //! Brings a model's files here, from peers where possible and from the Hub otherwise.
 
+mod damage;
 mod job;
 mod partial;
 mod plan;
+mod repair;
 mod source;
 
 use std::path::PathBuf;
@@ -15,6 +17,7 @@ use parking_lot::Mutex;
 
 pub(crate) use job::Job;
 pub(crate) use plan::Remote;
+pub use repair::Pulled;
 
 use crate::catalog::refuse_unknown_architecture;
 use crate::folders::missing_files;
@@ -37,13 +40,17 @@ impl Hub {
         if let Some(dir) = self.present(model, need).await {
             return Ok(dir);
         }
+        self.session(model, need).run(need).await
+    }
+
+    fn session<'a>(&'a self, model: &'a ModelId, need: &Need) -> Session<'a> {
         let job = self.join_job(model);
         let online = if self.config().offline {
             Err(self.offline_error(model, need))
         } else {
             Ok(job.online.clone())
         };
-        Session { hub: self, model, job, online: Mutex::new(online) }.run(need).await
+        Session { hub: self, model, job, online: Mutex::new(online) }
     }
 
     /// The model's folder, if it holds what is needed already.
@@ -74,7 +81,10 @@ impl Hub {
             let file = missing_files(&folder.dir, need).into_iter().next()?;
             Some(format!("{} is missing or incomplete", folder.dir.join(file).display()))
         });
-        let lack = lack.unwrap_or_else(|| "it is not on this machine".into());
+        let lack = lack.unwrap_or_else(|| match self.folders().find_for(model, need) {
+            Some(_) => "no other node has it".into(),
+            None => "it is not on this machine".into(),
+        });
         HubError::not_found(format!(
             "cannot download {model} while offline (--offline, EXO_OFFLINE or HF_HUB_OFFLINE), and {lack}"
         ))
@@ -93,12 +103,6 @@ struct Session<'a> {
 impl Session<'_> {
     async fn run(&self, need: &Need) -> Result<PathBuf> {
         let plan = self.plan().await?;
-        if plan.manifest.revision.is_none() {
-            self.give_up_on_hub(HubError::unavailable(format!(
-                "the peer that had {} no longer offers it",
-                self.model
-            )));
-        }
         // The small files come first: the index says which weights are needed, and a folder with
         // all its weights then has everything.
         let (weights, small): (Vec<_>, Vec<_>) =

@@ -98,16 +98,19 @@ fn try_lock(path: &Path) -> io::Result<(File, u64, bool)> {
     Ok((file, metadata.len(), locked && current))
 }
 
-/// Keeps a file that is in the way, since it may be the user's only copy.
-pub(super) fn set_aside(path: &Path) -> Result<()> {
-    let mut aside = path.as_os_str().to_owned();
-    aside.push(".old");
+/// Keeps a file that is in the way, since it may be the user's only copy, and says where.
+pub(super) fn set_aside(path: &Path) -> Result<PathBuf> {
+    let mut aside = path.with_added_extension("old");
+    while aside.exists() {
+        aside.add_extension("old");
+    }
     tracing::warn!(
         "{} is not the repository's file; keeping it as {}",
         path.display(),
         aside.display()
     );
-    fs::rename(path, aside).map_err(HubError::disk(path))
+    fs::rename(path, &aside).map_err(HubError::disk(path))?;
+    Ok(aside)
 }
 
 /// A model's file, with the hash of what it holds so far.

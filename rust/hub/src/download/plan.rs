@@ -1,7 +1,6 @@
 //! Pins a model's revision and chooses its folder.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -9,11 +8,11 @@ use exo_checkpoint::{EMBEDDING_FILES, INDEX_FILE};
 use exo_types::ModelId;
 
 use super::Session;
+use super::damage::has_hash;
 use super::job::{Claim, Plan};
 use super::partial::{Staging, set_aside};
 use super::source::{PeerFailures, Source};
 use crate::client::Listing;
-use crate::hash::Hasher;
 use crate::manifest::{FileEntry, MANIFEST_FILE, Manifest, file_size};
 use crate::retry::RetryPolicy;
 use crate::{Hub, HubError, Result};
@@ -83,7 +82,14 @@ impl Session<'_> {
                 }
             }
         };
-        self.job.plan.get_or_try_init(|| pin).await
+        let plan = self.job.plan.get_or_try_init(|| pin).await?;
+        if plan.manifest.revision.is_none() {
+            self.give_up_on_hub(HubError::unavailable(format!(
+                "the peer that had {} no longer offers it",
+                self.model
+            )));
+        }
+        Ok(plan)
     }
 
     /// Stores the manifest, unless another process that shares the folder was first, and with it
@@ -125,11 +131,8 @@ async fn set_aside_if_foreign(dir: &Path, file: &FileEntry) -> Result<()> {
     if !file.is_in(dir) {
         return Ok(());
     }
-    if file_size(&path) == Some(file.size) {
-        let hash = async { Hasher::new(file).with_file(&File::open(&path)?, file.size).await };
-        if hash.await.is_ok_and(|hasher| hasher.agrees(file.hash.as_ref())) {
-            return Ok(());
-        }
+    if file_size(&path) == Some(file.size) && has_hash(&path, file).await {
+        return Ok(());
     }
-    set_aside(&path)
+    set_aside(&path).map(drop)
 }

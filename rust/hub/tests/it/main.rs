@@ -7,4 +7,5 @@ mod folders;
 mod mirrors;
 mod mock_hub;
 mod peers;
+mod repair;
 mod revisions;
