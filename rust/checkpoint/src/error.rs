@@ -1,17 +1,21 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+/// Ends the message for a model's file that may be damaged.
+pub const REPAIR_HINT: &str = "if the model was downloaded, `exo pull MODEL` on the machine that \
+                               holds it repairs damaged files";
+
 #[derive(Debug, thiserror::Error)]
 pub enum CheckpointError {
     #[error("cannot read {}: {source}", path.display())]
     Io { path: PathBuf, source: io::Error },
-    #[error("{} is broken: {reason}", path.display())]
+    #[error("{} is broken: {reason}; {hint}", path.display(), hint = REPAIR_HINT)]
     Broken { path: PathBuf, reason: String },
     #[error("cannot use {}: {reason}", dir.display())]
     Unsupported { dir: PathBuf, reason: String },
     #[error("{} holds no safetensors weights (GGUF and PyTorch files are not supported)", dir.display())]
     NoWeights { dir: PathBuf },
-    #[error("the checkpoint in {} has no tensor {name}", dir.display())]
+    #[error("the checkpoint in {} has no tensor {name}; {hint}", dir.display(), hint = REPAIR_HINT)]
     MissingTensor { dir: PathBuf, name: String },
     #[error("tensor {name} needs {}, which is missing", path.display())]
     MissingShard { path: PathBuf, name: String },

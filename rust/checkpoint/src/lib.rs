@@ -26,7 +26,7 @@ pub use cache::{
     CacheCosts, CacheFormat, CacheSplit, CacheStorage, MAX_PREFILL_CHUNK, REWIND_TOKENS,
 };
 pub use embedding::{EMBEDDING_FILES, EmbeddingSettings, Pooling};
-pub use error::CheckpointError;
+pub use error::{CheckpointError, REPAIR_HINT};
 pub use family::{BertConfig, Family, Gemma4Config, HyperConnectionConfig};
 pub use header::{Dtype, HeaderEntry, PREFIX_BYTES, header_length, parse_header};
 pub use json::{parse_config, parse_json, read_config, read_json};
