@@ -106,6 +106,31 @@ def test_a_models_words_are_never_markup_and_load_nothing(visit, scripted):
     expect(reply.locator(".prose")).to_contain_text(MARKUP[0])
     expect(page.locator("#injected, main img, main script")).to_have_count(0)
     expect(reply.get_by_role("link")).to_have_text(["picture"])
+    expect(reply.get_by_role("link")).to_have_attribute("rel", "noopener noreferrer")
+
+
+def test_code_is_copied_as_written(visit, scripted):
+    page = visit(scripted, "chat", permissions=["clipboard-read", "clipboard-write"])
+    reply = play(page, token("1. Run:\n   ```python\n   if a:\n       b()\n   ```"), finished())
+    reply.locator(".code").get_by_role("button", name="Copy").click()
+    expect(reply.locator(".code [data-copied]")).to_be_attached()
+    assert page.evaluate("navigator.clipboard.readText()") == "if a:\n    b()"
+
+
+def test_each_line_runs_in_its_own_direction_and_code_left_to_right(visit, scripted):
+    text = "English\nمرحبا `f()` بكم\n\n- قائمة\n\nAfter"
+    reply = play(visit(scripted, "chat"), token(text), finished())
+    expect(reply.locator("ul")).to_have_css("direction", "rtl")
+    left_edges = """(element, letters) => letters.map((letter) => {
+      const texts = document.createNodeIterator(element, NodeFilter.SHOW_TEXT);
+      while (!texts.nextNode().data.includes(letter));
+      const [node, range] = [texts.referenceNode, new Range()];
+      range.setStart(node, node.data.indexOf(letter));
+      range.setEnd(node, node.data.indexOf(letter) + 1);
+      return range.getBoundingClientRect().left;
+    })"""
+    edges = reply.locator(".prose").evaluate(left_edges, [*"Ehكf()ح"])
+    assert edges == sorted(edges)
 
 
 def test_a_reader_who_scrolls_back_is_left_there(visit, scripted):

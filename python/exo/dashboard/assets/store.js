@@ -21,8 +21,13 @@ export const store = {
   busy: new Set(),
 };
 
+/** A stream waits this many times as long as the last drawing took, before it asks for another. */
+const REST_FACTOR = 3;
+
 let draw = () => {};
 let scheduled = false;
+let isResting = false;
+let restUntil = 0;
 
 /** @param {() => void} callback */
 export function onRedraw(callback) {
@@ -35,8 +40,21 @@ export function redraw() {
   scheduled = true;
   requestAnimationFrame(() => {
     scheduled = false;
+    const began = performance.now();
     draw();
+    const ended = performance.now();
+    restUntil = ended + REST_FACTOR * (ended - began);
   });
+}
+
+/** `redraw` for a stream. When drawing is slow, it leaves time for scrolling and typing. */
+export function redrawPaced() {
+  if (scheduled || isResting) return;
+  isResting = true;
+  setTimeout(() => {
+    isResting = false;
+    redraw();
+  }, restUntil - performance.now());
 }
 
 /** @param {unknown} error */

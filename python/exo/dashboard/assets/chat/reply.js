@@ -1,7 +1,7 @@
 // Streams the model's next message into a conversation.
 
 import { lines } from "../api.js";
-import { messageOf, redraw } from "../store.js";
+import { messageOf, redraw, redrawPaced } from "../store.js";
 import { save } from "./history.js";
 
 /** @typedef {import("./history.js").Conversation} Conversation */
@@ -47,7 +47,7 @@ export async function reply(conversation, options) {
     const request = { model, messages, stream: true, ...options };
     for await (const line of lines("v1/chat/completions", request, signal)) {
       take(line, message, progress);
-      redraw();
+      redrawPaced();
     }
     if (message.ending === "stopped")
       throw new Error("The node stopped before the reply was complete.");

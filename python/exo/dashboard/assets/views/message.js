@@ -2,7 +2,7 @@
 
 import { h } from "../dom.js";
 import { count, duration, figure, joined, shortName } from "../format.js";
-import { markdown } from "../markdown/blocks.js";
+import { MarkdownDocument } from "../markdown/document.js";
 import { badge, bar, copyButton, sentence } from "../widgets.js";
 
 /** @typedef {import("../chat/history.js").Message} Message */
@@ -11,20 +11,24 @@ import { badge, bar, copyButton, sentence } from "../widgets.js";
 /** @type {Record<string, string>} */
 const ENDINGS = { stopped: "stopped", length: "cut off at the length limit" };
 
-/** A view that is the same object as before is not compared again. @type {WeakMap<Message, { text: string, view: View }>} */
+/**
+ * A view that is the same object as before is not compared again.
+ * @type {WeakMap<Message, { markdown: MarkdownDocument, text: string, isStreaming: boolean, view: View }>}
+ */
 const parsed = new WeakMap();
 
-/** @param {Message} message */
-function body(message) {
-  let known = parsed.get(message);
-  if (known?.text !== message.content) {
-    known = {
-      text: message.content,
-      view: h("div.prose", { dir: "auto" }, markdown(message.content)),
-    };
-    parsed.set(message, known);
-  }
-  return known.view;
+/**
+ * @param {Message} message
+ * @param {boolean} isStreaming
+ */
+function body(message, isStreaming) {
+  const known = parsed.get(message);
+  const text = message.content;
+  if (known?.text === text && known.isStreaming === isStreaming) return known.view;
+  const markdown = known?.markdown ?? new MarkdownDocument();
+  const view = h("div.prose", {}, markdown.views(text, isStreaming));
+  parsed.set(message, { markdown, text, isStreaming, view });
+  return view;
 }
 
 /**
@@ -77,7 +81,7 @@ export function messageView(message, { progress, status, controls }) {
     { "aria-label": "Reply", "aria-busy": Boolean(progress) },
     progress && !stats && waiting(progress, status),
     reasoning && h("details.reasoning", {}, summary, h("p", { dir: "auto" }, reasoning.trim())),
-    body(message),
+    body(message, Boolean(progress)),
     error && h("p.alert.bad", { role: "alert" }, h("span", {}, sentence(error))),
     h(
       "footer.row",
