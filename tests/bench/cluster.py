@@ -2,12 +2,15 @@
 
     PYTHONPATH=tests uv run python tests/bench/cluster.py
 
-It needs the test model, which the tests download.
+It needs the test model, which the tests download. With `idle COUNT` it only measures idle nodes.
 """
 
+import ctypes
 import os
 import signal
+import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import closing, contextmanager
@@ -17,6 +20,8 @@ from pathlib import Path
 from support.models import MODEL, STORY, models_root
 from support.nodes import Cluster
 
+SETTLING_SECONDS = 10
+#: As long as the slowest timer of an idle node.
 IDLE_SECONDS = 30
 
 
@@ -73,32 +78,54 @@ def pause(victim, number):
         print(f"pause after {number.name} of the {victim}: {longest:.2f} s", flush=True)
 
 
-def idling(count):
-    def cpu_seconds(pid):
-        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+def cpu_seconds(pid: int) -> float:
+    """Of all the process's threads, from its CPU clock: /proc counts only in hundredths."""
+    clock = ctypes.c_int()
+    assert ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)) == 0
+    return time.clock_gettime(clock.value)
 
-    def files(home):
+
+def idling(count: int) -> None:
+    def files(home: Path) -> dict[Path, int]:
         return {path: path.stat().st_mtime_ns for path in home.rglob("*")}
 
     with cluster() as nodes:
         with timed(f"{count} nodes from start to one cluster"):
-            node = nodes.form(count)[0]
-        time.sleep(5)
-        pid = node.process.pid
-        cpu, before = cpu_seconds(pid), files(node.home)
+            members = nodes.form(count)
+        master_id = members[0].get("/v1/cluster")["master"]
+        members.sort(key=lambda node: node.id != master_id)
+        master = members[0]
+        time.sleep(SETTLING_SECONDS)
+        before = files(master.home)
+        start = [cpu_seconds(node.process.pid) for node in members]
         time.sleep(IDLE_SECONDS)
-        percent = 100 * (cpu_seconds(pid) - cpu) / IDLE_SECONDS
-        megabytes = int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(pid)])) / 1000
-        written = len(files(node.home).items() - before.items())
-        print(f"  idle: {percent:.2f}% of a core, {megabytes:.0f} MB, {written} files written")
+        percents = [
+            100 * (cpu_seconds(node.process.pid) - seconds) / IDLE_SECONDS
+            for node, seconds in zip(members, start, strict=True)
+        ]
+        rss = subprocess.check_output(["ps", "-o", "rss=", "-p", str(master.process.pid)])
+        written = len(files(master.home).items() - before.items())
+        print(
+            f"  idle master: {percents[0]:.2f}% of a core, {int(rss) / 1000:.0f} MB, "
+            f"{written} files written"
+        )
+        if followers := percents[1:]:
+            median = statistics.median(followers)
+            print(f"  idle followers: median {median:.2f}%, most {max(followers):.2f}%")
 
 
-if __name__ == "__main__":
+def everything() -> None:
     starting()
     for victim in ("runner", "worker", "master"):
         for number in (signal.SIGKILL, signal.SIGSTOP):
             pause(victim, number)
-    if Path("/proc").exists():
+    if sys.platform == "linux":
         for count in (1, 2, 16):
             idling(count)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["idle"]:
+        idling(int(sys.argv[2]))
+    else:
+        everything()

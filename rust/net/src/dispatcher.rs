@@ -11,19 +11,22 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use zenoh::sample::{Sample, SampleKind};
 
-use crate::context::{Context, Incarnation, unix_micros};
+use crate::context::{Context, Incarnation};
 use crate::declarations::{self, Declarations};
 use crate::error::{Error, Result};
 use crate::event::{Event, Warning};
-use crate::outbox::Outbox;
-use crate::packet::{Header, Packet, To};
-use crate::presence::{Action, Heard, IdClaim, Presence};
+use crate::outbox::{Outbox, check_message};
+use crate::packet::{Header, Heartbeat, Packet, To};
+use crate::presence::{Action, Heard, Presence};
 use crate::storage::Storage;
 use crate::stream::Streams;
 use crate::values::LastValues;
 
 const HEARTBEATS_PER_SILENCE_LIMIT: u32 = 4;
 const MAX_HEARTBEAT_PERIOD: Duration = Duration::from_secs(1);
+/// After a heartbeat that a caller prompted, the next may wait for this share of the silence limit,
+/// so that a caller who comes three times in each limit is the only sender.
+const PROMPTED_HEARTBEAT_SHARE: f64 = 0.4;
 const GREETING_PERIOD: Duration = Duration::from_millis(25);
 
 pub(crate) struct Dispatcher {
@@ -38,18 +41,22 @@ pub(crate) struct Dispatcher {
     /// a peer follows its departure.
     presence: Mutex<Presence>,
     new_peer: Notify,
+    /// No heartbeat is needed before then.
+    heartbeat_covered_until: Mutex<Instant>,
 }
 
 impl Dispatcher {
     pub fn new(context: Arc<Context>, outbox: Arc<Outbox>, storage: Storage) -> Arc<Self> {
-        let claim = IdClaim { node: context.me.node.clone(), started_micros: unix_micros() };
+        let presence =
+            Presence::new(context.me.node.clone(), Instant::now(), context.config.silence_limit);
         Arc::new(Self {
             values: LastValues::new(context.me.node.clone(), outbox.clone()),
             streams: Streams::start(&context, outbox.clone()),
             topics: Mutex::default(),
             peers: watch::Sender::default(),
-            presence: Mutex::new(Presence::new(claim, context.config.silence_limit)),
+            presence: Mutex::new(presence),
             new_peer: Notify::new(),
+            heartbeat_covered_until: Mutex::new(Instant::now()),
             context,
             outbox,
             storage,
@@ -111,9 +118,11 @@ impl Dispatcher {
         self.update(|presence| {
             self.on_heard(presence, from);
             match (packet, presence.node_of(from)) {
-                (Packet::Greeting(greeting), _) => presence.on_greeting(from, greeting),
+                (Packet::Greeting(greeting), _) => {
+                    presence.on_greeting(from, greeting, Instant::now())
+                }
                 (packet, Some(node)) => self.deliver(from, node, packet, body),
-                (Packet::Heartbeat { .. }, None) => presence.greet(from),
+                (Packet::Heartbeat(_), None) => presence.greet(from, Instant::now()),
                 (_, None) => {}
             }
         });
@@ -124,9 +133,15 @@ impl Dispatcher {
             Packet::Stream { id, frame } => self.streams.receive(from, node, id, frame, body),
             Packet::Values(packet) => self.values.receive(from, node, packet),
             Packet::Storage(packet) => self.storage.receive(from, packet),
-            Packet::Heartbeat { values_version, storage_digest } => {
+            Packet::Heartbeat(Heartbeat { values_version, storage_digest, values, topic }) => {
+                for change in values {
+                    self.values.receive(from, node, change);
+                }
                 self.values.compare(from, node, values_version);
                 self.storage.compare(from, storage_digest);
+                if let Some(topic) = topic {
+                    self.deliver(from, node, Packet::Message { topic }, body);
+                }
             }
             Packet::Message { topic } if self.topics.lock().contains(&topic) => {
                 let bytes = topic.len() + body.len();
@@ -174,7 +189,13 @@ impl Dispatcher {
             }
             Action::Up(peer, node) => {
                 self.values.send_all(peer);
-                self.outbox.send(To::One(peer), self.heartbeat());
+                let heartbeat = Heartbeat {
+                    values_version: self.values.version(),
+                    storage_digest: self.storage.digest(),
+                    values: Vec::new(),
+                    topic: None,
+                };
+                self.outbox.send(To::One(peer), Packet::Heartbeat(heartbeat));
                 self.peers.send_if_modified(|peers| peers.insert(node.clone()));
                 self.context.events.push_notice(Event::PeerUp { node });
             }
@@ -190,19 +211,38 @@ impl Dispatcher {
         }
     }
 
-    fn heartbeat(&self) -> Packet {
-        Packet::Heartbeat {
-            values_version: self.values.version(),
-            storage_digest: self.storage.digest(),
-        }
+    /// Gives `send` a heartbeat for all peers.
+    fn with_heartbeat<T>(&self, topic: Option<String>, send: impl FnOnce(Packet) -> T) -> T {
+        let storage_digest = self.storage.digest();
+        self.values.take_unsent(|values_version, values| {
+            send(Packet::Heartbeat(Heartbeat { values_version, storage_digest, values, topic }))
+        })
+    }
+
+    pub fn broadcast_with_heartbeat(&self, topic: &str, payload: Bytes) -> Result<()> {
+        check_message(topic, &payload)?;
+        let send = |heartbeat| self.outbox.try_carrier(To::Others, heartbeat, payload);
+        self.with_heartbeat(Some(topic.to_owned()), send)?;
+        let covered = self.context.config.silence_limit.mul_f64(PROMPTED_HEARTBEAT_SHARE);
+        *self.heartbeat_covered_until.lock() = Instant::now() + covered;
+        Ok(())
     }
 
     async fn send_heartbeats(self: Arc<Self>) {
         let period = self.context.config.silence_limit / HEARTBEATS_PER_SILENCE_LIMIT;
+        let period = period.min(MAX_HEARTBEAT_PERIOD);
+        let mut wait = period;
         loop {
-            tokio::time::sleep(period.min(MAX_HEARTBEAT_PERIOD)).await;
-            self.outbox.send(To::Others, self.heartbeat());
-            self.update(|presence| presence.expire(Instant::now()));
+            tokio::time::sleep(wait).await;
+            let now = Instant::now();
+            let covered = self.heartbeat_covered_until.lock().saturating_duration_since(now);
+            if covered.is_zero() {
+                self.with_heartbeat(None, |heartbeat| self.outbox.send(To::Others, heartbeat));
+                wait = period;
+            } else {
+                wait = period.min(covered);
+            }
+            self.update(|presence| presence.expire(now));
         }
     }
 

@@ -52,6 +52,11 @@ pub enum Warning {
     DuplicateNodeId {
         node: String,
     },
+    /// A bootstrap peer, as the user named it, has not answered for some seconds.
+    UnreachablePeer {
+        peer: String,
+        cause: String,
+    },
     Network(String),
     Storage(String),
 }
@@ -59,7 +64,8 @@ pub enum Warning {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, thiserror::Error)]
 pub enum Refusal {
     #[error(
-        "it speaks protocol version {theirs} and this node {PROTOCOL_VERSION}; update the older"
+        "it speaks protocol version {theirs} and this node {PROTOCOL_VERSION}; upgrade exo on {}",
+        if *theirs < PROTOCOL_VERSION { "that node" } else { "this node" }
     )]
     Protocol { theirs: u32 },
     #[error(
@@ -87,6 +93,11 @@ impl fmt::Display for Warning {
                  was copied. The one that started later stays out of the cluster until it gets \
                  an id of its own",
                 node.escape_debug()
+            ),
+            Self::UnreachablePeer { peer, cause } => write!(
+                f,
+                "cannot reach the bootstrap peer {peer}, still trying: {cause}; check that exo \
+                 runs there with that --zenoh-port"
             ),
             Self::Network(text) | Self::Storage(text) => f.write_str(text),
         }

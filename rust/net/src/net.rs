@@ -124,6 +124,12 @@ impl Net {
         self.0.dispatcher.outbox.try_message(To::Others, topic, payload)
     }
 
+    /// As [`Net::broadcast`], for a message that is sent regularly. The node's heartbeat goes in
+    /// the same packet. While these come three times in each silence limit, it sends no other.
+    pub fn broadcast_with_heartbeat(&self, topic: &str, payload: Bytes) -> Result<()> {
+        self.0.dispatcher.broadcast_with_heartbeat(topic, payload)
+    }
+
     /// As [`Net::broadcast`], but waits for room instead of failing with [`Error::Congested`].
     pub async fn publish(&self, topic: &str, payload: Bytes) -> Result<()> {
         self.0.dispatcher.outbox.message(To::Others, topic, payload).await

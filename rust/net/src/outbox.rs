@@ -91,7 +91,15 @@ impl Outbox {
     }
 
     pub fn try_message(&self, to: To, topic: &str, payload: Bytes) -> Result<()> {
-        let encoded = self.encode_message(to, topic, payload)?;
+        self.try_queue(self.encode_message(to, topic, payload)?)
+    }
+
+    /// As `try_message`, for a packet that carries a message among other things.
+    pub fn try_carrier(&self, to: To, packet: Packet, payload: Bytes) -> Result<()> {
+        self.try_queue(self.encode(to, packet, payload))
+    }
+
+    fn try_queue(&self, encoded: EncodedPacket) -> Result<()> {
         match self.message_budget.clone().try_acquire_many_owned(encoded.cost()) {
             Ok(permit) => {
                 self.interactive.send(Job::Put(encoded, permit)).map_err(|_| Error::Closed)
@@ -126,8 +134,7 @@ impl Outbox {
     }
 
     fn encode_message(&self, to: To, topic: &str, payload: Bytes) -> Result<EncodedPacket> {
-        check_size("the topic", topic.len(), MAX_KEY_BYTES)?;
-        check_size("the message", payload.len(), MAX_MESSAGE_BYTES)?;
+        check_message(topic, &payload)?;
         Ok(self.encode(to, Packet::Message { topic: topic.to_owned() }, payload))
     }
 
@@ -135,6 +142,11 @@ impl Outbox {
         let header = serde_json::to_vec(&Header { from: self.me, packet });
         EncodedPacket { to, header: header.expect("packets are plain data"), body }
     }
+}
+
+pub(crate) fn check_message(topic: &str, payload: &[u8]) -> Result<()> {
+    check_size("the topic", topic.len(), MAX_KEY_BYTES)?;
+    check_size("the message", payload.len(), MAX_MESSAGE_BYTES)
 }
 
 fn spawn_sender(session: zenoh::Session, priority: Priority) -> Result<mpsc::UnboundedSender<Job>> {

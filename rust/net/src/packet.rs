@@ -18,21 +18,24 @@ pub(crate) struct Header {
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Packet {
     Greeting(Greeting),
-    /// Sent to all, several times in each silence limit. A receiver whose copies differ from
-    /// these asks for what it missed.
-    Heartbeat {
-        values_version: u64,
-        storage_digest: u64,
-    },
-    Message {
-        topic: String,
-    },
+    Heartbeat(Heartbeat),
+    Message { topic: String },
     Values(ValuesPacket),
     Storage(StoragePacket),
-    Stream {
-        id: u64,
-        frame: Frame,
-    },
+    Stream { id: u64, frame: Frame },
+}
+
+/// Sent to all, several times in each silence limit. An idle node's work is mostly the count of
+/// packets that it handles, so whatever else it sends regularly travels in these.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Heartbeat {
+    /// A receiver whose copies differ from this and the digest asks for what it missed.
+    pub values_version: u64,
+    pub storage_digest: u64,
+    /// Changes that waited for it.
+    pub values: Vec<ValuesPacket>,
+    /// Set if the body is a message.
+    pub topic: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug)]

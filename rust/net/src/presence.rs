@@ -25,15 +25,17 @@ const MAX_PEERS: usize = 1024;
 const EAGER_GREETING_TIME: Duration = Duration::from_secs(2);
 
 /// Of two claims to one node id, the lesser wins.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct IdClaim {
-    pub node: String,
-    pub started_micros: u64,
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct IdClaim {
+    node: String,
+    /// Counted from this node's start, on its clock, since wall clocks may differ by days.
+    started_micros: i128,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Greeting {
-    claim: IdClaim,
+    node: String,
+    uptime_micros: u64,
     /// The sender has the receiver's greeting, and no objection to it.
     accepted: bool,
     /// The sender counts the receiver as up, and needs no answer.
@@ -84,15 +86,16 @@ struct Peer {
 }
 
 pub(crate) struct Presence {
-    claim: IdClaim,
+    node: String,
+    started: Instant,
     silence_limit: Duration,
     peers: HashMap<Incarnation, Peer>,
     actions: Vec<Action>,
 }
 
 impl Presence {
-    pub fn new(claim: IdClaim, silence_limit: Duration) -> Self {
-        Self { claim, silence_limit, peers: HashMap::new(), actions: Vec::new() }
+    pub fn new(node: String, now: Instant, silence_limit: Duration) -> Self {
+        Self { node, started: now, silence_limit, peers: HashMap::new(), actions: Vec::new() }
     }
 
     pub fn take_actions(&mut self) -> Vec<Action> {
@@ -109,10 +112,10 @@ impl Presence {
 
     /// Call on any sign of life.
     pub fn on_heard(&mut self, from: Incarnation, now: Instant) -> Heard {
-        let pause = self.silence_limit / 2;
+        let pause = self.pause();
         if let Some(peer) = self.peers.get_mut(&from) {
             if now - peer.last_heard > pause {
-                peer.unsteady_until = now + pause;
+                peer.unsteady_until = now + self.silence_limit / 2;
             }
             peer.last_heard = now;
             return Heard::KnownPeer;
@@ -131,8 +134,8 @@ impl Presence {
         Heard::NewPeer
     }
 
-    pub fn greet(&mut self, peer: Incarnation) {
-        self.send_greeting(peer, GreetingStage::Opening);
+    pub fn greet(&mut self, peer: Incarnation, now: Instant) {
+        self.send_greeting(peer, GreetingStage::Opening, now);
     }
 
     /// Greets the peers that were first heard lately and are not up yet. Returns how many.
@@ -140,17 +143,19 @@ impl Presence {
         let is_new = |peer: &Peer| now - peer.first_heard < EAGER_GREETING_TIME;
         let new_peers = self.select(|peer| peer.claim.is_none() && is_new(peer));
         for &peer in &new_peers {
-            self.greet(peer);
+            self.greet(peer, now);
         }
         new_peers.len()
     }
 
     /// Call `on_heard` first.
-    pub fn on_greeting(&mut self, from: Incarnation, greeting: Greeting) {
-        let Greeting { claim, accepted, settled } = greeting;
-        if claim.node.len() > MAX_NAME_BYTES {
+    pub fn on_greeting(&mut self, from: Incarnation, greeting: Greeting, now: Instant) {
+        let Greeting { node, uptime_micros, accepted, settled } = greeting;
+        if node.len() > MAX_NAME_BYTES {
             return;
         }
+        let started_micros = i128::from(self.uptime_micros(now)) - i128::from(uptime_micros);
+        let claim = IdClaim { node, started_micros };
         if self.resolve_claim(from, &claim) == ClaimVerdict::Denied {
             return;
         }
@@ -164,7 +169,7 @@ impl Presence {
         // The answer goes before anything that is sent because the peer is up.
         if !settled {
             let stage = if is_up { GreetingStage::Settled } else { GreetingStage::Accepted };
-            self.send_greeting(from, stage);
+            self.send_greeting(from, stage, now);
         }
         if comes_up {
             self.actions.push(Action::Up(from, claim.node));
@@ -183,8 +188,7 @@ impl Presence {
         let Some(peer) = self.peers.get(&from).filter(|peer| token >= peer.newest_token) else {
             return;
         };
-        let was_steady =
-            now >= peer.unsteady_until && now - peer.last_heard <= self.silence_limit / 2;
+        let was_steady = now >= peer.unsteady_until && now - peer.last_heard <= self.pause();
         let loss = if was_steady { Loss::Closed } else { Loss::Silent };
         self.remove(from, loss);
     }
@@ -197,7 +201,7 @@ impl Presence {
 
     /// Takes down the present holder of the node id, if `from` has the better claim to it.
     fn resolve_claim(&mut self, from: Incarnation, claim: &IdClaim) -> ClaimVerdict {
-        if claim.node == self.claim.node {
+        if claim.node == self.node {
             self.actions.push(Action::Duplicate(claim.node.clone()));
             return ClaimVerdict::Denied;
         }
@@ -220,9 +224,19 @@ impl Presence {
         ClaimVerdict::Granted
     }
 
-    fn send_greeting(&mut self, to: Incarnation, stage: GreetingStage) {
+    /// A longer gap is a pause. It is twice what heartbeats are apart.
+    fn pause(&self) -> Duration {
+        self.silence_limit * 2 / 3
+    }
+
+    fn uptime_micros(&self, now: Instant) -> u64 {
+        (now - self.started).as_micros() as u64
+    }
+
+    fn send_greeting(&mut self, to: Incarnation, stage: GreetingStage, now: Instant) {
         let greeting = Greeting {
-            claim: self.claim.clone(),
+            node: self.node.clone(),
+            uptime_micros: self.uptime_micros(now),
             accepted: stage >= GreetingStage::Accepted,
             settled: stage == GreetingStage::Settled,
         };
@@ -254,11 +268,11 @@ mod tests {
     }
 
     impl Observer {
-        /// Has had `FIRST` up as node "b", started at 10, since time 0.
+        /// Has had `FIRST` up as node "b", started 10 ms earlier, since time 0.
         fn new() -> Self {
-            let claim = IdClaim { node: "a".to_owned(), started_micros: 0 };
-            let presence = Presence::new(claim, Duration::from_secs(3));
-            let mut observer = Self { presence, start: Instant::now() };
+            let start = Instant::now();
+            let presence = Presence::new("a".to_owned(), start, Duration::from_secs(3));
+            let mut observer = Self { presence, start };
             assert_eq!(observer.greeting(FIRST, 10, 0), [Action::Up(FIRST, "b".to_owned())]);
             observer
         }
@@ -267,10 +281,12 @@ mod tests {
             self.start + Duration::from_millis(millis)
         }
 
-        fn greeting(&mut self, from: Incarnation, started_micros: u64, millis: u64) -> Vec<Action> {
-            let claim = IdClaim { node: "b".to_owned(), started_micros };
+        /// From a node that had been up for `head_start` milliseconds at time 0.
+        fn greeting(&mut self, from: Incarnation, head_start: u64, millis: u64) -> Vec<Action> {
+            let (node, uptime_micros) = ("b".to_owned(), 1000 * (head_start + millis));
+            let greeting = Greeting { node, uptime_micros, accepted: true, settled: true };
             self.presence.on_heard(from, self.at(millis));
-            self.presence.on_greeting(from, Greeting { claim, accepted: true, settled: true });
+            self.presence.on_greeting(from, greeting, self.at(millis));
             self.presence.take_actions()
         }
     }
@@ -302,20 +318,20 @@ mod tests {
     #[test]
     fn a_rebooted_node_replaces_its_last_run_without_a_warning() {
         let mut observer = Observer::new();
-        assert_eq!(observer.greeting(SECOND, 20, 100), []);
-        assert_eq!(observer.greeting(SECOND, 20, 2900), []);
+        assert_eq!(observer.greeting(SECOND, 0, 100), []);
+        assert_eq!(observer.greeting(SECOND, 0, 2900), []);
         observer.presence.expire(observer.at(3000));
-        let actions = observer.greeting(SECOND, 20, 3100);
+        let actions = observer.greeting(SECOND, 0, 3100);
         assert_eq!(actions, [down(FIRST, Loss::Silent), Action::Up(SECOND, "b".to_owned())]);
     }
 
     #[test]
     fn of_two_living_claimants_the_older_keeps_the_id() {
-        for (started, holder) in [(20, FIRST), (5, SECOND)] {
+        for (head_start, holder) in [(5, FIRST), (20, SECOND)] {
             let mut observer = Observer::new();
-            observer.greeting(SECOND, started, 100);
+            observer.greeting(SECOND, head_start, 100);
             observer.presence.on_heard(FIRST, observer.at(2000));
-            let actions = observer.greeting(SECOND, started, 2100);
+            let actions = observer.greeting(SECOND, head_start, 2100);
             assert_eq!(actions[0], Action::Duplicate("b".to_owned()));
             assert_eq!(observer.presence.incarnation_of("b"), Some(holder));
         }

@@ -1,6 +1,6 @@
 //! Each node's newest value for each of its keys, copied to every peer.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -46,6 +46,8 @@ pub struct LastValues {
 struct State {
     tables: BTreeMap<String, Table>,
     watchers: Vec<(Pattern, InboxSender<LastValue>)>,
+    /// This node's keys whose change waits for the next heartbeat.
+    unsent: BTreeSet<String>,
     closed: bool,
 }
 
@@ -65,6 +67,19 @@ impl LastValues {
     pub fn set(&self, key: &str, value: String) -> Result<()> {
         check_key(key)?;
         self.change(key, Some(value))
+    }
+
+    /// As [`LastValues::set`], for a value that changes regularly and is not urgent. Peers get it
+    /// with the next heartbeat, which saves each of them a packet.
+    pub fn set_with_heartbeat(&self, key: &str, value: String) -> Result<()> {
+        check_key(key)?;
+        let mut state = self.state.lock();
+        if state.closed {
+            return Err(Error::Closed);
+        }
+        state.apply(&self.me, key, Some(value))?;
+        state.unsent.insert(key.to_owned());
+        Ok(())
     }
 
     pub fn clear(&self, key: &str) {
@@ -98,16 +113,23 @@ impl LastValues {
         if state.closed {
             return Err(Error::Closed);
         }
-        state.apply(&self.me, key, value.clone())?;
-        let table = state.table(&self.me);
-        table.version += 1;
-        let change = ValuesPacket::Change { version: table.version, key: key.to_owned(), value };
+        state.apply(&self.me, key, value)?;
+        let change = state.table(&self.me).number_change(key.to_owned());
         self.outbox.send(To::Others, Packet::Values(change));
         Ok(())
     }
 
     pub(crate) fn version(&self) -> u64 {
         self.state.lock().table(&self.me).version
+    }
+
+    /// Gives `send` the version and the changes that waited. No later change can overtake them.
+    pub(crate) fn take_unsent<T>(&self, send: impl FnOnce(u64, Vec<ValuesPacket>) -> T) -> T {
+        let mut state = self.state.lock();
+        let keys = std::mem::take(&mut state.unsent);
+        let table = state.table(&self.me);
+        let changes = keys.into_iter().map(|key| table.number_change(key)).collect();
+        send(table.version, changes)
     }
 
     pub(crate) fn compare(&self, peer: Incarnation, node: &str, version: u64) {
@@ -152,6 +174,13 @@ impl LastValues {
 
     pub(crate) fn close(&self) {
         *self.state.lock() = State { closed: true, ..State::default() };
+    }
+}
+
+impl Table {
+    fn number_change(&mut self, key: String) -> ValuesPacket {
+        self.version += 1;
+        ValuesPacket::Change { version: self.version, value: self.values.get(&key).cloned(), key }
     }
 }
 

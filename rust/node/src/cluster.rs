@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use exo_cluster::timing::TICK;
-use exo_cluster::{Action, Command, Input, Machine, Outcome};
+use exo_cluster::{Action, Command, Input, Machine, Message, Outcome};
 use exo_net::Net;
 use exo_types::{CommandId, Instance, NodeId, RunnerId, Timestamp};
 use parking_lot::Mutex;
@@ -19,7 +19,6 @@ use crate::journal;
 use crate::peer::encode;
 
 pub(crate) const CLUSTER_TOPIC: &str = "cluster";
-pub(crate) const TELEMETRY_KEY: &str = "telemetry";
 
 /// What the machine asks of this node's runners, to be done in order.
 pub(crate) enum RunnerAction {
@@ -113,6 +112,9 @@ impl Cluster {
         match action {
             Action::Send(to, message) => {
                 let _ = self.net.send(to.as_str(), CLUSTER_TOPIC, encode(&message));
+            }
+            Action::Broadcast(beacon @ Message::Beacon(_)) => {
+                let _ = self.net.broadcast_with_heartbeat(CLUSTER_TOPIC, encode(&beacon));
             }
             Action::Broadcast(message) => {
                 let _ = self.net.broadcast(CLUSTER_TOPIC, encode(&message));

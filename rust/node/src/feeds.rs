@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use exo_cluster::timing::TICK;
 use exo_cluster::{Departure, Input, is_ongoing};
-use exo_net::{Event, Events, Inbox, LastValue, Loss, Net};
+use exo_net::{Event, Events, Loss, Net};
 use exo_types::{Download, ModelId};
 use tokio::time::MissedTickBehavior;
 
-use crate::cluster::{CLUSTER_TOPIC, Cluster, TELEMETRY_KEY};
+use crate::cluster::{CLUSTER_TOPIC, Cluster};
 use crate::config::NodeConfig;
 use crate::downloads::Downloads;
 use crate::error::Result;
@@ -17,7 +17,7 @@ use crate::home::ID_FILE;
 use crate::store::Store;
 use crate::tasks::Tasks;
 use crate::warnings::{Warning, WarningKind, Warnings};
-use crate::{journal, warnings};
+use crate::{journal, probes, warnings};
 
 #[derive(Clone)]
 pub(crate) struct Feeds {
@@ -47,7 +47,7 @@ impl Feeds {
             self.follow_downloads(downloads);
             self.tasks.spawn(self.clone().follow_paths(net.clone()));
         }
-        self.tasks.spawn(self.clone().follow_telemetry(net.values().watch(TELEMETRY_KEY)?));
+        self.tasks.spawn(self.clone().follow_telemetry(probes::PeerTelemetry::watch(net)?));
         self.tasks.spawn(self.clone().follow_network(events));
         self.tasks.spawn(self.clone().tick());
         self.tasks.spawn(warnings::log_hazards(self.cluster.clone()));
@@ -101,24 +101,16 @@ impl Feeds {
                 Warning::new(WarningKind::DuplicateNodeId, message).about(node)
             }
             exo_net::Warning::Storage(_) => Warning::new(WarningKind::Storage, message),
-            _ => {
-                // `exo_net` names an absent bootstrap peer only in its sentence.
-                let is_named = |peer: &&String| message.contains(&format!("peer {peer},"));
-                match self.config.bootstrap_peers.iter().find(is_named) {
-                    Some(peer) => Warning::new(WarningKind::UnreachablePeer, message).about(peer),
-                    None => Warning::new(WarningKind::Network, message),
-                }
+            exo_net::Warning::UnreachablePeer { peer, .. } => {
+                Warning::new(WarningKind::UnreachablePeer, message).about(peer)
             }
+            exo_net::Warning::Network(_) => Warning::new(WarningKind::Network, message),
         }
     }
 
-    async fn follow_telemetry(self, mut values: Inbox<LastValue>) {
-        while let Some(LastValue { node, value, .. }) = values.recv().await {
-            let Some(value) = value else { continue };
-            if node == self.cluster.id.as_str() {
-                continue;
-            }
-            match serde_json::from_str(&value) {
+    async fn follow_telemetry(self, mut readings: probes::PeerTelemetry) {
+        while let Some((node, reading)) = readings.next().await {
+            match reading {
                 Ok(telemetry) => self.cluster.input(Input::Telemetry(node.into(), telemetry)),
                 Err(_) => self.warnings.add(unreadable(&node)),
             }

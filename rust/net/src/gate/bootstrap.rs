@@ -44,10 +44,7 @@ pub(crate) async fn keep_connected(gate: Arc<Gate>, name: String) {
                     HandshakeError::Io(error) => explain(OS, error),
                     other => other.to_string(),
                 };
-                let warning = Warning::Network(format!(
-                    "cannot reach the bootstrap peer {name}, still trying: {cause}; check that \
-                     exo runs there with that --zenoh-port"
-                ));
+                let warning = Warning::UnreachablePeer { peer: name.clone(), cause };
                 gate.context.warn_once(warning.clone());
                 warned = Some(warning);
             }

@@ -4,6 +4,7 @@ mod command;
 mod cuda;
 mod linux;
 mod macos;
+mod publishing;
 mod sampler;
 mod speed;
 
@@ -16,6 +17,8 @@ use sysinfo::System;
 use tokio::time::sleep;
 
 use self::linux::root;
+pub(crate) use self::publishing::PeerTelemetry;
+use self::publishing::Urgency;
 use self::sampler::Sampler;
 pub(crate) use self::sampler::Sources;
 use crate::cluster::Cluster;
@@ -34,18 +37,18 @@ pub(crate) fn start(tasks: &Tasks, cluster: Arc<Cluster>, sources: Sources) {
     let survey = Survey::at_once();
     cluster.input(Input::Facts(survey.facts(&sources)));
     let sampler = Sampler::new(cluster, sources);
-    sampler.publish();
+    sampler.publish(Urgency::Now);
     tasks.spawn(async move {
         let sampling = async {
             loop {
                 sleep(SAMPLE_PERIOD).await;
-                sampler.publish();
+                sampler.publish(Urgency::WithHeartbeat);
             }
         };
         let surveying = async {
             let survey = survey.completed().await;
             measure_compute(&sampler, survey.chip.as_deref()).await;
-            sampler.publish();
+            sampler.publish(Urgency::Now);
             survey.keep_current(&sampler.cluster, &sampler.sources).await;
         };
         tokio::join!(sampling, follow_gpu(&sampler), surveying);

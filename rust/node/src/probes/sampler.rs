@@ -11,8 +11,9 @@ use parking_lot::Mutex;
 use sysinfo::System;
 use tokio::sync::watch;
 
+use super::publishing::{Publisher, Urgency};
 use super::{cuda, linux};
-use crate::cluster::{Cluster, TELEMETRY_KEY};
+use crate::cluster::Cluster;
 use crate::config::NodeConfig;
 use crate::downloads::Downloads;
 use crate::runners::{Footprint, Runners};
@@ -34,6 +35,7 @@ pub(super) struct Sampler {
     system: Mutex<System>,
     sensors: Mutex<linux::Sensors>,
     compute: Mutex<NodeCompute>,
+    publisher: Mutex<Publisher>,
 }
 
 impl Sampler {
@@ -46,6 +48,7 @@ impl Sampler {
             system: Mutex::new(System::new()),
             sensors: Mutex::new(linux::Sensors::find(linux::root())),
             compute: Mutex::default(),
+            publisher: Mutex::default(),
         }
     }
 
@@ -57,10 +60,9 @@ impl Sampler {
         self.compute.lock().bytes_per_second = bytes_per_second;
     }
 
-    pub fn publish(&self) {
+    pub fn publish(&self, urgency: Urgency) {
         let telemetry = self.sample();
-        let text = serde_json::to_string(&telemetry).expect("telemetry has only text keys");
-        if let Err(error) = self.sources.net.values().set(TELEMETRY_KEY, text) {
+        if let Err(error) = self.publisher.lock().publish(&self.sources.net, &telemetry, urgency) {
             tracing::debug!("cannot publish telemetry: {error}");
         }
         self.cluster.input(Input::Telemetry(self.cluster.id.clone(), Box::new(telemetry)));
@@ -93,7 +95,7 @@ impl Sampler {
             memory,
             held: held.into(),
             gpu_held,
-            disk: exo_host::disk::usage(self.sources.hub.folders().default_root()),
+            disk: exo_host::disk::usage(self.sources.hub.folders().roomiest_root()),
             system: Some(system),
             compute,
             links: self.links(),
