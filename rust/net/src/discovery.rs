@@ -191,3 +191,42 @@ async fn listen(socket: UdpSocket, context: Arc<Context>, gate: Arc<Gate>) {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::config::MAX_NAME_BYTES;
+    use crate::corruption::{damaged, damages, identities};
+
+    const FROM: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1)), 9);
+
+    fn datagram(exo: &Identity, port: u16) -> Vec<u8> {
+        serde_json::to_vec(&Announcement { exo: exo.clone(), port }).unwrap()
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded_cases(500))]
+
+        #[test]
+        fn any_announcement_fits_a_datagram_and_is_read_back(peer in identities(), port: u16) {
+            let datagram = datagram(&peer, port);
+            prop_assert!(datagram.len() <= MAX_DATAGRAM_BYTES);
+            let address = SocketAddr::new(FROM.ip(), port);
+            prop_assert_eq!(read_announcement(&datagram, FROM), Some((peer, address)));
+        }
+
+        #[test]
+        fn a_damaged_announcement_is_ignored_or_within_limits(
+            peer in identities(),
+            damages in damages(),
+        ) {
+            let datagram = damaged(datagram(&peer, 1), &damages);
+            if let Some((read, address)) = read_announcement(&datagram, FROM) {
+                prop_assert!(read.node.len().max(read.namespace.len()) <= MAX_NAME_BYTES);
+                prop_assert_eq!(address.ip(), FROM.ip());
+            }
+        }
+    }
+}

@@ -24,6 +24,8 @@
 
 mod config;
 mod context;
+#[cfg(test)]
+mod corruption;
 mod declarations;
 mod discovery;
 mod dispatcher;

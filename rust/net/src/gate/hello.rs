@@ -128,3 +128,73 @@ async fn read_hello(socket: &mut (impl AsyncRead + Unpin)) -> Result<Vec<u8>, Ha
     socket.read_exact(&mut hello).await?;
     Ok(hello)
 }
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::PROTOCOL_VERSION;
+    use crate::corruption::{damaged, damages, identities};
+
+    fn me() -> Identity {
+        let (namespace, node) = ("a".to_owned(), "me".to_owned());
+        Identity { protocol: PROTOCOL_VERSION, namespace, node, incarnation: Incarnation(1) }
+    }
+
+    fn hello_of(peer: &Identity) -> Vec<u8> {
+        let hello =
+            Hello { exo: peer.clone(), purpose: Purpose::Join, keyed: false, nonce: [0; 2] };
+        serde_json::to_vec(&hello).unwrap()
+    }
+
+    fn framed(hello: &[u8]) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        write_hello(&mut bytes, hello).now_or_never().unwrap().unwrap();
+        bytes
+    }
+
+    /// What this node makes of a peer that sends these bytes and hangs up.
+    fn answer(bytes: &[u8]) -> Result<Identity, HandshakeError> {
+        let mut socket = tokio::io::join(bytes, tokio::io::sink());
+        let outcome = exchange(&mut socket, &me(), None, Purpose::Answer).now_or_never();
+        outcome.expect("it waits for nothing else").map(|(peer, _)| peer)
+    }
+
+    #[test]
+    fn a_refusal_for_the_protocol_says_which_node_to_upgrade() {
+        for (protocol, whom) in [(1, "that node"), (PROTOCOL_VERSION + 1, "this node")] {
+            let peer = Identity { protocol, incarnation: Incarnation(2), ..me() };
+            let refusal = answer(&framed(&hello_of(&peer))).unwrap_err().to_string();
+            assert!(refusal.ends_with(&format!("; upgrade exo on {whom}")), "{refusal}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded_cases(500))]
+
+        #[test]
+        fn a_hello_is_accepted_or_refused_for_what_differs(peer in identities()) {
+            let is_alike = peer.namespace == "a" && peer.protocol == PROTOCOL_VERSION;
+            match answer(&framed(&hello_of(&peer))) {
+                Ok(read) => prop_assert!(is_alike && read == peer),
+                Err(HandshakeError::Refused(read, _)) => prop_assert!(!is_alike && read == peer),
+                Err(other) => prop_assert!(false, "{other}"),
+            }
+        }
+
+        #[test]
+        fn a_damaged_hello_never_admits_a_stranger(damages in damages(), in_frame: bool) {
+            let hello = hello_of(&Identity { incarnation: Incarnation(22), ..me() });
+            let bytes = match in_frame {
+                true => damaged(framed(&hello), &damages),
+                false => framed(&damaged(hello, &damages)),
+            };
+            if let Ok(peer) = answer(&bytes) {
+                prop_assert_eq!((peer.namespace.as_str(), peer.protocol), ("a", PROTOCOL_VERSION));
+                prop_assert_ne!(peer.incarnation, me().incarnation);
+            }
+        }
+    }
+}

@@ -3,6 +3,7 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
 use super::*;
+use crate::corruption::{damaged, damages};
 
 /// Moves frames from one end to the other, losing, repeating and swapping some.
 fn carry(from: &mut Channel, to: &mut Channel, faults: f64, rng: &mut StdRng, now: Instant) {
@@ -76,6 +77,23 @@ proptest! {
             prop_assert!(writing.acked <= writing.next && reading.next <= reading.limit);
             prop_assert!(writing.next - writing.acked <= writing.queue.len() as u64);
             prop_assert!(writing.queued_bytes.max(reading.ready_bytes) <= 2 * BUFFER_BYTES);
+        }
+    }
+
+    #[test]
+    fn a_frame_is_read_back_and_a_damaged_one_is_refused_or_harmless(
+        frames in prop::collection::vec((any_frame(), damages()), 1..40),
+    ) {
+        let now = Instant::now();
+        let mut channel = Channel::new(None, now);
+        for (frame, damages) in frames {
+            let wire = serde_json::to_vec(&frame).unwrap();
+            prop_assert_eq!(serde_json::from_slice::<Frame>(&wire).unwrap(), frame);
+            let Ok(frame) = serde_json::from_slice(&damaged(wire, &damages)) else { continue };
+            let _ = channel.poll_write(&vec![0; 2 * FRAGMENT_BYTES].into(), now);
+            channel.receive("peer", frame, Bytes::new(), now);
+            let Channel { writing, reading, .. } = &channel;
+            prop_assert!(writing.acked <= writing.next && reading.next <= reading.limit);
         }
     }
 
