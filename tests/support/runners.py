@@ -27,6 +27,7 @@ class Runners:
     def __init__(self, folder, splits, logs, *, env=None, **settings):
         self.messages, self.ids, self.processes = queue.Queue(), itertools.count(), []
         self.on_frame = None
+        self.links = []
         self.logs = [logs / f"rank{rank}-{uuid.uuid4().hex}.log" for rank in range(len(splits))]
         hosts = [f"127.0.0.1:{free_port(following=1)}" for _ in splits]
         spec = {
@@ -64,6 +65,8 @@ class Runners:
                         frame = message["prefill"]["frame"]
                         length = frame["part"]["length"] if "part" in frame else 0
                         self.on_frame(message["prefill"]["id"], frame, process.stdout.read(length))
+                    elif "link" in message:
+                        self.links.append(message["link"])
                     elif "heartbeat" not in message:
                         self.messages.put(message)
 

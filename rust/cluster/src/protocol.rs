@@ -8,8 +8,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use exo_types::{
-    CommandId, Download, Event, Instance, InstanceId, NodeId, NodeInfo, RunnerId, RunnerStatus,
-    TaskId,
+    CommandId, Download, Event, Instance, InstanceId, LinkPath, LinkStatus, NodeId, NodeInfo,
+    RunnerId, RunnerStatus, TaskId,
 };
 use serde::{Deserialize, Serialize};
 
@@ -105,6 +105,8 @@ pub struct Report {
     pub facts: Vec<NodeInfo>,
     /// The peers' addresses that answer this node.
     pub edges: BTreeSet<(NodeId, SocketAddr)>,
+    /// The state's failed links from this node that work again, by sink.
+    pub restored_links: BTreeSet<(NodeId, LinkPath)>,
     pub downloads: Vec<Arc<Download>>,
     pub runners: BTreeMap<RunnerId, RunnerReport>,
 }
@@ -121,6 +123,7 @@ pub struct RunnerReport {
     pub instance: Arc<Instance>,
     pub intent: Arc<Intent>,
     pub status: RunnerStatus,
+    pub link: LinkStatus,
     pub tasks: BTreeMap<TaskId, CommandId>,
 }
 

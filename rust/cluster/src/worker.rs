@@ -8,7 +8,7 @@ use std::mem::discriminant;
 use std::sync::Arc;
 
 use exo_types::runner::{Heartbeat, Phase};
-use exo_types::{CommandId, Instance, NodeId, RunnerId, RunnerStatus, State, TaskId};
+use exo_types::{CommandId, Instance, LinkStatus, NodeId, RunnerId, RunnerStatus, State, TaskId};
 
 use crate::action::Action;
 use crate::protocol::RunnerReport;
@@ -23,6 +23,7 @@ pub enum RunnerEvent {
     Prepared,
     Phase(Phase),
     Heartbeat(Heartbeat),
+    Link(LinkStatus),
     TaskStarted(TaskId, CommandId),
     TaskEnded(TaskId),
     /// Holds a `RunnerStatus::Failed`.
@@ -91,6 +92,10 @@ impl Worker {
             }
             (RunnerEvent::Heartbeat(heartbeat), Stage::Launched(watchdog)) => {
                 watchdog.on_heartbeat(now, heartbeat);
+            }
+            (RunnerEvent::Link(link), Stage::Launched(_)) => {
+                report.link = link;
+                self.has_urgent_change = true;
             }
             (RunnerEvent::TaskStarted(task, command), Stage::Launched(_)) => {
                 report.tasks.insert(task, command);
@@ -194,6 +199,7 @@ impl Worker {
                 instance: instance.clone(),
                 intent: intent.clone(),
                 status: RunnerStatus::Idle,
+                link: LinkStatus::Closed,
                 tasks: BTreeMap::new(),
             };
             self.runners.insert(rank.runner.clone(), Runner { report, stage });

@@ -5,8 +5,9 @@ use std::net::{SocketAddr, SocketAddrV4};
 use std::time::{Duration, Instant};
 
 use exo_models::Group;
-use exo_net::link::{LinkEvent, RingConfig, RingLink};
+use exo_net::link::{self, Dependency, LinkEvent, Outage, RingConfig, RingLink};
 use exo_types::runner::{Ring as Addresses, RunnerSpec, Split};
+use exo_types::{LinkPath, LinkStatus, rdma_device};
 
 use crate::error::{Error, Result};
 use crate::protocol::RingMessage;
@@ -45,34 +46,43 @@ pub(crate) struct Ring {
 
 impl Ring {
     /// Blocks until the ring is whole. `deliver` gets each packet, or why no more will come.
+    /// `report` gets each change in the health of this rank's links, also while this blocks.
     pub(crate) fn open(
         spec: &RunnerSpec,
         addresses: &Addresses,
         deliver: impl Fn(Result<Packet>) + Send + Sync + 'static,
+        report: impl Fn(LinkStatus) + Send + Sync + 'static,
     ) -> Result<Self> {
-        let config = RingConfig {
-            group: spec.group.clone(),
-            rank: spec.rank,
-            hosts: addresses.hosts.clone(),
-            cluster_key: addresses.cluster_key.clone(),
-            deadline: CONNECT_DEADLINE,
-        };
-        let link = RingLink::open(config, move |event| match event {
-            LinkEvent::Message(bytes) => deliver(Ok(Packet { bytes, arrived: Instant::now() })),
-            LinkEvent::Lost(reason) => deliver(Err(Error::Ring(reason))),
-        });
         let is_tensor_parallel = matches!(spec.split, Split::Tensor { .. });
         // The variable lets the path that JACCL pipelines take run over any network.
         let wants_group = is_tensor_parallel
             || addresses.jaccl.is_some()
             || std::env::var_os("EXO_PIPELINE_OVER_MLX").is_some();
-        Ok(Self {
-            link: ManuallyDrop::new(link.map_err(Error::ring)?),
+        let has_mlx_ring = wants_group && addresses.jaccl.is_none();
+        let config = RingConfig {
+            group: spec.group.clone(),
             rank: spec.rank,
-            world_size: spec.world_size,
-            is_tensor_parallel,
-            group: wants_group.then(|| join_group(spec, addresses)).transpose()?,
-        })
+            hosts: addresses.hosts.clone(),
+            cluster_key: addresses.cluster_key.clone(),
+            has_mlx_ring,
+            deadline: CONNECT_DEADLINE,
+        };
+        let on_event = move |event| match event {
+            LinkEvent::Message(bytes) => deliver(Ok(Packet { bytes, arrived: Instant::now() })),
+            LinkEvent::Lost(reason) => deliver(Err(Error::Ring(reason))),
+        };
+        let peers = Peers::of(spec, addresses);
+        let cables = peers.cables.clone();
+        let link = RingLink::open(config, on_event, move |outage| report(peers.status(outage)));
+        let link = ManuallyDrop::new(link.map_err(Error::ring)?);
+        for (_, interface) in &cables {
+            link.watch_device(rdma_device(interface));
+        }
+        let group = wants_group.then(|| join_group(spec, addresses)).transpose()?;
+        if has_mlx_ring {
+            link.watch_mlx_ring().map_err(Error::ring)?;
+        }
+        Ok(Self { link, rank: spec.rank, world_size: spec.world_size, is_tensor_parallel, group })
     }
 
     pub(crate) fn is_last(&self) -> bool {
@@ -94,6 +104,36 @@ impl Ring {
     }
 }
 
+/// The ranks that this one depends on reaching.
+struct Peers {
+    next: usize,
+    /// Each rank that RDMA leads to, and this rank's interface towards it.
+    cables: Vec<(usize, String)>,
+}
+
+impl Peers {
+    fn of(spec: &RunnerSpec, addresses: &Addresses) -> Self {
+        let interfaces = addresses.jaccl.as_ref().and_then(|jaccl| jaccl.devices.get(spec.rank));
+        let by_rank = interfaces.into_iter().flatten().enumerate();
+        let cables = by_rank.filter_map(|(rank, interface)| Some((rank, interface.clone()?)));
+        Self { next: (spec.rank + 1) % spec.world_size, cables: cables.collect() }
+    }
+
+    fn status(&self, outage: Option<Outage>) -> LinkStatus {
+        let Some(Outage { of, cause }) = outage else { return LinkStatus::Up };
+        match of {
+            Dependency::Port(address) => {
+                LinkStatus::Down { rank: self.next, path: LinkPath::Tcp(address), cause }
+            }
+            Dependency::Device(device) => {
+                let cable = self.cables.iter().find(|(_, name)| rdma_device(name) == device);
+                let (rank, interface) = cable.expect("only this rank's cables are watched").clone();
+                LinkStatus::Down { rank, path: LinkPath::Rdma(interface), cause }
+            }
+        }
+    }
+}
+
 /// Forms MLX's group and tries it, which is quick to fail, unlike loading the weights.
 fn join_group(spec: &RunnerSpec, addresses: &Addresses) -> Result<Group> {
     let group = match &addresses.jaccl {
@@ -112,10 +152,9 @@ fn join_group(spec: &RunnerSpec, addresses: &Addresses) -> Result<Group> {
     Ok(group)
 }
 
-/// MLX's ring takes the port after ours.
 fn mlx_address(host: &SocketAddr) -> Result<SocketAddrV4> {
-    match host {
-        SocketAddr::V4(host) => Ok(SocketAddrV4::new(*host.ip(), host.port().saturating_add(1))),
+    match link::mlx_address(*host) {
+        SocketAddr::V4(address) => Ok(address),
         SocketAddr::V6(_) => {
             Err(Error::ring(format!("MLX's ring needs IPv4 addresses, not {host}")))
         }

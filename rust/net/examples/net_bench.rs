@@ -93,10 +93,17 @@ fn ring(key: Option<&str>) -> Result<()> {
     let hosts: Vec<SocketAddr> = (0..2).map(|_| free().expect("a port is free")).collect();
     let open = |rank| {
         let (group, cluster_key) = ("bench".to_owned(), key.map(str::to_owned));
-        let config =
-            RingConfig { group, rank, hosts: hosts.clone(), cluster_key, deadline: DEADLINE };
+        let config = RingConfig {
+            group,
+            rank,
+            hosts: hosts.clone(),
+            cluster_key,
+            has_mlx_ring: false,
+            deadline: DEADLINE,
+        };
         let (sender, events) = channel::<LinkEvent>();
-        RingLink::open(config, move |event| drop(sender.send(event))).map(|link| (link, events))
+        RingLink::open(config, move |event| drop(sender.send(event)), drop)
+            .map(|link| (link, events))
     };
     let began = Instant::now();
     let (first, second) = std::thread::scope(|scope| {

@@ -68,6 +68,11 @@ pub fn addresses_of(names: &[String]) -> Vec<InterfaceAddress> {
     all.filter(|address| names.contains(&address.interface)).collect()
 }
 
+/// Whether the interface is running and has an IPv4 address.
+pub fn has_ipv4(name: &str) -> bool {
+    addresses_of(&[name.to_owned()]).iter().any(|address| address.ip.is_ipv4())
+}
+
 /// A missing interface may be plugged in later, but if all are missing the names are wrong.
 pub(crate) fn check_names(context: &Context) -> Result<()> {
     let names = &context.config.interfaces;

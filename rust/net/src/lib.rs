@@ -54,7 +54,7 @@ pub use crate::config::NetConfig;
 pub use crate::error::{Error, Result};
 pub use crate::event::{Event, Events, Loss, Refusal, Warning};
 pub use crate::inbox::Inbox;
-pub use crate::interfaces::{InterfaceAddress, addresses_of};
+pub use crate::interfaces::{InterfaceAddress, addresses_of, has_ipv4};
 pub use crate::names::check_key;
 pub use crate::net::Net;
 pub use crate::outbox::Traffic;

@@ -17,6 +17,7 @@ use crate::key::ClusterKey;
 
 /// The most batches that zenoh lets a priority queue hold.
 const QUEUE_BATCHES: u8 = 16;
+const ACCEPT_LIMIT: Duration = Duration::from_secs(10);
 const USER: &str = "exo";
 pub(crate) const LOOPBACK_ENDPOINT: &str = "tcp/127.0.0.1:0";
 
@@ -27,6 +28,8 @@ pub(crate) struct Transport {
     /// zenoh closes a connection that is silent, or will not take a message, for this long.
     pub lease: Duration,
     pub keep_alive_period: Duration,
+    /// zenoh closes a connection that has not joined by then.
+    pub accept_limit: Duration,
     pub max_message_bytes: usize,
 }
 
@@ -50,6 +53,8 @@ impl Transport {
                 },
             },
         }});
+        settings["transport"]["unicast"] =
+            json!({"accept_timeout": self.accept_limit.as_millis() as u64});
         let pipe = self.password.as_deref().map(dictionary).transpose().map_err(Error::start)?;
         if let Some(pipe) = &pipe {
             let path = format!("/dev/fd/{}", pipe.as_raw_fd());
@@ -90,7 +95,9 @@ impl Session {
             password: key.map(|key| key.password(&format!("nodes of {}", context.me.namespace))),
             // The gate times out first, which frees any thread blocked on the connection.
             lease: silence_limit * 4,
-            keep_alive_period: silence_limit / 3,
+            // Longer than heartbeats are apart, so that it sends none while those flow.
+            keep_alive_period: silence_limit / 2,
+            accept_limit: ACCEPT_LIMIT,
             max_message_bytes: 2 * MAX_MESSAGE_BYTES,
         };
         let (config, _pipe) = transport.config(json!({

@@ -17,7 +17,7 @@ use crate::home::ID_FILE;
 use crate::store::Store;
 use crate::tasks::Tasks;
 use crate::warnings::{Warning, WarningKind, Warnings};
-use crate::{journal, probes, warnings};
+use crate::{journal, link_checks, probes, warnings};
 
 #[derive(Clone)]
 pub(crate) struct Feeds {
@@ -46,6 +46,7 @@ impl Feeds {
         if self.config.worker {
             self.follow_downloads(downloads);
             self.tasks.spawn(self.clone().follow_paths(net.clone()));
+            self.tasks.spawn(link_checks::run(self.cluster.clone()));
         }
         self.tasks.spawn(self.clone().follow_telemetry(probes::PeerTelemetry::watch(net)?));
         self.tasks.spawn(self.clone().follow_network(events));

@@ -25,6 +25,7 @@ mod generation;
 mod home;
 mod instances;
 mod journal;
+mod link_checks;
 mod links;
 mod node;
 mod peer;

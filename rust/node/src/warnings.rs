@@ -41,6 +41,8 @@ pub enum WarningKind {
     /// Thunderbolt Bridge forms a loop.
     BridgeLoop,
     InstanceOnWifi,
+    /// A rank cannot reach another.
+    FailedLink,
 }
 
 impl Warning {
@@ -115,7 +117,8 @@ pub(crate) async fn log_hazards(cluster: Arc<Cluster>) {
 fn hazards(state: &State) -> Vec<Warning> {
     let without_backend = state.topology.nodes.iter().filter_map(|node| no_backend(state, node));
     let wireless = state.instances.values().filter_map(|instance| on_wifi(state, instance));
-    without_backend.chain(bridge_loop(state)).chain(wireless).collect()
+    let failed_links = crate::link_checks::warnings(state);
+    without_backend.chain(bridge_loop(state)).chain(wireless).chain(failed_links).collect()
 }
 
 fn no_backend(state: &State, node: &NodeId) -> Option<Warning> {

@@ -7,8 +7,8 @@ use serde_json::Value;
 
 use crate::json::union;
 use crate::{
-    CommandId, Connection, Download, EventId, Instance, InstanceId, InstanceLink, LinkId,
-    ModelCard, ModelId, NodeId, NodeInfo, RunnerId, RunnerStatus, Task, TaskId, TaskStatus,
+    CommandId, Connection, Download, EventId, FailedLink, Instance, InstanceId, InstanceLink,
+    LinkId, ModelCard, ModelId, NodeId, NodeInfo, RunnerId, RunnerStatus, Task, TaskId, TaskStatus,
     Timestamp, WaitingInstance,
 };
 
@@ -85,6 +85,10 @@ pub enum EventKind {
     },
     TopologyEdgeDeleted {
         conn: Connection,
+    },
+    /// Our addition: replaces the list.
+    FailedLinksChanged {
+        links: Vec<FailedLink>,
     },
     CustomModelCardAdded {
         model_card: Arc<ModelCard>,

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::LinkStatus;
 use crate::generation::{GenerationEvent, GenerationRequest};
 use crate::prefill::Frame;
 use crate::trace::Trace;
@@ -140,6 +141,7 @@ pub enum FromRunner {
     },
     Trace(Trace),
     Heartbeat(Heartbeat),
+    Link(LinkStatus),
     /// The last message before the runner exits. A `permanent` failure, such as a broken
     /// checkpoint or a missing MLX, would recur and is not to be retried.
     Failed {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Backend, DiskUsage, Download, Edge, Instance, InstanceId, InstanceLink, LinkId,
+    Backend, DiskUsage, Download, Edge, FailedLink, Instance, InstanceId, InstanceLink, LinkId,
     LinkMeasurement, MemoryUsage, ModelCard, ModelId, NodeCompute, NodeId, NodeIdentity,
     NodeNetwork, NodeThunderbolt, RdmaCtl, RunnerId, RunnerStatus, SystemProfile, Task, TaskId,
     ThunderboltBridge, Timestamp, Topology, WaitingInstance,
@@ -46,6 +46,8 @@ pub struct State {
     pub node_links: BTreeMap<NodeId, Vec<LinkMeasurement>>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub waiting_instances: BTreeMap<InstanceId, WaitingInstance>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub failed_links: Vec<FailedLink>,
 }
 
 impl Default for State {
@@ -74,6 +76,7 @@ impl Default for State {
             node_compute: BTreeMap::new(),
             node_links: BTreeMap::new(),
             waiting_instances: BTreeMap::new(),
+            failed_links: Vec::new(),
         }
     }
 }

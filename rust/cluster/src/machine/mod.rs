@@ -6,7 +6,9 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use exo_types::{CommandId, Download, Event, NodeId, NodeInfo, RunnerId, State, Timestamp};
+use exo_types::{
+    CommandId, Download, Event, LinkPath, NodeId, NodeInfo, RunnerId, State, Timestamp,
+};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
@@ -46,6 +48,8 @@ pub enum Input {
     /// Replaces all of this node's facts. A node that gives none is not a worker.
     Facts(Vec<NodeInfo>),
     Edges(BTreeSet<(NodeId, SocketAddr)>),
+    /// Those of the state's failed links from this node that work again, by sink.
+    RestoredLinks(BTreeSet<(NodeId, LinkPath)>),
     Downloads(Vec<Arc<Download>>),
     Runner(RunnerId, RunnerEvent),
     /// Ends in exactly one `Action::Answer`.
@@ -245,6 +249,7 @@ impl Machine {
             }
             Input::Facts(facts) => self.update_report(|report| &mut report.facts, facts),
             Input::Edges(edges) => self.update_report(|report| &mut report.edges, edges),
+            Input::RestoredLinks(all) => self.update_report(|it| &mut it.restored_links, all),
             Input::Downloads(all) => self.update_report(|report| &mut report.downloads, all),
             Input::Runner(id, event) => {
                 if matches!(event, RunnerEvent::Prepared | RunnerEvent::Exited) {

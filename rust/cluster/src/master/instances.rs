@@ -97,6 +97,8 @@ impl Round<'_> {
     fn reconcile_placed(&mut self, intent: &Intent, instance: &Instance) {
         if let Some(node) = self.lost_node(intent, instance) {
             self.place_again(intent, format!("its runner on node {node} was lost"));
+        } else if let Some(reason) = self.dead_link(instance) {
+            self.place_again(intent, reason);
         } else if let Some(failure) = failure(self.state(), instance) {
             self.on_failure(intent, failure);
         } else if self.state().is_serving(instance) {

@@ -6,6 +6,7 @@
 mod admission;
 mod commands;
 mod instances;
+mod links;
 mod mirror;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -60,6 +61,7 @@ pub(crate) struct Master {
     arrivals: BTreeMap<NodeId, Time>,
     followers: BTreeMap<NodeId, Follower>,
     trackers: BTreeMap<InstanceId, instances::InstanceTracker>,
+    links: links::LinkTracker,
     queue: Vec<commands::QueuedCommand>,
     /// The latest outcomes, for commands that arrive again.
     answers: VecDeque<(CommandId, Outcome)>,
@@ -91,6 +93,7 @@ impl Master {
             arrivals: BTreeMap::new(),
             followers: BTreeMap::new(),
             trackers: BTreeMap::new(),
+            links: links::LinkTracker::default(),
             queue: Vec::new(),
             answers: VecDeque::new(),
         }
@@ -164,6 +167,7 @@ impl Master {
         let admitted = round.admit_followers();
         round.mirror_nodes();
         round.mirror_runners();
+        round.review_links();
         round.reconcile_instances();
         round.answer_commands();
         round.mirror_tasks();

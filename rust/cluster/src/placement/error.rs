@@ -2,6 +2,7 @@
 
 use exo_types::{InstanceMeta, Memory, NodeId, Sharding};
 
+use super::links::note_on_failed;
 use super::model::{Model, Share};
 use super::pool::{Exclusion, MAX_MEMBERS, Member, Pool};
 use super::search::Search;
@@ -132,7 +133,7 @@ pub(super) fn connected(pool: &Pool<'_>) -> String {
         let ports = pool.state.unaddressed_rdma_ports(member.id);
         ports.into_iter().map(|port| format!("{port} of {}", label(pool, member.id)))
     });
-    match (pool.meta, unaddressed.collect::<Vec<_>>().join(", ")) {
+    let how: String = match (pool.meta, unaddressed.collect::<Vec<_>>().join(", ")) {
         (InstanceMeta::MlxRing, _) => "are connected both ways in a ring".into(),
         (InstanceMeta::MlxJaccl, ports) if ports.is_empty() => {
             "are connected all-to-all by both RDMA and IPv4".into()
@@ -141,7 +142,8 @@ pub(super) fn connected(pool: &Pool<'_>) -> String {
             "are connected all-to-all by RDMA, which needs an IPv4 address on {ports} (`exo \
              doctor` there says how)"
         ),
-    }
+    };
+    how + &note_on_failed(pool.state)
 }
 
 fn nodes(count: usize) -> String {

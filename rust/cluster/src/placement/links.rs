@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use exo_types::{Edge, InterfaceType, NodeId, State};
+use exo_types::{Edge, InterfaceType, LinkPath, NodeId, State};
 
 /// Addresses are compared on a message of this size, so that both latency and bandwidth count.
 const TYPICAL_MESSAGE_BYTES: f64 = 256.0 * 1024.0;
@@ -80,7 +80,9 @@ impl<'a> Sink<'a> {
         let ips = self.state.topology.edges(source, self.node).iter().filter_map(Edge::ip);
         // A link-local IPv6 address is useless without its zone, which a host list cannot hold.
         let ips = ips.filter(|ip| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()));
-        ips.map(move |ip| {
+        let failed = failed_paths(self.state, source, self.node).filter_map(LinkPath::ip);
+        let failed: Vec<IpAddr> = failed.collect();
+        ips.filter(move |ip| !failed.contains(ip)).map(move |ip| {
             let interface = self.interfaces.iter().find(|(own, _)| *own == ip);
             let interface = interface.map_or(InterfaceType::Unknown, |&(_, kind)| kind);
             let mut speed = Speed::assumed(interface);
@@ -95,16 +97,39 @@ impl<'a> Sink<'a> {
     }
 }
 
+fn failed_paths<'a>(
+    state: &'a State,
+    source: &'a NodeId,
+    sink: &'a NodeId,
+) -> impl Iterator<Item = &'a LinkPath> {
+    let links = state.failed_links.iter();
+    links.filter(move |link| link.source == *source && link.sink == *sink).map(|link| &link.path)
+}
+
+/// Ends a sentence that says how nodes are not connected.
+pub(super) fn note_on_failed(state: &State) -> String {
+    let links = state.failed_links.iter();
+    let links: Vec<_> = links
+        .map(|it| format!("node {} cannot reach node {} {}", it.source, it.sink, it.path))
+        .collect();
+    if links.is_empty() { String::new() } else { format!(" ({})", links.join(", ")) }
+}
+
 /// The source's RDMA interfaces that lead to the sink, over cables that JACCL can use.
 pub(super) fn rdma_interfaces<'a>(
     state: &'a State,
     source: &'a NodeId,
     sink: &'a NodeId,
 ) -> impl Iterator<Item = &'a String> {
+    let is_failed = move |from, to, interface: &String| {
+        let mut paths = failed_paths(state, from, to);
+        paths.any(|path| matches!(path, LinkPath::Rdma(failed) if failed == interface))
+    };
     state.topology.edges(source, sink).iter().filter_map(move |edge| match edge {
         Edge::Rdma { source_rdma_iface: ours, sink_rdma_iface: theirs } => {
             let is_unusable = state.lacks_ipv4(source, ours) || state.lacks_ipv4(sink, theirs);
-            (!is_unusable).then_some(ours)
+            let has_failed = is_failed(source, sink, ours) || is_failed(sink, source, theirs);
+            (!is_unusable && !has_failed).then_some(ours)
         }
         Edge::Socket { .. } => None,
     })

@@ -52,7 +52,10 @@ pub(super) fn listening_ports(instance: &Instance) -> Vec<u16> {
 /// a placement that is being replaced, whose runners may not have exited yet.
 pub(super) fn taken_ports(state: &State) -> BTreeSet<u16> {
     let firsts = state.instances.values().flat_map(|instance| listening_ports(instance));
-    firsts.flat_map(|port| [port, port.wrapping_add(1)]).collect()
+    // The nodes keep trying a failed link's port, and MLX would take them for a rank.
+    let checked =
+        state.failed_links.iter().filter_map(|link| Some(link.path.tcp_address()?.port()));
+    firsts.flat_map(|port| [port, port.wrapping_add(1)]).chain(checked).collect()
 }
 
 /// The first of a pair of ports for each of `listeners`.

@@ -90,6 +90,7 @@ pub fn apply(state: &mut State, event: &Event) {
                 bridges::edge_changed(state, conn);
             }
         }
+        EventKind::FailedLinksChanged { links } => state.failed_links = links.clone(),
         EventKind::CustomModelCardAdded { model_card } => {
             state.custom_model_cards.insert(model_card.model_id.clone(), Arc::clone(model_card));
         }

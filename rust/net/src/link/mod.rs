@@ -7,24 +7,29 @@
 //! A hop is one connection that is never replaced, so zenoh's own ordering and backpressure are
 //! enough, and its transport events report a lost neighbour. We add only a query, the ping, which
 //! shows that the right rank is there and that all earlier messages have reached it.
+//! `health` notices a path that dies without closing the connection.
 
+mod health;
 mod tunnel;
 
-use std::env::consts::OS;
 use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use serde_json::{Value, json};
-use tokio_util::sync::DropGuard;
+use tokio_util::sync::{CancellationToken, DropGuard};
 use zenoh::qos::{CongestionControl, Priority};
 use zenoh::sample::SampleKind;
 use zenoh::session::ZenohId;
 use zenoh::{Session, Wait};
 
+use self::health::Health;
+pub use self::health::{Dependency, Outage};
 use crate::PROTOCOL_VERSION;
-use crate::error::{Error, Result, check_size, explain};
+use crate::context::RUNTIME;
+use crate::error::{Error, Result, check_size};
 use crate::key::ClusterKey;
 use crate::session::{LOOPBACK_ENDPOINT, Transport, loopback_address};
 
@@ -48,8 +53,23 @@ pub struct RingConfig {
     /// By rank. Only two are used: this rank's, to listen on, and the next rank's, to dial.
     pub hosts: Vec<SocketAddr>,
     pub cluster_key: Option<String>,
+    /// Whether MLX's ring will use the port after each rank's. That port is then tried first,
+    /// since MLX would wait for minutes on a blocked one, and not say for whom.
+    pub has_mlx_ring: bool,
     /// How long to wait for the neighbours.
     pub deadline: Duration,
+}
+
+impl RingConfig {
+    fn next_rank(&self) -> usize {
+        (self.rank + 1) % self.hosts.len()
+    }
+}
+
+/// Where MLX's ring listens, for a rank at `host`.
+pub fn mlx_address(mut host: SocketAddr) -> SocketAddr {
+    host.set_port(host.port().saturating_add(1));
+    host
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -61,6 +81,8 @@ pub enum LinkEvent {
 }
 
 pub struct RingLink {
+    config: RingConfig,
+    health: Arc<Health>,
     outbound: Session,
     inbound: Session,
     next: RankKeys,
@@ -85,10 +107,13 @@ impl RankKeys {
 struct RingEvents {
     on_event: Box<dyn Fn(LinkEvent) + Send + Sync>,
     lost: OnceLock<String>,
+    /// Ends the watches on the ring's health.
+    closed: CancellationToken,
 }
 
 impl RingEvents {
     fn report_lost(&self, reason: String) {
+        self.closed.cancel();
         if self.lost.set(reason.clone()).is_ok() {
             (self.on_event)(LinkEvent::Lost(reason));
         }
@@ -96,6 +121,7 @@ impl RingEvents {
 
     /// From now on the sessions close because we close them, which is no news.
     fn mute(&self) {
+        self.closed.cancel();
         self.lost.get_or_init(|| "the ring is closed".to_owned());
     }
 
@@ -128,13 +154,41 @@ impl RingLink {
     /// Returns once both neighbours are connected, so that no first message is lost.
     ///
     /// `on_event` runs on a network thread, perhaps before this returns. It should hand the
-    /// event over to another thread, and neither block nor send.
+    /// event over to another thread, and neither block nor send. So should `on_health`, which is
+    /// first called once this rank listens, and then whenever an outage begins or ends.
     pub fn open(
         config: RingConfig,
         on_event: impl Fn(LinkEvent) + Send + Sync + 'static,
+        on_health: impl Fn(Option<Outage>) + Send + Sync + 'static,
     ) -> Result<Self> {
-        let events = Arc::new(RingEvents { on_event: Box::new(on_event), lost: OnceLock::new() });
-        RingBuilder::new(config, events.clone())?.run().inspect_err(|_| events.mute())
+        let events = Arc::new(RingEvents {
+            on_event: Box::new(on_event),
+            lost: OnceLock::new(),
+            closed: CancellationToken::new(),
+        });
+        let builder = RingBuilder::new(config, events.clone(), Health::new(on_health))?;
+        builder.run().inspect_err(|_| events.mute())
+    }
+
+    /// Watches the path of MLX's ring too. Call only once every rank has joined that ring: until
+    /// then MLX listens on the port, and takes any connection for its neighbour's.
+    pub fn watch_mlx_ring(&self) -> Result<()> {
+        let RingConfig { hosts, rank, .. } = &self.config;
+        let own = mlx_address(hosts[*rank]);
+        let listener = RUNTIME.block_on(tokio::net::TcpListener::bind(own));
+        let listener = listener.map_err(|cause| Error::binding("ring", own.port(), &cause))?;
+        self.spawn(health::accept_idle(listener));
+        self.spawn(self.health.clone().watch_port(mlx_address(hosts[self.config.next_rank()])));
+        Ok(())
+    }
+
+    /// Watches a network device that carries RDMA.
+    pub fn watch_device(&self, device: &str) {
+        self.spawn(self.health.clone().watch_device(device.to_owned()));
+    }
+
+    fn spawn(&self, watch: impl Future<Output = ()> + Send + 'static) {
+        RUNTIME.spawn(self.events.closed.clone().run_until_cancelled_owned(watch));
     }
 
     /// Sends to the next rank, in order. Blocks only while the connection is full.
@@ -165,7 +219,7 @@ impl Drop for RingLink {
 /// Why one attempt to reach the next rank failed.
 #[derive(Debug, thiserror::Error)]
 enum DialError {
-    #[error("{}", explain(OS, .0))]
+    #[error("{}", health::describe(.0))]
     Unreachable(io::Error),
     #[error("it refused the connection; are its key and its ring the same?")]
     Refused,
@@ -187,11 +241,12 @@ struct RingBuilder {
     key: Option<ClusterKey>,
     transport: Transport,
     events: Arc<RingEvents>,
+    health: Arc<Health>,
     deadline: Instant,
 }
 
 impl RingBuilder {
-    fn new(config: RingConfig, events: Arc<RingEvents>) -> Result<Self> {
+    fn new(config: RingConfig, events: Arc<RingEvents>, health: Arc<Health>) -> Result<Self> {
         let (rank, size) = (config.rank, config.hosts.len());
         if size < 2 || rank >= size {
             let problem = format!("there is no rank {rank} with neighbours in a ring of {size}");
@@ -202,18 +257,25 @@ impl RingBuilder {
             password: key.as_ref().map(|key| key.password(&format!("ring {}", config.group))),
             lease: LEASE,
             keep_alive_period: KEEP_ALIVE_PERIOD,
+            // The idle connection of the previous rank's `health` never joins.
+            accept_limit: MAX_DEADLINE,
             max_message_bytes: 2 * MAX_LINK_MESSAGE_BYTES,
         };
         let deadline = Instant::now() + config.deadline.min(MAX_DEADLINE);
-        Ok(Self { config, key, transport, events, deadline })
+        Ok(Self { config, key, transport, events, health, deadline })
     }
 
     fn run(self) -> Result<RingLink> {
         let (rank, size) = (self.config.rank, self.config.hosts.len());
         let previous = (rank + size - 1) % size;
-        let next = (rank + 1) % size;
+        let next = self.config.next_rank();
+        let trial_listener = self.listen_for_trial()?;
         let (inbound, tunnel) = self.listen()?;
-        let pinged = self.receive(&inbound, previous)?;
+        let pinged = self.receive(&inbound, previous, trial_listener)?;
+        self.health.report_listening();
+        if self.config.has_mlx_ring {
+            self.try_mlx_port(next)?;
+        }
         let keys = RankKeys::new(&self.config.group, next);
         let outbound = self.dial(next, &keys)?;
         if pinged.recv_timeout(self.time_left()).is_err() {
@@ -223,7 +285,11 @@ impl RingBuilder {
                 self.config.deadline
             )));
         }
-        Ok(RingLink { outbound, inbound, next: keys, events: self.events, _tunnel: tunnel })
+        let Self { config, events, health, .. } = self;
+        let link =
+            RingLink { config, health, outbound, inbound, next: keys, events, _tunnel: tunnel };
+        link.spawn(link.health.clone().watch_port(link.config.hosts[next]));
+        Ok(link)
     }
 
     fn time_left(&self) -> Duration {
@@ -250,8 +316,20 @@ impl RingBuilder {
         Ok((session, Some(tunnel::serve(key, address, inner).map_err(unusable)?)))
     }
 
+    /// Stands in for MLX on its port, until the previous rank has tried that.
+    fn listen_for_trial(&self) -> Result<Option<TcpListener>> {
+        let address = mlx_address(self.config.hosts[self.config.rank]);
+        let listener = self.config.has_mlx_ring.then(|| TcpListener::bind(address));
+        listener.transpose().map_err(|cause| Error::binding("ring", address.port(), &cause))
+    }
+
     /// The receiver yields when the previous rank has pinged.
-    fn receive(&self, session: &Session, previous: usize) -> Result<mpsc::Receiver<()>> {
+    fn receive(
+        &self,
+        session: &Session,
+        previous: usize,
+        trial_listener: Option<TcpListener>,
+    ) -> Result<mpsc::Receiver<()>> {
         let keys = RankKeys::new(&self.config.group, self.config.rank);
         let events = self.events.clone();
         let subscriber = session.declare_subscriber(keys.messages).callback(move |sample| {
@@ -263,16 +341,27 @@ impl RingBuilder {
         let neighbour = Arc::new(OnceLock::new());
         let known = neighbour.clone();
         self.events.watch(session, previous, move |id| known.get() == Some(&id.to_string()))?;
+        let trial_listener = Mutex::new(trial_listener);
         let (arrived, pinged) = mpsc::sync_channel(1);
         let queryable = session.declare_queryable(keys.ping).callback(move |query| {
             let id = query.payload().and_then(|id| id.try_to_string().ok()).unwrap_or_default();
             if *neighbour.get_or_init(|| id.to_string()) == id {
+                // Its trial came before its ping, and MLX dials after our answer.
+                trial_listener.lock().take();
                 let _ = query.reply(query.key_expr(), "").express(true).wait();
                 let _ = arrived.try_send(());
             }
         });
         queryable.background().wait().map_err(Error::start)?;
         Ok(pinged)
+    }
+
+    fn try_mlx_port(&self, next: usize) -> Result<()> {
+        let address = mlx_address(self.config.hosts[next]);
+        while let Err(error) = self.reach(address) {
+            self.wait_to_retry(next, address, &error)?;
+        }
+        Ok(())
     }
 
     /// Tries until the next rank answers a ping, or the deadline passes.
@@ -296,15 +385,31 @@ impl RingBuilder {
                 }
                 Err(error) => error,
             };
-            self.events.check()?;
-            if self.time_left() <= error.retry_period() {
-                let deadline = self.config.deadline;
-                return Err(Error::Link(format!(
-                    "cannot reach rank {next} at {address} within {deadline:?}: {error}"
-                )));
-            }
-            std::thread::sleep(error.retry_period());
+            self.wait_to_retry(next, address, &error)?;
         }
+    }
+
+    fn wait_to_retry(&self, next: usize, address: SocketAddr, error: &DialError) -> Result<()> {
+        self.events.check()?;
+        if self.time_left() <= error.retry_period() {
+            let deadline = self.config.deadline;
+            return Err(Error::Link(format!(
+                "cannot reach rank {next} at {address} within {deadline:?}: {error}"
+            )));
+        }
+        std::thread::sleep(error.retry_period());
+        Ok(())
+    }
+
+    fn reach(&self, address: SocketAddr) -> std::result::Result<TcpStream, DialError> {
+        let socket = TcpStream::connect_timeout(&address, self.attempt_deadline());
+        match &socket {
+            Ok(_) => self.health.report_up(&Dependency::Port(address)),
+            Err(error) => {
+                self.health.report_down(Dependency::Port(address), &health::describe(error));
+            }
+        }
+        socket.map_err(DialError::Unreachable)
     }
 
     fn attempt_deadline(&self) -> Duration {
@@ -313,8 +418,7 @@ impl RingBuilder {
 
     fn connect(&self, address: SocketAddr) -> std::result::Result<Session, DialError> {
         // Dialled by hand first, since zenoh logs each failure and hides its cause.
-        let socket = TcpStream::connect_timeout(&address, self.attempt_deadline());
-        self.open_client(socket.map_err(DialError::Unreachable)?).map_err(|error| {
+        self.open_client(self.reach(address)?).map_err(|error| {
             tracing::debug!("the rank at {address} refused the connection: {error}");
             DialError::Refused
         })

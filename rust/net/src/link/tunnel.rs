@@ -15,6 +15,7 @@ use tokio::time::timeout;
 use tokio_rustls::TlsStream;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use super::health::IdleConnections;
 use crate::context::RUNTIME;
 use crate::key::ClusterKey;
 
@@ -34,6 +35,7 @@ pub(super) fn serve(key: &ClusterKey, at: SocketAddr, zenoh: SocketAddr) -> io::
 
 async fn accept(listener: TcpListener, key: ClusterKey, zenoh: SocketAddr) {
     let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    let idle = Arc::new(IdleConnections::default());
     loop {
         let permit = permits.clone().acquire_owned().await.expect("it is never closed");
         let (socket, from) = match listener.accept().await {
@@ -44,9 +46,13 @@ async fn accept(listener: TcpListener, key: ClusterKey, zenoh: SocketAddr) {
                 continue;
             }
         };
-        let key = key.clone();
+        let (key, idle) = (key.clone(), idle.clone());
         tokio::spawn(run_logged(from, async move {
             let _permit = permit;
+            if timeout(HANDSHAKE_DEADLINE, socket.peek(&mut [0])).await.is_err() {
+                idle.keep(socket);
+                return Ok(());
+            }
             socket.set_nodelay(true)?;
             let secured = timeout(HANDSHAKE_DEADLINE, key.accept(socket)).await??;
             splice(secured, TcpStream::connect(zenoh).await?).await

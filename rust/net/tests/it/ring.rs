@@ -16,6 +16,7 @@ fn configs(size: usize, key: Option<&str>) -> Vec<RingConfig> {
         rank,
         hosts: hosts.clone(),
         cluster_key: key.map(str::to_owned),
+        has_mlx_ring: false,
         deadline: PATIENCE,
     };
     (0..size).map(config).collect()
@@ -25,7 +26,7 @@ fn configs(size: usize, key: Option<&str>) -> Vec<RingConfig> {
 fn open_all(configs: Vec<RingConfig>) -> Vec<Result<(RingLink, Receiver<LinkEvent>)>> {
     let open = |config: RingConfig| {
         let ((sender, events), rank) = (channel(), config.rank);
-        let link = RingLink::open(config, move |event| drop(sender.send(event)))?;
+        let link = RingLink::open(config, move |event| drop(sender.send(event)), drop)?;
         link.send(vec![rank as u8]).map(|()| (link, events))
     };
     let threads: Vec<_> = configs.into_iter().map(|c| thread::spawn(move || open(c))).collect();
@@ -80,7 +81,7 @@ fn ranks_with_another_key_or_group_do_not_join() {
 #[test]
 fn a_ring_that_cannot_open_says_why() {
     let config = configs(2, None).remove(0);
-    let failure = |config| RingLink::open(config, drop).err().unwrap();
+    let failure = |config| RingLink::open(config, drop, drop).err().unwrap();
     assert!(matches!(failure(RingConfig { rank: 2, ..config.clone() }), Error::Invalid(_)));
     let _holder = TcpListener::bind(config.hosts[0]).unwrap();
     let port = config.hosts[0].port();

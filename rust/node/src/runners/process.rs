@@ -101,6 +101,7 @@ impl Process<'_> {
                 }
                 Ok(FromRunner::Trace(trace)) => self.traces.publish(&runner.instance, trace),
                 Ok(FromRunner::Phase(phase)) => runner.report(RunnerEvent::Phase(phase)),
+                Ok(FromRunner::Link(status)) => runner.report(RunnerEvent::Link(status)),
                 Ok(FromRunner::Heartbeat(beat)) => runner.report(RunnerEvent::Heartbeat(beat)),
                 Ok(FromRunner::Failed { message, permanent }) => {
                     return Ending::Failed { message, permanent };

@@ -130,11 +130,14 @@ impl Runner {
         };
         self.enter(Phase::Connecting);
         let outbox = self.outbox.clone();
+        let report = move |status| outbox.send(FromRunner::Link(status));
+        let outbox = self.outbox.clone();
         // A loss is reported from the network's thread, since ours may be stuck in a collective.
-        let ring = Ring::open(&self.spec, addresses, move |packet| match packet {
+        let on_packet = move |packet: Result<_>| match packet {
             Ok(packet) => deliver(packet),
             Err(error) => pipe::fail(&outbox, error.to_string(), false),
-        })?;
+        };
+        let ring = Ring::open(&self.spec, addresses, on_packet, report)?;
         self.enter(Phase::Connected);
         Ok(Some(ring))
     }
