@@ -11,7 +11,7 @@ pub enum Action {
     Send(NodeId, Message),
     /// To every other node.
     Broadcast(Message),
-    /// Fetch this rank's files. Its `RunnerEvent`s follow.
+    /// Fetch this rank's files. Its `RunnerEvent`s follow. A successor's rank is never launched.
     Prepare {
         runner: RunnerId,
         instance: Arc<Instance>,

@@ -15,6 +15,8 @@ pub mod timing;
 
 mod action;
 mod capacity;
+mod files;
+mod handover;
 mod intent;
 mod machine;
 mod master;
@@ -27,10 +29,12 @@ mod worker;
 
 pub use action::Action;
 pub use capacity::{Capacity, PlacementGoal};
+pub use files::{FileSource, NodeAccess};
+pub use handover::Handover;
 pub use intent::{Intent, StoredState};
 pub use machine::{Config, Input, Machine};
 pub use membership::Departure;
-pub use protocol::{Command, Message, Outcome, Refusal};
+pub use protocol::{Change, Command, Message, Outcome, Refusal};
 pub use replica::{EVENT_TAIL, Failure, Replica, failure};
 pub use telemetry::{Telemetry, is_ongoing};
 pub use worker::RunnerEvent;

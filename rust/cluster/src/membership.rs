@@ -3,14 +3,18 @@
 //! The master is the most senior live node. Every node works that out from the beacons that it
 //! hears, so there are no rounds to wait for. Two nodes may disagree for a moment; that is
 //! harmless, because a master takes over whatever its nodes already run.
+//!
+//! No wall clock counts. Nodes compare uptimes only as they meet, when the younger takes a
+//! position behind the older. The election goes by positions, which do not drift.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use exo_types::NodeId;
 
 use crate::protocol::{Beacon, Seniority};
-use crate::timing::{JOIN_WAIT, OTHER_MASTER_LIMIT, SILENCE_LIMIT, Time};
+use crate::timing::{JOIN_WAIT, OTHER_MASTER_LIMIT, SILENCE_LIMIT, TICK, Time};
 
 /// How a peer left.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +48,16 @@ impl Peer {
         Self { beacon, first_heard: now, last_heard: now, other_master_since: None }
     }
 
+    /// Too little by the time that its beacon took to arrive.
+    fn uptime(&self, now: Time) -> Duration {
+        Duration::from_millis(self.beacon.uptime_ms).saturating_add(now - self.last_heard)
+    }
+
+    /// Whether it joined so recently that its report and its position may still be on the way.
+    fn is_new(&self, now: Time) -> bool {
+        now <= self.first_heard + JOIN_WAIT
+    }
+
     /// Whether it has named another master for too long to be about to switch to ours.
     fn follows_other_master(&self, now: Time) -> bool {
         self.other_master_since.is_some_and(|since| now > since + OTHER_MASTER_LIMIT)
@@ -53,15 +67,31 @@ impl Peer {
 pub(crate) struct Membership {
     id: NodeId,
     pub seniority: Seniority,
+    /// When this node started, or last woke from a pause.
+    awake_since: Time,
     peers: BTreeMap<NodeId, Peer>,
 }
 
 impl Membership {
-    pub fn new(id: NodeId, seniority: Seniority) -> Self {
-        Self { id, seniority, peers: BTreeMap::new() }
+    pub fn new(id: NodeId, forced: bool) -> Self {
+        let seniority = Seniority { forced, position: 0 };
+        Self { id, seniority, awake_since: Time::ZERO, peers: BTreeMap::new() }
+    }
+
+    pub fn uptime(&self, now: Time) -> Duration {
+        now - self.awake_since
     }
 
     pub fn on_beacon(&mut self, now: Time, from: &NodeId, beacon: Beacon) -> BeaconOutcome {
+        let outcome = self.record(now, from, beacon);
+        let peer = &self.peers[from];
+        if peer.is_new(now) && peer.uptime(now) > self.uptime(now) {
+            self.seniority.move_behind(peer.beacon.seniority);
+        }
+        outcome
+    }
+
+    fn record(&mut self, now: Time, from: &NodeId, beacon: Beacon) -> BeaconOutcome {
         assert_ne!(*from, self.id, "a node sends itself no beacons");
         let Some(peer) = self.peers.get_mut(from) else {
             self.peers.insert(from.clone(), Peer::new(now, beacon));
@@ -90,11 +120,11 @@ impl Membership {
     /// After this node was frozen, the silence was its own, so no peer times out. Its state is
     /// also the stalest, so it becomes the least senior.
     pub fn on_resume(&mut self, now: Time) {
+        self.awake_since = now;
         for peer in self.peers.values_mut() {
             peer.last_heard = now;
             peer.other_master_since = None;
-            let after_peer = peer.beacon.seniority.since_ms.saturating_add(1);
-            self.seniority.since_ms = self.seniority.since_ms.max(after_peer);
+            self.seniority.move_behind(peer.beacon.seniority);
         }
     }
 
@@ -105,7 +135,7 @@ impl Membership {
             // A peer that follows a node which we cannot hear would never lead us.
             let is_candidate = peer.beacon.master == *id || !peer.follows_other_master(now);
             if is_candidate {
-                best = best.max(election_key(id, peer.beacon.seniority));
+                best = best.max(election_key(id, self.expected_seniority(now, peer)));
             }
         }
         let (_, _, master) = best;
@@ -120,6 +150,23 @@ impl Membership {
         master
     }
 
+    /// A new peer's first beacons come from before it had met the others. Taken at their word,
+    /// they would make it master for a moment.
+    fn expected_seniority(&self, now: Time, peer: &Peer) -> Seniority {
+        let mut seniority = peer.beacon.seniority;
+        if peer.is_new(now) {
+            let own = (self.uptime(now), self.seniority);
+            let others = self.peers.values().map(|it| (it.uptime(now), it.beacon.seniority));
+            for (uptime, other) in others.chain([own]) {
+                // The margin allows for a beacon's delay.
+                if uptime > peer.uptime(now).saturating_add(TICK) {
+                    seniority.move_behind(other);
+                }
+            }
+        }
+        seniority
+    }
+
     pub fn beacon(&self, node: &NodeId) -> Option<&Beacon> {
         self.peers.get(node).map(|peer| &peer.beacon)
     }
@@ -130,7 +177,7 @@ impl Membership {
 
     /// The peers that joined so recently that their reports may still be on the way.
     pub fn new_peers(&self, now: Time) -> impl Iterator<Item = &NodeId> {
-        let recent = self.peers.iter().filter(move |(_, peer)| now <= peer.first_heard + JOIN_WAIT);
+        let recent = self.peers.iter().filter(move |(_, peer)| peer.is_new(now));
         recent.map(|(id, _)| id)
     }
 
@@ -141,7 +188,7 @@ impl Membership {
     }
 }
 
-/// The greatest wins: a forced master, then the earliest start, then the greatest id.
+/// The greatest wins: a forced master, then the lowest position, then the greatest id.
 fn election_key(id: &NodeId, seniority: Seniority) -> (bool, Reverse<u64>, &NodeId) {
-    (seniority.forced, Reverse(seniority.since_ms), id)
+    (seniority.forced, Reverse(seniority.position), id)
 }

@@ -8,11 +8,13 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use exo_types::{
-    CommandId, Download, Event, Instance, InstanceId, LinkPath, LinkStatus, NodeId, NodeInfo,
-    RunnerId, RunnerStatus, TaskId,
+    CommandId, Download, Event, Instance, InstanceId, LinkPath, LinkStatus, ModelId, NodeId,
+    NodeInfo, RunnerId, RunnerStatus, TaskId,
 };
 use serde::{Deserialize, Serialize};
 
+use crate::files::NodeAccess;
+use crate::handover::Handover;
 use crate::intent::Intent;
 use crate::replica::Replica;
 
@@ -62,6 +64,8 @@ pub struct Beacon {
     pub incarnation: u64,
     pub sequence: u64,
     pub seniority: Seniority,
+    /// Since the sender started, or last woke from a pause.
+    pub uptime_ms: u64,
     pub master: NodeId,
     /// The sender's latest report; unset until its master has begun a term.
     #[serde(rename = "stamp")]
@@ -70,12 +74,18 @@ pub struct Beacon {
     pub next_batch: Option<u64>,
 }
 
-/// A forced master wins, then the node that has been up longest. A wrong clock changes who wins,
-/// but not that everyone agrees.
+/// A forced master wins, then the node with the lowest position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Seniority {
     pub forced: bool,
-    pub since_ms: u64,
+    /// Starts at 0, and moves behind that of each older node that this one meets.
+    pub position: u64,
+}
+
+impl Seniority {
+    pub fn move_behind(&mut self, other: Self) {
+        self.position = self.position.max(other.position.saturating_add(1));
+    }
 }
 
 /// Identifies one version of a node's report.
@@ -109,6 +119,12 @@ pub struct Report {
     pub restored_links: BTreeSet<(NodeId, LinkPath)>,
     pub downloads: Vec<Arc<Download>>,
     pub runners: BTreeMap<RunnerId, RunnerReport>,
+    pub access: NodeAccess,
+    /// How often each model's files have arrived or been repaired since the node started.
+    pub arrivals: BTreeMap<ModelId, u32>,
+    /// This node's ranks of successors: those that have their files, and those that will not.
+    pub fetched: BTreeSet<RunnerId>,
+    pub abandoned: BTreeSet<RunnerId>,
 }
 
 impl Report {
@@ -125,6 +141,9 @@ pub struct RunnerReport {
     pub status: RunnerStatus,
     pub link: LinkStatus,
     pub tasks: BTreeMap<TaskId, CommandId>,
+    pub handover: Option<Arc<Handover>>,
+    /// Since it failed, the model's files have arrived or the disk has gained room for them.
+    pub is_worth_retrying: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -132,6 +151,8 @@ pub enum Change {
     Event(Event),
     /// Sets or withdraws the reason for an instance to exist.
     Intent(InstanceId, Option<Arc<Intent>>),
+    Handover(InstanceId, Option<Arc<Handover>>),
+    Access(NodeId, NodeAccess),
 }
 
 /// Asks the master for an instance. The intent holds the command's id.
@@ -184,7 +205,8 @@ mod tests {
         assert_round_trips(json!({"Beacon": {
             "incarnation": 1,
             "sequence": 5,
-            "seniority": {"forced": false, "since_ms": 6},
+            "seniority": {"forced": false, "position": 6},
+            "uptime_ms": 8,
             "master": "a",
             "stamp": report_id,
             "next_batch": 7,

@@ -3,21 +3,50 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use exo_types::{Event, Instance, InstanceId, RunnerId, RunnerStatus, State};
+use exo_types::{Event, EventKind, Instance, InstanceId, NodeId, RunnerId, RunnerStatus, State};
 use serde::{Deserialize, Serialize};
 
+use crate::files::NodeAccess;
+use crate::handover::Handover;
 use crate::intent::Intent;
+use crate::placement::label;
 use crate::protocol::Change;
 use crate::reducer;
 
 /// How many events `/events` can show.
 pub const EVENT_TAIL: usize = 1000;
+/// How many of the nodes that have left a refusal names.
+const DEPARTED_KEPT: usize = 3;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Replica {
     pub state: State,
     /// One for each instance, placed or waiting.
     pub intents: BTreeMap<InstanceId, Arc<Intent>>,
+    /// For the instances that are moving back onto `min_nodes`, or cannot.
+    pub handovers: BTreeMap<InstanceId, Arc<Handover>>,
+    /// A node that is not listed has the default.
+    pub access: BTreeMap<NodeId, NodeAccess>,
+    /// The last workers to leave that have not returned, newest first, with their labels.
+    pub departed: Vec<(NodeId, String)>,
+}
+
+impl Replica {
+    /// Call before the reducer, which forgets the name of a node that leaves.
+    fn follow_membership(&mut self, event: &EventKind) {
+        match event {
+            EventKind::NodeTimedOut { node_id } => {
+                self.access.remove(node_id);
+                self.departed.retain(|(node, _)| node != node_id);
+                self.departed.insert(0, (node_id.clone(), label(&self.state, node_id)));
+                self.departed.truncate(DEPARTED_KEPT);
+            }
+            EventKind::NodeGatheredInfo { node_id, .. } => {
+                self.departed.retain(|(node, _)| node != node_id);
+            }
+            _ => {}
+        }
+    }
 }
 
 /// A replica and the events that last changed it.
@@ -34,6 +63,7 @@ impl ReplicaLog {
         self.version += 1;
         match change {
             Change::Event(event) => {
+                self.replica.follow_membership(&event.kind);
                 reducer::apply(&mut self.replica.state, event);
                 if self.tail.len() == EVENT_TAIL {
                     self.tail.pop_front();
@@ -45,6 +75,16 @@ impl ReplicaLog {
             }
             Change::Intent(id, None) => {
                 self.replica.intents.remove(id);
+                self.replica.handovers.remove(id);
+            }
+            Change::Handover(id, Some(handover)) => {
+                self.replica.handovers.insert(id.clone(), handover.clone());
+            }
+            Change::Handover(id, None) => {
+                self.replica.handovers.remove(id);
+            }
+            Change::Access(node, access) => {
+                self.replica.access.insert(node.clone(), access.clone());
             }
         }
     }

@@ -25,6 +25,16 @@ pub struct Telemetry {
 }
 
 impl Telemetry {
+    /// The bytes that the node's runners can have together.
+    pub(crate) fn room(&self) -> u64 {
+        let (available, held) = match self.compute.gpu_available {
+            Some(available) => (available, self.gpu_held),
+            None => (self.memory.ram_available, self.held),
+        };
+        let room = available.in_bytes.saturating_add(held.in_bytes);
+        self.compute.working_set.map_or(room, |limit| room.min(limit.in_bytes))
+    }
+
     /// Writes these figures into `state` as the node's.
     pub(crate) fn lay_over(&self, node: &NodeId, state: &mut State) {
         state.node_memory.insert(node.clone(), self.memory);

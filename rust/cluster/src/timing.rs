@@ -42,6 +42,23 @@ pub const MAX_FAILED_STARTS: u32 = 5;
 /// A model that failed to load on demand is tried again only for a request this much later.
 pub const FAILED_LOAD_COOLDOWN: Duration = Duration::from_secs(60);
 
+/// How long a node is passed over for a model after a failure that would recur.
+pub const PASS_OVER_PERMANENT: Duration = Duration::from_secs(600);
+
+/// The same after failures that may pass.
+pub const PASS_OVER_TRANSIENT: Duration = Duration::from_secs(60);
+
+/// How long an instance that serves waits for a new node's speed before it spreads onto it.
+pub const MEASUREMENT_WAIT: Duration = Duration::from_secs(30);
+
+/// How long an instance keeps off the nodes that its failed successors added. Each try takes the
+/// model down for two loads.
+pub fn handover_backoff(failures: u32) -> Duration {
+    const FIRST: Duration = Duration::from_secs(600);
+    const LONGEST: Duration = Duration::from_secs(24 * 60 * 60);
+    FIRST.saturating_mul(2u32.saturating_pow(failures.saturating_sub(1))).min(LONGEST)
+}
+
 /// The pause before an instance is placed again, after `failures` earlier ones.
 pub fn backoff(failures: u32) -> Duration {
     const FIRST: Duration = Duration::from_millis(500);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use exo_cluster::timing::TICK;
-use exo_cluster::{Action, Command, Input, Machine, Message, Outcome};
+use exo_cluster::{Action, Command, FileSource, Input, Machine, Message, Outcome};
 use exo_net::Net;
 use exo_types::{CommandId, Instance, NodeId, RunnerId, Timestamp};
 use parking_lot::Mutex;
@@ -54,12 +54,19 @@ impl Cluster {
     pub fn new(
         id: NodeId,
         config: &NodeConfig,
+        is_offline: bool,
         net: Net,
         stop: CancellationToken,
     ) -> (Arc<Self>, mpsc::UnboundedReceiver<RunnerAction>) {
+        let file_source = match (config.downloads, is_offline) {
+            (false, _) => FileSource::None,
+            (true, true) => FileSource::Peers,
+            (true, false) => FileSource::HubOrPeers,
+        };
         let machine = Machine::new(exo_cluster::Config {
             id: id.clone(),
             force_master: config.force_master,
+            file_source,
             started_at: wall_clock(),
             seed: rand::random(),
         });

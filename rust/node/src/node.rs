@@ -27,7 +27,7 @@ use crate::runners::{Runners, StderrLog, Supervisor};
 use crate::store::Store;
 use crate::tasks::{Tasks, blocking};
 use crate::traces::{TraceFolder, Traces};
-use crate::warnings::{Warning, WarningKind, Warnings};
+use crate::warnings::{Warning, WarningKind, Warnings, below_min_nodes};
 
 /// A member of a cluster. Clones share it, and dropping the last one stops it.
 ///
@@ -84,7 +84,8 @@ impl Node {
         let stop_on_drop = tasks.stop.clone().drop_guard();
         let stopped = close_when_stopped(tasks.clone(), net.clone(), downloads.clone(), home);
 
-        let (cluster, runner_actions) = Cluster::new(id, &config, net.clone(), tasks.stop.clone());
+        let (cluster, runner_actions) =
+            Cluster::new(id, &config, hub.config().offline, net.clone(), tasks.stop.clone());
         let store = Arc::new(Store::new(net.clone(), cluster.clone(), warnings.clone()));
         let catalog = Arc::new(Catalog {
             hub: hub.clone(),
@@ -234,7 +235,8 @@ impl Node {
 
     pub fn cluster(&self) -> ClusterSummary {
         self.0.cluster.read(|machine| {
-            let warnings = self.0.warnings.with_those_of(&machine.replica().state);
+            let mut warnings = self.0.warnings.with_those_of(&machine.replica().state);
+            warnings.extend(below_min_nodes(machine.replica()));
             ClusterSummary {
                 master: machine.master().clone(),
                 nodes: machine.members().into_iter().collect(),

@@ -73,7 +73,10 @@ impl Store {
     }
 
     pub async fn delete_intent(&self, command: &CommandId) -> Result<()> {
-        self.put(format!("{DELETIONS}{command}"), wall_clock().unix_micros()).await?;
+        // The oldest are dropped first, so a clock that is behind must not make this one look old.
+        let newest = self.read::<i64>(DELETIONS, &mut Vec::new()).into_values().max().unwrap_or(0);
+        let when = wall_clock().unix_micros().max(newest.saturating_add(1));
+        self.put(format!("{DELETIONS}{command}"), when).await?;
         // The deletion stands; the rest only tidies up, and the next one tries again.
         if let Err(error) = self.tidy().await {
             tracing::warn!("cannot tidy the storage: {error}");

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::fmt::Display;
 use std::sync::Arc;
 
-use exo_cluster::failure;
+use exo_cluster::{Replica, failure};
 use exo_types::{Instance, InterfaceType, NodeId, State};
 use parking_lot::Mutex;
 use serde::Serialize;
@@ -36,6 +36,8 @@ pub enum WarningKind {
     Storage,
     InstanceWaiting,
     InstanceFailed,
+    /// An instance serves on fewer than its `min_nodes`, although enough nodes are present.
+    InstanceBelowMinNodes,
     /// A worker has no usable MLX.
     NoBackend,
     /// Thunderbolt Bridge forms a loop.
@@ -95,6 +97,20 @@ impl Warnings {
         all.extend(hazards(state));
         all
     }
+}
+
+pub(crate) fn below_min_nodes(replica: &Replica) -> impl Iterator<Item = Warning> {
+    replica.handovers.iter().filter_map(|(id, handover)| {
+        let (instance, intent) = (replica.state.instances.get(id)?, replica.intents.get(id)?);
+        let obstacle = handover.obstacle.as_ref().filter(|_| replica.state.is_serving(instance))?;
+        let message = format!(
+            "instance {id} of {} runs on {} of the {} nodes that it should have: {obstacle}",
+            instance.model_id(),
+            instance.nodes().count(),
+            intent.min_nodes
+        );
+        Some(Warning::new(WarningKind::InstanceBelowMinNodes, message).about(id))
+    })
 }
 
 /// Logs each hazard as it appears. No single event announces one, so the journal cannot.

@@ -49,7 +49,12 @@ impl Machine {
     }
 
     fn on_beacon(&mut self, from: NodeId, beacon: Beacon) {
-        match self.membership.on_beacon(self.now, &from, beacon.clone()) {
+        let seniority = self.membership.seniority;
+        let outcome = self.membership.on_beacon(self.now, &from, beacon.clone());
+        if self.membership.seniority != seniority {
+            self.broadcast_beacon();
+        }
+        match outcome {
             BeaconOutcome::Stale => return,
             BeaconOutcome::KnownPeer => {}
             BeaconOutcome::NewPeer | BeaconOutcome::RestartedPeer => {
@@ -134,6 +139,8 @@ impl Machine {
             incarnation: self.incarnation,
             sequence: self.sequence,
             seniority: self.membership.seniority,
+            uptime_ms: u64::try_from(self.membership.uptime(self.now).as_millis())
+                .unwrap_or(u64::MAX),
             master: self.master.clone(),
             report_id: self.following.as_ref().map(|following| following.report_id),
             next_batch: self.following.as_ref().and_then(|following| following.next_batch),
@@ -155,7 +162,7 @@ impl Machine {
 
     pub(super) fn publish_report(&mut self) {
         self.worker.has_urgent_change = false;
-        self.report.runners = self.worker.reports();
+        self.worker.write_report(&mut self.report);
         let Some(following) = &mut self.following else { return };
         self.sequence += 1;
         following.report_id.version = self.sequence;

@@ -7,17 +7,18 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use exo_types::{
-    CommandId, Download, Event, LinkPath, NodeId, NodeInfo, RunnerId, State, Timestamp,
+    CommandId, Download, Event, LinkPath, ModelId, NodeId, NodeInfo, RunnerId, State, Timestamp,
 };
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
 use crate::Capacity;
 use crate::action::Action;
+use crate::files::FileSource;
 use crate::intent::StoredState;
 use crate::master::{ClusterView, Master, is_linked};
 use crate::membership::{Departure, Membership};
-use crate::protocol::{Command, Message, Outcome, Report, ReportId, Seniority, Term};
+use crate::protocol::{Command, Message, Outcome, Report, ReportId, Term};
 use crate::replica::{Replica, ReplicaLog};
 use crate::telemetry::Telemetry;
 use crate::timing::{PAUSE_THRESHOLD, SILENCE_LIMIT, Time};
@@ -26,7 +27,8 @@ use crate::worker::{RunnerEvent, Worker};
 pub struct Config {
     pub id: NodeId,
     pub force_master: bool,
-    /// The wall clock at time zero.
+    pub file_source: FileSource,
+    /// The wall clock at time zero. It is only shown, and decides nothing.
     pub started_at: Timestamp,
     /// Must differ between starts of a node.
     pub seed: u64,
@@ -51,6 +53,8 @@ pub enum Input {
     /// Those of the state's failed links from this node that work again, by sink.
     RestoredLinks(BTreeSet<(NodeId, LinkPath)>),
     Downloads(Vec<Arc<Download>>),
+    /// A pull has replaced some of the model's files on this node, which `Downloads` may not show.
+    FilesArrived(ModelId),
     Runner(RunnerId, RunnerEvent),
     /// Ends in exactly one `Action::Answer`.
     Command(Command),
@@ -106,8 +110,7 @@ pub struct Machine {
 
 impl Machine {
     pub fn new(config: Config) -> Self {
-        let Config { id, force_master, started_at, seed } = config;
-        let since_ms = u64::try_from(started_at.unix_micros() / 1000).unwrap_or(0);
+        let Config { id, force_master, file_source, started_at, seed } = config;
         let mut rng = StdRng::seed_from_u64(seed);
         Self {
             started_at,
@@ -116,7 +119,7 @@ impl Machine {
             now: Time::ZERO,
             last_tick: Time::ZERO,
             sequence: 0,
-            membership: Membership::new(id.clone(), Seniority { forced: force_master, since_ms }),
+            membership: Membership::new(id.clone(), force_master),
             closed: BTreeSet::new(),
             master: id.clone(),
             leading: None,
@@ -124,7 +127,7 @@ impl Machine {
             log: ReplicaLog::default(),
             stored: StoredState::default(),
             telemetry: BTreeMap::new(),
-            worker: Worker::new(id.clone()),
+            worker: Worker::new(id.clone(), file_source),
             report: Report::default(),
             commands: BTreeMap::new(),
             loopback: VecDeque::new(),
@@ -217,6 +220,11 @@ impl Machine {
         Capacity::new(&self.log.replica, telemetry.map(|(node, (_, it))| (node, it)))
     }
 
+    /// The bytes that this node's runners can have together: what is available, plus what they hold.
+    pub fn room(&self) -> Option<u64> {
+        self.telemetry.get(&self.id).map(|(_, telemetry)| telemetry.room())
+    }
+
     fn wall_clock(&self, time: Time) -> Timestamp {
         let micros = i64::try_from(time.as_micros()).unwrap_or(i64::MAX);
         Timestamp::from_unix_micros(self.started_at.unix_micros().saturating_add(micros))
@@ -237,6 +245,9 @@ impl Machine {
                 self.needs_reconcile = true;
             }
             Input::Telemetry(node, telemetry) => {
+                if let Some(disk) = telemetry.disk.filter(|_| node == self.id) {
+                    self.worker.on_free_disk(disk.available.in_bytes);
+                }
                 let previous = self.telemetry.insert(node, (self.now, *telemetry));
                 // Placement waits for a node's first reading. Later ones can wait for the tick.
                 if previous.is_none() {
@@ -250,7 +261,11 @@ impl Machine {
             Input::Facts(facts) => self.update_report(|report| &mut report.facts, facts),
             Input::Edges(edges) => self.update_report(|report| &mut report.edges, edges),
             Input::RestoredLinks(all) => self.update_report(|it| &mut it.restored_links, all),
-            Input::Downloads(all) => self.update_report(|report| &mut report.downloads, all),
+            Input::Downloads(all) => {
+                self.worker.on_downloads(&self.report.downloads, &all);
+                self.update_report(|report| &mut report.downloads, all);
+            }
+            Input::FilesArrived(model) => self.worker.on_files_arrived(&model),
             Input::Runner(id, event) => {
                 if matches!(event, RunnerEvent::Prepared | RunnerEvent::Exited) {
                     self.needs_reconcile = true;
@@ -274,7 +289,8 @@ impl Machine {
         let instances = &self.log.replica.state.instances;
         self.closed.retain(|node| instances.values().any(|it| it.rank_on(node).is_some()));
         self.worker.stop_hung(now, &mut self.actions);
-        if self.worker.reports() != self.report.runners {
+        self.worker.expire_setbacks(now, &self.log.replica);
+        if !self.worker.is_reported_in(&self.report) {
             self.publish_report();
         }
         self.broadcast_beacon();

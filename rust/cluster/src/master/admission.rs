@@ -4,7 +4,9 @@ use exo_types::{EventKind, Instance, NodeId, RunnerStatus};
 
 use super::instances::Attempt;
 use super::{Follower, Round};
+use crate::placement::needs;
 use crate::protocol::{Change, ReportId, RunnerReport};
+use crate::replica::failure;
 use crate::timing::JOIN_WAIT;
 
 /// How far along a placement is, from worst to best.
@@ -37,6 +39,7 @@ impl Round<'_> {
     fn admit(&mut self, node: &NodeId) {
         let follower = self.master.followers.get_mut(node).expect("only followers are admitted");
         follower.admitted = true;
+        self.master.mirrored_version = None;
         let report = follower.report.clone();
         for instance in self.state().instances.clone().values() {
             if let Some(rank) = instance.rank_on(node)
@@ -68,7 +71,7 @@ impl Round<'_> {
     /// After a split, both sides may have placed the same instance. The placement that is further
     /// along stays, and on a tie ours does.
     fn adopt_if_better(&mut self, runner: &RunnerReport) {
-        let RunnerReport { instance, intent, .. } = runner;
+        let RunnerReport { instance, intent, handover, .. } = runner;
         let id = &instance.instance_id;
         let is_well_formed = intent.instance_id == *id && !instance.ranks().is_empty();
         let is_deleted = self.view.stored.deleted.contains(&intent.command_id);
@@ -79,10 +82,44 @@ impl Round<'_> {
             Some(ours) => self.readiness(ours),
             None => Readiness::Broken,
         };
-        if self.readiness(instance) > ours {
+        // A successor that has failed still knows the way back to what worked.
+        let has_way_back = handover.as_ref().is_some_and(|it| it.predecessor().is_some());
+        if self.readiness(instance) > ours || (ours == Readiness::Broken && has_way_back) {
             self.change(Change::Intent(id.clone(), Some(intent.clone())));
             self.emit(EventKind::InstanceCreated { instance: instance.clone() });
+            self.change(Change::Handover(id.clone(), handover.clone()));
             self.tracker(id).attempt = Attempt::default();
+            for node in instance.nodes() {
+                self.displace_overflow(node);
+            }
+        }
+    }
+
+    /// The room of an adopted placement may have been given to another meanwhile. Those that have
+    /// yet to load then give way, until the rest fit.
+    fn displace_overflow(&mut self, node: &NodeId) {
+        let Some((_, telemetry)) = self.view.telemetry.get(node) else { return };
+        let mut reserved = 0_u64;
+        let mut starting = Vec::new();
+        for (id, instance) in &self.state().instances {
+            let Some(&bytes) = needs(instance).get(node) else { continue };
+            let is_displaced =
+                self.master.trackers.get(id).is_some_and(|it| it.attempt.is_displaced);
+            if is_displaced || failure(self.state(), instance).is_some_and(|it| it.permanent) {
+                continue;
+            }
+            reserved = reserved.saturating_add(bytes);
+            let readiness = self.readiness(instance);
+            if readiness < Readiness::Ready && !self.state().is_serving(instance) {
+                starting.push((readiness, id.clone(), bytes));
+            }
+        }
+        starting.sort();
+        for (_, id, bytes) in starting {
+            if reserved > telemetry.room() {
+                self.tracker(&id).attempt.is_displaced = true;
+                reserved = reserved.saturating_sub(bytes);
+            }
         }
     }
 

@@ -3,20 +3,21 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use exo_types::{EventKind, Instance, InstanceId, NodeId, RunnerStatus, WaitingInstance};
-use rand::Rng;
+use exo_types::{
+    DownloadKind, EventKind, Instance, InstanceId, NodeId, RunnerStatus, WaitingInstance,
+};
 
 use super::Round;
+use super::placing::{LastSearch, SearchDue};
+use crate::PlacementGoal;
+use crate::files::Candidates;
 use crate::intent::Intent;
-use crate::protocol::{Change, Refusal};
+use crate::placement::label;
+use crate::protocol::Change;
 use crate::replica::{Failure, failure};
-use crate::timing::{
-    DISCOVERY_WAIT, EVICTION_GRACE, MAX_FAILED_STARTS, PLACEMENT_RETRY, STABLE_AFTER, Time,
-    backoff, reload_grace,
-};
-use crate::{Capacity, PlacementGoal};
+use crate::timing::{DISCOVERY_WAIT, MAX_FAILED_STARTS, STABLE_AFTER, Time, backoff, reload_grace};
 
-/// What the master remembers of an instance. A successor starts afresh.
+/// What the master remembers of an instance. The next master starts afresh.
 #[derive(Default)]
 pub(super) struct InstanceTracker {
     pub attempt: Attempt,
@@ -26,22 +27,10 @@ pub(super) struct InstanceTracker {
     failed_starts: u32,
     /// The nodes that were present when it failed for good, since it was last ready.
     failed_among: BTreeSet<NodeId>,
-    /// The last search for a placement, which limits how often another is made.
-    last_search: Option<Search>,
-}
-
-struct Search {
-    at: Time,
-    nodes: Vec<NodeId>,
-}
-
-/// Whether to search for a placement now, and why.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum SearchDue {
-    No,
-    /// It is the first search, or the nodes differ from the last one's.
-    NodesChanged,
-    RetryElapsed,
+    /// Those of them that had the model.
+    failed_among_holders: BTreeSet<NodeId>,
+    pub last_search: Option<LastSearch>,
+    pub successor_failed_at: Option<Time>,
 }
 
 /// The part that concerns one placement.
@@ -49,11 +38,13 @@ enum SearchDue {
 pub(super) struct Attempt {
     /// A node that came back without its runner.
     pub lost_node: Option<NodeId>,
+    /// A placement that was adopted has left no room for this one, which had yet to load.
+    pub is_displaced: bool,
     pub failed_at: Option<Time>,
     /// Since when one of its nodes has not been a member.
     missing_since: Option<Time>,
-    ready_at: Option<Time>,
-    used_at: Option<Time>,
+    pub ready_at: Option<Time>,
+    pub used_at: Option<Time>,
 }
 
 impl Round<'_> {
@@ -94,33 +85,36 @@ impl Round<'_> {
         }
     }
 
-    fn reconcile_placed(&mut self, intent: &Intent, instance: &Instance) {
+    fn reconcile_placed(&mut self, intent: &Intent, instance: &Arc<Instance>) {
         if let Some(node) = self.lost_node(intent, instance) {
-            self.place_again(intent, format!("its runner on node {node} was lost"));
+            let name = label(self.state(), &node);
+            self.on_loss(intent, format!("its runner on node {name} was lost"));
+        } else if self.tracker(&intent.instance_id).attempt.is_displaced {
+            self.on_loss(intent, "another instance has taken its room".into());
         } else if let Some(reason) = self.dead_link(instance) {
-            self.place_again(intent, reason);
+            self.on_loss(intent, reason);
         } else if let Some(failure) = failure(self.state(), instance) {
-            self.on_failure(intent, failure);
+            self.on_failure(intent, instance, failure);
         } else if self.state().is_serving(instance) {
             self.on_serving(intent, instance);
         }
     }
 
-    fn on_serving(&mut self, intent: &Intent, instance: &Instance) {
+    fn on_serving(&mut self, intent: &Intent, instance: &Arc<Instance>) {
         let now = self.view.now;
         let is_in_use = self.is_in_use(instance);
         let tracker = self.tracker(&intent.instance_id);
         tracker.failed_starts = 0;
         tracker.failed_among.clear();
+        tracker.failed_among_holders.clear();
         let ready_at = *tracker.attempt.ready_at.get_or_insert(now);
         if now > ready_at + STABLE_AFTER {
             tracker.failures = 0;
         }
         if is_in_use {
             tracker.attempt.used_at = Some(now);
-        } else if instance.nodes().count() < intent.min_nodes {
-            self.restore_min_nodes(intent);
         }
+        self.advance_handover(intent, instance);
     }
 
     /// A node that ended is lost at once; one that fell silent, after the time a reload takes.
@@ -142,7 +136,7 @@ impl Round<'_> {
         absent.into_iter().find(|node| is_overdue || view.closed.contains(*node)).cloned()
     }
 
-    fn on_failure(&mut self, intent: &Intent, failure: Failure) {
+    fn on_failure(&mut self, intent: &Intent, instance: &Instance, failure: Failure) {
         let now = self.view.now;
         let tracker = self.tracker(&intent.instance_id);
         // The failure stays in the state for many rounds, and counts in the first.
@@ -156,12 +150,22 @@ impl Round<'_> {
         // A failed start always pauses, so that a rank which knows the real cause can be heard.
         let earlier_failures = tracker.failures.saturating_sub(1);
         let pause = backoff(earlier_failures.max(tracker.failed_starts));
-        if failure.permanent {
-            self.retry_if_a_node_is_new(intent, failure.message);
-        } else if tracker.failed_starts >= MAX_FAILED_STARTS {
-            self.give_up(failure);
-        } else if now >= failed_at + pause {
-            self.place_again(intent, failure.message);
+        let is_out_of_attempts = tracker.failed_starts >= MAX_FAILED_STARTS;
+        let is_successor = self.handover(&intent.instance_id).predecessor().is_some();
+        match (failure.permanent, is_successor) {
+            (true, true) => self.on_loss(intent, failure.message),
+            (true, false) => self.on_permanent_failure(intent, instance, failure),
+            (false, false) if is_out_of_attempts => self.give_up(failure),
+            (false, _) if now >= failed_at + pause => self.on_loss(intent, failure.message),
+            (false, _) => {}
+        }
+    }
+
+    /// Replaces a placement that is of no more use.
+    fn on_loss(&mut self, intent: &Intent, reason: String) {
+        match self.handover(&intent.instance_id).predecessor() {
+            Some(predecessor) => self.go_back(intent, predecessor, reason),
+            None => self.place_again(intent, reason),
         }
     }
 
@@ -180,20 +184,62 @@ impl Round<'_> {
         self.emit(EventKind::RunnerStatusUpdated { runner_id, runner_status });
     }
 
-    /// A node that was away may have what was missing, such as the model's files. Each node earns
-    /// one more try, however often it comes and goes.
-    fn retry_if_a_node_is_new(&mut self, intent: &Intent, message: String) {
-        let nodes = self.state().topology.nodes.clone();
-        let failed_among = &mut self.tracker(&intent.instance_id).failed_among;
-        let is_first_failure = failed_among.is_empty();
-        let has_new_node = nodes.iter().any(|node| !failed_among.contains(node));
-        failed_among.extend(nodes);
-        if has_new_node && !is_first_failure {
-            self.place_again(intent, message);
+    /// The instance stays as it is, with its error on show, until something gives cause for hope.
+    fn on_permanent_failure(&mut self, intent: &Intent, instance: &Instance, failure: Failure) {
+        let (id, model) = (&intent.instance_id, &intent.card.model_id);
+        let ranks = instance.ranks();
+        let is_worth_retrying = ranks.iter().any(|rank| {
+            let follower = self.master.followers.get(rank.node);
+            let runner = follower.and_then(|follower| follower.report.runners.get(rank.runner));
+            runner.is_some_and(|runner| runner.is_worth_retrying)
+        });
+        if is_worth_retrying {
+            self.tracker(id).failed_starts = 0;
+            self.place_again(intent, failure.message);
+            return;
+        }
+
+        let Some(rank) = ranks.iter().find(|rank| *rank.runner == failure.runner) else { return };
+        let download = self.state().download(rank.node, model);
+        let could_not_fetch =
+            download.is_some_and(|it| matches!(it.kind, DownloadKind::Failed { .. }));
+        let access = self.log.replica.access.get(rank.node);
+        let is_passed_over = access.is_some_and(|access| access.failed.contains_key(model));
+        if is_passed_over && self.begin_search(id) != SearchDue::No {
+            // A model that does not load, or whose download a user has stopped, is not worth
+            // downloading to another node.
+            let candidates =
+                if could_not_fetch { Candidates::Fetchers } else { Candidates::Holders };
+            let goal = PlacementGoal::Nearest(intent);
+            if let Ok(found) = self.search(&self.capacity(), goal, candidates) {
+                self.abandon_successor(id);
+                self.commit(found);
+                return;
+            }
+        }
+        if self.has_new_source(intent, could_not_fetch) {
+            self.place_again(intent, failure.message);
         }
     }
 
-    fn place_again(&mut self, intent: &Intent, reason: String) {
+    /// A node that was away may have what was missing, and one that has got the files can pass
+    /// them on. Each node earns one more try for each, however often it comes and goes.
+    fn has_new_source(&mut self, intent: &Intent, could_not_fetch: bool) -> bool {
+        let state = &self.log.replica.state;
+        let tracker = self.master.trackers.entry(intent.instance_id.clone()).or_default();
+        let is_first_failure = tracker.failed_among.is_empty();
+        let mut has_new_source = false;
+        for node in &state.topology.nodes {
+            has_new_source |= tracker.failed_among.insert(node.clone());
+            if state.download(node, &intent.card.model_id).is_some_and(|it| it.is_complete()) {
+                let is_new_holder = tracker.failed_among_holders.insert(node.clone());
+                has_new_source |= is_new_holder && could_not_fetch;
+            }
+        }
+        has_new_source && !is_first_failure
+    }
+
+    pub(super) fn place_again(&mut self, intent: &Intent, reason: String) {
         self.unplace(intent, reason);
         self.place_waiting(intent);
     }
@@ -206,119 +252,23 @@ impl Round<'_> {
         if due == SearchDue::No {
             return;
         }
-        match self.place(PlacementGoal::Nearest(intent)) {
-            Ok(()) => {}
+        let (capacity, goal) = (self.capacity(), PlacementGoal::Nearest(intent));
+        let candidates = capacity.candidates_for(goal);
+        match self.search(&capacity, goal, candidates) {
+            Ok(found) => self.commit(found),
             Err(_) if intent.on_demand => self.remove(&intent.instance_id),
-            Err(refusal) if due == SearchDue::NodesChanged => {
-                self.set_waiting(intent, refusal.to_string());
+            Err(error) if due == SearchDue::ClusterChanged => {
+                self.set_waiting(intent, capacity.explain(goal, candidates, error).to_string());
             }
             // The sums in a reason drift with every reading, which is not worth an event.
             Err(_) => {}
         }
     }
 
-    /// Moves an idle instance back onto as many nodes as its user asked for.
-    fn restore_min_nodes(&mut self, intent: &Intent) {
-        let now = self.view.now;
-        let used_at = self.tracker(&intent.instance_id).attempt.used_at;
-        let was_just_used = used_at.is_some_and(|used_at| now < used_at + PLACEMENT_RETRY);
-        if was_just_used || self.state().topology.nodes.len() < intent.min_nodes {
-            return;
-        }
-        if self.begin_search(&intent.instance_id) == SearchDue::No {
-            return;
-        }
-        if self.place(PlacementGoal::Exact(intent)).is_err() {
-            let anywhere = Intent { nodes: Vec::new(), ..intent.clone() };
-            // If that does not fit either, the instance stays as it is.
-            let _ = self.place(PlacementGoal::Exact(&anywhere));
-        }
-    }
-
-    /// If a search is due, records it as the last one.
-    fn begin_search(&mut self, id: &InstanceId) -> SearchDue {
-        if !self.is_informed() {
-            return SearchDue::No;
-        }
-        let now = self.view.now;
-        let nodes = self.state().topology.nodes.clone();
-        let tracker = self.tracker(id);
-        let due = match &tracker.last_search {
-            None => SearchDue::NodesChanged,
-            Some(last) if last.nodes != nodes => SearchDue::NodesChanged,
-            Some(last) if now >= last.at + PLACEMENT_RETRY => SearchDue::RetryElapsed,
-            Some(_) => return SearchDue::No,
-        };
-        tracker.last_search = Some(Search { at: now, nodes });
-        due
-    }
-
-    /// Places the goal, evicting as few idle on-demand instances as will do, least recently used
-    /// first.
-    pub(super) fn place(&mut self, goal: PlacementGoal<'_>) -> Result<(), Refusal> {
-        let capacity = self.capacity();
-        let idle = self.evictable();
-        let seed = self.rng.r#gen();
-
-        let mut num_evicted = 0;
-        let instance = loop {
-            match capacity.place_without(goal, &idle[..num_evicted], seed) {
-                Ok(instance) => break instance,
-                Err(_) if num_evicted < idle.len() => num_evicted += 1,
-                Err(error) if capacity.place(goal, seed).is_ok() => {
-                    return Err(Refusal::Busy(error.to_string()));
-                }
-                Err(error) => return Err(Refusal::Impossible(error.to_string())),
-            }
-        };
-        for id in &idle[..num_evicted] {
-            let candidate = &self.state().instances[id];
-            let shares_a_node = candidate.nodes().any(|node| instance.rank_on(node).is_some());
-            if shares_a_node {
-                self.remove(id);
-            }
-        }
-        self.tracker(&instance.instance_id).attempt = Attempt::default();
-        self.emit(EventKind::InstanceCreated { instance: Arc::new(instance) });
-        Ok(())
-    }
-
-    /// Of the admitted nodes only.
-    fn capacity(&self) -> Capacity {
-        let is_admitted = |node| self.master.followers.get(node).is_some_and(|it| it.admitted);
-        let admitted = self.view.telemetry.iter().filter(|&(node, _)| is_admitted(node));
-        Capacity::new(&self.log.replica, admitted.map(|(node, (_, telemetry))| (node, telemetry)))
-    }
-
-    /// The idle on-demand instances, least recently used first.
-    fn evictable(&self) -> Vec<InstanceId> {
-        let mut idle = Vec::new();
-        for (id, instance) in &self.state().instances {
-            let is_on_demand = self.log.replica.intents.get(id).is_some_and(|it| it.on_demand);
-            if !is_on_demand || self.is_in_use(instance) {
-                continue;
-            }
-            let Some(tracker) = self.master.trackers.get(id) else { continue };
-            let Some(ready_at) = tracker.attempt.ready_at else { continue };
-            match tracker.attempt.used_at {
-                Some(used_at) => idle.push((used_at, id.clone())),
-                None if self.view.now >= ready_at + EVICTION_GRACE => {
-                    idle.push((ready_at, id.clone()));
-                }
-                None => {}
-            }
-        }
-        idle.sort();
-        idle.into_iter().map(|(_, id)| id).collect()
-    }
-
-    fn is_in_use(&self, instance: &Instance) -> bool {
-        instance.runners().any(|id| self.state().runners.get(id) == Some(&RunnerStatus::Running))
-    }
-
     /// Takes away the instance's placement, if it has one.
     fn unplace(&mut self, intent: &Intent, reason: String) {
         self.tracker(&intent.instance_id).last_search = None;
+        self.abandon_successor(&intent.instance_id);
         self.set_waiting(intent, reason);
     }
 

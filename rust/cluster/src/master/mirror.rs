@@ -9,7 +9,8 @@ use exo_types::{
 };
 
 use super::Round;
-use crate::protocol::Report;
+use crate::files::NodeAccess;
+use crate::protocol::{Change, Report};
 use crate::worker::is_permanent;
 
 impl Round<'_> {
@@ -21,13 +22,21 @@ impl Round<'_> {
                 self.emit(EventKind::NodeTimedOut { node_id });
             }
         }
+        if self.master.mirrored_version == Some(self.log.version) {
+            return;
+        }
         let mut workers = self.admitted_reports();
         workers.retain(|(_, report)| report.is_worker());
         self.mirror_facts(&workers);
         for (node, report) in &workers {
             self.mirror_edges(node, report);
             self.mirror_downloads(node, report);
+            let known = self.log.replica.access.get(node);
+            if report.access != *known.unwrap_or(&NodeAccess::default()) {
+                self.change(Change::Access(node.clone(), report.access.clone()));
+            }
         }
+        self.master.mirrored_version = Some(self.log.version);
     }
 
     fn mirror_facts(&mut self, workers: &[(NodeId, Arc<Report>)]) {

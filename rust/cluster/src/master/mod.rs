@@ -5,9 +5,11 @@
 
 mod admission;
 mod commands;
+mod handover;
 mod instances;
 mod links;
 mod mirror;
+mod placing;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -60,6 +62,8 @@ pub(crate) struct Master {
     /// When each member joined, or last began a follower epoch.
     arrivals: BTreeMap<NodeId, Time>,
     followers: BTreeMap<NodeId, Follower>,
+    /// The replica's version when it last agreed with the nodes' reports. Unset once one arrives.
+    mirrored_version: Option<u64>,
     trackers: BTreeMap<InstanceId, instances::InstanceTracker>,
     links: links::LinkTracker,
     queue: Vec<commands::QueuedCommand>,
@@ -92,6 +96,7 @@ impl Master {
             batches: VecDeque::new(),
             arrivals: BTreeMap::new(),
             followers: BTreeMap::new(),
+            mirrored_version: None,
             trackers: BTreeMap::new(),
             links: links::LinkTracker::default(),
             queue: Vec::new(),
@@ -103,6 +108,7 @@ impl Master {
         if report_id.term != self.term {
             return;
         }
+        self.mirrored_version = None;
         if let Some(follower) = self.followers.get_mut(&from) {
             let known = follower.report_id;
             if known.incarnation == report_id.incarnation && known.version >= report_id.version {

@@ -1,6 +1,6 @@
 //! Why a model cannot be placed, in words that say what to change.
 
-use exo_types::{InstanceMeta, Memory, NodeId, Sharding};
+use exo_types::{InstanceMeta, Memory, NodeId, Sharding, State};
 
 use super::links::note_on_failed;
 use super::model::{Model, Share};
@@ -28,12 +28,16 @@ pub enum Refusal {
 }
 
 impl Refusal {
-    pub(super) fn because(self, message: impl Into<String>) -> PlacementError {
+    pub(crate) fn because(self, message: impl Into<String>) -> PlacementError {
         PlacementError { refusal: self, message: message.into() }
     }
 }
 
 impl PlacementError {
+    pub(crate) fn add_sentence(&mut self, sentence: &str) {
+        self.message += &format!(" {}.", sentence.trim_end_matches('.'));
+    }
+
     /// Whether the same request would fail whatever nodes join or memory is freed.
     pub fn is_permanent(&self) -> bool {
         matches!(self.refusal, Refusal::Invalid | Refusal::Unsupported)
@@ -131,7 +135,7 @@ pub(super) fn parts(model: &Model, sharding: Sharding) -> String {
 pub(super) fn connected(pool: &Pool<'_>) -> String {
     let unaddressed = pool.members.iter().flat_map(|member| {
         let ports = pool.state.unaddressed_rdma_ports(member.id);
-        ports.into_iter().map(|port| format!("{port} of {}", label(pool, member.id)))
+        ports.into_iter().map(|port| format!("{port} of {}", label(pool.state, member.id)))
     });
     let how: String = match (pool.meta, unaddressed.collect::<Vec<_>>().join(", ")) {
         (InstanceMeta::MlxRing, _) => "are connected both ways in a ring".into(),
@@ -150,15 +154,16 @@ fn nodes(count: usize) -> String {
     format!("{count} node{}", if count == 1 { "" } else { "s" })
 }
 
-fn label(pool: &Pool<'_>, node: &NodeId) -> String {
-    match pool.state.node_identities.get(node) {
+pub(crate) fn label(state: &State, node: &NodeId) -> String {
+    match state.node_identities.get(node) {
         Some(identity) => format!("{node} ({})", identity.friendly_name),
         None => node.to_string(),
     }
 }
 
 pub(super) fn describe_member(pool: &Pool<'_>, member: &Member<'_>) -> String {
-    let text = format!("{} has {} available", label(pool, member.id), Memory::from(member.budget));
+    let text =
+        format!("{} has {} available", label(pool.state, member.id), Memory::from(member.budget));
     match member.free - member.budget {
         0 => text,
         held => {
@@ -169,7 +174,7 @@ pub(super) fn describe_member(pool: &Pool<'_>, member: &Member<'_>) -> String {
 }
 
 fn describe_excluded(pool: &Pool<'_>, node: &NodeId, why: Exclusion) -> String {
-    let label = label(pool, node);
+    let label = label(pool.state, node);
     let has_none = pool.state.node_backends.get(node).is_none_or(Vec::is_empty);
     match why {
         Exclusion::NoReport => format!("{label} has not reported its memory yet"),
@@ -178,6 +183,7 @@ fn describe_excluded(pool: &Pool<'_>, node: &NodeId, why: Exclusion) -> String {
         }
         Exclusion::NoBackend => format!("{label} has no backend among {:?}", pool.backends),
         Exclusion::RdmaOff => format!("{label} does not have RDMA enabled (see `rdma_ctl`)"),
+        Exclusion::Files => format!("{label} is left out"),
         Exclusion::TooManyNodes => format!("{label} is not among the {MAX_MEMBERS} largest"),
     }
 }

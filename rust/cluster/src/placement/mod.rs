@@ -20,6 +20,7 @@ use exo_types::{
 };
 use serde::Serialize;
 
+pub(crate) use error::label;
 pub use error::{PlacementError, Refusal};
 use model::{Model, ROOMY_CONTEXT};
 use plan::Plan;
@@ -93,22 +94,36 @@ fn need(shard: &Shard) -> u64 {
     reserved.or_else(estimate).unwrap_or(shard.model_card.storage_size.in_bytes)
 }
 
+/// What keeps a model off a node, apart from memory and links.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Limit {
+    Excluded,
+    /// The node can store this many bytes of the model, which is less than all.
+    Disk(u64),
+}
+
 /// Places models on one state of the cluster.
 pub struct Placer<'a> {
     state: &'a State,
     /// Unset means the needs of the instances that have yet to load.
     reserved: Option<BTreeMap<NodeId, u64>>,
+    limits: BTreeMap<NodeId, Limit>,
 }
 
 impl<'a> Placer<'a> {
     /// Sets aside the memory that instances will take and that the nodes still report as free.
     pub fn new(state: &'a State) -> Self {
-        Self { state, reserved: None }
+        Self { state, reserved: None, limits: BTreeMap::new() }
     }
 
     /// Sets aside these bytes instead, for a caller that knows what each runner holds.
     pub fn with_reserved(state: &'a State, reserved: BTreeMap<NodeId, u64>) -> Self {
-        Self { state, reserved: Some(reserved) }
+        Self { state, reserved: Some(reserved), limits: BTreeMap::new() }
+    }
+
+    /// The same placer, for a model that has these limits.
+    pub(crate) fn within(&self, limits: BTreeMap<NodeId, Limit>) -> Self {
+        Self { state: self.state, reserved: self.reserved.clone(), limits }
     }
 
     pub fn place(&self, request: &Request) -> Result<Placement, PlacementError> {
@@ -250,7 +265,7 @@ impl<'a> Placer<'a> {
             pending = pending.saturating_add(still_to_load);
         }
         let given = self.reserved.as_ref().map(|bytes| bytes.get(node).copied().unwrap_or(0));
-        (total, given.unwrap_or(pending))
+        (total.max(given.unwrap_or(0)), given.unwrap_or(pending))
     }
 }
 

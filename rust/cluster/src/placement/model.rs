@@ -51,6 +51,8 @@ pub(super) struct Model {
     pub bounds: Vec<usize>,
     /// The contexts to keep room for, best first.
     pub tiers: Vec<u32>,
+    /// Estimates, and profiles stored by earlier releases, do not mark every such cache.
+    replicates_every_cache: bool,
     weights: Sums,
     active: Sums,
     /// For each of the contexts that a search asks about again and again.
@@ -101,6 +103,8 @@ impl Model {
         let mut model = Self {
             bounds: [vec![0], cuts, vec![card.n_layers]].concat(),
             tiers: Vec::new(),
+            replicates_every_cache: card.num_key_value_heads == Some(1)
+                || card.names_a_latent_model(),
             weights: Sums::new(&profile, |layer| layer.bytes),
             active: Sums::new(&profile, |layer| layer.active_bytes),
             caches: Vec::new(),
@@ -128,12 +132,7 @@ impl Model {
     /// The bytes that tensor ranks divide, and the bytes that each of them keeps.
     fn layer_cache(&self, layer: &LayerProfile, context: u32) -> (u64, u64) {
         let bytes = cache_bytes(layer, context);
-        // Estimates, and profiles stored by earlier releases, do not mark every such cache.
-        let card = &self.card;
-        if layer.is_cache_replicated
-            || card.num_key_value_heads == Some(1)
-            || card.names_a_latent_model()
-        {
+        if layer.is_cache_replicated || self.replicates_every_cache {
             (0, bytes)
         } else {
             (bytes, 0)

@@ -128,8 +128,13 @@ fn divide_layers(model: &Model, members: &[&Member<'_>], context: u32) -> Option
     let bounds = &model.bounds;
     let end = bounds.len() - 1;
     let share = |from: usize, to: usize| Share::Layers(bounds[from]..bounds[to]);
-    let fits =
-        |rank: usize, from, to| model.need(&share(from, to), context) <= members[rank].budget;
+    let fits = |rank: usize, from, to| {
+        let (Member { budget, disk_bytes, .. }, share) = (members[rank], share(from, to));
+        // A rank fetches only the files that hold its layers, unless it is the only one.
+        let has_disk =
+            disk_bytes.is_none_or(|bytes| members.len() > 1 && model.weights(&share) <= bytes);
+        has_disk && model.need(&share, context) <= *budget
+    };
 
     // `viable[rank]` lists, descending, the bounds from which this and the later ranks can hold
     // the rest. Each earlier rank needs a part of its own, so a rank starts no lower than that.
@@ -169,6 +174,10 @@ fn divide_layers(model: &Model, members: &[&Member<'_>], context: u32) -> Option
 
 /// Hands out the heads one by one, each to the rank with room that would finish first.
 fn divide_heads(model: &Model, members: &[&Member<'_>], context: u32) -> Option<Vec<Share>> {
+    // Every tensor rank needs every file.
+    if members.iter().any(|member| member.disk_bytes.is_some()) {
+        return None;
+    }
     let of = model.tensor_units(members.len())?;
     let need = |units| model.need(&Share::Tensor { units, of }, context);
     let fixed = need(0);

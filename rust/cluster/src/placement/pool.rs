@@ -3,22 +3,27 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use exo_types::{Backend, InstanceId, InstanceMeta, NodeId, Sharding, State};
+use exo_types::{Backend, InstanceId, InstanceMeta, NodeId, NodeIdentity, Sharding, State};
 
-use super::Placer;
 use super::links::{Route, Sink, rdma_interfaces};
 use super::model::Model;
+use super::{Limit, Placer};
 
 /// Of a larger cluster, the nodes with most memory are considered.
 pub(super) const MAX_MEMBERS: usize = u128::BITS as usize;
 /// Keeps the sum of all budgets within 64 bits.
 const MAX_BUDGET: u64 = 1 << 56;
+/// Other work on a machine can slow its measurement by this factor, so machines of one model and
+/// chip share the best figure within it.
+const MEASUREMENT_NOISE: u64 = 3;
 
 pub(super) struct Member<'a> {
     pub id: &'a NodeId,
     /// What the node reports as free, and the part of it that a new instance may take.
     pub free: u64,
     pub budget: u64,
+    /// The most of the model that its disk can store, if that is less than all.
+    pub disk_bytes: Option<u64>,
     /// Bytes of weights a second.
     pub speed: f64,
     /// The part of the model that is on its disk.
@@ -33,6 +38,8 @@ pub(super) enum Exclusion {
     NoReport,
     NoBackend,
     RdmaOff,
+    /// The caller leaves it out, and says why.
+    Files,
     TooManyNodes,
 }
 
@@ -70,7 +77,7 @@ impl<'a> Pool<'a> {
             routes: Vec::new(),
         };
         for node in state.topology.nodes.iter().collect::<BTreeSet<_>>() {
-            match pool.admit(node, model, placer.commitments(node, replaced)) {
+            match pool.admit(node, model, placer, replaced) {
                 Ok(member) => pool.members.push(member),
                 Err(exclusion) => pool.excluded.push((node, exclusion)),
             }
@@ -90,16 +97,21 @@ impl<'a> Pool<'a> {
         &self,
         id: &'a NodeId,
         model: &Model,
-        (committed, pending): (u64, u64),
+        placer: &Placer<'_>,
+        replaced: Option<&InstanceId>,
     ) -> Result<Member<'a>, Exclusion> {
         let state = self.state;
         let ram = state.node_memory.get(id).ok_or(Exclusion::NoReport)?.ram_available;
-        let own = state.node_backends.get(id).map_or(&[][..], Vec::as_slice);
-        let backend = self.backends.iter().find(|backend| own.contains(backend));
-        let backend = *backend.ok_or(Exclusion::NoBackend)?;
+        let backend = self.backend_of(id).ok_or(Exclusion::NoBackend)?;
         if self.meta == InstanceMeta::MlxJaccl && !state.has_rdma(id) {
             return Err(Exclusion::RdmaOff);
         }
+        let disk_bytes = match placer.limits.get(id) {
+            Some(Limit::Excluded) => return Err(Exclusion::Files),
+            Some(&Limit::Disk(bytes)) => Some(bytes),
+            None => None,
+        };
+        let (committed, pending) = placer.commitments(id, replaced);
         let compute = state.node_compute.get(id).copied().unwrap_or_default();
         let gpu = compute.gpu_available.filter(|_| backend == Backend::MlxCuda);
         let mut free = gpu.unwrap_or(ram).in_bytes;
@@ -108,16 +120,37 @@ impl<'a> Pool<'a> {
             free = free.min(working_set.in_bytes);
             budget = budget.min(working_set.in_bytes.saturating_sub(committed));
         }
-        let measured = compute.bytes_per_second.filter(|&speed| speed > 0);
         let download = state.download(id, &model.card.model_id);
         Ok(Member {
             id,
             free,
             budget,
-            speed: measured.map_or_else(|| assumed_speed(backend), |speed| speed as f64),
+            disk_bytes,
+            speed: self.speed_of(id, backend),
             downloaded: download.map_or(0.0, |download| download.fraction()),
             is_leaf: state.topology.connections.get(id).is_none_or(|sinks| sinks.len() <= 1),
         })
+    }
+
+    fn backend_of(&self, node: &NodeId) -> Option<Backend> {
+        let own = self.state.node_backends.get(node)?;
+        self.backends.iter().copied().find(|backend| own.contains(backend))
+    }
+
+    /// A node that has not been measured is taken to be like the slowest with its back end. A
+    /// typical figure beside measured ones would set equal machines apart.
+    fn speed_of(&self, node: &NodeId, backend: Backend) -> f64 {
+        let state = self.state;
+        let measured = |node: &NodeId| {
+            state.node_compute.get(node)?.bytes_per_second.filter(|&speed| speed > 0)
+        };
+        let alike = state.topology.nodes.iter().filter(|it| self.backend_of(it) == Some(backend));
+        let Some(own) = measured(node).or_else(|| alike.clone().filter_map(measured).min()) else {
+            return assumed_speed(backend);
+        };
+        let twins = alike.filter(|other| has_same_hardware(state, node, other));
+        let plausible = |&speed: &u64| speed / MEASUREMENT_NOISE <= own;
+        twins.filter_map(measured).filter(plausible).fold(own, u64::max) as f64
     }
 
     pub fn id(&self, member: usize) -> &'a NodeId {
@@ -147,7 +180,16 @@ impl<'a> Pool<'a> {
     }
 }
 
-/// Typical memory bandwidths, for a node that has not measured its own.
+fn has_same_hardware(state: &State, a: &NodeId, b: &NodeId) -> bool {
+    let hardware = |node| {
+        let identity = state.node_identities.get(node)?;
+        let is_known = identity.chip_id != NodeIdentity::default().chip_id;
+        is_known.then_some((&identity.model_id, &identity.chip_id))
+    };
+    hardware(a).is_some() && hardware(a) == hardware(b)
+}
+
+/// Typical memory bandwidths, for a back end that no node has measured.
 fn assumed_speed(backend: Backend) -> f64 {
     match backend {
         Backend::MlxCuda | Backend::Vllm => 400e9,

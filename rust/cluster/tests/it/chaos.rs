@@ -1,17 +1,20 @@
-//! Random faults and commands, then calm. `EXO_SIM_SEEDS=FIRST..END` replays or widens the run.
+//! Random faults and commands, then calm. `EXO_SIM_SEEDS=FIRST..END` replays or widens the run,
+//! and a range of one seed prints what happens.
 
 use std::ops::Range;
 
-use exo_cluster::Intent;
+use exo_cluster::timing::PASS_OVER_TRANSIENT;
+use exo_cluster::{FileSource, Intent};
 use rand::Rng;
 use rand::seq::SliceRandom;
 
-use crate::sim::{BROKEN, FLAKY, Faults, Sim, seconds};
+use crate::sim::{BROKEN, FLAKY, Faults, Files, GIB, Sim, seconds};
 
 const SEEDS: Range<u64> = 0..300;
 const STEPS: usize = 40;
-/// Time for every backoff and grace period to run out.
-const CALM_SECONDS: f64 = 45.0;
+const FREE_BYTES: [u64; 3] = [0, 2 * GIB, 1024 * GIB];
+/// One seed in this many goes on until the nodes' failures that may pass have been forgotten.
+const LONG_CALM_EVERY: u64 = 25;
 
 fn seeds() -> Range<u64> {
     let Ok(text) = std::env::var("EXO_SIM_SEEDS") else { return SEEDS };
@@ -23,7 +26,7 @@ fn random_step(sim: &mut Sim, intents: &mut Vec<Intent>) {
     let count = sim.hosts.len();
     let (host, other) = (sim.rng.gen_range(0..count), sim.rng.gen_range(0..count));
     let (some_intent, is_awake) = (intents.choose(&mut sim.rng).cloned(), sim.is_awake(host));
-    match (sim.rng.gen_range(0..16), some_intent) {
+    match (sim.rng.gen_range(0..19), some_intent) {
         (0, _) => sim.kill(host),
         (1, _) => {
             sim.kill(host);
@@ -49,13 +52,39 @@ fn random_step(sim: &mut Sim, intents: &mut Vec<Intent>) {
         (12, Some(intent)) if is_awake => sim.kill_runner(host, &intent.instance_id),
         (13, Some(intent)) => sim.freeze_runner(host, &intent.instance_id),
         (14, Some(intent)) if is_awake => sim.set_busy(host, &intent.instance_id, other > 0),
+        (15 | 16, Some(intent)) if is_awake => random_file_step(sim, host, &intent),
         _ => sim.start(host),
+    }
+}
+
+fn random_file_step(sim: &mut Sim, host: usize, intent: &Intent) {
+    match sim.rng.gen_range(0..5) {
+        0 => sim.cancel_download(host, &intent.card),
+        1 => sim.set_files(host, &intent.card, Files::Damaged),
+        2 => sim.hosts[host].library.free_bytes = *FREE_BYTES.choose(&mut sim.rng).unwrap(),
+        _ => sim.pull(host, &intent.card),
+    }
+}
+
+/// Most hosts are ordinary.
+fn equip_at_random(sim: &mut Sim) {
+    for host in &mut sim.hosts {
+        host.library.download_time = seconds(*[0.0, 0.0, 3.0].choose(&mut sim.rng).unwrap());
+        match sim.rng.gen_range(0..12) {
+            0 => host.library.source = FileSource::None,
+            1 => host.library.source = FileSource::Peers,
+            2 => host.library.free_bytes = *FREE_BYTES.choose(&mut sim.rng).unwrap(),
+            3 => host.blocks_ranks = true,
+            4 => host.speed *= 4,
+            _ => {}
+        }
     }
 }
 
 fn simulate(seed: u64) -> Sim {
     let mut sim = Sim::new(seed, &[8, 6, 12, 4, 8][..2 + seed as usize % 4]);
     sim.encode = seed.is_multiple_of(50);
+    sim.trace = seeds() == (seed..seed + 1);
     sim.hosts[0].force_master = sim.rng.gen_bool(0.2);
     sim.faults = Faults {
         loss: sim.rng.gen_range(0.0..0.3),
@@ -63,6 +92,7 @@ fn simulate(seed: u64) -> Sim {
         delay: seconds(*[0.002, 0.1, 1.5].choose(&mut sim.rng).unwrap()),
         skew: true,
     };
+    equip_at_random(&mut sim);
     (0..sim.hosts.len()).for_each(|host| sim.start(host));
     let mut intents = Vec::new();
     for _ in 0..STEPS {
@@ -76,8 +106,15 @@ fn simulate(seed: u64) -> Sim {
     // Sometimes one host never returns.
     let absent = usize::from(sim.rng.gen_bool(0.3));
     (absent..sim.hosts.len()).for_each(|host| sim.start(host));
-    sim.run(CALM_SECONDS);
-    sim.check_converged();
+    sim.run_until_at_rest();
+    sim.check_agreement();
+    if seed % LONG_CALM_EVERY == 1 {
+        sim.run(2.0 * PASS_OVER_TRANSIENT.as_secs_f64());
+        sim.run_until_at_rest();
+        let launches = sim.launches.len();
+        sim.run(2.0 * PASS_OVER_TRANSIENT.as_secs_f64());
+        assert_eq!(sim.launches.len(), launches, "a model moves to and fro");
+    }
     sim
 }
 

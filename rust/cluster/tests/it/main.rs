@@ -1,5 +1,7 @@
 //! Runs the real cluster machine on simulated time, networks, disks and runners.
 
 mod chaos;
+mod files;
+mod handover;
 mod scenarios;
 mod sim;

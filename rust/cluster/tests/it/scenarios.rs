@@ -5,7 +5,7 @@ use exo_cluster::{Intent, Refusal, failure};
 use crate::sim::{BROKEN, FLAKY, Sim};
 
 /// Places a model on exactly these hosts, and waits for it to be ready.
-fn run_on(sim: &mut Sim, model: &str, gibibytes: u64, hosts: &[usize]) -> Intent {
+pub fn run_on(sim: &mut Sim, model: &str, gibibytes: u64, hosts: &[usize]) -> Intent {
     let nodes = hosts.iter().map(|&host| sim.hosts[host].id.clone()).collect();
     let intent = Intent { nodes, ..sim.intent(model, gibibytes, hosts.len()) };
     sim.command(hosts[0], &intent);
@@ -15,12 +15,12 @@ fn run_on(sim: &mut Sim, model: &str, gibibytes: u64, hosts: &[usize]) -> Intent
 }
 
 /// The hosts on which it really runs.
-fn hosts_of(sim: &Sim, intent: &Intent) -> Vec<usize> {
+pub fn hosts_of(sim: &Sim, intent: &Intent) -> Vec<usize> {
     let runs = |&host: &usize| sim.runner_of(host, &intent.instance_id).is_some();
     (0..sim.hosts.len()).filter(runs).collect()
 }
 
-fn load(sim: &mut Sim, model: &str, gibibytes: u64) -> Intent {
+pub fn load(sim: &mut Sim, model: &str, gibibytes: u64) -> Intent {
     let intent = Intent { on_demand: true, ..sim.intent(model, gibibytes, 1) };
     sim.command(0, &intent);
     intent
@@ -61,6 +61,50 @@ fn sixteen_nodes_follow_the_oldest_unless_one_is_forced() {
     sim.run(4.0);
     sim.check_converged();
     assert_eq!(sim.machine(0).master(), &sim.hosts[9].id);
+}
+
+#[test]
+fn a_wrong_clock_never_makes_a_newcomer_master() {
+    for days in [-1.0, 0.0, 1.0] {
+        for wrong in 0..3 {
+            let mut sim = Sim::formed_with(&[8, 8, 8], |hosts| hosts[wrong].clock_error = days);
+            // Each master in turn restarts, and so goes to the back.
+            for master in [0, 1, 2, 0] {
+                let restarted = (master + 2) % 3;
+                sim.kill(restarted);
+                sim.start(restarted);
+                for _ in 0..2000 {
+                    sim.run(0.001);
+                    assert_eq!(sim.machine(master).master(), &sim.hosts[master].id);
+                }
+                assert_eq!(sim.machine(restarted).master(), &sim.hosts[master].id);
+                sim.kill(master);
+                sim.run(1.0);
+                sim.start(master);
+                sim.run(1.0);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_refusal_names_the_least_that_must_be_stopped() {
+    let mut sim = Sim::formed(&[12]);
+    for (model, gibibytes) in [("a/large", 5), ("a/medium", 3), ("a/small", 1)] {
+        run_on(&mut sim, model, gibibytes, &[0]);
+    }
+    let cases = [
+        (3, "To make room, run `exo stop a/small`."),
+        (5, "To make room, run `exo stop a/medium`."),
+        (10, "To make room, run `exo stop a/large` and `exo stop a/medium`."),
+        (13, "for other instances)."),
+    ];
+    for (gibibytes, ending) in cases {
+        let intent = sim.intent("a/new", gibibytes, 1);
+        sim.command(0, &intent);
+        let reason = sim.answers[&intent.command_id].clone().unwrap_err().to_string();
+        assert!(reason.ends_with(ending), "{reason}");
+    }
 }
 
 #[test]
@@ -112,6 +156,7 @@ fn an_instance_that_no_longer_fits_waits_visibly() {
     sim.run(1.0);
     let reason = &sim.state(1).waiting_instances[&intent.instance_id].reason;
     assert!(reason.contains("not enough memory"), "{reason}");
+    assert!(reason.contains("(host0) has left: start exo there again"), "{reason}");
     sim.start(0);
     sim.run(5.0);
     assert_eq!(hosts_of(&sim, &intent), [0, 1]);

@@ -293,3 +293,46 @@ fn previews_have_each_node_count_and_one_error_at_most() {
     assert!(json["instance"]["MlxRingInstance"]["shardAssignments"].is_object());
     assert!(Placer::new(&mesh(&[])).previews(&card(profile()), &[].into(), 0).is_empty());
 }
+
+#[test]
+fn a_node_that_is_not_measured_is_taken_to_be_like_its_peers() {
+    for speed in [GIB, 100 * GIB, 800 * GIB] {
+        let mut state = mesh(&[16, 16]);
+        compute(&mut state, 0).bytes_per_second = Some(speed);
+        assert_eq!(outcome(&state, &request(profile(), 2)), "n0:0..16 n1:16..32");
+    }
+    let mut state = mesh(&[16, 16, 16]);
+    compute(&mut state, 1).bytes_per_second = Some(10 * GIB);
+    compute(&mut state, 2).bytes_per_second = Some(50 * GIB);
+    assert_eq!(outcome(&state, &request(profile(), 1)), "n2:0..32");
+}
+
+#[test]
+fn equal_machines_get_equal_shares_despite_a_noisy_measurement() {
+    let split = |chips: [&str; 2], slower: u64| {
+        let mut state = mesh(&[16, 16]);
+        for (index, speed) in [slower, 26].into_iter().enumerate() {
+            let identity = NodeIdentity { chip_id: chips[index].into(), ..Default::default() };
+            state.node_identities.insert(node(index), identity);
+            compute(&mut state, index).bytes_per_second = Some(speed * GIB);
+        }
+        outcome(&state, &request(profile(), 2))
+    };
+    assert_eq!(split(["EPYC", "EPYC"], 13), "n0:0..16 n1:16..32");
+    assert_eq!(split(["EPYC", "EPYC"], 6), "n0:0..1 n1:1..32");
+    assert_eq!(split(["Xeon", "EPYC"], 13), "n0:0..1 n1:1..32");
+    assert_eq!(split(["Unknown", "Unknown"], 13), "n0:0..1 n1:1..32");
+}
+
+#[test]
+fn a_small_disk_takes_a_small_share_of_a_pipeline_and_none_of_a_tensor_split() {
+    let state = mesh(&[16, 16]);
+    let placer = Placer::new(&state).within([(node(0), Limit::Disk(GIB))].into());
+    let layers = |request: &Request| {
+        let instance = placer.place(request).ok()?.instance;
+        Some(instance.rank_on(&node(0)).map_or(0, |rank| rank.shard.layers().len()))
+    };
+    assert_eq!(layers(&request(profile(), 1)), Some(0));
+    assert_eq!(layers(&request(profile(), 2)), Some(4));
+    assert_eq!(layers(&tensor(InstanceMeta::MlxRing, 2)), None);
+}

@@ -1,7 +1,9 @@
 //! A cluster in one thread. Everything that happens follows from the seed.
 
 mod checks;
+mod files;
 mod runners;
+mod trace;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -14,16 +16,19 @@ use exo_cluster::{
     Telemetry,
 };
 use exo_types::{
-    Backend, CommandId, InstanceId, MemoryUsage, ModelCard, NodeId, NodeInfo, RunnerId, State,
-    Timestamp,
+    Backend, CommandId, InstanceId, MemoryUsage, ModelCard, NodeCompute, NodeId, NodeInfo,
+    RunnerId, State, Timestamp,
 };
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
+pub use files::Files;
 pub use runners::{BROKEN, FLAKY};
 
 pub const GIB: u64 = 1 << 30;
-const HOUR_MICROS: i64 = 3_600_000_000;
+const DAY_MICROS: f64 = 86_400e6;
+/// A host has no figure for its speed until this long after its start.
+const MEASURING_TIME: Duration = Duration::from_millis(1500);
 
 pub fn seconds(count: f64) -> Duration {
     Duration::from_secs_f64(count)
@@ -35,7 +40,7 @@ pub struct Faults {
     pub duplication: f64,
     /// Each message takes a random part of this, so they overtake each other.
     pub delay: Duration,
-    /// Wall clocks differ by up to an hour, and the others run up to a tenth fast or slow.
+    /// Wall clocks differ by up to a day, and the others run up to a tenth fast or slow.
     pub skew: bool,
 }
 
@@ -51,6 +56,13 @@ pub struct Host {
     pub id: NodeId,
     pub memory: u64,
     pub force_master: bool,
+    /// How many days its wall clock is ahead.
+    pub clock_error: f64,
+    /// Bytes a second, as it measures them.
+    pub speed: u64,
+    /// A firewall lets nodes talk to it, but not other ranks.
+    pub blocks_ranks: bool,
+    pub library: files::Library,
     disk: StoredState,
     process: Option<Process>,
     starts: u32,
@@ -77,6 +89,8 @@ pub struct Sim {
     pub launches: Vec<String>,
     /// Passes each message through its JSON, which is slow.
     pub encode: bool,
+    /// Prints what each master decides.
+    pub trace: bool,
     now: Time,
     sequence: u64,
     /// By time; for one start of one host.
@@ -91,6 +105,10 @@ impl Sim {
             id: format!("{:x}", rng.r#gen::<u64>()).into(),
             memory: gibibytes * GIB,
             force_master: false,
+            clock_error: 0.0,
+            speed: 5 * GIB,
+            blocks_ranks: false,
+            library: files::Library::default(),
             disk: StoredState::default(),
             process: None,
             starts: 0,
@@ -103,6 +121,7 @@ impl Sim {
             answers: BTreeMap::new(),
             launches: Vec::new(),
             encode: false,
+            trace: false,
             now: Time::ZERO,
             sequence: 0,
             queue: BTreeMap::new(),
@@ -111,7 +130,13 @@ impl Sim {
 
     /// A settled cluster in which host 0 is the most senior.
     pub fn formed(gibibytes: &[u64]) -> Self {
+        Self::formed_with(gibibytes, |_| {})
+    }
+
+    /// The same, of hosts that `equip` has changed before they start.
+    pub fn formed_with(gibibytes: &[u64], equip: impl FnOnce(&mut [Host])) -> Self {
         let mut sim = Self { encode: true, ..Self::new(1, gibibytes) };
+        equip(&mut sim.hosts);
         for host in 0..gibibytes.len() {
             sim.start(host);
             sim.run(0.01);
@@ -125,12 +150,14 @@ impl Sim {
             return;
         }
         let skew = if self.faults.skew { self.rng.gen_range(-1.0..1.0) } else { 0.0 };
-        let micros = 100 * HOUR_MICROS + self.now.as_micros() as i64;
-        let Host { id, force_master, disk, process, starts, .. } = &mut self.hosts[host];
+        let Host { id, force_master, clock_error, library, disk, process, starts, .. } =
+            &mut self.hosts[host];
+        let micros = (10.0 + *clock_error + skew) * DAY_MICROS + self.now.as_micros() as f64;
         let machine = Machine::new(Config {
             id: id.clone(),
             force_master: *force_master,
-            started_at: Timestamp::from_unix_micros(micros + (skew * HOUR_MICROS as f64) as i64),
+            file_source: library.source,
+            started_at: Timestamp::from_unix_micros(micros as i64),
             seed: self.rng.r#gen(),
         });
         *starts += 1;
@@ -143,8 +170,12 @@ impl Sim {
             commands: BTreeMap::new(),
         });
         let (id, stored) = (id.clone(), disk.clone());
-        let facts = vec![NodeInfo::NodeBackends { backends: vec![Backend::MlxCpu] }];
+        let facts = vec![
+            NodeInfo::NodeBackends { backends: vec![Backend::MlxCpu] },
+            NodeInfo::MiscData { friendly_name: format!("host{host}") },
+        ];
         self.input(host, Input::Facts(facts));
+        self.report_downloads(host);
         self.input(host, Input::Stored(stored));
         self.schedule(host, TICK, SimEvent::Tick);
         self.run_periodic(host);
@@ -266,7 +297,15 @@ impl Sim {
             (self.hosts[host].id.clone(), self.hosts[host].memory, self.held(host));
         let (ram_total, ram_available) = (total.into(), total.saturating_sub(held).into());
         let memory = MemoryUsage { ram_total, ram_available, ..MemoryUsage::default() };
-        let telemetry = Box::new(Telemetry { memory, held: held.into(), ..Telemetry::default() });
+        let is_measured = self.process(host).started + MEASURING_TIME <= self.now;
+        let bytes_per_second = is_measured.then_some(self.hosts[host].speed);
+        let telemetry = Box::new(Telemetry {
+            memory,
+            held: held.into(),
+            disk: Some(self.hosts[host].library.disk()),
+            compute: NodeCompute { bytes_per_second, ..NodeCompute::default() },
+            ..Telemetry::default()
+        });
         self.input(host, Input::Telemetry(id.clone(), telemetry.clone()));
 
         let mut edges = BTreeSet::new();
@@ -283,6 +322,9 @@ impl Sim {
     }
 
     fn replicate(&mut self, from: usize, to: usize) {
+        if self.hosts[from].disk == self.hosts[to].disk {
+            return;
+        }
         let (source, disk) = (self.hosts[from].disk.clone(), &mut self.hosts[to].disk);
         let size = |disk: &StoredState| disk.intents.len() + disk.deleted.len();
         let before = size(disk);
@@ -298,7 +340,11 @@ impl Sim {
         let now = self.now;
         let process = self.process(host);
         let local = (now - process.started).mul_f64(process.clock_rate);
-        for action in process.machine.handle(local, input) {
+        let actions = process.machine.handle(local, input);
+        if self.trace {
+            self.print_actions(host, &actions);
+        }
+        for action in actions {
             match action {
                 Action::Send(to, message) => self.transmit(host, self.index(&to), &message),
                 Action::Broadcast(message) => {

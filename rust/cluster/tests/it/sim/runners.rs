@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use exo_cluster::{Input, RunnerEvent};
 use exo_types::runner::{Heartbeat, Phase};
-use exo_types::{Instance, InstanceId, RunnerId, RunnerStatus, TaskId};
+use exo_types::{Instance, InstanceId, ModelId, RunnerId, RunnerStatus, TaskId};
 use rand::Rng;
 
+use super::files::{Fetch, Files};
 use super::{Sim, SimEvent, seconds};
 
 /// The last rank of this model fails for good.
@@ -68,6 +69,7 @@ impl Sim {
     }
 
     pub(super) fn prepare(&mut self, host: usize, id: RunnerId, instance: Arc<Instance>) {
+        self.check_successor_has_files(host, &instance);
         let runner = Runner { instance, stage: Stage::Fetching, held: 0 };
         assert!(self.process(host).runners.insert(id.clone(), runner).is_none(), "{id} runs twice");
         self.schedule_runner(host, id);
@@ -106,12 +108,15 @@ impl Sim {
         let stages: Vec<_> = ranks.iter().map(|rank| stage_of(rank.node, rank.runner)).collect();
         let all_in =
             |wanted: &[Stage]| stages.iter().all(|it| it.is_some_and(|it| wanted.contains(&it)));
+        let model = instance.model_id();
+        let is_damaged = self.hosts[host].library.files(model) == Files::Damaged;
+        let is_blocked = ranks.len() > 1
+            && ranks.iter().any(|rank| self.hosts[self.index(rank.node)].blocks_ranks);
         let is_last = ranks.last().is_some_and(|rank| rank.runner == id);
-        match (stage, instance.model_id().as_str()) {
-            (Stage::Fetching, _) => {
-                self.runner(host, id).stage = Stage::Fetched;
-                self.send_runner_event(host, id, RunnerEvent::Prepared);
-            }
+        match (stage, model.as_str()) {
+            (Stage::Fetching, _) => self.advance_fetch(host, id, &instance),
+            (Stage::Connecting, _) if is_damaged => self.fail(host, id, "damaged file", true),
+            (Stage::Connecting, _) if is_blocked => self.fail(host, id, "cannot connect", false),
             (Stage::Connecting, BROKEN) if is_last => self.fail(host, id, "bad tensor", true),
             (Stage::Connecting, FLAKY) => self.fail(host, id, "crashed", false),
             (Stage::Connecting, model)
@@ -127,6 +132,31 @@ impl Sim {
                 self.send_runner_event(host, id, RunnerEvent::Heartbeat(Heartbeat::default()));
             }
             (Stage::Fetched | Stage::Frozen | Stage::Exiting, _) => {}
+        }
+    }
+
+    fn advance_fetch(&mut self, host: usize, id: &RunnerId, instance: &Instance) {
+        let fetch = self.fetch(host, instance.card().expect("it has no shards"));
+        // The news of the download may have led to a stop.
+        if self.runner(host, id).stage != Stage::Fetching {
+            return;
+        }
+        match fetch {
+            Fetch::Done => {
+                self.runner(host, id).stage = Stage::Fetched;
+                self.send_runner_event(host, id, RunnerEvent::Prepared);
+            }
+            Fetch::Waiting => {}
+            Fetch::Failed(reason) => self.fail(host, id, reason, true),
+        }
+    }
+
+    pub(super) fn fail_fetches(&mut self, host: usize, model: &ModelId, reason: &str) {
+        let runners = self.hosts[host].process.iter().flat_map(|it| &it.runners);
+        let fetching = runners
+            .filter(|(_, it)| it.stage == Stage::Fetching && it.instance.model_id() == model);
+        for id in fetching.map(|(id, _)| id.clone()).collect::<Vec<_>>() {
+            self.fail(host, &id, reason, true);
         }
     }
 

@@ -3,15 +3,24 @@
 //! A runner id is used for one attempt. After a failure the worker only reports; it is the master
 //! that decides whether to try again, under new ids.
 
+mod setbacks;
+mod staging;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem::discriminant;
 use std::sync::Arc;
 
 use exo_types::runner::{Heartbeat, Phase};
-use exo_types::{CommandId, Instance, LinkStatus, NodeId, RunnerId, RunnerStatus, State, TaskId};
+use exo_types::{
+    CommandId, Download, Instance, LinkStatus, ModelId, NodeId, RunnerId, RunnerStatus, State,
+    TaskId,
+};
 
+use self::setbacks::{FailedStart, Setbacks};
+use self::staging::StagedRank;
 use crate::action::Action;
-use crate::protocol::RunnerReport;
+use crate::files::{FileSource, NodeAccess};
+use crate::protocol::{Report, RunnerReport};
 use crate::replica::{Replica, failure};
 use crate::timing::{Time, reload_grace};
 use crate::watchdog::Watchdog;
@@ -45,11 +54,18 @@ enum Stage {
 struct Runner {
     report: RunnerReport,
     stage: Stage,
+    has_been_ready: bool,
 }
 
 pub(crate) struct Worker {
     node: NodeId,
+    file_source: FileSource,
     runners: BTreeMap<RunnerId, Runner>,
+    /// This node's ranks of successors, which only fetch their files.
+    staged: BTreeMap<RunnerId, StagedRank>,
+    setbacks: Setbacks,
+    /// How often each model's files have arrived or been repaired.
+    arrivals: BTreeMap<ModelId, u32>,
     /// Told to stop, but perhaps still holding memory and ports.
     stopping: BTreeSet<RunnerId>,
     /// The report has changed in a way that others wait for, so it must go out now. Progress
@@ -58,12 +74,75 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
-    pub fn new(node: NodeId) -> Self {
-        Self { node, runners: BTreeMap::new(), stopping: BTreeSet::new(), has_urgent_change: false }
+    pub fn new(node: NodeId, file_source: FileSource) -> Self {
+        Self {
+            node,
+            file_source,
+            runners: BTreeMap::new(),
+            staged: BTreeMap::new(),
+            setbacks: Setbacks::default(),
+            arrivals: BTreeMap::new(),
+            stopping: BTreeSet::new(),
+            has_urgent_change: false,
+        }
     }
 
-    pub fn reports(&self) -> BTreeMap<RunnerId, RunnerReport> {
-        self.runners.iter().map(|(id, runner)| (id.clone(), runner.report.clone())).collect()
+    /// Sets the parts of the node's report that are the worker's.
+    pub fn write_report(&self, report: &mut Report) {
+        let runners = self.runners.iter().map(|(id, runner)| (id.clone(), runner.report.clone()));
+        report.runners = runners.collect();
+        report.access = self.access();
+        report.arrivals.clone_from(&self.arrivals);
+        self.write_staged(report);
+    }
+
+    /// Whether the report shows the changes that are not urgent.
+    pub fn is_reported_in(&self, report: &Report) -> bool {
+        let runners = self.runners.iter().map(|(id, runner)| (id, &runner.report));
+        runners.eq(&report.runners) && report.access == self.access()
+    }
+
+    fn access(&self) -> NodeAccess {
+        NodeAccess { source: self.file_source, failed: self.setbacks.report() }
+    }
+
+    pub fn on_downloads(&mut self, before: &[Arc<Download>], now: &[Arc<Download>]) {
+        self.arrivals.retain(|model, _| now.iter().any(|download| download.model_id() == model));
+        for model in now.iter().filter(|it| it.is_complete()).map(|it| it.model_id()) {
+            if !before.iter().any(|it| it.model_id() == model && it.is_complete()) {
+                self.on_files_arrived(model);
+            }
+        }
+    }
+
+    pub fn on_files_arrived(&mut self, model: &ModelId) {
+        let arrivals = self.arrivals.entry(model.clone()).or_default();
+        *arrivals = arrivals.wrapping_add(1);
+        self.invite_retry(model);
+    }
+
+    pub fn on_free_disk(&mut self, bytes: u64) {
+        for model in self.setbacks.on_free_disk(bytes) {
+            self.invite_retry(&model);
+        }
+    }
+
+    /// What made the model fail here may be gone.
+    fn invite_retry(&mut self, model: &ModelId) {
+        self.setbacks.remove(model);
+        for Runner { report, .. } in self.runners.values_mut() {
+            let has_failed = matches!(report.status, RunnerStatus::Failed { .. });
+            report.is_worth_retrying |= has_failed && report.instance.model_id() == model;
+        }
+        self.has_urgent_change = true;
+    }
+
+    pub fn expire_setbacks(&mut self, now: Time, replica: &Replica) {
+        let Replica { state, intents, .. } = replica;
+        let is_serving = |id| state.instances.get(id).is_some_and(|it| state.is_serving(it));
+        self.setbacks.expire(now, |model| {
+            intents.iter().any(|(id, intent)| intent.card.model_id == *model && !is_serving(id))
+        });
     }
 
     pub fn on_event(
@@ -76,7 +155,10 @@ impl Worker {
         if matches!(event, RunnerEvent::Exited) && self.stopping.remove(id) {
             return;
         }
-        let Some(Runner { report, stage }) = self.runners.get_mut(id) else { return };
+        let Some(Runner { report, stage, has_been_ready }) = self.runners.get_mut(id) else {
+            self.on_staged_event(now, id, event, out);
+            return;
+        };
         let status_before = discriminant(&report.status);
         match (event, &mut *stage) {
             (RunnerEvent::Prepared, Stage::Preparing) => {
@@ -106,18 +188,22 @@ impl Worker {
             // A rank that was halted for its partner's failure may yet turn out to be the cause.
             (RunnerEvent::Failed(status), Stage::Halted) if !is_permanent(&status) => {}
             (RunnerEvent::Failed(status), _) => {
-                self.halt(id, status, out);
+                self.fail(now, id, status, out);
                 return;
             }
             (RunnerEvent::Exited, Stage::Preparing | Stage::Prepared | Stage::Launched(_)) => {
                 *stage = Stage::Halted;
-                report.status = RunnerStatus::failed("the runner stopped", false);
-                report.tasks.clear();
+                self.fail(now, id, RunnerStatus::failed("the runner stopped", false), out);
+                return;
             }
             // The rest crossed with a stop, or come from a runner that is out of step.
             _ => {}
         }
         if report.status.is_serving() {
+            if !*has_been_ready {
+                *has_been_ready = true;
+                self.setbacks.remove(report.instance.model_id());
+            }
             let idle = report.tasks.is_empty();
             report.status = if idle { Phase::Ready.into() } else { RunnerStatus::Running };
         }
@@ -145,7 +231,7 @@ impl Worker {
             }
         }
         for (id, hang) in hung {
-            self.halt(&id, RunnerStatus::failed(hang.to_string(), false), out);
+            self.fail(now, &id, RunnerStatus::failed(hang.to_string(), false), out);
         }
     }
 
@@ -153,6 +239,10 @@ impl Worker {
     pub fn reconcile(&mut self, now: Time, replica: &Replica, out: &mut Vec<Action>) {
         self.stop_unwanted(&replica.state, out);
         self.prepare_assigned(replica, out);
+        self.stage_successors(replica, out);
+        for Runner { report, .. } in self.runners.values_mut() {
+            report.handover = replica.handovers.get(&report.instance.instance_id).cloned();
+        }
         if self.stopping.is_empty() {
             self.launch_prepared(now, &replica.state, out);
         }
@@ -161,7 +251,7 @@ impl Worker {
     fn stop_unwanted(&mut self, state: &State, out: &mut Vec<Action>) {
         let ids: Vec<_> = self.runners.keys().cloned().collect();
         for id in ids {
-            let Runner { report, stage } = &self.runners[&id];
+            let Runner { report, stage, .. } = &self.runners[&id];
             let instance = state.instances.get(&report.instance.instance_id);
             match instance.filter(|instance| instance.runners().any(|runner| *runner == id)) {
                 None => {
@@ -179,7 +269,7 @@ impl Worker {
     }
 
     fn prepare_assigned(&mut self, replica: &Replica, out: &mut Vec<Action>) {
-        let Replica { state, intents } = replica;
+        let Replica { state, intents, .. } = replica;
         for (instance_id, instance) in &state.instances {
             let Some(rank) = instance.rank_on(&self.node) else { continue };
             let Some(intent) = intents.get(instance_id) else { continue };
@@ -201,8 +291,11 @@ impl Worker {
                 status: RunnerStatus::Idle,
                 link: LinkStatus::Closed,
                 tasks: BTreeMap::new(),
+                handover: None,
+                is_worth_retrying: false,
             };
-            self.runners.insert(rank.runner.clone(), Runner { report, stage });
+            self.runners
+                .insert(rank.runner.clone(), Runner { report, stage, has_been_ready: false });
             self.has_urgent_change = true;
         }
     }
@@ -220,6 +313,17 @@ impl Worker {
                 out.push(Action::Launch(id.clone()));
             }
         }
+    }
+
+    /// A runner that has served and then crashes says nothing against this node.
+    fn fail(&mut self, now: Time, id: &RunnerId, status: RunnerStatus, out: &mut Vec<Action>) {
+        let runner = &self.runners[id];
+        if is_permanent(&status) || !runner.has_been_ready {
+            let card = &runner.report.intent.card;
+            let was_fetching = matches!(runner.stage, Stage::Preparing);
+            self.setbacks.add(now, FailedStart { runner: id, card, status: &status, was_fetching });
+        }
+        self.halt(id, status, out);
     }
 
     fn halt(&mut self, id: &RunnerId, status: RunnerStatus, out: &mut Vec<Action>) {
