@@ -82,6 +82,9 @@ class Request(TypedDict):
     stop: NotRequired[list[str]]
     json_schema: NotRequired[JsonObject | None]
     top_logprobs: NotRequired[int | None]
+    ignore_eos: NotRequired[bool]
+    raw_output: NotRequired[bool]
+    #: The earlier name for both of those.
     bench: NotRequired[bool]
     use_prefix_cache: NotRequired[bool]
     speculate: NotRequired[bool]

@@ -2,7 +2,9 @@
 
 pub(crate) mod error;
 mod normalize;
+mod size;
 mod tool_result;
+mod validate;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -12,6 +14,9 @@ use crate::sampling::Sampling;
 
 pub const MAX_MESSAGES: usize = 20_000;
 pub const MAX_TOOLS: usize = 1024;
+/// For a message, a tool or a schema. serde_json parses 128 levels, which leaves room for the
+/// messages that carry a request.
+pub const MAX_JSON_DEPTH: usize = 100;
 /// The longest prompt that is counted, which bounds the tokenizer's time and memory.
 pub const MAX_COUNTED_TOKENS: usize = 1 << 22;
 pub const MAX_EMBEDDING_INPUTS: usize = 2048;
@@ -38,7 +43,14 @@ pub struct GenerationRequest {
     /// When set, each token reports its log-probability and this many alternatives.
     #[serde(default)]
     pub top_logprobs: Option<u32>,
-    /// Bans the stop tokens and parses nothing, so that the reply reaches `max_tokens`.
+    /// Bans the stop tokens, so that the reply reaches `max_tokens`.
+    #[serde(default)]
+    pub ignore_eos: bool,
+    /// Leaves reasoning and tool calls in the text, with their markers.
+    #[serde(default)]
+    pub raw_output: bool,
+    /// The earlier name for `ignore_eos` and `raw_output` together. Read the three through
+    /// [`Self::ignores_eos`] and [`Self::has_raw_output`].
     #[serde(default)]
     pub bench: bool,
     #[serde(default = "yes")]
@@ -126,6 +138,8 @@ impl GenerationRequest {
             stop: Vec::new(),
             json_schema: None,
             top_logprobs: None,
+            ignore_eos: false,
+            raw_output: false,
             bench: false,
             use_prefix_cache: true,
             speculate: true,
@@ -134,68 +148,12 @@ impl GenerationRequest {
         }
     }
 
-    /// The checks that need no model, so that a bad request is refused before one is loaded.
-    pub fn validate(&self) -> Result<(), GenerationError> {
-        let refuse = |field: &str, message: String| Err(GenerationError::invalid(field, message));
-        match &self.prompt {
-            Prompt::Chat(chat) if chat.messages.is_empty() => {
-                return refuse("messages", "messages must not be empty".into());
-            }
-            Prompt::Chat(chat) if chat.messages.len() > MAX_MESSAGES => {
-                let count = chat.messages.len();
-                return refuse(
-                    "messages",
-                    format!("there are {count} messages; the limit is {MAX_MESSAGES}"),
-                );
-            }
-            Prompt::Chat(chat) if chat.tools.len() > MAX_TOOLS => {
-                let count = chat.tools.len();
-                return refuse(
-                    "tools",
-                    format!("there are {count} tools; the limit is {MAX_TOOLS}"),
-                );
-            }
-            Prompt::Chat(chat) if chat.tool_choice != ToolChoice::Auto && chat.tools.is_empty() => {
-                return refuse(
-                    "tool_choice",
-                    "a tool call is required, but no tool is offered".into(),
-                );
-            }
-            Prompt::Embed(embed) if !(1..=MAX_EMBEDDING_INPUTS).contains(&embed.inputs.len()) => {
-                let count = embed.inputs.len();
-                return refuse(
-                    "input",
-                    format!("there must be 1 to {MAX_EMBEDDING_INPUTS} inputs, not {count}"),
-                );
-            }
-            _ => {}
-        }
-        if self.json_schema.as_ref().is_some_and(|schema| !schema.is_object()) {
-            return refuse("json_schema", "a JSON schema must be an object".into());
-        }
-        if self.max_tokens == Some(0) {
-            return refuse("max_tokens", "max_tokens must be at least 1".into());
-        }
-        if self.stop.len() > MAX_STOP_STRINGS {
-            let count = self.stop.len();
-            return refuse(
-                "stop",
-                format!("there are {count} stop strings; the limit is {MAX_STOP_STRINGS}"),
-            );
-        }
-        if self.stop.iter().any(|stop| stop.is_empty() || stop.len() > MAX_STOP_STRING_BYTES) {
-            return refuse(
-                "stop",
-                format!("a stop string must have 1 to {MAX_STOP_STRING_BYTES} bytes"),
-            );
-        }
-        if let Some(count) = self.top_logprobs.filter(|&count| count > MAX_TOP_LOGPROBS) {
-            return refuse(
-                "top_logprobs",
-                format!("top_logprobs must be at most {MAX_TOP_LOGPROBS}, not {count}"),
-            );
-        }
-        self.sampling.validate()
+    pub fn ignores_eos(&self) -> bool {
+        self.ignore_eos || self.bench
+    }
+
+    pub fn has_raw_output(&self) -> bool {
+        self.raw_output || self.bench
     }
 }
 

@@ -11,8 +11,9 @@ use serde_json::{Map, Value, json};
 /// Rewrites a tool message's `content`, and turns Anthropic's `is_error` into a label.
 pub(super) fn flatten(message: &mut Map<String, Value>, omit_links: bool) {
     let is_error = message.shift_remove("is_error") == Some(Value::Bool(true));
-    let Some(content) = message.get_mut("content").filter(|content| !content.is_null()) else {
-        return;
+    let content = match message.get_mut("content") {
+        None | Some(Value::Null) => return,
+        Some(content) => content,
     };
     let parts = match &*content {
         Value::Array(parts) => parts.as_slice(),
@@ -20,8 +21,11 @@ pub(super) fn flatten(message: &mut Map<String, Value>, omit_links: bool) {
     };
     let images: Vec<_> = parts.iter().map(|part| image_url(part, omit_links)).collect();
     if images.iter().all(Option::is_none) {
-        let text = as_text(content);
-        *content = if is_error { format!("Error: {text}") } else { text }.into();
+        let mut text = as_text(content);
+        if is_error {
+            text.insert_str(0, "Error: ");
+        }
+        *content = Value::String(text);
         return;
     }
     let mut flat = Vec::new();
@@ -47,7 +51,11 @@ fn image_url(part: &Value, omit_links: bool) -> Option<String> {
         return Some(format!("data:{media_type};base64,{data}"));
     }
     let url = part["image_url"].as_str().or(part["image_url"]["url"].as_str())?;
-    (url.starts_with("data:") || !omit_links).then(|| url.to_owned())
+    let is_link = !url.starts_with("data:");
+    if is_link && omit_links {
+        return None;
+    }
+    Some(url.to_owned())
 }
 
 /// What is not text is given as JSON. An image or a file is only mentioned, since its base64 would
@@ -61,14 +69,22 @@ fn as_text(output: &Value) -> String {
     {
         return parts.iter().map(as_text).collect::<Vec<_>>().join("\n");
     }
+    let Some(kind) = output["type"].as_str() else {
+        return python_json(output);
+    };
+    if let Some(text) = output["text"].as_str() {
+        return text.to_owned();
+    }
     let source = &output["source"];
-    let document_text = source["data"].as_str().filter(|_| source["type"] == "text");
-    match (output["type"].as_str(), output["text"].as_str(), document_text) {
-        (Some(_), Some(text), _) | (Some("document"), _, Some(text)) => text.to_owned(),
-        (Some("image" | "image_url" | "input_image" | "computer_screenshot"), ..) => {
-            "[image omitted]".into()
-        }
-        (Some("document" | "file" | "input_file"), ..) => "[file omitted]".into(),
+    if kind == "document"
+        && source["type"] == "text"
+        && let Some(text) = source["data"].as_str()
+    {
+        return text.to_owned();
+    }
+    match kind {
+        "image" | "image_url" | "input_image" | "computer_screenshot" => "[image omitted]".into(),
+        "document" | "file" | "input_file" => "[file omitted]".into(),
         _ => python_json(output),
     }
 }
