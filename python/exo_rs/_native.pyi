@@ -792,6 +792,73 @@ class Tokenizer:
         """
     def __repr__(self) -> builtins.str: ...
 
+@typing.final
+class _Choices:
+    r"""
+    `n` replies to each of several requests, behind one descriptor. The first has `command_id`, and
+    the others add their index to it.
+    """
+    def __new__(cls, node: Node, requests: typing.Sequence[_Request], command_id: builtins.str, n: builtins.int) -> _Choices: ...
+    def poll(self, limit: builtins.int) -> list[tuple[int, types.Event | types.Failed]]:
+        r"""
+        Up to `limit` of the events that have arrived, each with the index of its reply.
+        """
+    def fileno(self) -> builtins.int:
+        r"""
+        A descriptor that is readable when `poll` may have more.
+        """
+    def close(self) -> None:
+        r"""
+        Cancels the replies that are still running.
+        """
+
+@typing.final
+class _Request:
+    r"""
+    A request that has left Python, so that using it takes no time. It can be used once.
+    """
+    @property
+    def cost(self) -> builtins.int:
+        r"""
+        The memory that each of its choices holds until it ends, in bytes.
+        """
+    def __new__(cls, request: types.Request) -> _Request: ...
+    def count_tokens(self, node: Node) -> typing.Coroutine[typing.Any, typing.Any, builtins.int]:
+        r"""
+        As `Node.count_tokens`.
+        """
+
+@typing.final
+class _Reservation:
+    r"""
+    A part of the node's budget for requests, at first empty. Any thread may use it.
+    """
+    @property
+    def size(self) -> builtins.int:
+        r"""
+        In bytes.
+        """
+    def __new__(cls, node: Node) -> _Reservation: ...
+    def resize(self, size: builtins.int) -> None:
+        r"""
+        Raises `OverloadedError` if there is no room now, and `InvalidRequestError` if there never
+        can be.
+        """
+    def resize_when_free(self, size: builtins.int) -> typing.Coroutine[typing.Any, typing.Any, None]:
+        r"""
+        As `resize`, but waits for room.
+        """
+    def close(self) -> None:
+        r"""
+        Gives all of it back.
+        """
+
+def _count_values(what: builtins.str, text: bytes, limits: typing.Any) -> builtins.int:
+    r"""
+    The number of values in a JSON text. Raises `InvalidRequestError` past one of the `limits`, with
+    a message that starts with `what`, and a plain `ValueError` for text that is not JSON.
+    """
+
 def _device() -> typing.Any:
     r"""
     Loads MLX as a runner does, and describes what would compute. `backend` is in the words of
@@ -822,6 +889,11 @@ def _self_test_cases() -> builtins.list[tuple[builtins.str, builtins.bool]]:
 def _survey(settings: typing.Any) -> typing.Any:
     r"""
     The folders, ports, interfaces and peers that a node with these settings would find.
+    """
+
+def _write_json(value: typing.Any) -> bytes:
+    r"""
+    A value as JSON text. Other threads can run meanwhile.
     """
 
 def place(state: State, place_instance_command_json: builtins.str, required_nodes: collections.abc.Iterable[str] | None = None) -> builtins.str:

@@ -126,6 +126,7 @@ impl Node {
             cluster: cluster.clone(),
             net: net.clone(),
             runners: runners.clone(),
+            memory: Arc::default(),
         });
         let prefill = Arc::new(Prefill {
             cluster: cluster.clone(),

@@ -12,6 +12,7 @@ use crate::cluster::Cluster;
 use crate::config::NodeConfig;
 use crate::error::Result;
 use crate::peer::{self, Interruption, decode, encode};
+use crate::request_memory::{REQUEST_COPIES, RequestMemory, without_stalling};
 use crate::runners::{LocalReply, Runners, Submission};
 use crate::target::prefiller_for;
 use crate::tasks::Tasks;
@@ -36,6 +37,7 @@ pub(crate) struct Relay {
     pub cluster: Arc<Cluster>,
     pub net: Net,
     pub runners: Arc<Runners>,
+    pub memory: Arc<RequestMemory>,
 }
 
 /// Dropping it cancels the attempt.
@@ -75,8 +77,25 @@ impl Relay {
 
     /// Any failure just ends the stream, which tells the caller to look for a runner again.
     async fn answer(self: Arc<Self>, mut stream: Stream) -> Result<(), Interruption> {
-        let call = peer::within(CALL_LIMIT, peer::receive(&mut stream)).await?;
-        let mut reply = self.open_locally(decode(&call)?)?;
+        let message = peer::within(CALL_LIMIT, peer::receive(&mut stream)).await?;
+        let length = message.len();
+        let memory = self.memory.reservation();
+        let opening = async {
+            let call: Call = decode(&message)?;
+            drop(message);
+            match memory.resize(REQUEST_COPIES * call.request.size_in_bytes()) {
+                Ok(()) => self.open_locally(call).map(Ok),
+                Err(refusal) => Ok(Err(refusal)),
+            }
+        };
+        let mut reply = match without_stalling(|| length, opening).await? {
+            Ok(reply) => reply,
+            Err(refusal) => {
+                stream.sender.send(encode(&[GenerationEvent::Failed(refusal)])).await?;
+                stream.sender.finish();
+                return Ok(());
+            }
+        };
         loop {
             let events = tokio::select! {
                 events = reply.next() => events?,

@@ -1,10 +1,6 @@
 //! `exo_rs.Generation`: the events of one reply from a node.
 
-use std::io::{Read, Write};
-use std::os::fd::AsRawFd;
-use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::task::{Context, Poll, Wake, Waker};
 
 use exo_types::generation::GenerationEvent;
 use futures::stream::{self, BoxStream, StreamExt};
@@ -16,16 +12,7 @@ use pyo3_stub_gen::derive::{gen_stub_pyclass, gen_stub_pymethods};
 use crate::error::Error;
 use crate::json::Json;
 use crate::runtime::{self, Coroutine};
-
-/// Wakes an event loop that watches the other end of a socket pair. That needs no GIL.
-struct SocketWaker(UnixStream);
-
-impl Wake for SocketWaker {
-    fn wake(self: Arc<Self>) {
-        // If the socket is full it is readable already, and if it is closed nobody is waiting.
-        let _ = (&self.0).write(&[0]);
-    }
-}
+use crate::wakeups::Wakeups;
 
 /// One reply, as an asynchronous iterator of dicts whose `type` is `started`, then any number of
 /// `prefill_progress`, `token` and `embedding`, then `finished`. A failure is raised.
@@ -38,24 +25,18 @@ pub struct Generation {
     #[pyo3(get)]
     command_id: String,
     events: Arc<Mutex<BoxStream<'static, GenerationEvent>>>,
-    waker: Waker,
-    wakeups: UnixStream,
+    wakeups: Wakeups,
 }
 
 impl Generation {
     pub fn new(command_id: String, events: exo_node::Generation) -> PyResult<Self> {
-        let (waker, wakeups) = UnixStream::pair()?;
-        waker.set_nonblocking(true)?;
-        wakeups.set_nonblocking(true)?;
-        let events =
-            stream::unfold(events, async |mut events| Some((events.next().await?, events)));
-        Ok(Self {
-            command_id,
-            events: Arc::new(Mutex::new(events.fuse().boxed())),
-            waker: Arc::new(SocketWaker(waker)).into(),
-            wakeups,
-        })
+        let events = Arc::new(Mutex::new(events_of(events)));
+        Ok(Self { command_id, events, wakeups: Wakeups::new()? })
     }
+}
+
+pub(crate) fn events_of(reply: exo_node::Generation) -> BoxStream<'static, GenerationEvent> {
+    stream::unfold(reply, async |mut reply| Some((reply.next().await?, reply))).fuse().boxed()
 }
 
 #[gen_stub_pymethods]
@@ -84,20 +65,12 @@ impl Generation {
     #[gen_stub(override_return_type(type_repr = "list[types.Event | types.Failed]"))]
     fn poll(&self, py: Python<'_>) -> PyResult<Json<Vec<GenerationEvent>>> {
         let _context = runtime::tokio(py)?.enter();
-        // Bytes that this leaves behind only cause another call.
-        let _ = (&self.wakeups).read(&mut [0; 64]);
-        let mut context = Context::from_waker(&self.waker);
-        let mut events = self.events.lock();
-        let ready = std::iter::from_fn(|| match events.poll_next_unpin(&mut context) {
-            Poll::Ready(event) => event,
-            Poll::Pending => None,
-        });
-        Ok(Json(ready.collect()))
+        Ok(Json(self.wakeups.take_ready(&mut *self.events.lock(), usize::MAX)))
     }
 
     /// A descriptor that becomes readable when an event arrives after the last `poll`.
     fn fileno(&self) -> i32 {
-        self.wakeups.as_raw_fd()
+        self.wakeups.descriptor()
     }
 
     /// Cancels the reply, if it is still running.

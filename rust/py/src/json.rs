@@ -1,9 +1,11 @@
 //! Structured data as Python's own dicts and lists.
 //!
-//! This is not pythonize, because arguments need a bound on their depth (a list may hold itself)
-//! and refusals of our own classes.
+//! Results go through pythonize. Arguments do not, because its deserializer has no bound on depth,
+//! so a list that holds itself would overflow the stack. It would also turn NaN into null, refuse
+//! the integer keys of `logit_bias`, and hold the GIL from start to end.
 
-use pyo3::IntoPyObjectExt;
+use std::time::{Duration, Instant};
+
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use pyo3_stub_gen::{PyStubType, TypeInfo};
@@ -15,6 +17,11 @@ use crate::error::Kind;
 
 /// serde_json's own limit for text. It also ends the walk through a list that holds itself.
 const MAX_DEPTH: usize = 128;
+/// How long reading a large argument may keep other threads from the GIL.
+const GIL_TURN: Duration = Duration::from_millis(2);
+/// Without a pause, this thread would take the GIL back before a waiting one has woken.
+const GIL_PAUSE: Duration = Duration::from_micros(200);
+const VALUES_PER_CLOCK_READING: usize = 256;
 
 /// An argument or result that crosses as what `json.loads` would give for `T`'s JSON.
 pub struct Json<T>(pub T);
@@ -26,7 +33,7 @@ impl<'py, T: Serialize> IntoPyObject<'py> for Json<T> {
 
     fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
         let value = serde_json::to_value(self.0).map_err(|cause| Kind::Internal.raise(cause))?;
-        to_python(py, &value)
+        pythonize::pythonize(py, &value).map_err(|cause| Kind::Internal.raise(cause))
     }
 }
 
@@ -34,9 +41,13 @@ impl<T: DeserializeOwned> FromPyObject<'_, '_> for Json<T> {
     type Error = PyErr;
 
     fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        let value = from_python(&object, 0)?;
+        let value = to_value(&object)?;
         serde_json::from_value(value).map(Json).map_err(|cause| Kind::InvalidRequest.raise(cause))
     }
+}
+
+pub(crate) fn to_value(object: &Bound<'_, PyAny>) -> PyResult<Value> {
+    Reader { values: 0, holding_since: Instant::now() }.read(object, 0)
 }
 
 impl<T> PyStubType for Json<T> {
@@ -51,55 +62,66 @@ pub(crate) fn parse<T: DeserializeOwned>(what: &str, value: Value) -> PyResult<T
         .map_err(|cause| Kind::InvalidRequest.raise(format!("{what}: {cause}")))
 }
 
-fn to_python<'py>(py: Python<'py>, value: &Value) -> PyResult<Bound<'py, PyAny>> {
-    match value {
-        Value::Null => Ok(py.None().into_bound(py)),
-        Value::Bool(value) => value.into_bound_py_any(py),
-        Value::Number(number) => match (number.as_i64(), number.as_u64()) {
-            (Some(integer), _) => integer.into_bound_py_any(py),
-            (_, Some(integer)) => integer.into_bound_py_any(py),
-            _ => number.as_f64().into_bound_py_any(py),
-        },
-        Value::String(text) => text.into_bound_py_any(py),
-        Value::Array(items) => {
-            let items = items.iter().map(|item| to_python(py, item));
-            items.collect::<PyResult<Vec<_>>>()?.into_bound_py_any(py)
-        }
-        Value::Object(members) => {
-            let dict = PyDict::new(py);
-            for (key, member) in members {
-                dict.set_item(key, to_python(py, member)?)?;
+/// One walk through a Python value.
+struct Reader {
+    values: usize,
+    holding_since: Instant,
+}
+
+impl Reader {
+    fn read(&mut self, object: &Bound<'_, PyAny>, depth: usize) -> PyResult<Value> {
+        let refuse = |message: String| Kind::InvalidRequest.raise(message);
+        self.share_the_gil(object.py());
+        if depth > MAX_DEPTH {
+            Err(refuse(format!("the value is nested more than {MAX_DEPTH} deep")))
+        } else if object.is_none() {
+            Ok(Value::Null)
+        } else if let Ok(text) = object.cast::<PyString>() {
+            Ok(Value::String(to_text(text)?))
+        } else if let Ok(flag) = object.cast::<PyBool>() {
+            Ok(Value::Bool(flag.is_true()))
+        } else if object.is_instance_of::<PyInt>() || object.is_instance_of::<PyFloat>() {
+            let number = to_number(object);
+            number.map(Value::Number).ok_or_else(|| refuse("numbers must be finite".into()))
+        } else if let Ok(dict) = object.cast::<PyDict>() {
+            let mut members = Map::with_capacity(dict.len());
+            for (key, member) in dict.iter() {
+                members.insert(to_text(&key.str()?)?, self.read(&member, depth + 1)?);
             }
-            Ok(dict.into_any())
+            Ok(Value::Object(members))
+        } else if object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>() {
+            let mut items = Vec::with_capacity(object.len()?);
+            for item in object.try_iter()? {
+                items.push(self.read(&item?, depth + 1)?);
+            }
+            Ok(Value::Array(items))
+        } else {
+            Err(refuse(format!("a value of type {} has no JSON form", object.get_type().name()?)))
+        }
+    }
+
+    fn share_the_gil(&mut self, py: Python<'_>) {
+        self.values += 1;
+        if self.values.is_multiple_of(VALUES_PER_CLOCK_READING)
+            && self.holding_since.elapsed() > GIL_TURN
+        {
+            py.detach(|| std::thread::sleep(GIL_PAUSE));
+            self.holding_since = Instant::now();
         }
     }
 }
 
-fn from_python(object: &Bound<'_, PyAny>, depth: usize) -> PyResult<Value> {
-    let refuse = |message: String| Kind::InvalidRequest.raise(message);
-    if depth > MAX_DEPTH {
-        Err(refuse(format!("the value is nested more than {MAX_DEPTH} deep")))
-    } else if object.is_none() {
-        Ok(Value::Null)
-    } else if let Ok(text) = object.cast::<PyString>() {
-        Ok(Value::String(to_text(text)?))
-    } else if let Ok(flag) = object.cast::<PyBool>() {
-        Ok(Value::Bool(flag.is_true()))
-    } else if object.is_instance_of::<PyInt>() || object.is_instance_of::<PyFloat>() {
-        let integer = object.extract::<i64>().map(Number::from);
-        let integer = integer.or_else(|_| object.extract::<u64>().map(Number::from)).ok();
-        let number = integer.or_else(|| Number::from_f64(object.extract().ok()?));
-        number.map(Value::Number).ok_or_else(|| refuse("numbers must be finite".into()))
-    } else if let Ok(dict) = object.cast::<PyDict>() {
-        let members = dict
-            .iter()
-            .map(|(key, member)| Ok((to_text(&key.str()?)?, from_python(&member, depth + 1)?)));
-        members.collect::<PyResult<Map<_, _>>>().map(Value::Object)
-    } else if object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>() {
-        object.try_iter()?.map(|item| from_python(&item?, depth + 1)).collect()
-    } else {
-        Err(refuse(format!("a value of type {} has no JSON form", object.get_type().name()?)))
+/// An integer past 64 bits becomes a float, as it does in serde_json.
+fn to_number(object: &Bound<'_, PyAny>) -> Option<Number> {
+    if object.is_instance_of::<PyInt>() {
+        if let Ok(integer) = object.extract::<i64>() {
+            return Some(integer.into());
+        }
+        if let Ok(integer) = object.extract::<u64>() {
+            return Some(integer.into());
+        }
     }
+    Number::from_f64(object.extract().ok()?)
 }
 
 fn to_text(text: &Bound<'_, PyString>) -> PyResult<String> {

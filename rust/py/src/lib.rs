@@ -24,10 +24,12 @@ mod request;
 mod runner;
 pub mod runtime;
 mod self_test;
+mod server;
 mod state;
 mod survey;
 mod synthetic;
 mod tokenizer;
+mod wakeups;
 
 use pyo3::prelude::*;
 use pyo3_stub_gen::{StubGenConfig, StubInfo};
@@ -58,6 +60,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     reply::register(module)?;
     runner::register(module)?;
     node::register(module)?;
+    server::register(module)?;
     state::register(module)?;
     plan::register(module)?;
     self_test::register(module)?;

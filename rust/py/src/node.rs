@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use exo_node::{Folders, NodeConfig, PlaceRequest, TraceFolder};
+use exo_node::{Folders, NodeConfig, PlaceRequest, SharedRequest, TraceFolder};
 use exo_types::generation::{GenerationRequest, Prompt};
 use exo_types::json::Camel;
 use parking_lot::Mutex;
@@ -67,7 +67,7 @@ fn instance_json(instance: exo_types::Instance, snake_case: bool) -> Value {
 /// `shutdown()`, at the end of an `async with` block, or when the object is collected.
 #[gen_stub_pyclass]
 #[pyclass(frozen, module = "exo_rs")]
-pub struct Node(exo_node::Node);
+pub struct Node(pub(crate) exo_node::Node);
 
 impl Node {
     /// A coroutine that gives what `call` returns, as dicts and lists.
@@ -469,9 +469,11 @@ impl Node {
         choice: u32,
     ) -> PyResult<Generation> {
         let command_id = command_id.unwrap_or_else(|| uuid::Uuid::new_v4().to_string());
-        let request = request.0.for_choice(choice);
         let _context = runtime::tokio(py)?.enter();
-        let events = py.detach(|| self.0.generator().generate(command_id.as_str().into(), request));
+        let events = py.detach(|| {
+            let request = SharedRequest::new(request.0);
+            self.0.generator().generate(command_id.as_str().into(), request, choice)
+        });
         Generation::new(command_id, events)
     }
 
@@ -482,7 +484,8 @@ impl Node {
         py: Python<'py>,
         #[gen_stub(override_type(type_repr = "types.Request"))] request: Json<GenerationRequest>,
     ) -> PyResult<Coroutine<'py, u32>> {
-        self.call(py, async move |node| node.generator().count_tokens(request.0).await)
+        let request = py.detach(|| SharedRequest::new(request.0));
+        self.call(py, async move |node| node.generator().count_tokens(request).await)
     }
 
     /// Cancels a reply that was started on this node, or raises `NotFoundError`.

@@ -5,8 +5,7 @@ use std::hash::{DefaultHasher, Hasher};
 
 use exo_types::RunnerId;
 use exo_types::generation::Prompt;
-
-use crate::peer::encode;
+use serde_json::Value;
 
 const MAX_PROMPTS: usize = 256;
 const BLOCK_BYTES: usize = 512;
@@ -20,22 +19,73 @@ pub(super) struct Fingerprint(Vec<u64>);
 impl Fingerprint {
     pub fn of(prompt: &Prompt) -> Self {
         // Blocks end with their message, so that a conversation's next turn starts with this one's.
-        let parts: Vec<_> = match prompt {
-            Prompt::Chat(chat) => chat.tools.iter().chain(&chat.messages).map(encode).collect(),
-            Prompt::Embed(_) => Vec::new(),
-            other => vec![encode(other)],
-        };
-        let mut hasher = DefaultHasher::new();
-        let blocks = parts.iter().flat_map(|part| part.chunks(BLOCK_BYTES)).take(MAX_BLOCKS);
-        let hashes = blocks.map(|block| {
-            hasher.write(block);
-            hasher.finish()
-        });
-        Self(hashes.collect())
+        let mut blocks = Blocks::default();
+        match prompt {
+            Prompt::Chat(chat) => {
+                for part in chat.tools.iter().chain(&chat.messages) {
+                    blocks.add_value(part);
+                    blocks.end_block();
+                }
+            }
+            Prompt::Text(text) => blocks.add(text.as_bytes()),
+            Prompt::Tokens(tokens) => {
+                for token in tokens.iter().take(MAX_BLOCKS * BLOCK_BYTES / size_of::<u32>()) {
+                    blocks.add(&token.to_le_bytes());
+                }
+            }
+            Prompt::Embed(_) => {}
+        }
+        blocks.end_block();
+        Self(blocks.hashes)
     }
 
     fn shared(&self, other: &Self) -> usize {
         self.0.iter().zip(&other.0).take_while(|(a, b)| a == b).count()
+    }
+}
+
+/// Hashes the first `MAX_BLOCKS` blocks of what it is given, and does not read the rest.
+#[derive(Default)]
+struct Blocks {
+    hasher: DefaultHasher,
+    /// The bytes of the block that has not ended.
+    filled: usize,
+    hashes: Vec<u64>,
+}
+
+impl Blocks {
+    fn add(&mut self, mut bytes: &[u8]) {
+        while !bytes.is_empty() && self.hashes.len() < MAX_BLOCKS {
+            let (first, rest) = bytes.split_at(bytes.len().min(BLOCK_BYTES - self.filled));
+            self.hasher.write(first);
+            self.filled += first.len();
+            if self.filled == BLOCK_BYTES {
+                self.end_block();
+            }
+            bytes = rest;
+        }
+    }
+
+    fn add_value(&mut self, value: &Value) {
+        match value {
+            _ if self.hashes.len() == MAX_BLOCKS => {}
+            Value::String(text) => self.add(text.as_bytes()),
+            Value::Array(items) => items.iter().for_each(|item| self.add_value(item)),
+            Value::Object(members) => {
+                for (key, member) in members {
+                    self.add(key.as_bytes());
+                    self.add_value(member);
+                }
+            }
+            scalar => self.add(scalar.to_string().as_bytes()),
+        }
+    }
+
+    fn end_block(&mut self) {
+        if self.filled > 0 {
+            self.hashes.push(self.hasher.finish());
+            self.filled = 0;
+        }
     }
 }
 

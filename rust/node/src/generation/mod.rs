@@ -23,10 +23,12 @@ use crate::cluster::{Cluster, new_command_id};
 use crate::config::NodeConfig;
 use crate::error::{NodeError, Result};
 use crate::relay::Relay;
+use crate::request_memory::{Reservation, without_stalling};
 use crate::tasks::Tasks;
 
-/// Beyond this, a slow reader holds up only its own reply.
-const MAX_UNREAD_EVENTS: usize = 256;
+/// More than any context holds, so that a reply never waits for its reader. The channel takes
+/// memory only as it fills.
+const MAX_UNREAD_EVENTS: usize = 1 << 24;
 
 /// Answers the requests that this node is asked.
 pub struct Generator {
@@ -36,6 +38,24 @@ pub struct Generator {
     relay: Arc<Relay>,
     tasks: Tasks,
     requests: Requests,
+}
+
+/// A request and its size. Clones are cheap, so its `n` choices can start without copying it.
+#[derive(Clone)]
+pub struct SharedRequest {
+    request: Arc<GenerationRequest>,
+    bytes: usize,
+}
+
+impl SharedRequest {
+    pub fn new(request: GenerationRequest) -> Self {
+        Self { bytes: request.size_in_bytes(), request: Arc::new(request) }
+    }
+
+    /// Of one copy.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
 }
 
 /// The events of one reply. Dropping it cancels the reply.
@@ -61,11 +81,21 @@ impl Generator {
         Self { config, cluster, catalog, relay, tasks, requests: Requests::default() }
     }
 
+    /// An empty part of the budget for requests. A server sizes it to cover the request that it
+    /// passes to `generate`, which itself reserves only for the images that it fetches.
+    pub fn reservation(&self) -> Reservation {
+        self.relay.memory.reservation()
+    }
+
     /// Starts a reply, loading the model first if it is downloaded and has no instance. Every
     /// failure is the reply's last event, and a refusal comes before `Started`.
-    pub fn generate(self: &Arc<Self>, id: CommandId, request: GenerationRequest) -> Generation {
+    pub fn generate(
+        self: &Arc<Self>,
+        id: CommandId,
+        request: SharedRequest,
+        choice: u32,
+    ) -> Generation {
         let (client, events) = mpsc::channel(MAX_UNREAD_EVENTS);
-        // Set aside, so that the last event is never held up behind unread tokens.
         let last_slot = client.clone().try_reserve_owned().expect("a new channel has room");
         let cancel = match self.requests.open(&id) {
             Ok(cancel) => cancel,
@@ -77,13 +107,22 @@ impl Generator {
         let generator = self.clone();
         self.tasks.spawn_to_completion(async move {
             let cancelled = GenerationError::new(ErrorKind::Cancelled, "the request was cancelled");
-            let result = tokio::select! {
-                biased;
-                () = generator.tasks.stop.cancelled() => Err(NodeError::Stopped.into()),
-                () = cancel.cancelled() => Err(cancelled),
-                () = client.closed() => Err(cancelled),
-                result = generator.reply(&id, request, &client) => result,
+            let SharedRequest { request, bytes } = request;
+            let images = generator.reservation();
+            let reply = async {
+                let request = Arc::unwrap_or_clone(request).for_choice(choice);
+                generator.reply(&id, request, &images, &client).await
             };
+            let unless_cancelled = async {
+                tokio::select! {
+                    biased;
+                    () = generator.tasks.stop.cancelled() => Err(NodeError::Stopped.into()),
+                    () = cancel.cancelled() => Err(cancelled),
+                    () = client.closed() => Err(cancelled),
+                    result = reply => result,
+                }
+            };
+            let result = without_stalling(|| bytes + images.bytes(), unless_cancelled).await;
             generator.requests.close(&id);
             last_slot.send(match result {
                 Ok(finish) => GenerationEvent::Finished(finish),
@@ -100,16 +139,14 @@ impl Generator {
 
     /// The length of the request's prompt, even past the context. The model is loaded if need be,
     /// since only its runner has the tokenizer, but nothing is computed.
-    pub async fn count_tokens(self: &Arc<Self>, request: GenerationRequest) -> Result<u32> {
-        let request = GenerationRequest {
-            count_only: true,
-            // The prompt will not be in the runner's cache, so routing must not remember it.
-            use_prefix_cache: false,
-            // For a runner of an earlier release, which generates instead.
-            max_tokens: Some(1),
-            ..request
-        };
-        let mut generation = self.generate(new_command_id(), request);
+    pub async fn count_tokens(self: &Arc<Self>, mut shared: SharedRequest) -> Result<u32> {
+        let request = Arc::make_mut(&mut shared.request);
+        request.count_only = true;
+        // The prompt will not be in the runner's cache, so routing must not remember it.
+        request.use_prefix_cache = false;
+        // For a runner of an earlier release, which generates instead.
+        request.max_tokens = Some(1);
+        let mut generation = self.generate(new_command_id(), shared, 0);
         while let Some(event) = generation.next().await {
             match event {
                 GenerationEvent::Started { prompt_tokens } => return Ok(prompt_tokens),
@@ -138,6 +175,7 @@ impl Generator {
         &self,
         id: &CommandId,
         mut request: GenerationRequest,
+        images: &Reservation,
         client: &mpsc::Sender<GenerationEvent>,
     ) -> Result<Finish, GenerationError> {
         request.validate()?;
@@ -150,7 +188,7 @@ impl Generator {
         request.normalize(Some(&router.card));
         request.sampling.seed.get_or_insert_with(rand::random);
         router.route_for(id, &request);
-        pictures::embed(&mut request, &router.card, self.config.private_image_urls).await?;
+        pictures::embed(&mut request, &router.card, self.config.private_image_urls, images).await?;
 
         let max_tool_calls = request.max_tool_calls();
         let session = Session {

@@ -1,5 +1,6 @@
 //! The one request type and the one event stream that every HTTP dialect translates to and from.
 
+pub mod body;
 pub(crate) mod error;
 mod normalize;
 mod size;

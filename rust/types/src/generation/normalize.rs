@@ -7,8 +7,6 @@ use crate::ModelCard;
 impl GenerationRequest {
     /// Normalizes a chat, and fills the unset sampling fields from the model's card.
     pub fn normalize(&mut self, card: Option<&ModelCard>) {
-        // A node of an earlier release knows only this name.
-        self.bench |= self.ignore_eos && self.raw_output;
         let mut thinking = None;
         if let Prompt::Chat(chat) = &mut self.prompt {
             chat.normalize();

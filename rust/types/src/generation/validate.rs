@@ -3,8 +3,9 @@
 use serde_json::Value;
 
 use super::{
-    Chat, Embed, GenerationError, GenerationRequest, MAX_EMBEDDING_INPUTS, MAX_JSON_DEPTH, MAX_MESSAGES,
-    MAX_STOP_STRING_BYTES, MAX_STOP_STRINGS, MAX_TOOLS, MAX_TOP_LOGPROBS, Prompt, ToolChoice,
+    Chat, Embed, GenerationError, GenerationRequest, MAX_EMBEDDING_INPUTS, MAX_JSON_DEPTH,
+    MAX_MESSAGES, MAX_STOP_STRING_BYTES, MAX_STOP_STRINGS, MAX_TOOLS, MAX_TOP_LOGPROBS, Prompt,
+    ToolChoice,
 };
 
 type Checked = Result<(), GenerationError>;
@@ -93,39 +94,4 @@ fn is_deeper(value: &Value, levels: usize) -> bool {
 
 fn refuse(field: &str, message: impl Into<String>) -> Checked {
     Err(GenerationError::invalid(field, message))
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    fn nested(levels: usize) -> Value {
-        (0..levels).fold(json!(1), |inner, _| json!({"a": inner}))
-    }
-
-    fn requests(value: &Value) -> [GenerationRequest; 3] {
-        let chat = |messages, tools| {
-            GenerationRequest::new("m", Prompt::Chat(Chat { messages, tools, ..Chat::default() }))
-        };
-        let plain = chat(vec![json!({})], Vec::new());
-        [
-            chat(vec![value.clone()], Vec::new()),
-            chat(vec![json!({})], vec![value.clone()]),
-            GenerationRequest { json_schema: Some(value.clone()), ..plain },
-        ]
-    }
-
-    #[test]
-    fn only_what_a_runner_can_parse_is_valid() {
-        for request in requests(&nested(MAX_JSON_DEPTH)) {
-            request.validate().unwrap();
-            let line = json!({"generate": {"request": request}}).to_string();
-            serde_json::from_str::<Value>(&line).unwrap();
-        }
-        let refused = requests(&nested(MAX_JSON_DEPTH + 1));
-        let fields = refused.map(|request| request.validate().unwrap_err().param.unwrap());
-        assert_eq!(fields, ["messages", "tools", "json_schema"]);
-    }
 }

@@ -6,15 +6,17 @@ use std::error::Error;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
+use exo_types::generation::GenerationError;
 use reqwest::header::{ACCEPT, LOCATION};
 use reqwest::redirect::Policy;
 use reqwest::{Client, Response, Url};
 
 use super::addresses;
+use crate::request_memory::{REQUEST_COPIES, Reservation};
 use crate::tasks::blocking;
 
 /// For all of a prompt's links together.
-pub(super) const MAX_BYTES: usize = 20 << 20;
+const MAX_BYTES: usize = 20 << 20;
 const MAX_REDIRECTS: usize = 5;
 
 /// Names and the rule on addresses, which tests replace.
@@ -41,12 +43,49 @@ impl Web for Internet {
     }
 }
 
-pub(super) fn too_large() -> String {
-    format!("a prompt's linked images may have {} MiB together", MAX_BYTES >> 20)
+pub(super) enum Fault {
+    Refused(String),
+    NoMemory(GenerationError),
 }
 
-/// At most `room` bytes, or else why not.
-pub(super) async fn fetch(web: &impl Web, url: &str, room: usize) -> Result<Vec<u8>, String> {
+impl From<String> for Fault {
+    fn from(reason: String) -> Self {
+        Self::Refused(reason)
+    }
+}
+
+/// What a prompt's links may still take.
+pub(super) struct Allowance<'a> {
+    room: usize,
+    memory: &'a Reservation,
+}
+
+impl<'a> Allowance<'a> {
+    pub fn new(memory: &'a Reservation) -> Self {
+        Self { room: MAX_BYTES, memory }
+    }
+
+    fn check(&self, bytes: u64) -> Result<(), Fault> {
+        if bytes > self.room as u64 {
+            let limit = MAX_BYTES >> 20;
+            return Err(format!("a prompt's linked images may have {limit} MiB together").into());
+        }
+        Ok(())
+    }
+
+    /// Counts these bytes of an image, which the request will hold in base64.
+    pub fn take(&mut self, bytes: usize) -> Result<(), Fault> {
+        self.check(bytes as u64)?;
+        self.room -= bytes;
+        self.memory.grow(REQUEST_COPIES * bytes * 4 / 3).map_err(Fault::NoMemory)
+    }
+}
+
+pub(super) async fn fetch(
+    web: &impl Web,
+    url: &str,
+    allowance: &mut Allowance<'_>,
+) -> Result<Vec<u8>, Fault> {
     let mut url = Url::parse(url);
     for _ in 0..=MAX_REDIRECTS {
         let here = url.map_err(|error| format!("its URL is invalid: {error}"))?;
@@ -55,11 +94,11 @@ pub(super) async fn fetch(web: &impl Web, url: &str, room: usize) -> Result<Vec<
             response.headers().get(LOCATION).map(|it| String::from_utf8_lossy(it.as_bytes()));
         match (response.status(), next) {
             (status, Some(next)) if status.is_redirection() => url = here.join(&next),
-            (status, _) if status.is_success() => return body(response, room).await,
-            (status, _) => return Err(format!("its server answered {status}")),
+            (status, _) if status.is_success() => return body(response, allowance).await,
+            (status, _) => return Err(format!("its server answered {status}").into()),
         }
     }
-    Err(format!("it is redirected more than {MAX_REDIRECTS} times"))
+    Err(format!("it is redirected more than {MAX_REDIRECTS} times").into())
 }
 
 async fn get(web: &impl Web, url: &Url) -> Result<Response, String> {
@@ -94,15 +133,11 @@ async fn get(web: &impl Web, url: &Url) -> Result<Response, String> {
     client.get(url.clone()).header(ACCEPT, formats).send().await.map_err(cause)
 }
 
-async fn body(mut response: Response, room: usize) -> Result<Vec<u8>, String> {
-    if response.content_length().is_some_and(|length| length > room as u64) {
-        return Err(too_large());
-    }
+async fn body(mut response: Response, allowance: &mut Allowance<'_>) -> Result<Vec<u8>, Fault> {
+    allowance.check(response.content_length().unwrap_or(0))?;
     let mut bytes = Vec::new();
     while let Some(chunk) = response.chunk().await.map_err(cause)? {
-        if bytes.len() + chunk.len() > room {
-            return Err(too_large());
-        }
+        allowance.take(chunk.len())?;
         bytes.extend_from_slice(&chunk);
     }
     Ok(bytes)

@@ -13,7 +13,8 @@ use exo_types::generation::{GenerationError, GenerationRequest, Prompt};
 use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 
-use self::fetch::{MAX_BYTES, Web, fetch};
+use self::fetch::{Allowance, Fault, Web, fetch};
+use crate::request_memory::Reservation;
 
 const MAX_LINKS: usize = 100;
 /// For all of a prompt's links together.
@@ -23,13 +24,14 @@ pub(super) async fn embed(
     request: &mut GenerationRequest,
     card: &ModelCard,
     allows_private: bool,
+    memory: &Reservation,
 ) -> Result<(), GenerationError> {
     let Prompt::Chat(chat) = &mut request.prompt else { return Ok(()) };
     let links = links(&mut chat.messages);
     let sees = card.vision.is_some() || card.capabilities.iter().any(|it| it == "vision");
     match links.first() {
         Some((path, _)) if !sees => Err(refuse(path, format!("{} takes no images", card.model_id))),
-        _ => replace(links, &fetch::Internet { allows_private }, DEADLINE).await,
+        _ => replace(links, &fetch::Internet { allows_private }, DEADLINE, memory).await,
     }
 }
 
@@ -67,21 +69,30 @@ async fn replace(
     links: Vec<(String, &mut String)>,
     web: &impl Web,
     limit: Duration,
+    memory: &Reservation,
 ) -> Result<(), GenerationError> {
     if let Some((path, _)) = links.get(MAX_LINKS) {
         return Err(refuse(path, format!("a prompt may link to {MAX_LINKS} images")));
     }
-    let (deadline, mut room, mut known) = (Instant::now() + limit, MAX_BYTES, BTreeMap::new());
+    let deadline = Instant::now() + limit;
+    let mut allowance = Allowance::new(memory);
+    let mut known: BTreeMap<String, Vec<u8>> = BTreeMap::new();
     for (path, url) in links {
-        if !known.contains_key(url) {
-            let late =
-                |_| Err(format!("a prompt's images must arrive within {} s", limit.as_secs()));
-            let bytes = timeout_at(deadline, fetch(web, url, room)).await.unwrap_or_else(late);
-            known.insert(url.clone(), bytes.map_err(|fault| refuse(&path, fault))?);
+        let explain = |fault| match fault {
+            Fault::Refused(reason) => refuse(&path, reason),
+            Fault::NoMemory(error) => error,
+        };
+        if let Some(bytes) = known.get(url) {
+            // A repeated image is fetched once, but takes its room in the prompt again.
+            allowance.take(bytes.len()).map_err(explain)?;
+        } else {
+            let Ok(fetched) = timeout_at(deadline, fetch(web, url, &mut allowance)).await else {
+                let reason = format!("a prompt's images must arrive within {} s", limit.as_secs());
+                return Err(refuse(&path, reason));
+            };
+            known.insert(url.clone(), fetched.map_err(explain)?);
         }
-        // A repeated image is fetched once, but takes its room in the prompt again.
         let bytes = &known[url];
-        room = room.checked_sub(bytes.len()).ok_or_else(|| refuse(&path, fetch::too_large()))?;
         // The format is read from the file, whatever its server calls it.
         *url = format!("data:application/octet-stream;base64,{}", BASE64_STANDARD.encode(bytes));
     }

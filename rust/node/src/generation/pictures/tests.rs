@@ -11,6 +11,7 @@ use tokio::net::TcpListener;
 
 use super::fetch::Internet;
 use super::*;
+use crate::request_memory::RequestMemory;
 
 struct Server {
     address: SocketAddr,
@@ -84,7 +85,8 @@ async fn outcome(web: &impl Web, urls: &[&str], limit: Duration) -> Result<Value
     let parts = urls.iter().map(|url| json!({"type": "image_url", "image_url": {"url": url}}));
     let mut messages =
         [json!({"content": "http://text"}), json!({"content": Vec::from_iter(parts)})];
-    replace(links(&mut messages), web, limit).await.map_err(|error| error.message)?;
+    let memory = Arc::<RequestMemory>::default().reservation();
+    replace(links(&mut messages), web, limit, &memory).await.map_err(|error| error.message)?;
     Ok(messages[1]["content"][0]["image_url"]["url"].take())
 }
 
@@ -149,6 +151,26 @@ async fn every_fault_ends_and_is_named() {
     assert!(stalled.unwrap_err().contains("within 1 s"));
     let many = outcome(&web, &["http://public.test/picture"; MAX_LINKS + 1], DEADLINE).await;
     assert!(many.unwrap_err().contains("100 images"));
+}
+
+#[tokio::test]
+async fn an_image_takes_memory_from_the_budget_each_time_that_it_is_used() {
+    let web = mock().await;
+    let budget = Arc::<RequestMemory>::default();
+    let fetch_twice = async |memory: &Reservation| {
+        let part = json!({"image_url": "http://public.test/picture"});
+        let mut messages = [json!({"content": [part, part]})];
+        replace(links(&mut messages), &web, DEADLINE, memory).await
+    };
+    let memory = budget.reservation();
+    fetch_twice(&memory).await.unwrap();
+    assert_eq!(memory.bytes(), 2 * 3 * "UE5H".len());
+    drop(memory);
+
+    let others = Vec::from_iter((0..512).map(|_| budget.reservation()));
+    others.iter().for_each(|other| other.resize(1 << 20).unwrap());
+    let refusal = fetch_twice(&budget.reservation()).await.unwrap_err();
+    assert_eq!(refusal.kind, exo_types::generation::ErrorKind::Overloaded);
 }
 
 /// Nothing is sent to any of these.
