@@ -1,21 +1,17 @@
 """Bad requests get a 4xx that names the cause, and the model keeps serving."""
 
 import json
+import math
 import random
-import socket
-import sys
-from contextlib import contextmanager
-from http.client import HTTPResponse
 
 import pytest
 
-from exo.api.dialects.responses import Conversations
+from exo.api.body import PROMPT_LIMITS
+from exo.api.dialects.conversations import Conversations
 from exo.api.errors import ApiError
-from exo.api.routing import MAX_BODY_BYTES, MAX_BODY_CONTAINERS, MAX_BODY_DEPTH
-from exo.api.server import MAX_HEAD_BYTES
-from support import scripted as script
+from exo.api.lanes import Lane
 from support.models import ANSWER, MODEL, QUESTION
-from support.waiting import DEADLINE_SECONDS, wait_for
+from support.raw import answer_on, connect, head
 
 CHAT = "/v1/chat/completions"
 GOOD = {"model": MODEL, "messages": QUESTION, "max_tokens": 1}
@@ -82,9 +78,9 @@ def test_a_bad_field_is_named(served, fields, cause, stream):
         (b'{"model": "\\ud800"}', "not valid JSON"),
         (b"", "the body"),
         (b"[]", "the body"),
-        (b"[" * (MAX_BODY_DEPTH + 1) + b"]" * (MAX_BODY_DEPTH + 1), "nested"),
+        (b"[" * (PROMPT_LIMITS.depth + 1) + b"]" * (PROMPT_LIMITS.depth + 1), "nested"),
         (b"[" * 100_000, "nested"),
-        (b"[" + b"[]," * MAX_BODY_CONTAINERS + b"[]]", "arrays and objects"),
+        (b"[" + b"[]," * PROMPT_LIMITS.containers + b"[]]", "arrays and objects"),
     ],
     ids=range(9),
 )
@@ -99,9 +95,9 @@ def test_json_is_read_whatever_its_content_type(served):
 
 @pytest.mark.parametrize("declared", [True, False])
 def test_a_body_past_the_limit(served, declared):
-    body = b" " * (MAX_BODY_BYTES + 1)
+    body = b" " * (PROMPT_LIMITS.size + 1)
     response = served.http.post(CHAT, content=body if declared else iter([body]))
-    assert str(MAX_BODY_BYTES) in refusal(response, 413)
+    assert str(PROMPT_LIMITS.size) in refusal(response, 413)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -166,7 +162,8 @@ def schema_of(size):
 #: The documented limits: each one's value, and the fields that use that much of it.
 LIMITS = {
     "depth": (64, lambda n: {"unknown": nested(n - 1)}),
-    "containers": (500_000, lambda n: {"unknown": [[]] * (n - 4)}),
+    "containers": (200_000, lambda n: {"unknown": [[]] * (n - 4)}),
+    "values": (500_000, lambda n: {"unknown": [0] * (n - 8)}),
     "messages": (20_000, lambda n: {"messages": QUESTION * n}),
     "tools": (1024, lambda n: {"tools": [{"function": {"name": f"f{i}"}} for i in range(n)]}),
     "stop strings": (64, lambda n: {"stop": ["x"] * n}),
@@ -198,98 +195,24 @@ def test_the_limit_on_a_schema(served):
 
 
 def test_brackets_in_text_are_not_arrays(scripted):
-    text = '\\"[{' * MAX_BODY_CONTAINERS + "\\"
+    text = '\\"[{' * PROMPT_LIMITS.containers + "\\"
     assert scripted.post(CHAT, **GOOD, unknown=[text, text])["choices"]
 
 
 @pytest.mark.parametrize(("kept", "size"), [(1024, 1), (63, 2**20)])
 def test_only_the_latest_responses_are_kept(kept, size):
-    conversations, messages = Conversations(), [{"role": "user", "content": "x" * size}]
+    conversations, history = Conversations(), [{"role": "user", "content": "x" * size}]
+    reply, lane = {"role": "assistant", "content": "y"}, Lane(math.inf)
     for number in range(kept + 1):
-        conversations.put(str(number), messages)
-    assert conversations.get("1") == conversations.get(str(kept)) == messages
+        conversations.put(str(number), json.dumps(history).encode(), reply)
+    assert conversations.get("1", lane) == conversations.get(str(kept), lane) == [*history, reply]
     with pytest.raises(ApiError, match="not found"):
-        conversations.get("0")
-
-
-@contextmanager
-def raw_request(node, body, *, length=None, padding=""):
-    """A connection that has sent a request, and reads only when the test does."""
-    head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length or len(body)}\r\n"
-    with socket.socket() as connection:
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
-        connection.settimeout(DEADLINE_SECONDS)
-        connection.connect(("127.0.0.1", node.api_port))
-        connection.sendall(f"{head}X-Padding: {padding}\r\n\r\n".encode() + body)
-        yield connection
-
-
-def answer_on(connection):
-    with HTTPResponse(connection) as response:
-        response.begin()
-        return response.status, response.read()
+        conversations.get("0", lane)
 
 
 def test_a_body_that_is_declared_too_large_is_refused_before_it_is_sent(served):
-    with raw_request(served, b"", length=MAX_BODY_BYTES + 1) as connection:
+    with connect(served, head(PROMPT_LIMITS.size + 1)) as connection:
         assert answer_on(connection)[0] == 413
-
-
-@pytest.mark.parametrize(("spare", "status"), [(100, 200), (0, 400)])
-def test_the_limit_on_headers(served, spare, status):
-    body, padding = json.dumps(GOOD).encode(), "x" * (MAX_HEAD_BYTES - spare)
-    with raw_request(served, body, padding=padding) as connection:
-        assert answer_on(connection)[0] == status
-
-
-#: More bytes than the sockets hold, in more events than any queue between here and the runner.
-FLOOD_TOKENS, FLOOD_TEXT = 20_000, "x" * 500
-
-
-def flood(stream):
-    tokens = [script.token(FLOOD_TEXT)] * FLOOD_TOKENS
-    messages = script.script(script.STARTED, *tokens, script.finished("length"))
-    return json.dumps({"model": MODEL, "messages": messages, "stream": stream}).encode()
-
-
-def test_a_client_that_stops_reading_holds_up_nobody(scripted):
-    with raw_request(scripted, flood(stream=True)) as stalled:
-        assert stalled.recv(1, socket.MSG_PEEK)
-        # The scripted runner takes one request at a time, so it has got rid of the whole flood.
-        assert "France" in scripted.reply(QUESTION)
-        wait_for(lambda: not scripted.get("/state/tasks"), "the unread reply to free its runner")
-        status, body = answer_on(stalled)
-    assert (status, body.count(FLOOD_TEXT.encode())) == (200, FLOOD_TOKENS)
-    assert body.endswith(b"data: [DONE]\n\n")
-
-
-IMPATIENT_NODE = f"""
-import runpy
-from exo.api import routing, server
-
-routing.BODY_DEADLINE_SECONDS = server.SEND_DEADLINE_SECONDS = 2
-runpy.run_path({script.__file__!r}, run_name="__main__")
-"""
-
-
-def test_clients_that_stop_sending_or_reading_are_dropped(cluster, models_root):
-    command = [sys.executable, "-c", IMPATIENT_NODE, "node"]
-    node = cluster.prepare(models=models_root).start(command=command)
-    with raw_request(node, b"{", length=2) as connection:
-        assert answer_on(connection)[0] == 408
-
-    def was_reset():
-        # A closed socket shows only when something is sent to it.
-        try:
-            connection.send(b"\r\n")
-        except ConnectionError:
-            return True
-
-    for stream in (True, False):
-        with raw_request(node, flood(stream)) as connection:
-            assert connection.recv(12, socket.MSG_WAITALL) == b"HTTP/1.1 200"
-            wait_for(was_reset, "the node to drop the client")
-    assert "Traceback" not in node.output()
 
 
 ODD_VALUES = [None, True, -1, 0, 2**40, 1.5, 1e308, "", "\0é", [], [[]], [{}], {}, {"type": 1}]

@@ -7,8 +7,11 @@ from starlette.types import ASGIApp
 
 import exo_rs
 from exo.api import dashboard, errors, openapi
+from exo.api.body import Receiver
 from exo.api.dialects import chat, claude, completions, embeddings, ollama, ollama_models, responses
+from exo.api.dialects.conversations import Conversations
 from exo.api.guard import Guard
+from exo.api.lanes import Lanes
 from exo.api.metrics import Metrics
 from exo.api.routes import cluster, images, instances, models, traces
 
@@ -24,8 +27,10 @@ def create_app(
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.node = node
+    app.state.receiver = Receiver()
+    app.state.lanes = Lanes()
     app.state.metrics = Metrics()
-    app.state.conversations = responses.Conversations()
+    app.state.conversations = Conversations()
     errors.install(app)
     openapi.install(app, needs_key=bool(api_key))
     dialects = (chat, completions, responses, embeddings, claude)

@@ -21,6 +21,9 @@ MAX_QUOTED_CHARACTERS = 200
 #: A message may quote its request, so a longer one loses its middle.
 MAX_MESSAGE_CHARACTERS = 3000
 
+#: The exceptions that a request can cause, as opposed to a fault in exo.
+REFUSALS = (HTTPException, ExoError, RequestValidationError)
+
 _STATUS_BY_KIND = {
     "invalid_request": 400,
     "context_length_exceeded": 400,
@@ -130,7 +133,7 @@ def _detail(fault: Mapping[str, Any]) -> JsonObject:
     return {"type": fault["type"], "loc": fault["loc"], "msg": fault["msg"], "input": quoted}
 
 
-def _answer(request: Request, cause: Exception) -> JSONResponse:
+def answer(request: Request, cause: Exception) -> JSONResponse:
     path = request.scope["path"]
     match cause:
         case ApiError():
@@ -154,7 +157,7 @@ def _answer(request: Request, cause: Exception) -> JSONResponse:
 
 def install(app: FastAPI) -> None:
     async def handler(request: Request, cause: Exception) -> JSONResponse:
-        return _answer(request, cause)
+        return answer(request, cause)
 
-    for kind in (HTTPException, ExoError, RequestValidationError, Exception):
+    for kind in (*REFUSALS, Exception):
         app.add_exception_handler(kind, handler)

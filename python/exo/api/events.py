@@ -2,23 +2,24 @@
 
 import asyncio
 from collections.abc import Awaitable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from itertools import product
-from typing import TypeVar
+from contextlib import ExitStack, closing, contextmanager
+from typing import Protocol, TypeVar
 
-from starlette.types import Receive
+from starlette.types import Receive, Scope
 
 from exo.api.errors import CANCELLED, ApiError
-from exo.api.metrics import Metrics, Tally
-from exo_rs import Generation, Node
-from exo_rs.types import Event, Failed, Request
+from exo.api.metrics import Tally
+from exo_rs import ExoError, _native
+from exo_rs.types import Event
 
 #: How often a waiting reply looks at the clock.
 TICK_SECONDS = 1
+#: Events handled in one turn of the loop. A long embedding takes a millisecond.
+EVENTS_PER_TURN = 4
+#: A reply's reservation changes in steps of this size, so most replies never need one.
+RESERVATION_STEP = 64 * 1024
 
 Result = TypeVar("Result")
-#: With the index of its generation.
-IndexedEvent = tuple[int, Event | Failed]
 
 
 async def _hang_up(receive: Receive) -> None:
@@ -40,67 +41,115 @@ async def unless_hung_up(receive: Receive, work: Awaitable[Result]) -> Result:
         watcher.cancel()
 
 
+class Listener(Protocol):
+    def on_event(self, index: int, event: Event) -> None:
+        """`index` is that of the event's generation."""
+
+    def held_bytes(self) -> int:
+        """What it keeps of the events so far."""
+
+
 class Events:
-    """The events of several generations, as they arrive. No other thread takes part, since a
-    hand-over through the GIL would cost more than all else that is done for a token."""
+    """Passes the events of several generations to a listener as they arrive, whether or not the
+    client reads. No other thread takes part, since a hand-over through the GIL would cost more than
+    all else that is done for a token."""
 
-    def __init__(self, cleanup: ExitStack, receive: Receive) -> None:
-        self._cleanup = cleanup
-        self._loop = asyncio.get_running_loop()
-        #: The model's context bounds their number.
-        self._pending: list[IndexedEvent] = []
+    def __init__(
+        self,
+        choices: _native._Choices,
+        tallies: list[Tally],
+        memory: _native._Reservation,
+        listener: Listener,
+    ) -> None:
+        self._choices = choices
+        self._tallies = tallies
+        self._memory = memory
+        self._listener = listener
+        self._running = len(tallies)
+        self._failure: Exception | None = None
         self._wake = asyncio.Event()
-        self._hung_up = False
+        self._loop = asyncio.get_running_loop()
         self._ticker = self._loop.call_later(TICK_SECONDS, self._tick)
-        cleanup.callback(lambda: self._ticker.cancel())
-        cleanup.callback(asyncio.create_task(self._watch_client(receive)).cancel)
+        self._loop.add_reader(choices.fileno(), self._collect)
+        self._collect()
 
-    def follow(self, index: int, generation: Generation, tally: Tally) -> None:
-        self._cleanup.callback(tally.close)
-        self._cleanup.callback(generation.close)
-        self._loop.add_reader(generation.fileno(), self._collect, index, generation, tally)
-        self._cleanup.callback(self._loop.remove_reader, generation.fileno())
-        self._collect(index, generation, tally)
+    @property
+    def have_finished(self) -> bool:
+        return self._running == 0 and self._failure is None
 
-    async def take(self) -> list[IndexedEvent]:
-        """What has arrived, or nothing after a tick."""
+    def raise_failure(self) -> None:
+        """Raises `ApiError` if a generation has failed or the client has hung up."""
+        if self._failure is not None:
+            raise self._failure
+
+    async def wait(self) -> None:
+        """Until there have been events, or for a tick."""
+        self.raise_failure()
         await self._wake.wait()
-        if self._hung_up:
-            raise ApiError(CANCELLED, "the client hung up")
         self._wake.clear()
-        events, self._pending = self._pending, []
-        return events
 
-    def _collect(self, index: int, generation: Generation, tally: Tally) -> None:
-        for event in generation.poll():
-            tally.observe(event)
-            self._pending.append((index, event))
-            self._wake.set()
+    def close(self) -> None:
+        self._stop()
+        self._ticker.cancel()
+        # Its traceback refers to this object, and the cycle would keep the listener's memory.
+        self._failure = None
+
+    async def watch_client(self, receive: Receive) -> None:
+        await _hang_up(receive)
+        self._fail(ApiError(CANCELLED, "the client hung up"))
+
+    def _collect(self) -> None:
+        try:
+            for index, event in self._choices.poll(EVENTS_PER_TURN):
+                self._wake.set()
+                self._tallies[index].observe(event)
+                if event["type"] == "failed":
+                    raise ApiError.of_kind(event["kind"], event["message"], event["param"])
+                self._listener.on_event(index, event)
+                if event["type"] == "finished":
+                    self._running -= 1
+            size = self._listener.held_bytes() // RESERVATION_STEP * RESERVATION_STEP
+            if size != self._memory.size:
+                self._memory.resize(size)
+        except ExoError as cause:
+            self._fail(ApiError.of_kind(cause.kind, cause.message, cause.param))
+        except Exception as cause:
+            # The loop would only log it, and the request would never end.
+            self._fail(cause)
+
+    def _fail(self, failure: Exception) -> None:
+        self._failure = self._failure or failure
+        self._stop()
+        self._wake.set()
+
+    def _stop(self) -> None:
+        self._loop.remove_reader(self._choices.fileno())
+        self._choices.close()
 
     def _tick(self) -> None:
         self._ticker = self._loop.call_later(TICK_SECONDS, self._tick)
         self._wake.set()
 
-    async def _watch_client(self, receive: Receive) -> None:
-        await _hang_up(receive)
-        self._hung_up = True
-        self._wake.set()
-
 
 @contextmanager
 def generating(
-    node: Node,
-    requests: Sequence[Request],
-    command_id: str,
+    scope: Scope,
     receive: Receive,
-    metrics: Metrics,
+    requests: Sequence[_native._Request],
+    command_id: str,
+    listener: Listener,
     *,
     n: int = 1,
 ) -> Iterator[Events]:
-    """Starts `n` choices of each request. However this block ends, so do the generations."""
+    """Starts `n` choices of each request. However this block ends, so do the generations. What the
+    listener holds counts against the node's budget until then."""
+    state = scope["app"].state
     with ExitStack() as cleanup:
-        events = Events(cleanup, receive)
-        for index, (request, choice) in enumerate(product(requests, range(n))):
-            own_id = f"{command_id}-{index}" if index else command_id
-            events.follow(index, node.generate(request, own_id, choice=choice), Tally(metrics))
+        memory = cleanup.enter_context(closing(_native._Reservation(state.node)))
+        choices = _native._Choices(state.node, requests, command_id, n)
+        tallies = [Tally(state.metrics) for _ in range(len(requests) * n)]
+        for tally in tallies:
+            cleanup.callback(tally.close)
+        events = cleanup.enter_context(closing(Events(choices, tallies, memory, listener)))
+        cleanup.callback(asyncio.create_task(events.watch_client(receive)).cancel)
         yield events

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Annotated, Literal, cast
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from exo.api.errors import JsonObject, invalid
 from exo.api.routing import Body, Count, Items
 from exo_rs import types
 
 MAX_CHOICES = 16
+MAX_LOGIT_BIASES = 1024
 ANY_OBJECT: JsonObject = {"type": "object"}
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -30,6 +31,14 @@ class Sampling(Body):
     frequency_penalty: float | None = None
     seed: Seed | None = None
     logit_bias: dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], float] | None = None
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _count_biases(cls, given: object) -> object:
+        """Before their keys are checked, since each bad one is a fault of its own."""
+        if isinstance(given, dict) and len(given) > MAX_LOGIT_BIASES:
+            raise ValueError(f"there are {len(given)} entries; the limit is {MAX_LOGIT_BIASES}")
+        return given
 
 
 def request(

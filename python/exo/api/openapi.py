@@ -102,7 +102,7 @@ _CAUSES = {
     409: "The download was cancelled",
     413: "The body is too large",
     422: "The request has the wrong shape",
-    429: "The model's queue is full",
+    429: "The model's queue is full, or the node has no memory or connection to spare",
     errors.CANCELLED: "The reply was cancelled",
     500: "A fault in exo",
     502: "The download failed",
@@ -156,7 +156,7 @@ def _failures(path: str, operation: JsonObject, route: Route) -> JsonObject:
     shape = errors.shape_for(path)
     statuses = {403, 500, *route.statuses}
     if path not in OPEN_PATHS:
-        statuses.add(401)
+        statuses |= {401, 429}
     if "requestBody" in operation:
         statuses |= {400, 408, 413}
     if "requestBody" in operation or any(

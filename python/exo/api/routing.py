@@ -1,35 +1,30 @@
-"""What every route shares: the node, and one way to read a JSON body within stated limits."""
+"""What every route shares: the node, and the way that a JSON body becomes a response."""
 
-import asyncio
-import json
-import re
-from collections.abc import Callable, Coroutine
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ConfigDict, Field
-from pydantic_core import from_json
 from starlette.datastructures import MutableHeaders
-from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
 
-from exo.api.errors import CANCELLED, ApiError, exo_error, invalid, shape_for
-from exo_rs import Node
+from exo.api import body, errors
+from exo.api.lanes import Lane
+from exo_rs import Node, _native
 
-MAX_BODY_BYTES = 32 * 1024 * 1024
-MAX_BODY_DEPTH = 64
-#: Arrays and objects in one body. Each costs far more to hold than its two bytes.
-MAX_BODY_CONTAINERS = 500_000
-#: How long a client may take to send its body.
-BODY_DEADLINE_SECONDS = 120
-
-#: The closing quote is optional, so that a string without one is not scanned again and again.
-_JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+#: What Python and the node hold for each value of a management route's body.
+BYTES_PER_VALUE = 400
 
 Item = TypeVar("Item")
 #: A list whose first bad item ends its validation, so that a long one is refused quickly.
 Items = Annotated[list[Item], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=0, lt=2**32)]
+#: Far longer than any model's id. Replies and errors repeat it.
+ModelName = Annotated[str, Field(max_length=1024)]
+Handler = Callable[[Request], Coroutine[Any, Any, Response]]
 
 
 class Body(BaseModel):
@@ -37,89 +32,156 @@ class Body(BaseModel):
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
-
-def _check_containers(body: bytes) -> None:
-    """Counts before parsing, which would take twenty times the body's size in memory."""
-
-    def too_many(text: bytes) -> bool:
-        return text.count(b"[") + text.count(b"{") > MAX_BODY_CONTAINERS
-
-    if too_many(body) and too_many(_JSON_STRING.sub(b"", body)):
-        raise invalid(None, f"the body has more than {MAX_BODY_CONTAINERS} arrays and objects")
+    def model_post_init(self, context: Any, /) -> None:
+        """pydantic holds the GIL until it calls Python code, so this lets other threads run."""
 
 
-def _check_depth(value: object) -> None:
-    level: list[Any] = [value] if isinstance(value, dict | list) else []
-    for _ in range(MAX_BODY_DEPTH):
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if type(parent) is dict else parent)
-            if type(child) is dict or type(child) is list
-        ]
-        if not level:
-            return
-    raise _too_deep()
+class Work(Response):
+    """What a prompt route's endpoint returns. The work starts when this is sent."""
+
+    def __init__(self, cost: int) -> None:
+        super().__init__()
+        #: The memory that it holds until it ends, in bytes.
+        self.cost = cost
 
 
-def _too_deep() -> ApiError:
-    return invalid(None, f"the body is nested more than {MAX_BODY_DEPTH} levels deep")
+class Deferred(Work):
+    """Work that gives a small response. `work` must not refer to the request's body."""
+
+    def __init__(self, work: Callable[[Request], Awaitable[Response]], cost: int = 0) -> None:
+        super().__init__(cost)
+        self._work = work
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        response = await self._work(Request(scope, receive))
+        await response(scope, receive, send)
 
 
-class _JsonRequest(Request):
-    async def body(self) -> bytes:
-        if not hasattr(self, "_body"):
-            try:
-                async with asyncio.timeout(BODY_DEADLINE_SECONDS):
-                    self._body = await self._read()
-            except TimeoutError:
-                message = f"the body did not arrive within {BODY_DEADLINE_SECONDS} s"
-                raise ApiError(408, message, headers={"Connection": "close"}) from None
-            except ClientDisconnect:
-                raise ApiError(CANCELLED, "the client hung up") from None
-        return self._body
+class _Reserved(Response):
+    """Gives back a request's memory once its response has been sent."""
 
-    async def _read(self) -> bytes:
-        too_large = ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
-        if int(self.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            raise too_large
-        body = bytearray()
-        async for chunk in self.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise too_large
-        return bytes(body)
+    def __init__(self, response: Response, memory: _native._Reservation) -> None:
+        super().__init__()
+        self._response = response
+        self._memory = memory
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._response(scope, receive, send)
+        finally:
+            self._memory.close()
+
+
+class _ParsedRequest(Request):
+    def __init__(self, request: Request, text: bytes) -> None:
+        super().__init__(request.scope, request.receive)
+        # `curl -d` calls its JSON a form. The guard, not this header, keeps web pages out.
+        MutableHeaders(scope=self.scope)["content-type"] = "application/json"
+        self._body = text
+        self._value = body.parse(text, self.scope["path"]) if text else None
 
     async def json(self) -> Any:
-        body = await self.body()
-        _check_containers(body)
-        try:
-            value = from_json(body, allow_inf_nan=False, cache_strings="keys")
-        except ValueError as cause:
-            if "recursion limit" in str(cause):
-                raise _too_deep() from None
-            if shape_for(self.scope["path"]) is exo_error:
-                # FastAPI makes exo's 422 of this.
-                raise json.JSONDecodeError(str(cause), "", 0) from None
-            raise invalid(None, f"the body is not valid JSON: {cause}") from None
-        _check_depth(value)
-        return value
+        return self._value
 
 
-class _JsonRoute(APIRoute):
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+class _JsonRoute(APIRoute, ABC):
+    limits: body.Limits
+
+    def get_route_handler(self) -> Handler:
         handle = super().get_route_handler()
 
         async def handle_json(request: Request) -> Response:
-            # `curl -d` calls its JSON a form. The guard, not this header, keeps web pages out.
-            MutableHeaders(scope=request.scope)["content-type"] = "application/json"
-            return await handle(_JsonRequest(request.scope, request.receive))
+            return await self._receive(handle, request)
 
-        return handle_json
+        return handle if self.body_field is None else handle_json
+
+    async def _receive(self, handle: Handler, request: Request) -> Response:
+        state = request.app.state
+        memory = _native._Reservation(state.node)
+        try:
+            chunks = await state.receiver.receive(request, self.limits.size, memory)
+            return _Reserved(await self._respond(handle, request, chunks, memory), memory)
+        except errors.REFUSALS as refusal:
+            memory.close()
+            return _refuse(request, refusal)
+        except BaseException:
+            memory.close()
+            raise
+
+    @abstractmethod
+    async def _respond(
+        self, handle: Handler, request: Request, chunks: list[bytes], memory: _native._Reservation
+    ) -> Response: ...
+
+    def _checked(self, request: Request, chunks: list[bytes], lane: Lane) -> tuple[bytes, int]:
+        """The body's text, and the number of its values."""
+        lane.add(sum(map(len, chunks)))
+        # `join` releases the GIL.
+        chunks[:] = [b"".join(chunks)]
+        values = body.check(chunks[0], self.limits, request.scope["path"])
+        lane.add(0, values)
+        return chunks[0], values
+
+
+class _ManagementRoute(_JsonRoute):
+    """Its endpoint may wait, and holds the body meanwhile, so the body's limits are low."""
+
+    limits = body.MANAGEMENT_LIMITS
+
+    async def _respond(
+        self, handle: Handler, request: Request, chunks: list[bytes], memory: _native._Reservation
+    ) -> Response:
+        async def parse(lane: Lane) -> Request:
+            text, values = self._checked(request, chunks, lane)
+            memory.resize(body.BODY_COPIES * len(text) + BYTES_PER_VALUE * values)
+            return _ParsedRequest(request, text)
+
+        return await handle(await request.app.state.lanes.run(parse))
+
+
+class _PromptRoute(_JsonRoute):
+    """Its endpoint runs in a lane, so it must not wait. It translates the body and returns `Work`,
+    and the body is freed before the next one is parsed."""
+
+    limits = body.PROMPT_LIMITS
+
+    async def _respond(
+        self, handle: Handler, request: Request, chunks: list[bytes], memory: _native._Reservation
+    ) -> Response:
+        async def translate(lane: Lane) -> Response:
+            try:
+                text, _ = self._checked(request, chunks, lane)
+                request.state.lane = lane
+                work = await handle(_ParsedRequest(request, text))
+                assert isinstance(work, Work), "a prompt route returns Work"
+                memory.resize(work.cost)
+            except errors.REFUSALS as refusal:
+                return _refuse(request, refusal)
+            return work
+
+        try:
+            response: Response = await request.app.state.lanes.run(translate)
+            return response
+        finally:
+            chunks.clear()
+
+
+class _TokenRoute(_PromptRoute):
+    limits = body.TOKEN_LIMITS
+
+
+def _refuse(request: Request, refusal: Exception) -> Response:
+    # FastAPI's frame refers to its exception, and that cycle would keep the body.
+    traceback.clear_frames(refusal.__traceback__)
+    return errors.answer(request, refusal)
 
 
 def new_router(tag: str) -> APIRouter:
-    return APIRouter(tags=[tag], route_class=_JsonRoute)
+    return APIRouter(tags=[tag], route_class=_ManagementRoute)
+
+
+def prompt_router(tag: str, *, takes_token_ids: bool = False) -> APIRouter:
+    return APIRouter(tags=[tag], route_class=_TokenRoute if takes_token_ids else _PromptRoute)
 
 
 async def _node(request: Request) -> Node:

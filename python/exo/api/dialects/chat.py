@@ -9,14 +9,15 @@ from exo.api import generation
 from exo.api.dialects.openai import OpenAiRequest, OpenAiWriter, generation_stats
 from exo.api.errors import JsonObject, invalid
 from exo.api.reply import Choice, Reply, token_logprobs
-from exo.api.routing import Body, Count, Items, ThisNode, new_router
+from exo.api.routing import Body, Count, Items, ThisNode, prompt_router
+from exo.api.written import Frame
 from exo_rs import Node
 from exo_rs.types import Request, Token
 
 #: The alternatives that `logprobs: true` gives a token, as in exo.
 DEFAULT_TOP_LOGPROBS = 5
 
-router = new_router("OpenAI")
+router = prompt_router("OpenAI")
 
 
 class Function(Body):
@@ -129,7 +130,7 @@ class ChatWriter(OpenAiWriter):
         ]
 
     def _choice(self, choice: Choice) -> JsonObject:
-        calls, logprobs = self._tool_calls(choice), token_logprobs(choice.tokens)
+        calls, logprobs = self._tool_calls(choice), choice.logprobs
         message = generation.assistant_message(choice.text, choice.reasoning, calls)
         written = {"index": choice.index, "message": message}
         written |= {"logprobs": {"content": logprobs}} if logprobs else {}
@@ -141,9 +142,9 @@ class ChatWriter(OpenAiWriter):
     def _delta(self, choice: Choice, delta: JsonObject, **rest: object) -> bytes:
         return self.chunk({"index": choice.index, "delta": delta, "finish_reason": None, **rest})
 
-    def token(self, choice: Choice, token: Token) -> Iterator[bytes]:
+    def token(self, choice: Choice, token: Token) -> Iterator[Frame]:
         # The role comes with the first token, so that the first frame marks that token's time.
-        if len(choice.tokens) == 1:
+        if choice.token_count == 1:
             yield self._delta(choice, {"role": "assistant", "content": ""})
         delta = {}
         if token["reasoning"]:
@@ -151,11 +152,11 @@ class ChatWriter(OpenAiWriter):
         if token["text"]:
             delta["content"] = token["text"]
         if token["logprobs"]:
-            yield self._delta(choice, delta, logprobs={"content": token_logprobs([token])})
+            yield self._delta(choice, delta, logprobs={"content": token_logprobs(token)})
         elif delta:
             yield self._delta(choice, delta)
 
-    def finish(self, choice: Choice) -> Iterator[bytes]:
+    def finish(self, choice: Choice) -> Iterator[Frame]:
         if calls := self._tool_calls(choice):
             yield self._delta(choice, {"tool_calls": calls})
         yield self._delta(choice, {}, finish_reason=choice.finish["reason"])
@@ -167,7 +168,7 @@ class BenchWriter(ChatWriter):
         self._power = node.power_meter()
 
     def observe(self, choice: Choice) -> None:
-        if choice.tokens:
+        if choice.token_count:
             self._power.mark_first_token()
         self._power.tick()
 
@@ -187,9 +188,9 @@ class BenchWriter(ChatWriter):
 
 @router.post("/v1/chat/completions")
 @router.post("/ollama/v1/chat/completions", include_in_schema=False)
-async def chat_completions(body: ChatRequest, node: ThisNode) -> Response:
+async def chat_completions(body: ChatRequest) -> Response:
     """Answers a conversation. A downloaded model that has no instance is loaded first."""
-    return Reply(node, [_request(body)], ChatWriter(body), stream=body.stream, n=body.n or 1)
+    return Reply([_request(body)], ChatWriter(body), stream=body.stream, n=body.n or 1)
 
 
 @router.post("/bench/chat/completions")
@@ -199,4 +200,4 @@ async def bench_chat_completions(body: BenchRequest, node: ThisNode) -> Response
     request["bench"] = True
     request["use_prefix_cache"] = body.use_prefix_cache
     request["speculate"] = body.speculate
-    return Reply(node, [request], BenchWriter(body, node), stream=body.stream, n=body.n or 1)
+    return Reply([request], BenchWriter(body, node), stream=body.stream, n=body.n or 1)

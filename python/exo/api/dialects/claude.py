@@ -6,20 +6,25 @@ from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from fastapi import Request, Response
+from fastapi.responses import JSONResponse
 from pydantic import Field
 
 from exo.api import generation
 from exo.api.errors import ApiError, JsonObject, claude_error, invalid
 from exo.api.events import unless_hung_up
 from exo.api.reply import Choice, Reply, Writer, sse
-from exo.api.routing import Body, Count, Items, ThisNode, new_router
+from exo.api.routing import Body, Count, Deferred, Items, ModelName, ThisNode, prompt_router
+from exo.api.written import Frame
+from exo_rs import _native
 from exo_rs.types import ChatPrompt, Token
 
 #: Claude Code leads its system prompt with such a line, which changes on every call and so would
 #: defeat the prefix cache.
 _BILLING_LINE = re.compile(r"^x-anthropic-[\w-]+:(?:.*;[ \t]*|.*)\n?", re.MULTILINE)
+#: How much of a text is searched for it. A search holds the GIL.
+_BILLING_SEARCH_LENGTH = 256 * 1024
 
-router = new_router("Claude")
+router = prompt_router("Claude")
 
 
 class Text(Body):
@@ -107,7 +112,7 @@ class OutputConfig(Body):
 
 
 class CountRequest(generation.Sampling):
-    model: str
+    model: ModelName
     messages: Items[Message]
     system: str | Items[Text] | None = None
     tools: Items[Tool] | None = None
@@ -167,7 +172,7 @@ def _offered(body: CountRequest) -> list[Tool]:
         match block:
             case ToolResult(content=[*parts]):
                 found = (part for part in parts if part.get("type") == "tool_reference")
-                hidden -= {str(part.get("tool_name")) for part in found}
+                hidden -= {it for part in found if isinstance(it := part.get("tool_name"), str)}
             case ToolChange(type="tool_removal", tool=ToolReference(name=name)):
                 hidden.add(name)
             case ToolChange(type="tool_addition", tool=ToolReference(name=name)):
@@ -178,10 +183,17 @@ def _offered(body: CountRequest) -> list[Tool]:
     return [tool for name, tool in known.items() if name not in hidden]
 
 
+def _without_billing(text: str) -> str:
+    end = len(text)
+    if end > _BILLING_SEARCH_LENGTH:
+        end = text.rfind("\n", 0, _BILLING_SEARCH_LENGTH) + 1
+    return _BILLING_LINE.sub("", text[:end]) + text[end:]
+
+
 def _prompt(body: CountRequest) -> ChatPrompt:
     output = body.output_config or OutputConfig()
     texts = [body.system] if isinstance(body.system, str) else [b.text for b in body.system or ()]
-    system = "\n".join(filter(None, (_BILLING_LINE.sub("", text) for text in texts)))
+    system = "\n".join(filter(None, map(_without_billing, texts)))
     turns = [turn for message in body.messages for turn in _turns(message)]
     choice = body.tool_choice or ToolChoice(type="auto")
     if choice.type == "tool" and choice.name is None:
@@ -269,37 +281,37 @@ class ClaudeWriter(Writer):
         message = self._message(content or [_text_block("text", "")], _final_usage(choice))
         return message | _stop(choice)
 
-    def start(self, choice: Choice) -> Iterator[bytes]:
+    def start(self, choice: Choice) -> Iterator[Frame]:
         yield _event("message_start", message=self._message([], _usage(choice.prompt_tokens or 0)))
 
     def keep_alive(self) -> bytes:
         # Claude's clients time a stream out by its events, and do not count comments.
         return _event("ping")
 
-    def progress(self, processed_tokens: int, total_tokens: int) -> Iterator[bytes]:
+    def progress(self, processed_tokens: int, total_tokens: int) -> Iterator[Frame]:
         yield self.keep_alive()
 
-    def _open(self, block: JsonObject) -> Iterator[bytes]:
+    def _open(self, block: JsonObject) -> Iterator[Frame]:
         yield from self._close()
         self._index += 1
         self._open_kind = block["type"]
         yield _event("content_block_start", index=self._index, content_block=block)
 
-    def _close(self) -> Iterator[bytes]:
+    def _close(self) -> Iterator[Frame]:
         if self._open_kind is not None:
             yield _event("content_block_stop", index=self._index)
 
     def _delta(self, kind: str, **fields: str) -> bytes:
         return _event("content_block_delta", index=self._index, delta={"type": kind, **fields})
 
-    def token(self, choice: Choice, token: Token) -> Iterator[bytes]:
+    def token(self, choice: Choice, token: Token) -> Iterator[Frame]:
         for kind, text in (("thinking", token["reasoning"]), ("text", token["text"])):
             if text:
                 if self._open_kind != kind:
                     yield from self._open(_text_block(kind, ""))
                 yield self._delta(f"{kind}_delta", **{kind: text})
 
-    def finish(self, choice: Choice) -> Iterator[bytes]:
+    def finish(self, choice: Choice) -> Iterator[Frame]:
         for block, arguments in self._tool_uses(choice):
             yield from self._open(block)
             yield self._delta("input_json_delta", partial_json=arguments)
@@ -309,12 +321,12 @@ class ClaudeWriter(Writer):
         yield _event("message_delta", delta=_stop(choice), usage=_final_usage(choice))
         yield _event("message_stop")
 
-    def fail(self, error: ApiError) -> Iterator[bytes]:
+    def fail(self, error: ApiError) -> Iterator[Frame]:
         yield sse(claude_error(error), "error")
 
 
 @router.post("/v1/messages")
-async def messages(body: MessagesRequest, node: ThisNode) -> Response:
+async def messages(body: MessagesRequest) -> Response:
     output = (body.output_config and body.output_config.format) or body.output_format
     kind, schema = (output.get("type"), output.get("schema")) if output else ("text", None)
     request = generation.request(
@@ -325,11 +337,16 @@ async def messages(body: MessagesRequest, node: ThisNode) -> Response:
         stop=body.stop_sequences,
         json_schema=generation.schema_of("output_config.format", kind, schema),
     )
-    return Reply(node, [request], ClaudeWriter(body), stream=body.stream)
+    return Reply([request], ClaudeWriter(body), stream=body.stream)
 
 
-@router.post("/v1/messages/count_tokens")
-async def count_message_tokens(body: CountRequest, node: ThisNode, http: Request) -> JsonObject:
+@router.post("/v1/messages/count_tokens", response_model=JsonObject)
+async def count_message_tokens(body: CountRequest, node: ThisNode) -> Response:
     """Counts with the model's own template and tokenizer, so the model is loaded first."""
-    request = generation.request(body.model, _prompt(body), body, max_tokens=None)
-    return {"input_tokens": await unless_hung_up(http.receive, node.count_tokens(request))}
+    request = _native._Request(generation.request(body.model, _prompt(body), body, max_tokens=None))
+
+    async def count(http: Request) -> Response:
+        tokens = await unless_hung_up(http.receive, request.count_tokens(node))
+        return JSONResponse({"input_tokens": tokens})
+
+    return Deferred(count, request.cost)

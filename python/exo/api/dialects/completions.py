@@ -5,18 +5,21 @@ from collections.abc import Iterator, Sequence
 from typing import cast
 
 from fastapi import Response
+from pydantic_core import to_json
 
 from exo.api import generation
 from exo.api.dialects.openai import OpenAiRequest, OpenAiWriter
 from exo.api.errors import JsonObject, invalid
 from exo.api.reply import Choice, Reply
-from exo.api.routing import Count, Items, ThisNode, new_router
+from exo.api.routing import Count, Items, prompt_router
+from exo.api.written import Frame, Written, WrittenList, write
+from exo_rs import _native
 from exo_rs.types import Token
 
 #: OpenAI's default for this route alone.
 DEFAULT_MAX_TOKENS = 16
 
-router = new_router("OpenAI")
+router = prompt_router("OpenAI", takes_token_ids=True)
 
 
 class CompletionRequest(OpenAiRequest):
@@ -36,56 +39,81 @@ class CompletionRequest(OpenAiRequest):
         return each
 
 
+def _written(
+    choice: Choice, text: str | Written, columns: JsonObject, reason: str | None = None
+) -> JsonObject:
+    return {
+        "index": choice.index,
+        "text": text,
+        "logprobs": columns or None,
+        "finish_reason": reason,
+    }
+
+
 class CompletionWriter(OpenAiWriter):
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, request: CompletionRequest, echoes: list[str]) -> None:
+    def __init__(self, request: CompletionRequest, prompts: Sequence[str | list[int]]) -> None:
         super().__init__(request)
-        self._echoes = echoes
+        #: For each prompt, a JSON string without its closing quote.
+        self._echoes = [_native._write_json(each)[:-1] for each in prompts if request.echo]
         self._offsets: defaultdict[int, int] = defaultdict(int)
+        self._columns: dict[tuple[int, str], WrittenList] = defaultdict(WrittenList)
 
-    def _logprobs(self, choice: Choice, tokens: list[Token]) -> JsonObject | None:
-        columns: defaultdict[str, list[object]] = defaultdict(list)
-        for logprobs in filter(None, (token["logprobs"] for token in tokens)):
-            chosen = logprobs["chosen"]
-            columns["tokens"].append(chosen["token"])
-            columns["token_logprobs"].append(chosen["logprob"])
-            columns["top_logprobs"].append(
-                {top["token"]: top["logprob"] for top in logprobs["top"]}
-            )
-            columns["text_offset"].append(self._offsets[choice.index])
-            self._offsets[choice.index] += len(chosen["token"])
-        return columns or None
+    def held_bytes(self) -> int:
+        return sum(map(len, self._echoes)) + sum(column.size for column in self._columns.values())
 
-    def _written(
-        self, choice: Choice, text: str, tokens: list[Token], reason: str | None = None
-    ) -> JsonObject:
-        logprobs = self._logprobs(choice, tokens)
-        return {"index": choice.index, "text": text, "logprobs": logprobs, "finish_reason": reason}
+    def _logprobs(self, choice: Choice, token: Token) -> JsonObject:
+        """The token's entry in each column."""
+        if not (logprobs := token["logprobs"]):
+            return {}
+        chosen, offset = logprobs["chosen"], self._offsets[choice.index]
+        self._offsets[choice.index] += len(chosen["token"])
+        return {
+            "tokens": chosen["token"],
+            "token_logprobs": chosen["logprob"],
+            "top_logprobs": {top["token"]: top["logprob"] for top in logprobs["top"]},
+            "text_offset": offset,
+        }
+
+    def _after_echo(self, choice: Choice, text: str) -> str | Written:
+        if not self._echoes:
+            return text
+        return Written(self._echoes[choice.index // self._per_prompt], to_json(text)[1:])
+
+    def keep(self, choice: Choice, token: Token) -> None:
+        for name, entry in self._logprobs(choice, token).items():
+            self._columns[choice.index, name].append(entry)
 
     def whole(self, choices: list[Choice]) -> JsonObject:
-        written = [
-            self._written(choice, echo + choice.text, choice.tokens, choice.finish["reason"])
-            for choice, echo in zip(choices, self._echoes, strict=True)
-        ]
+        written = []
+        for choice in choices:
+            kept = self._columns.items()
+            columns = {name: column for (index, name), column in kept if index == choice.index}
+            text = self._after_echo(choice, choice.text)
+            written.append(_written(choice, text, columns, choice.finish["reason"]))
         return self.body(choices, written)
 
-    def start(self, choice: Choice) -> Iterator[bytes]:
+    def start(self, choice: Choice) -> Iterator[Frame]:
         yield from super().start(choice)
-        if echo := self._echoes[choice.index]:
-            yield self.chunk(self._written(choice, echo, []))
+        if self._echoes:
+            chunk = self._envelope(
+                self.chunk_object, [_written(choice, self._after_echo(choice, ""), {})]
+            )
+            yield Written(b"data: ", *write(chunk).pieces, b"\n\n")
 
-    def token(self, choice: Choice, token: Token) -> Iterator[bytes]:
+    def token(self, choice: Choice, token: Token) -> Iterator[Frame]:
         if token["text"] or token["logprobs"]:
-            yield self.chunk(self._written(choice, token["text"], [token]))
+            columns = {name: [entry] for name, entry in self._logprobs(choice, token).items()}
+            yield self.chunk(_written(choice, token["text"], columns))
 
-    def finish(self, choice: Choice) -> Iterator[bytes]:
-        yield self.chunk(self._written(choice, "", [], choice.finish["reason"]))
+    def finish(self, choice: Choice) -> Iterator[Frame]:
+        yield self.chunk(_written(choice, "", {}, choice.finish["reason"]))
 
 
 @router.post("/v1/completions")
 @router.post("/ollama/v1/completions", include_in_schema=False)
-async def completions(body: CompletionRequest, node: ThisNode) -> Response:
+async def completions(body: CompletionRequest) -> Response:
     """Continues text as it stands."""
     prompts, count = body.prompts(), body.n or 1
     of_tokens = any(isinstance(prompt, list) for prompt in prompts)
@@ -105,5 +133,4 @@ async def completions(body: CompletionRequest, node: ThisNode) -> Response:
         )
         for prompt in prompts
     ]
-    echoes = [str(prompt) if body.echo else "" for prompt in prompts for _ in range(count)]
-    return Reply(node, requests, CompletionWriter(body, echoes), stream=body.stream, n=count)
+    return Reply(requests, CompletionWriter(body, prompts), stream=body.stream, n=count)

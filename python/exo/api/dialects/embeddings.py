@@ -8,20 +8,22 @@ from collections.abc import Callable, Sequence
 from typing import Literal, cast
 
 from fastapi import Request, Response
-from pydantic_core import to_json
+from fastapi.responses import JSONResponse
+from starlette.types import Receive, Scope, Send
 
 from exo.api.dialects.ollama import model_name
-from exo.api.errors import ApiError, JsonObject
+from exo.api.errors import JsonObject
 from exo.api.events import generating, unless_hung_up
-from exo.api.routing import Body, Count, Items, ThisNode, new_router
-from exo_rs import Node, types
+from exo.api.routing import Body, Count, Deferred, Items, ModelName, ThisNode, Work, prompt_router
+from exo.api.written import WrittenList, send_json
+from exo_rs import Node, _native, types
 
-router = new_router("OpenAI")
-ollama_router = new_router("Ollama")
+router = prompt_router("OpenAI", takes_token_ids=True)
+ollama_router = prompt_router("Ollama")
 
 
 class EmbeddingsRequest(Body):
-    model: str
+    model: ModelName
     input: str | Items[str] | Items[Count] | Items[Items[Count]]
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Count | None = None
@@ -30,109 +32,120 @@ class EmbeddingsRequest(Body):
 
 
 class OllamaEmbedRequest(Body):
-    model: str
+    model: ModelName
     input: str | Items[str] | None = None
     dimensions: Count | None = None
     truncate: bool | None = None
 
 
 class OllamaEmbeddingsRequest(Body):
-    model: str
+    model: ModelName
     prompt: str = ""
 
 
-def _floats(event: types.Embedding) -> bytes:
-    return to_json(event["values"])
+class _Embeddings(Work):
+    """`item` makes what the reply lists for each vector. `whole` makes the reply from that list and
+    the number of tokens read."""
+
+    def __init__(
+        self,
+        model: str,
+        embed: types.Embed,
+        item: Callable[[types.Embedding], object],
+        whole: Callable[[WrittenList, int], JsonObject],
+    ) -> None:
+        self._request = _native._Request({"model": model, "prompt": {"embed": embed}})
+        super().__init__(self._request.cost)
+        self._item = item
+        self._whole = whole
+        self._items = WrittenList()
+        self._tokens = 0
+
+    def held_bytes(self) -> int:
+        return self._items.size
+
+    def on_event(self, index: int, event: types.Event) -> None:
+        if event["type"] == "embedding":
+            self._items.append(self._item(event))
+        elif event["type"] == "finished":
+            self._tokens = event["usage"]["prompt_tokens"]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with generating(scope, receive, [self._request], str(uuid.uuid4()), self) as events:
+            while not events.have_finished:
+                await events.wait()
+            await send_json(send, self._whole(self._items, self._tokens))
 
 
-async def _embed(
-    http: Request,
-    model: str,
-    inputs: Sequence[types.EmbedInput],
-    write: Callable[[types.Embedding], bytes],
-    *,
-    truncate: bool,
-    dimensions: int | None = None,
-) -> tuple[bytes, int]:
-    """The written vectors, joined by commas, and the number of tokens read. Each is written as it
-    arrives, since writing thousands at once would hold up every other client."""
-    embed: types.Embed = {"inputs": inputs, "truncate": truncate, "dimensions": dimensions}
-    request: types.Request = {"model": model, "prompt": {"embed": embed}}
-    node, metrics = http.app.state.node, http.app.state.metrics
-    written = []
-    with generating(node, [request], str(uuid.uuid4()), http.receive, metrics) as events:
-        while True:
-            for _, event in await events.take():
-                if event["type"] == "embedding":
-                    written.append(write(event))
-                elif event["type"] == "finished":
-                    return b",".join(written), event["usage"]["prompt_tokens"]
-                elif event["type"] == "failed":
-                    raise ApiError.of_kind(event["kind"], event["message"], event["param"])
+def _floats(event: types.Embedding) -> object:
+    return event["values"]
 
 
-async def _load(http: Request, node: Node, model: str) -> None:
-    await unless_hung_up(http.receive, node.load(model, task="TextEmbedding"))
+def _only_load(node: Node, model: str, whole: Callable[[], JsonObject]) -> Response:
+    async def load(http: Request) -> Response:
+        await unless_hung_up(http.receive, node.load(model, task="TextEmbedding"))
+        return JSONResponse(whole())
 
-
-def _with_list(members: JsonObject, name: bytes, items: bytes) -> Response:
-    body = b'%s,"%s":[%s]}' % (to_json(members)[:-1], name, items)
-    return Response(body, media_type="application/json")
+    return Deferred(load)
 
 
 @router.post("/v1/embeddings")
 @router.post("/ollama/v1/embeddings", include_in_schema=False)
-async def create_embeddings(body: EmbeddingsRequest, http: Request) -> Response:
+async def create_embeddings(body: EmbeddingsRequest) -> Response:
     """A vector of length 1 for each input."""
+    model, encoding = body.model, body.encoding_format
 
-    def write(event: types.Embedding) -> bytes:
+    def item(event: types.Embedding) -> JsonObject:
         values = event["values"]
         vector: list[float] | str = values
-        if body.encoding_format == "base64":
+        if encoding == "base64":
             vector = base64.b64encode(struct.pack(f"<{len(values)}f", *values)).decode()
-        return to_json({"object": "embedding", "index": event["index"], "embedding": vector})
+        return {"object": "embedding", "index": event["index"], "embedding": vector}
+
+    def whole(items: WrittenList, tokens: int) -> JsonObject:
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        return {"object": "list", "model": model, "usage": usage, "data": items}
 
     is_one = isinstance(body.input, str) or any(type(first) is int for first in body.input[:1])
-    inputs = cast(Sequence[types.EmbedInput], [body.input] if is_one else body.input)
-    data, tokens = await _embed(
-        http, body.model, inputs, write, truncate=bool(body.truncate), dimensions=body.dimensions
-    )
-    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return _with_list({"object": "list", "model": body.model, "usage": usage}, b"data", data)
+    embed: types.Embed = {
+        "inputs": cast(Sequence[types.EmbedInput], [body.input] if is_one else body.input),
+        "truncate": bool(body.truncate),
+        "dimensions": body.dimensions,
+    }
+    return _Embeddings(model, embed, item, whole)
 
 
 @ollama_router.post("/embed")
-async def embed(body: OllamaEmbedRequest, node: ThisNode, http: Request) -> Response:
+async def embed(body: OllamaEmbedRequest, node: ThisNode) -> Response:
     """A vector of length 1 for each input. With no input, it only loads the model."""
-    began = time.monotonic_ns()
-    model = model_name(body.model)
-    if body.input:
-        vectors, tokens = await _embed(
-            http,
-            model,
-            [body.input] if isinstance(body.input, str) else body.input,
-            _floats,
-            truncate=body.truncate is not False,
-            dimensions=body.dimensions,
-        )
-    else:
-        await _load(http, node, model)
-        vectors, tokens = b"", 0
-    facts = {
-        "model": body.model,
-        "total_duration": time.monotonic_ns() - began,
-        "prompt_eval_count": tokens,
+    began, name = time.monotonic_ns(), body.model
+
+    def whole(vectors: object, tokens: int) -> JsonObject:
+        return {
+            "model": name,
+            "total_duration": time.monotonic_ns() - began,
+            "prompt_eval_count": tokens,
+            "embeddings": vectors,
+        }
+
+    if not body.input:
+        return _only_load(node, model_name(name), lambda: whole([], 0))
+    embed: types.Embed = {
+        "inputs": [body.input] if isinstance(body.input, str) else body.input,
+        "truncate": body.truncate is not False,
+        "dimensions": body.dimensions,
     }
-    return _with_list(facts, b"embeddings", vectors)
+    return _Embeddings(model_name(name), embed, _floats, whole)
 
 
 @ollama_router.post("/embeddings")
-async def embed_one(body: OllamaEmbeddingsRequest, node: ThisNode, http: Request) -> Response:
+async def embed_one(body: OllamaEmbeddingsRequest, node: ThisNode) -> Response:
     """Ollama's older route, for one text."""
     model = model_name(body.model)
-    if body.prompt:
-        vector, _ = await _embed(http, model, [body.prompt], _floats, truncate=True)
-    else:
-        await _load(http, node, model)
-        vector = b"[]"
-    return Response(b'{"embedding":%s}' % vector, media_type="application/json")
+    if not body.prompt:
+        return _only_load(node, model, lambda: {"embedding": []})
+
+    def whole(vectors: WrittenList, _: int) -> JsonObject:
+        return {"embedding": vectors.without_brackets()}
+
+    return _Embeddings(model, {"inputs": [body.prompt], "truncate": True}, _floats, whole)

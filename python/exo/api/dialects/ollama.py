@@ -18,14 +18,15 @@ from exo.api.dialects.chat import Tool, ToolCall
 from exo.api.errors import ApiError, JsonObject, ollama_error
 from exo.api.events import unless_hung_up
 from exo.api.reply import Choice, Reply, Writer, token_logprobs
-from exo.api.routing import Body, Count, Items, ThisNode, new_router
+from exo.api.routing import Body, Count, Deferred, Items, ModelName, ThisNode, prompt_router
+from exo.api.written import Frame
 from exo_rs import Node
 from exo_rs.types import ChatPrompt, Prompt, Token
 
 NDJSON = "application/x-ndjson"
 _NO_TIME = re.compile(r"0(\.0*)?[a-z]*")
 
-router = new_router("Ollama")
+router = prompt_router("Ollama")
 
 
 def line(data: object) -> bytes:
@@ -66,7 +67,7 @@ class Options(generation.Sampling):
 
 
 class OllamaRequest(Body):
-    model: str
+    model: ModelName
     stream: bool | None = None
     options: Options | None = None
     think: bool | Literal["low", "medium", "high"] | None = None
@@ -138,16 +139,20 @@ class OllamaWriter(Writer):
     @abstractmethod
     def said(self, text: str, thinking: str, calls: list[JsonObject]) -> JsonObject: ...
 
-    def part(self, tokens: list[Token], calls: list[JsonObject] | None = None) -> JsonObject:
-        text = "".join(token["text"] for token in tokens)
-        thinking = "".join(token["reasoning"] for token in tokens)
+    def part(
+        self,
+        text: str = "",
+        thinking: str = "",
+        calls: list[JsonObject] | None = None,
+        logprobs: object = None,
+    ) -> JsonObject:
         part = {"model": self.model, "created_at": timestamp(), "done": False}
-        logprobs = generation.without_nulls({"logprobs": token_logprobs(tokens) or None})
-        return part | self.said(text, thinking, calls or []) | logprobs
+        extras = {"logprobs": logprobs} if logprobs else {}
+        return part | self.said(text, thinking, calls or []) | extras
 
     def keep_alive(self) -> bytes:
         # These clients parse every line, so silence is filled with a part that says nothing.
-        return line(self.part([]))
+        return line(self.part())
 
     def opening(self) -> bytes:
         return b""
@@ -180,18 +185,19 @@ class OllamaWriter(Writer):
 
     def whole(self, choices: list[Choice]) -> JsonObject:
         (choice,) = choices
-        return self.part(choice.tokens, self._calls(choice)) | self._ending(choice)
+        part = self.part(choice.text, choice.reasoning, self._calls(choice), choice.logprobs)
+        return part | self._ending(choice)
 
-    def token(self, choice: Choice, token: Token) -> Iterator[bytes]:
+    def token(self, choice: Choice, token: Token) -> Iterator[Frame]:
         if token["text"] or token["reasoning"] or token["logprobs"]:
-            yield line(self.part([token]))
+            yield line(self.part(token["text"], token["reasoning"], logprobs=token_logprobs(token)))
 
-    def finish(self, choice: Choice) -> Iterator[bytes]:
+    def finish(self, choice: Choice) -> Iterator[Frame]:
         if calls := self._calls(choice):
-            yield line(self.part([], calls))
-        yield line(self.part([]) | self._ending(choice))
+            yield line(self.part(calls=calls))
+        yield line(self.part() | self._ending(choice))
 
-    def fail(self, error: ApiError) -> Iterator[bytes]:
+    def fail(self, error: ApiError) -> Iterator[Frame]:
         yield line(ollama_error(error))
 
 
@@ -213,7 +219,7 @@ class GenerateWriter(OllamaWriter):
         return {"response": text} | ({"thinking": thinking} if thinking else {})
 
 
-def _reply(node: Node, body: OllamaRequest, prompt: Prompt, writer: OllamaWriter) -> Response:
+def _reply(body: OllamaRequest, prompt: Prompt, writer: OllamaWriter) -> Response:
     options = body.options or Options()
     limit = options.num_predict
     request = generation.request(
@@ -225,31 +231,36 @@ def _reply(node: Node, body: OllamaRequest, prompt: Prompt, writer: OllamaWriter
         top_logprobs=body.top_logprobs or 0 if body.logprobs else None,
         json_schema=generation.ANY_OBJECT if body.format == "json" else body.format or None,
     )
-    return Reply(node, [request], writer, stream=body.stream is not False)
+    return Reply([request], writer, stream=body.stream is not False)
 
 
-async def _load_or_unload(
-    node: Node, body: OllamaRequest, writer: OllamaWriter, http: Request
-) -> Response:
+def _load_or_unload(node: Node, body: OllamaRequest, writer: OllamaWriter) -> Response:
     """What Ollama does with a request that has nothing to answer."""
-    model, unload = model_name(body.model), _NO_TIME.fullmatch(str(body.keep_alive))
-    if unload:
-        await node.unload(model)
-    else:
-        await unless_hung_up(http.receive, node.load(model, task="TextGeneration"))
-    ending = {"done": True, "done_reason": "unload" if unload else "load"}
-    return JSONResponse(writer.part([]) | ending)
+    model, duration = model_name(body.model), body.keep_alive
+    unload = isinstance(duration, str | int | float) and bool(
+        _NO_TIME.fullmatch(str(duration)[:100])
+    )
+
+    async def act(http: Request) -> Response:
+        if unload:
+            await node.unload(model)
+        else:
+            await unless_hung_up(http.receive, node.load(model, task="TextGeneration"))
+        ending = {"done": True, "done_reason": "unload" if unload else "load"}
+        return JSONResponse(writer.part() | ending)
+
+    return Deferred(act)
 
 
 @router.post("/chat")
-async def chat(body: ChatRequest, node: ThisNode, http: Request) -> Response:
+async def chat(body: ChatRequest, node: ThisNode) -> Response:
     if not body.messages:
-        return await _load_or_unload(node, body, ChatWriter(body), http)
-    return _reply(node, body, _chat(body, body.messages, body.tools or []), ChatWriter(body))
+        return _load_or_unload(node, body, ChatWriter(body))
+    return _reply(body, _chat(body, body.messages, body.tools or []), ChatWriter(body))
 
 
 @router.post("/generate")
-async def generate(body: GenerateRequest, node: ThisNode, http: Request) -> Response:
+async def generate(body: GenerateRequest, node: ThisNode) -> Response:
     generation.refuse_unsupported(
         suffix=body.suffix,
         template=body.template,
@@ -257,9 +268,9 @@ async def generate(body: GenerateRequest, node: ThisNode, http: Request) -> Resp
         images=body.raw and body.images,
     )
     if not body.prompt and not body.images:
-        return await _load_or_unload(node, body, GenerateWriter(body), http)
+        return _load_or_unload(node, body, GenerateWriter(body))
     if body.raw:
-        return _reply(node, body, {"text": body.prompt or ""}, GenerateWriter(body))
+        return _reply(body, {"text": body.prompt or ""}, GenerateWriter(body))
     messages = [Message(role="system", content=body.system)] if body.system else []
     messages.append(Message(role="user", content=body.prompt, images=body.images))
-    return _reply(node, body, _chat(body, messages, []), GenerateWriter(body))
+    return _reply(body, _chat(body, messages, []), GenerateWriter(body))

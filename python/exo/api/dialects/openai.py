@@ -9,7 +9,8 @@ from pydantic_core import to_json
 from exo.api.errors import ApiError, JsonObject, openai_error
 from exo.api.generation import MAX_CHOICES, Sampling, Stop
 from exo.api.reply import Choice, Writer, sse
-from exo.api.routing import Body, Count
+from exo.api.routing import Body, Count, ModelName
+from exo.api.written import Frame
 
 DONE = b"data: [DONE]\n\n"
 
@@ -19,7 +20,7 @@ class StreamOptions(Body):
 
 
 class OpenAiRequest(Sampling):
-    model: str
+    model: ModelName
     max_tokens: Count | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
     stop: Stop = None
@@ -89,21 +90,21 @@ class OpenAiWriter(Writer):
     def chunk(self, written: JsonObject) -> bytes:
         return sse(self._envelope(self.chunk_object, [written]))
 
-    def start(self, choice: Choice) -> Iterator[bytes]:
+    def start(self, choice: Choice) -> Iterator[Frame]:
         yield from self.progress(0, choice.prompt_tokens or 0)
 
-    def progress(self, processed_tokens: int, total_tokens: int) -> Iterator[bytes]:
+    def progress(self, processed_tokens: int, total_tokens: int) -> Iterator[Frame]:
         counts = {"processed_tokens": processed_tokens, "total_tokens": total_tokens}
         chunk = {"PrefillProgressChunk": {"model": self.model, **counts}}
         yield b": prefill_progress %s\n\n" % to_json(chunk)
 
-    def end(self, choices: list[Choice]) -> Iterator[bytes]:
+    def end(self, choices: list[Choice]) -> Iterator[Frame]:
         if self._stream_usage:
             counts = usage(choices, self._per_prompt)
             yield sse(self._envelope(self.chunk_object, []) | {"usage": counts})
         yield b": generation_stats %s\n\n" % to_json(generation_stats(choices[0], "in_bytes"))
         yield DONE
 
-    def fail(self, error: ApiError) -> Iterator[bytes]:
+    def fail(self, error: ApiError) -> Iterator[Frame]:
         yield sse(openai_error(error))
         yield DONE

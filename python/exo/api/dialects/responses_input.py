@@ -1,6 +1,7 @@
 """Reads a request to OpenAI's Responses API as a chat prompt."""
 
 import json
+import reprlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -9,11 +10,12 @@ from pydantic import Field
 
 from exo.api import generation
 from exo.api.errors import JsonObject, invalid
-from exo.api.routing import Body, Count, Items
+from exo.api.routing import Body, Count, Items, ModelName
 from exo_rs.types import Request
 
 #: A custom tool takes free text, which the model is asked to put in this one parameter.
 CUSTOM_INPUT = "input"
+MAX_NAMESPACE_LENGTH = 256
 
 #: For calls that OpenAI's servers or a client's built-in tools made: the fields with the arguments.
 _ARGUMENT_FIELDS = ("action", "operation", "query", "queries", "code", "prompt", "patch")
@@ -57,7 +59,7 @@ class TextConfig(Body):
 
 
 class ResponsesRequest(generation.Sampling):
-    model: str
+    model: ModelName
     input: str | Items[Item] = []  # noqa: RUF012
     instructions: str | None = None
     previous_response_id: str | None = None
@@ -92,13 +94,19 @@ class ClientTool:
 
 
 def _flat_name(namespace: str | None, name: str) -> str:
-    return name if namespace is None else f"{namespace.removesuffix('__')}__{name}"
+    if namespace is None:
+        return name
+    # It is repeated for each of its tools.
+    if len(namespace) > MAX_NAMESPACE_LENGTH:
+        raise invalid("tools", f"a namespace's name may have {MAX_NAMESPACE_LENGTH} characters")
+    return f"{namespace.removesuffix('__')}__{name}"
 
 
 def _free_text(tool: Tool) -> JsonObject:
     """A custom tool's parameters. Its grammar may be the only account of what to write."""
     text = {"type": "string"}
-    if grammar := (tool.format or {}).get("definition"):
+    grammar = (tool.format or {}).get("definition")
+    if grammar and isinstance(grammar, str):
         text["description"] = f"Text that follows this grammar:\n{grammar}"
     return {"type": "object", "properties": {CUSTOM_INPUT: text}, "required": [CUSTOM_INPUT]}
 
@@ -126,7 +134,8 @@ def _part(part: JsonObject) -> JsonObject:
         return generation.image_part(url)
     text = part.get("refusal" if kind == "refusal" else "text")
     if not isinstance(text, str):
-        raise invalid("input", f"a content part of type {kind!r} has no text that can be read")
+        message = f"a content part of type {reprlib.repr(kind)} has no text that can be read"
+        raise invalid("input", message)
     return generation.text_part(text)
 
 
@@ -173,7 +182,7 @@ def _fragments(item: Item) -> Iterator[JsonObject]:
     elif item.type in ("compaction", "mcp_list_tools"):
         yield {"role": "system", "content": item.content or json.dumps(item.model_extra)}
     elif item.type != "item_reference":
-        raise invalid("input", f"input items of type {item.type!r} are not supported")
+        raise invalid("input", f"input items of type {item.type[:100]!r} are not supported")
 
 
 def messages(items: str | list[Item]) -> list[JsonObject]:

@@ -4,7 +4,7 @@ import time
 from typing import Annotated
 
 from fastapi import Query
-from pydantic import ConfigDict
+from pydantic import ConfigDict, model_validator
 from pydantic.alias_generators import to_camel
 
 from exo.api.errors import ApiError, JsonObject, invalid
@@ -12,6 +12,7 @@ from exo.api.routing import Body, ThisNode, new_router
 from exo_rs import NotFoundError
 
 MAX_SEARCH_RESULTS = 100
+MAX_FIELDS = 32
 
 _COPIED_FROM_CARD = {
     name: to_camel(name)
@@ -39,6 +40,14 @@ class DownloadBody(Body):
     model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, extra="forbid")
 
     target_node_id: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _count_fields(cls, given: object) -> object:
+        """Before they are checked, since each unknown one is a fault of its own."""
+        if isinstance(given, dict) and len(given) > MAX_FIELDS:
+            raise ValueError(f"there are {len(given)} fields, most of them unknown")
+        return given
 
 
 class StartDownloadBody(DownloadBody):
