@@ -4,15 +4,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use exo_cluster::Machine;
 use exo_cluster::timing::TICK;
+use exo_cluster::{Input, Machine};
 use exo_net::Net;
 use exo_types::{CommandId, Download, DownloadKind, ModelCard, ModelId, NodeId, Shard};
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::Catalog;
 use crate::cluster::{Cluster, new_command_id};
-use crate::downloads::Downloads;
+use crate::downloads::{Downloads, PullStatus};
 use crate::error::{NodeError, Result};
 use crate::peer::encode;
 use crate::tasks::Tasks;
@@ -64,9 +64,9 @@ impl DownloadOrders {
         self.send(node, Order::Delete(model_id.parse()?)).await
     }
 
-    /// Starts to download a whole model to this node.
+    /// Starts to download a whole model to this node, or to repair its copy.
     pub async fn pull(&self, model: &str) -> Result<ModelCard> {
-        let card = self.catalog.look_up(model).await?;
+        let card = self.catalog.hub.card_to_pull(model, &self.catalog.known_cards()).await?;
         self.start(&self.cluster.id, Shard::whole(Arc::new(card.clone()))).await?;
         Ok(card)
     }
@@ -87,11 +87,27 @@ impl DownloadOrders {
                         total: download_progress.total.in_bytes,
                     });
                 }
-                Some(DownloadKind::Completed { .. }) => return Ok(PullProgress::Completed),
+                Some(DownloadKind::Completed { total, .. }) => {
+                    return Ok(match self.downloads.pull_status(&model) {
+                        PullStatus::Running { checked_bytes } => PullProgress::Downloading {
+                            downloaded: checked_bytes.min(total.in_bytes),
+                            total: total.in_bytes,
+                        },
+                        PullStatus::Failed(message) => PullProgress::Failed { message },
+                        PullStatus::Done => PullProgress::Completed,
+                    });
+                }
                 Some(DownloadKind::Failed { error_message }) => {
                     return Ok(PullProgress::Failed { message: error_message.clone() });
                 }
-                Some(DownloadKind::Pending { .. }) | None => {}
+                // The files of an unfinished download are checked first, however long that takes.
+                Some(DownloadKind::Pending { downloaded, total }) => {
+                    if let PullStatus::Running { .. } = self.downloads.pull_status(&model) {
+                        let (downloaded, total) = (downloaded.in_bytes, total.in_bytes);
+                        return Ok(PullProgress::Downloading { downloaded, total });
+                    }
+                }
+                None => {}
             }
         }
         Ok(PullProgress::Cancelled)
@@ -137,7 +153,9 @@ impl DownloadOrders {
                 let card = &shard.model_card;
                 card.validate().map_err(|error| NodeError::Invalid(error.to_string()))?;
                 let model = card.model_id.clone();
-                self.downloads.begin(shard);
+                // A repair can be over before the model's status has changed.
+                let (cluster, id) = (self.cluster.clone(), model.clone());
+                self.downloads.begin(shard, move || cluster.input(Input::FilesArrived(id)));
                 // Whoever asked looks at the state next, where an earlier failure may still stand.
                 let has_failed =
                     |download: &Arc<Download>| matches!(download.kind, DownloadKind::Failed { .. });

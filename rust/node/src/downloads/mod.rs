@@ -8,6 +8,7 @@ mod status;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use exo_hub::{Hub, HubError, Need, blocking};
 use exo_net::Net;
@@ -30,6 +31,13 @@ impl From<HubError> for DownloadError {
     fn from(error: HubError) -> Self {
         Self { permanent: error.is_permanent(), message: error.to_string() }
     }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum PullStatus {
+    Running { checked_bytes: u64 },
+    Failed(String),
+    Done,
 }
 
 /// Dropping the last clone stops the service.
@@ -101,20 +109,25 @@ impl Downloads {
         self.service.tower(shard, &cancel).await
     }
 
-    /// Starts downloading the whole model. The outcome shows in [`Self::statuses`].
-    pub fn begin(&self, shard: Shard) {
+    /// Starts downloading the whole model, or checking and repairing the copy that is here. The
+    /// outcome shows in [`Self::statuses`] and [`Self::pull_status`].
+    /// `on_fetched` is called if any file had to be fetched, once the model is whole.
+    pub fn begin(&self, shard: Shard, on_fetched: impl FnOnce() + Send + 'static) {
         // Now, so that whoever asked cannot take an earlier failure for this download's.
         self.service.set_failure(&shard.model_card.model_id, None);
-        self.spawn_once(
-            &shard,
-            |model| &mut model.manual,
-            async |service, shard, cancel| {
-                // First, so that a model which shows as complete has its tower.
-                service.tower(&shard, &cancel).await;
-                // The status carries the error.
-                let _ = service.attempt(&shard.model_card.model_id, &Need::All, &cancel).await;
-            },
-        );
+        let pull = |service: Arc<Service>, shard| service.pull(shard, on_fetched);
+        self.spawn_once(&shard, |model| &mut model.manual, pull);
+    }
+
+    /// How the last [`Self::begin`] stands. A model's status cannot tell, since it shows as complete
+    /// while its files are checked, and also if they cannot be repaired.
+    pub fn pull_status(&self, model: &ModelId) -> PullStatus {
+        let models = self.service.models.lock();
+        let Some(model) = models.get(model) else { return PullStatus::Done };
+        if model.manual.as_ref().is_some_and(|task| !task.is_cancelled()) {
+            return PullStatus::Running { checked_bytes: model.checked_bytes.load(Relaxed) };
+        }
+        model.failure.clone().map_or(PullStatus::Done, PullStatus::Failed)
     }
 
     /// Stops fetching the rest of a model that no runner here uses any more.
@@ -172,7 +185,7 @@ impl Downloads {
         &self,
         shard: &Shard,
         slot: fn(&mut Model) -> &mut Option<CancellationToken>,
-        work: impl FnOnce(Arc<Service>, Shard, CancellationToken) -> F,
+        work: impl FnOnce(Arc<Service>, Shard) -> F,
     ) {
         let token = self.service.with_model(shard, |model| {
             let token = model.cancel.child_token();
@@ -183,7 +196,7 @@ impl Downloads {
             Some(running.insert(token).clone())
         });
         let Some(token) = token else { return };
-        let work = work(self.service.clone(), shard.clone(), token.clone());
+        let work = work(self.service.clone(), shard.clone());
         tokio::spawn(async move {
             token.run_until_cancelled(work).await;
             token.cancel();

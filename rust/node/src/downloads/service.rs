@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
-use exo_hub::{ErrorKind, Hub, HubError, Need, blocking, free_bytes};
+use exo_hub::{ErrorKind, Hub, HubError, Need, Pulled, blocking, free_bytes};
 use exo_types::{Download, ModelId, NodeId, Shard};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
@@ -42,6 +43,8 @@ pub(super) struct Model {
     /// cancels its own token when it ends.
     pub manual: Option<CancellationToken>,
     pub fill: Option<CancellationToken>,
+    /// How much of the copy that was here `manual` has read.
+    pub checked_bytes: Arc<AtomicU64>,
 }
 
 impl Service {
@@ -61,6 +64,7 @@ impl Service {
             cancel: self.stop.child_token(),
             manual: None,
             fill: None,
+            checked_bytes: Arc::default(),
         };
         let model = models.entry(id.clone()).or_insert_with(new);
         model.shard = shard.clone();
@@ -99,6 +103,25 @@ impl Service {
         result
     }
 
+    /// The download that a user starts. Its failure stays in the status.
+    pub async fn pull(self: Arc<Self>, shard: Shard, on_fetched: impl FnOnce()) {
+        let model = &shard.model_card.model_id;
+        let checked_bytes = Arc::<AtomicU64>::default();
+        self.with_model(&shard, |model| model.checked_bytes = checked_bytes.clone());
+        // First, so that a model which shows as complete has its tower.
+        if let Some(repo) = shard.model_card.tower_repo()
+            && let Err(error) = self.hub.pull(&repo, &Need::Tower, &AtomicU64::default()).await
+        {
+            tracing::warn!("cannot get the vision tower {repo}: {error}");
+        }
+        let pulled = self.hub.pull(model, &Need::All, &checked_bytes).await;
+        if pulled == Ok(Pulled::Fetched) {
+            self.scan().await;
+            on_fetched();
+        }
+        self.set_failure(model, pulled.err().map(|error| error.to_string()));
+    }
+
     /// A model runs on text alone if its tower cannot be had.
     pub async fn tower(&self, shard: &Shard, cancel: &CancellationToken) -> Option<PathBuf> {
         let repo = shard.model_card.tower_repo()?;
@@ -129,7 +152,7 @@ impl Service {
     }
 
     /// Fetches what a pipeline rank did without. Its runner is unaffected if this fails.
-    pub async fn fill(self: Arc<Self>, shard: Shard, _: CancellationToken) {
+    pub async fn fill(self: Arc<Self>, shard: Shard) {
         let model = &shard.model_card.model_id;
         for failures in 0..FILL_TRIES {
             let (hub, id) = (self.hub.clone(), model.clone());
