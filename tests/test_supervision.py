@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 import exo_rs
-from support import unruly
+from support import crashing, unruly
 from support.models import MODEL
 from support.nodes import free_port
 from support.waiting import wait_for
@@ -45,15 +45,25 @@ def told(tmp_path):
     return told
 
 
-@pytest.fixture(params=["local", "relayed"])
-async def node(request, start):
+async def through(route, start, **runner):
     """The node to ask: the runner's own, or one that is not a worker."""
-    host = await start()
-    if request.param == "local":
+    host = await start(**runner)
+    if route == "local":
         return host
     asked = await start(worker=False)
     await until(lambda: json.loads(asked.state_json())["downloads"].get(host.id), "its peer")
     return asked
+
+
+@pytest.fixture(params=["local", "relayed"])
+async def node(request, start):
+    return await through(request.param, start)
+
+
+@pytest.fixture(params=["local", "relayed"])
+async def fragile(request, start, tmp_path):
+    runner = [sys.executable, "-P", crashing.__file__, str(tmp_path / "record")]
+    return await through(request.param, start, runner_command=runner)
 
 
 async def until(condition, what):
@@ -79,11 +89,34 @@ async def test_a_reply_that_advances_survives_any_number_of_crashes(node, told):
     assert seed is not None
 
 
-async def test_a_request_that_kills_runners_is_given_up_and_the_model_serves_on(node, told):
+def prompts(told):
+    return [order["request"]["prompt"]["text"] for order in told("generate")]
+
+
+@pytest.mark.parametrize("prompt", ["poison", "SIGSEGV"])
+async def test_a_request_that_crashes_its_runner_is_not_given_to_the_next(fragile, told, prompt):
+    with pytest.raises(exo_rs.InvalidRequestError, match="crashed the model's runner"):
+        await numbers(ask(fragile, prompt))
+    assert await numbers(ask(fragile, "count")) == list(range(5))
+    assert prompts(told) == [prompt, "count"]
+
+
+async def test_a_request_whose_runners_are_killed_is_given_to_three(fragile, told):
     with pytest.raises(exo_rs.UnavailableError, match="cut off"):
-        await numbers(ask(node, "poison"))
-    assert len(told("generate")) == 3
-    assert await numbers(ask(node, "count")) == list(range(5))
+        await numbers(ask(fragile, "SIGKILL"))
+    assert await numbers(ask(fragile, "count")) == list(range(5))
+    assert prompts(told) == ["SIGKILL"] * 3 + ["count"]
+
+
+async def test_requests_that_shared_a_step_with_culprits_resume(fragile, told):
+    """No request has had a token when the first runner crashes, so all five are suspects."""
+    await numbers(ask(fragile, "gather 5"))
+    batch = ["count", "poison", "SIGSEGV", "poison", "count"]
+    replies = (numbers(ask(fragile, prompt)) for prompt in batch)
+    results = await asyncio.gather(*replies, return_exceptions=True)
+    assert results[0] == results[4] == list(range(5))
+    assert [type(result) for result in results[1:4]] == [exo_rs.InvalidRequestError] * 3
+    assert sorted(prompts(told)[1:]) == sorted(batch * 2)
 
 
 async def test_a_reader_that_falls_far_behind_loses_nothing_and_holds_up_nobody(node):

@@ -30,6 +30,10 @@ pub(crate) struct Call {
     pub request: GenerationRequest,
     #[serde(default)]
     pub traced: bool,
+    /// It may be what ended its last runner. It waits for its turn, and the answer starts with an
+    /// empty list when that has come.
+    #[serde(default)]
+    pub suspect: bool,
 }
 
 pub(crate) struct Relay {
@@ -56,23 +60,24 @@ impl Relay {
 
     pub async fn open(&self, node: &NodeId, call: Call) -> Result<Attempt, Interruption> {
         if *node == self.cluster.id {
-            return self.open_locally(call).map(Attempt::Local);
+            return self.open_locally(call).await.map(Attempt::Local);
         }
         let mut stream = self.net.open(node.as_str(), SERVICE, Traffic::Interactive).await?;
         stream.sender.send(encode(&call)).await?;
         Ok(Attempt::Remote(stream))
     }
 
-    fn open_locally(&self, call: Call) -> Result<LocalReply, Interruption> {
-        let Call { runner, command, request, traced } = call;
+    async fn open_locally(&self, call: Call) -> Result<LocalReply, Interruption> {
+        let Call { runner, command, request, traced, suspect } = call;
         let runner = self.runners.get(&runner)?;
+        let permit = runner.suspects.admit(suspect).await.ok_or(Interruption::RunnerGone)?;
         let task = TaskId::from_random(rand::random());
         let is_traced = (traced || self.config.tracing) && !request.count_only;
         let trace = is_traced.then(|| traces::name(&command, &task));
         let instance = &runner.instance.instance_id;
         let linked = self.config.disaggregation
             && self.cluster.read(|machine| prefiller_for(machine, instance)).is_some();
-        LocalReply::open(runner, Submission { task, command, request, linked, trace })
+        LocalReply::open(runner, Submission { task, command, request, linked, trace }, permit)
     }
 
     /// Any failure just ends the stream, which tells the caller to look for a runner again.
@@ -80,22 +85,21 @@ impl Relay {
         let message = peer::within(CALL_LIMIT, peer::receive(&mut stream)).await?;
         let length = message.len();
         let memory = self.memory.reservation();
-        let opening = async {
-            let call: Call = decode(&message)?;
-            drop(message);
-            match memory.resize(REQUEST_COPIES * call.request.size_in_bytes()) {
-                Ok(()) => self.open_locally(call).map(Ok),
-                Err(refusal) => Ok(Err(refusal)),
-            }
+        let decoding = async move { decode::<Call>(&message) };
+        let call = without_stalling(|| length, decoding).await?;
+        if let Err(refusal) = memory.resize(REQUEST_COPIES * call.request.size_in_bytes()) {
+            stream.sender.send(encode(&[GenerationEvent::Failed(refusal)])).await?;
+            stream.sender.finish();
+            return Ok(());
+        }
+        let is_suspect = call.suspect;
+        let mut reply = tokio::select! {
+            reply = self.open_locally(call) => reply?,
+            _ = stream.sender.closed() => return Err(Interruption::Closed),
         };
-        let mut reply = match without_stalling(|| length, opening).await? {
-            Ok(reply) => reply,
-            Err(refusal) => {
-                stream.sender.send(encode(&[GenerationEvent::Failed(refusal)])).await?;
-                stream.sender.finish();
-                return Ok(());
-            }
-        };
+        if is_suspect {
+            stream.sender.send(encode(&Vec::<GenerationEvent>::new())).await?;
+        }
         loop {
             let events = tokio::select! {
                 events = reply.next() => events?,

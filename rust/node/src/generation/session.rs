@@ -1,28 +1,24 @@
 //! One reply, over as many attempts as it takes.
 
-use std::time::Duration;
-
 use exo_cluster::timing::TICK;
-use exo_types::CommandId;
 use exo_types::generation::{
     ErrorKind, Finish, GenerationError, GenerationEvent, GenerationRequest,
 };
+use exo_types::{CommandId, RunnerId};
 use tokio::sync::mpsc::Sender;
-use tokio::time::timeout;
 
 use super::routing::Router;
 use crate::cluster::Cluster;
 use crate::error::NodeError;
 use crate::peer::Interruption;
-use crate::relay::{Call, Relay};
+use crate::relay::{Attempt, Call, Relay};
 use crate::target::Target;
 
-/// A request that gets no further on this many runners may well be what kills them.
+/// A runner's node refuses a request that has crashed it. This is for the deaths that it cannot put
+/// down to one: a kill for want of memory, a hang, or the crash of another rank.
 const MAX_RUNNERS_WITHOUT_PROGRESS: usize = 3;
 /// Attempts, a tick apart, on a runner that the state shows as ready but that cannot be reached.
 const MAX_ATTEMPTS_WITHOUT_PROGRESS: usize = 40;
-/// A client that reads nothing for this long no longer keeps its model from being evicted.
-const READER_LIMIT: Duration = Duration::from_secs(600);
 
 type Ending = Result<Finish, GenerationError>;
 
@@ -38,32 +34,58 @@ pub(super) struct Session<'a> {
     pub has_started: bool,
 }
 
+/// What has gone wrong since the client last got a token.
+#[derive(Default)]
+struct Setbacks {
+    attempts: usize,
+    /// Those that were given the request. A suspect may lose one while it waits for its turn.
+    runners: Vec<RunnerId>,
+    /// Whether an attempt has ended without a token; see `runners::suspects`.
+    is_suspect: bool,
+}
+
+impl Setbacks {
+    fn on_reached(&mut self, runner: &RunnerId) {
+        if self.runners.last() != Some(runner) {
+            self.runners.push(runner.clone());
+        }
+    }
+
+    fn are_too_many(&self) -> bool {
+        self.runners.len() >= MAX_RUNNERS_WITHOUT_PROGRESS
+            || self.attempts >= MAX_ATTEMPTS_WITHOUT_PROGRESS
+    }
+}
+
 impl Session<'_> {
     pub async fn run(mut self, mut router: Router<'_>) -> Ending {
-        // The runner of each attempt since the client last got a token.
-        let mut attempts_without_progress = Vec::new();
+        let mut setbacks = Setbacks::default();
+        let mut last_runner = None;
         loop {
             let target = router.find().await?;
             let delivered = self.request.resume.len();
-            let cause = match self.attempt(&target).await {
+            let cause = match self.attempt(&target, &mut setbacks).await {
                 Ok(ending) => return ending,
                 Err(cause) => cause,
             };
             if self.request.resume.len() > delivered {
-                attempts_without_progress.clear();
+                setbacks = Setbacks::default();
+                setbacks.on_reached(&target.runner);
+            } else {
+                setbacks.is_suspect = true;
             }
+            setbacks.attempts += 1;
+
             let node = &target.node;
-            if attempts_without_progress.last() != Some(&target.runner) {
+            if last_runner.as_ref() != Some(&target.runner) {
                 tracing::info!("a reply from node {node:.8} was interrupted: {cause}");
+                last_runner = Some(target.runner.clone());
             }
-            attempts_without_progress.push(target.runner.clone());
             // The state may not have heard of the loss yet.
             self.cluster.wait_for(TICK, |machine| !target.is_alive(machine)).await;
 
-            let attempts = attempts_without_progress.len();
-            let runners = attempts_without_progress.chunk_by(|a, b| a == b).count();
-            if runners >= MAX_RUNNERS_WITHOUT_PROGRESS || attempts >= MAX_ATTEMPTS_WITHOUT_PROGRESS
-            {
+            if setbacks.are_too_many() {
+                let attempts = setbacks.attempts;
                 let model = &router.card.model_id;
                 let message = format!(
                     "the reply was cut off {attempts} times in a row: the runner of {model} on \
@@ -76,12 +98,17 @@ impl Session<'_> {
     }
 
     /// Fails if another attempt may do better.
-    async fn attempt(&mut self, target: &Target) -> Result<Ending, Interruption> {
+    async fn attempt(
+        &mut self,
+        target: &Target,
+        setbacks: &mut Setbacks,
+    ) -> Result<Ending, Interruption> {
         let call = Call {
             runner: target.runner.clone(),
             command: self.command.clone(),
             request: self.request.clone(),
             traced: self.traced,
+            suspect: setbacks.is_suspect,
         };
         let opened = target.unless_lost(self.cluster, self.relay.open(&target.node, call)).await;
         let mut attempt = match opened {
@@ -91,12 +118,14 @@ impl Session<'_> {
             )) => return Ok(Err(NodeError::from(error).into())),
             opened => opened?,
         };
+        // Another node says when a suspect's turn has come.
+        if !setbacks.is_suspect || matches!(attempt, Attempt::Local(_)) {
+            setbacks.on_reached(&target.runner);
+        }
         loop {
-            for event in target.unless_lost(self.cluster, attempt.next()).await? {
-                let Ok(Ok(slot)) = timeout(READER_LIMIT, self.client.reserve()).await else {
-                    let message = "the client stopped reading the reply";
-                    return Ok(Err(GenerationError::new(ErrorKind::Cancelled, message)));
-                };
+            let events = target.unless_lost(self.cluster, attempt.next()).await?;
+            setbacks.on_reached(&target.runner);
+            for event in events {
                 match event {
                     GenerationEvent::Finished(finish) => return Ok(Ok(finish)),
                     GenerationEvent::Failed(error) => return Ok(Err(error)),
@@ -108,7 +137,8 @@ impl Session<'_> {
                     }
                     GenerationEvent::PrefillProgress { .. } => {}
                 }
-                slot.send(event);
+                // If the client has gone, `Generator` is about to drop this session.
+                let _ = self.client.send(event).await;
             }
         }
     }

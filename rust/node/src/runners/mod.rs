@@ -6,6 +6,7 @@ mod process;
 mod reply;
 mod runner;
 mod supervisor;
+mod suspects;
 mod tunnel;
 
 pub(crate) use self::log::StderrLog;

@@ -15,6 +15,7 @@ use tokio::time::timeout;
 
 use super::log::{StderrLog, Tail, read_line};
 use super::runner::Runner;
+use super::suspects;
 use super::tunnel::{self, Tunnel};
 use crate::traces::Traces;
 
@@ -54,6 +55,7 @@ impl Process<'_> {
         let model = self.runner.instance.model_id();
         tracing::info!("starting rank {} of {} for {model}", spec.rank, spec.world_size);
 
+        let world_size = spec.world_size;
         let mut tail = Tail::default();
         let (ending, status) = {
             let mut logging = pin!(self.log_stderr(stderr, &mut tail));
@@ -77,11 +79,28 @@ impl Process<'_> {
         };
         match ending {
             Ending::Stopped => None,
-            Ending::Failed { message, permanent } => Some(tail.failure(message, permanent)),
+            Ending::Failed { message, permanent } => {
+                // A rank of several also fails when it loses another.
+                if world_size == 1 && !permanent {
+                    self.refuse_culprit(&message);
+                }
+                Some(tail.failure(message, permanent))
+            }
             Ending::HungUp => {
                 let how = status.map_or("it did not exit".into(), |status| status.to_string());
+                if status.is_some_and(|status| suspects::is_crash(status, world_size)) {
+                    self.refuse_culprit(&how);
+                }
                 Some(tail.failure(format!("the runner died ({how}){}", tail.quote()), false))
             }
+        }
+    }
+
+    fn refuse_culprit(&self, cause: &str) {
+        // The culprit's permit must not pass to a request that would count as sent to this runner.
+        self.runner.suspects.close();
+        if let Some(id) = self.runner.suspects.culprit() {
+            self.runner.deliver(id, suspects::refusal(cause));
         }
     }
 

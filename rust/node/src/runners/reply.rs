@@ -9,6 +9,7 @@ use exo_types::{CommandId, TaskId};
 use tokio::sync::mpsc;
 
 use super::runner::Runner;
+use super::suspects::Permit;
 use crate::peer::Interruption;
 
 /// Requests that one runner holds, running or queued. It also bounds the runner's outbox.
@@ -35,7 +36,11 @@ pub(crate) struct LocalReply {
 }
 
 impl LocalReply {
-    pub fn open(runner: Arc<Runner>, submission: Submission) -> Result<Self, Interruption> {
+    pub fn open(
+        runner: Arc<Runner>,
+        submission: Submission,
+        permit: Permit,
+    ) -> Result<Self, Interruption> {
         let Submission { task, command, request, linked, trace } = submission;
         let id = runner.new_request_id();
         let (sender, events) = mpsc::channel(MAX_UNREAD_EVENTS);
@@ -43,6 +48,7 @@ impl LocalReply {
             let mut replies = runner.replies.lock();
             let replies = replies.as_mut().ok_or(Interruption::RunnerGone)?;
             if replies.len() < MAX_OPEN_REQUESTS {
+                runner.suspects.on_sent(id, permit);
                 runner.send(ToRunner::Generate {
                     id,
                     request: Box::new(request),

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc};
 use tokio_util::sync::CancellationToken;
 
+use super::suspects::Suspects;
 use crate::cluster::Cluster;
 use crate::peer::Interruption;
 
@@ -23,6 +24,7 @@ pub(crate) struct Runners(Mutex<HashMap<RunnerId, Arc<Runner>>>);
 pub(crate) struct Runner {
     pub id: RunnerId,
     pub instance: Arc<Instance>,
+    pub suspects: Suspects,
     pub(super) launch: Notify,
     pub(super) stop: CancellationToken,
     /// Unset once the process is gone.
@@ -73,6 +75,7 @@ impl Runner {
         let runner = Self {
             id,
             instance,
+            suspects: Suspects::default(),
             launch: Notify::new(),
             stop,
             replies: Mutex::new(Some(HashMap::new())),
@@ -99,6 +102,7 @@ impl Runner {
 
     /// Passes an event to its reply, and cancels a request whose reader is too far behind.
     pub(super) fn deliver(&self, id: RequestId, event: GenerationEvent) {
+        self.suspects.on_event(id, &event);
         let is_last = event.is_last();
         let mut guard = self.replies.lock();
         let Some(replies) = guard.as_mut() else { return };
@@ -112,6 +116,7 @@ impl Runner {
     }
 
     pub(super) fn cancel(&self, id: RequestId) {
+        self.suspects.on_ended(id);
         let reply = self.replies.lock().as_mut().and_then(|replies| replies.remove(&id));
         if reply.is_some() {
             // If the process has ended, so has the request.

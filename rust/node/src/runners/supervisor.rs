@@ -93,6 +93,7 @@ impl Supervisor {
             runner.report(RunnerEvent::Failed(failure));
         }
         // Only now, so that the requests that this ends find the failure already in the state.
+        runner.suspects.close();
         *runner.replies.lock() = None;
         *runner.tunnels.lock() = None;
         self.runners.remove(&runner.id);
