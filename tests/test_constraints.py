@@ -226,3 +226,45 @@ def test_random_weights_keep_to_a_schema_batched_split_and_resumed(kernels, tmp_
         assert token_ids(rest) == token_ids(events)[9:]
         replies.append("".join(event.get("text", "") for event in events))
     assert City.model_validate_json(replies[0]) and replies == replies[:1] * 3
+
+
+def chain(length, link):
+    """Definitions that each refer to the next through `link`. The last is a boolean."""
+    definitions = {f"d{n}": link({"$ref": f"#/$defs/d{n + 1}"}) for n in range(length)}
+    return {"$ref": "#/$defs/d0", "$defs": definitions | {f"d{length}": {"type": "boolean"}}}
+
+
+LONG_CHAIN = chain(1000, lambda onward: onward)
+#: Each of the 2,000 members is a copy of the long string.
+COPIES = {
+    "anyOf": [{"type": "string", "$ref": "#/$defs/large"}] * 2000,
+    "$defs": {"large": {"const": "x" * 500_000}},
+}
+
+
+def test_a_hostile_schema_leaves_the_runner_alive(served):
+    def ask(schema):
+        return served.http.post("/v1/chat/completions", json=ASKING | schema_format(schema))
+
+    assert ask({"type": "boolean"}).status_code == 200
+    runners = served.runner_pids()
+    assert ask(LONG_CHAIN).json()["choices"][0]["message"]["content"] in ("true", "false")
+    refusal = ask(COPIES)
+    assert refusal.status_code == 400 and "128 MiB" in refusal.json()["error"]["message"]
+    assert served.runner_pids() == runners
+
+
+def test_a_hostile_schema_or_template_leaves_a_notebook_alive(tmp_path):
+    folder = tiny.write(tmp_path / "model", LLAMA)
+    (folder / "chat_template.jinja").write_text(
+        "{% set ns = namespace(text=messages[-1].content) %}"
+        "{% for _ in range(60 if ns.text == 'Double.' else 0) %}"
+        "{% set ns.text = ns.text ~ ns.text %}{% endfor %}{{ ns.text }}"
+    )
+    model = exo_rs.Model.load(folder)
+    with pytest.raises(exo_rs.InvalidRequestError, match=r"template.*128 MiB"):
+        model.chat([{"role": "user", "content": "Double."}])
+    with pytest.raises(exo_rs.InvalidRequestError, match=r"schema.*128 MiB"):
+        model.chat(QUESTION, json_schema=COPIES)
+    pieces = model.chat(QUESTION, json_schema=LONG_CHAIN)
+    assert "".join(piece.text for piece in pieces) in ("true", "false")

@@ -1,13 +1,18 @@
 """Prompts and tokens agree with transformers', and with the DeepSeek encodings."""
 
 import json
+import os
 import random
+import re
+import signal
+import subprocess
 from pathlib import Path
 
 import pytest
 
 import exo_rs
 from support import shared
+from support.waiting import wait_for
 
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
@@ -241,3 +246,34 @@ def test_errors_name_their_cause(tmp_path):
     _, ours = folder(tmp_path, "{{ raise_exception('No, thanks.') }}")
     with pytest.raises(exo_rs.InvalidRequestError, match="No, thanks"):
         ours.render([QUESTION])
+
+
+@pytest.mark.parametrize("path", TEMPLATES)
+def test_a_long_agent_history_is_within_the_limits(tmp_path, path):
+    _, ours = folder(tmp_path, path.read_text())
+    messages = [QUESTION]
+    for number in range(300):
+        output = f"mark{number} " + "a line of output\n" * 200
+        turn = say("assistant", "", reasoning_content="Hm.", tool_calls=[call(number)])
+        messages += [turn, say("tool", output, tool_call_id=f"call{number}")]
+    prompt = ours.render(as_sent(messages), tools=CHATS["call"][1])
+    assert re.findall(r"mark(\d+)", prompt) == [str(number) for number in range(300)]
+
+
+def helpers():
+    """This process's helpers that are still running."""
+    listing = subprocess.check_output(["ps", "-A", "-ww", "-o", "pid=,ppid=,args="], text=True)
+    rows = (row.split() for row in listing.splitlines() if "_run_sandbox" in row)
+    return {int(pid) for pid, parent, *_ in rows if int(parent) == os.getpid()}
+
+
+def test_a_helper_process_is_replaced_if_killed_and_ends_with_its_tokenizer(tmp_path):
+    others = helpers()
+    _, ours = folder(tmp_path, "{{ messages[0].content }}")
+    (first,) = helpers() - others
+    os.kill(first, signal.SIGKILL)
+    wait_for(lambda: first not in helpers(), "the helper to end")
+    assert ours.render([say("user", "Hi")]) == "Hi"
+    assert len(helpers() - others) == 1
+    del ours
+    assert not helpers() - others

@@ -1,5 +1,6 @@
 //! `exo_rs.Tokenizer`: a model's text side, without its weights.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -10,8 +11,13 @@ use serde_json::Value;
 
 use crate::error::{Error, Kind};
 use crate::json::Json;
+use crate::package::{PACKAGE, add_private};
 use crate::request;
 use crate::runtime::blocking;
+
+/// Takes the package's folder, since a notebook may have found it through its own `sys.path`.
+const RUN_SANDBOX: &str = "import os, sys; sys.path.append(os.path.dirname(sys.argv[1])); \
+                           from exo_rs._native import _run_sandbox; _run_sandbox()";
 
 /// A model's tokenizer and chat template. It needs neither weights nor MLX.
 #[gen_stub_pyclass]
@@ -78,6 +84,25 @@ impl Tokenizer {
     }
 }
 
+/// Renders templates and compiles grammars for the process that started this one, then exits.
+#[pyfunction]
+fn _run_sandbox(py: Python<'_>) {
+    py.detach(|| exo_text::serve_sandbox())
+}
+
+fn set_sandbox_command(py: Python<'_>) -> PyResult<()> {
+    // A program that embeds Python may have none. Only loading a template then fails.
+    let python: Option<OsString> = py.import("sys")?.getattr("executable")?.extract()?;
+    let folder: OsString = py.import(PACKAGE)?.getattr("__path__")?.get_item(0)?.extract()?;
+    // Without `site`, it starts in a few milliseconds and runs nobody's start-up code.
+    let mut arguments = ["-P", "-S", "-c", RUN_SANDBOX].map(OsString::from).to_vec();
+    arguments.push(folder);
+    exo_text::set_sandbox_command(python.unwrap_or_default(), arguments);
+    Ok(())
+}
+
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    set_sandbox_command(module.py())?;
+    add_private(module, wrap_pyfunction!(_run_sandbox, module)?)?;
     module.add_class::<Tokenizer>()
 }

@@ -5,8 +5,14 @@ use std::path::Path;
 use exo_types::generation::{EmbedInput, ErrorKind, GenerationError};
 use tokenizers::{Encoding, PostProcessor, Tokenizer, TruncationDirection};
 
+use crate::encoder::TOKENS_PER_CUT;
 use crate::files::ModelFiles;
-use crate::{COUNTING_CHUNK_BYTES, TOKENS_PER_CUT, TextError, tokenizer};
+use crate::{TextError, tokenizer};
+
+/// How much of an input is tokenized at first. Each further try takes four times as much.
+const FIRST_TRY_BYTES: usize = 64 << 10;
+/// The tokenizer takes over a hundred times a text's size in memory.
+const MAX_TOKENIZED_BYTES: usize = 1 << 20;
 
 pub struct EmbeddingText {
     tokenizer: Tokenizer,
@@ -62,7 +68,7 @@ impl EmbeddingText {
 
     /// Tokenizes enough of a text to pass `limit`, and says what share of it that was.
     fn start_of(&self, text: &str, limit: usize) -> tokenizers::Result<(Encoding, f64)> {
-        let mut bytes = COUNTING_CHUNK_BYTES;
+        let mut bytes = FIRST_TRY_BYTES;
         loop {
             let start = &text[..text.floor_char_boundary(bytes)];
             let encoding = match self.lowercase {
@@ -74,6 +80,10 @@ impl EmbeddingText {
             }
             if encoding.len() > limit + TOKENS_PER_CUT {
                 return Ok((encoding, start.len() as f64 / text.len() as f64));
+            }
+            if bytes >= MAX_TOKENIZED_BYTES {
+                let fault = format!("its first {limit} tokens take more than {bytes} bytes");
+                return Err(fault.into());
             }
             bytes *= 4;
         }

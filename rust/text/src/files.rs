@@ -5,6 +5,7 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
+use exo_checkpoint::{REPAIR_HINT, parse_json};
 use serde_json::{Map, Value};
 
 /// The largest published tokenizers are about 35 MB.
@@ -22,6 +23,11 @@ impl TextError {
     pub(crate) fn new(path: &Path, reason: impl Display) -> Self {
         Self { path: path.to_owned(), reason: reason.to_string() }
     }
+
+    /// For a file that is there, but cannot be parsed.
+    pub(crate) fn damaged(path: &Path, reason: impl Display) -> Self {
+        Self::new(path, format!("{reason}; {REPAIR_HINT}"))
+    }
 }
 
 /// A text file without its byte-order mark, or `None` if there is no such file.
@@ -38,7 +44,10 @@ pub fn read(path: &Path) -> Result<Option<String>, TextError> {
         let reason = format!("has {} bytes; the limit is {MAX_FILE_BYTES}", metadata.len());
         return Err(TextError::new(path, reason));
     }
-    let mut text = fs::read_to_string(path).map_err(|error| TextError::new(path, error))?;
+    let mut text = fs::read_to_string(path).map_err(|error| match error.kind() {
+        ErrorKind::InvalidData => TextError::damaged(path, error),
+        _ => TextError::new(path, error),
+    })?;
     if text.starts_with('\u{feff}') {
         text.remove(0);
     }
@@ -48,25 +57,11 @@ pub fn read(path: &Path) -> Result<Option<String>, TextError> {
 /// A JSON object, or null if there is no such file.
 fn read_json(path: &Path) -> Result<Value, TextError> {
     let Some(text) = read(path)? else { return Ok(Value::Null) };
-    let parsed = serde_json::from_str(&text)
-        .or_else(|error| serde_json::from_str(&without_non_finite(&text)).map_err(|_| error));
-    parsed.map(Value::Object).map_err(|error| TextError::new(path, error))
-}
-
-/// Python writes `Infinity` and `NaN` into configs (Nemotron's `time_step_limit`); JSON has neither.
-fn without_non_finite(text: &str) -> String {
-    let (mut quoted, mut escaped) = (false, false);
-    let pieces = text.split_inclusive(['"', '\\']).map(|piece| {
-        let cleaned = match quoted {
-            true => piece.to_owned(),
-            false => piece.replace("Infinity", "0").replace("NaN", "0"),
-        };
-        let ends_literally = escaped && piece.len() == 1;
-        quoted ^= piece.ends_with('"') && !ends_literally;
-        escaped = piece.ends_with('\\') && !ends_literally;
-        cleaned
-    });
-    pieces.collect()
+    match parse_json(text.as_bytes()) {
+        Ok(object @ Value::Object(_)) => Ok(object),
+        Ok(_) => Err(TextError::damaged(path, "it is not a JSON object")),
+        Err(reason) => Err(TextError::damaged(path, reason)),
+    }
 }
 
 pub struct TemplateSource {
@@ -171,7 +166,7 @@ fn embedded_template(
             .find(|entry| entry["name"] == name)
             .and_then(|entry| entry["template"].as_str()),
         Value::Object(named) => named.get(name).and_then(Value::as_str),
-        _ => return Err(TextError::new(&path, "chat_template must be a string or a list")),
+        _ => return Err(TextError::damaged(&path, "chat_template must be a string or a list")),
     };
     Ok(text.map(|text| TemplateSource { path, text: text.to_owned() }))
 }

@@ -4,9 +4,9 @@ use exo_types::generation::GenerationError;
 use exo_vision::{ImageSpan, Images, Picture, Piece, Processor, Span};
 use tokenizers::Tokenizer;
 
+use crate::encoder::{PromptEncoder, too_long};
 use crate::files::ModelFiles;
 use crate::prompt::Attachment;
-use crate::{TextModel, too_long};
 
 pub(crate) struct ImageTokenizer {
     processor: Processor,
@@ -27,10 +27,9 @@ impl ImageTokenizer {
     /// `texts` lie before, between and after the `attachments`.
     pub(crate) fn tokens(
         &self,
-        model: &TextModel,
+        encoder: &PromptEncoder<'_>,
         texts: &[String],
         attachments: &[Attachment],
-        max_tokens: usize,
     ) -> Result<(Vec<u32>, Images), GenerationError> {
         let mut images = Images { indivisible: self.processor.indivisible, ..Images::default() };
         // Text waits for the next special token, as it may merge with the text after it.
@@ -41,7 +40,7 @@ impl ImageTokenizer {
             let first = images.views.len();
             for piece in pieces {
                 if !matches!(piece, Piece::Text(_)) {
-                    tokens.extend(model.encode(&std::mem::take(&mut pending), false)?);
+                    encoder.append(&std::mem::take(&mut pending), &mut tokens)?;
                 }
                 match piece {
                     Piece::Text(text) => pending += &text,
@@ -57,10 +56,10 @@ impl ImageTokenizer {
             pending += after;
             images.pictures.push(picture);
         }
-        tokens.extend(model.encode(&pending, false)?);
+        encoder.append(&pending, &mut tokens)?;
         // Headers alone have told the length, so a prompt that is too long costs no decoding.
-        if tokens.len() > max_tokens {
-            return Err(too_long(&tokens.len().to_string(), max_tokens));
+        if tokens.len() > encoder.max_tokens {
+            return Err(too_long(&tokens.len().to_string(), encoder.max_tokens));
         }
         for (picture, attachment) in images.pictures.iter().zip(attachments) {
             picture.check().map_err(|fault| attachment.refuse(fault))?;

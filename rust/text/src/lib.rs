@@ -3,41 +3,41 @@
 //!
 //! [`TextModel::prepare`] turns a prompt into tokens; a [`Reply`] turns sampled tokens into text.
 //! Everything that differs between models is learned from their files, never from their ids.
+//!
+//! Templates and grammars need a helper process: see [`set_sandbox_command`].
 
 mod calls;
 mod constraint;
 mod embedding;
+mod encoder;
 mod files;
 mod images;
 mod prompt;
 mod python;
 mod reply;
+mod sandbox;
 mod tokenizer;
 mod vocabulary;
 
 use std::path::Path;
 use std::sync::Arc;
 
-use exo_types::generation::{Chat, ErrorKind, GenerationError, GenerationRequest, Prompt};
+use exo_types::generation::{Chat, GenerationError, GenerationRequest, Prompt};
 use exo_vision::Images;
 use tokenizers::Tokenizer;
 
 use crate::constraint::GrammarCompiler;
 pub use crate::constraint::{GrammarMatcher, TokenSet};
 pub use crate::embedding::EmbeddingText;
+use crate::encoder::{PromptEncoder, too_long, untokenizable};
 use crate::files::ModelFiles;
 pub use crate::files::TextError;
 use crate::images::ImageTokenizer;
-use crate::prompt::{ChatFormats, Rendered};
+use crate::prompt::ChatFormats;
 use crate::reply::Syntax;
 pub use crate::reply::{Piece, Reply, Tail};
+pub use crate::sandbox::{serve_sandbox, set_sandbox_command};
 use crate::vocabulary::Vocabulary;
-
-/// A text up to this long is always counted exactly, which takes under a second.
-const EXACT_COUNT_BYTES: usize = 1 << 20;
-const COUNTING_CHUNK_BYTES: usize = 64 << 10;
-/// More tokens than cutting a text in two can add to it.
-const TOKENS_PER_CUT: usize = 64;
 
 /// A model's tokenizer and chat format.
 pub struct TextModel {
@@ -75,17 +75,24 @@ impl TextModel {
         stop_tokens.extend(files.special_token("eos_token").and_then(|t| tokenizer.token_to_id(t)));
         // Converted checkpoints often lose the token that ends a turn from their configs.
         for ending in chat.turn_endings() {
-            let ids = added.iter().filter(|(name, _)| !name.trim().is_empty());
-            let first = ids.filter(|(name, _)| ending.starts_with(*name));
-            stop_tokens.extend(first.max_by_key(|(name, _)| name.len()).map(|(_, id)| id));
+            let starts_it = |name: &str| !name.trim().is_empty() && ending.starts_with(name);
+            let candidates = added.iter().filter(|(name, _)| starts_it(name));
+            if let Some((_, &id)) = candidates.max_by_key(|(name, _)| name.len()) {
+                stop_tokens.push(id);
+            }
         }
         stop_tokens.retain(|&id| (id as usize) < id_limit);
         stop_tokens.sort_unstable();
         stop_tokens.dedup();
-        let (vocabulary, stop_tokens) = (vocabulary.into(), stop_tokens.into());
-        let (grammars, image_tokenizer) =
-            (GrammarCompiler::default(), ImageTokenizer::load(&files, &tokenizer));
-        Ok(Self { tokenizer, vocabulary, chat, stop_tokens, id_limit, grammars, image_tokenizer })
+        Ok(Self {
+            image_tokenizer: ImageTokenizer::load(&files, &tokenizer),
+            tokenizer,
+            vocabulary: vocabulary.into(),
+            chat,
+            stop_tokens: stop_tokens.into(),
+            id_limit,
+            grammars: GrammarCompiler::default(),
+        })
     }
 
     /// Refuses images from now on, for this `reason`.
@@ -108,30 +115,28 @@ impl TextModel {
 
     /// Tokenizes a prompt, refusing an empty one and one of more than `max_tokens` tokens.
     pub fn prepare(&self, prompt: &Prompt, max_tokens: usize) -> Result<Prepared, GenerationError> {
+        let encoder = PromptEncoder { tokenizer: &self.tokenizer, max_tokens };
+        let mut tokens = Vec::new();
         let mut images = Images::default();
-        let (tokens, syntax) = match prompt {
+        let mut syntax = None;
+        match prompt {
             Prompt::Chat(chat) => {
-                let Rendered { texts, images: attached, syntax } =
-                    self.chat.render(chat, self.placeholder())?;
-                self.refuse_if_huge(&texts.concat(), max_tokens)?;
-                let tokens;
-                (tokens, images) = match &self.image_tokenizer {
+                let rendered = self.chat.render(chat, self.placeholder())?;
+                match &self.image_tokenizer {
                     Ok(image_tokenizer) => {
-                        image_tokenizer.tokens(self, &texts, &attached, max_tokens)?
+                        (tokens, images) =
+                            image_tokenizer.tokens(&encoder, &rendered.texts, &rendered.images)?;
                     }
-                    Err(_) => (self.encode(&texts[0], false)?, images),
-                };
-                (tokens, Some(Arc::new(syntax)))
+                    Err(_) => encoder.append(&rendered.texts[0], &mut tokens)?,
+                }
+                syntax = Some(Arc::new(rendered.syntax));
             }
-            Prompt::Text(text) => {
-                self.refuse_if_huge(text, max_tokens)?;
-                (self.encode(text, true)?, None)
-            }
-            Prompt::Tokens(tokens) => (tokens.clone(), None),
+            Prompt::Text(text) => tokens = encoder.with_special_tokens(text)?,
+            Prompt::Tokens(given) => tokens.clone_from(given),
             Prompt::Embed(_) => {
                 return Err(GenerationError::invalid("model", "this is not an embedding model"));
             }
-        };
+        }
         let field = if syntax.is_some() { "messages" } else { "prompt" };
         if tokens.is_empty() {
             return Err(GenerationError::invalid(field, "the prompt is empty"));
@@ -143,8 +148,13 @@ impl TextModel {
             let message = format!("token {id} is outside the model's {} tokens", self.id_limit);
             return Err(GenerationError::invalid(field, message));
         }
-        let (vocabulary, stop_tokens) = (self.vocabulary.clone(), self.stop_tokens.clone());
-        Ok(Prepared { tokens, images, vocabulary, stop_tokens, syntax })
+        Ok(Prepared {
+            tokens,
+            images,
+            vocabulary: self.vocabulary.clone(),
+            stop_tokens: self.stop_tokens.clone(),
+            syntax,
+        })
     }
 
     /// What holds the reply to the request's schema or required call, if it has either. The matcher
@@ -160,9 +170,7 @@ impl TextModel {
     /// Special tokens spelled in the text become their ids. `add_special` also adds those that
     /// the tokenizer puts around every text, except a BOS that the text already starts with.
     pub fn encode(&self, text: &str, add_special: bool) -> Result<Vec<u32>, GenerationError> {
-        let encoding = self.tokenizer.encode_fast(text, add_special).map_err(|error| {
-            GenerationError::invalid("prompt", format!("the text cannot be tokenized: {error}"))
-        })?;
+        let encoding = self.tokenizer.encode_fast(text, add_special).map_err(untokenizable)?;
         let ids = encoding.get_ids();
         let doubled = matches!(ids, [first, second, ..] if first == second)
             && encoding.get_special_tokens_mask().starts_with(&[1, 0]);
@@ -190,35 +198,4 @@ impl TextModel {
     pub fn vocab_size(&self) -> usize {
         self.vocabulary.size()
     }
-
-    /// Counts a very long text piece by piece, so that refusing it costs about as much as
-    /// tokenizing one full context.
-    fn refuse_if_huge(&self, text: &str, max_tokens: usize) -> Result<(), GenerationError> {
-        if text.len() <= EXACT_COUNT_BYTES.max(max_tokens.saturating_mul(6)) {
-            return Ok(());
-        }
-        let (mut start, mut count, mut slack) = (0, 0, 0);
-        while start < text.len() {
-            let mut end = text.len().min(start + COUNTING_CHUNK_BYTES);
-            while !text.is_char_boundary(end) {
-                end += 1;
-            }
-            count += self.encode(&text[start..end], false)?.len();
-            (start, slack) = (end, slack + TOKENS_PER_CUT);
-            if count > max_tokens + slack {
-                let estimate = count as f64 * text.len() as f64 / end as f64;
-                return Err(too_long(&format!("about {estimate:.0}"), max_tokens));
-            }
-        }
-        Ok(())
-    }
-}
-
-/// Holds the phrases by which Anthropic's and OpenAI's clients know to shorten their history.
-fn too_long(count: &str, limit: usize) -> GenerationError {
-    let message = format!(
-        "prompt is too long: {count} tokens > {limit} maximum. \
-         This model's maximum context length is {limit} tokens."
-    );
-    GenerationError::new(ErrorKind::ContextLengthExceeded, message)
 }

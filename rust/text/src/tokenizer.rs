@@ -44,8 +44,8 @@ fn complete<T>(
     path: &Path,
     derive: Derive<T>,
 ) -> Result<(Tokenizer, T), TextError> {
-    let complete = || -> tokenizers::Result<_> {
-        let mut tokenizer = tokenizer?;
+    let mut tokenizer = tokenizer.map_err(|error| TextError::damaged(path, error))?;
+    let complete = move || -> tokenizers::Result<_> {
         // Some files keep the settings of their training run, which would cut prompts short.
         tokenizer.with_padding(None).with_truncation(None)?;
         // transformers also adds the tokens that only tokenizer_config.json lists.

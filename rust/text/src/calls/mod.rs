@@ -4,6 +4,7 @@ mod cursor;
 mod gemma;
 mod json;
 mod layout;
+mod schema;
 mod tagged;
 mod tools;
 
@@ -122,8 +123,11 @@ impl CallFormat {
     /// Separates the calls in `text` from the rest of it, broken calls included. `ended` says
     /// that the model chose to stop here, which excuses a missing last marker.
     pub fn extract(self, text: &str, tools: &Tools, ended: bool) -> (String, Vec<ToolCall>) {
-        let (mut kept, mut calls) = (String::new(), Vec::new());
-        let (mut copied, mut searched, mut broken) = (0, 0, 0);
+        let mut kept = String::new();
+        let mut calls = Vec::new();
+        let mut copied = 0;
+        let mut searched = 0;
+        let mut broken = 0;
         while let Some(start) = self.next_opener(text, searched)
             && broken < MAX_BROKEN_CALLS
         {
@@ -134,16 +138,22 @@ impl CallFormat {
                 copied = text.len() - cursor.rest().len();
                 searched = copied;
             } else {
-                // The `<function=` of a broken block must not be read as a call of its own.
-                let opener = self.openers().iter().find(|o| text[start..].starts_with(**o));
-                let after = &text[start + opener.map_or(1, |opener| opener.len())..];
-                let after = after.trim_start().strip_prefix("<function=").unwrap_or(after);
-                (searched, broken) = (text.len() - after.len(), broken + 1);
+                searched = text.len() - self.after_opener(&text[start..]).len();
+                broken += 1;
             }
         }
         let rest = &text[copied..];
         kept.push_str(if calls.is_empty() { rest } else { rest.trim_end() });
         (kept, calls)
+    }
+
+    /// Where the search goes on after a broken `block`.
+    fn after_opener(self, block: &str) -> &str {
+        let opened = self.openers().iter().find_map(|opener| block.strip_prefix(opener));
+        // Without an opener, the block starts with a brace.
+        let rest = opened.unwrap_or_else(|| &block[1..]);
+        // Its `<function=` must not be read as a call of its own.
+        rest.trim_start().strip_prefix("<function=").unwrap_or(rest)
     }
 
     fn next_opener(self, text: &str, from: usize) -> Option<usize> {

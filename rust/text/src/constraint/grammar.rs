@@ -42,9 +42,11 @@ impl Grammar {
     /// Allows a call to any tool, or to the `only` one, and `several` in a row if the model knows
     /// how. One that does not would go on calling until its tokens ran out.
     pub fn allow_calls(&mut self, syntax: &Syntax, only: Option<&str>, several: bool) {
-        let (format, block) = (syntax.calls, syntax.calls.layout());
+        let format = syntax.calls;
+        let block = format.layout();
         let separator = block.separator.filter(|_| several && syntax.parallel_calls);
-        let (mut first, mut later) = (Vec::new(), Vec::new());
+        let mut first = Vec::new();
+        let mut later = Vec::new();
         for (name, schema) in syntax.tools.iter() {
             if only.is_some_and(|only| only != name) || self.is_too_large() {
                 continue;
@@ -52,19 +54,7 @@ impl Grammar {
             let (open, close) = format.around_call(name);
             let rest = format!("{} {}", self.arguments(format, schema), literal(close));
             let rest = self.rule("", &rest);
-            let call = |before: &str| {
-                let parts: Vec<_> = match open.rsplit_once(CallFormat::CALL_NUMBER) {
-                    Some((head, tail)) if format == CallFormat::Kimi => {
-                        vec![
-                            literal(&[before, head].concat()),
-                            "/[0-9]{1,5}/".into(),
-                            literal(tail),
-                        ]
-                    }
-                    _ => vec![literal(&[before, &open].concat())],
-                };
-                format!("{} {rest}", parts.join(" "))
-            };
+            let call = |before: &str| format!("{} {rest}", call_opening(format, before, &open));
             first.push(call(&block.lead));
             later.extend(separator.map(call));
         }
@@ -109,7 +99,8 @@ impl Grammar {
             separator = ",";
         }
         // From the last parameter back: the rest of the list, before any argument and after one.
-        let (mut fresh, mut begun) = (literal(""), literal(""));
+        let mut fresh = literal("");
+        let mut begun = literal("");
         for parameter in parameters.iter().rev() {
             if self.is_too_large() {
                 break;
@@ -120,8 +111,10 @@ impl Grammar {
                 let given = format!("{} {value} {begun}", literal(&[before, &open].concat()));
                 if parameter.required { given } else { format!("{given} | {skipped}") }
             };
-            let lists = (list("", &fresh), list(separator, &begun));
-            (fresh, begun) = (self.rule("", &lists.0), self.rule("", &lists.1));
+            let as_first = list("", &fresh);
+            let as_later = list(separator, &begun);
+            fresh = self.rule("", &as_first);
+            begun = self.rule("", &as_later);
         }
         fresh
     }
@@ -155,7 +148,11 @@ impl Grammar {
 
     /// If `lenient`, keywords that cannot be enforced are passed over rather than refused.
     fn json(&mut self, mut schema: Map<String, Value>, lenient: bool) -> String {
-        let options = json!({"whitespace_pattern": JSON_WHITESPACE, "lenient": lenient, "coerce_one_of": lenient});
+        let options = json!({
+            "whitespace_pattern": JSON_WHITESPACE,
+            "lenient": lenient,
+            "coerce_one_of": lenient,
+        });
         schema.insert("x-guidance".into(), options);
         self.rule("", &format!("%json {}", Value::Object(schema)))
     }
@@ -169,6 +166,16 @@ impl Grammar {
     }
 }
 
+/// `before`, then the text that opens a call.
+fn call_opening(format: CallFormat, before: &str, open: &str) -> String {
+    match open.rsplit_once(CallFormat::CALL_NUMBER) {
+        Some((head, tail)) if format == CallFormat::Kimi => {
+            format!("{} /[0-9]{{1,5}}/ {}", literal(&[before, head].concat()), literal(tail))
+        }
+        _ => literal(&[before, open].concat()),
+    }
+}
+
 /// Lark's strings are JSON's, so a client's text cannot become grammar.
 fn literal(text: &str) -> String {
     Value::from(text).to_string()
@@ -177,8 +184,11 @@ fn literal(text: &str) -> String {
 /// The schema with its references pointing under [`ROOT`].
 fn rerooted(schema: &Value) -> Value {
     let field = |(key, value): (&String, &Value)| {
-        let target = value.as_str().filter(|_| key == "$ref").and_then(|it| it.strip_prefix('#'));
-        (key.clone(), target.map_or_else(|| rerooted(value), |path| [ROOT, path].concat().into()))
+        let value = match value.as_str().and_then(|target| target.strip_prefix('#')) {
+            Some(path) if key == "$ref" => [ROOT, path].concat().into(),
+            _ => rerooted(value),
+        };
+        (key.clone(), value)
     };
     match schema {
         Value::Object(fields) => Value::Object(fields.iter().map(field).collect()),

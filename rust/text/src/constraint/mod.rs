@@ -1,49 +1,36 @@
 //! Constrained decoding: which tokens may come next, if a reply must be JSON or call a tool.
 
 mod grammar;
+mod matcher;
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use exo_types::generation::{
-    ErrorKind, GenerationError, GenerationRequest, MAX_SCHEMA_BYTES, Prompt, ToolChoice,
+    Chat, GenerationError, GenerationRequest, MAX_SCHEMA_BYTES, Prompt, ToolChoice,
 };
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
+use serde_json::Value;
 
 use self::grammar::Grammar;
+pub use self::matcher::{GrammarMatcher, TokenSet};
 use crate::TextModel;
 use crate::reply::{Markers, Opening, Syntax};
+use crate::sandbox::{Job, Sandbox};
 
 /// llguidance's messages can quote the whole grammar.
 const MAX_CAUSE_CHARS: usize = 300;
+/// llguidance keeps a remainder in 32 bits, and lets other numbers through once that overflows.
+const MAX_DIVISOR_DIGITS: usize = 8;
 
-/// Token `id` is in the set if bit `id % 32` of word `id / 32` is set.
-pub type TokenSet = Vec<u32>;
-
-/// Follows one reply. Like a `Reply`, it is a function of the tokens pushed.
-pub struct GrammarMatcher {
-    matcher: Matcher,
-    stop_tokens: Arc<[u32]>,
-}
-
-impl GrammarMatcher {
-    /// The tokens that keep the reply valid. Stop tokens are among them once it is complete.
-    pub fn allowed(&mut self) -> Result<TokenSet, GenerationError> {
-        Ok(self.matcher.compute_mask_or_eos().map_err(lost)?.as_slice().to_vec())
-    }
-
-    pub fn push(&mut self, token: u32) -> Result<(), GenerationError> {
-        if self.stop_tokens.contains(&token) {
-            return Ok(());
-        }
-        self.matcher.consume_token(token).map_err(lost)
-    }
-}
-
-/// What a model's grammars share. It takes a moment to build, so the first grammar does that.
+/// What a model's grammars share.
 #[derive(Default)]
-pub struct GrammarCompiler(OnceLock<Result<ParserFactory, String>>);
+pub struct GrammarCompiler {
+    /// It takes a moment to build, so the first grammar does that.
+    factory: OnceLock<Result<Arc<ParserFactory>, String>>,
+    sandbox: Sandbox,
+}
 
 impl GrammarCompiler {
     pub fn start(
@@ -64,50 +51,83 @@ impl GrammarCompiler {
         let field = if must_call { "tool_choice" } else { "json_schema" };
         let refuse = |message: String| GenerationError::invalid(field, message);
 
-        let mut grammar = Grammar::default();
-        if let Some((chat, syntax)) = chat {
-            let only = match &chat.tool_choice {
-                ToolChoice::Name(name) if !syntax.tools.offers(name) => {
-                    return Err(refuse(format!("no tool that is offered is named {name:.100}")));
-                }
-                ToolChoice::Name(name) => Some(name.as_str()),
-                ToolChoice::Auto | ToolChoice::Required => None,
-            };
-            match syntax.opening {
-                Opening::MidText => {
-                    return Err(refuse(
-                        "a reply that continues an assistant message cannot be constrained".into(),
-                    ));
-                }
-                Opening::Reasoning | Opening::MidReasoning => {
-                    grammar.in_reasoning(syntax.reasoning)
-                }
-                Opening::Turn if may_reason(model, syntax.reasoning, chat.enable_thinking) => {
-                    grammar.before_reasoning(syntax.reasoning)
-                }
-                Opening::Turn => {}
-            }
-            grammar.allow_calls(syntax, only, only.is_none() && chat.parallel_calls != Some(false));
-        }
+        let mut grammar = match chat {
+            Some((chat, syntax)) => chat_grammar(model, chat, syntax).map_err(refuse)?,
+            None => Grammar::default(),
+        };
         if let Some(schema) = schema {
+            if has_long_divisor(schema) {
+                let limit = format!("the limit of {MAX_DIVISOR_DIGITS} digits");
+                return Err(refuse(format!("the schema has a multipleOf with more than {limit}")));
+            }
             let is_harmony = chat.is_some_and(|(_, syntax)| syntax.reasoning == Markers::HARMONY);
-            grammar.allow_json(if is_harmony { "<|channel|>final<|message|>" } else { "" }, schema);
+            let lead = if is_harmony { "<|channel|>final<|message|>" } else { "" };
+            grammar.allow_json(lead, schema);
         }
         let lark = grammar.finish().ok_or_else(|| {
             refuse(format!("the schemas are larger than the limit of {MAX_SCHEMA_BYTES} bytes"))
         })?;
 
-        let factory = self.0.get_or_init(|| factory(model)).as_ref().map_err(|cause| {
+        // Compiling it there shows what compiling it here will cost.
+        let trial = self.sandbox.run(&Job::CompileGrammar { lark: lark.as_str().into() });
+        trial.map_err(|fault| fault.into_error(field, "the schema cannot be enforced"))?;
+
+        let factory = self.factory.get_or_init(|| factory(&token_env(model)?).map(Arc::new));
+        let factory = factory.clone().map_err(|cause| {
             refuse(format!("this model's replies cannot be constrained: {cause}"))
         })?;
-        let mut matcher = Matcher::new(factory.create_parser(TopLevelGrammar::from_lark(lark)));
-        // Some faults show only when the first tokens are worked out.
-        if let Err(cause) = matcher.compute_mask_or_eos() {
-            return Err(refuse(format!("the schema cannot be enforced: {}", brief(cause))));
+        let stop_tokens = model.stop_tokens.clone();
+        GrammarMatcher::start(factory, lark, &request.resume, stop_tokens, field).map(Some)
+    }
+}
+
+/// For the sandbox: compiles a grammar and its first mask, with a token for each byte.
+pub fn compile_here(lark: &str) -> Result<(), String> {
+    static FACTORY: LazyLock<Result<ParserFactory, String>> =
+        LazyLock::new(|| factory(&ApproximateTokEnv::single_byte_env()));
+    let parser = FACTORY.as_ref()?.create_parser(TopLevelGrammar::from_lark(lark.to_owned()));
+    Matcher::new(parser).compute_mask_or_eos().map_err(brief)?;
+    Ok(())
+}
+
+/// The reasoning and the calls that a reply to this chat may have.
+fn chat_grammar(model: &TextModel, chat: &Chat, syntax: &Syntax) -> Result<Grammar, String> {
+    let only = match &chat.tool_choice {
+        ToolChoice::Name(name) if !syntax.tools.offers(name) => {
+            return Err(format!("no tool that is offered is named {name:.100}"));
         }
-        let mut matcher = GrammarMatcher { matcher, stop_tokens: model.stop_tokens.clone() };
-        request.resume.iter().try_for_each(|&token| matcher.push(token))?;
-        Ok(Some(matcher))
+        ToolChoice::Name(name) => Some(name.as_str()),
+        ToolChoice::Auto | ToolChoice::Required => None,
+    };
+    let mut grammar = Grammar::default();
+    match syntax.opening {
+        Opening::MidText => {
+            return Err("a reply that continues an assistant message cannot be constrained".into());
+        }
+        Opening::Reasoning | Opening::MidReasoning => grammar.in_reasoning(syntax.reasoning),
+        Opening::Turn if may_reason(model, syntax.reasoning, chat.enable_thinking) => {
+            grammar.before_reasoning(syntax.reasoning)
+        }
+        Opening::Turn => {}
+    }
+    let several = only.is_none() && chat.parallel_calls != Some(false);
+    grammar.allow_calls(syntax, only, several);
+    Ok(grammar)
+}
+
+fn has_long_divisor(schema: &Value) -> bool {
+    let is_long = |divisor: f64| {
+        let text = divisor.abs().to_string();
+        let digits = text.trim_start_matches('0').bytes().filter(u8::is_ascii_digit);
+        digits.count() > MAX_DIVISOR_DIGITS
+    };
+    match schema {
+        Value::Array(items) => items.iter().any(has_long_divisor),
+        Value::Object(fields) => {
+            schema["multipleOf"].as_f64().is_some_and(is_long)
+                || fields.values().any(has_long_divisor)
+        }
+        _ => false,
     }
 }
 
@@ -119,7 +139,7 @@ fn may_reason(model: &TextModel, markers: Markers, wanted: Option<bool>) -> bool
 }
 
 /// Every token but the stop tokens counts as its text, since that is how replies are parsed.
-fn factory(model: &TextModel) -> Result<ParserFactory, String> {
+fn token_env(model: &TextModel) -> Result<TokEnv, String> {
     let mut words: Vec<_> =
         (0..model.id_limit as u32).map(|id| model.token_bytes(id).to_vec()).collect();
     for &stop in model.stop_tokens.iter() {
@@ -127,18 +147,19 @@ fn factory(model: &TextModel) -> Result<ParserFactory, String> {
     }
     let &first = model.stop_tokens.first().ok_or("it has no stop token")?;
     let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, first), &words);
-    let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(&model.stop_tokens)));
-    let mut factory = ParserFactory::new_simple(&tokens).map_err(brief)?;
+    Ok(Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(&model.stop_tokens))))
+}
+
+fn factory(tokens: &TokEnv) -> Result<ParserFactory, String> {
+    let mut factory = ParserFactory::new_simple(tokens).map_err(brief)?;
+    factory.quiet();
     // Verbose errors quote the reply, which must not reach a log.
-    factory.quiet().limits_mut().verbose_errors = false;
+    factory.limits_mut().verbose_errors = false;
     Ok(factory)
 }
 
 fn brief(cause: impl ToString) -> String {
-    cause.to_string().lines().next().unwrap_or_default().chars().take(MAX_CAUSE_CHARS).collect()
-}
-
-fn lost(cause: impl ToString) -> GenerationError {
-    let message = format!("the reply could not be held to its schema: {}", brief(cause));
-    GenerationError::new(ErrorKind::InvalidRequest, message)
+    let cause = cause.to_string();
+    let first_line = cause.lines().next().unwrap_or_default();
+    first_line.chars().take(MAX_CAUSE_CHARS).collect()
 }

@@ -10,6 +10,9 @@ use super::conversation::{Conversation, Message, Role};
 use crate::calls::{CallFormat, Notation};
 use crate::python;
 
+/// Every result repeats its call's id, which must therefore be short.
+const MAX_NAME_CHARS_IN_ID: usize = 256;
+
 /// What a template can render faithfully.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Abilities {
@@ -66,9 +69,9 @@ pub fn for_format(conversation: &mut Conversation, format: CallFormat) {
     let effort = conversation.effort.as_deref();
     match format {
         // Kimi reads the tool's name from the id, and imitates any other style that it is shown.
-        CallFormat::Kimi => {
-            rename_calls(&mut conversation.messages, |name, n| format!("functions.{name}:{n}"))
-        }
+        CallFormat::Kimi => rename_calls(&mut conversation.messages, |name, number| {
+            format!("functions.{name:.MAX_NAME_CHARS_IN_ID$}:{number}")
+        }),
         CallFormat::Mistral => rename_calls(&mut conversation.messages, |_, n| format!("{n:09}")),
         CallFormat::DeepSeekV4 if effort == Some("xhigh") => {
             conversation.effort = Some("max".into())
@@ -98,12 +101,16 @@ fn for_harmony(conversation: &mut Conversation) {
 }
 
 fn rename_calls(messages: &mut [Message], new_id: fn(&str, usize) -> String) {
-    let (mut renamed, mut count, mut next_unanswered) = (HashMap::new(), 0, Vec::new().into_iter());
+    let mut renamed = HashMap::new();
+    let mut count = 0;
+    let mut next_unanswered = Vec::new().into_iter();
     for message in messages {
         let mut ids = Vec::new();
         for call in &mut message.calls {
             let id = new_id(&call.name, count);
-            renamed.extend(call.id.replace(id.clone()).map(|old| (old, id.clone())));
+            if let Some(old) = call.id.replace(id.clone()) {
+                renamed.insert(old, id.clone());
+            }
             ids.push(id);
             count += 1;
         }

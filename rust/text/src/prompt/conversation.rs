@@ -5,6 +5,9 @@ use serde_json::{Map, Value, json};
 
 use crate::python;
 
+/// With the levels of its message, this stays within the 128 that the sandbox can parse.
+const MAX_ARGUMENT_DEPTH: usize = 100;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Role {
     System,
@@ -231,13 +234,21 @@ fn call(call: &Value) -> Checked<Call> {
         Value::String(text) if text.trim().is_empty() => json!({}),
         // A model once wrote these. Refusing them would end the conversation for good.
         Value::String(text) => match serde_json::from_str(text) {
-            Ok(object @ Value::Object(_)) => object,
+            Ok(object @ Value::Object(_)) if depth(&object) <= MAX_ARGUMENT_DEPTH => object,
             _ => json!({"arguments": text}),
         },
         object @ Value::Object(_) => object.clone(),
         _ => return Err(" must have an object, or its JSON text, as arguments".into()),
     };
     Ok(Call { id: text(call, "id")?, name: name.to_owned(), arguments })
+}
+
+fn depth(value: &Value) -> usize {
+    match value {
+        Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
+        Value::Object(fields) => 1 + fields.values().map(depth).max().unwrap_or(0),
+        _ => 0,
+    }
 }
 
 fn tool(tool: &Value) -> Checked<Value> {

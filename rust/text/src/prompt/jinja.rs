@@ -1,4 +1,6 @@
 //! minijinja, set up to behave as Jinja2 does inside transformers.
+//!
+//! Nothing here is bounded, so it runs only in the sandbox.
 
 use std::fmt::Write;
 use std::sync::Arc;
@@ -8,25 +10,61 @@ use minijinja::value::{Enumerator, Kwargs, Object, ObjectRepr, Serde, ValueKind,
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value};
 use parking_lot::Mutex;
 
+use super::typescript;
 use crate::python::{self, JsonStyle};
 
 const NAME: &str = "chat template";
-/// About one unit an instruction: a few seconds' work. Some templates are quadratic in the
-/// number of messages, and need a tenth of this for a thousand.
-const FUEL: u64 = 60_000_000;
 const MAX_INDENT: usize = 64;
+/// Twice the largest request, and several times the longest context.
+const MAX_PROMPT_BYTES: usize = 64 << 20;
+const MAX_ERROR_CHARS: usize = 1000;
+
+/// A worker serves one template, so it compiles that once.
+static COMPILED: Mutex<Option<Arc<Jinja>>> = Mutex::new(None);
 
 pub struct Jinja {
+    source: String,
     environment: Environment<'static>,
 }
 
+pub fn compile_here(source: &str) -> Result<Arc<Jinja>, String> {
+    let mut compiled = COMPILED.lock();
+    if let Some(jinja) = compiled.as_ref().filter(|jinja| jinja.source == source) {
+        return Ok(jinja.clone());
+    }
+    let jinja = Jinja::compile(source).map_err(|error| shortened(&error.to_string()))?;
+    Ok(compiled.insert(Arc::new(jinja)).clone())
+}
+
+/// Renders, or says in a line why the template would not.
+pub fn render_here(source: &str, mut variables: serde_json::Value) -> Result<String, String> {
+    // Kimi K2.5 expects its tokenizer class to declare the tools, in TypeScript.
+    if source.contains("tools_ts_str") && variables["tools"].is_array() {
+        variables["tools"].sort_all_objects();
+        variables["tools_ts_str"] = typescript::declare(&variables["tools"]).into();
+    }
+    let jinja = compile_here(source)?;
+    let template = jinja.environment.get_template(NAME).expect("added by compile");
+    let prompt = template.render(Serde(&variables)).map_err(|error| match error.detail() {
+        Some(detail) => shortened(detail),
+        None => shortened(&error.to_string()),
+    })?;
+    if prompt.len() > MAX_PROMPT_BYTES {
+        return Err(format!("it writes more than the limit of {} MiB", MAX_PROMPT_BYTES >> 20));
+    }
+    Ok(prompt)
+}
+
+fn shortened(message: &str) -> String {
+    message.chars().take(MAX_ERROR_CHARS).collect()
+}
+
 impl Jinja {
-    pub fn compile(source: &str) -> Result<Self, Error> {
+    fn compile(source: &str) -> Result<Self, Error> {
         let mut environment = Environment::new();
         let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
         environment.set_syntax(syntax);
         environment.set_debug(false);
-        environment.set_fuel(Some(FUEL));
         environment.set_auto_escape_callback(|_| AutoEscape::None);
         environment.set_unknown_method_callback(method);
         environment.set_formatter(|out, state, value| match as_float(value) {
@@ -49,18 +87,9 @@ impl Jinja {
         if source.contains(".append(") {
             environment.add_function("namespace", namespace_with_lists);
         }
-        let source = source.replace("\r\n", "\n").replace('\r', "\n");
-        environment.add_template_owned(NAME, without_generation_tags(&source))?;
-        Ok(Self { environment })
-    }
-
-    /// Renders, or says in a line why the template would not.
-    pub fn render(&self, variables: &serde_json::Value) -> Result<String, String> {
-        let template = self.environment.get_template(NAME).expect("added by compile");
-        template.render(Serde(variables)).map_err(|error| match error.kind() {
-            ErrorKind::OutOfFuel => "rendering it takes too much work".into(),
-            _ => error.detail().map_or_else(|| error.to_string(), str::to_owned),
-        })
+        let text = source.replace("\r\n", "\n").replace('\r', "\n");
+        environment.add_template_owned(NAME, without_generation_tags(&text))?;
+        Ok(Self { source: source.to_owned(), environment })
     }
 }
 

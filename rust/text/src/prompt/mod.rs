@@ -15,6 +15,7 @@ use self::adapt::Abilities;
 pub use self::attachments::Attachment;
 use self::conversation::{Conversation, Message};
 use self::deepseek::{DSML, DeepSeek};
+pub use self::jinja::{compile_here, render_here};
 use self::passages::Passages;
 use self::template::Template;
 use crate::calls::{CallFormat, Tools};
@@ -101,8 +102,8 @@ impl ChatFormats {
                 (encoding.render(conversation, passages), Markers::THINK)
             }
             Format::Template(template) => {
-                let text = template.render(&conversation, true).map_err(|reason| {
-                    refuse(format!("the model's chat template refused this chat: {reason}"))
+                let text = template.render(&conversation, true).map_err(|fault| {
+                    fault.into_error("messages", "the model's chat template refused this chat")
                 })?;
                 (text, template.reasoning)
             }

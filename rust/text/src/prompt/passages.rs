@@ -47,12 +47,12 @@ impl Passages {
         let chat = Conversation { messages, thinking: Some(true), ..Conversation::default() };
         let function = json!({"name": "probe_tool"});
         let tools = vec![json!({"type": "function", "function": function})];
-        let text = template.render(&Conversation { tools, ..chat.clone() }, true).ok()?;
+        let text = template.probe(&Conversation { tools, ..chat.clone() }, true)?;
         let passage = text.split_once(SYSTEM)?.1.split_once(USER)?.0.trim_start_matches('\n');
         let tools = around(passage, &python::json(&function))?;
         let opening = |effort: &'static str| {
             let chat = Conversation { effort: Some(effort.into()), ..chat.clone() };
-            let text = template.render(&chat, true).ok()?;
+            let text = template.probe(&chat, true)?;
             Some((effort, text.split_once(SYSTEM)?.0.trim_start_matches(BOS).to_owned()))
         };
         Some(Self { tools, efforts: EFFORTS.into_iter().filter_map(opening).collect() })
@@ -107,12 +107,17 @@ fn around(passage: &str, middle: &str) -> Option<[String; 2]> {
 
 /// The source that follows a top-level `name =` or `name: type =`.
 fn assigned<'a>(script: &'a str, name: &str) -> Option<&'a str> {
-    script.match_indices(name).find_map(|(at, _)| {
-        let (annotation, value) = script[at + name.len()..].split_once('=')?;
-        let starts_line = at == 0 || script[..at].ends_with('\n');
+    let mut end = 0;
+    for line in script.split_inclusive('\n') {
+        end += line.len();
+        let Some(rest) = line.strip_prefix(name) else { continue };
+        let Some((annotation, value)) = rest.split_once('=') else { continue };
         let annotation = annotation.trim_start_matches(' ');
-        (starts_line && (annotation.is_empty() || annotation.starts_with(':'))).then_some(value)
-    })
+        if annotation.is_empty() || annotation.starts_with(':') {
+            return Some(&script[end - value.len()..]);
+        }
+    }
+    None
 }
 
 /// The string literal that starts `source`, or the joined literals of a bracket that does.

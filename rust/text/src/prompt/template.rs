@@ -1,25 +1,28 @@
 //! A model's own chat template, and what it can do, learned by rendering small conversations.
 
+use std::borrow::Cow;
+use std::sync::OnceLock;
+
 use serde_json::{Map, Value, json};
 
 use super::adapt::Abilities;
 use super::attachments::{as_parts, disguise, texts_around};
 use super::conversation::{Call, Conversation, Message, Role};
-use super::jinja::Jinja;
-use super::typescript;
 use crate::calls::{CallFormat, Tools};
 use crate::files::{TemplateSource, TextError};
 use crate::reply::Markers;
+use crate::sandbox::{Fault, Job, Sandbox};
 
 const PROBE_TOOL: &str = "probe_tool";
 const PROBE_DESCRIPTION: &str = "probe description";
 const PROBE_RESULT: &str = "probe result";
 
 pub struct Template {
-    jinja: Jinja,
+    source: String,
+    sandbox: Sandbox,
+    /// Why a probe did not run to its end. What was learned is then wrong, so every chat is refused.
+    broken: OnceLock<Fault>,
     special_tokens: Map<String, Value>,
-    /// Kimi K2.5 expects its tokenizer class to declare the tools, in TypeScript.
-    wants_typescript: bool,
     /// Whether it loses content that is a string rather than a list of parts.
     wants_parts: bool,
     pub reasoning: Markers,
@@ -44,10 +47,18 @@ impl Template {
         } else {
             Markers::THINK
         };
+        let sandbox = Sandbox::default();
+        sandbox.run(&Job::CompileTemplate { source: text.as_str().into() }).map_err(|fault| {
+            match fault {
+                Fault::Refused(_) => TextError::damaged(&path, fault),
+                _ => TextError::new(&path, fault),
+            }
+        })?;
         let mut template = Self {
-            jinja: Jinja::compile(&text).map_err(|error| TextError::new(&path, error))?,
+            source: text.clone(),
+            sandbox,
+            broken: OnceLock::new(),
             special_tokens: special_tokens.clone(),
-            wants_typescript: text.contains("tools_ts_str"),
             wants_parts: false,
             reasoning,
             abilities: Abilities::default(),
@@ -60,7 +71,7 @@ impl Template {
         Ok(template)
     }
 
-    pub fn render(&self, conversation: &Conversation, open_turn: bool) -> Result<String, String> {
+    pub fn render(&self, conversation: &Conversation, open_turn: bool) -> Result<String, Fault> {
         let as_text = self.abilities.arguments_as_text;
         let messages: Vec<_> = conversation.messages.iter().map(|m| m.to_json(as_text)).collect();
         let mut variables = Value::from(self.special_tokens.clone());
@@ -84,15 +95,31 @@ impl Template {
         if let Some(effort) = &conversation.effort {
             variables["reasoning_effort"] = effort.as_str().into();
         }
-        if self.wants_typescript && !conversation.tools.is_empty() {
-            variables["tools"].sort_all_objects();
-            variables["tools_ts_str"] = typescript::declare(&variables["tools"]).into();
+        self.run(&variables)
+    }
+
+    /// Renders a small conversation of our own. Unset if the template will not.
+    pub fn probe(&self, conversation: &Conversation, open_turn: bool) -> Option<String> {
+        match self.render(conversation, open_turn) {
+            Ok(text) => Some(text),
+            Err(Fault::Refused(_)) => None,
+            Err(fault) => {
+                self.broken.get_or_init(|| fault);
+                None
+            }
         }
-        self.jinja.render(&variables)
+    }
+
+    fn run(&self, variables: &Value) -> Result<String, Fault> {
+        if let Some(fault) = self.broken.get() {
+            return Err(fault.clone());
+        }
+        let source = self.source.as_str().into();
+        self.sandbox.run(&Job::Render { source, variables: Cow::Borrowed(variables) })
     }
 
     /// Many templates look for images only in what the user says, so others get them as text.
-    fn content(&self, message: &Value) -> Result<Value, String> {
+    fn content(&self, message: &Value) -> Result<Value, Fault> {
         let texts = texts_around(message["content"].as_str().unwrap_or_default());
         if self.wants_parts || texts.len() > 1 && message["role"] == "user" {
             return Ok(as_parts(&texts));
@@ -102,18 +129,18 @@ impl Template {
     }
 
     /// What the template writes for an image.
-    fn image_text(&self) -> Result<String, String> {
+    fn image_text(&self) -> Result<String, Fault> {
         let (before, after) = (probe_text(0), probe_text(1));
         let mut variables = Value::from(self.special_tokens.clone());
         variables["messages"] = json!([{"role": "user", "content": as_parts(&[&before, &after])}]);
-        let text = self.jinja.render(&variables)?;
+        let text = self.run(&variables)?;
         let between = text.split_once(&before).and_then(|(_, rest)| rest.split_once(&after));
         Ok(between.unwrap_or_default().0.to_owned())
     }
 
     /// What the template writes after the assistant's last word.
     pub fn turn_ending(&self) -> Option<String> {
-        let text = self.render(&probe(&[Role::User, Role::Assistant]), false).ok()?;
+        let text = self.probe(&probe(&[Role::User, Role::Assistant]), false)?;
         Some(text.rsplit_once(&probe_text(1))?.1.trim_start().to_owned())
     }
 
@@ -133,13 +160,13 @@ impl Template {
 
     fn ignores_thinking(&self) -> bool {
         let render = |thinking| {
-            self.render(&Conversation { thinking: Some(thinking), ..probe(&[Role::User]) }, true)
+            self.probe(&Conversation { thinking: Some(thinking), ..probe(&[Role::User]) }, true)
         };
         render(true) == render(false)
     }
 
     fn keeps_in_order(&self, roles: &[Role]) -> bool {
-        let text = self.render(&probe(roles), true).unwrap_or_default();
+        let text = self.probe(&probe(roles), true).unwrap_or_default();
         let places: Option<Vec<_>> = (0..roles.len()).map(|i| text.find(&probe_text(i))).collect();
         places.is_some_and(|places| places.is_sorted())
     }
@@ -166,7 +193,7 @@ impl Template {
     fn round_trip(&self, format: CallFormat, count: usize) -> Option<String> {
         let mut conversation = tool_probe(count);
         super::adapt::for_format(&mut conversation, format);
-        let text = self.render(&conversation, true).ok()?;
+        let text = self.probe(&conversation, true)?;
         let tools = Tools::new(&conversation.tools);
         let turn = text.rsplit_once(&probe_text(0))?.1;
         let survives = |index: usize| {

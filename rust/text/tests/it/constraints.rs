@@ -8,11 +8,11 @@ use serde_json::{Value, json};
 use crate::calls::{FORMATS, HARMONY, template};
 use crate::fixtures::*;
 
-fn request(chat: &Chat, json_schema: Option<Value>) -> GenerationRequest {
+pub fn request(chat: &Chat, json_schema: Option<Value>) -> GenerationRequest {
     GenerationRequest { json_schema, ..GenerationRequest::new("any", Prompt::Chat(chat.clone())) }
 }
 
-fn grammar_matcher(
+pub fn grammar_matcher(
     model: &TextModel,
     request: &GenerationRequest,
 ) -> Result<GrammarMatcher, GenerationError> {
@@ -20,28 +20,40 @@ fn grammar_matcher(
     Ok(model.grammar_matcher(request, &prepared)?.expect("the request is constrained"))
 }
 
-fn allowed(matcher: &mut GrammarMatcher) -> Vec<u32> {
+pub fn allowed(matcher: &mut GrammarMatcher) -> Vec<u32> {
     let words = matcher.allowed().unwrap();
     (0..words.len() as u32 * 32)
         .filter(|id| words[*id as usize / 32] >> (id % 32) & 1 == 1)
         .collect()
 }
 
-fn accepts(model: &TextModel, request: &GenerationRequest, text: &str) -> bool {
+pub fn accepts(model: &TextModel, request: &GenerationRequest, text: &str) -> bool {
     let mut matcher = grammar_matcher(model, request).unwrap();
     let mut tokens = text.bytes().map(u32::from).chain([END]);
     tokens.all(|token| allowed(&mut matcher).contains(&token) && matcher.push(token).is_ok())
 }
 
 /// The markers that end free text, as tokens that a random writer can hit.
-const ENDS: [&str; 5] =
+pub const ENDS: [&str; 5] =
     ["</parameter>", "</arg_value>", "</｜DSML｜parameter>", "<|\"|>", "<|end|><|start|>assistant"];
 
-/// A model that takes any allowed token, but leans towards those that close something.
-fn babble(matcher: &mut GrammarMatcher, mut state: u64) -> Vec<u32> {
+fn babble(matcher: &mut GrammarMatcher, seed: u64) -> Vec<u32> {
+    babble_up_to(5000, matcher, seed).unwrap().expect("the reply does not end")
+}
+
+/// A model that takes any allowed token, but leans towards those that close something. Unset if it
+/// has not ended after `limit` tokens.
+pub fn babble_up_to(
+    limit: usize,
+    matcher: &mut GrammarMatcher,
+    mut state: u64,
+) -> Result<Option<Vec<u32>>, GenerationError> {
     let mut tokens = Vec::new();
     while tokens.last() != Some(&END) {
-        assert!(tokens.len() < 5000, "the reply does not end");
+        if tokens.len() == limit {
+            return Ok(None);
+        }
+        matcher.allowed()?;
         state =
             state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
         let (mut choices, draw) = (allowed(matcher), (state >> 33) as usize);
@@ -52,7 +64,7 @@ fn babble(matcher: &mut GrammarMatcher, mut state: u64) -> Vec<u32> {
         tokens.push(choices[draw / 3 % choices.len()]);
         matcher.push(tokens[tokens.len() - 1]).unwrap();
     }
-    tokens
+    Ok(Some(tokens))
 }
 
 fn with_tools(tool_choice: ToolChoice) -> Chat {

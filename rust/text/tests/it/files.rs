@@ -122,7 +122,7 @@ fn a_broken_file_is_named() {
         ("chat_template.jinja", "{% if %}"),
     ] {
         let error = load_with(&[file]).err().unwrap();
-        assert!(error.path.ends_with(file.0), "{error}");
+        assert!(error.path.ends_with(file.0) && error.reason.contains("exo pull"), "{error}");
     }
     assert!(load(&[]).err().unwrap().to_string().contains("tokenizer.json: not found"));
     let error = load(&[("tiktoken.model", "YQ== 0\n???")]).err().unwrap();

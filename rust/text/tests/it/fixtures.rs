@@ -17,7 +17,15 @@ pub fn seeded(cases: u32) -> ProptestConfig {
     ProptestConfig { cases, rng_seed, failure_persistence, ..ProptestConfig::default() }
 }
 
+#[test]
+#[ignore = "the helper process of the other tests"]
+fn sandbox() {
+    exo_text::serve_sandbox()
+}
+
 pub fn load(files: &[(&str, &str)]) -> Result<TextModel, TextError> {
+    let arguments = ["--exact", "fixtures::sandbox", "--ignored"].map(Into::into);
+    exo_text::set_sandbox_command(std::env::current_exe().unwrap().into(), arguments.to_vec());
     let dir = tempfile::tempdir().unwrap();
     for (name, text) in files {
         let path = dir.path().join(name);

@@ -2,6 +2,8 @@ mod calls;
 mod constraints;
 mod files;
 mod fixtures;
+mod fuzz;
+mod limits;
 mod prompts;
 mod replies;
 mod round_trips;
