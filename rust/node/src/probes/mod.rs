@@ -25,6 +25,7 @@ use crate::cluster::Cluster;
 use crate::tasks::{Tasks, blocking};
 
 const SAMPLE_PERIOD: Duration = Duration::from_secs(1);
+const SETTLING_TIME: Duration = Duration::from_secs(4);
 const ADDRESS_PERIOD: Duration = Duration::from_secs(5);
 /// macOS's tools are slow, so they run this seldom, and whenever an address changes.
 const SURVEY_PERIOD: Duration = Duration::from_secs(60);
@@ -47,9 +48,14 @@ pub(crate) fn start(tasks: &Tasks, cluster: Arc<Cluster>, sources: Sources) {
         };
         let surveying = async {
             let survey = survey.completed().await;
-            measure_compute(&sampler, survey.chip.as_deref()).await;
+            let source = measure_compute(&sampler, survey.chip.as_deref()).await;
             sampler.publish(Urgency::Now);
-            survey.keep_current(&sampler.cluster, &sampler.sources).await;
+            let remeasuring = async {
+                if source == SpeedSource::Measured {
+                    measure_speed_again(&sampler).await;
+                }
+            };
+            tokio::join!(remeasuring, survey.keep_current(&sampler.cluster, &sampler.sources));
         };
         tokio::join!(sampling, follow_gpu(&sampler), surveying);
     });
@@ -65,8 +71,14 @@ async fn follow_gpu(sampler: &Sampler) {
     }
 }
 
+#[derive(PartialEq, Eq)]
+enum SpeedSource {
+    Table,
+    Measured,
+}
+
 /// Finds how much memory Metal may use, and how fast this machine reads weights.
-async fn measure_compute(sampler: &Sampler, chip: Option<&str>) {
+async fn measure_compute(sampler: &Sampler, chip: Option<&str>) -> SpeedSource {
     let config = &sampler.sources.config;
     let has_metal = config.backends.contains(&Backend::MlxMetal);
     if has_metal {
@@ -84,12 +96,25 @@ async fn measure_compute(sampler: &Sampler, chip: Option<&str>) {
     } else {
         None
     };
-    let threads = config.threads;
-    let speed = match known_speed {
-        None => blocking(move || speed::measure_memory(threads)).await.ok(),
-        known => known,
-    };
-    sampler.set_speed(speed);
+    if known_speed.is_some() {
+        sampler.raise_speed(known_speed);
+        return SpeedSource::Table;
+    }
+    measure_speed(sampler).await;
+    SpeedSource::Measured
+}
+
+async fn measure_speed(sampler: &Sampler) {
+    let threads = sampler.sources.config.threads;
+    sampler.raise_speed(blocking(move || speed::measure_memory(threads)).await.ok());
+}
+
+/// The first measurement competes with the node's own start. This one would with a runner.
+async fn measure_speed_again(sampler: &Sampler) {
+    sleep(SETTLING_TIME).await;
+    if sampler.sources.runners.footprints().is_empty() {
+        measure_speed(sampler).await;
+    }
 }
 
 /// Thunderbolt ports and cables, the bridge, and whether RDMA is on. Unset except on a Mac.

@@ -56,8 +56,10 @@ impl Sampler {
         self.compute.lock().working_set = Some(working_set);
     }
 
-    pub fn set_speed(&self, bytes_per_second: Option<u64>) {
-        self.compute.lock().bytes_per_second = bytes_per_second;
+    /// Other work only ever slows a measurement, so the best counts.
+    pub fn raise_speed(&self, bytes_per_second: Option<u64>) {
+        let best = &mut self.compute.lock().bytes_per_second;
+        *best = bytes_per_second.max(*best);
     }
 
     pub fn publish(&self, urgency: Urgency) {
