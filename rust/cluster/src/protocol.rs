@@ -24,7 +24,7 @@ pub type Term = u64;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Message {
-    /// To everyone, on each tick and whenever the sender's master changes.
+    /// To everyone, every tick or two and whenever the sender's master changes.
     Beacon(Beacon),
     /// To the master, whenever it changes and whenever the master asks.
     Report {

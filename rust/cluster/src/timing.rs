@@ -5,7 +5,7 @@ use std::time::Duration;
 /// Time since this node started, on a clock that never goes back.
 pub type Time = Duration;
 
-/// How often the driver sends `Input::Tick`, and so how often a node sends its beacon.
+/// How often the driver sends `Input::Tick`, and so how often a busy node sends its beacon.
 pub const TICK: Duration = Duration::from_millis(500);
 
 /// A peer that has sent no beacon for this long is no longer part of the cluster.

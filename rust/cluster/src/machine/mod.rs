@@ -1,6 +1,7 @@
 //! One node's part in the cluster: inputs and time in, actions out.
 
 mod exchange;
+mod pace;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::SocketAddr;
@@ -86,6 +87,7 @@ pub struct Machine {
     last_tick: Time,
     /// Numbers both beacons and reports.
     sequence: u64,
+    pace: pace::BeaconPace,
     membership: Membership,
     /// Nodes known to have ended, for as long as an instance names them.
     closed: BTreeSet<NodeId>,
@@ -119,6 +121,7 @@ impl Machine {
             now: Time::ZERO,
             last_tick: Time::ZERO,
             sequence: 0,
+            pace: pace::BeaconPace::default(),
             membership: Membership::new(id.clone(), force_master),
             closed: BTreeSet::new(),
             master: id.clone(),
@@ -293,7 +296,7 @@ impl Machine {
         if !self.worker.is_reported_in(&self.report) {
             self.publish_report();
         }
-        self.broadcast_beacon();
+        self.broadcast_beacon_if_due();
         self.resend_commands();
         self.needs_reconcile = true;
     }

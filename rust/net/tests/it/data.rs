@@ -53,6 +53,27 @@ async fn a_direct_message_reaches_only_its_node() {
 }
 
 #[tokio::test]
+async fn a_heartbeat_carries_a_message_and_the_values_that_waited_for_it() {
+    let cluster = Cluster::new();
+    let silence_limit = std::time::Duration::from_secs(5);
+    let a = Node::start(NetConfig { silence_limit, ..cluster.config("a") }).await;
+    let mut b = Node::start(NetConfig { silence_limit, ..cluster.config("b") }).await;
+    all_up(&[&a, &b]).await;
+    b.net.subscribe("t");
+    for (round, reading) in ["1", "2"].into_iter().enumerate() {
+        a.net.values().set_with_heartbeat("load", "stale".to_owned()).unwrap();
+        a.net.values().set_with_heartbeat("load", reading.to_owned()).unwrap();
+        a.net.values().set("urgent", round.to_string()).unwrap();
+        a.net.broadcast_with_heartbeat("t", reading.into()).unwrap();
+        assert_eq!(message(&mut b).await.2, reading);
+        assert_eq!(b.net.values().get("*").unwrap(), a.net.values().get("*").unwrap());
+    }
+    // With no message to carry, the heartbeat goes by itself.
+    a.net.values().set_with_heartbeat("load", "3".to_owned()).unwrap();
+    eventually(|| b.net.values().get("load").unwrap()[0].value.as_deref() == Some("3")).await;
+}
+
+#[tokio::test]
 async fn last_values_reach_a_latecomer_and_leave_with_their_node() {
     let cluster = Cluster::new();
     let a = cluster.start("a").await;
