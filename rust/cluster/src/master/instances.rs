@@ -92,7 +92,7 @@ impl Round<'_> {
         } else if self.tracker(&intent.instance_id).attempt.is_displaced {
             self.on_loss(intent, "another instance has taken its room".into());
         } else if let Some(reason) = self.dead_link(instance) {
-            self.on_loss(intent, reason);
+            self.on_dead_link(intent, reason);
         } else if let Some(failure) = failure(self.state(), instance) {
             self.on_failure(intent, instance, failure);
         } else if self.state().is_serving(instance) {
@@ -162,7 +162,7 @@ impl Round<'_> {
     }
 
     /// Replaces a placement that is of no more use.
-    fn on_loss(&mut self, intent: &Intent, reason: String) {
+    pub(super) fn on_loss(&mut self, intent: &Intent, reason: String) {
         match self.handover(&intent.instance_id).predecessor() {
             Some(predecessor) => self.go_back(intent, predecessor, reason),
             None => self.place_again(intent, reason),

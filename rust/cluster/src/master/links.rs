@@ -14,6 +14,9 @@ use exo_types::{
 };
 
 use super::Round;
+use crate::handover::Handover;
+use crate::intent::Intent;
+use crate::placement::label;
 use crate::protocol::RunnerReport;
 use crate::replica::failure;
 use crate::timing::{Time, reload_grace};
@@ -26,6 +29,8 @@ const OUTAGE_LIMIT: Duration = Duration::from_secs(3);
 /// A link whose address or cable is gone stays listed for this long: placement has learnt of it by
 /// then, and the user has had time to see the warning.
 const GONE_LINK_TIME: Duration = Duration::from_secs(60);
+/// Each takes down a placement that works, so a link that comes and goes earns only so many.
+const MAX_EXCUSED_SUCCESSORS: u32 = 4;
 
 type LinkKey = (NodeId, NodeId, LinkPath);
 
@@ -85,7 +90,21 @@ impl Round<'_> {
         let is_due =
             |it: &&Outage| it.instance == instance.instance_id && self.view.now >= it.deadline;
         let FailedLink { source, sink, path, cause } = &outages.find(is_due)?.link;
+        let (source, sink) = (label(self.state(), source), label(self.state(), sink));
         Some(format!("its rank on node {source} cannot reach node {sink} {path}: {cause}"))
+    }
+
+    /// A successor that fails leaves its new nodes out for minutes. Here it is the link that is
+    /// avoided, and they may have another, or this one may soon work.
+    pub(super) fn on_dead_link(&mut self, intent: &Intent, reason: String) {
+        let id = &intent.instance_id;
+        let rejected = self.handover(id).rejected;
+        self.on_loss(intent, reason);
+        let handover = self.handover(id);
+        if handover.failures <= MAX_EXCUSED_SUCCESSORS && self.log.replica.intents.contains_key(id)
+        {
+            self.set_handover(id, Handover { rejected, ..handover });
+        }
     }
 
     fn reported_outages(&self) -> BTreeMap<RunnerId, Outage> {

@@ -26,7 +26,7 @@ fn random_step(sim: &mut Sim, intents: &mut Vec<Intent>) {
     let count = sim.hosts.len();
     let (host, other) = (sim.rng.gen_range(0..count), sim.rng.gen_range(0..count));
     let (some_intent, is_awake) = (intents.choose(&mut sim.rng).cloned(), sim.is_awake(host));
-    match (sim.rng.gen_range(0..19), some_intent) {
+    match (sim.rng.gen_range(0..21), some_intent) {
         (0, _) => sim.kill(host),
         (1, _) => {
             sim.kill(host);
@@ -53,6 +53,8 @@ fn random_step(sim: &mut Sim, intents: &mut Vec<Intent>) {
         (13, Some(intent)) => sim.freeze_runner(host, &intent.instance_id),
         (14, Some(intent)) if is_awake => sim.set_busy(host, &intent.instance_id, other > 0),
         (15 | 16, Some(intent)) if is_awake => random_file_step(sim, host, &intent),
+        (17, _) => _ = sim.rank_cuts.insert((host, other)),
+        (18, _) => sim.rank_cuts.retain(|&(from, _)| from != host),
         _ => sim.start(host),
     }
 }

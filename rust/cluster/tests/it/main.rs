@@ -3,5 +3,6 @@
 mod chaos;
 mod files;
 mod handover;
+mod links;
 mod scenarios;
 mod sim;

@@ -86,6 +86,7 @@ impl Sim {
         }
         assert_eq!(BTreeSet::from_iter(self.state(master).topology.nodes.clone()), ids);
         self.check_intents(master);
+        self.check_links(master);
     }
 
     fn check_runners(&self, host: usize) {

@@ -2,6 +2,7 @@
 
 mod checks;
 mod files;
+mod links;
 mod runners;
 mod trace;
 
@@ -84,6 +85,8 @@ pub struct Sim {
     pub hosts: Vec<Host>,
     /// Pairs of sender and receiver.
     pub cuts: BTreeSet<(usize, usize)>,
+    /// Likewise, for the ranks' ports only.
+    pub rank_cuts: BTreeSet<(usize, usize)>,
     pub answers: BTreeMap<CommandId, Outcome>,
     /// Every runner process ever started, by model.
     pub launches: Vec<String>,
@@ -118,6 +121,7 @@ impl Sim {
             rng,
             faults: Faults { delay: seconds(0.002), ..Faults::default() },
             cuts: BTreeSet::new(),
+            rank_cuts: BTreeSet::new(),
             answers: BTreeMap::new(),
             launches: Vec::new(),
             encode: false,
@@ -173,6 +177,7 @@ impl Sim {
         let facts = vec![
             NodeInfo::NodeBackends { backends: vec![Backend::MlxCpu] },
             NodeInfo::MiscData { friendly_name: format!("host{host}") },
+            links::interfaces(host),
         ];
         self.input(host, Input::Facts(facts));
         self.report_downloads(host);
@@ -319,6 +324,7 @@ impl Sim {
             }
         }
         self.input(host, Input::Edges(edges));
+        self.recheck_links(host);
     }
 
     fn replicate(&mut self, from: usize, to: usize) {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use exo_cluster::{Input, RunnerEvent};
 use exo_types::runner::{Heartbeat, Phase};
-use exo_types::{Instance, InstanceId, ModelId, RunnerId, RunnerStatus, TaskId};
+use exo_types::{Instance, InstanceId, LinkStatus, ModelId, RunnerId, RunnerStatus, TaskId};
 use rand::Rng;
 
 use super::files::{Fetch, Files};
@@ -28,6 +28,8 @@ pub(super) enum Stage {
 pub(super) struct Runner {
     pub instance: Arc<Instance>,
     pub stage: Stage,
+    /// As last reported.
+    pub link: LinkStatus,
     /// Its reservation, from its launch.
     held: u64,
 }
@@ -70,7 +72,7 @@ impl Sim {
 
     pub(super) fn prepare(&mut self, host: usize, id: RunnerId, instance: Arc<Instance>) {
         self.check_successor_has_files(host, &instance);
-        let runner = Runner { instance, stage: Stage::Fetching, held: 0 };
+        let runner = Runner { instance, stage: Stage::Fetching, link: LinkStatus::Closed, held: 0 };
         assert!(self.process(host).runners.insert(id.clone(), runner).is_none(), "{id} runs twice");
         self.schedule_runner(host, id);
     }
@@ -100,6 +102,13 @@ impl Sim {
             return self.send_runner_event(host, id, RunnerEvent::Exited);
         }
         self.schedule_runner(host, id.clone());
+        if matches!(stage, Stage::Connecting | Stage::Ready) {
+            self.report_link(host, id, &instance);
+            // The report may have led to a stop.
+            if self.runner(host, id).stage != stage {
+                return;
+            }
+        }
         let ranks = instance.ranks();
         let stage_of = |node, runner| {
             let process = self.hosts[self.index(node)].process.as_ref()?;
@@ -120,7 +129,9 @@ impl Sim {
             (Stage::Connecting, BROKEN) if is_last => self.fail(host, id, "bad tensor", true),
             (Stage::Connecting, FLAKY) => self.fail(host, id, "crashed", false),
             (Stage::Connecting, model)
-                if model != BROKEN && all_in(&[Stage::Connecting, Stage::Ready]) =>
+                if model != BROKEN
+                    && all_in(&[Stage::Connecting, Stage::Ready])
+                    && self.is_ring_whole(&instance) =>
             {
                 self.runner(host, id).stage = Stage::Ready;
                 self.send_runner_event(host, id, RunnerEvent::Phase(Phase::Ready));

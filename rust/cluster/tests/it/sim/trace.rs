@@ -42,6 +42,7 @@ impl Sim {
             EventKind::RunnerStatusUpdated { runner_id, runner_status } => {
                 format!("{runner_id:.4} is {runner_status:?}")
             }
+            EventKind::FailedLinksChanged { links } => format!("failed links: {links:?}"),
             EventKind::NodeTimedOut { node_id } => format!("host{} left", self.index(node_id)),
             _ => return None,
         })
