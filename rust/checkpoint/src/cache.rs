@@ -34,6 +34,20 @@ pub struct CacheCosts {
 }
 
 impl CacheCosts {
+    /// Of keys and values that take `bytes` a token, with or without a sliding window.
+    pub fn of_attention(bytes: u64, sliding_window: Option<usize>, block: usize) -> Self {
+        match sliding_window {
+            None => Self { bytes_per_token: bytes, block, ..Self::default() },
+            Some(window) => Self {
+                windowed_bytes_per_token: bytes,
+                window: window + REWIND_TOKENS + MAX_PREFILL_CHUNK + block,
+                rewind: Some(REWIND_TOKENS),
+                block,
+                ..Self::default()
+            },
+        }
+    }
+
     pub fn bytes(&self, tokens: usize) -> u64 {
         let tokens = tokens.next_multiple_of(self.block.max(1));
         let windowed = self.windowed_bytes_per_token * tokens.min(self.window) as u64;
@@ -146,17 +160,7 @@ impl AttentionConfig {
             (Some(group), CacheStorage::Arrays { .. }) => 8 + (2 * full_bits).div_ceil(group),
         };
         let bytes = (num_kv_heads * 2 * self.head_dim * bits / 8) as u64;
-        let block = format.storage.block();
-        match self.sliding_window {
-            None => CacheCosts { bytes_per_token: bytes, block, ..Default::default() },
-            Some(window) => CacheCosts {
-                windowed_bytes_per_token: bytes,
-                window: window + REWIND_TOKENS + MAX_PREFILL_CHUNK + block,
-                rewind: Some(REWIND_TOKENS),
-                block,
-                ..Default::default()
-            },
-        }
+        CacheCosts::of_attention(bytes, self.sliding_window, format.storage.block())
     }
 }
 

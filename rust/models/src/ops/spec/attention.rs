@@ -7,7 +7,7 @@ use exo_checkpoint::AttentionConfig;
 use mlx_rs::Array;
 
 use super::rope::{Rope, RopeTable};
-use crate::cache::{CacheCosts, MAX_PREFILL_CHUNK, REWIND_TOKENS, Step};
+use crate::cache::{CacheCosts, REWIND_TOKENS, Step};
 use crate::error::Result;
 
 #[derive(Clone, Copy)]
@@ -62,16 +62,7 @@ impl AttentionShape {
 
     pub(in crate::ops) fn costs(&self, value_bits: usize, block: usize) -> CacheCosts {
         let bytes = (self.kv_heads * (self.head_dim + self.v_head_dim) * value_bits / 8) as u64;
-        match self.window {
-            None => CacheCosts { bytes_per_token: bytes, block, ..Default::default() },
-            Some(window) => CacheCosts {
-                windowed_bytes_per_token: bytes,
-                window: window + REWIND_TOKENS + MAX_PREFILL_CHUNK + block,
-                rewind: Some(REWIND_TOKENS),
-                block,
-                ..Default::default()
-            },
-        }
+        CacheCosts::of_attention(bytes, self.window, block)
     }
 }
 
