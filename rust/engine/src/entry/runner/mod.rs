@@ -187,14 +187,14 @@ impl NodeLink for Runner {
         Ok((ring, shard))
     }
 
+    /// The node judges a load by these phases. The meter times only steps, since the slowest of
+    /// those sets the deadline for a hang.
     fn on_loading(&self, layers_loaded: usize, total_layers: usize) {
-        self.progress.advance();
         self.enter(Phase::Loading { layers_loaded, total_layers });
     }
 
     fn on_loaded(&self, info: &ModelInfo, backend: &Backend) -> Result<()> {
         self.check_last_layer(info)?;
-        self.progress.idle();
         let RunnerSpec { rank, ring, settings, .. } = &*self.spec;
         let megabytes = info.weight_bytes / 1_000_000;
         let kv_bits = if settings.kv_8bit { 8 } else { 16 };
