@@ -45,8 +45,10 @@ impl Picture {
             let head = head.to_ascii_lowercase();
             head.starts_with("data:") && head.ends_with(";base64")
         };
-        let (_, data) = (url.split_once(',').filter(|(head, _)| is_base64(head)))
-            .ok_or("is not a URL of the form data:TYPE;base64,DATA")?;
+        let data = match url.split_once(',') {
+            Some((head, data)) if is_base64(head) => data,
+            _ => return Err("is not a URL of the form data:TYPE;base64,DATA".into()),
+        };
         let digits = || data.bytes().filter(|byte| !byte.is_ascii_whitespace() && *byte != b'=');
         let length = digits().count() * 3 / 4;
         if length > MAX_BYTES {
@@ -107,7 +109,8 @@ fn open(
     // For what a decoder allocates beside the picture, such as a GIF's oversized frame.
     reader.limits(Limits::default());
     let mut decoder = reader.into_decoder().map_err(broken)?;
-    let [width, height] = <[u32; 2]>::from(decoder.dimensions()).map(|side| side as usize);
+    let (width, height) = decoder.dimensions();
+    let (width, height) = (width as usize, height as usize);
     if width.min(height) == 0 {
         return Err("has no pixels".into());
     }

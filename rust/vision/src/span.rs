@@ -88,7 +88,8 @@ impl Layout {
         let mut saved = self.saved;
         for span in self.spans.iter().take_while(|span| span.start <= position) {
             if position < span.end() {
-                let (origin, offset) = (span.start - saved, position - span.start);
+                let origin = span.start - saved;
+                let offset = position - span.start;
                 return [origin, origin + offset / span.columns, origin + offset % span.columns];
             }
             saved += span.saving();

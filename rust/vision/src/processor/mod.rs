@@ -52,63 +52,80 @@ impl Processor {
         self.patch * self.merge
     }
 
+    /// In tokens.
+    fn grid(&self, Size { width, height }: Size) -> Size {
+        Size { width: width.div_ceil(self.cell()), height: height.div_ceil(self.cell()) }
+    }
+
     /// What stands in the prompt for a picture of this size.
     pub fn pieces(&self, size: Size) -> Result<Vec<Piece>, String> {
-        let (cell, last) = (self.cell(), self.sizing.steps(size, self.patch, self.merge)?[1]);
-        let view = |Size { width, height }| {
-            Piece::View(Size { width: width.div_ceil(cell), height: height.div_ceil(cell) })
-        };
-        let Sizing::Tiles { tile, .. } = self.sizing else {
-            let [open, close] = [0, 1].map(|at| self.brackets.map(|ids| Piece::Token(ids[at])));
-            return Ok(open.into_iter().chain([view(last)]).chain(close).collect());
-        };
+        let [_, resized] = self.sizing.steps(size, self.patch, self.merge)?;
+        if let Sizing::Tiles { tile, .. } = self.sizing {
+            return Ok(self.tile_pieces(resized, tile));
+        }
+        let view = Piece::View(self.grid(resized));
+        Ok(match self.brackets {
+            Some([open, close]) => vec![Piece::Token(open), view, Piece::Token(close)],
+            None => vec![view],
+        })
+    }
+
+    /// Each tile, if there are several, and then the whole picture at the size of one.
+    fn tile_pieces(&self, resized: Size, tile: usize) -> Vec<Piece> {
         const EDGE: &str = "<fake_token_around_image>";
-        let (square, mut pieces) = (view(Size { width: tile, height: tile }), Vec::new());
-        if last.width.max(last.height) > tile {
-            for row in 1..=last.height / tile {
-                for column in 1..=last.width / tile {
+        let view = Piece::View(self.grid(Size { width: tile, height: tile }));
+        let mut pieces = Vec::new();
+        if resized.width.max(resized.height) > tile {
+            for row in 1..=resized.height / tile {
+                for column in 1..=resized.width / tile {
                     pieces.push(Piece::Text(format!("{EDGE}<row_{row}_col_{column}>")));
-                    pieces.push(square.clone());
+                    pieces.push(view.clone());
                 }
                 pieces.push(Piece::Text("\n".into()));
             }
             pieces.push(Piece::Text("\n".into()));
         }
-        pieces.extend([
-            Piece::Text(format!("{EDGE}<global-img>")),
-            square,
-            Piece::Text(EDGE.into()),
-        ]);
-        Ok(pieces)
+        pieces.push(Piece::Text(format!("{EDGE}<global-img>")));
+        pieces.push(view);
+        pieces.push(Piece::Text(EDGE.into()));
+        pieces
     }
 
     /// One for each [`Piece::View`].
-    pub fn views(&self, pixels: Pixels) -> Result<Vec<Pixels>, String> {
-        let steps = self.sizing.steps(pixels.size, self.patch, self.merge)?;
-        let whole = steps.into_iter().fold(pixels, |it, size| it.resized(size, self.filter));
-        let Size { width, height } = whole.size;
+    pub fn views(&self, mut pixels: Pixels) -> Result<Vec<Pixels>, String> {
+        for size in self.sizing.steps(pixels.size, self.patch, self.merge)? {
+            pixels = pixels.resized(size, self.filter);
+        }
+        let Size { width, height } = pixels.size;
         match self.sizing {
             Sizing::Tiles { tile, .. } if width.max(height) > tile => {
                 let square = Size { width: tile, height: tile };
-                let corners = (0..height / tile)
-                    .flat_map(|row| (0..width / tile).map(move |column| (column, row)));
-                let mut views: Vec<_> =
-                    corners.map(|(x, y)| whole.window(x * tile, y * tile, square)).collect();
-                views.push(whole.resized(square, self.filter));
+                let mut views = Vec::new();
+                for row in 0..height / tile {
+                    for column in 0..width / tile {
+                        views.push(pixels.window(column * tile, row * tile, square));
+                    }
+                }
+                views.push(pixels.resized(square, self.filter));
                 Ok(views)
             }
             _ => {
-                let [width, height] = [width, height].map(|it| it.next_multiple_of(self.cell()));
-                Ok(vec![whole.window(0, 0, Size { width, height })])
+                let padded = Size {
+                    width: width.next_multiple_of(self.cell()),
+                    height: height.next_multiple_of(self.cell()),
+                };
+                Ok(vec![pixels.window(0, 0, padded)])
             }
         }
     }
 
     /// The row and column of each of a view's patches. Those of one token are neighbours.
     pub fn places(&self, size: Size) -> Vec<[usize; 2]> {
-        let (merge, columns) = (self.merge, size.width / self.cell());
+        let merge = self.merge;
+        let columns = size.width / self.cell();
         let place = |index: usize| {
-            let (token, inner) = (index / (merge * merge), index % (merge * merge));
+            let token = index / (merge * merge);
+            let inner = index % (merge * merge);
             [token / columns * merge + inner / merge, token % columns * merge + inner % merge]
         };
         (0..size.width * size.height / (self.patch * self.patch)).map(place).collect()
@@ -116,8 +133,8 @@ impl Processor {
 
     /// `[patch][row][column][channel]`, in the order of [`Self::places`].
     pub fn patches(&self, view: &Pixels) -> Vec<f32> {
-        let (pixels, mut values) = (view.values.as_chunks::<3>().0, Vec::new());
-        values.reserve_exact(view.values.len());
+        let (pixels, _) = view.values.as_chunks::<3>();
+        let mut values = Vec::with_capacity(view.values.len());
         for [row, column] in self.places(view.size) {
             for y in row * self.patch..(row + 1) * self.patch {
                 for pixel in &pixels[y * view.size.width + column * self.patch..][..self.patch] {

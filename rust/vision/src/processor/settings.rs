@@ -47,7 +47,8 @@ impl Processor {
     pub fn new(family: Family, config: &Value, settings: &Value) -> Result<Self, String> {
         let tower = &config["vision_config"];
         let patch = first(&[&tower["patch_size"], &settings["patch_size"]]);
-        let patch = size("patch_size", patch, if family == Family::Kimi { 14 } else { 16 }, 64)?;
+        let default_patch = if family == Family::Kimi { 14 } else { 16 };
+        let patch = size("patch_size", patch, default_patch, 64)?;
         let (merge, default) = match family {
             Family::Gemma4 => (&tower["pooling_kernel_size"], 3),
             Family::Idefics3 => (&config["scale_factor"], 2),
@@ -55,40 +56,47 @@ impl Processor {
             Family::Qwen => (&tower["spatial_merge_size"], 2),
         };
         let merge = size("the side of a token in patches", merge, default, 8)?;
-        let token = |name: &str, value: &Value| {
-            let id = value.as_u64().and_then(|id| u32::try_from(id).ok());
-            id.ok_or_else(|| format!("config.json gives no {name}"))
-        };
         let names = ["image_token_id", "media_placeholder_token_id", "image_token_index"];
         let placeholder = token(names[0], first(&names.map(|name| &config[name])))?;
-        let (is_gemma, text) = (family == Family::Gemma4, &config["text_config"]);
-        let brackets = || -> Result<_, String> {
-            let [open, close] = ["boi_token_id", "eoi_token_id"].map(|it| token(it, &config[it]));
-            Ok([open?, close?])
-        };
+        let is_gemma = family == Family::Gemma4;
+        let text = &config["text_config"];
+        let mut filler = placeholder;
+        let mut brackets = None;
+        if is_gemma {
+            // Gemma looks its per-layer inputs up by this token.
+            filler = token("pad_token_id", &text["pad_token_id"]).unwrap_or(0);
+            let open = token("boi_token_id", &config["boi_token_id"])?;
+            let close = token("eoi_token_id", &config["eoi_token_id"])?;
+            brackets = Some([open, close]);
+        }
         Ok(Self {
             family,
             patch,
             merge,
             placeholder,
-            // Gemma looks its per-layer inputs up by this token.
-            filler: if is_gemma {
-                token("", &text["pad_token_id"]).unwrap_or(0)
-            } else {
-                placeholder
-            },
+            filler,
             indivisible: is_gemma && text["use_bidirectional_attention"] == "vision",
-            brackets: is_gemma.then(brackets).transpose()?,
+            brackets,
             sizing: sizing(family, tower, settings, patch, merge)?,
-            filter: match settings["resample"].as_u64() {
-                None if family == Family::Idefics3 => Filter::Lanczos,
-                Some(1) => Filter::Lanczos,
-                Some(2) => Filter::Bilinear,
-                None | Some(3) => Filter::Bicubic,
-                Some(other) => return Err(format!("resample {other} is not supported")),
-            },
+            filter: filter(family, settings)?,
             levels: levels(is_gemma, settings),
         })
+    }
+}
+
+fn token(name: &str, value: &Value) -> Result<u32, String> {
+    let id = value.as_u64().and_then(|id| u32::try_from(id).ok());
+    id.ok_or_else(|| format!("config.json gives no {name}"))
+}
+
+/// The numbers are Pillow's.
+fn filter(family: Family, settings: &Value) -> Result<Filter, String> {
+    match settings["resample"].as_u64() {
+        None if family == Family::Idefics3 => Ok(Filter::Lanczos),
+        Some(1) => Ok(Filter::Lanczos),
+        Some(2) => Ok(Filter::Bilinear),
+        None | Some(3) => Ok(Filter::Bicubic),
+        Some(other) => Err(format!("resample {other} is not supported")),
     }
 }
 
@@ -144,9 +152,10 @@ fn levels(is_gemma: bool, settings: &Value) -> [(f32, f32); 3] {
     let normalises = settings["do_normalize"].as_bool().unwrap_or(!is_gemma);
     [0, 1, 2].map(|channel| {
         let value = |name: &str| first(&[&settings[name][channel], &settings[name]]).as_f64();
-        let [mean, spread] = match normalises {
-            true => ["image_mean", "image_std"].map(|name| value(name).unwrap_or(0.5)),
-            false => [0.0, 1.0],
+        let [mean, spread] = if normalises {
+            ["image_mean", "image_std"].map(|name| value(name).unwrap_or(0.5))
+        } else {
+            [0.0, 1.0]
         };
         let (stretch, shift) = if is_gemma { (2.0, -1.0) } else { (1.0, 0.0) };
         ((stretch * unit / spread) as f32, (shift - stretch * mean / spread) as f32)
