@@ -33,11 +33,13 @@ impl PageVector for Halves {
         simd.load_f16(self)
     }
 
-    /// Saturates, because a masked infinity would still turn a sum into NaN.
+    /// Saturates, because a masked infinity would still turn a sum into NaN. A value that is
+    /// infinite already comes from a broken weight, and becomes NaN so that the logits show it.
     #[inline(always)]
     fn store<S: Simd>(simd: S, values: S::Floats) -> Self {
         const LARGEST: f32 = 65504.0;
-        simd.to_f16(simd.min(simd.splat(LARGEST), simd.max(simd.splat(-LARGEST), values)))
+        let clamped = simd.min(simd.splat(LARGEST), simd.max(simd.splat(-LARGEST), values));
+        simd.to_f16(simd.fma(values, simd.splat(0.0), clamped))
     }
 
     #[inline(always)]
@@ -244,14 +246,22 @@ impl Append<'_> {
     }
 }
 
-/// Where there is a `scale`, sets it so that `values` fit in bytes.
+/// Where there is a `scale`, sets it so that `values` fit in bytes. No byte stands for a NaN or an
+/// infinity, so either makes the scale NaN.
 #[inline(always)]
 fn inverse_scale<S: Simd>(simd: S, values: &[f32], scale: Option<&mut u16>) -> S::Floats {
     let Some(scale) = scale else { return simd.splat(1.0) };
     let mut largest = simd.splat(1e-20);
+    let mut zero_if_finite = simd.splat(0.0);
     for lanes in values.chunks(LANES) {
-        let magnitudes = simd.mask(simd.to_bits(simd.load_some(lanes)), !(1 << 31));
+        let lanes = simd.load_some(lanes);
+        let magnitudes = simd.mask(simd.to_bits(lanes), !(1 << 31));
         largest = simd.max(largest, simd.with_bits(magnitudes));
+        zero_if_finite = simd.fma(lanes, simd.splat(0.0), zero_if_finite);
+    }
+    if simd.sum(zero_if_finite).is_nan() {
+        *scale = bf16::NAN.to_bits();
+        return simd.splat(0.0);
     }
     let [least, next] =
         [127.0, 126.0].map(|byte| (simd.largest(largest).min(1e30) / byte).to_bits());

@@ -58,7 +58,12 @@ impl ArrayKv {
         from: usize,
         kept: usize,
     ) -> Result<[Array; 2]> {
-        let quantize = |array| ops::quantize(array, ffi::dim(group), 8);
+        let quantize = |array: Array| -> Result<_> {
+            let (codes, scales, biases) = ops::quantize(&array, ffi::dim(group), 8)?;
+            // Quantising drops a NaN, which would turn a broken weight into a wrong answer.
+            let zero_if_finite = array.subtract(&array)?.sum_axis(-1, true)?;
+            Ok((codes, scales, biases.add(zero_if_finite)?))
+        };
         let (keys, values) = (quantize(keys)?, quantize(values)?);
         let parts = [keys.0, keys.1, keys.2, values.0, values.1, values.2];
         dequantize(self.append(parts, from, kept)?, group)
