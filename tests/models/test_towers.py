@@ -159,6 +159,16 @@ def test_a_resumed_or_drafted_reply_is_the_plain_one(name, tmp_path):
         assert "drafts come from" in runners.logs[0].read_text()
 
 
+@pytest.mark.parametrize("name", ["qwen3_vl", "idefics3"])
+def test_a_picture_whose_pixels_were_dropped_is_decoded_again(name, tmp_path):
+    folder, asked = towers.write(tmp_path / "model", name), request(says(FIRST, "and", SECOND))
+    with Runners(folder, pipeline(0, 3), tmp_path) as runners:
+        plain = runners.run(asked)
+    with Runners(folder, pipeline(0, 3), tmp_path) as runners:
+        runners.run(asked | {"count_only": True})
+        assert_same(runners.run(asked), plain)
+
+
 def test_a_prompt_with_an_image_is_not_sent_to_a_linked_instance(tmp_path):
     folder = towers.write(tmp_path / "model", "qwen3_vl")
     with Runners(folder, pipeline(0, 3), tmp_path, least_linked_tokens=1) as runners:

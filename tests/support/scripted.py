@@ -71,6 +71,8 @@ def _runner():
         if "start" in message:
             for phase in ("loaded", "warming_up", "ready"):
                 _send({"phase": phase})
+        elif "set_budget" in message:
+            _send("budget_applied")
         elif order := message.get("generate"):
             for event in _events(order["request"]):
                 if "pause" in event:

@@ -55,6 +55,8 @@ def main(manner, record):
     send({"phase": "ready"})
     for message in map(json.loads, sys.stdin):
         note(message)
+        if "set_budget" in message:
+            send("budget_applied")
         if order := message.get("generate"):
             answer(order["id"], order["request"])
     if manner == "linger":

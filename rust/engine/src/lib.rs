@@ -13,8 +13,11 @@
 //! | `scheduler` | Decides each step of generation, without tensors |
 //! | `executor` | Runs steps and samples tokens. No other module names `mlx_rs` |
 //! | `ring`, `kv_transfer`, `trace` | Messages between ranks, caches between instances, and traces |
+//! | `budget`, `background` | The node's orders about memory, and threads that yield to the step |
 //! | `protocol`, `output`, `progress`, `error` | The data that the others pass around |
 
+mod background;
+mod budget;
 mod embed;
 mod entry;
 mod error;

@@ -10,6 +10,7 @@ use exo_models::ModelInfo;
 use exo_types::generation::{ErrorKind, GenerationError, GenerationRequest};
 use exo_types::runner::{EngineSettings, RequestId};
 
+use crate::budget::BudgetChange;
 use crate::error::{Error, Result};
 use crate::executor::LoadSpec;
 use crate::output::{EventSink, Outbox};
@@ -50,6 +51,9 @@ pub(crate) trait Service: Sized + 'static {
     fn on_packet(&mut self, _packet: Packet) -> Result<()> {
         Err(Error::ring(format!("{} has only one rank", Self::MODEL_KIND)))
     }
+
+    /// Frees what no longer fits, now or in the next steps, and then confirms the change.
+    fn set_budget(&mut self, change: BudgetChange) -> Result<()>;
 
     /// The request may have ended already.
     fn cancel(&mut self, id: RequestId);
@@ -94,6 +98,9 @@ enum Message<C> {
     Command(C),
     Packet(Packet),
     Cancel(RequestId),
+    Budget(BudgetChange),
+    /// Another thread has finished something that a step waits for.
+    Wake,
     Stop,
 }
 
@@ -120,11 +127,22 @@ impl<S: Service> EventLoop<S> {
         move |packet| drop(sender.send(Message::Packet(packet)))
     }
 
+    pub(crate) fn budget_sink(&self) -> impl Fn(BudgetChange) + Send + use<S> {
+        let sender = self.sender.clone();
+        move |change| drop(sender.send(Message::Budget(change)))
+    }
+
+    /// Makes an idle loop try a step.
+    pub(crate) fn waker(&self) -> impl Fn() + Send + Sync + use<S> {
+        let sender = self.sender.clone();
+        move || drop(sender.send(Message::Wake))
+    }
+
     /// For [`Service::start`], when there is no client yet.
     pub(crate) fn next_packet(&self) -> Packet {
         match self.wait() {
             Message::Packet(packet) => packet,
-            _ => unreachable!("only a client sends anything else"),
+            _ => unreachable!("nothing else comes before the service has started"),
         }
     }
 
@@ -170,6 +188,8 @@ fn dispatch<S: Service>(service: &mut S, message: Message<S::Command>) -> Result
             service.cancel(id);
             Ok(())
         }
+        Message::Budget(change) => service.set_budget(change),
+        Message::Wake => Ok(()),
         Message::Stop => Err(Error::Stopped),
     }
 }

@@ -37,4 +37,4 @@ pub use mlx::{Device, DeviceFacts, Group, Partition, ffi, kernel_clock};
 pub use mlx_sys::Location;
 pub use model::{Model, Shard};
 pub use ops::{Backend, MetalKernel};
-pub use vision::{Encoding, Tower};
+pub use vision::{Encoding, EncodingCosts, Tower};

@@ -149,6 +149,12 @@ impl Model {
         Ok(EmbeddingSettings::in_folder(folder, &read_config(folder)?)?)
     }
 
+    /// About what [`ModelInfo::weight_bytes`] will be for the whole model, without loading it.
+    pub fn stored_bytes(folder: &Path) -> Result<u64> {
+        let checkpoint = Checkpoint::open(folder)?;
+        Ok(checkpoint.tensors().map(|(_, info)| info.bytes.end - info.bytes.start).sum())
+    }
+
     pub fn info(&self) -> &ModelInfo {
         &self.info
     }

@@ -62,7 +62,7 @@ impl ImageTokenizer {
             return Err(too_long(&tokens.len().to_string(), encoder.max_tokens));
         }
         for (picture, attachment) in images.pictures.iter().zip(attachments) {
-            picture.check().map_err(|fault| attachment.refuse(fault))?;
+            picture.prepare(&self.processor).map_err(|fault| attachment.refuse(fault))?;
         }
         Ok((tokens, images))
     }

@@ -44,6 +44,21 @@ pub enum ToRunner {
     Prefill { id: RequestId, frame: Frame },
     /// No further event is promised for the request.
     Cancel { id: RequestId },
+    /// Replaces [`EngineSettings::memory_budget`], on any rank and in any phase. The next one is
+    /// sent only after [`FromRunner::BudgetApplied`].
+    SetBudget { bytes: u64 },
+}
+
+impl ToRunner {
+    /// As it goes down the pipe. Only a folder whose name is not UTF-8 makes this fail.
+    pub fn to_line(&self) -> serde_json::Result<Vec<u8>> {
+        let mut line = serde_json::to_vec(self)?;
+        line.push(b'\n');
+        if let Self::Prefill { frame, .. } = self {
+            line.extend_from_slice(frame.body());
+        }
+        Ok(line)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -142,6 +157,12 @@ pub enum FromRunner {
     Trace(Trace),
     Heartbeat(Heartbeat),
     Link(LinkStatus),
+    /// The runner is within its new budget, and has given back to the system what was past it.
+    BudgetApplied,
+    /// What the runner holds of a GPU that has memory of its own, which no other process can see.
+    GpuMemory {
+        bytes: u64,
+    },
     /// The last message before the runner exits. A `permanent` failure, such as a broken
     /// checkpoint or a missing MLX, would recur and is not to be retried.
     Failed {

@@ -6,6 +6,7 @@
 //!
 //! An error is a phrase that follows the name of the image or file at fault.
 
+mod decoding;
 mod picture;
 mod processor;
 mod resize;

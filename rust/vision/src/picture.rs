@@ -1,6 +1,5 @@
-//! An image file from a request. It stays compressed until a tower needs it.
+//! An image file from a request.
 
-use std::collections::VecDeque;
 use std::io::Cursor;
 use std::sync::Arc;
 
@@ -10,16 +9,12 @@ use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits};
 use parking_lot::Mutex;
 
+use crate::decoding::KeptViews;
 use crate::{Pixels, Size};
 
 const MAX_BYTES: usize = 20 << 20;
 const MAX_PIXELS: usize = 64_000_000;
 const MAX_SIDE: usize = 1 << 15;
-
-/// How many files are remembered as sound. A chat sends its images again with every turn.
-const REMEMBERED: usize = 1024;
-/// Held while checking, so that many requests at once take the memory of one image.
-static SOUND: Mutex<VecDeque<Digest>> = Mutex::new(VecDeque::new());
 
 pub type Digest = [u8; 32];
 
@@ -30,6 +25,8 @@ pub struct Picture {
     pub digest: Digest,
     /// Once it is upright.
     pub size: Size,
+    /// What [`Self::prepare`] made, until the tower takes it.
+    pub(crate) kept: Arc<Mutex<Option<KeptViews>>>,
 }
 
 impl std::fmt::Debug for Picture {
@@ -62,22 +59,12 @@ impl Picture {
         let format = image::guess_format(&bytes).ok().filter(ImageFormat::reading_enabled);
         let format = format.ok_or("is not a PNG, JPEG, WebP or GIF file")?;
         let (size, _, _) = open(&bytes, format)?;
-        Ok(Self { digest: blake3::hash(&bytes).into(), bytes: bytes.into(), format, size })
-    }
-
-    /// Fails where [`Self::pixels`] would.
-    pub fn check(&self) -> Result<(), String> {
-        let mut sound = SOUND.lock();
-        if !sound.contains(&self.digest) {
-            self.decode()?;
-            sound.truncate(REMEMBERED - 1);
-            sound.push_front(self.digest);
-        }
-        Ok(())
+        let digest = blake3::hash(&bytes).into();
+        Ok(Self { bytes: bytes.into(), format, digest, size, kept: Arc::default() })
     }
 
     /// The first frame, upright, and on white where it is transparent.
-    pub fn pixels(&self) -> Result<Pixels, String> {
+    pub(crate) fn pixels(&self) -> Result<Pixels, String> {
         let (mut image, orientation) = self.decode()?;
         image.apply_orientation(orientation);
         if !image.color().has_alpha() {

@@ -41,10 +41,27 @@ fn base64_may_be_wrapped_or_unpadded() {
 fn a_file_that_is_cut_short_is_refused() {
     for format in FORMATS {
         let bytes = file(format);
-        assert_eq!(Picture::new(bytes.clone()).unwrap().check(), Ok(()));
+        let processor = processor(Family::Qwen);
+        assert_eq!(Picture::new(bytes.clone()).unwrap().prepare(&processor), Ok(()));
         let cut = Picture::new(bytes[..bytes.len() * 9 / 10 - 12].to_vec());
-        assert!(cut.and_then(|picture| picture.check()).is_err(), "{format:?}");
+        assert!(cut.and_then(|picture| picture.prepare(&processor)).is_err(), "{format:?}");
     }
+}
+
+#[test]
+fn a_new_file_is_decoded_once_and_a_known_one_only_on_demand() {
+    let processor = processor(Family::Idefics3);
+    let mut bytes = file(ImageFormat::Png);
+    bytes.extend(b"no other test has this file");
+    let first = Picture::new(bytes.clone()).unwrap();
+    first.prepare(&processor).unwrap();
+    let views = first.take_views().expect("they were kept");
+    assert_eq!(first.take_views(), None);
+
+    let again = Picture::new(bytes).unwrap();
+    again.prepare(&processor).unwrap();
+    assert_eq!(again.take_views(), None);
+    assert_eq!(again.views(&processor), Ok(views));
 }
 
 #[test]
@@ -74,7 +91,8 @@ proptest! {
         if let Some(picture) = Picture::new(bytes).ok().filter(small) {
             let length = picture.pixels().map(|pixels| pixels.values.len());
             let Size { width, height } = picture.size;
-            prop_assert_eq!(length, picture.check().map(|()| 3 * width * height));
+            let prepared = picture.prepare(&processor(Family::Kimi));
+            prop_assert_eq!(length, prepared.map(|()| 3 * width * height));
         }
     }
 

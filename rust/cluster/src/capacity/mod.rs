@@ -265,19 +265,6 @@ impl Capacity {
         state.instances.retain(|id, _| !self.on_demand.contains(id));
         state
     }
-
-    /// What a rank may use: its reservation, and half of what is spare on its node, which leaves
-    /// room for long contexts without shutting out the next model.
-    pub fn budget(&self, instance: &Instance, node: &NodeId) -> Option<u64> {
-        let own = *placement::needs(instance).get(node)?;
-        let compute = self.state.node_compute.get(node).copied().unwrap_or_default();
-        let ram = self.state.node_memory.get(node).map(|memory| memory.ram_available);
-        let room = compute.gpu_available.or(ram).unwrap_or_default();
-        let room = compute.working_set.map_or(room, |limit| room.min(limit));
-        let reserved = reserved(&self.state, None).get(node).copied().unwrap_or(0);
-        let spare = room.in_bytes.saturating_add(PROCESS_BYTES).saturating_sub(reserved);
-        Some(own.saturating_add(spare / 2))
-    }
 }
 
 fn reserved(state: &State, except: Option<&InstanceId>) -> BTreeMap<NodeId, u64> {

@@ -17,18 +17,19 @@ use exo_types::runner::{EngineSettings, RequestId};
 use self::pool::Pool;
 use self::preprocessor::{Batch, InputPreprocessor};
 use self::queue::{Chunk, Queue};
+use crate::budget::BudgetChange;
 use crate::error::{Error, Result};
-use crate::executor::{self, DraftModel, LoadSpec};
+use crate::executor::{self, DraftModel, LoadSpec, MemoryPlan};
 use crate::output::EventSink;
 use crate::progress::ProgressMeter;
-use crate::protocol::{Capacity, longest_context};
+use crate::protocol::{longest_context, usable_context};
 use crate::ring::Ring;
 use crate::service::{Activity, EventLoop, MAX_WAITING, Service};
 
 pub(crate) struct EmbedderWeights {
     model: Model,
     text: EmbeddingText,
-    capacity: Capacity,
+    memory: MemoryPlan,
 }
 
 pub(crate) struct Embedder {
@@ -39,6 +40,9 @@ pub(crate) struct Embedder {
     /// Of the one input that is taking several steps.
     unfinished: Option<(Cache, Pool)>,
     progress: ProgressMeter,
+    memory: MemoryPlan,
+    /// The longest input that the memory allows.
+    context_length: usize,
 }
 
 struct OpenReply {
@@ -46,6 +50,7 @@ struct OpenReply {
     dimensions: usize,
     num_inputs: usize,
     prompt_tokens: u32,
+    longest_input: usize,
 }
 
 impl Service for Embedder {
@@ -64,12 +69,13 @@ impl Service for Embedder {
             Ok(EmbeddingText::load(folder, lowercase)?)
         })?;
         let info = model.info().clone();
-        let capacity = executor::capacity(&info, 0, spec.backend, spec.settings.memory_budget);
-        Ok((EmbedderWeights { model, text, capacity }, info))
+        let memory = MemoryPlan::new(&spec, &info, None);
+        memory.reclaim()?;
+        Ok((EmbedderWeights { model, text, memory }, info))
     }
 
     fn start(
-        EmbedderWeights { model, text, capacity }: EmbedderWeights,
+        EmbedderWeights { model, text, memory }: EmbedderWeights,
         ring: Option<Ring>,
         _: &EngineSettings,
         event_loop: &EventLoop<Self>,
@@ -79,12 +85,15 @@ impl Service for Embedder {
             return Err(exo_models::Error::Split(reason).into());
         }
         let info = model.info();
+        let capacity = memory.allocate().capacity;
         let queue = Queue::new(capacity.prefill_chunk, !info.is_encoder);
+        let context_length = usable_context(&[capacity], info.context_length)?;
         let preprocessor = InputPreprocessor {
             text,
             vocab_size: info.vocab_size,
             hidden_size: info.hidden_size,
-            context_length: longest_context(&[capacity], info.context_length)?,
+            context_length,
+            model_limit: info.context_length,
         };
         let pooling = info.embeds.as_ref().expect("this service is for embedding models").pooling;
         let embedder = Self {
@@ -94,6 +103,8 @@ impl Service for Embedder {
             replies: HashMap::new(),
             unfinished: None,
             progress: event_loop.progress.clone(),
+            memory,
+            context_length,
         };
         Ok((embedder, preprocessor))
     }
@@ -105,14 +116,37 @@ impl Service for Embedder {
 
     fn handle(&mut self, Batch { id, inputs, num_done, dimensions, sink }: Batch) -> Result<()> {
         let prompt_tokens = inputs.iter().map(Vec::len).sum::<usize>() as u32;
-        let mut reply = OpenReply { sink, dimensions, num_inputs: inputs.len(), prompt_tokens };
+        let longest_input = inputs.iter().map(Vec::len).max().unwrap_or(0);
+        let num_inputs = inputs.len();
+        let mut reply = OpenReply { sink, dimensions, num_inputs, prompt_tokens, longest_input };
         if self.replies.len() >= MAX_WAITING {
             let message = format!("this model already has {MAX_WAITING} requests; try again later");
             reply.fail(GenerationError::new(ErrorKind::Overloaded, message));
+        } else if longest_input > self.context_length {
+            reply.fail_for_memory(self.context_length);
         } else if reply.start(num_done).is_continue() {
             self.replies.insert(id, reply);
             self.queue.push(id, inputs, num_done);
         }
+        Ok(())
+    }
+
+    fn set_budget(&mut self, mut change: BudgetChange) -> Result<()> {
+        self.memory.budget = change.bytes;
+        let capacity = self.memory.allocate().capacity;
+        self.queue.set_max_rows(capacity.prefill_chunk);
+        let context_length = longest_context(&[capacity], self.model.info().context_length);
+        self.context_length = context_length;
+        let too_long = self.replies.extract_if(|_, reply| reply.longest_input > context_length);
+        for (id, mut reply) in too_long {
+            reply.fail_for_memory(context_length);
+            self.queue.remove(id);
+        }
+        if !self.queue.is_dividing() {
+            self.unfinished = None;
+        }
+        self.memory.reclaim()?;
+        change.confirm();
         Ok(())
     }
 
@@ -198,6 +232,15 @@ impl OpenReply {
             stats: Stats { peak_memory_bytes: executor::peak_bytes(), ..Stats::default() },
         }))?;
         ControlFlow::Break(())
+    }
+
+    fn fail_for_memory(&mut self, context_length: usize) {
+        let message = format!(
+            "not enough memory: an input has {} tokens, and the model now has room for \
+             {context_length}; stop another model or program on its node, or shorten the input",
+            self.longest_input
+        );
+        self.fail(GenerationError::new(ErrorKind::Unavailable, message));
     }
 
     fn fail(&mut self, error: GenerationError) {

@@ -23,8 +23,10 @@ pub(crate) struct InputPreprocessor {
     pub(super) text: EmbeddingText,
     pub(super) vocab_size: usize,
     pub(super) hidden_size: usize,
-    /// Of one input.
+    /// Of one input, with the memory that there was at the start.
     pub(super) context_length: usize,
+    /// Inputs are truncated to this alone, so that a vector does not depend on the memory.
+    pub(super) model_limit: usize,
 }
 
 impl Preprocessor for InputPreprocessor {
@@ -48,7 +50,7 @@ impl Preprocessor for InputPreprocessor {
         let mut inputs = Vec::new();
         for (index, input) in embed.inputs.iter().enumerate() {
             let name = format!("input {index}");
-            inputs.push(self.text.tokens(&name, input, self.context_length, embed.truncate)?);
+            inputs.push(self.text.tokens(&name, input, self.model_limit, embed.truncate)?);
         }
         check_tokens("input", inputs.iter().flatten(), self.vocab_size)?;
         Ok(Batch { id, inputs, num_done: body.resume.len(), dimensions, sink })

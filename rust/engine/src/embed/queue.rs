@@ -38,6 +38,15 @@ impl Queue {
         self.requests.is_empty()
     }
 
+    pub(super) fn set_max_rows(&mut self, max_rows: usize) {
+        self.max_rows = max_rows;
+    }
+
+    /// Whether an input is partly done.
+    pub(super) fn is_dividing(&self) -> bool {
+        self.requests.iter().any(|request| request.num_computed > 0)
+    }
+
     /// Queues the inputs from `index` on, of which there is at least one. None is empty.
     pub(super) fn push(&mut self, id: RequestId, inputs: Vec<Vec<u32>>, index: usize) {
         self.requests.push_back(Request { id, inputs, index, num_computed: 0 });
@@ -52,7 +61,7 @@ impl Queue {
         let mut chunks = Vec::new();
         let mut room = self.max_rows;
         // One that is partly done keeps the others that would have to be divided waiting.
-        let is_dividing = self.requests.iter().any(|request| request.num_computed > 0);
+        let is_dividing = self.is_dividing();
         let must_wait = |request: &Request| {
             is_dividing
                 && request.num_computed == 0

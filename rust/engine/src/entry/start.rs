@@ -7,6 +7,7 @@ use exo_models::{Backend, Model, ModelInfo, Shard};
 use exo_types::generation::{ErrorKind, GenerationError};
 use exo_types::runner::EngineSettings;
 
+use crate::budget::NodeBudget;
 use crate::embed::Embedder;
 use crate::error::{Error, Result};
 use crate::executor::{DraftModel, LoadSpec};
@@ -29,6 +30,7 @@ pub(super) struct Setup<'a> {
 /// What a runner adds to the start.
 pub(super) trait NodeLink {
     fn progress(&self) -> ProgressMeter;
+    fn budget(&self) -> &NodeBudget;
     /// Meets the other ranks, if there are any, and says which part of the model is this rank's.
     fn connect(&self, deliver: PacketSink) -> Result<(Option<Ring>, Shard)>;
     fn on_loading(&self, layers_loaded: usize, total_layers: usize);
@@ -64,16 +66,19 @@ fn start_service<S: Service>(setup: &Setup<'_>) -> Result<Started> {
             node.on_loading(layers_loaded, total_layers);
         }
     };
-    let (loaded, info) =
-        S::load(LoadSpec { folder, backend, shard, settings, draft_model, on_progress })?;
+    let node_budget = node.map(|node| node.budget());
+    let spec = LoadSpec { folder, backend, shard, settings, draft_model, node_budget, on_progress };
+    let (loaded, info) = S::load(spec)?;
     if let Some(node) = node {
         node.on_loaded(&info, backend)?;
     }
 
     let (mut service, preprocessor) = S::start(loaded, ring, settings, &event_loop)?;
     let has_node = node.is_some();
-    if has_node {
+    if let Some(budget) = node_budget {
         service.warm_up(&event_loop)?;
+        budget.subscribe(Box::new(event_loop.budget_sink()));
+        event_loop.run_until_idle(&mut service)?;
     }
     let client = Arc::new(event_loop.client(preprocessor));
     let serve = Box::new(move || {

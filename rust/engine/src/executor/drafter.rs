@@ -10,26 +10,31 @@ use exo_vision::Layout;
 
 use super::decoder::Executor;
 use super::image_encoder::ImageFeatures;
+use super::memory::MemoryPlan;
 use crate::error::{Error, Result};
-use crate::protocol::{Capacity, Entry, InputTokens, SampleRequest, Slot, StepOutput, StepPlan};
+use crate::protocol::{Entry, InputTokens, SampleRequest, Slot, StepOutput, StepPlan};
 
 pub(crate) struct Drafter(Executor);
 
 impl Drafter {
-    /// Takes its memory out of `capacity`.
+    /// Adds it to `memory`.
     pub(crate) fn load(
         folder: &Path,
         backend: &Backend,
         target: &ModelInfo,
-        capacity: &mut Capacity,
+        memory: &mut MemoryPlan,
     ) -> Result<Self> {
-        let model = Model::load(folder, backend, Shard::default(), |_, _| ())?;
-        if let Some(reason) = why_unsuitable(model.info(), target, capacity) {
-            let folder = folder.display();
-            return Err(Error::Draft(format!("{folder} cannot draft for this model: {reason}")));
+        let refuse = |reason: &str| {
+            Error::Draft(format!("{} cannot draft for this model: {reason}", folder.display()))
+        };
+        if !memory.has_room_for_draft_model(Model::stored_bytes(folder)?) {
+            return Err(refuse("there is too little memory for it"));
         }
-        capacity.bytes -= model.info().weight_bytes;
-        capacity.costs.add(&model.info().cache);
+        let model = Model::load(folder, backend, Shard::default(), |_, _| ())?;
+        if let Some(reason) = why_unsuitable(model.info(), target) {
+            return Err(refuse(&reason));
+        }
+        memory.draft_model = Some(model.info().clone());
         Ok(Self(Executor::new(model, backend)))
     }
 
@@ -79,13 +84,11 @@ impl Drafter {
     }
 }
 
-fn why_unsuitable(draft: &ModelInfo, target: &ModelInfo, capacity: &Capacity) -> Option<String> {
+fn why_unsuitable(draft: &ModelInfo, target: &ModelInfo) -> Option<String> {
     if draft.vocab_size != target.vocab_size {
         Some(format!("it has {} tokens, not {}", draft.vocab_size, target.vocab_size))
     } else if draft.cache.rewind == Some(0) || target.cache.rewind == Some(0) {
         Some("a recurrent layer cannot take a rejected draft token back".into())
-    } else if draft.weight_bytes > capacity.bytes / 2 {
-        Some("there is too little memory for it".into())
     } else {
         None
     }

@@ -7,15 +7,12 @@ use std::collections::{HashMap, VecDeque};
 use std::time::Instant;
 
 use exo_models::{Encoding, Tower, ffi};
-use exo_vision::{Digest, ImageSpan, Picture, Pixels};
+use exo_vision::{Digest, ImageSpan, Picture};
 use mlx_rs::Array;
 
-use crate::error::{Error, Result};
-use crate::protocol::{Capacity, Slot, StepPlan};
-
-/// The feature cache takes one part in this many of the cache memory, up to so many bytes.
-const FEATURE_CACHE_DIVISOR: u64 = 8;
-const MAX_FEATURE_CACHE_BYTES: u64 = 256 << 20;
+use super::picture_decoder::{PictureDecoder, Waker};
+use crate::error::Result;
+use crate::protocol::{Slot, StepPlan};
 
 /// A file, and one of its views.
 type ViewKey = (Digest, usize);
@@ -26,6 +23,8 @@ pub(crate) struct ImageFeatures(pub(super) Vec<Array>);
 
 #[derive(PartialEq, Eq)]
 pub(crate) enum EncoderProgress {
+    /// Nothing was done. The waker is called once the picture is decoded.
+    WaitingForPixels,
     Unfinished,
     /// The sequence has the view's features.
     Finished,
@@ -39,8 +38,7 @@ struct ViewInProgress {
 
 pub(crate) struct ImageEncoder {
     tower: Tower,
-    /// Those of the latest picture, so that its tiles share one decoding.
-    decoded_views: Option<(Digest, Vec<Pixels>)>,
+    decoder: PictureDecoder,
     in_progress: Option<ViewInProgress>,
     /// Most recently used first.
     feature_cache: VecDeque<(ViewKey, Array)>,
@@ -50,18 +48,25 @@ pub(crate) struct ImageEncoder {
 }
 
 impl ImageEncoder {
-    /// Takes its memory out of `capacity`.
-    pub(crate) fn new(tower: Tower, capacity: &mut Capacity) -> Self {
-        let feature_cache_bytes =
-            MAX_FEATURE_CACHE_BYTES.min(capacity.bytes / FEATURE_CACHE_DIVISOR);
-        capacity.bytes -= feature_cache_bytes;
+    pub(crate) fn new(tower: Tower, feature_cache_bytes: u64, waker: Waker) -> Self {
         Self {
+            decoder: PictureDecoder::new(tower.processor.clone(), waker),
             tower,
-            decoded_views: None,
             in_progress: None,
             feature_cache: VecDeque::new(),
             feature_cache_bytes,
             held: HashMap::new(),
+        }
+    }
+
+    pub(crate) fn resize_feature_cache(&mut self, bytes: u64) {
+        self.feature_cache_bytes = bytes;
+        self.evict_until_fit();
+    }
+
+    fn evict_until_fit(&mut self) {
+        while self.cached_bytes() > self.feature_cache_bytes {
+            self.feature_cache.pop_back();
         }
     }
 
@@ -73,17 +78,43 @@ impl ImageEncoder {
         picture: &Picture,
     ) -> Result<EncoderProgress> {
         let key = (image.digest, image.view);
-        let features = match self.take_cached(key) {
-            Some(features) => Some(features),
-            None => self.advance(key, picture)?,
-        };
-        let Some(features) = features else { return Ok(EncoderProgress::Unfinished) };
-        self.held.insert((slot, image.span.start), features.clone());
-        self.feature_cache.push_front((key, features));
-        while self.cached_bytes() > self.feature_cache_bytes {
-            self.feature_cache.pop_back();
+        if let Some(features) = self.take_cached(key) {
+            return Ok(self.finish(slot, image, features));
         }
-        Ok(EncoderProgress::Finished)
+        let Some(view) = self.in_progress.as_mut().filter(|view| view.key == key) else {
+            return self.begin(slot, image, picture);
+        };
+        let Some(features) = self.tower.advance(&mut view.encoding)? else {
+            return Ok(EncoderProgress::Unfinished);
+        };
+        let seconds = view.began.elapsed().as_secs_f64();
+        tracing::info!("encoded {} tokens of an image in {seconds:.2} s", features.dim(0));
+        self.in_progress = None;
+        Ok(self.finish(slot, image, features))
+    }
+
+    fn begin(
+        &mut self,
+        slot: Slot,
+        image: ImageSpan,
+        picture: &Picture,
+    ) -> Result<EncoderProgress> {
+        self.in_progress = None;
+        let Some(pixels) = self.decoder.take_view(slot, picture, image.view)? else {
+            return Ok(EncoderProgress::WaitingForPixels);
+        };
+        let began = Instant::now();
+        let encoding = self.tower.start(&pixels)?;
+        let key = (image.digest, image.view);
+        self.in_progress = Some(ViewInProgress { key, encoding, began });
+        Ok(EncoderProgress::Unfinished)
+    }
+
+    fn finish(&mut self, slot: Slot, image: ImageSpan, features: Array) -> EncoderProgress {
+        self.held.insert((slot, image.span.start), features.clone());
+        self.feature_cache.push_front(((image.digest, image.view), features));
+        self.evict_until_fit();
+        EncoderProgress::Finished
     }
 
     fn take_cached(&mut self, key: ViewKey) -> Option<Array> {
@@ -93,35 +124,6 @@ impl ImageEncoder {
 
     fn cached_bytes(&self) -> u64 {
         self.feature_cache.iter().map(|(_, features)| features.nbytes() as u64).sum()
-    }
-
-    fn advance(&mut self, key: ViewKey, picture: &Picture) -> Result<Option<Array>> {
-        let Some(view) = self.in_progress.as_mut().filter(|view| view.key == key) else {
-            self.in_progress = Some(self.begin(key, picture)?);
-            return Ok(None);
-        };
-        let Some(features) = self.tower.advance(&mut view.encoding)? else { return Ok(None) };
-        let seconds = view.began.elapsed().as_secs_f64();
-        tracing::info!("encoded {} tokens of an image in {seconds:.2} s", features.dim(0));
-        self.in_progress = None;
-        Ok(Some(features))
-    }
-
-    fn begin(&mut self, key: ViewKey, picture: &Picture) -> Result<ViewInProgress> {
-        let (digest, view) = key;
-        let began = Instant::now();
-        let views = match self.decoded_views.take() {
-            Some((decoded, views)) if decoded == digest => views,
-            _ => {
-                let pixels = picture.pixels().map_err(Error::Image)?;
-                self.tower.processor.views(pixels).map_err(Error::Image)?
-            }
-        };
-        let encoding = self.tower.start(&views[view])?;
-        if view + 1 < views.len() {
-            self.decoded_views = Some((digest, views));
-        }
-        Ok(ViewInProgress { key, encoding, began })
     }
 
     pub(crate) fn features_for(&mut self, plan: &StepPlan) -> Result<ImageFeatures> {
@@ -143,6 +145,7 @@ impl ImageEncoder {
     /// Drops what was held for sequences that have left.
     pub(crate) fn retain(&mut self, is_running: impl Fn(Slot) -> bool) {
         self.held.retain(|(slot, _), _| is_running(*slot));
+        self.decoder.retain(is_running);
     }
 
     /// Nobody waits for the view in progress any more.

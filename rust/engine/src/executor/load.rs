@@ -7,6 +7,7 @@ use std::thread;
 use exo_models::{Backend, Model, Shard};
 use exo_types::runner::EngineSettings;
 
+use crate::budget::NodeBudget;
 use crate::error::Result;
 
 pub(crate) struct LoadSpec<'a> {
@@ -15,6 +16,8 @@ pub(crate) struct LoadSpec<'a> {
     pub(crate) shard: Shard,
     pub(crate) settings: &'a EngineSettings,
     pub(crate) draft_model: DraftModel<'a>,
+    /// Unset for a model in the caller's own process.
+    pub(crate) node_budget: Option<&'a NodeBudget>,
     /// Takes the layers that are loaded, and their total.
     pub(crate) on_progress: &'a dyn Fn(usize, usize),
 }
@@ -28,6 +31,11 @@ pub(crate) enum DraftModel<'a> {
 }
 
 impl LoadSpec<'_> {
+    /// As it is now. A node may have changed it during the load.
+    pub(crate) fn budget(&self) -> Option<u64> {
+        self.node_budget.and_then(NodeBudget::latest).or(self.settings.memory_budget)
+    }
+
     pub(crate) fn model(&self) -> Result<Model> {
         let shard = Shard { kv_8bit: self.settings.kv_8bit, ..self.shard.clone() };
         Ok(Model::load(self.folder, self.backend, shard, self.on_progress)?)

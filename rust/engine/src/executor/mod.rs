@@ -7,6 +7,7 @@ mod hidden_states;
 mod image_encoder;
 mod load;
 mod memory;
+mod picture_decoder;
 mod sampling;
 
 pub(crate) use self::decoder::{Executor, Import};
@@ -15,7 +16,7 @@ pub(crate) use self::embedding::last_hidden_states;
 pub(crate) use self::hidden_states::HiddenStates;
 pub(crate) use self::image_encoder::{EncoderProgress, ImageEncoder, ImageFeatures};
 pub(crate) use self::load::{DraftModel, LoadSpec};
-pub(crate) use self::memory::{CPU_PREFILL_CHUNK, capacity, peak_bytes};
+pub(crate) use self::memory::{CPU_PREFILL_CHUNK, MemoryPlan, device_bytes, peak_bytes};
 pub use self::sampling::DeviceSample;
 pub(crate) use self::sampling::PendingOutput;
 use crate::error::Error;

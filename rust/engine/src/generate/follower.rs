@@ -1,21 +1,30 @@
 //! Every rank but the first: it does what each plan says, and passes it on.
 
+use std::collections::VecDeque;
 use std::sync::mpsc::Receiver;
 use std::time::Instant;
 
 use exo_models::ModelInfo;
 
 use super::step_message::{receive_hidden_states, send_step};
+use crate::budget::BudgetChange;
 use crate::error::{Error, Result};
-use crate::executor::{self, Executor, HiddenStates, ImageFeatures, Import, LoadSpec};
+use crate::executor::{Executor, HiddenStates, ImageFeatures, Import, LoadSpec, MemoryPlan};
 use crate::progress::ProgressMeter;
-use crate::protocol::{Capacity, RingMessage, StepPlan, StepTiming};
+use crate::protocol::{RingMessage, StepPlan, StepTiming};
 use crate::ring::{Packet, Ring};
 use crate::trace::Stopwatch;
 
+pub(crate) enum FollowerInput {
+    Packet(Packet),
+    Budget(BudgetChange),
+}
+
 pub(crate) struct Follower {
     executor: Executor,
-    capacity: Capacity,
+    memory: MemoryPlan,
+    /// Those that rank 0 has been told of and has not answered, oldest first.
+    budget_changes: VecDeque<BudgetChange>,
     ring: Ring,
     /// Of the latest step.
     timing: StepTiming,
@@ -24,10 +33,16 @@ pub(crate) struct Follower {
 impl Follower {
     pub(crate) fn load(spec: &LoadSpec<'_>, ring: Ring) -> Result<Self> {
         let model = spec.model()?;
-        let capacity =
-            executor::capacity(model.info(), 0, spec.backend, spec.settings.memory_budget);
+        let memory = MemoryPlan::new(spec, model.info(), None);
+        memory.reclaim()?;
         let executor = Executor::new(model, spec.backend);
-        Ok(Self { executor, capacity, ring, timing: StepTiming::default() })
+        Ok(Self {
+            executor,
+            memory,
+            budget_changes: VecDeque::new(),
+            ring,
+            timing: StepTiming::default(),
+        })
     }
 
     pub(crate) fn info(&self) -> &ModelInfo {
@@ -37,23 +52,42 @@ impl Follower {
     /// Returns only with the error that ends the runner.
     pub(crate) fn run(
         mut self,
-        packets: &Receiver<Packet>,
+        inputs: &Receiver<FollowerInput>,
         progress: &ProgressMeter,
         on_ready: impl Fn(),
     ) -> Result<()> {
         loop {
             progress.idle();
-            let packet = packets.recv().map_err(|_| Error::Stopped)?;
+            let input = inputs.recv().map_err(|_| Error::Stopped)?;
             progress.begin_work();
-            self.on_packet(&packet, &on_ready)?;
+            match input {
+                FollowerInput::Packet(packet) => self.on_packet(&packet, &on_ready)?,
+                FollowerInput::Budget(change) => self.set_budget(change)?,
+            }
         }
+    }
+
+    /// Only rank 0 can decide which caches go.
+    fn set_budget(&mut self, change: BudgetChange) -> Result<()> {
+        self.memory.budget = change.bytes;
+        self.budget_changes.push_back(change);
+        let capacity = self.memory.allocate().capacity;
+        self.ring.send(&RingMessage::Resize { rank: self.ring.rank, capacity })
+    }
+
+    fn on_resized(&mut self) -> Result<()> {
+        let change = self.budget_changes.pop_front();
+        let mut change = change.ok_or_else(|| Error::ring("this rank asked for no resize"))?;
+        self.memory.reclaim()?;
+        change.confirm();
+        Ok(())
     }
 
     fn on_packet(&mut self, packet: &Packet, on_ready: impl Fn()) -> Result<()> {
         let (message, payload) = packet.decode()?;
         match message {
             RingMessage::Capacities(mut capacities) => {
-                capacities.push(self.capacity.clone());
+                capacities.push(self.memory.allocate().capacity);
                 self.ring.send(&RingMessage::Capacities(capacities))
             }
             RingMessage::Ready => {
@@ -84,6 +118,8 @@ impl Follower {
                 let rest = if self.ring.is_last() { &[] } else { payload };
                 self.ring.send_with_payload(&RingMessage::Import { slot, span, fits }, rest)
             }
+            RingMessage::Resized { rank } if rank == self.ring.rank => self.on_resized(),
+            RingMessage::Resize { .. } | RingMessage::Resized { .. } => self.ring.send(&message),
             RingMessage::Output(_) => Err(Error::ring("a step's output went to the wrong rank")),
         }
     }

@@ -13,5 +13,5 @@ mod step_message;
 mod weights;
 
 pub(crate) use self::command::Command;
-pub(crate) use self::follower::Follower;
+pub(crate) use self::follower::{Follower, FollowerInput};
 pub(crate) use self::leader::Leader;

@@ -1,26 +1,31 @@
 //! Renders and tokenizes a prompt, and makes a job of it.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
+use exo_models::EncodingCosts;
 use exo_text::{Reply, TextModel};
 use exo_types::generation::{GenerationError, GenerationRequest, MAX_COUNTED_TOKENS};
 use exo_types::prefill::Ask;
 use exo_types::runner::RequestId;
 
 use super::command::{Command, Submission};
-use super::reply_stream::ReplyStream;
+use super::reply_stream::{ReplyStream, out_of_memory};
 use crate::kv_transfer::KvTransfer;
 use crate::output::Outbox;
 use crate::protocol::SamplerParams;
-use crate::scheduler::{Job, Link};
+use crate::scheduler::{Demand, Job, Link};
 use crate::service::{Preprocessor, Request, check_tokens};
 use crate::trace::Recording;
 
 pub(crate) struct PromptPreprocessor {
     pub(super) text: Arc<TextModel>,
     pub(super) vocab_size: usize,
-    /// Prompt and reply together.
-    pub(super) context_length: usize,
+    /// Prompt and reply together. It follows the ranks' budgets.
+    pub(super) context_length: Arc<AtomicUsize>,
+    /// The context with any amount of memory.
+    pub(super) model_limit: usize,
+    pub(super) encoding_costs: Option<EncodingCosts>,
     pub(super) speculation: bool,
     pub(super) min_linked_tokens: usize,
 }
@@ -29,17 +34,18 @@ impl Preprocessor for PromptPreprocessor {
     type Command = Command;
 
     fn context_length(&self) -> usize {
-        self.context_length
+        self.context_length.load(Ordering::Relaxed)
     }
 
     fn prepare(&self, request: Request<'_>) -> Result<Command, GenerationError> {
         let Request { id, body, sink, link, recording } = request;
         check_tokens("logit_bias", body.sampling.logit_bias.keys(), self.vocab_size)?;
         check_tokens("resume", &body.resume, self.vocab_size)?;
+        let context_length = self.context_length();
         // The reply needs room for one token at least.
-        let prompt = self.text.prepare(&body.prompt, self.context_length - 1)?;
+        let prompt = self.text.prepare(&body.prompt, context_length.saturating_sub(1))?;
         check_tokens("prompt", &prompt.tokens, self.vocab_size)?;
-        let parser = Reply::new(&prompt, &body.stop, body.bench);
+        let parser = Reply::new(&prompt, &body.stop, body.has_raw_output());
         let grammar = self.text.grammar_matcher(body, &prompt)?;
         let is_constrained = grammar.is_some();
         let reply = ReplyStream::new(Arc::clone(&self.text), parser, grammar, sink);
@@ -51,13 +57,21 @@ impl Preprocessor for PromptPreprocessor {
 
         let prompt_length = prompt.tokens.len();
         let wanted_length = body.max_tokens.map_or(usize::MAX, |it| prompt_length + it as usize);
+        // A reply that resumes where there is less memory must not pass for one that is complete.
+        let length = prompt_length + body.resume.len();
+        if length > context_length && context_length < wanted_length.min(self.model_limit) {
+            return Err(out_of_memory(Demand { length, image_bytes: 0 }));
+        }
+        let views = &prompt.images.views;
+        let image_bytes = self.encoding_costs.map_or(0, |costs| costs.peak_bytes(views));
         let job = Job {
             id,
             snapshot_points: self.snapshot_points(&prompt.tokens),
             tokens: [&prompt.tokens[..], &body.resume].concat(),
             images: prompt.images,
+            image_bytes,
             prompt_length,
-            max_length: wanted_length.min(self.context_length),
+            max_length: wanted_length.min(context_length),
             sampler: self.sampler(body, is_constrained),
             use_prefix_cache: body.use_prefix_cache,
             // A draft token would need the mask after it, before it is known to be right.
@@ -92,8 +106,8 @@ impl PromptPreprocessor {
         let Ask { tokens, from, use_prefix_cache, trace } = ask;
         check_tokens("prompt", &tokens, self.vocab_size)?;
         let length = tokens.len();
-        if from >= length || length >= self.context_length {
-            let context = self.context_length;
+        let context = self.context_length();
+        if from >= length || length >= context {
             let message =
                 format!("tokens {from} to {length} are not within a context of {context}");
             return Err(GenerationError::invalid("prompt", message));
@@ -110,7 +124,7 @@ impl PromptPreprocessor {
         let mut sampler = SamplerParams::new(&body.sampling);
         sampler.top_logprobs = body.top_logprobs.map(|count| count as usize);
         sampler.allowed_tokens = is_constrained.then(Vec::new);
-        if body.bench {
+        if body.ignores_eos() {
             for &token in self.text.stop_tokens() {
                 if (token as usize) < self.vocab_size {
                     sampler.ban(token);

@@ -13,7 +13,7 @@ use exo_types::generation::{
 use crate::executor::peak_bytes;
 use crate::output::EventSink;
 use crate::protocol::Sample;
-use crate::scheduler::{Job, SequenceEvent};
+use crate::scheduler::{Demand, Job, SequenceEvent};
 
 /// Its methods break when the request is over.
 pub(crate) struct ReplyStream {
@@ -76,6 +76,9 @@ impl ReplyStream {
                 let error = GenerationError::new(ErrorKind::Internal, message);
                 self.end(GenerationEvent::Failed(error))
             }
+            SequenceEvent::OutOfMemory(demand) => {
+                self.end(GenerationEvent::Failed(out_of_memory(demand)))
+            }
         }
     }
 
@@ -87,7 +90,7 @@ impl ReplyStream {
         }
     }
 
-    pub(super) fn fail(mut self, error: GenerationError) {
+    pub(super) fn fail(&mut self, error: GenerationError) {
         let _over: ControlFlow<()> = self.end(GenerationEvent::Failed(error));
     }
 
@@ -162,4 +165,16 @@ impl ReplyStream {
         }
         stats
     }
+}
+
+pub(super) fn out_of_memory(Demand { length, image_bytes }: Demand) -> GenerationError {
+    let mut needs = format!("a cache of {length} tokens");
+    if image_bytes > 0 {
+        needs += &format!(" and {} MiB to encode its images", image_bytes.div_ceil(1 << 20));
+    }
+    let message = format!(
+        "not enough memory: this request needs {needs}, which is more than the model now has; \
+         stop another model or program on its nodes, or make the request smaller"
+    );
+    GenerationError::new(ErrorKind::Unavailable, message)
 }

@@ -4,16 +4,14 @@ use exo_models::{ModelInfo, Tower};
 use exo_text::TextModel;
 
 use crate::error::Result;
-use crate::executor::{self, DraftModel, Drafter, Executor, ImageEncoder, LoadSpec};
-use crate::protocol::Capacity;
+use crate::executor::{DraftModel, Drafter, Executor, LoadSpec, MemoryPlan};
 
 pub(crate) struct LeaderWeights {
     pub(super) executor: Executor,
     pub(super) text: TextModel,
-    pub(super) image_encoder: Option<ImageEncoder>,
+    pub(super) tower: Option<Tower>,
     pub(super) drafter: Option<Drafter>,
-    /// What all of those leave for caches.
-    pub(super) capacity: Capacity,
+    pub(super) memory: MemoryPlan,
 }
 
 impl LeaderWeights {
@@ -28,28 +26,31 @@ impl LeaderWeights {
             }
             loaded => loaded?,
         };
-        let tower_bytes = tower.as_ref().map_or(0, |tower| tower.weight_bytes);
-        let budget = spec.settings.memory_budget;
-        let mut capacity = executor::capacity(model.info(), tower_bytes, spec.backend, budget);
-        let drafter = load_drafter(spec, model.info(), &mut capacity)?;
-        let image_encoder = tower.map(|tower| ImageEncoder::new(tower, &mut capacity));
+        let tower_bytes = tower.as_ref().map(|tower| tower.weight_bytes);
+        let mut memory = MemoryPlan::new(spec, model.info(), tower_bytes);
+        let drafter = load_drafter(spec, model.info(), &mut memory)?;
+        memory.reclaim()?;
         let executor = Executor::new(model, spec.backend);
-        Ok(Self { executor, text, image_encoder, drafter, capacity })
+        Ok(Self { executor, text, tower, drafter, memory })
     }
 }
 
 fn load_drafter(
     spec: &LoadSpec<'_>,
     target: &ModelInfo,
-    capacity: &mut Capacity,
+    memory: &mut MemoryPlan,
 ) -> Result<Option<Drafter>> {
     match spec.draft_model {
         DraftModel::None => Ok(None),
         DraftModel::Required(folder) => {
-            Drafter::load(folder, spec.backend, target, capacity).map(Some)
+            Drafter::load(folder, spec.backend, target, memory).map(Some)
         }
         DraftModel::IfItSuits(folder) => {
-            match Drafter::load(folder, spec.backend, target, capacity) {
+            if let Some(budget) = spec.node_budget {
+                budget.commit();
+                memory.budget = budget.latest().unwrap_or(memory.budget);
+            }
+            match Drafter::load(folder, spec.backend, target, memory) {
                 Ok(drafter) => {
                     tracing::info!("drafts come from {}", folder.display());
                     Ok(Some(drafter))

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, Result};
 
 /// A context shorter than this would serve nobody.
-const MIN_CONTEXT_LENGTH: usize = 256;
+pub(crate) const MIN_CONTEXT_LENGTH: usize = 256;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Capacity {
@@ -21,9 +21,8 @@ pub(crate) struct Capacity {
     pub(crate) compiles_shapes: bool,
 }
 
-/// The longest sequence, up to the model's own limit, whose cache fits on every rank. Refuses one
-/// that memory has made useless.
-pub(crate) fn longest_context(capacities: &[Capacity], model_limit: usize) -> Result<usize> {
+/// The longest sequence, up to the model's own limit, whose cache fits on every rank.
+pub(crate) fn longest_context(capacities: &[Capacity], model_limit: usize) -> usize {
     let fits = |tokens| capacities.iter().all(|rank| rank.costs.bytes(tokens) <= rank.bytes);
     let mut fitting = 0;
     let mut too_long = model_limit + 1;
@@ -35,6 +34,12 @@ pub(crate) fn longest_context(capacities: &[Capacity], model_limit: usize) -> Re
             too_long = middle;
         }
     }
+    fitting
+}
+
+/// As [`longest_context`], but refuses one that memory has made useless.
+pub(crate) fn usable_context(capacities: &[Capacity], model_limit: usize) -> Result<usize> {
+    let fitting = longest_context(capacities, model_limit);
     if fitting < model_limit.min(MIN_CONTEXT_LENGTH) {
         return Err(Error::Memory(format!(
             "the weights fit in memory, but leave room for a context of only {fitting} tokens"
@@ -54,14 +59,14 @@ mod tests {
 
     #[test]
     fn the_context_is_what_the_tightest_rank_holds() {
-        assert_eq!(longest_context(&[rank(1000)], 600).unwrap(), 600);
-        assert_eq!(longest_context(&[rank(1000), rank(303)], 600).unwrap(), 300);
+        assert_eq!(longest_context(&[rank(1000)], 600), 600);
+        assert_eq!(longest_context(&[rank(1000), rank(303)], 600), 300);
     }
 
     #[test]
     fn a_useless_context_is_refused_unless_the_model_has_no_more() {
-        let refusal = longest_context(&[rank(103)], 600).unwrap_err();
+        let refusal = usable_context(&[rank(103)], 600).unwrap_err();
         assert!(refusal.to_string().contains("only 100 tokens"), "{refusal}");
-        assert_eq!(longest_context(&[rank(103)], 64).unwrap(), 64);
+        assert_eq!(usable_context(&[rank(103)], 64).unwrap(), 64);
     }
 }

@@ -33,6 +33,15 @@ pub(crate) enum RingMessage {
     /// Goes round once after a traced step, and each rank adds how it spent it.
     #[serde(rename = "Stamps")]
     Timings(Vec<StepTiming>),
+    /// From a follower whose budget has changed, on to rank 0.
+    Resize {
+        rank: usize,
+        capacity: Capacity,
+    },
+    /// The answer, as far as that rank. The plans before it have freed what no longer fits.
+    Resized {
+        rank: usize,
+    },
 }
 
 /// Describes hidden states, which are the message's payload unless MLX carries them.

@@ -3,8 +3,11 @@
 //! Memory is set aside as a sequence grows, not for its whole `max_length`. Caches that share
 //! pages are each counted in full, which is exact on a GPU and errs on the safe side on a CPU.
 
+use std::iter::once;
+
 use super::content::Content;
 use super::job::{Job, MAX_DECODE_ROWS};
+use super::limits::{Demand, Limits};
 use super::prefix_cache::Prefix;
 use super::sequence::{Sequence, Status};
 use super::{Scheduler, SequenceEvent};
@@ -32,13 +35,31 @@ impl PrefixMatch {
 }
 
 impl Scheduler {
-    fn reserved_lengths(&self) -> impl Iterator<Item = usize> + Clone {
-        self.running.iter().map(|sequence| sequence.job.reserved_length())
+    fn demands(&self) -> impl Iterator<Item = Demand> + Clone {
+        self.running.iter().map(Sequence::demand)
     }
 
-    /// Preempts the newest sequences until the rest can grow.
+    /// For when a rank's capacity has changed. What no longer fits is freed by the next plan.
+    pub(crate) fn set_limits(&mut self, limits: Limits) {
+        self.limits = limits;
+        self.preempt_until_fit();
+    }
+
+    /// What the job needs, if that would not fit even with nothing else.
+    pub(crate) fn excessive_demand(&self, job: &Job) -> Option<Demand> {
+        Some(job.demand()).filter(|&demand| !self.limits.fit(once(demand)))
+    }
+
+    /// Ends the sequences that would not fit alone, and preempts the newest until the rest can grow.
     pub(super) fn preempt_until_fit(&mut self) {
-        while self.running.len() > 1 && !self.limits.fit(self.reserved_lengths()) {
+        let is_too_large = |sequence: &&Sequence| !self.limits.fit(once(sequence.demand()));
+        let too_large = self.running.iter().filter(is_too_large);
+        let too_large: Vec<_> = too_large.map(|it| (it.job.id, it.demand())).collect();
+        for (id, demand) in too_large {
+            self.events.push((id, SequenceEvent::OutOfMemory(demand)));
+            self.finish(id);
+        }
+        while !self.limits.fit(self.demands()) {
             self.preempt(self.running.len() - 1);
         }
         self.evict_until_fit();
@@ -60,13 +81,13 @@ impl Scheduler {
     }
 
     fn prefix_cache_fits(&self) -> bool {
-        let lengths = self.prefix_cache.iter().map(|prefix| prefix.length);
+        let prefixes = self.prefix_cache.iter().map(|prefix| Demand::of_cache(prefix.length));
         // The latest prefix may use all free memory, so that one long conversation stays cached.
-        let is_within_share = lengths.len() <= 1
-            || self.limits.fit_in_share(lengths.clone(), self.limits.prefix_cache_share);
+        let is_within_share = prefixes.len() <= 1
+            || self.limits.fit_in_share(prefixes.clone(), self.limits.prefix_cache_share);
         is_within_share
-            && lengths.len() <= MAX_CACHED_PREFIXES
-            && self.limits.fit(self.reserved_lengths().chain(lengths))
+            && prefixes.len() <= MAX_CACHED_PREFIXES
+            && self.limits.fit(self.demands().chain(prefixes))
     }
 
     /// First come, first served, except that nobody waits behind a job that is itself waiting for
@@ -76,7 +97,12 @@ impl Scheduler {
         while self.running.len() < self.limits.max_running
             && let Some(job) = self.waiting.get(index)
         {
-            if !self.limits.fit(self.reserved_lengths().chain([job.reserved_length()])) {
+            if let Some(demand) = self.excessive_demand(job) {
+                self.events.push((job.id, SequenceEvent::OutOfMemory(demand)));
+                self.waiting.remove(index);
+                continue;
+            }
+            if !self.limits.fit(self.demands().chain([job.demand()])) {
                 return;
             }
             let matches = self.prefix_matches(job);
@@ -97,6 +123,7 @@ impl Scheduler {
         let mut sequence = Sequence::new(job, self.new_slot());
         if let Some(PrefixMatch { slot, length, min_truncate_len }) = source {
             sequence.num_computed = length;
+            sequence.is_forked = true;
             sequence.min_truncate_len = min_truncate_len;
             self.changes.push(CacheChange::Fork { from: slot, to: sequence.slot, tokens: length });
             self.prefix_cache.touch(slot);

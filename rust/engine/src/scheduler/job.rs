@@ -5,6 +5,7 @@ use exo_types::sampling::Sampling;
 use exo_vision::Images;
 
 use super::content::Content;
+use super::limits::Demand;
 use crate::protocol::SamplerParams;
 
 /// Rows up to which a step takes little longer than one row, so that draft tokens are nearly free.
@@ -15,6 +16,8 @@ pub(crate) struct Job {
     /// The prompt, then the reply so far.
     pub(crate) tokens: Vec<u32>,
     pub(crate) images: Images,
+    /// What rank 0 needs, beside the cache, until the prefill has passed the images.
+    pub(crate) image_bytes: u64,
     pub(crate) prompt_length: usize,
     /// The length at which the reply is cut off: more than `tokens`, and at most the context's.
     pub(crate) max_length: usize,
@@ -47,6 +50,7 @@ impl Job {
             prompt_length: tokens.len(),
             tokens,
             images: Images::default(),
+            image_bytes: 0,
             max_length,
             sampler: SamplerParams::new(&Sampling::default()),
             use_prefix_cache: false,
@@ -63,6 +67,11 @@ impl Job {
     /// All but the last token, which is always computed, for its logits.
     pub(super) fn reusable_prefix(&self) -> Content<'_> {
         self.prefix(self.tokens.len() - 1)
+    }
+
+    /// Before any of it is computed.
+    pub(super) fn demand(&self) -> Demand {
+        Demand { length: self.reserved_length(), image_bytes: self.image_bytes }
     }
 
     /// The length that memory is set aside for: what is known, and what the next steps can add.

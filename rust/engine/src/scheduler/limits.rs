@@ -26,19 +26,37 @@ impl Limits {
         self.capacities.iter().filter_map(|capacity| capacity.costs.rewind).min()
     }
 
-    /// Whether caches of these lengths fit on every rank.
-    pub(super) fn fit(&self, lengths: impl Iterator<Item = usize> + Clone) -> bool {
-        self.fit_in_share(lengths, 1.0)
+    /// Whether these fit together on every rank.
+    pub(super) fn fit(&self, demands: impl Iterator<Item = Demand> + Clone) -> bool {
+        self.fit_in_share(demands, 1.0)
     }
 
     pub(super) fn fit_in_share(
         &self,
-        lengths: impl Iterator<Item = usize> + Clone,
+        demands: impl Iterator<Item = Demand> + Clone,
         share: f64,
     ) -> bool {
-        self.capacities.iter().all(|capacity| {
-            let bytes: u64 = lengths.clone().map(|tokens| capacity.costs.bytes(tokens)).sum();
+        self.capacities.iter().enumerate().all(|(rank, capacity)| {
+            let bytes_of = |Demand { length, image_bytes }| {
+                capacity.costs.bytes(length) + if rank == 0 { image_bytes } else { 0 }
+            };
+            let bytes: u64 = demands.clone().map(bytes_of).sum();
             bytes as f64 <= capacity.bytes as f64 * share
         })
+    }
+}
+
+/// The memory that is set aside for a sequence or a cached prefix.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Demand {
+    /// Of its cache, in tokens.
+    pub(crate) length: usize,
+    /// See [`super::Job::image_bytes`].
+    pub(crate) image_bytes: u64,
+}
+
+impl Demand {
+    pub(super) fn of_cache(length: usize) -> Self {
+        Self { length, image_bytes: 0 }
     }
 }

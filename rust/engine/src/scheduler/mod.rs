@@ -22,7 +22,7 @@ use std::collections::VecDeque;
 use exo_types::runner::RequestId;
 
 pub(crate) use self::job::{Job, Link};
-pub(crate) use self::limits::Limits;
+pub(crate) use self::limits::{Demand, Limits};
 use self::prefix_cache::PrefixCache;
 use self::sequence::Sequence;
 use crate::protocol::{CacheChange, Entry, Sample, Slot, StepOutput, StepPlan};
@@ -43,6 +43,8 @@ pub(crate) enum SequenceEvent {
     },
     /// The sequence has left the scheduler.
     NonFiniteLogits,
+    /// It needs this, which is more than the ranks have even for it alone. It has left too.
+    OutOfMemory(Demand),
 }
 
 /// What is needed to read an entry's share of a step's output.
@@ -69,6 +71,7 @@ pub(crate) struct Scheduler {
     prefix_cache: PrefixCache,
     /// The plans whose output has not been recorded, oldest first.
     in_flight: VecDeque<Vec<InFlightEntry>>,
+    num_recorded_plans: u64,
     /// For the next plan.
     changes: Vec<CacheChange>,
     events: Vec<(RequestId, SequenceEvent)>,
@@ -85,6 +88,7 @@ impl Scheduler {
             running: Vec::new(),
             prefix_cache: PrefixCache::default(),
             in_flight: VecDeque::new(),
+            num_recorded_plans: 0,
             changes: Vec::new(),
             events: Vec::new(),
             last_slot: 0,
@@ -98,6 +102,19 @@ impl Scheduler {
 
     pub(crate) fn has_plans_in_flight(&self) -> bool {
         !self.in_flight.is_empty()
+    }
+
+    pub(crate) fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    pub(crate) fn num_recorded_plans(&self) -> u64 {
+        self.num_recorded_plans
+    }
+
+    /// What [`Self::num_recorded_plans`] will be once every cache that has been given up is freed.
+    pub(crate) fn num_plans_until_freed(&self) -> u64 {
+        self.num_recorded_plans + self.in_flight.len() as u64 + u64::from(!self.changes.is_empty())
     }
 
     pub(crate) fn submit(&mut self, job: Job) {
@@ -149,6 +166,7 @@ impl Scheduler {
     /// Takes the output of the oldest plan in flight.
     pub(crate) fn record(&mut self, output: StepOutput) {
         let entries = self.in_flight.pop_front().expect("an output follows its plan");
+        self.num_recorded_plans += 1;
         let mut output = output.into_iter();
         for InFlightEntry { slot, end, num_draft_tokens } in entries {
             match num_draft_tokens {
@@ -173,10 +191,7 @@ impl Scheduler {
         };
         let id = sequence.job.id;
         if samples.is_empty() {
-            // Its cache may be what is wrong.
-            sequence.job.use_prefix_cache = false;
-            self.events.push((id, SequenceEvent::NonFiniteLogits));
-            return self.finish(id);
+            return self.on_non_finite_logits(id);
         }
         sequence.record_verdict(num_draft_tokens, samples.len() - 1);
         for sample in samples {
@@ -185,6 +200,24 @@ impl Scheduler {
             self.events.push((id, SequenceEvent::Sampled { sample, is_last }));
         }
         if sequence.job.is_complete() {
+            self.finish(id);
+        }
+    }
+
+    /// A NaN spreads to the earlier tokens of its chunk, since a masked value still enters the sum.
+    /// So the sequence's snapshots and the cache that it began from may be bad at any position,
+    /// and the fault may be that of another prompt that began alike.
+    fn on_non_finite_logits(&mut self, id: RequestId) {
+        let index = self.running_index(id).expect("it has just been sampled");
+        let sequence = &mut self.running[index];
+        if std::mem::take(&mut sequence.job.use_prefix_cache) {
+            let suspects = self.prefix_cache.evict_alike(sequence.cached());
+            self.changes.extend(suspects.into_iter().map(CacheChange::Free));
+        }
+        if sequence.is_forked {
+            self.preempt(index);
+        } else {
+            self.events.push((id, SequenceEvent::NonFiniteLogits));
             self.finish(id);
         }
     }

@@ -53,6 +53,12 @@ impl PrefixCache {
         }
     }
 
+    /// Evicts every prefix that begins like `content`.
+    pub(super) fn evict_alike(&mut self, content: Content) -> Vec<Slot> {
+        let alike = self.0.extract_if(.., |prefix| prefix.content().common_length(content) > 0);
+        alike.map(|prefix| prefix.slot).collect()
+    }
+
     pub(super) fn evict(&mut self) -> Option<Slot> {
         (!self.0.is_empty()).then(|| self.0.remove(0).slot)
     }

@@ -4,7 +4,7 @@ use exo_vision::ImageSpan;
 
 use super::content::Content;
 use super::job::{Job, Link};
-use super::limits::Limits;
+use super::limits::{Demand, Limits};
 use super::prompt_lookup::{AcceptanceRate, PromptLookup};
 use crate::protocol::{Entry, InputTokens, SampleRequest, Slot};
 
@@ -29,6 +29,8 @@ pub(super) struct Sequence {
     pub(super) status: Status,
     /// Tokens that the cache holds once every plan made so far has run.
     pub(super) num_computed: usize,
+    /// Whether it began from another sequence's cache.
+    pub(super) is_forked: bool,
     /// The shortest length to which the cache can still be truncated.
     pub(super) min_truncate_len: usize,
     /// The end of the last image that has its features.
@@ -49,12 +51,20 @@ impl Sequence {
             slot,
             status: Status::Prefilling,
             num_computed: 0,
+            is_forked: false,
             min_truncate_len: 0,
             encoded_until: 0,
             last_turn: 0,
             num_pending_samples: 0,
             prompt_lookup: None,
             acceptance: AcceptanceRate::new(FIRST_DRAFT_ACCEPTANCE),
+        }
+    }
+
+    pub(super) fn demand(&self) -> Demand {
+        match self.job.images.views.last() {
+            Some(image) if image.span.end() > self.num_computed => self.job.demand(),
+            _ => Demand::of_cache(self.job.reserved_length()),
         }
     }
 

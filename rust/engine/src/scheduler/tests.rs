@@ -13,6 +13,9 @@ use proptest::test_runner::RngSeed;
 use super::*;
 use crate::protocol::{Capacity, InputTokens, SamplerParams, TransferState};
 
+/// A token that spoils the cache of its whole chunk, and all logits from there on.
+const NAN: u32 = 9999;
+
 /// Mostly repeats itself, so that draft tokens are often right, but depends on every earlier token.
 fn next_token(tokens: &[u32]) -> u32 {
     let mut hasher = DefaultHasher::new();
@@ -60,6 +63,7 @@ struct Harness {
     plans: Vec<StepPlan>,
     replies: BTreeMap<RequestId, Vec<u32>>,
     cached: BTreeMap<RequestId, usize>,
+    failed: BTreeMap<RequestId, SequenceEvent>,
     /// Each view that the tower has been asked for, and for whom.
     encoded: Vec<(Slot, ImageSpan)>,
 }
@@ -89,7 +93,8 @@ fn prompt(first: u32, length: u32) -> Vec<u32> {
 
 impl Harness {
     fn new(limits: Limits) -> Self {
-        let (caches, sampled, outputs, plans, replies, cached, encoded) = Default::default();
+        let (caches, sampled, outputs, plans, replies, cached, failed, encoded) =
+            Default::default();
         Self {
             scheduler: Scheduler::new(limits),
             caches,
@@ -98,6 +103,7 @@ impl Harness {
             plans,
             replies,
             cached,
+            failed,
             encoded,
         }
     }
@@ -120,6 +126,9 @@ impl Harness {
             cache.tokens.extend(input.known());
             cache.tokens.extend((*input == InputTokens::Pending).then(|| self.sampled[slot]));
             let length = cache.tokens.len();
+            if input.known().contains(&NAN) {
+                cache.tokens[*position..].fill(NAN);
+            }
             for span in &images.spans {
                 let is_this = |(at, image): &&(Slot, ImageSpan)| at == slot && image.span == *span;
                 let (_, image) = self.encoded.iter().find(is_this).expect("it was never encoded");
@@ -138,14 +147,34 @@ impl Harness {
                 }
             }
             sampled.insert(*slot, samples[0].token);
+            if cache.tokens.contains(&NAN) {
+                samples.clear();
+            }
             output.push(samples);
         }
         if !sampled.is_empty() {
             self.sampled = sampled;
         }
-        let lengths = self.caches.values().map(|cache| cache.tokens.len());
-        assert!(self.scheduler.limits.fit(lengths), "the caches outgrew their memory");
+        self.assert_caches_fit();
         output
+    }
+
+    fn assert_caches_fit(&self) {
+        let caches = self.caches.values().map(|cache| Demand::of_cache(cache.tokens.len()));
+        assert!(self.scheduler.limits.fit(caches), "the caches outgrew their memory");
+    }
+
+    /// Runs until the leader would confirm the change.
+    fn resize(&mut self, bytes: u64) {
+        let mut limits = self.scheduler.limits().clone();
+        limits.capacities[0].bytes = bytes;
+        self.scheduler.set_limits(limits);
+        self.read_events();
+        let freed_after = self.scheduler.num_plans_until_freed();
+        while self.scheduler.num_recorded_plans() < freed_after {
+            assert!(self.turn(), "the change would never be confirmed");
+        }
+        self.assert_caches_fit();
     }
 
     /// Starts a step if it can, and otherwise ends one. False if there was neither.
@@ -160,8 +189,14 @@ impl Harness {
             self.encoded.push((slot, image));
             self.scheduler.image_encoded(image);
         } else {
+            self.read_events();
             return false;
         }
+        self.read_events();
+        true
+    }
+
+    fn read_events(&mut self) {
         for (id, event) in self.scheduler.take_events() {
             match event {
                 SequenceEvent::Admitted { num_cached_tokens } => {
@@ -170,10 +205,12 @@ impl Harness {
                 SequenceEvent::Sampled { sample, .. } => {
                     self.replies.entry(id).or_default().push(sample.token)
                 }
-                SequenceEvent::Prefilled { .. } | SequenceEvent::NonFiniteLogits => {}
+                SequenceEvent::Prefilled { .. } => {}
+                SequenceEvent::NonFiniteLogits | SequenceEvent::OutOfMemory(_) => {
+                    assert_eq!(self.failed.insert(id, event), None, "it failed twice");
+                }
             }
         }
-        true
     }
 
     /// Moves up to `count` tokens of a request's cache, in or out. False if none could move.
@@ -245,6 +282,7 @@ enum Action {
         is_damaged: bool,
     },
     Cancel(RequestId),
+    Resize(u64),
     Turns(usize),
 }
 
@@ -256,6 +294,7 @@ fn action() -> impl Strategy<Value = Action> {
         4 => (parts, link).prop_map(|((family, shared, own, count, flags), link)| Action::Submit { family, shared, own, count, flags, link }),
         4 => (0..6u64, 1..30usize, prop::bool::weighted(0.3)).prop_map(|(id, count, is_damaged)| Action::Transfer { id, count, is_damaged }),
         1 => (0..12u64).prop_map(Action::Cancel),
+        1 => prop_oneof![0..132u64, 132..500u64].prop_map(Action::Resize),
         4 => (1..25usize).prop_map(Action::Turns),
     ]
 }
@@ -273,6 +312,7 @@ proptest! {
     ) {
         let mut harness = Harness::new(Limits { pipeline_stages, lookahead, has_draft_model: drafts && !lookahead, ..limits(bytes, rewind) });
         let (mut expected, mut cancelled) = (Vec::new(), Vec::new());
+        let (mut max_lengths, mut fewest_bytes) = (Vec::new(), bytes);
         for action in actions {
             match action {
                 Action::Submit { family, shared, own, count, flags: [use_prefix_cache, speculate, penalised], link } => {
@@ -280,6 +320,7 @@ proptest! {
                     let sampler = SamplerParams::new(&Sampling { presence_penalty: penalised.then_some(1.0), ..Default::default() });
                     let snapshot_points = vec![shared as usize];
                     harness.scheduler.submit(Job { use_prefix_cache, speculate, sampler, snapshot_points, link, ..job(expected.len() as u64, &tokens, count) });
+                    max_lengths.push(tokens.len() + count);
                     expected.push(plain_reply(&tokens, if link == Link::Export { 0 } else { count }));
                 }
                 Action::Cancel(id) if (id as usize) < expected.len() => {
@@ -287,6 +328,10 @@ proptest! {
                     cancelled.push(id);
                 }
                 Action::Cancel(_) => {}
+                Action::Resize(bytes) => {
+                    fewest_bytes = fewest_bytes.min(bytes);
+                    harness.resize(bytes);
+                }
                 Action::Transfer { id, count, is_damaged } => _ = harness.transfer(id, count, is_damaged),
                 Action::Turns(count) => (0..count).for_each(|_| _ = harness.turn()),
             }
@@ -294,7 +339,9 @@ proptest! {
         harness.run_linked(expected.len() as u64);
         for (id, expected) in (0..).zip(expected) {
             let reply = harness.replies.remove(&id).unwrap_or_default();
-            prop_assert!(reply == expected || cancelled.contains(&id) && expected.starts_with(&reply), "request {id}");
+            let has_failed = harness.failed.contains_key(&id);
+            prop_assert!(!has_failed || max_lengths[id as usize].next_multiple_of(4) as u64 > fewest_bytes, "request {id} fitted");
+            prop_assert!(reply == expected || (has_failed || cancelled.contains(&id)) && expected.starts_with(&reply), "request {id}");
         }
         let mut cached: Vec<_> = harness.scheduler.prefix_cache.iter().map(|prefix| prefix.slot).collect();
         cached.sort_unstable();
@@ -340,6 +387,48 @@ fn the_least_recently_used_prefix_is_evicted() {
         harness.run([job(id, &prompt(first, 50), 1)]);
     }
     assert_eq!(Vec::from_iter(harness.cached.into_values()), [0, 0, 49, 0, 49, 0]);
+}
+
+#[test]
+fn less_memory_costs_the_prefix_cache_first_then_time_and_only_then_a_request() {
+    for (bytes, num_running, failed) in [(200, 2, None), (150, 1, None), (100, 1, Some(&2))] {
+        let mut harness = Harness::new(limits(1000, None));
+        harness.run([job(0, &prompt(100, 90), 1)]);
+        harness.scheduler.submit(job(1, &prompt(300, 40), 20));
+        harness.scheduler.submit(job(2, &prompt(500, 110), 20));
+        (0..8).for_each(|_| _ = harness.turn());
+        harness.resize(bytes);
+        assert!(harness.scheduler.prefix_cache.iter().all(|prefix| prefix.tokens[0] != 100));
+        assert_eq!(harness.scheduler.running.len(), num_running);
+        harness.run([]);
+        assert_eq!(harness.failed.keys().next(), failed);
+        assert_eq!(harness.replies[&1], plain_reply(&prompt(300, 40), 20));
+    }
+}
+
+#[test]
+fn a_nan_fails_its_own_request_and_no_other_that_begins_alike() {
+    let bad = [prompt(100, 40), vec![NAN], prompt(200, 60)].concat();
+    let good = [prompt(100, 40), prompt(300, 5)].concat();
+    for rewind in [None, Some(0)] {
+        for is_cancelled in [false, true] {
+            // The second request comes at every point of the first one's life.
+            for turns in 0..12 {
+                let mut harness = Harness::new(limits(1000, rewind));
+                harness.scheduler.submit(Job { snapshot_points: vec![50], ..job(0, &bad, 5) });
+                (0..turns).for_each(|_| _ = harness.turn());
+                if is_cancelled {
+                    harness.scheduler.finish(0);
+                }
+                harness.run([job(1, &good, 5)]);
+                assert_eq!(harness.replies, BTreeMap::from([(1, plain_reply(&good, 5))]));
+                if !is_cancelled {
+                    assert_eq!(harness.failed[&0], SequenceEvent::NonFiniteLogits);
+                    assert!(harness.caches.values().all(|cache| !cache.tokens.contains(&NAN)));
+                }
+            }
+        }
+    }
 }
 
 #[test]
@@ -482,4 +571,20 @@ fn an_image_whose_tokens_are_cached_is_not_encoded() {
     }
     assert_eq!(Vec::from_iter(harness.encoded.iter().map(|(_, image)| image.digest[0])), [1, 2, 3]);
     assert_eq!(harness.cached[&1], 30);
+}
+
+#[test]
+fn encoding_images_takes_memory_until_the_prefill_has_passed_them() {
+    let mut harness = Harness::new(limits(300, None));
+    for (id, image_bytes) in [(0, 200), (1, 290), (2, 200)] {
+        let (job, _) = job_with_images(id, &[(5, 1 + id as u8)], false);
+        harness.scheduler.submit(Job { image_bytes, ..job });
+    }
+    while !harness.replies.contains_key(&0) {
+        assert!(harness.turn() && harness.scheduler.running.len() == 1);
+    }
+    harness.turn();
+    assert_eq!(harness.scheduler.running.len(), 2);
+    harness.run([]);
+    assert_eq!(Vec::from_iter(harness.failed.into_keys()), [1]);
 }

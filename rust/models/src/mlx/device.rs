@@ -84,7 +84,8 @@ impl Device {
         wanted.iter().copied().filter(|(name, _)| !is_set(name)).collect()
     }
 
-    fn buffer_cache_bytes(self) -> usize {
+    /// The most that MLX should keep of freed buffers.
+    pub fn buffer_cache_bytes(self) -> usize {
         if self == Self::Cpu { CPU_BUFFER_CACHE } else { GPU_BUFFER_CACHE }
     }
 

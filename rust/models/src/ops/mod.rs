@@ -14,5 +14,6 @@ mod spec;
 
 pub use backend::Backend;
 pub(crate) use factory::Ops;
+pub(crate) use mlx::MAX_BLOCK_SCORES;
 pub use mlx::MetalKernel;
 pub(crate) use spec::*;

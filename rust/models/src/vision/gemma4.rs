@@ -6,7 +6,7 @@ use std::ops::Range;
 use exo_checkpoint::Gemma4VisionConfig;
 use mlx_rs::{Array, Dtype, ops};
 
-use super::model::{Projector, Sublayer, TowerSource, VisionModel};
+use super::model::{LayerWidths, Projector, Sublayer, TowerSource, VisionModel};
 use super::positions::{Axis, PairLayout, PositionEmbedding, VisionRope};
 use crate::error::Result;
 use crate::layers::{Embedding, Linear, RmsNorm, Split, Weights};
@@ -38,6 +38,11 @@ pub(super) fn build(source: &TowerSource, config: Gemma4VisionConfig) -> Result<
         rope: Some(VisionRope::new(head_dim, rope_theta, Axis::Column, PairLayout::Halves)),
         projectors: vec![(sublayers.len(), gemma.projector(source, &tower)?)],
         sublayers,
+        widths: LayerWidths {
+            hidden_size,
+            intermediate_size: config.intermediate_size,
+            num_heads: config.attention.num_heads,
+        },
     })
 }
 

@@ -40,5 +40,6 @@ pub(super) fn build(source: &TowerSource, config: Idefics3VisionConfig) -> Resul
         rope: None,
         sublayers: vit::sublayers(&tower.at("encoder.layers"), config.vit, &NAMES)?,
         projectors: vec![(2 * config.vit.num_layers, projector)],
+        widths: config.vit.into(),
     })
 }

@@ -51,5 +51,6 @@ pub(super) fn build(source: &TowerSource, config: KimiVisionConfig) -> Result<Vi
         )),
         sublayers: vit::sublayers(&encoder.at("blocks"), config.vit, &names)?,
         projectors: vec![(2 * config.vit.num_layers, projector)],
+        widths: config.vit.into(),
     })
 }

@@ -1,5 +1,6 @@
 //! Vision towers, with one file for each family, and how their features enter a language model.
 
+mod costs;
 mod gemma4;
 mod idefics3;
 pub(crate) mod image_embeddings;
@@ -10,4 +11,5 @@ mod qwen;
 mod tower;
 mod vit;
 
+pub use costs::EncodingCosts;
 pub use tower::{Encoding, Tower};

@@ -1,5 +1,6 @@
 //! What a family's builder is given, and what it makes.
 
+use exo_checkpoint::VitConfig;
 use exo_vision::Processor;
 use mlx_rs::Array;
 
@@ -20,6 +21,21 @@ pub(super) struct VisionModel {
     pub(super) sublayers: Vec<Sublayer>,
     /// Each reads the state after so many sublayers. They are in the order of the output's columns.
     pub(super) projectors: Vec<(usize, Projector)>,
+    pub(super) widths: LayerWidths,
+}
+
+/// What the size of a layer's activations depends on.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct LayerWidths {
+    pub(super) hidden_size: usize,
+    pub(super) intermediate_size: usize,
+    pub(super) num_heads: usize,
+}
+
+impl From<VitConfig> for LayerWidths {
+    fn from(VitConfig { hidden_size, intermediate_size, num_heads, .. }: VitConfig) -> Self {
+        Self { hidden_size, intermediate_size, num_heads }
+    }
 }
 
 pub(super) struct TowerSource<'a> {

@@ -43,6 +43,7 @@ pub(super) fn build(source: &TowerSource, config: QwenVisionConfig) -> Result<Vi
         rope: Some(VisionRope::new(head_dim, config.rope_theta, Axis::Row, PairLayout::Halves)),
         sublayers: vit::sublayers(&tower.at("blocks"), config.vit, &NAMES)?,
         projectors,
+        widths: config.vit.into(),
     })
 }
 

@@ -10,6 +10,7 @@ use exo_vision::{Family, Pixels, Processor};
 use mlx_rs::{Array, Dtype, ops};
 use serde_json::Value;
 
+use super::costs::EncodingCosts;
 use super::model::{TowerSource, VisionModel};
 use super::{gemma4, idefics3, kimi, qwen};
 use crate::error::{Error, Result};
@@ -23,6 +24,7 @@ use crate::ops::{Backend, RopeTable};
 pub struct Tower {
     pub processor: Processor,
     pub weight_bytes: u64,
+    pub costs: EncodingCosts,
     model: VisionModel,
     dtype: Dtype,
 }
@@ -74,11 +76,9 @@ impl Tower {
         let text_config = ModelConfig::parse(&config).map_err(Error::Config)?;
         let loader = Loader::new(checkpoint, &text_config, backend.device(), dtype);
         let context = LoadContext::new(loader, backend.ops());
-        let source = &TowerSource {
-            weights: context.root(),
-            processor: &processor,
-            text_hidden_size: model.hidden_size,
-        };
+        let text_hidden_size = model.hidden_size;
+        let source =
+            &TowerSource { weights: context.root(), processor: &processor, text_hidden_size };
         let model = match processor.family {
             Family::Gemma4 => gemma4::build(
                 source,
@@ -97,7 +97,15 @@ impl Tower {
             ),
         }?;
         mlx_rs::memory::clear_cache()?;
-        Ok(Self { processor, weight_bytes: context.loader.bytes.get(), model, dtype })
+        let costs = EncodingCosts {
+            widths: model.widths,
+            patches_per_token: source.patches_per_token(),
+            values_per_patch: 3 * processor.patch.pow(2),
+            output_width: model.projectors.len() * text_hidden_size,
+            value_bytes: ffi::size_of(dtype),
+            may_hold_scores: matches!(backend, Backend::Mlx { .. }),
+        };
+        Ok(Self { processor, weight_bytes: context.loader.bytes.get(), costs, model, dtype })
     }
 
     pub fn start(&self, view: &Pixels) -> Result<Encoding> {

@@ -84,8 +84,8 @@ impl Sampler {
         let mut gpu_held = Memory::default();
         if let Some(gpu) = *self.gpu.borrow() {
             compute.gpu_available = gpu.free;
-            gpu_held =
-                gpu.used.min(footprints.iter().map(|it| it.reserved_bytes).sum::<u64>().into());
+            let of_runners = footprints.iter().map(|it| it.gpu_bytes.min(it.granted_bytes));
+            gpu_held = gpu.used.min(of_runners.sum::<u64>().into());
             system.gpu_usage = gpu.usage;
             system.temp = gpu.celsius;
             system.sys_power += gpu.watts;
@@ -133,7 +133,8 @@ impl Sampler {
     }
 }
 
-/// Use beyond the reservation is not counted, so that it shows as memory that is not available.
+/// Caches count as held, since a runner gives them back when another needs the room. Use beyond
+/// the grant does not, so that it shows as memory that is not available.
 fn held_bytes(footprint: &Footprint) -> u64 {
-    exo_host::memory::private_bytes(footprint.pid).unwrap_or(0).min(footprint.reserved_bytes)
+    exo_host::memory::private_bytes(footprint.pid).unwrap_or(0).min(footprint.granted_bytes)
 }

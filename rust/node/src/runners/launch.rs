@@ -4,13 +4,15 @@ use std::io::ErrorKind::{NotFound, PermissionDenied};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::Stdio;
+use std::sync::Arc;
 
-use exo_cluster::RunnerEvent;
+use exo_cluster::{RunnerEvent, placement};
 use exo_types::runner::RunnerSpec;
 use exo_types::{Backend, Instance, Rank, RunnerStatus, Shard};
 use tokio::process::{Child, Command};
 
-use super::runner::{Footprint, Runner};
+use super::budgets::Budgets;
+use super::runner::Runner;
 use crate::catalog::Catalog;
 use crate::cluster::Cluster;
 use crate::config::NodeConfig;
@@ -24,11 +26,13 @@ pub(super) struct Launcher<'a> {
     pub cluster: &'a Cluster,
     pub catalog: &'a Catalog,
     pub downloads: &'a Downloads,
+    pub budgets: &'a Budgets,
 }
 
 impl Launcher<'_> {
-    /// Starts the process once its files are here and the machine has said to launch it.
-    pub async fn launch(&self, runner: &Runner) -> Result<(Child, RunnerSpec), RunnerStatus> {
+    /// Starts the process once its files are here, the machine has said to launch it, and the
+    /// other runners have made room.
+    pub async fn launch(&self, runner: &Arc<Runner>) -> Result<(Child, RunnerSpec), RunnerStatus> {
         let Some(rank) = runner.instance.rank_on(&self.cluster.id) else {
             return Err(RunnerStatus::failed("the instance has no rank on this node", true));
         };
@@ -46,6 +50,8 @@ impl Launcher<'_> {
         }
         runner.report(RunnerEvent::Prepared);
         runner.launch.notified().await;
+        let reservation = placement::needs(&runner.instance)[&self.cluster.id];
+        let budget = self.budgets.join(self.cluster, runner, reservation).await?;
 
         let child = Command::new(program)
             .args(arguments)
@@ -60,9 +66,8 @@ impl Launcher<'_> {
                 let message = format!("cannot start the runner {program}: {error}");
                 RunnerStatus::failed(message, matches!(error.kind(), NotFound | PermissionDenied))
             })?;
-        let reserved_bytes = rank.shard.reserved_memory.unwrap_or_default().in_bytes;
-        *runner.footprint.lock() = child.id().map(|pid| Footprint { pid, reserved_bytes });
-        let mut spec = self.spec(&runner.instance, rank, model_dir);
+        *runner.pid.lock() = child.id();
+        let mut spec = self.spec(&runner.instance, rank, model_dir, budget);
         spec.settings.draft_model = draft_model;
         spec.settings.tower_dir = tower_dir;
         Ok((child, spec))
@@ -82,9 +87,14 @@ impl Launcher<'_> {
         None
     }
 
-    fn spec(&self, instance: &Instance, rank: Rank<'_>, model_dir: PathBuf) -> RunnerSpec {
+    fn spec(
+        &self,
+        instance: &Instance,
+        rank: Rank<'_>,
+        model_dir: PathBuf,
+        budget: u64,
+    ) -> RunnerSpec {
         let node = &self.cluster.id;
-        let budget = self.cluster.read(|machine| machine.capacity()).budget(instance, node);
         let mut ring = instance.ring(node, self.config.cluster_key.clone());
         if !self.config.interfaces.is_empty()
             && let Some(ring) = &mut ring
@@ -100,7 +110,7 @@ impl Launcher<'_> {
             world_size: rank.shard.world_size,
             split: rank.shard.split(),
             ring,
-            settings: self.config.engine_settings(budget),
+            settings: self.config.engine_settings(Some(budget)),
         }
     }
 

@@ -1,6 +1,8 @@
 //! This node's runner processes, and the requests that they serve.
 
+mod budgets;
 mod launch;
+mod ledger;
 mod log;
 mod process;
 mod reply;

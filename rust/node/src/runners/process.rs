@@ -3,6 +3,7 @@
 use std::pin::pin;
 use std::process::ExitStatus;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use exo_cluster::RunnerEvent;
@@ -13,8 +14,9 @@ use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use tokio::time::timeout;
 
+use super::budgets::Budgets;
 use super::log::{StderrLog, Tail, read_line};
-use super::runner::Runner;
+use super::runner::{Line, Runner};
 use super::suspects;
 use super::tunnel::{self, Tunnel};
 use crate::traces::Traces;
@@ -36,6 +38,7 @@ enum Ending {
 /// A runner, and where what it says goes.
 pub(super) struct Process<'a> {
     pub runner: &'a Arc<Runner>,
+    pub budgets: &'a Budgets,
     pub log: &'a StderrLog,
     pub traces: &'a Arc<Traces>,
     pub prefill_asks: &'a UnboundedSender<Tunnel>,
@@ -47,7 +50,7 @@ impl Process<'_> {
         &self,
         mut child: Child,
         spec: RunnerSpec,
-        outgoing: UnboundedReceiver<ToRunner>,
+        outgoing: UnboundedReceiver<Line>,
     ) -> Option<RunnerStatus> {
         let stdin = child.stdin.take().expect("a runner's input is piped");
         let stdout = child.stdout.take().expect("a runner's output is piped");
@@ -122,6 +125,10 @@ impl Process<'_> {
                 Ok(FromRunner::Phase(phase)) => runner.report(RunnerEvent::Phase(phase)),
                 Ok(FromRunner::Link(status)) => runner.report(RunnerEvent::Link(status)),
                 Ok(FromRunner::Heartbeat(beat)) => runner.report(RunnerEvent::Heartbeat(beat)),
+                Ok(FromRunner::BudgetApplied) => self.budgets.on_applied(&runner.id),
+                Ok(FromRunner::GpuMemory { bytes }) => {
+                    runner.gpu_bytes.store(bytes, Ordering::Relaxed);
+                }
                 Ok(FromRunner::Failed { message, permanent }) => {
                     return Ending::Failed { message, permanent };
                 }
@@ -156,22 +163,16 @@ impl Process<'_> {
 async fn write_messages(
     mut stdin: ChildStdin,
     spec: RunnerSpec,
-    mut outgoing: UnboundedReceiver<ToRunner>,
+    mut outgoing: UnboundedReceiver<Line>,
 ) -> Ending {
-    let mut next = Some(ToRunner::Start(Box::new(spec)));
-    while let Some(message) = next {
-        let mut line = match serde_json::to_vec(&message) {
-            Ok(line) => line,
-            // Only a folder whose name is not UTF-8 can cause this.
-            Err(error) => {
-                let message = format!("cannot describe the model to the runner: {error}");
-                return Ending::Failed { message, permanent: true };
-            }
-        };
-        line.push(b'\n');
-        if let ToRunner::Prefill { frame, .. } = &message {
-            line.extend_from_slice(frame.body());
+    let mut next = match ToRunner::Start(Box::new(spec)).to_line() {
+        Ok(line) => Some(Line(line)),
+        Err(error) => {
+            let message = format!("cannot describe the model to the runner: {error}");
+            return Ending::Failed { message, permanent: true };
         }
+    };
+    while let Some(Line(line)) = next {
         if stdin.write_all(&line).await.is_err() {
             break;
         }

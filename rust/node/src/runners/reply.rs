@@ -8,7 +8,7 @@ use exo_types::runner::{RequestId, ToRunner};
 use exo_types::{CommandId, TaskId};
 use tokio::sync::mpsc;
 
-use super::runner::Runner;
+use super::runner::{Line, Runner};
 use super::suspects::Permit;
 use crate::peer::Interruption;
 
@@ -43,18 +43,14 @@ impl LocalReply {
     ) -> Result<Self, Interruption> {
         let Submission { task, command, request, linked, trace } = submission;
         let id = runner.new_request_id();
+        let line = Line::of(&ToRunner::Generate { id, request: Box::new(request), linked, trace });
         let (sender, events) = mpsc::channel(MAX_UNREAD_EVENTS);
         {
             let mut replies = runner.replies.lock();
             let replies = replies.as_mut().ok_or(Interruption::RunnerGone)?;
             if replies.len() < MAX_OPEN_REQUESTS {
                 runner.suspects.on_sent(id, permit);
-                runner.send(ToRunner::Generate {
-                    id,
-                    request: Box::new(request),
-                    linked,
-                    trace,
-                })?;
+                runner.send_line(line)?;
                 replies.insert(id, sender);
             } else {
                 let message = format!("the model already has {MAX_OPEN_REQUESTS} requests");

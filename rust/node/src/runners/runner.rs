@@ -13,13 +13,17 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc};
 use tokio_util::sync::CancellationToken;
 
+use super::budgets::Budgets;
 use super::suspects::Suspects;
 use crate::cluster::Cluster;
 use crate::peer::Interruption;
 
 /// This node's runners, from when they are prepared until they have exited.
 #[derive(Default)]
-pub(crate) struct Runners(Mutex<HashMap<RunnerId, Arc<Runner>>>);
+pub(crate) struct Runners {
+    by_id: Mutex<HashMap<RunnerId, Arc<Runner>>>,
+    pub(super) budgets: Budgets,
+}
 
 pub(crate) struct Runner {
     pub id: RunnerId,
@@ -31,35 +35,59 @@ pub(crate) struct Runner {
     pub(super) replies: Mutex<Option<HashMap<RequestId, mpsc::Sender<GenerationEvent>>>>,
     /// Unset likewise. What is in flight is bounded by the runners, which wait for each other.
     pub(super) tunnels: Mutex<Option<HashMap<RequestId, mpsc::UnboundedSender<Frame>>>>,
-    pub(super) footprint: Mutex<Option<Footprint>>,
+    /// Set while there is a process.
+    pub(super) pid: Mutex<Option<u32>>,
+    /// As the process last reported it.
+    pub(super) gpu_bytes: AtomicU64,
     cluster: Arc<Cluster>,
-    outbox: mpsc::UnboundedSender<ToRunner>,
+    outbox: mpsc::UnboundedSender<Line>,
     next_request: AtomicU64,
+}
+
+/// A message as it goes down the pipe. Whoever sends it encodes it, so that a large request does
+/// not hold up the task that reads the runner's events.
+pub(super) struct Line(pub Vec<u8>);
+
+impl Line {
+    pub fn of(message: &ToRunner) -> Self {
+        Self(message.to_line().expect("only a runner's spec holds a path"))
+    }
 }
 
 /// What a running process has taken, and what it was promised.
 #[derive(Clone, Copy)]
 pub(crate) struct Footprint {
     pub pid: u32,
-    pub reserved_bytes: u64,
+    /// Its budget, and the allowance for the process itself.
+    pub granted_bytes: u64,
+    /// Of a GPU that has memory of its own.
+    pub gpu_bytes: u64,
 }
 
 impl Runners {
     pub fn get(&self, id: &RunnerId) -> Result<Arc<Runner>, Interruption> {
-        self.0.lock().get(id).cloned().ok_or(Interruption::RunnerGone)
+        self.by_id.lock().get(id).cloned().ok_or(Interruption::RunnerGone)
     }
 
     pub fn footprints(&self) -> Vec<Footprint> {
-        self.0.lock().values().filter_map(|runner| *runner.footprint.lock()).collect()
+        let runners: Vec<_> = self.by_id.lock().values().cloned().collect();
+        let footprint = |runner: &Arc<Runner>| {
+            let pid = (*runner.pid.lock())?;
+            let granted_bytes = self.budgets.granted_bytes(&runner.id);
+            let gpu_bytes = runner.gpu_bytes.load(Ordering::Relaxed);
+            Some(Footprint { pid, granted_bytes, gpu_bytes })
+        };
+        runners.iter().filter_map(footprint).collect()
     }
 
     pub(super) fn insert(&self, runner: Arc<Runner>) {
-        let earlier = self.0.lock().insert(runner.id.clone(), runner);
+        let earlier = self.by_id.lock().insert(runner.id.clone(), runner);
         debug_assert!(earlier.is_none(), "a runner is prepared again only after it has exited");
     }
 
     pub(super) fn remove(&self, id: &RunnerId) {
-        self.0.lock().remove(id);
+        self.by_id.lock().remove(id);
+        self.budgets.on_exited(id);
     }
 }
 
@@ -70,7 +98,7 @@ impl Runner {
         instance: Arc<Instance>,
         cluster: Arc<Cluster>,
         stop: CancellationToken,
-    ) -> (Arc<Self>, mpsc::UnboundedReceiver<ToRunner>) {
+    ) -> (Arc<Self>, mpsc::UnboundedReceiver<Line>) {
         let (outbox, outgoing) = mpsc::unbounded_channel();
         let runner = Self {
             id,
@@ -80,7 +108,8 @@ impl Runner {
             stop,
             replies: Mutex::new(Some(HashMap::new())),
             tunnels: Mutex::new(Some(HashMap::new())),
-            footprint: Mutex::new(None),
+            pid: Mutex::new(None),
+            gpu_bytes: AtomicU64::new(0),
             cluster,
             outbox,
             next_request: AtomicU64::new(0),
@@ -96,8 +125,12 @@ impl Runner {
         self.next_request.fetch_add(1, Ordering::Relaxed)
     }
 
-    pub(super) fn send(&self, message: ToRunner) -> Result<(), Interruption> {
-        self.outbox.send(message).map_err(|_| Interruption::RunnerGone)
+    pub(super) fn send(&self, message: &ToRunner) -> Result<(), Interruption> {
+        self.send_line(Line::of(message))
+    }
+
+    pub(super) fn send_line(&self, line: Line) -> Result<(), Interruption> {
+        self.outbox.send(line).map_err(|_| Interruption::RunnerGone)
     }
 
     /// Passes an event to its reply, and cancels a request whose reader is too far behind.
@@ -120,7 +153,7 @@ impl Runner {
         let reply = self.replies.lock().as_mut().and_then(|replies| replies.remove(&id));
         if reply.is_some() {
             // If the process has ended, so has the request.
-            let _ = self.send(ToRunner::Cancel { id });
+            let _ = self.send(&ToRunner::Cancel { id });
         }
     }
 }

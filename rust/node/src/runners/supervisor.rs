@@ -3,13 +3,12 @@
 use std::sync::Arc;
 
 use exo_cluster::{Intent, RunnerEvent};
-use exo_types::runner::ToRunner;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 
 use super::launch::Launcher;
 use super::log::StderrLog;
 use super::process::Process;
-use super::runner::{Runner, Runners};
+use super::runner::{Line, Runner, Runners};
 use super::tunnel::Tunnel;
 use crate::catalog::Catalog;
 use crate::cluster::{Cluster, RunnerAction};
@@ -33,6 +32,8 @@ pub(crate) struct Supervisor {
 impl Supervisor {
     pub fn start(self, tasks: &Tasks, mut actions: UnboundedReceiver<RunnerAction>) {
         let supervisor = Arc::new(self);
+        let (runners, cluster) = (supervisor.runners.clone(), supervisor.cluster.clone());
+        tasks.spawn(async move { runners.budgets.follow_the_room(&cluster).await });
         let spawner = tasks.clone();
         tasks.spawn(async move {
             while let Some(action) = actions.recv().await {
@@ -58,24 +59,23 @@ impl Supervisor {
             RunnerAction::Stop(id) => {
                 if let Ok(runner) = self.runners.get(&id) {
                     runner.stop.cancel();
+                    self.runners.budgets.on_stopping(&id);
                 }
             }
         }
     }
 
-    async fn supervise(
-        self: Arc<Self>,
-        runner: Arc<Runner>,
-        outgoing: UnboundedReceiver<ToRunner>,
-    ) {
+    async fn supervise(self: Arc<Self>, runner: Arc<Runner>, outgoing: UnboundedReceiver<Line>) {
         let launcher = Launcher {
             config: &self.config,
             cluster: &self.cluster,
             catalog: &self.catalog,
             downloads: &self.downloads,
+            budgets: &self.runners.budgets,
         };
         let process = Process {
             runner: &runner,
+            budgets: &self.runners.budgets,
             log: &self.log,
             traces: &self.traces,
             prefill_asks: &self.prefill_asks,
@@ -88,7 +88,7 @@ impl Supervisor {
                 process.run(child, spec, outgoing).await
             }
         };
-        *runner.footprint.lock() = None;
+        *runner.pid.lock() = None;
         if let Some(failure) = failure {
             runner.report(RunnerEvent::Failed(failure));
         }

@@ -43,7 +43,7 @@ impl Tunnel {
     }
 
     pub fn send(&self, frame: Frame) -> Result<(), Interruption> {
-        self.runner.send(ToRunner::Prefill { id: self.id, frame })
+        self.runner.send(&ToRunner::Prefill { id: self.id, frame })
     }
 
     /// Cancel-safe.

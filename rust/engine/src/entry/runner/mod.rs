@@ -2,6 +2,7 @@
 
 mod log;
 mod pipe;
+mod pool;
 mod requests;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -9,14 +10,15 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
 
-use exo_models::{Backend, Location, ModelInfo, Partition, Shard, ffi};
-use exo_types::runner::{FromRunner, Phase, RunnerSpec, Split, ToRunner};
+use exo_models::{Backend, Device, Location, ModelInfo, Partition, Shard, ffi};
+use exo_types::runner::{FromRunner, HEARTBEAT_PERIOD, Phase, RunnerSpec, Split, ToRunner};
 
-use self::requests::Requests;
+use self::requests::{Incoming, Requests};
 use super::start::{NodeLink, PacketSink, Setup, start};
+use crate::budget::NodeBudget;
 use crate::error::{Error, Result};
-use crate::executor::{DraftModel, LoadSpec};
-use crate::generate::Follower;
+use crate::executor::{DraftModel, LoadSpec, device_bytes};
+use crate::generate::{Follower, FollowerInput};
 use crate::output::Outbox;
 use crate::progress::ProgressMeter;
 use crate::ring::Ring;
@@ -32,12 +34,16 @@ pub fn run_runner(location: Result<Location, String>) -> ! {
         tracing::error!("cannot use the pipe to the node: {error}");
         pipe::exit(1)
     });
-    let requests = Requests::new(outbox.clone());
-    let spec = start_reader(Arc::clone(&requests), outbox.clone()).recv();
+    let requests = Requests::start(outbox.clone()).unwrap_or_else(|error| {
+        tracing::error!("cannot start the threads that read prompts: {error}");
+        pipe::exit(1)
+    });
+    let budget = Arc::new(NodeBudget::new(outbox.clone()));
+    let spec = start_reader(Arc::clone(&requests), Arc::clone(&budget), outbox.clone()).recv();
     match (location, spec) {
         (Err(remedy), _) => pipe::fail(&outbox, remedy, true),
         (Ok(location), Ok(spec)) => {
-            let runner = Runner { spec, outbox: outbox.clone(), progress, requests };
+            let runner = Runner { spec, outbox: outbox.clone(), progress, requests, budget };
             match catch_unwind(AssertUnwindSafe(|| runner.run(&location))) {
                 Ok(Ok(())) => pipe::exit(0),
                 Ok(Err(error)) => pipe::fail(&outbox, error.to_string(), error.is_permanent()),
@@ -56,22 +62,42 @@ pub fn run_runner(location: Result<Location, String>) -> ! {
 }
 
 /// Starts reading the node's messages, and gives the first.
-fn start_reader(requests: Arc<Requests>, outbox: Outbox) -> Receiver<Box<RunnerSpec>> {
+fn start_reader(
+    requests: Arc<Requests>,
+    budget: Arc<NodeBudget>,
+    outbox: Outbox,
+) -> Receiver<Box<RunnerSpec>> {
     let (start, spec) = mpsc::channel();
     thread::spawn(move || {
         let _logging = log::to_stderr();
-        pipe::read_all(&outbox, |message| match message {
+        pipe::read_all(&outbox, |message, bytes| match message {
             ToRunner::Start(spec) => {
                 start.send(spec).ok();
             }
             ToRunner::Generate { id, request, linked, trace } => {
-                requests.submit(id, request, linked, trace);
+                requests.submit(Incoming { id, body: request, bytes, is_linked: linked, trace });
             }
             ToRunner::Prefill { id, frame } => requests.on_kv_frame(id, frame),
             ToRunner::Cancel { id } => requests.cancel(id),
+            ToRunner::SetBudget { bytes } => budget.on_order(bytes),
         });
     });
     spec
+}
+
+/// The node can see what a process holds of the machine's memory, but not of a CUDA GPU's.
+fn report_gpu_memory(outbox: Outbox) {
+    thread::spawn(move || {
+        let mut reported = 0;
+        loop {
+            let bytes = device_bytes();
+            if bytes != reported {
+                outbox.send(FromRunner::GpuMemory { bytes });
+                reported = bytes;
+            }
+            thread::sleep(HEARTBEAT_PERIOD);
+        }
+    });
 }
 
 struct Runner {
@@ -79,6 +105,7 @@ struct Runner {
     outbox: Outbox,
     progress: ProgressMeter,
     requests: Arc<Requests>,
+    budget: Arc<NodeBudget>,
 }
 
 impl Runner {
@@ -87,6 +114,9 @@ impl Runner {
         // until every one of them is evaluated.
         ffi::set_variable(FAST_SYNCH_VARIABLE, "0");
         let backend = Backend::start(location, self.spec.settings.threads)?;
+        if backend.device() == Device::Cuda {
+            report_gpu_memory(self.outbox.clone());
+        }
         if self.spec.rank == 0 { self.lead(&backend) } else { self.follow(&backend) }
     }
 
@@ -104,9 +134,11 @@ impl Runner {
     }
 
     fn follow(&self, backend: &Backend) -> Result<()> {
-        let (sender, packets) = mpsc::channel();
+        let (sender, inputs) = mpsc::channel();
+        let packets = sender.clone();
         // The follower ends only just before the process.
-        let (ring, shard) = self.connect(Box::new(move |packet| drop(sender.send(packet))))?;
+        let deliver = move |packet| drop(packets.send(FollowerInput::Packet(packet)));
+        let (ring, shard) = self.connect(Box::new(deliver))?;
         let ring =
             ring.ok_or_else(|| Error::Ring(format!("rank {} has no ring", self.spec.rank)))?;
         let spec = LoadSpec {
@@ -115,13 +147,19 @@ impl Runner {
             shard,
             settings: &self.spec.settings,
             draft_model: DraftModel::None,
+            node_budget: Some(&self.budget),
             on_progress: &|layers_loaded, total_layers| {
                 self.on_loading(layers_loaded, total_layers)
             },
         };
         let follower = Follower::load(&spec, ring)?;
         self.on_loaded(follower.info(), backend)?;
-        follower.run(&packets, &self.progress, || self.on_ready())
+        follower.run(&inputs, &self.progress, || {
+            let changes = sender.clone();
+            let deliver = move |change| drop(changes.send(FollowerInput::Budget(change)));
+            self.budget.subscribe(Box::new(deliver));
+            self.on_ready();
+        })
     }
 
     fn open_ring(&self, deliver: PacketSink) -> Result<Option<Ring>> {
@@ -170,6 +208,10 @@ impl Runner {
 impl NodeLink for Runner {
     fn progress(&self) -> ProgressMeter {
         self.progress.clone()
+    }
+
+    fn budget(&self) -> &NodeBudget {
+        &self.budget
     }
 
     fn connect(&self, deliver: PacketSink) -> Result<(Option<Ring>, Shard)> {

@@ -63,8 +63,9 @@ fn write_all(
     }
 }
 
-/// Hands each of the node's messages to `take`, and ends the process when the pipe closes.
-pub(super) fn read_all(outbox: &Outbox, mut take: impl FnMut(ToRunner)) {
+/// Hands each of the node's messages to `take`, with the length of its line, and ends the process
+/// when the pipe closes.
+pub(super) fn read_all(outbox: &Outbox, mut take: impl FnMut(ToRunner, usize)) {
     let mut input = io::stdin().lock();
     loop {
         // A new buffer each time, so that one long prompt's is not kept.
@@ -89,7 +90,7 @@ pub(super) fn read_all(outbox: &Outbox, mut take: impl FnMut(ToRunner)) {
         {
             exit(0);
         }
-        take(message);
+        take(message, line.len());
     }
 }
 

@@ -1,11 +1,11 @@
-//! Takes the node's requests to the service. Each is tokenized on a thread of its own, so that a
+//! Takes the node's requests to the service. They are tokenized by a pool of threads, so that a
 //! long prompt delays neither a short one nor a cancellation.
 
 use std::collections::HashSet;
+use std::io;
 use std::ops::ControlFlow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
-use std::thread;
 
 use exo_types::generation::{
     ErrorKind, Finish, FinishReason, GenerationError, GenerationEvent, GenerationRequest, Stats,
@@ -15,22 +15,53 @@ use exo_types::prefill::{Ask, Frame};
 use exo_types::runner::{FromRunner, RequestId};
 use parking_lot::Mutex;
 
+use super::log;
+use super::pool::{Charge, MAX_OPEN_BYTES, OpenBytes, Pool};
 use crate::generate::{Command, Leader};
 use crate::output::Outbox;
 use crate::service::{AnyClient, Client, MAX_WAITING, Request, Submit, does_not_generate};
 use crate::trace::Recording;
 
+/// The fields of `ToRunner::Generate`, and the size of that message.
+pub(super) struct Incoming {
+    pub(super) id: RequestId,
+    pub(super) body: Box<GenerationRequest>,
+    pub(super) bytes: usize,
+    pub(super) is_linked: bool,
+    pub(super) trace: Option<String>,
+}
+
+struct Queued {
+    incoming: Incoming,
+    charge: Charge,
+    recording: Option<Recording>,
+}
+
 pub(super) struct Requests {
     /// Set once the model is ready.
     client: OnceLock<Arc<dyn AnyClient>>,
-    /// Those being tokenized and not cancelled.
+    /// Those in the pool and not cancelled.
     preparing: Mutex<HashSet<RequestId>>,
+    pool: Arc<Pool<Queued>>,
+    open_bytes: OpenBytes,
     outbox: Outbox,
 }
 
 impl Requests {
-    pub(super) fn new(outbox: Outbox) -> Arc<Self> {
-        Arc::new(Self { client: OnceLock::new(), preparing: Mutex::default(), outbox })
+    pub(super) fn start(outbox: Outbox) -> io::Result<Arc<Self>> {
+        let requests = Arc::new(Self {
+            client: OnceLock::new(),
+            preparing: Mutex::default(),
+            pool: Pool::new(),
+            open_bytes: OpenBytes::default(),
+            outbox,
+        });
+        let shared = Arc::clone(&requests);
+        requests.pool.start(move |queued| {
+            let _logging = log::to_stderr();
+            shared.prepare_and_submit(queued);
+        })?;
+        Ok(requests)
     }
 
     pub(super) fn open(&self, client: Arc<dyn AnyClient>) {
@@ -47,37 +78,38 @@ impl Requests {
         client.of::<Leader>().ok_or_else(|| does_not_generate(client.model_kind()))
     }
 
-    pub(super) fn submit(
-        self: &Arc<Self>,
-        id: RequestId,
-        body: Box<GenerationRequest>,
-        is_linked: bool,
-        trace: Option<String>,
-    ) {
-        let recording = trace.map(|name| Recording::new(name, self.outbox.clone()));
-        let link = is_linked.then(|| self.outbox.clone());
-        let this = Arc::clone(self);
-        let work = move || {
-            let outbox = this.outbox.clone();
-            let sink = Box::new(move |event| {
-                outbox.send(FromRunner::Event { id, event });
-                ControlFlow::Continue(())
-            });
-            this.prepare_and_submit(Request { id, body: &body, sink, link, recording });
-        };
-        // Held meanwhile, so that the thread cannot finish before the request is listed.
+    pub(super) fn submit(&self, mut incoming: Incoming) {
+        let Incoming { id, bytes, .. } = incoming;
         let mut preparing = self.preparing.lock();
-        if preparing.len() < MAX_WAITING && thread::Builder::new().spawn(work).is_ok() {
-            preparing.insert(id);
-        } else {
-            let message = "too many prompts are being read at once; try again later";
-            let error = GenerationError::new(ErrorKind::Overloaded, message);
-            self.send(id, GenerationEvent::Failed(error));
+        if preparing.len() >= MAX_WAITING {
+            return self.refuse(id, "too many prompts are being read at once");
         }
+        let Some(charge) = self.open_bytes.charge(bytes) else {
+            let mebibytes = MAX_OPEN_BYTES >> 20;
+            return self.refuse(id, &format!("this model's requests would pass {mebibytes} MiB"));
+        };
+        let recording = incoming.trace.take().map(|name| Recording::new(name, self.outbox.clone()));
+        preparing.insert(id);
+        self.pool.push(Queued { incoming, charge, recording }, bytes);
     }
 
-    fn prepare_and_submit(&self, request: Request<'_>) {
-        let id = request.id;
+    fn refuse(&self, id: RequestId, reason: &str) {
+        let error =
+            GenerationError::new(ErrorKind::Overloaded, format!("{reason}; try again later"));
+        self.send(id, GenerationEvent::Failed(error));
+    }
+
+    fn prepare_and_submit(&self, Queued { incoming, charge, recording }: Queued) {
+        let Incoming { id, body, is_linked, .. } = incoming;
+        let outbox = self.outbox.clone();
+        let sink = Box::new(move |event| {
+            // The sink lives as long as the request does.
+            let _charge = &charge;
+            outbox.send(FromRunner::Event { id, event });
+            ControlFlow::Continue(())
+        });
+        let link = is_linked.then(|| self.outbox.clone());
+        let request = Request { id, body: &body, sink, link, recording };
         // A template or tokenizer that panics on one prompt must fail that request alone.
         let prepared =
             catch_unwind(AssertUnwindSafe(|| self.prepare(request))).unwrap_or_else(|_| {
@@ -113,7 +145,9 @@ impl Requests {
 
     pub(super) fn cancel(&self, id: RequestId) {
         let was_preparing = self.preparing.lock().remove(&id);
-        if !was_preparing && let Ok(client) = self.client() {
+        if was_preparing {
+            self.pool.retain(|queued| queued.incoming.id != id);
+        } else if let Ok(client) = self.client() {
             client.cancel(id);
         }
     }

@@ -1,35 +1,39 @@
 //! Rank 0: it takes requests, schedules steps, runs its own share of each, and reports tokens.
 
+mod memory;
 mod steps;
 mod transfers;
 
 use std::collections::{HashMap, VecDeque};
+use std::ops::ControlFlow;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::time::Instant;
 
 use exo_models::ModelInfo;
 use exo_types::generation::{ErrorKind, GenerationError};
 use exo_types::runner::{EngineSettings, RequestId};
 
+use self::memory::{PendingResize, limits};
 use super::command::{Command, Submission};
 use super::preprocessor::PromptPreprocessor;
 use super::priority::{Priorities, Task};
-use super::reply_stream::ReplyStream;
+use super::reply_stream::{ReplyStream, out_of_memory};
 use super::weights::LeaderWeights;
+use crate::budget::BudgetChange;
 use crate::error::{Error, Result};
 use crate::executor::{
-    CPU_PREFILL_CHUNK, Drafter, EncoderProgress, Executor, ImageEncoder, LoadSpec, PendingOutput,
+    CPU_PREFILL_CHUNK, Drafter, EncoderProgress, Executor, ImageEncoder, LoadSpec, MemoryPlan,
+    PendingOutput,
 };
 use crate::kv_transfer::KvTransfers;
 use crate::progress::ProgressMeter;
-use crate::protocol::{Capacity, RingMessage, longest_context};
+use crate::protocol::{Capacity, RingMessage, usable_context};
 use crate::ring::{Packet, Ring};
-use crate::scheduler::{Job, Limits, Scheduler, SequenceEvent};
+use crate::scheduler::{Job, Scheduler, SequenceEvent};
 use crate::service::{Activity, EventLoop, MAX_WAITING, Service};
 use crate::trace::Tracer;
-
-/// The share of cache memory that the prefix cache may keep.
-const PREFIX_CACHE_SHARE: f64 = 0.25;
 
 pub(crate) struct Leader {
     executor: Executor,
@@ -47,7 +51,11 @@ pub(crate) struct Leader {
     chunks_in_ring: VecDeque<(RequestId, Vec<u8>)>,
     tracer: Tracer,
     progress: ProgressMeter,
-    context_length: usize,
+    memory: MemoryPlan,
+    /// Oldest first.
+    pending_resizes: VecDeque<PendingResize>,
+    /// Shared with the preprocessor.
+    context_length: Arc<AtomicUsize>,
 }
 
 /// What came of trying a [`Task`].
@@ -76,26 +84,33 @@ impl Service for Leader {
         settings: &EngineSettings,
         event_loop: &EventLoop<Self>,
     ) -> Result<(Self, PromptPreprocessor)> {
+        let LeaderWeights { executor, text, tower, drafter, memory } = weights;
+        let allocation = memory.allocate();
         let capacities = match &ring {
-            Some(ring) => gather_capacities(ring, weights.capacity.clone(), event_loop)?,
-            None => vec![weights.capacity.clone()],
+            Some(ring) => gather_capacities(ring, allocation.capacity, event_loop)?,
+            None => vec![allocation.capacity],
         };
-        let info = weights.executor.info();
-        let context_length = longest_context(&capacities, info.context_length)?;
-        let vocab_size = info.vocab_size;
-        let limits = limits(&weights, ring.as_ref(), capacities, settings);
+        let ModelInfo { vocab_size, context_length: model_limit, .. } = *executor.info();
+        let context_length = Arc::new(AtomicUsize::new(usable_context(&capacities, model_limit)?));
+        let max_running = settings.max_concurrent_requests.max(1);
+        let limits = limits(&executor, drafter.is_some(), ring.as_ref(), capacities, max_running);
         let world_size = ring.as_ref().map_or(1, |ring| ring.world_size);
         let preprocessor = PromptPreprocessor {
-            text: Arc::new(weights.text),
+            text: Arc::new(text),
             vocab_size,
-            context_length,
+            context_length: Arc::clone(&context_length),
+            model_limit,
+            encoding_costs: tower.as_ref().map(|tower| tower.costs),
             speculation: settings.speculation,
             min_linked_tokens: settings.least_linked_tokens,
         };
+        let image_encoder = tower.map(|tower| {
+            ImageEncoder::new(tower, allocation.feature_cache_bytes, Arc::new(event_loop.waker()))
+        });
         let leader = Self {
-            executor: weights.executor,
-            drafter: weights.drafter,
-            image_encoder: weights.image_encoder,
+            executor,
+            drafter,
+            image_encoder,
             ring,
             priorities: Priorities::default(),
             replies: HashMap::new(),
@@ -105,13 +120,16 @@ impl Service for Leader {
             tracer: Tracer::new(world_size, limits.pipeline_stages > 1),
             scheduler: Scheduler::new(limits),
             progress: event_loop.progress.clone(),
+            memory,
+            pending_resizes: VecDeque::new(),
             context_length,
         };
         Ok((leader, preprocessor))
     }
 
     fn warm_up(&mut self, event_loop: &EventLoop<Self>) -> Result<()> {
-        self.scheduler.submit(Job::plain(RequestId::MAX, vec![0; 2], 4.min(self.context_length)));
+        let max_length = self.executor.info().context_length.min(4);
+        self.scheduler.submit(Job::plain(RequestId::MAX, vec![0; 2], max_length));
         event_loop.run_until_idle(self)?;
         match &self.ring {
             Some(ring) => ring.send(&RingMessage::Ready),
@@ -137,10 +155,22 @@ impl Service for Leader {
             (RingMessage::Timings(timings), _) => self.tracer.on_other_timings(timings),
             (RingMessage::Export { span, .. }, payload) => self.on_exported(&span, payload),
             (RingMessage::Import { span, fits, .. }, _) => self.on_imported(&span, fits),
-            (RingMessage::Capacities(_) | RingMessage::Ready | RingMessage::Step { .. }, _) => {
+            (RingMessage::Resize { rank, capacity }, _) => self.on_resize(rank, capacity)?,
+            (
+                RingMessage::Capacities(_)
+                | RingMessage::Ready
+                | RingMessage::Step { .. }
+                | RingMessage::Resized { .. },
+                _,
+            ) => {
                 return Err(Error::ring("rank 0 expected a step's output"));
             }
         }
+        Ok(())
+    }
+
+    fn set_budget(&mut self, change: BudgetChange) -> Result<()> {
+        self.on_own_budget(change);
         Ok(())
     }
 
@@ -149,6 +179,7 @@ impl Service for Leader {
     }
 
     fn step(&mut self) -> Result<Activity> {
+        self.confirm_resizes()?;
         for &task in self.priorities.order() {
             let attempt = match task {
                 Task::TransferKv => self.transfer_kv()?,
@@ -170,7 +201,7 @@ impl Service for Leader {
     }
 
     fn fail_all(self, error: &GenerationError) {
-        for reply in self.replies.into_values() {
+        for mut reply in self.replies.into_values() {
             reply.fail(error.clone());
         }
     }
@@ -178,12 +209,9 @@ impl Service for Leader {
 
 impl Leader {
     fn submit(&mut self, Submission { job, reply, transfer, recording }: Submission) {
-        if self.scheduler.num_waiting() >= MAX_WAITING {
-            if let Some(reply) = reply {
-                let message = format!(
-                    "{MAX_WAITING} requests are already waiting for this model; try again later"
-                );
-                reply.fail(GenerationError::new(ErrorKind::Overloaded, message));
+        if let Some(error) = self.refusal_of(&job) {
+            if let Some(mut reply) = reply {
+                reply.fail(error);
             }
             if let Some(transfer) = transfer {
                 transfer.close();
@@ -191,7 +219,7 @@ impl Leader {
             return;
         }
         if let Some(mut reply) = reply {
-            if reply.start(&job).is_break() {
+            if guarded(&mut reply, |reply| reply.start(&job)).is_break() {
                 return;
             }
             self.replies.insert(job.id, reply);
@@ -205,6 +233,16 @@ impl Leader {
         self.scheduler.submit(job);
     }
 
+    fn refusal_of(&self, job: &Job) -> Option<GenerationError> {
+        if self.scheduler.num_waiting() >= MAX_WAITING {
+            let message = format!(
+                "{MAX_WAITING} requests are already waiting for this model; try again later"
+            );
+            return Some(GenerationError::new(ErrorKind::Overloaded, message));
+        }
+        self.scheduler.excessive_demand(job).map(out_of_memory)
+    }
+
     fn encode_image(&mut self) -> Result<Attempt> {
         let Some(encoder) = &mut self.image_encoder else { return Ok(Attempt::NothingToDo) };
         encoder.retain(|slot| self.scheduler.job_in(slot).is_some());
@@ -215,8 +253,10 @@ impl Leader {
         self.progress.begin_work();
         let began = Instant::now();
         let picture = self.scheduler.picture(image);
-        if encoder.encode_next_slice(slot, image, picture)? == EncoderProgress::Finished {
-            self.scheduler.image_encoded(image);
+        match encoder.encode_next_slice(slot, image, picture)? {
+            EncoderProgress::WaitingForPixels => return Ok(Attempt::NothingToDo),
+            EncoderProgress::Unfinished => {}
+            EncoderProgress::Finished => self.scheduler.image_encoded(image),
         }
         self.progress.advance();
         let job = self.scheduler.job_in(slot).expect("the image's sequence is running");
@@ -231,7 +271,7 @@ impl Leader {
                 self.tracer.on_admitted(id);
             }
             if let Some(reply) = self.replies.get_mut(&id)
-                && reply.on_event(event).is_break()
+                && guarded(reply, |reply| reply.on_event(event)).is_break()
             {
                 self.finish(id);
             }
@@ -259,29 +299,13 @@ fn gather_capacities(
     }
 }
 
-fn limits(
-    weights: &LeaderWeights,
-    ring: Option<&Ring>,
-    capacities: Vec<Capacity>,
-    settings: &EngineSettings,
-) -> Limits {
-    let is_mlx_backend = weights.executor.is_mlx_backend();
-    let has_draft_model = weights.drafter.is_some();
-    let pipeline_stages = ring.map_or(1, Ring::pipeline_stages);
-    let chunks = capacities.iter().map(|capacity| capacity.prefill_chunk);
-    let full_chunk = chunks.min().expect("there is a rank");
-    let small_chunk = full_chunk / 4;
-    // A pipeline fills sooner with small chunks. And for a large sum, MLX's ring spins a second
-    // thread, which takes a core from our kernels.
-    let wants_small_chunks = pipeline_stages > 1 || (ring.is_some() && !is_mlx_backend);
-    Limits {
-        max_running: settings.max_concurrent_requests.max(1),
-        pipeline_stages,
-        lookahead: ring.is_none() && !has_draft_model && is_mlx_backend,
-        has_draft_model,
-        prefill_chunk: if wants_small_chunks { small_chunk } else { full_chunk },
-        mixed_prefill_chunk: small_chunk,
-        capacities,
-        prefix_cache_share: PREFIX_CACHE_SHARE,
-    }
+/// A parser that panics on one reply must fail that request alone.
+fn guarded(
+    reply: &mut ReplyStream,
+    call: impl FnOnce(&mut ReplyStream) -> ControlFlow<()>,
+) -> ControlFlow<()> {
+    catch_unwind(AssertUnwindSafe(|| call(reply))).unwrap_or_else(|_| {
+        reply.fail(GenerationError::new(ErrorKind::Internal, "the reply could not be parsed"));
+        ControlFlow::Break(())
+    })
 }

@@ -8,11 +8,11 @@ use crate::error::Result;
 use crate::mlx::ffi::{self, dim, dims};
 
 /// About how many scores one block may have.
-const MAX_SCORES: usize = 1 << 26;
+pub(crate) const MAX_BLOCK_SCORES: usize = 1 << 26;
 
 /// How many rows or heads go in a block, if each has `scores` and there may be `most`.
 pub(super) fn block_size(scores: usize, most: usize) -> usize {
-    (MAX_SCORES / scores.max(1)).clamp(1, most)
+    (MAX_BLOCK_SCORES / scores.max(1)).clamp(1, most)
 }
 
 /// Joins what `each` makes of every `size` entries of `input` along `axis`. A block waits for the

@@ -20,6 +20,7 @@ mod sdpa;
 mod sinkhorn;
 
 pub(super) use attention::{MlxAttention, MlxBidirectionalAttention};
+pub(crate) use blocks::MAX_BLOCK_SCORES;
 pub(super) use compressed::MlxCompressedAttention;
 pub(super) use elementwise::{MlxActivation, MlxLayerNorm, MlxRmsNorm, MlxSoftCap};
 pub(super) use experts::MlxExperts;
