@@ -47,6 +47,10 @@ pub struct LayerProfile {
     /// Read for each token: less than `bytes` where only some experts are used.
     pub active_bytes: u64,
     pub kv_bytes_per_token: u64,
+    /// For a layer with a sliding window beside a cache that keeps growing. `window` then bounds
+    /// these bytes, and not `kv_bytes_per_token`.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub windowed_bytes_per_token: u64,
     /// The most tokens that the cache keeps, for a sliding window.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub window: Option<u32>,
@@ -54,6 +58,10 @@ pub struct LayerProfile {
     pub fixed_cache_bytes: u64,
     /// Whether every tensor rank keeps the whole cache, as with latent attention.
     pub is_cache_replicated: bool,
+}
+
+fn is_zero(bytes: &u64) -> bool {
+    *bytes == 0
 }
 
 impl ModelProfile {
@@ -101,7 +109,8 @@ impl ModelProfile {
         };
         let too_large = |layer: &LayerProfile| {
             layer.bytes.max(layer.active_bytes) > MAX_MODEL_BYTES
-                || layer.kv_bytes_per_token > MAX_KV_BYTES_PER_TOKEN
+                || layer.kv_bytes_per_token.saturating_add(layer.windowed_bytes_per_token)
+                    > MAX_KV_BYTES_PER_TOKEN
                 || layer.fixed_cache_bytes > MAX_FIXED_CACHE_BYTES
         };
         if self.layers.len() != n_layers {

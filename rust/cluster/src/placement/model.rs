@@ -87,8 +87,12 @@ fn cache_bytes(layer: &LayerProfile, context: u32) -> u64 {
     if context == 0 {
         return 0;
     }
-    let tokens = layer.window.unwrap_or(context).min(context);
-    layer.kv_bytes_per_token * u64::from(tokens) + layer.fixed_cache_bytes
+    let in_window = u64::from(layer.window.unwrap_or(context).min(context));
+    let for_tokens = match layer.windowed_bytes_per_token {
+        0 => layer.kv_bytes_per_token * in_window,
+        windowed => windowed * in_window + layer.kv_bytes_per_token * u64::from(context),
+    };
+    for_tokens + layer.fixed_cache_bytes
 }
 
 impl Model {

@@ -76,3 +76,20 @@ fn a_recurrent_state_is_reserved_but_is_no_weight() {
     assert_eq!(outcome(&nodes([least]), &request), "n0:0..32");
     assert!(outcome(&nodes([least - 1]), &request).starts_with("Memory"));
 }
+
+#[test]
+fn a_window_beside_a_growing_cache_fills_with_the_context() {
+    let cache = |layer: serde_json::Value, context| {
+        let layers = vec![serde_json::from_value(layer).unwrap()];
+        let model = Model::new(&card(ModelProfile { layers, ..profile() })).unwrap();
+        model.cache(&model.whole(), context)
+    };
+    let both = serde_json::json!({
+        "kv_bytes_per_token": 8, "windowed_bytes_per_token": 1000, "window": 500,
+    });
+    assert_eq!(cache(both.clone(), 256), 256 * 1008);
+    assert_eq!(cache(both, 10_000), 500 * 1000 + 10_000 * 8);
+    // As earlier releases stored a sliding layer.
+    let sliding = serde_json::json!({"kv_bytes_per_token": 1000, "window": 500});
+    assert_eq!(cache(sliding, 10_000), 500 * 1000);
+}
