@@ -182,10 +182,8 @@ def test_the_only_node_with_the_files_is_used_again_when_it_returns(cluster, mod
     cluster.wait_until_joined(nodes)
     instance_id = host.place()
     host.stop(signal.SIGKILL)
-    wait_for(
-        lambda: any(fields.get("permanent") for _, fields in asked.runners(instance_id)),
-        "the other node to find that it cannot get the files",
-    )
+    reason = warning(asked, "lacks the files and is offline")
+    assert f"Node {host.id} (" in reason and "has left: start exo there again" in reason
     host.start()
     wait_for(lambda: asked.runners(instance_id)[:1] == [READY], "the instance to be back")
     assert asked.reply(QUESTION) == ANSWER
@@ -209,6 +207,10 @@ def test_models_loaded_on_demand_take_turns_in_a_small_memory(cluster, model_dir
         assert node.reply(QUESTION, model) == ANSWER
         (instance,) = node.get("/state/instances").values()
         assert variant(instance)[1]["shardAssignments"]["modelId"] == model
+
+    node.post("/place_instance", model_id=models[1])
+    refused = node.http.post("/place_instance", json={"model_id": models[0]})
+    assert refused.status_code == 400 and "run `exo stop test/second`" in refused.text
 
 
 def test_a_restart_of_every_node_keeps_what_was_made_and_what_was_deleted(
