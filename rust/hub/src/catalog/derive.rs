@@ -124,10 +124,9 @@ fn layer_cache(layer: &LayerConfig, format: CacheFormat) -> LayerProfile {
         profile.kv_bytes_per_token = costs.windowed_bytes_per_token;
         profile.window = Some(saturate(costs.window));
     } else {
-        // A profile has one rate, so a window beside a growing cache counts as always full.
-        let full_window = costs.windowed_bytes_per_token.saturating_mul(costs.window as u64);
         profile.kv_bytes_per_token = costs.bytes_per_token;
-        profile.fixed_cache_bytes = costs.fixed_bytes.saturating_add(full_window);
+        profile.windowed_bytes_per_token = costs.windowed_bytes_per_token;
+        profile.window = (costs.windowed_bytes_per_token > 0).then(|| saturate(costs.window));
     }
     profile
 }

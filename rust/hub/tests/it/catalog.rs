@@ -204,8 +204,9 @@ fn a_compressed_cache_counts_its_window_beside_its_pool() {
     });
     let profile = profile_of(compressed, &EMBEDDING);
     assert_eq!(of_layers(&profile, |it| it.kv_bytes_per_token), [1024, 8, 8, 1024]);
-    assert_eq!(of_layers(&profile, |it| it.window), [Some(2688), None, None, Some(2688)]);
-    assert_eq!(profile.layers[1].fixed_cache_bytes, 256 * 1024 + 2688 * 3 * 1024);
+    assert_eq!(of_layers(&profile, |it| it.window), [Some(2688); 4]);
+    assert_eq!(of_layers(&profile, |it| it.windowed_bytes_per_token), [0, 3 * 1024, 3 * 1024, 0]);
+    assert_eq!(profile.layers[1].fixed_cache_bytes, 256 * 1024);
     assert_eq!(of_layers(&profile, |it| it.is_cache_replicated), [true; 4]);
     assert_eq!(profile.tensor_units, 2);
 }
