@@ -89,8 +89,8 @@ impl DownloadOrders {
                 }
                 Some(DownloadKind::Completed { total, .. }) => {
                     return Ok(match self.downloads.pull_status(&model) {
-                        PullStatus::Running { checked_bytes } => PullProgress::Downloading {
-                            downloaded: checked_bytes.min(total.in_bytes),
+                        PullStatus::Running { done_bytes } => PullProgress::Downloading {
+                            downloaded: done_bytes.min(total.in_bytes),
                             total: total.in_bytes,
                         },
                         PullStatus::Failed(message) => PullProgress::Failed { message },

@@ -70,11 +70,11 @@ pub(super) fn unreadable(path: &Path) -> Option<Damage> {
         "json" => read_json(path).err()?,
         _ => return None,
     };
-    Some(Damage::Unreadable(match error {
-        CheckpointError::Broken { reason, .. } => reason,
-        CheckpointError::Io { source, .. } => source.to_string(),
-        other => other.to_string(),
-    }))
+    match error {
+        CheckpointError::Broken { reason, .. } => Some(Damage::Unreadable(reason)),
+        // A file that cannot be opened may be whole.
+        _ => None,
+    }
 }
 
 fn is_editable(name: &str) -> bool {

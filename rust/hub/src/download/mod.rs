@@ -7,6 +7,7 @@ mod plan;
 mod repair;
 mod source;
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
@@ -50,7 +51,7 @@ impl Hub {
         } else {
             Ok(job.online.clone())
         };
-        Session { hub: self, model, job, online: Mutex::new(online) }
+        Session { hub: self, model, job, online: Mutex::new(online), damaged: BTreeSet::new() }
     }
 
     /// The model's folder, if it holds what is needed already.
@@ -98,6 +99,8 @@ struct Session<'a> {
     job: Arc<Job>,
     /// A share of [`Job::online`], or why only peers can help now.
     online: Mutex<Result<Arc<()>>>,
+    /// Files to fetch although the folder has them.
+    damaged: BTreeSet<String>,
 }
 
 impl Session<'_> {
@@ -138,7 +141,10 @@ impl Session<'_> {
     }
 
     async fn obtain(&self, plan: &Plan, file: &FileEntry) -> Result<()> {
-        let Some(partial) = Partial::open(&plan.dir, file, &self.job).await? else { return Ok(()) };
+        let is_done = || !self.damaged.contains(&file.name) && file.is_in(&plan.dir);
+        let Some(partial) = Partial::open(&plan.dir, file, &self.job, is_done).await? else {
+            return Ok(());
+        };
         if partial.length() == file.size
             && file.hash.is_some()
             && partial.finish(file.hash.as_ref()).await? == Integrity::Intact

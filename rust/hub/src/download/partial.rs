@@ -9,15 +9,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use exo_checkpoint::read_header;
 use futures::TryStreamExt;
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
 use super::Job;
+use super::damage::unreadable;
 use crate::client::Body;
 use crate::hash::{FileHash, Hasher};
-use crate::manifest::{FileEntry, partial_path};
+use crate::manifest::{FileEntry, MANIFEST_FILE, partial_path};
 use crate::{HubError, Result, blocking};
 
 const LOCK_POLL: Duration = Duration::from_millis(50);
@@ -79,11 +79,20 @@ impl Staging {
 
     fn commit(&self) -> Result<()> {
         exo_host::disk::sync(&self.file).map_err(HubError::disk(&self.path))?;
-        if read_header(&self.target).is_ok() {
+        if may_be_of_value(&self.target) {
             set_aside(&self.target)?;
         }
         fs::rename(&self.path, &self.target).map_err(HubError::disk(&self.target))
     }
+}
+
+/// Broken weights are large and of no use. A small file may be an edit with a mistake in it.
+fn may_be_of_value(path: &Path) -> bool {
+    if path.ends_with(MANIFEST_FILE) || !path.exists() {
+        return false;
+    }
+    let is_weights = path.extension().is_some_and(|extension| extension == "safetensors");
+    !(is_weights && unreadable(path).is_some())
 }
 
 /// Opens `path`, and gives its length and whether it is now ours.
@@ -98,8 +107,8 @@ fn try_lock(path: &Path) -> io::Result<(File, u64, bool)> {
     Ok((file, metadata.len(), locked && current))
 }
 
-/// Keeps a file that is in the way, since it may be the user's only copy, and says where.
-pub(super) fn set_aside(path: &Path) -> Result<PathBuf> {
+/// Keeps a file that is in the way, since it may be the user's only copy.
+pub(super) fn set_aside(path: &Path) -> Result<()> {
     let mut aside = path.with_added_extension("old");
     while aside.exists() {
         aside.add_extension("old");
@@ -109,8 +118,7 @@ pub(super) fn set_aside(path: &Path) -> Result<PathBuf> {
         path.display(),
         aside.display()
     );
-    fs::rename(path, &aside).map_err(HubError::disk(path))?;
-    Ok(aside)
+    fs::rename(path, aside).map_err(HubError::disk(path))
 }
 
 /// A model's file, with the hash of what it holds so far.
@@ -135,10 +143,14 @@ struct Written {
 
 impl Partial {
     /// Picks up whatever an earlier attempt left. `None` if the file is complete.
-    pub async fn open(dir: &Path, entry: &FileEntry, job: &Arc<Job>) -> Result<Option<Self>> {
+    pub async fn open(
+        dir: &Path,
+        entry: &FileEntry,
+        job: &Arc<Job>,
+        is_done: impl Fn() -> bool,
+    ) -> Result<Option<Self>> {
         let record = |length| job.record(&entry.name, length, 0);
-        let Some(staging) = Staging::lock(dir, &entry.name, || entry.is_in(dir), record).await?
-        else {
+        let Some(staging) = Staging::lock(dir, &entry.name, is_done, record).await? else {
             record(entry.size);
             return Ok(None);
         };

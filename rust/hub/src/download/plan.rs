@@ -134,5 +134,5 @@ async fn set_aside_if_foreign(dir: &Path, file: &FileEntry) -> Result<()> {
     if file_size(&path) == Some(file.size) && has_hash(&path, file).await {
         return Ok(());
     }
-    set_aside(&path).map(drop)
+    set_aside(&path)
 }

@@ -3,17 +3,26 @@
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use exo_checkpoint::WeightFiles;
+use exo_checkpoint::{INDEX_FILE, WeightFiles};
 use exo_types::{ModelCard, ModelId};
 use futures::{StreamExt, stream};
 
 use super::PARALLEL_FILES;
 use super::damage::{Condition, Damage, condition, is_template, unreadable};
-use super::partial::{Staging, set_aside};
 use crate::folders::has_usable_weights;
-use crate::manifest::{FileEntry, Manifest, is_support_name, model_files_in};
+use crate::manifest::{FileEntry, Manifest, partial_path};
 use crate::retry::RetryPolicy;
 use crate::{ErrorKind, Hub, HubError, Located, Need, Result, blocking};
+
+const LOADED_SMALL_FILES: [&str; 7] = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    INDEX_FILE,
+];
 
 /// What [`Hub::pull`] found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -120,9 +129,8 @@ impl Hub {
                 Condition::Intact | Condition::Edited => {}
                 // A conversion may drop or rewrite any file.
                 Condition::Absent | Condition::Damaged(Damage::WrongContents) if is_converted => {}
-                // A download fetches absent weights, but takes a folder without some small file
-                // for complete.
-                Condition::Absent if file.is_weights() => {}
+                // The download that follows fetches what an incomplete folder lacks.
+                Condition::Absent if lacks_weights => {}
                 Condition::Absent => faults.absent.push(name),
                 Condition::Damaged(damage) => faults.damaged.push(DamagedFile { name, damage }),
             }
@@ -161,54 +169,51 @@ impl Hub {
         outcome.map_err(|error| faults.explain(&folder.dir, error))
     }
 
+    /// A damaged file stays until its replacement is whole, so a failure changes nothing.
     async fn replace(&self, model: &ModelId, dir: &Path, faults: &Faults) -> Result<()> {
-        let session = self.session(model, &Need::All);
-        // First, so that a folder which neither the Hub nor a peer knows stays as it is.
-        let plan = session.plan().await?;
-        let mut wanted = Vec::new();
-        let mut worthless = Vec::new();
-        for DamagedFile { name, damage } in &faults.damaged {
-            let Some(file) = plan.manifest.file(name) else { continue };
+        let mut session = self.session(model, &Need::All);
+        let manifest = session.plan().await?.manifest.clone();
+        for DamagedFile { name, .. } in &faults.damaged {
             // Pinning the revision, or another process, may have replaced it meanwhile.
-            if condition(dir, file).await == Condition::Intact {
-                continue;
+            if let Some(file) = manifest.file(name)
+                && condition(dir, file).await != Condition::Intact
+            {
+                session.damaged.insert(name.clone());
             }
-            let aside = withdraw(dir, name).await?;
-            // A small file may be an edit with a mistake in it.
-            if file.is_weights() && matches!(damage, Damage::Unreadable(_)) {
-                worthless.extend(aside);
-            }
-            wanted.push(file);
         }
-        wanted.extend(faults.absent.iter().filter_map(|name| plan.manifest.file(name)));
-        // Pinning the revision of a copied folder sets its other strange files aside too.
-        if faults.is_of_copied_folder {
-            wanted = plan.manifest.files.iter().collect();
-        }
-        session.job.track(plan);
-        session.obtain_all(plan, wanted).await?;
-        worthless
-            .iter()
-            .try_for_each(|path| std::fs::remove_file(path).map_err(HubError::disk(path)))
+        // Pinning the revision of a copied folder has set aside every file that differs.
+        let is_wanted = |file: &&FileEntry| {
+            faults.is_of_copied_folder
+                || session.damaged.contains(&file.name)
+                || faults.absent.contains(&file.name)
+        };
+        let wanted = manifest.files.iter().filter(is_wanted).collect();
+        let partials = faults.absent.iter().map(|name| partial_path(dir, name));
+        let _unfinished = RemoveOnDrop(partials.collect());
+        session.obtain_all(session.plan().await?, wanted).await
     }
 }
 
-/// Of the weights, only those that the loader would read count.
-async fn find_unreadable(dir: PathBuf) -> Faults {
-    let damaged = blocking(move || {
-        let check =
-            |name: String| Some(DamagedFile { damage: unreadable(&dir.join(&name))?, name });
-        let weights = WeightFiles::in_folder(&dir).unwrap_or_default().files;
-        let is_read = |name: &String| is_support_name(name) || weights.contains(name);
-        model_files_in(&dir).filter(is_read).filter_map(check).collect()
-    });
-    Faults { damaged: damaged.await, absent: Vec::new(), is_of_copied_folder: true }
+/// An unfinished small file would make a folder that works without it count as incomplete.
+struct RemoveOnDrop(Vec<PathBuf>);
+
+impl Drop for RemoveOnDrop {
+    fn drop(&mut self) {
+        for path in &self.0 {
+            // A finished file has left none.
+            let _ = std::fs::remove_file(path);
+        }
+    }
 }
 
-/// Sets a file aside if it is still there, and says where. The `.partial` file that takes its
-/// place keeps the folder from passing for complete.
-async fn withdraw(dir: &Path, name: &str) -> Result<Option<PathBuf>> {
-    let _staging = Staging::lock(dir, name, || false, drop).await?;
-    let path = dir.join(name);
-    path.exists().then(|| set_aside(&path)).transpose()
+/// For a folder with no manifest. Only files that the loader would read count.
+async fn find_unreadable(dir: PathBuf) -> Faults {
+    let damaged = blocking(move || {
+        let weights = WeightFiles::in_folder(&dir).unwrap_or_default().files;
+        let names = LOADED_SMALL_FILES.map(str::to_owned).into_iter().chain(weights);
+        let check =
+            |name: String| Some(DamagedFile { damage: unreadable(&dir.join(&name))?, name });
+        names.filter_map(check).collect()
+    });
+    Faults { damaged: damaged.await, absent: Vec::new(), is_of_copied_folder: true }
 }

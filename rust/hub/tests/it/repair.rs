@@ -116,14 +116,30 @@ async fn a_deleted_small_file_comes_back() {
 }
 
 #[tokio::test]
-async fn a_repair_that_fails_leaves_the_folder_incomplete_and_resumes() {
+async fn a_repair_that_fails_leaves_a_working_folder_as_it_was() {
     let (hub, machine) = downloaded().await;
-    write(&machine.dir(), &files(&[(TEMPLATE, b"")]));
-    hub.fail(TEMPLATE, (0..6).map(|_| Fault::Status(500, "")));
-    assert_says(pull(&machine.hub).await, &[TEMPLATE, "it is empty", "not repaired", "500"]);
-    assert_eq!(machine.hub.folders().find(&model()), None);
-    let expected = with(repository(), &[("chat_template.jinja.old", b"")]);
-    assert_holds(&machine.download().await.unwrap(), &expected);
+    let (dir, tuned) = (machine.dir(), &sharded(1)[&shard(2)]);
+    write(&dir, &files(&[(&shard(2), tuned)]));
+    std::fs::remove_file(dir.join(TEMPLATE)).unwrap();
+    for name in [&shard(2), TEMPLATE] {
+        hub.fail(name, (0..6).map(|_| Fault::Status(500, "")));
+    }
+    assert_says(pull(&machine.hub).await, &[&shard(2), "not repaired", "500"]);
+    assert_eq!(machine.hub.folders().find(&model()).map(|folder| folder.dir), Some(dir.clone()));
+    assert!(std::fs::read(dir.join(shard(2))).unwrap() == *tuned);
+    assert!(!dir.join(format!("{TEMPLATE}.partial")).exists());
+
+    pull(&machine.hub).await.unwrap();
+    assert_holds(&dir, &with(repository(), &[(&format!("{}.old", shard(2)), tuned)]));
+}
+
+#[tokio::test]
+async fn a_stray_file_does_not_count_against_a_copied_folder() {
+    let (machine, copied) =
+        (Machine::offline(), with(repository(), &[("config_backup.json", b"")]));
+    write(&machine.dir(), &copied);
+    assert_eq!(pull(&machine.hub).await, Ok(Pulled::Unchanged));
+    assert_holds(&machine.dir(), &copied);
 }
 
 #[tokio::test]

@@ -35,7 +35,10 @@ impl From<HubError> for DownloadError {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum PullStatus {
-    Running { checked_bytes: u64 },
+    /// `done_bytes` counts what has been checked, and then what is in place.
+    Running {
+        done_bytes: u64,
+    },
     Failed(String),
     Done,
 }
@@ -122,10 +125,12 @@ impl Downloads {
     /// How the last [`Self::begin`] stands. A model's status cannot tell, since it shows as complete
     /// while its files are checked, and also if they cannot be repaired.
     pub fn pull_status(&self, model: &ModelId) -> PullStatus {
+        let fetched = self.service.hub.progress(model).map(|progress| progress.downloaded.in_bytes);
         let models = self.service.models.lock();
         let Some(model) = models.get(model) else { return PullStatus::Done };
         if model.manual.as_ref().is_some_and(|task| !task.is_cancelled()) {
-            return PullStatus::Running { checked_bytes: model.checked_bytes.load(Relaxed) };
+            let done_bytes = fetched.unwrap_or_else(|| model.checked_bytes.load(Relaxed));
+            return PullStatus::Running { done_bytes };
         }
         model.failure.clone().map_or(PullStatus::Done, PullStatus::Failed)
     }
