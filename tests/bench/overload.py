@@ -30,11 +30,12 @@ from support.models import MODEL, QUESTION, STORY, folder_name, models_root
 from support.nodes import Cluster, Node
 from support.raw import CHAT, HEALTH, answer_on, chunk, connect, head
 
-#: Tiny seeded models: one that takes images, and one whose template doubles a string for ever.
+#: Tiny seeded models: one that takes images, and one whose template doubles a string when it is asked.
 VISION, DOUBLING = "tiny/vision", "tiny/doubling"
 DOUBLING_TEMPLATE = (
     "{% set all = namespace(text='ab') %}"
-    "{% for _ in range(60) %}{% set all.text = all.text ~ all.text %}{% endfor %}{{ all.text }}"
+    "{% for _ in range(60 if 'France' in messages[0].content else 1) %}"
+    "{% set all.text = all.text ~ all.text %}{% endfor %}{{ all.text }}"
 )
 HEALTH_PERIOD_SECONDS = 0.01
 MB = 10**6
