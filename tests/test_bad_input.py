@@ -163,6 +163,7 @@ def schema_of(size):
 LIMITS = {
     "depth": (64, lambda n: {"unknown": nested(n - 1)}),
     "containers": (200_000, lambda n: {"unknown": [[]] * (n - 4)}),
+    "members": (50_000, lambda n: {"unknown": dict.fromkeys(range(n))}),
     "values": (500_000, lambda n: {"unknown": [0] * (n - 8)}),
     "messages": (20_000, lambda n: {"messages": QUESTION * n}),
     "tools": (1024, lambda n: {"tools": [{"function": {"name": f"f{i}"}} for i in range(n)]}),

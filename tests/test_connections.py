@@ -39,7 +39,7 @@ def flood(stream, tokens=FLOOD_TOKENS):
 def impatient(tmp_path_factory, models_root):
     command = node_with(
         "connection.HEAD_DEADLINE_SECONDS = connection.SEND_DEADLINE_SECONDS = 1",
-        "body.BODY_LAG_SECONDS = 1",
+        "connection.DISCARD_DEADLINE_SECONDS = body.BODY_LAG_SECONDS = 1",
     )
     with closing(Cluster(tmp_path_factory.mktemp("impatient"))) as cluster:
         node = cluster.prepare(models=models_root).start(command=command)

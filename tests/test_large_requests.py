@@ -66,6 +66,7 @@ def test_too_many_token_ids(scripted, path, field):
 def test_a_million_token_ids_reach_the_model(served):
     body = b'{"model": "%s", "prompt": %s}' % (MODEL.encode(), array(b"1000", 10**6))
     assert "1000000 tokens" in refusal(served, "/v1/completions", body)
+    assert "item 1000000 is not" in refusal(served, "/v1/completions", body[:-2] + b",-1]}")
 
 
 def test_a_long_history_with_many_tools_is_answered(scripted):
@@ -82,10 +83,10 @@ def test_a_long_history_with_many_tools_is_answered(scripted):
 
 
 def test_faults_by_the_thousand_are_not_listed(scripted):
-    names = {f"x{number}": 1 for number in range(50_000)}
+    names = {f"x{number}": 1 for number in range(40_000)}
     body = json.dumps({"model": MODEL, "messages": QUESTION, "logit_bias": names})
     assert "the limit is 1024" in refusal(scripted, CHAT, body)
-    assert "50000 fields" in refusal(scripted, "/download/start", json.dumps(names), 422)
+    assert "40000 fields" in refusal(scripted, "/download/start", json.dumps(names), 422)
 
 
 def test_a_request_counts_once_for_each_choice(scripted):

@@ -875,6 +875,17 @@ def _libraries(mlx: builtins.str | os.PathLike | pathlib.Path, shim: builtins.st
     The libraries that are opened for this `libmlx`, in order.
     """
 
+def _read_json(text: bytes) -> typing.Any:
+    r"""
+    The value of a text that `_count_values` has passed. Other threads can run meanwhile.
+    """
+
+def _return_freed_memory() -> None:
+    r"""
+    Has this process give large blocks back to the system as it frees them. Otherwise glibc keeps
+    them in an arena for each thread, and the process grows to several times what its requests hold.
+    """
+
 def _self_test(names: typing.Sequence[builtins.str], ring: typing.Optional[tuple[builtins.int, builtins.int, builtins.int]]) -> None:
     r"""
     Runs the cases with these names, and prints a line of JSON as each ends. `ring` is this

@@ -30,7 +30,7 @@ from support.models import MODEL, QUESTION, STORY, folder_name, models_root
 from support.nodes import Cluster, Node
 from support.raw import CHAT, HEALTH, answer_on, chunk, connect, head
 
-#: Tiny seeded models: one that takes images, and one whose template doubles a string when it is asked.
+#: Tiny seeded models: one takes images, and the other has a template that doubles a string.
 VISION, DOUBLING = "tiny/vision", "tiny/doubling"
 DOUBLING_TEMPLATE = (
     "{% set all = namespace(text='ab') %}"
@@ -158,12 +158,16 @@ LOADS: dict[str, Callable[[], Load]] = {
     "1 million token ids, n 16": lambda: token_ids(1_000_000, b"1000", n=16),
     "enum of 15 million": lambda: enum(15_000_000),
     "enum of 490,000": lambda: enum(490_000),
-    "490,000 bad keys": lambda: chat(keys(490_000), logit_bias="@"),
+    "50,000 bad keys": lambda: chat(keys(50_000), logit_bias="@"),
+    "450,000 keys": lambda: chat(
+        array(keys(50_000), 9), messages=[{"role": "tool", "content": "@"}]
+    ),
     "199,000 input items": lambda: post(
         "/v1/responses", encode({"input": "@"}, array(b'{"type":"reasoning"}', 199_000))
     ),
     "99,000 values to manage": lambda: post(
-        "/instance", encode({"instance": {"MlxRingInstance": "@"}}, keys(99_000))
+        "/instance",
+        encode({"instance": {"MlxRingInstance": {"hostsByNode": "@"}}}, array(keys(49_000), 2)),
     ),
     "30 MB of brackets": lambda: post(CHAT, b"[" * 30 * MB),
     "30 MB integer": lambda: chat(b"9" * 30 * MB, seed="@"),

@@ -1,10 +1,9 @@
 """Receives a JSON body within limits on its size, its pace, its shape and the node's memory."""
 
 import asyncio
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fastapi.exceptions import RequestValidationError
-from pydantic_core import from_json
 from starlette.requests import ClientDisconnect, Request
 
 from exo.api.errors import CANCELLED, ApiError, exo_error, invalid, shape_for
@@ -20,6 +19,8 @@ class Limits(NamedTuple):
     depth: int = 64
     #: Arrays and objects.
     containers: int = 200_000
+    #: Of one object. pydantic holds the GIL while it copies one.
+    members: int = 50_000
     values: int = 500_000
     #: These do not count as `values`.
     token_ids: int = 0
@@ -39,24 +40,25 @@ MAX_WAITING_BODIES = 64
 #: How long a client may take to send its body, and how far it may fall behind that pace.
 BODY_DEADLINE_SECONDS = 120
 BODY_LAG_SECONDS = 10
-#: Smaller chunks are joined, since each is an object.
-_CHUNK_BYTES = 4096
+#: A body is kept in blocks of this size, which go back to the system when they are freed.
+_BLOCK_BYTES = MIB
 
 
 class Receiver:
     def __init__(self) -> None:
         self._waiting = 0
+        self._turn = asyncio.Lock()
 
     async def receive(
         self, request: Request, limit: int, memory: _native._Reservation
     ) -> list[bytes]:
-        """The body in chunks, which `memory` is sized to cover."""
+        """The body in blocks, which `memory` is sized to cover."""
         declared = int(request.headers.get("content-length", 0))
         _check_size(declared, limit)
         if declared > SMALL_BODY_BYTES:
             await self._wait_for(memory, BODY_COPIES * declared)
         try:
-            return await _read(request, declared, limit, memory)
+            return await self._read(request, declared, limit, memory)
         except TimeoutError:
             message = (
                 f"the body arrived too slowly; it may take {BODY_DEADLINE_SECONDS} s, "
@@ -81,32 +83,35 @@ class Receiver:
         finally:
             self._waiting -= 1
 
+    async def _read(
+        self, request: Request, declared: int, limit: int, memory: _native._Reservation
+    ) -> list[bytes]:
+        clock = asyncio.get_running_loop().time
+        began, size = clock(), 0
+        blocks, block = [], bytearray()
+        async with asyncio.timeout(BODY_LAG_SECONDS) as timeout:
+            async for chunk in request.stream():
+                size += len(chunk)
+                _check_size(size, limit)
+                if size > memory.size:
+                    memory.resize(size)
+                block += chunk
+                if len(block) >= _BLOCK_BYTES:
+                    blocks.append(bytes(block))
+                    block.clear()
+                # A trickle must not keep the memory that was reserved for the whole body.
+                due = began + BODY_DEADLINE_SECONDS * (size / declared if declared else 1)
+                timeout.reschedule(min(due, clock()) + BODY_LAG_SECONDS)
+                if size > SMALL_BODY_BYTES:
+                    # One large body is read in each turn of the loop, however many are arriving.
+                    async with self._turn:
+                        await asyncio.sleep(0)
+        return [*blocks, bytes(block)]
+
 
 def _check_size(size: int, limit: int) -> None:
     if size > limit:
         raise ApiError(413, f"the body is larger than the limit of {limit} bytes")
-
-
-async def _read(
-    request: Request, declared: int, limit: int, memory: _native._Reservation
-) -> list[bytes]:
-    clock = asyncio.get_running_loop().time
-    began, size = clock(), 0
-    chunks = [b""]
-    async with asyncio.timeout(BODY_LAG_SECONDS) as timeout:
-        async for chunk in request.stream():
-            size += len(chunk)
-            _check_size(size, limit)
-            if size > memory.size:
-                memory.resize(size)
-            if len(chunks[-1]) < _CHUNK_BYTES:
-                chunks[-1] += chunk
-            else:
-                chunks.append(chunk)
-            # A trickle must not keep the memory that was reserved for the whole body.
-            due = began + BODY_DEADLINE_SECONDS * (size / declared if declared else 1)
-            timeout.reschedule(min(due, clock()) + BODY_LAG_SECONDS)
-    return chunks
 
 
 def count_values(what: str, text: bytes, limits: Limits) -> int:
@@ -121,19 +126,7 @@ def check(text: bytes, limits: Limits, path: str) -> int:
     except ExoError:
         raise
     except ValueError as cause:
-        raise _not_json(cause, path) from None
-
-
-def parse(text: bytes, path: str) -> Any:
-    """For a body that has passed `check`."""
-    try:
-        return from_json(text, allow_inf_nan=False, cache_strings="keys")
-    except ValueError as cause:
-        raise _not_json(cause, path) from None
-
-
-def _not_json(cause: ValueError, path: str) -> Exception:
-    if shape_for(path) is exo_error:
+        if shape_for(path) is not exo_error:
+            raise invalid(None, f"the body is not valid JSON: {cause}") from None
         fault = {"type": "json_invalid", "loc": ("body", 0), "msg": f"JSON decode error: {cause}"}
-        return RequestValidationError([fault])
-    return invalid(None, f"the body is not valid JSON: {cause}")
+        raise RequestValidationError([fault]) from None

@@ -7,14 +7,17 @@ counts idle connections, never closes them, and refuses `/health` too.
 
 import asyncio
 import resource
+from collections import deque
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from exo.api.errors import ApiError, error_response
 
-#: For a request's line and headers to arrive, and for the rest of a body that was answered early.
+#: For a request's line and headers to arrive.
 HEAD_DEADLINE_SECONDS = 10
+#: For the rest of a body that was answered early. Most clients read the answer only after that.
+DISCARD_DEADLINE_SECONDS = 120
 #: A client that reads nothing between two checks this far apart is dropped.
 SEND_DEADLINE_SECONDS = 300
 #: A request's line and headers together. It also bounds a chunk's extensions, and trailers.
@@ -42,6 +45,7 @@ class Pool:
         #: Idle, or with a request still arriving. The longest silent is first.
         self._waiting: dict[Connection, None] = {}
         self._answering: set[Connection] = set()
+        self._paused: deque[Connection] = deque()
 
     @property
     def is_busy(self) -> bool:
@@ -66,6 +70,20 @@ class Pool:
         self._waiting.pop(connection, None)
         self._answering.discard(connection)
 
+    def pause_for_turn(self, connection: "Connection") -> None:
+        """Of the connections paused here, one reads again in each turn of the loop."""
+        connection.flow.pause_reading()
+        self._paused.append(connection)
+        if len(self._paused) == 1:
+            connection.loop.call_soon(self._resume_next)
+
+    def _resume_next(self) -> None:
+        connection = self._paused.popleft()
+        if not connection.transport.is_closing():
+            connection.flow.resume_reading()
+        if self._paused:
+            connection.loop.call_soon(self._resume_next)
+
 
 class _LimitError(Exception):
     """Raised in one of the parser's callbacks, to stop it."""
@@ -78,6 +96,7 @@ class Connection(HttpToolsProtocol):
         #: What may still arrive before the next end of a head, or byte of a body.
         self._room = MAX_HEAD_BYTES
         self._chunks = 0
+        self._is_in_body = False
         #: Whether a request has just ended, with no byte of another after it.
         self._is_between_requests = False
         #: What the client is told instead of uvicorn's "Invalid HTTP request".
@@ -100,6 +119,7 @@ class Connection(HttpToolsProtocol):
         if self._current is not None and not self._current.response_complete:
             self._current.disconnected = True
             self._current.message_event.set()
+        self._paused: deque[Connection] = deque()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -133,6 +153,7 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._room = MAX_HEAD_BYTES
+        self._is_in_body = True
         self._stop_head_timer()
         super().on_headers_complete()
 
@@ -145,13 +166,14 @@ class Connection(HttpToolsProtocol):
         self._room = MAX_HEAD_BYTES
         if self.cycle.response_complete and not self.flow.read_paused:
             # uvicorn discards the rest of a refused body without ever letting others run.
-            self.flow.pause_reading()
-            self.loop.call_soon(self.flow.resume_reading)
+            self._pool.pause_for_turn(self)
         super().on_body(body)
 
     def on_message_complete(self) -> None:
         self._room = MAX_HEAD_BYTES
+        self._is_in_body = False
         self._is_between_requests = True
+        self._stop_head_timer()
         super().on_message_complete()
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
@@ -196,12 +218,12 @@ class Connection(HttpToolsProtocol):
         self._pool.set_waiting(self)
         self._unset_keepalive_if_required()
         if self._is_between_requests:
-            self._stop_head_timer()
             self.timeout_keep_alive_task = self.loop.call_later(
                 self.timeout_keep_alive, self.timeout_keep_alive_handler
             )
         elif self._head_timer is None:
-            self._head_timer = self.loop.call_later(HEAD_DEADLINE_SECONDS, self.transport.close)
+            delay = DISCARD_DEADLINE_SECONDS if self._is_in_body else HEAD_DEADLINE_SECONDS
+            self._head_timer = self.loop.call_later(delay, self.transport.close)
 
     def _stop_head_timer(self) -> None:
         if self._head_timer is not None:

@@ -7,7 +7,14 @@ from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 from starlette.datastructures import MutableHeaders
 from starlette.types import Receive, Scope, Send
 
@@ -17,6 +24,8 @@ from exo_rs import Node, _native
 
 #: What Python and the node hold for each value of a management route's body.
 BYTES_PER_VALUE = 400
+#: pydantic holds the GIL for a millisecond or two over this many.
+TOKEN_IDS_AT_ONCE = 32_768
 
 Item = TypeVar("Item")
 #: A list whose first bad item ends its validation, so that a long one is refused quickly.
@@ -25,6 +34,21 @@ Count = Annotated[int, Field(ge=0, lt=2**32)]
 #: Far longer than any model's id. Replies and errors repeat it.
 ModelName = Annotated[str, Field(max_length=1024)]
 Handler = Callable[[Request], Coroutine[Any, Any, Response]]
+
+
+def _in_slices(given: object, validate: ValidatorFunctionWrapHandler) -> object:
+    if not isinstance(given, list) or len(given) <= TOKEN_IDS_AT_ONCE:
+        return validate(given)
+    for start in range(0, len(given), TOKEN_IDS_AT_ONCE):
+        try:
+            validate(given[start : start + TOKEN_IDS_AT_ONCE])
+        except ValidationError as faults:
+            index = start + int(faults.errors()[0]["loc"][0])
+            raise ValueError(f"item {index} is not a token id") from None
+    return given
+
+
+TokenIds = Annotated[Items[Count], WrapValidator(_in_slices)]
 
 
 class Body(BaseModel):
@@ -78,7 +102,7 @@ class _ParsedRequest(Request):
         # `curl -d` calls its JSON a form. The guard, not this header, keeps web pages out.
         MutableHeaders(scope=self.scope)["content-type"] = "application/json"
         self._body = text
-        self._value = body.parse(text, self.scope["path"]) if text else None
+        self._value = _native._read_json(text) if text else None
 
     async def json(self) -> Any:
         return self._value
@@ -99,8 +123,8 @@ class _JsonRoute(APIRoute, ABC):
         state = request.app.state
         memory = _native._Reservation(state.node)
         try:
-            chunks = await state.receiver.receive(request, self.limits.size, memory)
-            return _Reserved(await self._respond(handle, request, chunks, memory), memory)
+            blocks = await state.receiver.receive(request, self.limits.size, memory)
+            return _Reserved(await self._respond(handle, request, blocks, memory), memory)
         except errors.REFUSALS as refusal:
             memory.close()
             return _refuse(request, refusal)
@@ -110,17 +134,17 @@ class _JsonRoute(APIRoute, ABC):
 
     @abstractmethod
     async def _respond(
-        self, handle: Handler, request: Request, chunks: list[bytes], memory: _native._Reservation
+        self, handle: Handler, request: Request, blocks: list[bytes], memory: _native._Reservation
     ) -> Response: ...
 
-    def _checked(self, request: Request, chunks: list[bytes], lane: Lane) -> tuple[bytes, int]:
+    def _checked(self, request: Request, blocks: list[bytes], lane: Lane) -> tuple[bytes, int]:
         """The body's text, and the number of its values."""
-        lane.add(sum(map(len, chunks)))
+        lane.add(sum(map(len, blocks)))
         # `join` releases the GIL.
-        chunks[:] = [b"".join(chunks)]
-        values = body.check(chunks[0], self.limits, request.scope["path"])
+        blocks[:] = [b"".join(blocks)]
+        values = body.check(blocks[0], self.limits, request.scope["path"])
         lane.add(0, values)
-        return chunks[0], values
+        return blocks[0], values
 
 
 class _ManagementRoute(_JsonRoute):
@@ -129,10 +153,10 @@ class _ManagementRoute(_JsonRoute):
     limits = body.MANAGEMENT_LIMITS
 
     async def _respond(
-        self, handle: Handler, request: Request, chunks: list[bytes], memory: _native._Reservation
+        self, handle: Handler, request: Request, blocks: list[bytes], memory: _native._Reservation
     ) -> Response:
         async def parse(lane: Lane) -> Request:
-            text, values = self._checked(request, chunks, lane)
+            text, values = self._checked(request, blocks, lane)
             memory.resize(body.BODY_COPIES * len(text) + BYTES_PER_VALUE * values)
             return _ParsedRequest(request, text)
 
@@ -146,11 +170,11 @@ class _PromptRoute(_JsonRoute):
     limits = body.PROMPT_LIMITS
 
     async def _respond(
-        self, handle: Handler, request: Request, chunks: list[bytes], memory: _native._Reservation
+        self, handle: Handler, request: Request, blocks: list[bytes], memory: _native._Reservation
     ) -> Response:
         async def translate(lane: Lane) -> Response:
             try:
-                text, _ = self._checked(request, chunks, lane)
+                text, _ = self._checked(request, blocks, lane)
                 request.state.lane = lane
                 work = await handle(_ParsedRequest(request, text))
                 assert isinstance(work, Work), "a prompt route returns Work"
@@ -163,7 +187,7 @@ class _PromptRoute(_JsonRoute):
             response: Response = await request.app.state.lanes.run(translate)
             return response
         finally:
-            chunks.clear()
+            blocks.clear()
 
 
 class _TokenRoute(_PromptRoute):

@@ -11,6 +11,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from exo.api.connection import Connection, Pool
+from exo_rs import _native
 
 #: How long open requests get to send their last words once the node stops.
 SHUTDOWN_DEADLINE_SECONDS = 3
@@ -34,6 +35,7 @@ class _Server(uvicorn.Server):
 
 
 async def serve(app: ASGIApp, listener: socket.socket, stop: asyncio.Event) -> None:
+    _native._return_freed_memory()
     config = uvicorn.Config(
         app,
         # uvicorn only calls it.

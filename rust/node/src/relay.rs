@@ -94,7 +94,7 @@ impl Relay {
         }
         let is_suspect = call.suspect;
         let mut reply = tokio::select! {
-            reply = self.open_locally(call) => reply?,
+            reply = without_stalling(|| length, self.open_locally(call)) => reply?,
             _ = stream.sender.closed() => return Err(Interruption::Closed),
         };
         if is_suspect {

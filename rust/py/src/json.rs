@@ -17,7 +17,7 @@ use crate::error::Kind;
 
 /// serde_json's own limit for text. It also ends the walk through a list that holds itself.
 const MAX_DEPTH: usize = 128;
-/// How long reading a large argument may keep other threads from the GIL.
+/// How long converting a large value may keep other threads from the GIL.
 const GIL_TURN: Duration = Duration::from_millis(2);
 /// Without a pause, this thread would take the GIL back before a waiting one has woken.
 const GIL_PAUSE: Duration = Duration::from_micros(200);
@@ -47,7 +47,12 @@ impl<T: DeserializeOwned> FromPyObject<'_, '_> for Json<T> {
 }
 
 pub(crate) fn to_value(object: &Bound<'_, PyAny>) -> PyResult<Value> {
-    Reader { values: 0, holding_since: Instant::now() }.read(object, 0)
+    Walk::new().read(object, 0)
+}
+
+/// As `Json`'s conversion, for a value so large that other threads must run meanwhile.
+pub(crate) fn to_python(py: Python<'_>, value: Value) -> PyResult<Bound<'_, PyAny>> {
+    Walk::new().write(py, value)
 }
 
 impl<T> PyStubType for Json<T> {
@@ -62,13 +67,40 @@ pub(crate) fn parse<T: DeserializeOwned>(what: &str, value: Value) -> PyResult<T
         .map_err(|cause| Kind::InvalidRequest.raise(format!("{what}: {cause}")))
 }
 
-/// One walk through a Python value.
-struct Reader {
+/// One conversion of a value, which lets other threads have the GIL now and then.
+struct Walk {
     values: usize,
     holding_since: Instant,
 }
 
-impl Reader {
+impl Walk {
+    fn new() -> Self {
+        Self { values: 0, holding_since: Instant::now() }
+    }
+
+    fn write<'py>(&mut self, py: Python<'py>, value: Value) -> PyResult<Bound<'py, PyAny>> {
+        self.share_the_gil(py);
+        match value {
+            Value::Array(items) => {
+                let list = PyList::empty(py);
+                for item in items {
+                    list.append(self.write(py, item)?)?;
+                }
+                Ok(list.into_any())
+            }
+            Value::Object(members) => {
+                let dict = PyDict::new(py);
+                for (key, member) in members {
+                    dict.set_item(key, self.write(py, member)?)?;
+                }
+                Ok(dict.into_any())
+            }
+            scalar => {
+                pythonize::pythonize(py, &scalar).map_err(|cause| Kind::Internal.raise(cause))
+            }
+        }
+    }
+
     fn read(&mut self, object: &Bound<'_, PyAny>, depth: usize) -> PyResult<Value> {
         let refuse = |message: String| Kind::InvalidRequest.raise(message);
         self.share_the_gil(object.py());

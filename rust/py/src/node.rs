@@ -15,7 +15,7 @@ use serde_json::{Map, Value, json};
 
 use crate::error::{Error, Kind};
 use crate::generation::Generation;
-use crate::json::{Json, parse};
+use crate::json::{Json, parse, to_value};
 use crate::package::add_private;
 use crate::power::PowerMeter;
 use crate::request::{self, Keywords};
@@ -308,8 +308,13 @@ impl Node {
     }
 
     /// Creates an instance that `preview_placement` or `previews` gave. Returns what `place` does.
-    fn create_instance<'py>(&self, py: Python<'py>, instance: Json<Value>) -> PyResult<Reply<'py>> {
-        let instance = parse("instance", instance.0)?;
+    fn create_instance<'py>(
+        &self,
+        py: Python<'py>,
+        instance: &Bound<'py, PyAny>,
+    ) -> PyResult<Reply<'py>> {
+        let instance = to_value(instance)?;
+        let instance = py.detach(|| parse("instance", instance))?;
         self.call(py, async move |node| node.instances().create(instance).await.map(placed))
     }
 
@@ -386,9 +391,10 @@ impl Node {
         &self,
         py: Python<'py>,
         node_id: String,
-        shard: Json<Value>,
+        shard: &Bound<'py, PyAny>,
     ) -> PyResult<Reply<'py>> {
-        let shard = parse("shardMetadata", shard.0)?;
+        let shard = to_value(shard)?;
+        let shard = py.detach(|| parse("shardMetadata", shard))?;
         self.call(py, async move |node| node.downloads().start(&node_id.into(), shard).await)
     }
 

@@ -15,7 +15,7 @@ use pyo3_stub_gen::derive::{gen_stub_pyclass, gen_stub_pyfunction, gen_stub_pyme
 
 use crate::error::{Error, Kind};
 use crate::generation::events_of;
-use crate::json::{Json, to_value};
+use crate::json::{Json, to_python, to_value};
 use crate::node::Node;
 use crate::package::add_private;
 use crate::runtime::{self, Coroutine};
@@ -27,7 +27,24 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.setattr("_Request", py.get_type::<Request>())?;
     module.setattr("_Choices", py.get_type::<Choices>())?;
     add_private(module, wrap_pyfunction!(_count_values, module)?)?;
+    add_private(module, wrap_pyfunction!(_return_freed_memory, module)?)?;
+    add_private(module, wrap_pyfunction!(_read_json, module)?)?;
     add_private(module, wrap_pyfunction!(_write_json, module)?)
+}
+
+/// Has this process give large blocks back to the system as it frees them. Otherwise glibc keeps
+/// them in an arena for each thread, and the process grows to several times what its requests hold.
+#[gen_stub_pyfunction]
+#[pyfunction]
+fn _return_freed_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: `mallopt` takes no pointers, and only sets thresholds, under the main arena's lock.
+    unsafe {
+        // Unless they are set, glibc raises these two to 32 and 64 MiB.
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
+        libc::mallopt(libc::M_ARENA_MAX, 4);
+    }
 }
 
 /// The number of values in a JSON text. Raises `InvalidRequestError` past one of the `limits`, with
@@ -45,6 +62,15 @@ fn _count_values(
         Err(BodyFault::Syntax(cause)) => Err(PyValueError::new_err(cause)),
         Err(fault) => Err(Kind::InvalidRequest.raise(format!("{what} {fault}"))),
     }
+}
+
+/// The value of a text that `_count_values` has passed. Other threads can run meanwhile.
+#[gen_stub_pyfunction]
+#[pyfunction]
+fn _read_json<'py>(text: &Bound<'py, PyBytes>) -> PyResult<Bound<'py, PyAny>> {
+    let (py, bytes) = (text.py(), text.as_bytes());
+    let value = py.detach(|| body::parse(bytes));
+    to_python(py, value.map_err(|fault| Kind::InvalidRequest.raise(fault))?)
 }
 
 /// A value as JSON text. Other threads can run meanwhile.

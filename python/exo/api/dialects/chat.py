@@ -197,7 +197,7 @@ async def chat_completions(body: ChatRequest) -> Response:
 async def bench_chat_completions(body: BenchRequest, node: ThisNode) -> Response:
     """Generates exactly `max_tokens` tokens, and reports speed, memory and power."""
     request = _request(body)
-    request["bench"] = True
+    request["ignore_eos"] = request["raw_output"] = True
     request["use_prefix_cache"] = body.use_prefix_cache
     request["speculate"] = body.speculate
     return Reply([request], BenchWriter(body, node), stream=body.stream, n=body.n or 1)

@@ -11,7 +11,7 @@ from exo.api import generation
 from exo.api.dialects.openai import OpenAiRequest, OpenAiWriter
 from exo.api.errors import JsonObject, invalid
 from exo.api.reply import Choice, Reply
-from exo.api.routing import Count, Items, prompt_router
+from exo.api.routing import Count, Items, TokenIds, prompt_router
 from exo.api.written import Frame, Written, WrittenList, write
 from exo_rs import _native
 from exo_rs.types import Token
@@ -23,7 +23,7 @@ router = prompt_router("OpenAI", takes_token_ids=True)
 
 
 class CompletionRequest(OpenAiRequest):
-    prompt: str | Items[Count] | Items[str] | Items[Items[Count]]
+    prompt: str | TokenIds | Items[str] | Items[TokenIds]
     max_tokens: Count | None = DEFAULT_MAX_TOKENS
     logprobs: Count | None = None
     echo: bool | None = None

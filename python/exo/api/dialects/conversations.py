@@ -3,11 +3,12 @@
 import threading
 from collections import OrderedDict
 
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
 from exo.api import body
 from exo.api.errors import ApiError, JsonObject
 from exo.api.lanes import Lane
+from exo_rs import _native
 
 MAX_STORED_BYTES = 64 * 1024 * 1024
 MAX_STORED_RESPONSES = 1024
@@ -34,7 +35,7 @@ class Conversations:
             history, reply = self._stored[response_id]
         lane.add(len(history) + len(reply))
         lane.add(0, body.count_values("the stored conversation", history, _LIMITS))
-        return [*from_json(history, cache_strings="keys"), from_json(reply)]
+        return [*_native._read_json(history), _native._read_json(reply)]
 
     def put(self, response_id: str, history: bytes, reply: JsonObject) -> None:
         texts = (history, to_json(reply))

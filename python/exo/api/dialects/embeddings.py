@@ -14,7 +14,17 @@ from starlette.types import Receive, Scope, Send
 from exo.api.dialects.ollama import model_name
 from exo.api.errors import JsonObject
 from exo.api.events import generating, unless_hung_up
-from exo.api.routing import Body, Count, Deferred, Items, ModelName, ThisNode, Work, prompt_router
+from exo.api.routing import (
+    Body,
+    Count,
+    Deferred,
+    Items,
+    ModelName,
+    ThisNode,
+    TokenIds,
+    Work,
+    prompt_router,
+)
 from exo.api.written import WrittenList, send_json
 from exo_rs import Node, _native, types
 
@@ -24,7 +34,7 @@ ollama_router = prompt_router("Ollama")
 
 class EmbeddingsRequest(Body):
     model: ModelName
-    input: str | Items[str] | Items[Count] | Items[Items[Count]]
+    input: str | Items[str] | TokenIds | Items[TokenIds]
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Count | None = None
     #: Not OpenAI's. Cuts an input that is too long, which is otherwise refused.

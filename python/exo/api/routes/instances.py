@@ -1,5 +1,6 @@
 """Placing and removing instances, and the links between them."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator
 from typing import Annotated, Literal
@@ -15,6 +16,7 @@ from exo_rs import ExoError, Node, NotFoundError
 
 MAX_MIN_NODES = 1024
 MAX_AWAIT_SECONDS = 300
+MAX_LINKED_INSTANCES = 1024
 
 router = new_router("Instances")
 
@@ -44,8 +46,8 @@ class CreateBody(PlacementOptions, Body):
 
 
 class LinkBody(Body):
-    prefill_instances: Items[str]
-    decode_instances: Items[str]
+    prefill_instances: Annotated[Items[str], Field(max_length=MAX_LINKED_INSTANCES)]
+    decode_instances: Annotated[Items[str], Field(max_length=MAX_LINKED_INSTANCES)]
 
 
 class EventStream(StreamingResponse):
@@ -65,7 +67,9 @@ async def place_instance(body: PlaceBody, node: ThisNode) -> JsonObject:
 @router.post("/instance")
 async def create_instance(body: CreateBody, node: ThisNode) -> JsonObject:
     if body.instance is not None:
-        return _acknowledge(**await node.create_instance(body.instance))
+        # The call reads its argument at once, which takes a while if that is large.
+        creating = await asyncio.to_thread(node.create_instance, body.instance)
+        return _acknowledge(**await creating)
     if body.model_id is None:
         raise invalid("instance", "the body needs an instance or a model_id")
     return _acknowledge(**await node.place(body.model_id, **body.options()))

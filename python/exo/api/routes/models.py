@@ -1,5 +1,6 @@
 """The catalogue, custom cards and downloads."""
 
+import asyncio
 import time
 from typing import Annotated
 
@@ -132,7 +133,9 @@ async def start_download(body: StartDownloadBody, node: ThisNode) -> JsonObject:
         if body.model_id is None:
             raise invalid("shardMetadata", "the body needs a shardMetadata or a modelId")
         shard = _whole(await node.resolve_model(body.model_id))
-    return {"commandId": await node.start_download(body.target_node_id, shard)}
+    # The call reads its arguments at once, which takes a while if they are large.
+    starting = await asyncio.to_thread(node.start_download, body.target_node_id, shard)
+    return {"commandId": await starting}
 
 
 @router.post("/download/cancel")

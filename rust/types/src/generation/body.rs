@@ -4,12 +4,15 @@ use std::fmt;
 
 use serde::Deserialize;
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde_json::Value;
 
 #[derive(Clone, Copy, Debug, Deserialize)]
 pub struct BodyLimits {
     pub depth: usize,
     /// Arrays and objects.
     pub containers: usize,
+    /// Of one object.
+    pub members: usize,
     /// Of any kind, containers included.
     pub values: usize,
     /// This many non-negative integers in arrays do not count towards `values`.
@@ -24,6 +27,8 @@ pub enum BodyFault {
     Depth(usize),
     #[error("has more than {0} arrays and objects")]
     Containers(usize),
+    #[error("has an object with more than {0} members")]
+    Members(usize),
     #[error("has more than {0} JSON values")]
     Values(usize),
     #[error("has more than {0} token ids")]
@@ -39,6 +44,12 @@ pub fn count_values(text: &[u8], limits: BodyLimits) -> Result<usize, BodyFault>
         Ok(()) => Ok(counts.values + counts.token_ids),
         Err(error) => Err(counts.fault.unwrap_or_else(|| BodyFault::Syntax(error.to_string()))),
     }
+}
+
+/// Parses a text that `count_values` has passed. It is here so that it is compiled with this
+/// crate's optimisation.
+pub fn parse(text: &[u8]) -> Result<Value, BodyFault> {
+    serde_json::from_slice(text).map_err(|error| BodyFault::Syntax(error.to_string()))
 }
 
 struct Counts {
@@ -146,7 +157,13 @@ impl<'de> Visitor<'de> for Item<'_> {
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut members: A) -> Result<(), A::Error> {
         self.counts.add_container(self.depth + 1)?;
+        let limit = self.counts.limits.members;
+        let mut count = 0;
         while members.next_key::<de::IgnoredAny>()?.is_some() {
+            count += 1;
+            if count > limit {
+                return self.counts.stop(BodyFault::Members(limit));
+            }
             members.next_value_seed(self.child(false))?;
         }
         Ok(())

@@ -27,11 +27,13 @@ fn measure(value: &Value) -> BodyLimits {
     let children: Vec<_> = match value {
         Value::Array(items) => items.iter().map(measure).collect(),
         Value::Object(members) => members.values().map(measure).collect(),
-        _ => return BodyLimits { depth: 0, containers: 0, values: 1, token_ids: 0 },
+        _ => return BodyLimits { depth: 0, containers: 0, members: 0, values: 1, token_ids: 0 },
     };
+    let own_members = value.as_object().map_or(0, |members| members.len());
     BodyLimits {
         depth: 1 + children.iter().map(|child| child.depth).max().unwrap_or(0),
         containers: 1 + children.iter().map(|child| child.containers).sum::<usize>(),
+        members: children.iter().map(|child| child.members).fold(own_members, usize::max),
         values: 1 + children.iter().map(|child| child.values).sum::<usize>(),
         token_ids: 0,
     }
@@ -42,7 +44,7 @@ proptest! {
 
     #[test]
     fn each_limit_is_exact(value in any_json()) {
-        let value = json!([value]);
+        let value = json!({"all": value});
         let (text, exact) = (value.to_string(), measure(&value));
         let count = |limits| count_values(text.as_bytes(), limits);
         assert_eq!(count(exact), Ok(exact.values));
@@ -51,6 +53,8 @@ proptest! {
         assert_eq!(count(BodyLimits { values, ..exact }), Err(BodyFault::Values(values)));
         let fault = BodyFault::Containers(containers);
         assert_eq!(count(BodyLimits { containers, ..exact }), Err(fault));
+        let members = exact.members - 1;
+        assert_eq!(count(BodyLimits { members, ..exact }), Err(BodyFault::Members(members)));
         let cut = count_values(&text.as_bytes()[..text.len() - 1], exact);
         assert!(matches!(cut, Err(BodyFault::Syntax(_))));
     }
@@ -58,7 +62,7 @@ proptest! {
 
 #[test]
 fn token_ids_have_a_limit_of_their_own() {
-    let limits = BodyLimits { depth: 2, containers: 2, values: 3, token_ids: 4 };
+    let limits = BodyLimits { depth: 2, containers: 2, members: 2, values: 3, token_ids: 4 };
     let count = |text: &str| count_values(text.as_bytes(), limits);
     assert_eq!(count(r#"{"n": 1, "prompt": [1, 2, 3, 4]}"#), Ok(7));
     assert_eq!(count("[1, 2, 3, 4, 5]"), Err(BodyFault::TokenIds(4)));
