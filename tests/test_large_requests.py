@@ -170,18 +170,23 @@ def test_a_request_holds_its_memory_until_it_ends_however_it_ends(patient):
         hold_all_memory(patient, stack)
 
 
-def test_a_reply_that_is_kept_counts_too(patient):
-    tokens = [script.token("x" * 50_000)] * 24
-    body = scripted_body(script.STARTED, *tokens, script.finished(), n=16)
+def test_replies_have_a_budget_of_their_own(cluster, models_root):
+    """Each choice is made to count a hundred times what it keeps, to fill the budget quickly."""
+    command = node_with(
+        "body.BODY_LAG_SECONDS = 600",
+        "from exo.api.reply import Choice",
+        "Choice.held_bytes = lambda self, kept=Choice.held_bytes: 100 * kept(self)",
+    )
+    node = cluster.prepare(models=models_root).start(command=command)
+    tokens = [script.token("x" * 50_000)] * 10
+    body = scripted_body(script.STARTED, *tokens, script.finished())
+    assert "for its reply" in refusal(node, CHAT, json.dumps(json.loads(body) | {"n": 16}))
     with ExitStack() as stack:
-        # This leaves room for the request's 55 MiB, but not for its reply's 18 MiB as well.
-        for size in (30 * MIB, 30 * MIB, 28 * MIB):
-            holder = stack.enter_context(
-                connect(patient, head(size, extra="Expect: 100-continue\r\n"))
-            )
-            assert holder.recv(12, socket.MSG_WAITALL) == b"HTTP/1.1 100"
-        assert "the 17 MiB" in refusal(patient, CHAT, body, 429)
-    assert len(ok(patient.http.post(CHAT, content=body))["choices"]) == 16
+        hold_all_memory(node, stack)
+        assert (
+            len(ok(node.http.post(CHAT, content=body))["choices"][0]["message"]["content"])
+            == 500_000
+        )
 
 
 def test_written_json_is_the_json_of_its_items():

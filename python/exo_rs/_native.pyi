@@ -839,6 +839,11 @@ class _Reservation:
         In bytes.
         """
     def __new__(cls, node: Node) -> _Reservation: ...
+    @staticmethod
+    def for_reply(node: Node) -> _Reservation:
+        r"""
+        A part of the budget for replies instead.
+        """
     def resize(self, size: builtins.int) -> None:
         r"""
         Raises `OverloadedError` if there is no room now, and `InvalidRequestError` if there never

@@ -119,7 +119,6 @@ class Connection(HttpToolsProtocol):
         if self._current is not None and not self._current.response_complete:
             self._current.disconnected = True
             self._current.message_event.set()
-        self._paused: deque[Connection] = deque()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:

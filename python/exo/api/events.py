@@ -145,7 +145,7 @@ def generating(
     listener holds counts against the node's budget until then."""
     state = scope["app"].state
     with ExitStack() as cleanup:
-        memory = cleanup.enter_context(closing(_native._Reservation(state.node)))
+        memory = cleanup.enter_context(closing(_native._Reservation.for_reply(state.node)))
         choices = _native._Choices(state.node, requests, command_id, n)
         tallies = [Tally(state.metrics) for _ in range(len(requests) * n)]
         for tally in tallies:

@@ -12,7 +12,7 @@ use crate::cluster::Cluster;
 use crate::config::NodeConfig;
 use crate::error::Result;
 use crate::peer::{self, Interruption, decode, encode};
-use crate::request_memory::{REQUEST_COPIES, RequestMemory, without_stalling};
+use crate::request_memory::{LARGE_REQUEST_BYTES, REQUEST_COPIES, RequestMemory, without_stalling};
 use crate::runners::{LocalReply, Runners, Submission};
 use crate::target::prefiller_for;
 use crate::tasks::Tasks;
@@ -83,10 +83,10 @@ impl Relay {
     /// Any failure just ends the stream, which tells the caller to look for a runner again.
     async fn answer(self: Arc<Self>, mut stream: Stream) -> Result<(), Interruption> {
         let message = peer::within(CALL_LIMIT, peer::receive(&mut stream)).await?;
-        let length = message.len();
+        let is_large = message.len() >= LARGE_REQUEST_BYTES;
         let memory = self.memory.reservation();
         let decoding = async move { decode::<Call>(&message) };
-        let call = without_stalling(|| length, decoding).await?;
+        let call = without_stalling(|| is_large, decoding).await?;
         if let Err(refusal) = memory.resize(REQUEST_COPIES * call.request.size_in_bytes()) {
             stream.sender.send(encode(&[GenerationEvent::Failed(refusal)])).await?;
             stream.sender.finish();
@@ -94,7 +94,7 @@ impl Relay {
         }
         let is_suspect = call.suspect;
         let mut reply = tokio::select! {
-            reply = without_stalling(|| length, self.open_locally(call)) => reply?,
+            reply = without_stalling(|| is_large, self.open_locally(call)) => reply?,
             _ = stream.sender.closed() => return Err(Interruption::Closed),
         };
         if is_suspect {

@@ -1,5 +1,6 @@
-//! The budget for the memory that a node's requests hold: their bodies, their copies on the way to
-//! a runner, their fetched images, and the replies that are not yet sent.
+//! A budget of memory. A node has one for its requests: their bodies, their copies on the way to a
+//! runner and their fetched images. It has another for the replies that are not yet sent, so that
+//! new requests cannot take the room of a reply in progress.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -19,7 +20,7 @@ const MAX_RESERVATION: usize = 416 * MIB;
 /// A request exists at once in its session, in the pipe or link, and in the runner's queue.
 pub const REQUEST_COPIES: usize = 3;
 /// Copying or encoding this much takes some milliseconds.
-const LARGE_REQUEST_BYTES: usize = 256 << 10;
+pub(crate) const LARGE_REQUEST_BYTES: usize = 256 << 10;
 
 #[derive(Default)]
 pub(crate) struct RequestMemory {
@@ -101,15 +102,15 @@ impl Drop for Reservation {
     }
 }
 
-/// Runs `work`, and whenever `held_bytes` is large, first moves the runtime's other tasks to
+/// Runs `work`, and whenever `is_large`, first moves the runtime's other tasks to
 /// another thread. They would otherwise wait while a large request is copied, encoded or freed.
 pub(crate) async fn without_stalling<T>(
-    held_bytes: impl Fn() -> usize,
+    is_large: impl Fn() -> bool,
     work: impl Future<Output = T>,
 ) -> T {
     let mut work = pin!(work);
     std::future::poll_fn(|context| {
-        if held_bytes() < LARGE_REQUEST_BYTES {
+        if !is_large() {
             return work.as_mut().poll(context);
         }
         tokio::task::block_in_place(|| work.as_mut().poll(context))

@@ -96,6 +96,12 @@ impl Reservation {
         Self(Arc::new(node.0.generator().reservation()))
     }
 
+    /// A part of the budget for replies instead.
+    #[staticmethod]
+    fn for_reply(node: &Node) -> Self {
+        Self(Arc::new(node.0.generator().reply_reservation()))
+    }
+
     /// In bytes.
     #[getter]
     fn size(&self) -> usize {

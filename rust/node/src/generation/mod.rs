@@ -8,6 +8,7 @@ mod routing;
 mod session;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use exo_types::generation::{
     ErrorKind, Finish, GenerationError, GenerationEvent, GenerationRequest, Prompt,
@@ -23,12 +24,15 @@ use crate::cluster::{Cluster, new_command_id};
 use crate::config::NodeConfig;
 use crate::error::{NodeError, Result};
 use crate::relay::Relay;
-use crate::request_memory::{Reservation, without_stalling};
+use crate::request_memory::{LARGE_REQUEST_BYTES, RequestMemory, Reservation, without_stalling};
 use crate::tasks::Tasks;
 
 /// More than any context holds, so that a reply never waits for its reader. The channel takes
 /// memory only as it fills.
 const MAX_UNREAD_EVENTS: usize = 1 << 24;
+/// Once a reply has started, its request is only freed, or sent again after a fault. For a smaller
+/// request than this, that is not worth a change of thread for every token.
+const HUGE_REQUEST_BYTES: usize = 8 << 20;
 
 /// Answers the requests that this node is asked.
 pub struct Generator {
@@ -38,6 +42,7 @@ pub struct Generator {
     relay: Arc<Relay>,
     tasks: Tasks,
     requests: Requests,
+    reply_memory: Arc<RequestMemory>,
 }
 
 /// A request and its size. Clones are cheap, so its `n` choices can start without copying it.
@@ -61,12 +66,15 @@ impl SharedRequest {
 /// The events of one reply. Dropping it cancels the reply.
 pub struct Generation {
     events: mpsc::Receiver<GenerationEvent>,
+    has_started: Arc<AtomicBool>,
 }
 
 impl Generation {
     /// Unset after the last event. Cancel-safe.
     pub async fn next(&mut self) -> Option<GenerationEvent> {
-        self.events.recv().await
+        let event = self.events.recv().await;
+        self.has_started.store(true, Ordering::Relaxed);
+        event
     }
 }
 
@@ -78,13 +86,26 @@ impl Generator {
         relay: Arc<Relay>,
         tasks: Tasks,
     ) -> Self {
-        Self { config, cluster, catalog, relay, tasks, requests: Requests::default() }
+        Self {
+            config,
+            cluster,
+            catalog,
+            relay,
+            tasks,
+            requests: Requests::default(),
+            reply_memory: Arc::default(),
+        }
     }
 
     /// An empty part of the budget for requests. A server sizes it to cover the request that it
     /// passes to `generate`, which itself reserves only for the images that it fetches.
     pub fn reservation(&self) -> Reservation {
         self.relay.memory.reservation()
+    }
+
+    /// An empty part of the budget for replies that a server has not yet sent.
+    pub fn reply_reservation(&self) -> Reservation {
+        self.reply_memory.reservation()
     }
 
     /// Starts a reply, loading the model first if it is downloaded and has no instance. Every
@@ -97,11 +118,13 @@ impl Generator {
     ) -> Generation {
         let (client, events) = mpsc::channel(MAX_UNREAD_EVENTS);
         let last_slot = client.clone().try_reserve_owned().expect("a new channel has room");
+        let has_started = Arc::new(AtomicBool::new(false));
+        let generation = Generation { events, has_started: has_started.clone() };
         let cancel = match self.requests.open(&id) {
             Ok(cancel) => cancel,
             Err(error) => {
                 last_slot.send(GenerationEvent::Failed(error));
-                return Generation { events };
+                return generation;
             }
         };
         let generator = self.clone();
@@ -122,14 +145,19 @@ impl Generator {
                     result = reply => result,
                 }
             };
-            let result = without_stalling(|| bytes + images.bytes(), unless_cancelled).await;
+            let is_large = || {
+                let has_started = has_started.load(Ordering::Relaxed);
+                let least = if has_started { HUGE_REQUEST_BYTES } else { LARGE_REQUEST_BYTES };
+                bytes + images.bytes() >= least
+            };
+            let result = without_stalling(is_large, unless_cancelled).await;
             generator.requests.close(&id);
             last_slot.send(match result {
                 Ok(finish) => GenerationEvent::Finished(finish),
                 Err(error) => GenerationEvent::Failed(error),
             });
         });
-        Generation { events }
+        generation
     }
 
     /// Cancels a reply that was started on this node.
