@@ -1,8 +1,12 @@
 //! How each format writes a call: the inverse of the parsers, for examples and for grammars.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::CallFormat;
+use super::{CallFormat, Tools};
+use crate::python;
+
+/// What leaves room for the rest of a Harmony header.
+const MAX_HARMONY_NAME_BYTES: usize = 128;
 
 /// A block of calls is `lead`, the calls with `separator` between them, and `trail`.
 pub struct Block {
@@ -96,8 +100,42 @@ impl CallFormat {
                 format!("<｜DSML｜parameter name=\"{key}\" string=\"{is_text}\">"),
                 "</｜DSML｜parameter>\n",
             ),
-            _ if is_text => (format!("{key}:<|\"|>"), "<|\"|>"),
-            _ => (format!("{key}:"), ""),
+            _ if is_text => (format!("{}:<|\"|>", gemma_key(key)), "<|\"|>"),
+            _ => (format!("{}:", gemma_key(key)), ""),
         }
+    }
+
+    /// Whether a call to this tool is read back as one. Most formats escape nothing.
+    pub fn can_write_name(self, name: &str, tools: &Tools) -> bool {
+        if self == Self::Harmony {
+            return name.len() <= MAX_HARMONY_NAME_BYTES && !name.contains([' ', '\n', '<']);
+        }
+        let arguments = if self.notation() == Notation::Json { "{}" } else { "" };
+        let (_, calls) = self.extract(&self.write_call(name, arguments), tools, true);
+        calls.first().is_some_and(|call| call.name == name)
+    }
+
+    /// The same for a parameter's name, in a format whose arguments are not JSON.
+    pub fn can_write_key(self, key: &str) -> bool {
+        let (open, close) = self.around_argument(key, true);
+        let text = self.write_call("tool", &[&open, "text", close].concat());
+        let (_, calls) = self.extract(&text, &Tools::new(&[]), true);
+        calls.first().is_some_and(|call| call.arguments == python::json(&json!({key: "text"})))
+    }
+
+    fn write_call(self, name: &str, arguments: &str) -> String {
+        let block = self.layout();
+        let (open, close) = self.around_call(name);
+        let open = open.replace(Self::CALL_NUMBER, "0");
+        [&block.lead, &open, arguments, close, &block.trail].concat()
+    }
+}
+
+/// A bare key ends at a colon or a brace, and loses the white space around it.
+fn gemma_key(key: &str) -> String {
+    if key.contains([':', '}', '"']) || key.trim() != key {
+        format!("<|\"|>{key}<|\"|>")
+    } else {
+        key.to_owned()
     }
 }

@@ -51,8 +51,12 @@ impl Grammar {
             if only.is_some_and(|only| only != name) || self.is_too_large() {
                 continue;
             }
+            if !format.can_write_name(name, &syntax.tools) {
+                continue;
+            }
+            let Some(arguments) = self.arguments(format, schema) else { continue };
             let (open, close) = format.around_call(name);
-            let rest = format!("{} {}", self.arguments(format, schema), literal(close));
+            let rest = format!("{arguments} {}", literal(close));
             let rest = self.rule("", &rest);
             let call = |before: &str| format!("{} {rest}", call_opening(format, before, &open));
             first.push(call(&block.lead));
@@ -63,6 +67,10 @@ impl Grammar {
                 if later.is_empty() { "".into() } else { format!("({})*", later.join(" | ")) };
             self.answers.push(format!("({}) {more} {}", first.join(" | "), literal(&block.trail)));
         }
+    }
+
+    pub fn allows_nothing(&self) -> bool {
+        self.answers.is_empty()
     }
 
     /// `None` if the schemas are past their limit.
@@ -76,7 +84,8 @@ impl Grammar {
         self.rules.len() > MAX_SCHEMA_BYTES
     }
 
-    fn arguments(&mut self, format: CallFormat, schema: &Value) -> String {
+    /// Unset if the format cannot write a parameter that is required.
+    fn arguments(&mut self, format: CallFormat, schema: &Value) -> Option<String> {
         let notation = format.notation();
         if notation == Notation::Json {
             let mut object = schema.as_object().cloned().unwrap_or_default();
@@ -90,7 +99,7 @@ impl Grammar {
             if is_plain && schema["required"].as_array().into_iter().flatten().all(named) {
                 object.entry("additionalProperties").or_insert(false.into());
             }
-            return self.json(object, true);
+            return Some(self.json(object, true));
         }
         let mut parameters = Tools::parameters(schema);
         let mut separator = "";
@@ -105,6 +114,12 @@ impl Grammar {
             if self.is_too_large() {
                 break;
             }
+            if !format.can_write_key(parameter.key) {
+                if parameter.required {
+                    return None;
+                }
+                continue;
+            }
             let (open, close) = format.around_argument(parameter.key, parameter.is_text);
             let value = self.value(parameter, schema, close);
             let list = |before: &str, skipped: &str| {
@@ -116,7 +131,7 @@ impl Grammar {
             fresh = self.rule("", &as_first);
             begun = self.rule("", &as_later);
         }
-        fresh
+        Some(fresh)
     }
 
     /// One value of a format that has no JSON object around them, and the text that closes it.

@@ -112,6 +112,11 @@ fn chat_grammar(model: &TextModel, chat: &Chat, syntax: &Syntax) -> Result<Gramm
     }
     let several = only.is_none() && chat.parallel_calls != Some(false);
     grammar.allow_calls(syntax, only, several);
+    if chat.tool_choice != ToolChoice::Auto && grammar.allows_nothing() {
+        return Err("this model's format for calls cannot write the tool's name, or that of a \
+                    required parameter"
+            .into());
+    }
     Ok(grammar)
 }
 
@@ -160,6 +165,10 @@ fn factory(tokens: &TokEnv) -> Result<ParserFactory, String> {
 
 fn brief(cause: impl ToString) -> String {
     let cause = cause.to_string();
+    // llguidance panics if it cuts a value inside a character, which it does only to quote one.
+    if cause.starts_with("panic:") && cause.contains("is not a char boundary") {
+        return "a keyword has a value of the wrong type".into();
+    }
     let first_line = cause.lines().next().unwrap_or_default();
     first_line.chars().take(MAX_CAUSE_CHARS).collect()
 }

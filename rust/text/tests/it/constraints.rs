@@ -169,6 +169,28 @@ fn a_schema_leaves_offered_tools_usable_and_calls_can_be_limited_to_one() {
 }
 
 #[test]
+fn a_call_is_required_only_if_its_format_can_carry_its_names() {
+    let call = |format: &str, name: &str, key: &str| {
+        let model = model_with(&template(format), &ENDS.map(str::as_bytes));
+        let parameters = json!({"properties": {key: {"const": 1}}, "required": [key]});
+        let tools = vec![json!({"name": name, "parameters": parameters})];
+        let chat = Chat { tools, tool_choice: ToolChoice::Name(name.into()), ..question() };
+        let mut matcher = grammar_matcher(&model, &request(&chat, None))?;
+        let outcome = collect(reply(&model, &chat, &[]), babble(&mut matcher, 1));
+        assert_eq!(outcome.calls, [(name.to_owned(), json!({key: 1}))], "{format}");
+        Ok::<(), GenerationError>(())
+    };
+    for format in FORMATS.into_iter().chain([HARMONY]) {
+        call(format, "files/read.all", "dc:title").unwrap();
+        for (name, key) in [("find", "a>b"), ("find", " a"), ("a <{b>", "a")] {
+            let refusal = call(format, name, key).err();
+            assert!(refusal.is_none_or(|error| error.message.contains("cannot write")));
+        }
+    }
+    assert!(call(FORMATS[1], "find", "a>b").is_err());
+}
+
+#[test]
 fn what_cannot_be_enforced_is_refused_with_the_cause() {
     let model = model(PLAIN);
     let cause = |chat: &Chat, schema| {
@@ -180,6 +202,7 @@ fn what_cannot_be_enforced_is_refused_with_the_cause() {
         (json!({"$ref": "#/$defs/missing"}), "missing"),
         (json!({"type": "integer", "minimum": 2, "maximum": 1}), "minimum"),
         (json!({"const": "x".repeat(1 << 20)}), "limit"),
+        (json!({"minItems": ["界".repeat(40)]}), "wrong type"),
     ] {
         let message = cause(&question(), Some(schema));
         assert!(message.contains(expected) && message.len() < 400, "{message}");

@@ -5,6 +5,8 @@ use std::sync::LazyLock;
 use exo_text::TextModel;
 use exo_types::generation::{Chat, ErrorKind, GenerationError, GenerationRequest, ToolChoice};
 use proptest::prelude::*;
+use proptest::strategy::ValueTree;
+use proptest::test_runner::TestRunner;
 use serde_json::{Value, json};
 
 use super::values::{fits, malformed_schema, schema};
@@ -44,6 +46,20 @@ fn is_past_our_parser(text: &str) -> bool {
     text.to_lowercase().split('e').skip(1).any(|rest| {
         rest.trim_start_matches('+').bytes().take_while(u8::is_ascii_digit).count() >= 3
     })
+}
+
+/// The properties below say nothing about a schema that is refused, or a reply that does not end.
+#[test]
+fn many_generated_schemas_get_a_whole_reply() {
+    let mut runner = TestRunner::deterministic();
+    let mut is_answered = |seed: &u64| {
+        let schema = schema().new_tree(&mut runner).unwrap().current();
+        let format = *seed as usize % MODELS.len();
+        let asked = request(&offering(&schema, ToolChoice::Name("find".into())), None);
+        write(&MODELS[format], &asked, *seed).is_some()
+    };
+    let answered = (0..60).filter(&mut is_answered).count();
+    assert!(answered >= 40, "{answered}");
 }
 
 proptest! {

@@ -4,7 +4,22 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use serde_json::{Map, Value, json};
 
-const KEYS: [&str; 8] = ["a", "b", "B", "two words", "é", "type", "$ref", "a.b-c"];
+const KEYS: [&str; 14] = [
+    "a",
+    "a",
+    "b",
+    "b",
+    "B",
+    "two words",
+    "é",
+    "type",
+    "$ref",
+    "a.b-c",
+    "dc:title",
+    "a>b",
+    " a",
+    "'a'",
+];
 const TYPES: [&str; 7] = ["null", "boolean", "integer", "number", "string", "array", "object"];
 const REFERENCES: [&str; 5] = ["#", "#/$defs/a", "#/$defs/b", "#/properties/a", "#/nowhere"];
 
