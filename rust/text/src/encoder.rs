@@ -52,7 +52,8 @@ impl PromptEncoder<'_> {
     /// The tokens of `text`, and those that the tokenizer puts around every text.
     pub fn with_special_tokens(&self, text: &str) -> Result<Vec<u32>, GenerationError> {
         let sample = self.tokenizer.encode_fast("a", true).map_err(untokenizable)?;
-        let (ids, is_added) = (sample.get_ids(), sample.get_special_tokens_mask());
+        let ids = sample.get_ids();
+        let is_added = sample.get_special_tokens_mask();
         let leading = is_added.iter().take_while(|&&flag| flag == 1).count();
         let trailing = is_added[leading..].iter().rev().take_while(|&&flag| flag == 1).count();
 

@@ -33,7 +33,8 @@ impl ImageTokenizer {
     ) -> Result<(Vec<u32>, Images), GenerationError> {
         let mut images = Images { indivisible: self.processor.indivisible, ..Images::default() };
         // Text waits for the next special token, as it may merge with the text after it.
-        let (mut tokens, mut pending) = (Vec::new(), texts[0].clone());
+        let mut pending = texts[0].clone();
+        let mut tokens = Vec::new();
         for (attachment, after) in attachments.iter().zip(&texts[1..]) {
             let picture = Picture::from_url(attachment.url).map_err(|it| attachment.refuse(it))?;
             let pieces = self.processor.pieces(picture.size).map_err(|it| attachment.refuse(it))?;
@@ -46,8 +47,8 @@ impl ImageTokenizer {
                     Piece::Text(text) => pending += &text,
                     Piece::Token(id) => tokens.push(id),
                     Piece::View(grid) => {
-                        let (span, view) =
-                            (Span::new(tokens.len(), grid), images.views.len() - first);
+                        let span = Span::new(tokens.len(), grid);
+                        let view = images.views.len() - first;
                         images.views.push(ImageSpan { span, digest: picture.digest, view });
                         tokens.resize(span.end(), self.processor.filler);
                     }

@@ -27,7 +27,8 @@ type Derive<T> = fn(&Tokenizer) -> tokenizers::Result<T>;
 
 /// The tokenizer, and what `derive` makes of it.
 pub fn load<T>(model: &ModelFiles, derive: Derive<T>) -> Result<(Tokenizer, T), TextError> {
-    let (json, tiktoken) = (model.dir.join("tokenizer.json"), model.dir.join("tiktoken.model"));
+    let json = model.dir.join("tokenizer.json");
+    let tiktoken = model.dir.join("tiktoken.model");
     let added = model.added_tokens();
     if let Some(text) = files::read(&json)? {
         complete(Tokenizer::from_bytes(text), &added, &json, derive)

@@ -32,7 +32,8 @@ impl Vocabulary {
         for (&id, token) in added {
             names[id as usize] = Some((&token.content, true));
         }
-        let (mut bytes, mut offsets) = (Vec::new(), vec![0]);
+        let mut bytes = Vec::new();
+        let mut offsets = vec![0];
         for name in names {
             if let Some((name, is_added)) = name {
                 spelling.write(name, is_added, &mut bytes);
@@ -68,7 +69,10 @@ impl Spelling {
     fn add(&mut self, decoder: &Value) -> Result<(), String> {
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         match decoder["type"].as_str() {
-            None => (self.space_separated, self.strips_leading_space) = (true, true),
+            None => {
+                self.space_separated = true;
+                self.strips_leading_space = true;
+            }
             Some("Sequence") => {
                 for step in decoder["decoders"].as_array().into_iter().flatten() {
                     self.add(step)?;

@@ -74,7 +74,8 @@ impl<'a> Cursor<'a> {
             return None;
         }
         let mut strict = String::new();
-        let (mut depth, mut quoting) = (0usize, Quoting::default());
+        let mut depth = 0usize;
+        let mut quoting = Quoting::default();
         for (at, character) in text.char_indices() {
             let quoted = quoting.push(character);
             match character {

@@ -29,7 +29,8 @@ pub enum Notation {
 
 impl CallFormat {
     pub fn layout(self) -> Block {
-        let (opener, closer) = (self.openers().first().unwrap_or(&""), self.closer());
+        let opener = self.openers().first().unwrap_or(&"");
+        let closer = self.closer();
         let between = |lead: &str, separator, trail: &str| Block {
             lead: format!("{opener}{lead}"),
             separator: Some(separator),
@@ -47,7 +48,8 @@ impl CallFormat {
         }
     }
 
-    /// What comes before and after the arguments of one call. Kimi's opening holds [`Self::CALL_NUMBER`].
+    /// What comes before and after the arguments of one call. Kimi's opening holds
+    /// [`Self::CALL_NUMBER`].
     pub fn around_call(self, name: &str) -> (String, &'static str) {
         let object = |key: &str| format!("{{\"name\": {}, \"{key}\": ", Value::from(name));
         match self {

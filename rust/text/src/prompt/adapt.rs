@@ -186,7 +186,8 @@ fn calls_as_text(messages: &mut Vec<Message>) {
 /// System text that offers the tools, for a template that does not.
 fn declare(tools: &[Value], format: CallFormat) -> String {
     let functions: Vec<_> = tools.iter().map(|tool| python::json(&tool["function"])).collect();
-    let (block, (open, close)) = (format.layout(), format.around_call("TOOL_NAME"));
+    let block = format.layout();
+    let (open, close) = format.around_call("TOOL_NAME");
     let is_json = format.notation() == Notation::Json;
     let arguments = if is_json { "{\"PARAMETER\": VALUE}" } else { "ARGUMENTS" };
     format!(

@@ -47,7 +47,8 @@ pub fn lift<'a>(
     if !messages.iter().flat_map(parts_of).any(is_image) {
         return Ok((messages.into(), Vec::new()));
     }
-    let (mut lifted, mut found) = (Vec::new(), Vec::new());
+    let mut lifted = Vec::new();
+    let mut found = Vec::new();
     for (index, message) in messages.iter().enumerate() {
         let fields = message.as_object().filter(|_| parts_of(message).iter().any(is_image));
         let Some(fields) = fields else {

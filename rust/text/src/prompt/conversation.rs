@@ -184,7 +184,8 @@ fn message(message: &Value) -> Checked<Message> {
     }
     let reasoning = text(message, "reasoning_content")?
         .or_else(|| message["thinking"].as_str().or(message["reasoning"].as_str()).map(Into::into));
-    let (name, call_id) = (text(message, "name")?, text(message, "tool_call_id")?);
+    let name = text(message, "name")?;
+    let call_id = text(message, "tool_call_id")?;
     Ok(Message { role, content, reasoning, name, calls, call_id })
 }
 

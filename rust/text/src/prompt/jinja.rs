@@ -99,15 +99,18 @@ fn invalid(detail: impl Into<String>) -> Error {
 
 /// `{% generation %}` marks text for training, and changes nothing in it.
 fn without_generation_tags(source: &str) -> String {
-    let tags = source.split("{%").enumerate().map(|(index, piece)| {
-        let tag = piece.split_once("%}").filter(|_| index > 0).map(|(tag, _)| tag);
-        match tag.map(|tag| tag.trim_matches(['-', '+', ' ', '\t', '\n'])) {
+    let mut pieces = source.split("{%");
+    let mut text = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces {
+        let tag = piece.split_once("%}").map(|(tag, _)| tag);
+        let piece = match tag.map(|tag| tag.trim_matches(['-', '+', ' ', '\t', '\n'])) {
             Some("generation") => piece.replacen("generation", "if true", 1),
             Some("endgeneration") => piece.replacen("endgeneration", "endif", 1),
             _ => piece.to_owned(),
-        }
-    });
-    tags.collect::<Vec<_>>().join("{%")
+        };
+        text.extend(["{%", &piece]);
+    }
+    text
 }
 
 fn as_float(value: &Value) -> Option<f64> {

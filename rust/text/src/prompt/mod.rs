@@ -113,7 +113,8 @@ impl ChatFormats {
             None => vec![text],
         };
         if texts.len() != found.len() + 1 || images.len() != found.len() {
-            let (placed, given) = (texts.len() - 1, found.len());
+            let placed = texts.len() - 1;
+            let given = found.len();
             return Err(refuse(format!(
                 "the model's chat template placed {placed} images, where the chat has {given}"
             )));

@@ -80,7 +80,8 @@ impl Passages {
 
     fn our_own(version: DeepSeek) -> Self {
         let format = version.call_format();
-        let (block, (open, close)) = (format.layout(), format.around_call("TOOL_NAME"));
+        let block = format.layout();
+        let (open, close) = format.around_call("TOOL_NAME");
         let after = format!(
             "\n\nTo call one, write this, with a parameter line for each argument:\n\
              {}<{DSML}parameter name=\"KEY\" string=\"true\">VALUE</{DSML}parameter>\n{}\n\

@@ -20,7 +20,7 @@ const PROBE_RESULT: &str = "probe result";
 pub struct Template {
     source: String,
     sandbox: Sandbox,
-    /// Why a probe did not run to its end. What was learned is then wrong, so every chat is refused.
+    /// Why a probe did not run to its end. What was learned is then wrong, so chats are refused.
     broken: OnceLock<Fault>,
     special_tokens: Map<String, Value>,
     /// Whether it loses content that is a string rather than a list of parts.
@@ -130,7 +130,8 @@ impl Template {
 
     /// What the template writes for an image.
     fn image_text(&self) -> Result<String, Fault> {
-        let (before, after) = (probe_text(0), probe_text(1));
+        let before = probe_text(0);
+        let after = probe_text(1);
         let mut variables = Value::from(self.special_tokens.clone());
         variables["messages"] = json!([{"role": "user", "content": as_parts(&[&before, &after])}]);
         let text = self.run(&variables)?;

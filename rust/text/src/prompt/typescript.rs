@@ -94,7 +94,8 @@ impl Writer<'_> {
             other => format!("{indent}// Default: {}\n", python::json(other)),
         };
         let optional = if optional { "?" } else { "" };
-        let (notes, kind) = (notes(schema, indent), self.of(schema, indent)?);
+        let notes = notes(schema, indent);
+        let kind = self.of(schema, indent)?;
         Some(format!("{notes}{default}{indent}{name}{optional}: {kind}"))
     }
 

@@ -48,15 +48,15 @@ impl Scanner {
         for pattern in &mut self.patterns {
             self.held[start..].bytes().for_each(|byte| pattern.advance(byte));
         }
-        let found = (0..self.patterns.len())
-            .filter(|&index| self.patterns[index].matched == self.patterns[index].text.len())
-            .max_by_key(|&index| self.patterns[index].matched);
+        let patterns = self.patterns.iter().enumerate();
+        let complete = patterns.filter(|(_, pattern)| pattern.matched == pattern.text.len());
+        let found = complete.max_by_key(|(_, pattern)| pattern.matched);
         let kept = match found {
-            Some(index) => self.patterns[index].matched,
+            Some((_, pattern)) => pattern.matched,
             None => self.patterns.iter().map(|pattern| pattern.matched).max().unwrap_or(0),
         };
         released.push_str(self.held.drain(..self.held.len() - kept).as_str());
-        let index = found?;
+        let (index, _) = found?;
         self.take_held();
         Some(&self.patterns[index].text)
     }

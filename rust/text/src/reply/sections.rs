@@ -76,7 +76,8 @@ impl Sections {
         let Some(marker) = marker else { return };
         if marker == self.syntax.reasoning.close {
             piece.reasoning.push_str(take(&mut self.held).trim_end_matches('\n'));
-            (self.after_marker, self.line_breaks) = (true, 0);
+            self.after_marker = true;
+            self.line_breaks = 0;
             self.enter(Section::Lead { in_reasoning: false });
         } else {
             self.held = "\n".repeat(take(&mut self.line_breaks)) + &marker;
