@@ -82,6 +82,17 @@ impl ReplyStream {
         }
     }
 
+    /// Whether [`Self::allowed_tokens`] would block.
+    pub(super) fn awaits_mask(&mut self) -> bool {
+        self.grammar.as_mut().is_some_and(|grammar| !grammar.is_ready())
+    }
+
+    pub(super) fn wait_for_mask(&mut self, limit: Duration) {
+        if let Some(grammar) = &mut self.grammar {
+            grammar.wait(limit);
+        }
+    }
+
     /// The tokens that the reply may go on with. Unset if it is not constrained.
     pub(super) fn allowed_tokens(&mut self) -> ControlFlow<(), Option<TokenSet>> {
         match self.grammar.as_mut().map(GrammarMatcher::allowed).transpose() {

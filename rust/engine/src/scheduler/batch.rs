@@ -5,7 +5,7 @@ use super::limits::Limits;
 use super::sequence::{Sequence, Status};
 use crate::protocol::Entry;
 
-pub(super) fn decode_entries(running: &mut [Sequence], limits: &Limits) -> Vec<Entry> {
+pub(super) fn decode_entries(running: &mut [&mut Sequence], limits: &Limits) -> Vec<Entry> {
     let mut decoding: Vec<_> =
         running.iter_mut().filter(|sequence| sequence.status == Status::Decoding).collect();
     // A pipeline works on several plans at once, so each gets its share of the sequences.
@@ -45,7 +45,7 @@ fn max_draft_tokens(batch_size: usize, limits: &Limits) -> usize {
 
 /// The oldest prompt is sure of half of the step. Shorter ones may take the other half, so that a
 /// quick question is not stuck behind a long document.
-pub(super) fn prefill_entries(running: &mut [Sequence], limits: &Limits) -> Vec<Entry> {
+pub(super) fn prefill_entries(running: &mut [&mut Sequence], limits: &Limits) -> Vec<Entry> {
     let is_mixed = running.iter().any(|sequence| sequence.status == Status::Decoding);
     let mut budget = if is_mixed { limits.mixed_prefill_chunk } else { limits.prefill_chunk };
     let mut prompts: Vec<_> = running

@@ -68,6 +68,8 @@ pub(crate) struct Scheduler {
     waiting: VecDeque<Job>,
     /// Oldest first.
     running: Vec<Sequence>,
+    /// Requests that sit out the steps until their grammar's next mask has been computed.
+    awaiting_mask: Vec<RequestId>,
     prefix_cache: PrefixCache,
     /// The plans whose output has not been recorded, oldest first.
     in_flight: VecDeque<Vec<InFlightEntry>>,
@@ -86,6 +88,7 @@ impl Scheduler {
             limits,
             waiting: VecDeque::new(),
             running: Vec::new(),
+            awaiting_mask: Vec::new(),
             prefix_cache: PrefixCache::default(),
             in_flight: VecDeque::new(),
             num_recorded_plans: 0,
@@ -145,6 +148,15 @@ impl Scheduler {
         std::mem::take(&mut self.events)
     }
 
+    pub(crate) fn awaiting_mask(&self) -> &[RequestId] {
+        &self.awaiting_mask
+    }
+
+    /// They keep their caches and their places in the batch.
+    pub(crate) fn set_awaiting_mask(&mut self, requests: Vec<RequestId>) {
+        self.awaiting_mask = requests;
+    }
+
     pub(crate) fn schedule(&mut self) -> Option<StepPlan> {
         let max_in_flight = if self.limits.lookahead { 2 } else { self.limits.pipeline_stages };
         if self.in_flight.len() >= max_in_flight {
@@ -152,8 +164,11 @@ impl Scheduler {
         }
         self.preempt_until_fit();
         self.admit();
-        let mut entries = batch::decode_entries(&mut self.running, &self.limits);
-        entries.extend(batch::prefill_entries(&mut self.running, &self.limits));
+        let running = self.running.iter_mut();
+        let mut ready: Vec<_> =
+            running.filter(|it| !self.awaiting_mask.contains(&it.job.id)).collect();
+        let mut entries = batch::decode_entries(&mut ready, &self.limits);
+        entries.extend(batch::prefill_entries(&mut ready, &self.limits));
         if entries.is_empty() && self.changes.is_empty() {
             return None;
         }

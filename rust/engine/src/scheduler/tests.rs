@@ -588,3 +588,24 @@ fn encoding_images_takes_memory_until_the_prefill_has_passed_them() {
     harness.run([]);
     assert_eq!(Vec::from_iter(harness.failed.into_keys()), [1]);
 }
+
+#[test]
+fn a_sequence_that_awaits_its_mask_holds_up_no_other() {
+    for (lookahead, pipeline_stages) in [(false, 1), (true, 1), (false, 2)] {
+        let mut harness = Harness::new(Limits { lookahead, pipeline_stages, ..limits(1000, None) });
+        harness.scheduler.submit(job(1, &prompt(0, 5), 30));
+        harness.scheduler.submit(job(2, &prompt(3, 5), 30));
+        while harness.replies.get(&1).is_none_or(|reply| reply.len() < 3) {
+            harness.turn();
+        }
+        harness.scheduler.set_awaiting_mask(vec![1]);
+        while harness.turn() {}
+        // Steps that were in flight still give their tokens.
+        assert!(harness.replies[&1].len() <= 5);
+        assert_eq!(harness.replies[&2], plain_reply(&prompt(3, 5), 30));
+
+        harness.scheduler.set_awaiting_mask(Vec::new());
+        while harness.turn() {}
+        assert_eq!(harness.replies[&1], plain_reply(&prompt(0, 5), 30));
+    }
+}

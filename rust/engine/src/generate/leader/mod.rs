@@ -194,6 +194,8 @@ impl Service for Leader {
         }
         if self.scheduler.has_plans_in_flight() || !self.chunks_in_ring.is_empty() {
             Ok(Activity::WaitingForRanks)
+        } else if self.wait_for_mask() == Attempt::Worked {
+            Ok(Activity::Busy)
         } else {
             // Sequences may wait for a linked instance, which is not this one's stall.
             Ok(Activity::Idle)

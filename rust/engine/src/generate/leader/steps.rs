@@ -1,7 +1,7 @@
 //! Starts steps, and records their output.
 
 use std::ops::ControlFlow;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use exo_types::trace::Category;
 
@@ -13,8 +13,12 @@ use crate::protocol::{Entry, RingMessage, StepOutput, StepPlan, StepTiming};
 use crate::scheduler::Scheduler;
 use crate::trace::{Participant, Stopwatch};
 
+/// How long commands may wait while the only work left is a grammar's mask.
+const MASK_POLL_PERIOD: Duration = Duration::from_millis(2);
+
 impl Leader {
     pub(super) fn start_step(&mut self) -> Result<Attempt> {
+        self.find_late_masks();
         let plan = self.scheduler.schedule();
         self.deliver_events();
         let Some(mut plan) = plan else { return Ok(Attempt::NothingToDo) };
@@ -32,6 +36,23 @@ impl Leader {
             }
         }
         Ok(Attempt::Worked)
+    }
+
+    /// Masks are computed on other threads, and the other replies do not wait for a costly one.
+    fn find_late_masks(&mut self) {
+        let replies = self.replies.iter_mut();
+        let late = replies.filter_map(|(&id, reply)| reply.awaits_mask().then_some(id));
+        self.scheduler.set_awaiting_mask(late.collect());
+    }
+
+    pub(super) fn wait_for_mask(&mut self) -> Attempt {
+        let Some(id) = self.scheduler.awaiting_mask().first() else { return Attempt::NothingToDo };
+        if let Some(reply) = self.replies.get_mut(id) {
+            reply.wait_for_mask(MASK_POLL_PERIOD);
+        }
+        // The grammar has its own deadline, and this is no step for the watchdog to time.
+        self.progress.idle();
+        Attempt::Worked
     }
 
     /// A constrained reply never runs ahead, so its grammar has seen every token before this one.
