@@ -114,8 +114,9 @@ impl Capacity {
             return Candidates::All;
         };
         let files = self.files(&intent.card);
-        if matches!(goal, PlacementGoal::Exact(_)) && files.have_no_source() {
-            // No choice is better than another, and the download's error says what is missing.
+        if files.have_no_source() && self.departed.is_empty() {
+            // No choice is better than another, and the download's error says what is missing. If
+            // a node has left, it is more likely that the files went with it.
             Candidates::All
         } else if files.has_any_failed() && !self.fits_without_on_demand(goal, Candidates::Unfailed)
         {

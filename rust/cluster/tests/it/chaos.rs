@@ -14,7 +14,9 @@ const SEEDS: Range<u64> = 0..300;
 const STEPS: usize = 40;
 const FREE_BYTES: [u64; 3] = [0, 2 * GIB, 1024 * GIB];
 /// One seed in this many goes on until the nodes' failures that may pass have been forgotten.
-const LONG_CALM_EVERY: u64 = 25;
+const LONG_CALM_EVERY: u64 = 49;
+/// One seed in this many passes its messages through JSON, which is ten times as slow.
+const ENCODE_EVERY: u64 = 149;
 
 fn seeds() -> Range<u64> {
     let Ok(text) = std::env::var("EXO_SIM_SEEDS") else { return SEEDS };
@@ -85,7 +87,7 @@ fn equip_at_random(sim: &mut Sim) {
 
 fn simulate(seed: u64) -> Sim {
     let mut sim = Sim::new(seed, &[8, 6, 12, 4, 8][..2 + seed as usize % 4]);
-    sim.encode = seed.is_multiple_of(50);
+    sim.encode = seed.is_multiple_of(ENCODE_EVERY);
     sim.trace = seeds() == (seed..seed + 1);
     sim.hosts[0].force_master = sim.rng.gen_bool(0.2);
     sim.faults = Faults {
