@@ -32,6 +32,14 @@ pub struct Replica {
 }
 
 impl Replica {
+    /// The node's id and name, even if it has just left.
+    pub(crate) fn label(&self, node: &NodeId) -> String {
+        match self.departed.iter().find(|(departed, _)| departed == node) {
+            Some((_, label)) => label.clone(),
+            None => label(&self.state, node),
+        }
+    }
+
     /// Call before the reducer, which forgets the name of a node that leaves.
     fn follow_membership(&mut self, event: &EventKind) {
         match event {

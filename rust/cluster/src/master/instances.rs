@@ -12,7 +12,6 @@ use super::placing::{LastSearch, SearchDue};
 use crate::PlacementGoal;
 use crate::files::Candidates;
 use crate::intent::Intent;
-use crate::placement::label;
 use crate::protocol::Change;
 use crate::replica::{Failure, failure};
 use crate::timing::{DISCOVERY_WAIT, MAX_FAILED_STARTS, STABLE_AFTER, Time, backoff, reload_grace};
@@ -87,7 +86,7 @@ impl Round<'_> {
 
     fn reconcile_placed(&mut self, intent: &Intent, instance: &Arc<Instance>) {
         if let Some(node) = self.lost_node(intent, instance) {
-            let name = label(self.state(), &node);
+            let name = self.log.replica.label(&node);
             self.on_loss(intent, format!("its runner on node {name} was lost"));
         } else if self.tracker(&intent.instance_id).attempt.is_displaced {
             self.on_loss(intent, "another instance has taken its room".into());

@@ -263,6 +263,13 @@ impl Worker {
                         self.halt(&id, RunnerStatus::Idle, out);
                     }
                 }
+                // It was halted for a failure that a new master has not heard of. Reported as idle,
+                // it would be waited for without end.
+                Some(_)
+                    if matches!(stage, Stage::Halted) && report.status == RunnerStatus::Idle =>
+                {
+                    self.halt(&id, RunnerStatus::failed("another rank had failed", false), out);
+                }
                 Some(_) => {}
             }
         }
@@ -346,4 +353,50 @@ pub(crate) fn is_permanent(status: &RunnerStatus) -> bool {
 
 fn has_failed(state: &State, instance: &Instance) -> bool {
     failure(state, instance).is_some()
+}
+
+#[cfg(test)]
+mod tests {
+    use exo_types::{InstanceKind, ModelCard, Shard, ShardAssignments};
+
+    use super::*;
+    use crate::Intent;
+
+    #[test]
+    fn a_halted_runner_is_reported_as_failed_to_a_master_that_knows_of_no_failure() {
+        let (node, runner) = (NodeId::from("node"), RunnerId::from("runner"));
+        let card = Arc::new(ModelCard::new("a/model".parse().unwrap(), 100, 2, 8));
+        let instance = Instance {
+            instance_id: "instance".into(),
+            shard_assignments: ShardAssignments {
+                model_id: card.model_id.clone(),
+                runner_to_shard: [(runner.clone(), Shard::whole(card.clone()))].into(),
+                node_to_runner: [(node.clone(), runner.clone())].into(),
+            },
+            kind: InstanceKind::Ring { hosts_by_node: BTreeMap::new(), ephemeral_port: 0 },
+        };
+        let intent = Intent {
+            command_id: "command".into(),
+            instance_id: "instance".into(),
+            card,
+            sharding: Default::default(),
+            instance_meta: Default::default(),
+            min_nodes: 1,
+            nodes: Vec::new(),
+            on_demand: false,
+        };
+        let mut replica = Replica::default();
+        replica.state.instances.insert("instance".into(), Arc::new(instance));
+        replica.intents.insert("instance".into(), Arc::new(intent));
+        let mut worker = Worker::new(node, FileSource::default());
+        let mut status_given = |replica: &Replica| {
+            worker.reconcile(Time::ZERO, replica, &mut Vec::new());
+            worker.runners[&runner].report.status.clone()
+        };
+
+        replica.state.runners.insert(runner.clone(), RunnerStatus::failed("crashed", false));
+        assert_eq!(status_given(&replica), RunnerStatus::Idle);
+        replica.state.runners.clear();
+        assert!(matches!(status_given(&replica), RunnerStatus::Failed { permanent: false, .. }));
+    }
 }
