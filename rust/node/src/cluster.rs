@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use exo_cluster::timing::TICK;
 use exo_cluster::{Action, Command, FileSource, Input, Machine, Message, Outcome};
@@ -13,6 +13,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
+use crate::clock::since_boot;
 use crate::config::NodeConfig;
 use crate::error::{NodeError, Result};
 use crate::journal;
@@ -40,7 +41,8 @@ pub(crate) struct Cluster {
     pub id: NodeId,
     net: Net,
     stop: CancellationToken,
-    started: Instant,
+    /// By [`since_boot`].
+    started: Duration,
     /// Held only while the machine decides and its actions are queued, never across an await.
     machine: Mutex<Machine>,
     /// The replica's version.
@@ -75,7 +77,7 @@ impl Cluster {
             id,
             net,
             stop,
-            started: Instant::now(),
+            started: since_boot(),
             machine: Mutex::new(machine),
             version: watch::Sender::new(0),
             answers: Mutex::default(),
@@ -85,7 +87,7 @@ impl Cluster {
     }
 
     pub fn uptime(&self) -> Duration {
-        self.started.elapsed()
+        since_boot().saturating_sub(self.started)
     }
 
     pub fn read<T>(&self, read: impl FnOnce(&Machine) -> T) -> T {

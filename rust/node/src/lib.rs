@@ -14,6 +14,7 @@
 pub mod pidfile;
 
 mod catalog;
+mod clock;
 mod cluster;
 mod config;
 mod download_orders;
