@@ -6,6 +6,7 @@ use exo_types::{DownloadKind, Memory, ModelCard, ModelId, NodeId, State};
 use serde::{Deserialize, Serialize};
 
 use crate::placement::{Limit, label};
+use crate::telemetry::is_ongoing;
 
 /// Where a node may get the files that it lacks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -151,12 +152,18 @@ impl Files<'_> {
         self.access.get(node)?.failed.get(&self.card.model_id)
     }
 
-    pub fn has_all(&self, node: &NodeId) -> bool {
+    fn has_all(&self, node: &NodeId) -> bool {
         self.state.download(node, &self.card.model_id).is_some_and(|it| it.is_complete())
     }
 
+    /// A node that has a part, and is fetching no more, may well have all that its rank needs.
+    pub fn must_download(&self, node: &NodeId) -> bool {
+        let download = self.state.download(node, &self.card.model_id);
+        !self.has_some(node) || download.is_some_and(|download| is_ongoing(download))
+    }
+
     fn has_some(&self, node: &NodeId) -> bool {
-        self.has_all(node) || self.stored_bytes(node) != Some(0)
+        self.has_all(node) || self.stored_bytes(node).is_some_and(|bytes| bytes > 0)
     }
 
     /// Unset after a failed download, whose status does not say how far it got.

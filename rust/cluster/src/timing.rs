@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-/// Time since this node started, on a clock that never goes back.
+/// Time since this node started, on a clock that never goes back and that counts sleep.
 pub type Time = Duration;
 
 /// How often the driver sends `Input::Tick`, and so how often a busy node sends its beacon.

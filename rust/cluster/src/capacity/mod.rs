@@ -178,7 +178,7 @@ impl Capacity {
         // handover then spreads it out.
         let files = self.files(&intent.card);
         if intent.min_nodes > 1
-            && !instance.nodes().all(|node| files.has_all(node))
+            && instance.nodes().any(|node| files.must_download(node))
             && let Ok(interim) = self.place_among(placer, &anywhere, Candidates::Holders)
             && interim.nodes().count() < intent.min_nodes
         {

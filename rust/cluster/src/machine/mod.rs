@@ -249,7 +249,7 @@ impl Machine {
             }
             Input::Telemetry(node, telemetry) => {
                 if let Some(disk) = telemetry.disk.filter(|_| node == self.id) {
-                    self.worker.on_free_disk(disk.available.in_bytes);
+                    self.worker.on_free_disk(disk.available.in_bytes, &self.report.downloads);
                 }
                 let previous = self.telemetry.insert(node, (self.now, *telemetry));
                 // Placement waits for a node's first reading. Later ones can wait for the tick.
@@ -265,7 +265,7 @@ impl Machine {
             Input::Edges(edges) => self.update_report(|report| &mut report.edges, edges),
             Input::RestoredLinks(all) => self.update_report(|it| &mut it.restored_links, all),
             Input::Downloads(all) => {
-                self.worker.on_downloads(&self.report.downloads, &all);
+                self.worker.on_downloads(&self.report.downloads, &all, &mut self.actions);
                 self.update_report(|report| &mut report.downloads, all);
             }
             Input::FilesArrived(model) => self.worker.on_files_arrived(&model),

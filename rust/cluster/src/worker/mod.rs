@@ -12,8 +12,8 @@ use std::sync::Arc;
 
 use exo_types::runner::{Heartbeat, Phase};
 use exo_types::{
-    CommandId, Download, Instance, LinkStatus, ModelId, NodeId, RunnerId, RunnerStatus, State,
-    TaskId,
+    CommandId, Download, DownloadKind, Instance, LinkStatus, ModelId, NodeId, RunnerId,
+    RunnerStatus, State, TaskId,
 };
 
 use self::setbacks::{FailedStart, Setbacks};
@@ -106,7 +106,18 @@ impl Worker {
         NodeAccess { source: self.file_source, failed: self.setbacks.report() }
     }
 
-    pub fn on_downloads(&mut self, before: &[Arc<Download>], now: &[Arc<Download>]) {
+    pub fn on_downloads(
+        &mut self,
+        before: &[Arc<Download>],
+        now: &[Arc<Download>],
+        out: &mut Vec<Action>,
+    ) {
+        for old in before {
+            let new = now.iter().find(|new| new.model_id() == old.model_id());
+            if has_lost_files(old, new.map(Arc::as_ref)) {
+                self.abandon_fetched(old.model_id(), out);
+            }
+        }
         self.arrivals.retain(|model, _| now.iter().any(|download| download.model_id() == model));
         for model in now.iter().filter(|it| it.is_complete()).map(|it| it.model_id()) {
             if !before.iter().any(|it| it.model_id() == model && it.is_complete()) {
@@ -121,9 +132,16 @@ impl Worker {
         self.invite_retry(model);
     }
 
-    pub fn on_free_disk(&mut self, bytes: u64) {
+    pub fn on_free_disk(&mut self, bytes: u64, downloads: &[Arc<Download>]) {
         for model in self.setbacks.on_free_disk(bytes) {
-            self.invite_retry(&model);
+            // A download that a user has cancelled or deleted shows as pending, and stays so.
+            let has_failed = |download: &Arc<Download>| {
+                *download.model_id() == model
+                    && matches!(download.kind, DownloadKind::Failed { .. })
+            };
+            if downloads.iter().any(has_failed) {
+                self.invite_retry(&model);
+            }
         }
     }
 
@@ -349,6 +367,16 @@ impl Worker {
 
 pub(crate) fn is_permanent(status: &RunnerStatus) -> bool {
     matches!(status, RunnerStatus::Failed { permanent: true, .. })
+}
+
+fn has_lost_files(before: &Download, now: Option<&Download>) -> bool {
+    match now {
+        None => true,
+        Some(now) if matches!(now.kind, DownloadKind::Pending { .. }) => {
+            now.fraction() < before.fraction()
+        }
+        Some(now) => before.is_complete() && !now.is_complete(),
+    }
 }
 
 fn has_failed(state: &State, instance: &Instance) -> bool {

@@ -11,7 +11,9 @@ use crate::timing::{PASS_OVER_PERMANENT, PASS_OVER_TRANSIENT, Time};
 
 /// A single failure that may pass is as likely to be another rank's, and is tried again in place.
 const TRANSIENT_FAILURES_TO_PASS_OVER: u32 = 2;
-/// A download is worth another try once the disk has gained this part of the model's size.
+/// A download is worth another try once the disk has gained this much, or this part of the
+/// model's size if that is less.
+const FREED_BYTES: u64 = 100 << 20;
 const FREED_PART: u64 = 10;
 
 /// How a runner failed.
@@ -87,7 +89,8 @@ impl Setbacks {
             let Some(disk) = &mut setback.disk else { continue };
             disk.least_free = disk.least_free.min(free);
             let freed = free - disk.least_free;
-            if disk.least_free < disk.model_bytes && freed > disk.model_bytes / FREED_PART {
+            let enough = FREED_BYTES.min(disk.model_bytes / FREED_PART);
+            if disk.least_free < disk.model_bytes && freed > enough {
                 relieved.push(model.clone());
             }
         }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use exo_types::{ModelCard, RunnerId};
+use exo_types::{ModelCard, ModelId, RunnerId};
 
 use super::setbacks::FailedStart;
 use super::{RunnerEvent, Worker};
@@ -77,6 +77,17 @@ impl Worker {
         };
         report.fetched = those(Progress::Fetched);
         report.abandoned = those(Progress::Abandoned);
+    }
+
+    /// Call when some of the model's files are gone.
+    pub(super) fn abandon_fetched(&mut self, model: &ModelId, out: &mut Vec<Action>) {
+        let fetched = self
+            .staged
+            .iter()
+            .filter(|(_, rank)| rank.progress == Progress::Fetched && rank.card.model_id == *model);
+        for id in fetched.map(|(id, _)| id.clone()).collect::<Vec<_>>() {
+            self.abandon(&id, out);
+        }
     }
 
     fn abandon(&mut self, id: &RunnerId, out: &mut Vec<Action>) {

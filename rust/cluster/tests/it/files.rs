@@ -169,3 +169,28 @@ fn an_offline_node_is_tried_again_once_a_peer_has_the_files() {
     sim.run(4.0);
     assert_eq!(hosts_of(&sim, &intent), [1]);
 }
+
+#[test]
+fn freeing_the_disk_does_not_resume_a_cancelled_download() {
+    let mut sim = Sim::formed(&[8]);
+    sim.hosts[0].library.download_time = seconds(10.0);
+    let intent = sim.intent("a/model", 2, 1);
+    sim.command(0, &intent);
+    sim.run(2.0);
+    sim.cancel_download(0, &intent.card);
+    for free_bytes in [GIB, 8 * GIB] {
+        sim.hosts[0].library.free_bytes = free_bytes;
+        sim.run(20.0);
+    }
+    assert!(error_of(&sim, &intent).contains("cancelled"));
+}
+
+#[test]
+fn a_failed_download_does_not_count_as_having_some_of_the_files() {
+    let (mut sim, intent) = slow_holder_and(|host| host.library.source = FileSource::None);
+    sim.set_files(1, &intent.card, Files::Refused);
+    sim.run(1.0);
+    sim.command(0, &Intent { min_nodes: 2, ..intent.clone() });
+    let reason = sim.answers[&intent.command_id].clone().unwrap_err().to_string();
+    assert!(reason.contains("runs with --no-downloads"), "{reason}");
+}

@@ -3,7 +3,7 @@
 use exo_cluster::{FileSource, Intent};
 
 use crate::scenarios::{hosts_of, run_on};
-use crate::sim::{Files, GIB, Sim};
+use crate::sim::{Files, GIB, Sim, seconds};
 
 const HOST: usize = 1;
 const NEWCOMER: usize = 3;
@@ -69,7 +69,7 @@ fn a_node_that_cannot_get_the_files_disturbs_nothing_until_it_has_them() {
 fn it_serves_throughout_a_slow_download_whoever_is_master() {
     for change_master in CHANGES_OF_MASTER {
         let (mut sim, intent) = shrunk();
-        sim.hosts[NEWCOMER].library.download_time = crate::sim::seconds(60.0);
+        sim.hosts[NEWCOMER].library.download_time = seconds(60.0);
         sim.start(NEWCOMER);
         assert_undisturbed(&mut sim, &intent, 30.0);
         change_master(&mut sim);
@@ -147,7 +147,7 @@ fn a_repair_or_a_restart_earns_a_rejected_node_another_try() {
 fn the_survivor_serves_alone_while_a_spare_node_downloads() {
     let mut sim = Sim::formed(&[8, 8, 8]);
     let intent = run_on(&mut sim, "a/model", 2, &[0, 1]);
-    sim.hosts[2].library.download_time = crate::sim::seconds(60.0);
+    sim.hosts[2].library.download_time = seconds(60.0);
     sim.kill(1);
     sim.run(3.0);
     assert_eq!(hosts_of(&sim, &intent), [0]);
@@ -168,4 +168,30 @@ fn a_node_that_returns_gets_the_share_that_its_measured_speed_earns() {
         let instance = &sim.state(0).instances[&intent.instance_id];
         assert_eq!(instance.rank_on(&sim.hosts[1].id).unwrap().shard.layers().len(), layers);
     }
+}
+
+#[test]
+fn files_that_are_deleted_before_the_takeover_are_fetched_again_first() {
+    let (mut sim, intent) = shrunk();
+    sim.set_busy(HOST, &intent.instance_id, true);
+    sim.start(NEWCOMER);
+    sim.run(10.0);
+    assert_eq!(sim.hosts[NEWCOMER].library.files(&intent.card.model_id), Files::Intact);
+    sim.hosts[NEWCOMER].library.download_time = seconds(60.0);
+    sim.set_files(NEWCOMER, &intent.card, Files::Absent);
+    sim.set_busy(HOST, &intent.instance_id, false);
+    assert_undisturbed(&mut sim, &intent, 55.0);
+    sim.run(15.0);
+    assert_eq!(hosts_of(&sim, &intent), [HOST, NEWCOMER]);
+}
+
+#[test]
+fn a_rank_that_keeps_only_its_share_is_loaded_once_after_a_crash() {
+    let mut sim = Sim::formed(&[8, 8]);
+    let intent = run_on(&mut sim, "a/model", 2, &[0, 1]);
+    sim.set_files(1, &intent.card, Files::Share);
+    sim.run(1.0);
+    sim.kill_runner(0, &intent.instance_id);
+    sim.run(10.0);
+    assert_eq!((hosts_of(&sim, &intent), sim.launches.len()), (vec![0, 1], 4));
 }

@@ -26,6 +26,8 @@ pub enum Files {
         at: Time,
     },
     Refused,
+    /// Those of one rank, and no more.
+    Share,
     Intact,
     /// They pass for complete, and fail to load.
     Damaged,
@@ -93,7 +95,7 @@ impl Sim {
         let model = &card.model_id;
         let library = &self.hosts[host].library;
         let at = match library.files(model) {
-            Files::Intact | Files::Damaged => return Fetch::Done,
+            Files::Share | Files::Intact | Files::Damaged => return Fetch::Done,
             Files::Arriving { at } => at,
             Files::Absent | Files::Refused => self.now + library.download_time,
         };
@@ -118,6 +120,9 @@ impl Sim {
             let total = card.storage_size;
             let kind = match files {
                 Files::Absent => DownloadKind::Pending { downloaded: 0.into(), total },
+                Files::Share => {
+                    DownloadKind::Pending { downloaded: (total.in_bytes / 2).into(), total }
+                }
                 Files::Arriving { .. } => DownloadKind::Ongoing {
                     download_progress: DownloadProgress { total, ..DownloadProgress::default() },
                 },
