@@ -43,7 +43,8 @@ pub(crate) fn start(tasks: &Tasks, cluster: Arc<Cluster>, sources: Sources) {
         let sampling = async {
             loop {
                 sleep(SAMPLE_PERIOD).await;
-                sampler.publish(Urgency::WithHeartbeat);
+                let is_at_rest = sampler.cluster.read(|it| it.replica().state.tasks.is_empty());
+                sampler.publish(if is_at_rest { Urgency::AtRest } else { Urgency::WithHeartbeat });
             }
         };
         let surveying = async {
