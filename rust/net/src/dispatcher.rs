@@ -24,9 +24,6 @@ use crate::values::LastValues;
 
 const HEARTBEATS_PER_SILENCE_LIMIT: u32 = 4;
 const MAX_HEARTBEAT_PERIOD: Duration = Duration::from_secs(1);
-/// After a heartbeat that a caller prompted, the next may wait for this share of the silence limit,
-/// so that a caller who comes three times in each limit is the only sender.
-const PROMPTED_HEARTBEAT_SHARE: f64 = 0.4;
 const GREETING_PERIOD: Duration = Duration::from_millis(25);
 
 pub(crate) struct Dispatcher {
@@ -223,14 +220,18 @@ impl Dispatcher {
         check_message(topic, &payload)?;
         let send = |heartbeat| self.outbox.try_carrier(To::Others, heartbeat, payload);
         self.with_heartbeat(Some(topic.to_owned()), send)?;
-        let covered = self.context.config.silence_limit.mul_f64(PROMPTED_HEARTBEAT_SHARE);
+        // The margin keeps the timer from racing a caller who comes once in each period.
+        let covered = self.heartbeat_period() * 5 / 4;
         *self.heartbeat_covered_until.lock() = Instant::now() + covered;
         Ok(())
     }
 
+    fn heartbeat_period(&self) -> Duration {
+        MAX_HEARTBEAT_PERIOD.min(self.context.config.silence_limit / HEARTBEATS_PER_SILENCE_LIMIT)
+    }
+
     async fn send_heartbeats(self: Arc<Self>) {
-        let period = self.context.config.silence_limit / HEARTBEATS_PER_SILENCE_LIMIT;
-        let period = period.min(MAX_HEARTBEAT_PERIOD);
+        let period = self.heartbeat_period();
         let mut wait = period;
         loop {
             tokio::time::sleep(wait).await;

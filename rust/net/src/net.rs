@@ -125,7 +125,7 @@ impl Net {
     }
 
     /// As [`Net::broadcast`], for a message that is sent regularly. The node's heartbeat goes in
-    /// the same packet. While these come three times in each silence limit, it sends no other.
+    /// the same packet. While these come as often as heartbeats would, it sends no other.
     pub fn broadcast_with_heartbeat(&self, topic: &str, payload: Bytes) -> Result<()> {
         self.0.dispatcher.broadcast_with_heartbeat(topic, payload)
     }

@@ -112,10 +112,10 @@ impl Presence {
 
     /// Call on any sign of life.
     pub fn on_heard(&mut self, from: Incarnation, now: Instant) -> Heard {
-        let pause = self.pause();
+        let pause = self.silence_limit / 2;
         if let Some(peer) = self.peers.get_mut(&from) {
             if now - peer.last_heard > pause {
-                peer.unsteady_until = now + self.silence_limit / 2;
+                peer.unsteady_until = now + pause;
             }
             peer.last_heard = now;
             return Heard::KnownPeer;
@@ -188,7 +188,8 @@ impl Presence {
         let Some(peer) = self.peers.get(&from).filter(|peer| token >= peer.newest_token) else {
             return;
         };
-        let was_steady = now >= peer.unsteady_until && now - peer.last_heard <= self.pause();
+        let was_steady =
+            now >= peer.unsteady_until && now - peer.last_heard <= self.silence_limit / 2;
         let loss = if was_steady { Loss::Closed } else { Loss::Silent };
         self.remove(from, loss);
     }
@@ -222,11 +223,6 @@ impl Presence {
         }
         self.remove(holder_id, Loss::Closed);
         ClaimVerdict::Granted
-    }
-
-    /// A longer gap is a pause. It is twice what heartbeats are apart.
-    fn pause(&self) -> Duration {
-        self.silence_limit * 2 / 3
     }
 
     fn uptime_micros(&self, now: Instant) -> u64 {

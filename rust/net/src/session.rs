@@ -95,8 +95,7 @@ impl Session {
             password: key.map(|key| key.password(&format!("nodes of {}", context.me.namespace))),
             // The gate times out first, which frees any thread blocked on the connection.
             lease: silence_limit * 4,
-            // Longer than heartbeats are apart, so that it sends none while those flow.
-            keep_alive_period: silence_limit / 2,
+            keep_alive_period: silence_limit / 3,
             accept_limit: ACCEPT_LIMIT,
             max_message_bytes: 2 * MAX_MESSAGE_BYTES,
         };
