@@ -1,10 +1,11 @@
 """Links between ranks that die while their nodes live, in network namespaces of the test's own."""
 
 import json
+import os
 import signal
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -100,17 +101,33 @@ def reply(node: Node) -> str:
         return finish()
 
 
+@contextmanager
+def interrupted(node: Node, fault: AbstractContextManager[None]) -> Iterator[str]:
+    """Gives the text of a reply that the fault struck on its way. The fault lasts for the block."""
+    (pid,) = node.runner_pids()
+    with under_way(node) as finish:
+        # Or the reply could end before the fault is in place.
+        os.kill(pid, signal.SIGSTOP)
+        with fault:
+            os.kill(pid, signal.SIGCONT)
+            yield finish()
+
+
+@contextmanager
+def renumbered(host: Namespace, old: int, new: int) -> Iterator[None]:
+    host.ip(f"address delete {ipv4(old)}/24 dev {CABLE}")
+    add_ipv4(host, new)
+    yield
+
+
 @needs_namespaces
 def test_a_reply_goes_on_when_a_rank_changes_its_address(cluster: Cluster, models: Path) -> None:
     with namespaces.lan(2) as hosts:
         asked, _ = form(cluster, hosts, models)
         asked.place(MODEL, min_nodes=2)
         assert ipv4(2) in json.dumps(placement(asked))
-        with under_way(asked) as finish:
-            hosts[1].ip(f"address delete {ipv4(2)}/24 dev {CABLE}")
-            add_ipv4(hosts[1], 20)
-            text = finish()
-        assert any(f"at {ipv4(2)}:" in warning for warning in link_warnings(asked))
+        with interrupted(asked, renumbered(hosts[1], 2, 20)) as text:
+            assert any(f"at {ipv4(2)}:" in warning for warning in link_warnings(asked))
         wait_for(lambda: size(asked) == 2, "a placement on both nodes")
         assert f'"{ipv4(2)}"' not in json.dumps(placement(asked))
         assert text == reply(asked)
@@ -140,8 +157,7 @@ def test_a_firewall_on_the_ranks_ports_is_avoided_until_it_opens(
     with namespaces.lan(2) as hosts:
         asked, _ = form(cluster, hosts, models, *KEY)
         asked.place(MODEL, min_nodes=2)
-        with under_way(asked) as finish, hosts[1].dropping(RANK_PORTS):
-            text = finish()
+        with interrupted(asked, hosts[1].dropping(RANK_PORTS)) as text:
             # Each address was tried once, the second by ranks that could not even meet.
             assert len(link_warnings(asked)) == 2
             alone = placement(asked)
@@ -165,8 +181,7 @@ def test_a_tensor_reply_goes_on_when_only_the_port_of_mlx_is_blocked(
             for host in placement(asked)["hostsByNode"][other.id]
             if host["ip"] == ipv4(1)
         ]
-        with under_way(asked) as finish, hosts[1].dropping(f"ipproto tcp dport {port}"):
-            finish()
+        with interrupted(asked, hosts[1].dropping(f"ipproto tcp dport {port}")):
             (warning,) = link_warnings(asked)
             assert f"at {ipv4(1)}:{port}: it does not answer" in warning
 

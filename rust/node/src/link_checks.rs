@@ -8,8 +8,9 @@ use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::time::Duration;
 
-use exo_cluster::Input;
-use exo_types::{FailedLink, LinkPath, NodeId, State, rdma_device};
+use exo_cluster::{Input, failure};
+use exo_net::link::mlx_address;
+use exo_types::{FailedLink, Instance, LinkPath, NodeId, RunnerStatus, State, rdma_device};
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -26,20 +27,58 @@ pub(crate) async fn run(cluster: Arc<Cluster>) {
     let mut reported = BTreeSet::new();
     loop {
         let version = cluster.version();
-        let links = cluster.read(|machine| machine.replica().state.failed_links.clone());
-        let incoming = links.iter().filter(|link| link.sink == cluster.id);
-        answer(&mut listeners, incoming.filter_map(|link| link.path.tcp_address()).collect());
-        let restored = check(links.iter().filter(|link| link.source == cluster.id)).await;
+        let duties = cluster.read(|machine| Duties::of(&cluster.id, &machine.replica().state));
+        answer(&mut listeners, duties.listen_at);
+        let restored = check(duties.check).await;
         if restored != reported {
             cluster.input(Input::RestoredLinks(restored.clone()));
             reported = restored;
         }
-        if !links.is_empty() {
+        if duties.has_failed_links {
             sleep(CHECK_PERIOD).await;
         } else if cluster.changed(version).await.is_err() {
             return;
         }
     }
+}
+
+/// One node's part in checking the failed links.
+#[derive(Debug, Default, PartialEq)]
+struct Duties {
+    has_failed_links: bool,
+    listen_at: BTreeSet<SocketAddr>,
+    check: Vec<FailedLink>,
+}
+
+impl Duties {
+    fn of(node: &NodeId, state: &State) -> Self {
+        let mut duties =
+            Self { has_failed_links: !state.failed_links.is_empty(), ..Self::default() };
+        for link in &state.failed_links {
+            let user = instance_on(link, state);
+            // A rank answers for itself, and on macOS our listener would take its connections.
+            if link.sink == *node && user.is_none() {
+                duties.listen_at.extend(link.path.tcp_address());
+            }
+            // While ranks connect, MLX would take a check for its neighbour.
+            let is_connecting = |id| state.runners.get(id) == Some(&RunnerStatus::Connecting);
+            if link.source == *node && !user.is_some_and(|it| it.runners().any(is_connecting)) {
+                duties.check.push(link.clone());
+            }
+        }
+        duties
+    }
+}
+
+/// The instance whose rank still has the link's port, as its own or as MLX's.
+fn instance_on<'a>(link: &FailedLink, state: &'a State) -> Option<&'a Instance> {
+    let address = link.path.tcp_address()?;
+    let dials_it = |instance: &&Instance| {
+        let hosts = instance.hosts_by_node().get(&link.source).into_iter().flatten();
+        hosts.map(|&host| host.into()).any(|host| host == address || mlx_address(host) == address)
+    };
+    let instances = state.instances.values().map(Arc::as_ref);
+    instances.filter(dials_it).find(|instance| failure(state, instance).is_none())
 }
 
 /// Listens at exactly these addresses. The kernel answers; this only empties its queues.
@@ -52,7 +91,7 @@ fn answer(listeners: &mut BTreeMap<SocketAddr, TcpListener>, addresses: BTreeSet
         }
         match listen(address) {
             Ok(listener) => drop(listeners.insert(address, listener)),
-            // The address is gone, or the rank still listens there and answers for us.
+            // The address is gone, or the rank has yet to exit.
             Err(error) => tracing::trace!("cannot listen at {address}: {error}"),
         }
     }
@@ -65,9 +104,9 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 /// The links that work, by sink.
-async fn check(links: impl Iterator<Item = &FailedLink>) -> BTreeSet<(NodeId, LinkPath)> {
+async fn check(links: Vec<FailedLink>) -> BTreeSet<(NodeId, LinkPath)> {
     let mut checks = JoinSet::new();
-    for FailedLink { sink, path, .. } in links.cloned() {
+    for FailedLink { sink, path, .. } in links {
         checks.spawn(async move { works(&path).await.then_some((sink, path)) });
     }
     checks.join_all().await.into_iter().flatten().collect()
@@ -96,4 +135,47 @@ pub(crate) fn warnings(state: &State) -> impl Iterator<Item = Warning> {
         );
         Warning::new(WarningKind::FailedLink, message).about(sink)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use exo_types::{Host, InstanceKind, ModelCard, Shard, ShardAssignments};
+
+    use super::*;
+
+    #[test]
+    fn checks_keep_out_of_the_way_of_ranks() {
+        let (source, sink): (NodeId, NodeId) = ("a".into(), "b".into());
+        let host = Host { ip: [192, 0, 2, 2].into(), port: 61000 };
+        let path = LinkPath::Tcp(mlx_address(host.into()));
+        let link =
+            FailedLink { source: source.clone(), sink: sink.clone(), path, cause: "".into() };
+        let card = Arc::new(ModelCard::new("a/b".parse().unwrap(), 100, 2, 8));
+        let instance = Instance {
+            instance_id: "i".into(),
+            shard_assignments: ShardAssignments {
+                model_id: card.model_id.clone(),
+                runner_to_shard: [("r".into(), Shard::whole(card))].into(),
+                node_to_runner: [(source.clone(), "r".into())].into(),
+            },
+            kind: InstanceKind::Ring {
+                hosts_by_node: [(source.clone(), vec![host])].into(),
+                ephemeral_port: host.port,
+            },
+        };
+        let mut state = State { failed_links: vec![link], ..State::default() };
+        let checks_and_listeners = |state: &State| {
+            (Duties::of(&source, state).check.len(), Duties::of(&sink, state).listen_at.len())
+        };
+        assert_eq!(checks_and_listeners(&state), (1, 1));
+        state.instances.insert("i".into(), Arc::new(instance));
+        for (status, expected) in [
+            (RunnerStatus::Connecting, (0, 0)),
+            (RunnerStatus::Running, (1, 0)),
+            (RunnerStatus::failed("broken", true), (1, 1)),
+        ] {
+            state.runners.insert("r".into(), status);
+            assert_eq!(checks_and_listeners(&state), expected);
+        }
+    }
 }

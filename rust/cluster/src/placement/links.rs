@@ -134,3 +134,28 @@ pub(super) fn rdma_interfaces<'a>(
         Edge::Socket { .. } => None,
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use exo_types::{Connection, FailedLink};
+
+    use super::*;
+
+    #[test]
+    fn a_failed_cable_is_avoided_from_both_ends_and_another_is_not() {
+        let (a, b): (NodeId, NodeId) = ("a".into(), "b".into());
+        let mut state = State::default();
+        for (on_a, on_b) in [("rdma_en2", "rdma_en3"), ("rdma_en3", "rdma_en4")] {
+            for (source, sink, ours, theirs) in [(&a, &b, on_a, on_b), (&b, &a, on_b, on_a)] {
+                let edge =
+                    Edge::Rdma { source_rdma_iface: ours.into(), sink_rdma_iface: theirs.into() };
+                let (source, sink) = (source.clone(), sink.clone());
+                state.topology.add_edge(&Connection { source, sink, edge });
+            }
+        }
+        let (path, cause) = (LinkPath::Rdma("rdma_en2".into()), String::new());
+        state.failed_links.push(FailedLink { source: a.clone(), sink: b.clone(), path, cause });
+        assert!(rdma_interfaces(&state, &a, &b).eq(["rdma_en3"]));
+        assert!(rdma_interfaces(&state, &b, &a).eq(["rdma_en4"]));
+    }
+}

@@ -25,7 +25,6 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep, sleep_until, timeout};
 
 use crate::error::explain;
-use crate::interfaces::has_ipv4;
 
 /// Ends a connection after three seconds without an answer. Both systems count in whole seconds.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
@@ -40,13 +39,14 @@ const QUIET_TIME: Duration = Duration::from_secs(1);
 const INTERFACE_PERIOD: Duration = Duration::from_millis(500);
 const MAX_IDLE_CONNECTIONS: usize = 32;
 
-/// What a rank depends on to reach another.
+/// What a rank depends on to reach another. Of several outages the least is reported, so a cable,
+/// which is lost for good, comes before the ports that it carried, which might be waited for.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Dependency {
-    /// A port of the next rank.
-    Port(SocketAddr),
     /// A network device of this machine.
     Device(String),
+    /// A port of the next rank.
+    Port(SocketAddr),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -137,7 +137,7 @@ impl Health {
     /// macOS takes a Thunderbolt port's address away when its cable is pulled. An RDMA connection
     /// does not survive that, so this outage never ends. A device that has no address to begin
     /// with is not watched.
-    pub async fn watch_device(self: Arc<Self>, device: String) {
+    pub async fn watch_device(self: Arc<Self>, device: String, has_ipv4: impl Fn(&str) -> bool) {
         if !has_ipv4(&device) {
             return;
         }
@@ -195,5 +195,41 @@ pub(super) async fn accept_idle(listener: TcpListener) {
                 sleep(ATTEMPT_PERIOD).await;
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The outages that are reported for a device that has its address at these looks.
+    async fn outages(looks: &[bool]) -> Vec<Option<Outage>> {
+        let (sender, reports) = std::sync::mpsc::channel();
+        let health = Health::new(move |outage| sender.send(outage).unwrap());
+        let looks = Mutex::new(looks.iter());
+        health.watch_device("en2".to_owned(), |_| *looks.lock().next().unwrap()).await;
+        assert_eq!(looks.lock().len(), 0, "it gave up early");
+        reports.try_iter().collect()
+    }
+
+    #[test]
+    fn a_lost_cable_is_not_hidden_by_the_port_that_it_carried() {
+        let (sender, reports) = std::sync::mpsc::channel();
+        let health = Health::new(move |outage| sender.send(outage.map(|it| it.of)).unwrap());
+        let cable = Dependency::Device("en2".to_owned());
+        let port = Dependency::Port(([192, 0, 2, 1], 44000).into());
+        health.report_down(cable.clone(), "pulled");
+        health.report_down(port.clone(), "silent");
+        health.report_up(&port);
+        assert_eq!(reports.try_iter().collect::<Vec<_>>(), [Some(cable)]);
+    }
+
+    #[tokio::test]
+    async fn a_device_is_down_once_it_has_twice_lacked_an_address_that_it_had() {
+        assert_eq!(outages(&[false]).await, []);
+        let [Some(outage)] = &outages(&[true, false, true, false, false]).await[..] else {
+            panic!("there is not exactly one outage");
+        };
+        assert_eq!(outage.of, Dependency::Device("en2".to_owned()));
     }
 }

@@ -30,6 +30,7 @@ pub use self::health::{Dependency, Outage};
 use crate::PROTOCOL_VERSION;
 use crate::context::RUNTIME;
 use crate::error::{Error, Result, check_size};
+use crate::interfaces::has_ipv4;
 use crate::key::ClusterKey;
 use crate::session::{LOOPBACK_ENDPOINT, Transport, loopback_address};
 
@@ -184,7 +185,7 @@ impl RingLink {
 
     /// Watches a network device that carries RDMA.
     pub fn watch_device(&self, device: &str) {
-        self.spawn(self.health.clone().watch_device(device.to_owned()));
+        self.spawn(self.health.clone().watch_device(device.to_owned(), has_ipv4));
     }
 
     fn spawn(&self, watch: impl Future<Output = ()> + Send + 'static) {
