@@ -130,9 +130,7 @@ def test_under_a_memory_cap_requests_take_turns_and_long_ones_are_refused(
         expected = runners.run(*many)
     bytes_per_token = 3 * 2 * 3 * 64 * (2 if kernels == "on" else 4)
     scratch = 256 * 128 * 4 * 32
-    # MLX's freed buffers get a sixteenth of what is past 256 tokens.
-    caches = (256 + 512 * 16 // 15 + 1) * bytes_per_token
-    budget = (folder / "model.safetensors").stat().st_size + scratch + caches
+    budget = (folder / "model.safetensors").stat().st_size + scratch + 768 * bytes_per_token
     with Runners(folder, WHOLE, tmp_path, env=env, memory_budget=budget) as runners:
         assert_same(runners.run(*many), expected)
         ((refusal,),) = runners.run({"prompt": {"tokens": tiny.tokens(800)}})

@@ -91,9 +91,22 @@ def test_any_ranks_budget_shrinks_and_grows_under_running_replies(
         assert 255 <= tight < 1100
         ((refusal,),) = runners.run(story(20, 5000) | {"resume": [1] * tight})
         assert "not enough memory" in refusal["message"]
+        ((refusal,),) = runners.run(story(1100, 1))
+        assert refusal["kind"] == "unavailable"
 
         set_budget(runners, PLENTY, rank)
         assert context(runners) == roomy > 100_000
+
+
+def test_a_reply_that_began_in_a_dip_is_not_cut_short(folder, tmp_path):
+    with Runners(folder, pipeline(0, 3), tmp_path, memory_budget=PLENTY) as runners:
+        set_budget(runners, SCRATCH + 5 * MIB)
+        wanted = context(runners) + 50
+        runners.send({"generate": {"id": 100, "request": {"model": "any"} | story(20, wanted)}})
+        messages = [runners.receive(), *set_budget(runners, PLENTY)]
+        while (last := messages[-1]["event"]["event"])["type"] not in ("finished", "failed"):
+            messages.append(runners.receive())
+        assert last["usage"]["completion_tokens"] == wanted
 
 
 def test_a_budget_that_changes_during_the_load_is_the_one_in_force(folder, tmp_path):

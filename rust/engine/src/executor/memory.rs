@@ -6,12 +6,11 @@ use mlx_rs::memory;
 
 use super::load::LoadSpec;
 use crate::error::Result;
-use crate::protocol::{Capacity, MIN_CONTEXT_LENGTH};
+use crate::protocol::Capacity;
 
 /// Prompt tokens in a step. A CPU gains nothing past a few hundred.
 pub(crate) const CPU_PREFILL_CHUNK: usize = 256;
-/// A GPU needs many to be busy, and gets the larger number where their scratch is a small part of
-/// its memory.
+/// A GPU needs many to be busy, and gets the larger number where there is memory to spare.
 const SMALL_GPU_PREFILL_CHUNK: usize = 512;
 const LARGE_GPU_PREFILL_CHUNK: usize = MAX_PREFILL_CHUNK;
 /// Activations alive at once during a step, in multiples of the hidden state.
@@ -20,21 +19,29 @@ const SCRATCH_STATES: u64 = 32;
 const ENCODER_SCRATCH_BYTES: u64 = 64;
 /// The share of free memory taken when no budget is given.
 const SHARE_OF_FREE: f64 = 0.8;
-/// Of the memory past the shortest context, MLX's freed buffers may take one part in this many,
+/// The longest context that placement reserves. Only the memory past its cache has other uses.
+const RESERVED_CONTEXT: usize = 8192;
+/// Of that surplus, one part in this many may go to the larger chunk's scratch,
+const LARGE_CHUNK_DIVISOR: u64 = 4;
+/// to MLX's freed buffers,
 const BUFFER_CACHE_DIVISOR: u64 = 16;
-/// and the features of recent images one part in this many, up to so many bytes.
+/// and to the features of recent images.
 const FEATURE_CACHE_DIVISOR: u64 = 8;
 const MAX_FEATURE_CACHE_BYTES: u64 = 256 << 20;
+/// Out of the process's allowance, so that decoding reuses its buffers with any budget.
+const MIN_BUFFER_CACHE_BYTES: u64 = 16 << 20;
 /// The part of a runner's allowance that it may have used by the end of the load. The rest is for
-/// reading requests.
+/// those buffers and for reading requests.
 const LOADED_PROCESS_BYTES: u64 = PROCESS_BYTES / 2;
 
 /// What a rank has loaded, and so what it can do with any budget.
 pub(crate) struct MemoryPlan {
     /// Covers the weights too.
     pub(crate) budget: u64,
-    /// The model's and the tower's weights, and what the process takes past its allowance.
-    fixed_bytes: u64,
+    /// The model's and the tower's.
+    weight_bytes: u64,
+    /// What the process takes past its allowance, as with a large tokenizer.
+    overhead_bytes: u64,
     model: ModelInfo,
     pub(crate) draft_model: Option<ModelInfo>,
     has_tower: bool,
@@ -54,18 +61,23 @@ impl MemoryPlan {
     pub(crate) fn new(spec: &LoadSpec<'_>, model: &ModelInfo, tower_bytes: Option<u64>) -> Self {
         let device = spec.backend.device();
         let is_runner = spec.node_budget.is_some();
-        let mut fixed_bytes = model.weight_bytes + tower_bytes.unwrap_or(0);
+        let weight_bytes = model.weight_bytes + tower_bytes.unwrap_or(0);
+        let mut overhead_bytes = 0;
         // CUDA's budget is of the GPU's memory, which the process is not in.
         if is_runner && device != Device::Cuda {
             trim_heap();
             let measured = exo_host::memory::private_bytes(std::process::id()).unwrap_or(0);
-            fixed_bytes = fixed_bytes.max(measured.saturating_sub(LOADED_PROCESS_BYTES));
+            overhead_bytes = measured.saturating_sub(weight_bytes + LOADED_PROCESS_BYTES);
+        }
+        if is_runner && matches!(spec.backend, Backend::Mlx { device: Device::Cpu }) {
+            keep_arrays_off_the_heap();
         }
         let by_free_memory =
-            || fixed_bytes + (free_bytes(spec.backend) as f64 * SHARE_OF_FREE) as u64;
+            || weight_bytes + (free_bytes(spec.backend) as f64 * SHARE_OF_FREE) as u64;
         Self {
             budget: spec.budget().unwrap_or_else(by_free_memory),
-            fixed_bytes,
+            weight_bytes,
+            overhead_bytes,
             model: model.clone(),
             draft_model: None,
             has_tower: tower_bytes.is_some(),
@@ -76,25 +88,27 @@ impl MemoryPlan {
 
     /// A draft model may take half of what would be the caches'.
     pub(crate) fn has_room_for_draft_model(&self, weight_bytes: u64) -> bool {
-        weight_bytes <= self.after_scratch(self.budget.saturating_sub(self.fixed_bytes)).1 / 2
+        weight_bytes <= self.for_caches().saturating_sub(self.overhead_bytes) / 2
     }
 
-    /// The prefill chunk that `spare` bytes allow, and what its scratch leaves of them.
-    fn after_scratch(&self, spare: u64) -> (usize, u64) {
-        let value_bytes = if self.device == Device::Cpu { 4 } else { 2 };
-        let scratch =
-            |chunk| (chunk * self.model.hidden_size * value_bytes) as u64 * SCRATCH_STATES;
-        let chunk = if self.device == Device::Cpu {
-            CPU_PREFILL_CHUNK
-        } else if scratch(LARGE_GPU_PREFILL_CHUNK) <= spare / 4 {
-            LARGE_GPU_PREFILL_CHUNK
-        } else {
-            SMALL_GPU_PREFILL_CHUNK
-        };
-        if self.model.is_encoder {
-            return (chunk, spare);
+    /// The prefill chunk with little memory, and with plenty.
+    fn prefill_chunks(&self) -> (usize, usize) {
+        match self.device {
+            Device::Cpu => (CPU_PREFILL_CHUNK, CPU_PREFILL_CHUNK),
+            Device::Metal | Device::Cuda => (SMALL_GPU_PREFILL_CHUNK, LARGE_GPU_PREFILL_CHUNK),
         }
-        (chunk, spare.saturating_sub(scratch(chunk)))
+    }
+
+    fn scratch_bytes(&self, chunk: usize) -> u64 {
+        let value_bytes = if self.device == Device::Cpu { 4 } else { 2 };
+        (chunk * self.model.hidden_size * value_bytes) as u64 * SCRATCH_STATES
+    }
+
+    /// What the weights and the least scratch leave. An encoder's scratch is among its costs.
+    fn for_caches(&self) -> u64 {
+        let (small_chunk, _) = self.prefill_chunks();
+        let scratch = if self.model.is_encoder { 0 } else { self.scratch_bytes(small_chunk) };
+        self.budget.saturating_sub(self.weight_bytes + scratch)
     }
 
     fn costs(&self) -> CacheCosts {
@@ -109,23 +123,33 @@ impl MemoryPlan {
         costs
     }
 
+    /// A larger budget never gives the caches less, which would end a reply that fitted.
     pub(crate) fn allocate(&self) -> Allocation {
         let draft_bytes = self.draft_model.as_ref().map_or(0, |draft| draft.weight_bytes);
-        let spare = self.budget.saturating_sub(self.fixed_bytes + draft_bytes);
-        let (prefill_chunk, for_caches) = self.after_scratch(spare);
+        let for_caches = self.for_caches().saturating_sub(draft_bytes);
         let costs = self.costs();
-        let optional = for_caches.saturating_sub(costs.bytes(MIN_CONTEXT_LENGTH));
-        let buffer_cache_bytes =
-            (optional / BUFFER_CACHE_DIVISOR).min(self.device.buffer_cache_bytes() as u64);
-        let feature_cache_bytes = if self.has_tower {
-            (optional / FEATURE_CACHE_DIVISOR).min(MAX_FEATURE_CACHE_BYTES)
-        } else {
-            0
+        let reserved = for_caches.min(costs.bytes(self.model.context_length.min(RESERVED_CONTEXT)));
+        let surplus = (for_caches - reserved).saturating_sub(self.overhead_bytes);
+
+        // Each takes its part of what the one before has left.
+        let mut left = surplus;
+        let mut take = |divisor: u64, most: u64| {
+            let bytes = (left / divisor).min(most);
+            left -= bytes;
+            bytes
         };
+        let (small_chunk, large_chunk) = self.prefill_chunks();
+        let more_scratch = self.scratch_bytes(large_chunk - small_chunk);
+        let has_more_scratch = take(LARGE_CHUNK_DIVISOR, more_scratch) == more_scratch;
+        let most_features = if self.has_tower { MAX_FEATURE_CACHE_BYTES } else { 0 };
+        let feature_cache_bytes = take(FEATURE_CACHE_DIVISOR, most_features);
+        let most_buffers = self.device.buffer_cache_bytes() as u64 - MIN_BUFFER_CACHE_BYTES;
+        let buffer_cache_bytes = MIN_BUFFER_CACHE_BYTES + take(BUFFER_CACHE_DIVISOR, most_buffers);
+
         let capacity = Capacity {
             costs,
-            bytes: for_caches - buffer_cache_bytes - feature_cache_bytes,
-            prefill_chunk,
+            bytes: reserved + left,
+            prefill_chunk: if has_more_scratch { large_chunk } else { small_chunk },
             compiles_shapes: self.device.compiles_shapes(),
         };
         Allocation { capacity, feature_cache_bytes, buffer_cache_bytes }
@@ -151,6 +175,16 @@ fn trim_heap() {
     }
 }
 
+/// A cache that grows leaves holes in glibc's heap which are too small for its next size, a third
+/// as much again in all. Blocks past this threshold are mapped, and so unmapped when freed.
+fn keep_arrays_off_the_heap() {
+    // SAFETY: `mallopt` takes no pointer.
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 256 << 10);
+    }
+}
+
 /// Of MLX's arrays and freed buffers. It only reads counters, so any thread may call it.
 pub(crate) fn device_bytes() -> u64 {
     (memory::active_memory().unwrap_or(0) + memory::cache_memory().unwrap_or(0)) as u64
@@ -171,4 +205,60 @@ pub(crate) fn peak_bytes() -> u64 {
     };
     let unit = if cfg!(target_os = "macos") { 1 } else { 1024 };
     (usage.ru_maxrss as u64 * unit).max(memory::peak_memory().unwrap_or(0) as u64)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::longest_context;
+
+    const MIB: u64 = 1 << 20;
+    /// As placement has it: the weights, 512 tokens of scratch, and the cache of 8,192.
+    const RESERVATION: u64 = (4000 + 128 + 1024) * MIB;
+
+    /// About Qwen3-VL 8B, with a large tokenizer.
+    fn plan(device: Device, budget: u64) -> MemoryPlan {
+        let model = ModelInfo {
+            architecture: "any".into(),
+            layers: 32,
+            hidden_size: 4096,
+            vocab_size: 250_000,
+            context_length: 1 << 18,
+            weight_bytes: 4000 * MIB,
+            cache: CacheCosts { bytes_per_token: 128 << 10, block: 256, ..CacheCosts::default() },
+            dtype: mlx_rs::Dtype::Bfloat16,
+            embeds: None,
+            is_encoder: false,
+        };
+        MemoryPlan {
+            budget,
+            weight_bytes: model.weight_bytes,
+            overhead_bytes: 200 * MIB,
+            model,
+            draft_model: None,
+            has_tower: true,
+            device,
+            is_runner: true,
+        }
+    }
+
+    #[test]
+    fn a_reservation_buys_its_context_and_more_memory_never_gives_less() {
+        for (device, last_chunk) in [(Device::Cpu, 256), (Device::Metal, 2048)] {
+            let mut earlier = plan(device, RESERVATION).allocate().capacity;
+            assert_eq!(longest_context(std::slice::from_ref(&earlier), 1 << 18), 8192);
+            for budget in (RESERVATION + 200 * MIB..30_000 * MIB).step_by(1_000_003) {
+                let plan = plan(device, budget);
+                let Allocation { capacity, feature_cache_bytes, buffer_cache_bytes } =
+                    plan.allocate();
+                assert!(capacity.bytes >= earlier.bytes, "{budget}");
+                let fixed = plan.weight_bytes + plan.overhead_bytes;
+                let caches = capacity.bytes + feature_cache_bytes + buffer_cache_bytes;
+                let total = fixed + plan.scratch_bytes(capacity.prefill_chunk) + caches;
+                assert!(total <= budget + MIN_BUFFER_CACHE_BYTES, "{budget}");
+                earlier = capacity;
+            }
+            assert_eq!(earlier.prefill_chunk, last_chunk);
+        }
+    }
 }

@@ -10,7 +10,7 @@ use std::sync::mpsc::{self, Receiver};
 
 use exo_vision::{Digest, Picture, Pixels, Processor};
 
-use crate::background;
+use crate::background::{self, Priority};
 use crate::error::{Error, Result};
 use crate::protocol::Slot;
 
@@ -85,7 +85,7 @@ impl PictureDecoder {
             sender.send(views.unwrap_or_else(|_| Err("made the decoder panic".into()))).ok();
             wake();
         };
-        background::spawn("exo-picture", work)
+        background::spawn("exo-picture", Priority::Low, work)
             .map_err(|error| Error::Image(format!("got no thread to decode it: {error}")))?;
         Ok(Decoding { slot, digest, result })
     }

@@ -4,6 +4,7 @@
 //! [`Follower`], which carries the plans out and decides nothing, so ranks cannot drift apart.
 
 mod command;
+mod context_length;
 mod follower;
 mod leader;
 mod preprocessor;

@@ -1,15 +1,17 @@
 //! Renders and tokenizes a prompt, and makes a job of it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Instant;
 
 use exo_models::EncodingCosts;
-use exo_text::{Reply, TextModel};
-use exo_types::generation::{GenerationError, GenerationRequest, MAX_COUNTED_TOKENS};
+use exo_text::{Prepared, Reply, TextModel};
+use exo_types::generation::{ErrorKind, GenerationError, GenerationRequest, MAX_COUNTED_TOKENS};
 use exo_types::prefill::Ask;
 use exo_types::runner::RequestId;
+use parking_lot::Mutex;
 
 use super::command::{Command, Submission};
+use super::context_length::ContextLength;
 use super::reply_stream::{ReplyStream, out_of_memory};
 use crate::kv_transfer::KvTransfer;
 use crate::output::Outbox;
@@ -21,8 +23,8 @@ use crate::trace::Recording;
 pub(crate) struct PromptPreprocessor {
     pub(super) text: Arc<TextModel>,
     pub(super) vocab_size: usize,
-    /// Prompt and reply together. It follows the ranks' budgets.
-    pub(super) context_length: Arc<AtomicUsize>,
+    /// The leader changes it.
+    pub(super) context_length: Arc<Mutex<ContextLength>>,
     /// The context with any amount of memory.
     pub(super) model_limit: usize,
     pub(super) encoding_costs: Option<EncodingCosts>,
@@ -34,16 +36,16 @@ impl Preprocessor for PromptPreprocessor {
     type Command = Command;
 
     fn context_length(&self) -> usize {
-        self.context_length.load(Ordering::Relaxed)
+        self.context_length.lock().current
     }
 
     fn prepare(&self, request: Request<'_>) -> Result<Command, GenerationError> {
         let Request { id, body, sink, link, recording } = request;
         check_tokens("logit_bias", body.sampling.logit_bias.keys(), self.vocab_size)?;
         check_tokens("resume", &body.resume, self.vocab_size)?;
-        let context_length = self.context_length();
-        // The reply needs room for one token at least.
-        let prompt = self.text.prepare(&body.prompt, context_length.saturating_sub(1))?;
+        let context = *self.context_length.lock();
+        let context_length = context.settled(Instant::now());
+        let prompt = self.tokenize(body, context.current, context_length)?;
         check_tokens("prompt", &prompt.tokens, self.vocab_size)?;
         let parser = Reply::new(&prompt, &body.stop, body.has_raw_output());
         let grammar = self.text.grammar_matcher(body, &prompt)?;
@@ -88,6 +90,26 @@ impl Preprocessor for PromptPreprocessor {
 impl PromptPreprocessor {
     pub(crate) fn text(&self) -> &TextModel {
         &self.text
+    }
+
+    /// Clients shorten their history when told that it is too long. So a prompt that fits the
+    /// `settled` context is let through, for the leader to refuse if memory is still short.
+    fn tokenize(
+        &self,
+        body: &GenerationRequest,
+        current: usize,
+        settled: usize,
+    ) -> Result<Prepared, GenerationError> {
+        // The reply needs room for one token at least.
+        let within = |context: usize| self.text.prepare(&body.prompt, context.saturating_sub(1));
+        match within(current) {
+            Err(refusal)
+                if refusal.kind == ErrorKind::ContextLengthExceeded && settled > current =>
+            {
+                within(settled).map_err(|_| refusal)
+            }
+            result => result,
+        }
     }
 
     /// The prompt may be longer than the context.

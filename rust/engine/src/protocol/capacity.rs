@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, Result};
 
 /// A context shorter than this would serve nobody.
-pub(crate) const MIN_CONTEXT_LENGTH: usize = 256;
+const MIN_CONTEXT_LENGTH: usize = 256;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Capacity {

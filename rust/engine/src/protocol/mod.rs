@@ -7,7 +7,7 @@ mod message;
 mod plan;
 mod sampler;
 
-pub(crate) use self::capacity::{Capacity, MIN_CONTEXT_LENGTH, longest_context, usable_context};
+pub(crate) use self::capacity::{Capacity, longest_context, usable_context};
 pub(crate) use self::message::{Activations, RingMessage, StepTiming};
 pub(crate) use self::plan::{
     CacheChange, Entry, InputTokens, Sample, SampleRequest, Slot, StepOutput, StepPlan,

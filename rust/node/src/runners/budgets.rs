@@ -17,6 +17,8 @@ use crate::cluster::Cluster;
 /// How long a runner waits for the others to give memory back, which takes each of them a step.
 /// It is within the time that the watchdog allows for a start.
 const WAIT_LIMIT: Duration = Duration::from_secs(50);
+/// After this it starts with its reservation alone, if that much is free already.
+const SHARE_WAIT: Duration = Duration::from_secs(5);
 const READING_PERIOD: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
@@ -43,7 +45,7 @@ impl Budgets {
         runner: &Arc<Runner>,
         reservation: u64,
     ) -> Result<u64, RunnerStatus> {
-        let (start, budget) = oneshot::channel();
+        let (start, mut budget) = oneshot::channel();
         let room = read_room(cluster);
         self.update(|accounts| {
             let member = Member { runner: Arc::clone(runner), start: Some(start) };
@@ -51,7 +53,12 @@ impl Budgets {
             accounts.ledger.on_reading(room);
             accounts.ledger.join(runner.id.clone(), reservation);
         });
-        match timeout(WAIT_LIMIT, budget).await {
+        let mut answer = timeout(SHARE_WAIT, &mut budget).await;
+        if answer.is_err() {
+            self.update(|accounts| accounts.ledger.on_overdue(&runner.id));
+            answer = timeout(WAIT_LIMIT - SHARE_WAIT, budget).await;
+        }
+        match answer {
             Ok(Ok(bytes)) => Ok(bytes),
             Ok(Err(_)) | Err(_) => Err(RunnerStatus::failed(self.who_is_in_the_way(), false)),
         }

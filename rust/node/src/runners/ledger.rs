@@ -1,7 +1,7 @@
 //! Divides a node's memory among its runners. It does no I/O and reads no clock.
 //!
 //! Each runner gets its reservation and an equal share of what is spare. A runner holds its old
-//! budget until it has confirmed a smaller one, and nobody starts or grows until then, so the
+//! budget until it has confirmed a smaller one, and nobody gets that memory until then, so the
 //! budgets in force never add up to more than the room.
 
 use std::collections::{BTreeMap, VecDeque};
@@ -31,6 +31,8 @@ struct Account {
     next_budget: Option<u64>,
     /// It has been told to stop, and holds its budget until it has exited.
     is_leaving: bool,
+    /// It has waited for its share, and would rather start with its reservation alone.
+    is_overdue: bool,
 }
 
 impl Account {
@@ -71,7 +73,13 @@ impl<Id: Clone + Ord> Ledger<Id> {
     }
 
     pub fn join(&mut self, id: Id, reservation: u64) {
-        let account = Account { reservation, budget: None, next_budget: None, is_leaving: false };
+        let account = Account {
+            reservation,
+            budget: None,
+            next_budget: None,
+            is_leaving: false,
+            is_overdue: false,
+        };
         self.accounts.insert(id, account);
         self.room = self.median_reading();
     }
@@ -85,6 +93,12 @@ impl<Id: Clone + Ord> Ledger<Id> {
     pub fn on_stopping(&mut self, id: &Id) {
         if let Some(account) = self.accounts.get_mut(id) {
             account.is_leaving = true;
+        }
+    }
+
+    pub fn on_overdue(&mut self, id: &Id) {
+        if let Some(account) = self.accounts.get_mut(id) {
+            account.is_overdue = true;
         }
     }
 
@@ -120,6 +134,8 @@ impl<Id: Clone + Ord> Ledger<Id> {
     pub fn poll(&mut self) -> Vec<(Id, Order)> {
         let share = self.share();
         let may_grow = self.over_budget().next().is_none();
+        let granted = self.accounts.keys().map(|id| self.granted_bytes(id));
+        let mut free = granted.fold(self.room, u64::saturating_sub);
         let mut orders = Vec::new();
         for (id, account) in &mut self.accounts {
             if account.is_leaving || account.next_budget.is_some() {
@@ -130,6 +146,13 @@ impl<Id: Clone + Ord> Ledger<Id> {
                 None if may_grow => {
                     account.budget = Some(target);
                     orders.push((id.clone(), Order::Start(target)));
+                }
+                None if account.is_overdue
+                    && account.reservation.saturating_add(PROCESS_BYTES) <= free =>
+                {
+                    free -= account.reservation + PROCESS_BYTES;
+                    account.budget = Some(account.reservation);
+                    orders.push((id.clone(), Order::Start(account.reservation)));
                 }
                 Some(budget) if target < budget || (target > budget && may_grow) => {
                     account.next_budget = Some(target);
@@ -191,6 +214,19 @@ mod tests {
     }
 
     #[test]
+    fn a_slow_runner_holds_up_only_those_that_need_its_memory() {
+        let mut ledger = with_one_runner();
+        ledger.join(1, 50 * MIB);
+        ledger.join(2, 50 * MIB);
+        assert!(matches!(ledger.poll()[..], [(0, Resize(_))]));
+        ledger.on_overdue(&1);
+        ledger.on_overdue(&2);
+        assert_eq!(ledger.poll(), [(1, Start(50 * MIB))]);
+        ledger.on_applied(&0);
+        assert!(matches!(ledger.poll()[..], [(1, Resize(_)), (2, Start(_))]));
+    }
+
+    #[test]
     fn budgets_follow_other_programs_but_neither_noise_nor_one_stray_reading() {
         let mut ledger = with_one_runner();
         for room in [1450, 1550, 100, 1500, 1480, 9000, 1500, 1000] {
@@ -243,6 +279,7 @@ mod tests {
                         runner.is_stopping = true;
                         ledger.on_stopping(&id);
                     }
+                    Some(Simulated { budget: None, .. }) => ledger.on_overdue(&id),
                     Some(runner) => {
                         if let Some(bytes) = runner.unread.take() {
                             runner.budget = Some(bytes);

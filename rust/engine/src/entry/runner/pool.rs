@@ -7,12 +7,13 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::background;
+use crate::background::{self, Priority};
 
-const THREADS: usize = 4;
-/// Tokenizing takes many times a text's size, so only this many long requests are read at once.
-/// That also keeps threads free for short ones.
-const MAX_LONG_AT_ONCE: usize = 2;
+/// Tokenizing takes many times a text's size and a whole core, so long requests have few threads,
+/// at a low priority. A thread's priority passes to those that it starts, such as a grammar's, for
+/// which steps wait; so the other requests keep the normal one.
+const SHORT_THREADS: usize = 3;
+const LONG_THREADS: usize = 2;
 const LONG_REQUEST_BYTES: usize = 64 << 10;
 /// Of all requests from their arrival to their end, which keep their tokens and pictures.
 pub(super) const MAX_OPEN_BYTES: usize = 256 << 20;
@@ -43,71 +44,65 @@ impl Drop for Charge {
 }
 
 struct Queue<T> {
-    /// Each with whether it is long.
-    waiting: VecDeque<(T, bool)>,
-    num_long_in_progress: usize,
+    waiting: Mutex<VecDeque<T>>,
+    has_work: Condvar,
 }
 
 impl<T> Queue<T> {
-    fn take_next(&mut self) -> Option<(T, bool)> {
-        let may_be_long = self.num_long_in_progress < MAX_LONG_AT_ONCE;
-        let index = self.waiting.iter().position(|&(_, is_long)| may_be_long || !is_long)?;
-        let (item, is_long) = self.waiting.remove(index)?;
-        self.num_long_in_progress += usize::from(is_long);
-        Some((item, is_long))
+    fn new() -> Arc<Self> {
+        Arc::new(Self { waiting: Mutex::new(VecDeque::new()), has_work: Condvar::new() })
+    }
+
+    fn take(&self) -> T {
+        let mut waiting = self.waiting.lock();
+        loop {
+            match waiting.pop_front() {
+                Some(item) => return item,
+                None => self.has_work.wait(&mut waiting),
+            }
+        }
     }
 }
 
 /// Its threads end only with the process.
 pub(super) struct Pool<T> {
-    queue: Mutex<Queue<T>>,
-    has_work: Condvar,
+    short: Arc<Queue<T>>,
+    long: Arc<Queue<T>>,
 }
 
 impl<T: Send + 'static> Pool<T> {
-    pub(super) fn new() -> Arc<Self> {
-        let queue = Queue { waiting: VecDeque::new(), num_long_in_progress: 0 };
-        Arc::new(Self { queue: Mutex::new(queue), has_work: Condvar::new() })
+    pub(super) fn new() -> Self {
+        Self { short: Queue::new(), long: Queue::new() }
     }
 
     /// `work` must not panic.
-    pub(super) fn start(
-        self: &Arc<Self>,
-        work: impl Fn(T) + Clone + Send + 'static,
-    ) -> io::Result<()> {
-        for _ in 0..THREADS {
-            let (pool, work) = (Arc::clone(self), work.clone());
-            background::spawn("exo-prompts", move || pool.serve(work))?;
+    pub(super) fn start(&self, work: impl Fn(T) + Clone + Send + 'static) -> io::Result<()> {
+        for (queue, count, priority) in [
+            (&self.short, SHORT_THREADS, Priority::Normal),
+            (&self.long, LONG_THREADS, Priority::Low),
+        ] {
+            for _ in 0..count {
+                let (queue, work) = (Arc::clone(queue), work.clone());
+                background::spawn("exo-prompts", priority, move || {
+                    loop {
+                        work(queue.take());
+                    }
+                })?;
+            }
         }
         Ok(())
     }
 
     pub(super) fn push(&self, item: T, bytes: usize) {
-        self.queue.lock().waiting.push_back((item, bytes > LONG_REQUEST_BYTES));
-        self.has_work.notify_one();
+        let queue = if bytes > LONG_REQUEST_BYTES { &self.long } else { &self.short };
+        queue.waiting.lock().push_back(item);
+        queue.has_work.notify_one();
     }
 
     /// Drops the items that have not been begun and are not wanted any more.
     pub(super) fn retain(&self, is_wanted: impl Fn(&T) -> bool) {
-        self.queue.lock().waiting.retain(|(item, _)| is_wanted(item));
-    }
-
-    fn serve(&self, work: impl Fn(T)) {
-        let mut queue = self.queue.lock();
-        loop {
-            let Some((item, is_long)) = queue.take_next() else {
-                self.has_work.wait(&mut queue);
-                continue;
-            };
-            drop(queue);
-            work(item);
-            queue = self.queue.lock();
-            queue.num_long_in_progress -= usize::from(is_long);
-            if is_long {
-                // A long one that had to wait can begin, whichever item this thread takes.
-                self.has_work.notify_one();
-            }
-        }
+        self.short.waiting.lock().retain(&is_wanted);
+        self.long.waiting.lock().retain(&is_wanted);
     }
 }
 

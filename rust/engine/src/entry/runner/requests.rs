@@ -42,7 +42,7 @@ pub(super) struct Requests {
     client: OnceLock<Arc<dyn AnyClient>>,
     /// Those in the pool and not cancelled.
     preparing: Mutex<HashSet<RequestId>>,
-    pool: Arc<Pool<Queued>>,
+    pool: Pool<Queued>,
     open_bytes: OpenBytes,
     outbox: Outbox,
 }

@@ -1,6 +1,6 @@
 //! Keeps the scheduler's limits in line with the budget of every rank.
 
-use std::sync::atomic::Ordering;
+use std::time::Instant;
 
 use super::Leader;
 use crate::budget::BudgetChange;
@@ -54,7 +54,8 @@ impl Leader {
         let Limits { mut capacities, max_running, .. } = self.scheduler.limits().clone();
         capacities[rank] = capacity;
         let context_length = longest_context(&capacities, self.executor.info().context_length);
-        if self.context_length.swap(context_length, Ordering::Relaxed) != context_length {
+        if self.context_length.lock().current != context_length {
+            self.context_length.lock().set(context_length, Instant::now());
             tracing::info!("the context is now {context_length} tokens");
         }
         let has_draft_model = self.drafter.is_some();

@@ -8,15 +8,16 @@ use std::collections::{HashMap, VecDeque};
 use std::ops::ControlFlow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::time::Instant;
 
 use exo_models::ModelInfo;
 use exo_types::generation::{ErrorKind, GenerationError};
 use exo_types::runner::{EngineSettings, RequestId};
+use parking_lot::Mutex;
 
 use self::memory::{PendingResize, limits};
 use super::command::{Command, Submission};
+use super::context_length::ContextLength;
 use super::preprocessor::PromptPreprocessor;
 use super::priority::{Priorities, Task};
 use super::reply_stream::{ReplyStream, out_of_memory};
@@ -55,7 +56,7 @@ pub(crate) struct Leader {
     /// Oldest first.
     pending_resizes: VecDeque<PendingResize>,
     /// Shared with the preprocessor.
-    context_length: Arc<AtomicUsize>,
+    context_length: Arc<Mutex<ContextLength>>,
 }
 
 /// What came of trying a [`Task`].
@@ -91,7 +92,8 @@ impl Service for Leader {
             None => vec![allocation.capacity],
         };
         let ModelInfo { vocab_size, context_length: model_limit, .. } = *executor.info();
-        let context_length = Arc::new(AtomicUsize::new(usable_context(&capacities, model_limit)?));
+        let context_length = ContextLength::new(usable_context(&capacities, model_limit)?);
+        let context_length = Arc::new(Mutex::new(context_length));
         let max_running = settings.max_concurrent_requests.max(1);
         let limits = limits(&executor, drafter.is_some(), ring.as_ref(), capacities, max_running);
         let world_size = ring.as_ref().map_or(1, |ring| ring.world_size);
