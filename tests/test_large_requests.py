@@ -10,6 +10,7 @@ import pytest
 from exo.api import body as limits
 from exo.api.errors import shape_for
 from exo.api.written import BLOCK_BYTES, Written, WrittenList, write
+from exo_rs import InvalidRequestError, _native
 from support import scripted as script
 from support.models import MODEL, QUESTION
 from support.nodes import Cluster, ok
@@ -197,3 +198,16 @@ def test_written_json_is_the_json_of_its_items():
     value = write({"all": written, "none": WrittenList(), "raw": [Written(b'"a', b'b"')]})
     assert json.loads(b"".join(value.pieces)) == {"all": items, "none": [], "raw": ["ab"]}
     assert max(map(len, value.pieces)) < 2 * BLOCK_BYTES < value.size
+
+
+def test_a_large_value_crosses_to_rust_and_back_whole():
+    value = {"z": [1, -(2**63), 2**64 - 1, 0.1, 1.0, None, True, "é\n\0"] * 5000, "a": [{}, []]}
+    text = _native._write_json(value)
+    assert repr(json.loads(text)) == repr(_native._read_json(text)) == repr(value)
+
+
+def test_a_list_that_holds_itself_is_refused():
+    endless = []
+    endless.append(endless)
+    with pytest.raises(InvalidRequestError, match="nested more than 128"):
+        _native._write_json(endless)
