@@ -101,6 +101,21 @@ async def test_a_request_that_crashes_its_runner_is_not_given_to_the_next(fragil
     assert prompts(told) == [prompt, "count"]
 
 
+async def test_a_failure_that_the_machine_may_have_caused_gets_one_more_runner(fragile, told):
+    with pytest.raises(exo_rs.UnavailableError, match=r"second runner.*SIGABRT"):
+        await numbers(ask(fragile, "SIGABRT"))
+    assert prompts(told) == ["SIGABRT"] * 2
+
+
+async def test_a_cancelled_requests_crash_is_not_put_down_to_another(fragile):
+    cancelled = ask(fragile, "long")
+    assert (await anext(cancelled))["type"] == "started"
+    bystander = ask(fragile, "count")
+    assert (await anext(bystander))["type"] == "started"
+    cancelled.close()
+    assert [event.get("id") async for event in bystander] == [*range(5), None]
+
+
 async def test_a_request_whose_runners_are_killed_is_given_to_three(fragile, told):
     with pytest.raises(exo_rs.UnavailableError, match="cut off"):
         await numbers(ask(fragile, "SIGKILL"))

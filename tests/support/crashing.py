@@ -1,8 +1,9 @@
 """A runner that some prompts kill, alone or in a step that they share with others.
 
 "poison" makes it exit, and a signal's name makes it send itself that signal. After "gather N", the
-next N requests share a step. Any other prompt is answered with the numbers from 0. Every message
-is added to the file that the first argument names.
+next N requests share a step. "long" takes a step that crashes once another request has come and
+"long" has been cancelled. Any other prompt is answered with the numbers from 0. Every message is
+added to the file that the first argument names.
 """
 
 import json
@@ -61,8 +62,12 @@ def main(record):
         elif order := message.get("generate"):
             event(order, "started", prompt_tokens=1)
             batch.append(order)
+            if order["request"]["prompt"]["text"] == "long":
+                size = 0
             if len(batch) == size:
                 batch, size = [], step(batch)
+        elif "cancel" in message and len(batch) == 2:
+            os._exit(3)
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ struct Setbacks {
     attempts: usize,
     /// Those that were given the request. A suspect may lose one while it waits for its turn.
     runners: Vec<RunnerId>,
-    /// Whether an attempt has ended without a token; see `runners::suspects`.
+    /// Whether one of them gave it no token; see `runners::suspects`.
     is_suspect: bool,
 }
 
@@ -64,6 +64,7 @@ impl Session<'_> {
         loop {
             let target = router.find().await?;
             let delivered = self.request.resume.len();
+            let runners_reached = setbacks.runners.len();
             let cause = match self.attempt(&target, &mut setbacks).await {
                 Ok(ending) => return ending,
                 Err(cause) => cause,
@@ -71,7 +72,7 @@ impl Session<'_> {
             if self.request.resume.len() > delivered {
                 setbacks = Setbacks::default();
                 setbacks.on_reached(&target.runner);
-            } else {
+            } else if setbacks.runners.len() > runners_reached {
                 setbacks.is_suspect = true;
             }
             setbacks.attempts += 1;

@@ -17,7 +17,7 @@ use tokio::time::timeout;
 use super::budgets::Budgets;
 use super::log::{StderrLog, Tail, read_line};
 use super::runner::{Line, Runner};
-use super::suspects;
+use super::suspects::Crash;
 use super::tunnel::{self, Tunnel};
 use crate::traces::Traces;
 
@@ -85,25 +85,27 @@ impl Process<'_> {
             Ending::Failed { message, permanent } => {
                 // A rank of several also fails when it loses another.
                 if world_size == 1 && !permanent {
-                    self.refuse_culprit(&message);
+                    self.refuse_culprit(Crash::Error, &message);
                 }
                 Some(tail.failure(message, permanent))
             }
             Ending::HungUp => {
                 let how = status.map_or("it did not exit".into(), |status| status.to_string());
-                if status.is_some_and(|status| suspects::is_crash(status, world_size)) {
-                    self.refuse_culprit(&how);
+                if let Some(crash) = status.and_then(|status| Crash::of_exit(status, world_size)) {
+                    self.refuse_culprit(crash, &how);
                 }
                 Some(tail.failure(format!("the runner died ({how}){}", tail.quote()), false))
             }
         }
     }
 
-    fn refuse_culprit(&self, cause: &str) {
+    fn refuse_culprit(&self, crash: Crash, cause: &str) {
         // The culprit's permit must not pass to a request that would count as sent to this runner.
         self.runner.suspects.close();
-        if let Some(id) = self.runner.suspects.culprit() {
-            self.runner.deliver(id, suspects::refusal(cause));
+        // It may have been prefilling for a linked instance.
+        let has_other_work = self.runner.tunnels.lock().as_ref().is_some_and(|it| !it.is_empty());
+        if !has_other_work && let Some(id) = self.runner.suspects.culprit(crash) {
+            self.runner.deliver(id, crash.refusal(cause));
         }
     }
 

@@ -149,7 +149,7 @@ impl Runner {
     }
 
     pub(super) fn cancel(&self, id: RequestId) {
-        self.suspects.on_ended(id);
+        self.suspects.on_cancelled(id);
         let reply = self.replies.lock().as_mut().and_then(|replies| replies.remove(&id));
         if reply.is_some() {
             // If the process has ended, so has the request.
