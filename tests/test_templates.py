@@ -6,6 +6,7 @@ import random
 import re
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -277,3 +278,14 @@ def test_a_helper_process_is_replaced_if_killed_and_ends_with_its_tokenizer(tmp_
     assert len(helpers() - others) == 1
     del ours
     assert not helpers() - others
+
+
+def test_a_helper_process_that_is_killed_during_the_load_changes_nothing(tmp_path):
+    slow = "{% for _ in range(400) %}{% for _ in range(400) %}{% endfor %}{% endfor %}"
+    _, first = folder(tmp_path, slow + "{% for m in messages %}{{ m.content }}{% endfor %}")
+    others = helpers()
+    with ThreadPoolExecutor() as pool:
+        loading = pool.submit(exo_rs.Tokenizer.load, tmp_path)
+        (helper,) = wait_for(lambda: helpers() - others, "a helper to start")
+        os.kill(helper, signal.SIGKILL)
+        assert loading.result().render([QUESTION]) == first.render([QUESTION])

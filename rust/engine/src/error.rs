@@ -30,7 +30,8 @@ impl Error {
     pub fn is_permanent(&self) -> bool {
         match self {
             Self::Model(error) => error.is_permanent(),
-            Self::Text(_) | Self::Draft(_) => true,
+            Self::Text(error) => !error.is_transient,
+            Self::Draft(_) => true,
             Self::Memory(_) | Self::Image(_) | Self::Ring(_) | Self::Stopped => false,
         }
     }

@@ -17,11 +17,13 @@ const MAX_FILE_BYTES: u64 = 256 << 20;
 pub struct TextError {
     pub path: PathBuf,
     pub reason: String,
+    /// The file is not at fault, and another try may succeed.
+    pub is_transient: bool,
 }
 
 impl TextError {
     pub(crate) fn new(path: &Path, reason: impl Display) -> Self {
-        Self { path: path.to_owned(), reason: reason.to_string() }
+        Self { path: path.to_owned(), reason: reason.to_string(), is_transient: false }
     }
 
     /// For a file that is there, but cannot be parsed.

@@ -74,7 +74,7 @@ impl TextModel {
         let mut stop_tokens: Vec<u32> = files.eos_ids().collect();
         stop_tokens.extend(files.special_token("eos_token").and_then(|t| tokenizer.token_to_id(t)));
         // Converted checkpoints often lose the token that ends a turn from their configs.
-        for ending in chat.turn_endings() {
+        for ending in chat.turn_endings()? {
             let starts_it = |name: &str| !name.trim().is_empty() && ending.starts_with(name);
             let candidates = added.iter().filter(|(name, _)| starts_it(name));
             if let Some((_, &id)) = candidates.max_by_key(|(name, _)| name.len()) {

@@ -10,6 +10,7 @@ use llguidance::api::TopLevelGrammar;
 use llguidance::{CancellationHandle, Matcher, ParserFactory};
 
 use super::brief;
+use super::budget::Reservation;
 use crate::sandbox::GRAMMAR_LIMITS;
 
 /// Nearly every mask takes less than this, and a step that waits for it stays one batch.
@@ -32,6 +33,7 @@ pub struct GrammarMatcher {
     next: NextMask,
     cancellation: Option<CancellationHandle>,
     stop_tokens: Arc<[u32]>,
+    _memory: Reservation,
 }
 
 enum NextMask {
@@ -45,6 +47,7 @@ impl GrammarMatcher {
     pub(super) fn start(
         factory: Arc<ParserFactory>,
         lark: String,
+        memory: Reservation,
         resume: &[u32],
         stop_tokens: Arc<[u32]>,
         field: &str,
@@ -69,7 +72,7 @@ impl GrammarMatcher {
 
         let cancellation = handle.recv().ok().flatten();
         let next = NextMask::Computing { since: Instant::now() };
-        let mut matcher = Self { tokens, masks, next, cancellation, stop_tokens };
+        let mut matcher = Self { tokens, masks, next, cancellation, stop_tokens, _memory: memory };
         if let Err(cause) = matcher.mask() {
             let message = format!("the schema cannot be enforced: {cause}");
             return Err(GenerationError::invalid(field, message));

@@ -1,5 +1,6 @@
 //! Constrained decoding: which tokens may come next, if a reply must be JSON or call a tool.
 
+mod budget;
 mod grammar;
 mod matcher;
 
@@ -13,6 +14,7 @@ use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 use serde_json::Value;
 
+use self::budget::Budget;
 use self::grammar::Grammar;
 pub use self::matcher::{GrammarMatcher, TokenSet};
 use crate::TextModel;
@@ -30,6 +32,7 @@ pub struct GrammarCompiler {
     /// It takes a moment to build, so the first grammar does that.
     factory: OnceLock<Result<Arc<ParserFactory>, String>>,
     sandbox: Sandbox,
+    budget: Budget,
 }
 
 impl GrammarCompiler {
@@ -70,14 +73,16 @@ impl GrammarCompiler {
 
         // Compiling it there shows what compiling it here will cost.
         let trial = self.sandbox.run(&Job::CompileGrammar { lark: lark.as_str().into() });
-        trial.map_err(|fault| fault.into_error(field, "the schema cannot be enforced"))?;
+        let trial =
+            trial.map_err(|fault| fault.into_error(field, "the schema cannot be enforced"))?;
+        let memory = self.budget.reserve(trial.growth_mib)?;
 
         let factory = self.factory.get_or_init(|| factory(&token_env(model)?).map(Arc::new));
         let factory = factory.clone().map_err(|cause| {
             refuse(format!("this model's replies cannot be constrained: {cause}"))
         })?;
         let stop_tokens = model.stop_tokens.clone();
-        GrammarMatcher::start(factory, lark, &request.resume, stop_tokens, field).map(Some)
+        GrammarMatcher::start(factory, lark, memory, &request.resume, stop_tokens, field).map(Some)
     }
 }
 

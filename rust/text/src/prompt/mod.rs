@@ -47,8 +47,14 @@ impl ChatFormats {
         let encoding = files.model_type().and_then(DeepSeek::for_model_type);
         if let Some(encoding) = encoding.filter(|_| source.is_none() || has_token(DSML)) {
             // The template only supplies passages here, so one that does not compile is no loss.
-            let template = source.and_then(|text| Template::new(text, &files.special_tokens).ok());
+            let template = match source.map(|text| Template::new(text, &files.special_tokens)) {
+                Some(Err(error)) if error.is_transient => return Err(error),
+                template => template.and_then(Result::ok),
+            };
             let passages = Passages::load(encoding, files, template.as_ref())?;
+            if let Some(template) = template {
+                template.check_probes()?;
+            }
             let default = Some(Format::DeepSeek(encoding, passages));
             return Ok(Self { default, with_tools: None });
         }
@@ -61,18 +67,22 @@ impl ChatFormats {
         })
     }
 
-    /// Texts whose first token, if it is a special one, ends the model's turn.
-    pub fn turn_endings(&self) -> Vec<String> {
+    /// Texts whose first token, if it is a special one, ends the model's turn. This is
+    /// the last step of loading.
+    pub fn turn_endings(&self) -> Result<Vec<String>, TextError> {
         let mut endings = Vec::new();
         for format in self.default.iter().chain(&self.with_tools) {
-            endings.extend(match format {
-                Format::Template(template) => template.turn_ending(),
-                Format::DeepSeek(..) => Some(deepseek::EOS.to_owned()),
-            });
+            match format {
+                Format::Template(template) => {
+                    endings.extend(template.turn_ending());
+                    template.check_probes()?;
+                }
+                Format::DeepSeek(..) => endings.push(deepseek::EOS.to_owned()),
+            }
             let handovers = format.abilities().calls.map_or(&[][..], CallFormat::turn_endings);
             endings.extend(handovers.iter().map(|&ending| ending.to_owned()));
         }
-        endings
+        Ok(endings)
     }
 
     /// `placeholder` is what the template writes for an image, or else why the model takes none.

@@ -1,6 +1,7 @@
 //! A model's own chat template, and what it can do, learned by rendering small conversations.
 
 use std::borrow::Cow;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use serde_json::{Map, Value, json};
@@ -18,6 +19,7 @@ const PROBE_DESCRIPTION: &str = "probe description";
 const PROBE_RESULT: &str = "probe result";
 
 pub struct Template {
+    path: PathBuf,
     source: String,
     sandbox: Sandbox,
     /// Why a probe did not run to its end. What was learned is then wrong, so chats are refused.
@@ -48,13 +50,10 @@ impl Template {
             Markers::THINK
         };
         let sandbox = Sandbox::default();
-        sandbox.run(&Job::CompileTemplate { source: text.as_str().into() }).map_err(|fault| {
-            match fault {
-                Fault::Refused(_) => TextError::damaged(&path, fault),
-                _ => TextError::new(&path, fault),
-            }
-        })?;
+        let compiled = sandbox.run(&Job::CompileTemplate { source: text.as_str().into() });
+        compiled.map_err(|fault| load_error(&path, &fault))?;
         let mut template = Self {
+            path,
             source: text.clone(),
             sandbox,
             broken: OnceLock::new(),
@@ -110,12 +109,20 @@ impl Template {
         }
     }
 
+    /// Fails if a probe was lost through no fault of the template's. Call it after the last.
+    pub fn check_probes(&self) -> Result<(), TextError> {
+        match self.broken.get() {
+            Some(fault @ Fault::Unavailable(_)) => Err(load_error(&self.path, fault)),
+            _ => Ok(()),
+        }
+    }
+
     fn run(&self, variables: &Value) -> Result<String, Fault> {
         if let Some(fault) = self.broken.get() {
             return Err(fault.clone());
         }
         let source = self.source.as_str().into();
-        self.sandbox.run(&Job::Render { source, variables: Cow::Borrowed(variables) })
+        Ok(self.sandbox.run(&Job::Render { source, variables: Cow::Borrowed(variables) })?.text)
     }
 
     /// Many templates look for images only in what the user says, so others get them as text.
@@ -210,6 +217,14 @@ impl Template {
             }
         };
         ((0..count).all(survives) && turn.contains(PROBE_RESULT)).then_some(text)
+    }
+}
+
+fn load_error(path: &Path, fault: &Fault) -> TextError {
+    match fault {
+        Fault::Refused(_) => TextError::damaged(path, fault),
+        Fault::PastLimit(_) | Fault::Crashed(_) => TextError::new(path, fault),
+        Fault::Unavailable(_) => TextError { is_transient: true, ..TextError::new(path, fault) },
     }
 }
 

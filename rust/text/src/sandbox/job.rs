@@ -8,10 +8,10 @@ use exo_types::generation::{ErrorKind, GenerationError};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub const GRAMMAR_LIMITS: Limits = Limits { cpu_seconds: 2, memory_mib: 128 };
+pub const GRAMMAR_LIMITS: Limits = Limits { cpu_seconds: 2, memory_mib: 128, retained_mib: 4 };
 
 /// For a short chat. A longer one gets more, as some templates are quadratic in the messages.
-const TEMPLATE_LIMITS: Limits = Limits { cpu_seconds: 2, memory_mib: 128 };
+const TEMPLATE_LIMITS: Limits = Limits { cpu_seconds: 2, memory_mib: 128, retained_mib: 32 };
 const CHAT_BYTES_PER_CPU_SECOND: usize = 10_000;
 const MAX_TEMPLATE_CPU_SECONDS: usize = 20;
 /// Parsing a chat and joining its strings each copy it a few times.
@@ -45,6 +45,7 @@ impl Job<'_> {
                 Limits {
                     cpu_seconds: seconds.min(MAX_TEMPLATE_CPU_SECONDS),
                     memory_mib: TEMPLATE_LIMITS.memory_mib + extra_mib,
+                    ..TEMPLATE_LIMITS
                 }
             }
         }
@@ -56,6 +57,8 @@ pub struct Limits {
     pub cpu_seconds: usize,
     /// For the whole process, stacks included.
     pub memory_mib: usize,
+    /// An allocator keeps what it has freed, so a worker that has grown by more is replaced.
+    pub retained_mib: usize,
 }
 
 impl Limits {
@@ -67,8 +70,15 @@ impl Limits {
 }
 
 #[derive(Serialize, Deserialize)]
+pub struct Output {
+    pub text: String,
+    /// The most that the worker was seen to have grown by since its start.
+    pub growth_mib: usize,
+}
+
+#[derive(Serialize, Deserialize)]
 pub(super) struct Outcome {
-    pub result: Result<String, Fault>,
+    pub result: Result<Output, Fault>,
     /// If not, the worker exits.
     pub is_reusable: bool,
 }

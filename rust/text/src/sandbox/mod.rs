@@ -21,7 +21,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 pub use self::job::{Fault, GRAMMAR_LIMITS, Job};
-use self::job::{Limits, Outcome};
+use self::job::{Limits, Outcome, Output};
 pub use self::worker::serve_sandbox;
 
 const MAX_IDLE_WORKERS: usize = 4;
@@ -43,7 +43,15 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
-    pub fn run(&self, job: &Job<'_>) -> Result<String, Fault> {
+    pub fn run(&self, job: &Job<'_>) -> Result<Output, Fault> {
+        match self.run_once(job) {
+            // Its worker may have been killed from outside.
+            Err(Fault::Unavailable(_)) => self.run_once(job),
+            result => result,
+        }
+    }
+
+    fn run_once(&self, job: &Job<'_>) -> Result<Output, Fault> {
         let mut worker = match self.take_idle() {
             Some(worker) => worker,
             None => Worker::start().map_err(|error| {

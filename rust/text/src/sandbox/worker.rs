@@ -12,13 +12,11 @@ use std::thread;
 use std::time::Duration;
 
 use super::frames;
-use super::job::{Fault, Job, Limits, Outcome};
+use super::job::{Fault, Job, Limits, Outcome, Output};
 use crate::{constraint, prompt};
 
 /// A job can pass its memory limit by what it writes in this time, some tens of megabytes.
 const CHECK_PERIOD: Duration = Duration::from_millis(5);
-/// An allocator keeps what it has freed, so a worker that has grown past this is replaced.
-const MAX_IDLE_MIB: usize = 32;
 
 /// Does the jobs that come on standard input, which is a socket, and exits when that closes.
 pub fn serve_sandbox() -> ! {
@@ -27,8 +25,10 @@ pub fn serve_sandbox() -> ! {
 
 fn serve() -> io::Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let initial_mib = memory_mib();
     while let Ok(limits) = frames::read(&socket) {
-        let outcome = supervise(serde_json::from_slice(&limits)?, frames::read(&socket)?);
+        let limits = serde_json::from_slice(&limits)?;
+        let outcome = supervise(limits, frames::read(&socket)?, initial_mib);
         frames::write(&socket, &serde_json::to_vec(&outcome)?)?;
         if !outcome.is_reusable {
             break;
@@ -37,14 +37,14 @@ fn serve() -> io::Result<()> {
     Ok(())
 }
 
-fn supervise(limits: Limits, job: Vec<u8>) -> Outcome {
+fn supervise(limits: Limits, job: Vec<u8>, initial_mib: usize) -> Outcome {
     let give_up = |fault| Outcome { result: Err(fault), is_reusable: false };
     let started = cpu_time();
     let (sender, finished) = mpsc::channel();
     let work = move || {
         let result = perform(job);
         // Checked while this thread's stack still counts.
-        sender.send(check(limits, started).and(result)).ok();
+        sender.send((result, check(limits, started))).ok();
     };
     let thread = match thread::Builder::new().stack_size(limits.stack_bytes()).spawn(work) {
         Ok(thread) => thread,
@@ -52,20 +52,24 @@ fn supervise(limits: Limits, job: Vec<u8>) -> Outcome {
             return give_up(Fault::Unavailable(format!("its thread cannot be started: {error}")));
         }
     };
+    let mut peak_mib = initial_mib;
     loop {
-        match finished.recv_timeout(CHECK_PERIOD) {
-            Ok(result) => {
-                let is_reusable = thread.join().is_ok() && memory_mib() <= MAX_IDLE_MIB;
-                return Outcome { result, is_reusable };
-            }
+        let (result, checked) = match finished.recv_timeout(CHECK_PERIOD) {
+            Ok((result, checked)) => (Some(result), checked),
+            Err(RecvTimeoutError::Timeout) => (None, check(limits, started)),
             Err(RecvTimeoutError::Disconnected) => {
                 return give_up(Fault::Crashed("a panic".into()));
             }
-            Err(RecvTimeoutError::Timeout) => {
-                if let Err(fault) = check(limits, started) {
-                    return give_up(fault);
-                }
-            }
+        };
+        match checked {
+            Ok(used_mib) => peak_mib = peak_mib.max(used_mib),
+            Err(fault) => return give_up(fault),
+        }
+        if let Some(result) = result {
+            let result = result.map(|text| Output { text, growth_mib: peak_mib - initial_mib });
+            let is_reusable =
+                thread.join().is_ok() && memory_mib() <= initial_mib + limits.retained_mib;
+            return Outcome { result, is_reusable };
         }
     }
 }
@@ -82,15 +86,17 @@ fn perform(message: Vec<u8>) -> Result<String, Fault> {
     result.map_err(Fault::Refused)
 }
 
-fn check(limits: Limits, started: Duration) -> Result<(), Fault> {
-    let Limits { cpu_seconds, memory_mib: max_mib } = limits;
-    if memory_mib() > max_mib {
+/// Returns the memory in use.
+fn check(limits: Limits, started: Duration) -> Result<usize, Fault> {
+    let Limits { cpu_seconds, memory_mib: max_mib, .. } = limits;
+    let used_mib = memory_mib();
+    if used_mib > max_mib {
         return Err(Fault::PastLimit(format!("{max_mib} MiB of memory")));
     }
     if cpu_time() - started > Duration::from_secs(cpu_seconds as u64) {
         return Err(Fault::PastLimit(format!("{cpu_seconds} s of CPU time")));
     }
-    Ok(())
+    Ok(used_mib)
 }
 
 fn memory_mib() -> usize {

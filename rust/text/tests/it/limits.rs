@@ -163,6 +163,27 @@ fn costly_schemas_are_refused() {
 }
 
 #[test]
+fn open_requests_share_a_budget_for_large_grammars() {
+    let model = model(PLAIN);
+    let copies = vec![json!({"type": "string", "$ref": "#/$defs/large"}); 600];
+    let schema = json!({"allOf": [{"anyOf": copies}, {"type": "null"}]});
+    let definitions = json!({"large": {"const": "x".repeat(100_000)}});
+    let large = request(&question(), Some(json!({"anyOf": [schema, {}], "$defs": definitions})));
+    let mut open = Vec::new();
+    let refusal = loop {
+        match grammar_matcher(&model, &large) {
+            Ok(matcher) => open.push(matcher),
+            Err(error) => break error,
+        }
+        assert!(open.len() < 30, "none was refused");
+    };
+    assert_eq!(refusal.kind, ErrorKind::Overloaded, "{refusal}");
+    assert!(accepts(&model, &request(&question(), Some(json!({"type": "null"}))), "null"));
+    open.clear();
+    assert!(grammar_matcher(&model, &large).is_ok());
+}
+
+#[test]
 fn a_mask_can_be_polled() {
     let model = model(PLAIN);
     let asked = request(&question(), Some(json!({"type": "boolean"})));
