@@ -29,7 +29,7 @@ fn main() {
 
 fn build() -> Result<()> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
-    let sources = Sources::find(&out)?;
+    let sources = Sources::find()?;
     fs::write(out.join("bindings.rs"), bindings::generate(&sources, &out)?)?;
     let library = out.join(if is_macos() { "libexo_mlx.dylib" } else { "libexo_mlx.so" });
     println!("cargo::rustc-env=EXO_BUILT_SHIM={}", library.display());

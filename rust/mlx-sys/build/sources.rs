@@ -20,18 +20,6 @@ mlx = next(found for name in names for found in distributions(name=name))
 print(mlx.locate_file('mlx'), mlx.version, distribution('libclang').locate_file('clang/native'), sep='\\n')
 ";
 
-/// A package whose only purpose is to make Cargo download the published crate.
-const FETCHER: &str = r#"
-[package]
-name = "fetch-mlx-c"
-edition = "2021"
-[lib]
-path = "Cargo.toml"
-[dependencies]
-mlx-sys = { version = "=0.7.0", default-features = false }
-[workspace]
-"#;
-
 pub struct Sources {
     /// The wheel's `mlx` folder, which holds `include` and `lib`.
     pub mlx: PathBuf,
@@ -41,9 +29,9 @@ pub struct Sources {
 }
 
 impl Sources {
-    pub fn find(out: &Path) -> Result<Self> {
+    pub fn find() -> Result<Self> {
         let (mlx, libclang) = find_wheels()?;
-        Ok(Self { mlx, libclang, mlx_c: fetch_mlx_c(&out.join("fetch"))? })
+        Ok(Self { mlx, libclang, mlx_c: fetch_mlx_c()? })
     }
 
     pub fn mlx_c_files(&self, extension: &str) -> Result<Vec<PathBuf>> {
@@ -59,33 +47,24 @@ impl Sources {
     }
 }
 
-/// maturin names the build environment; plain Cargo uses the project's own.
+/// A build by uv or pip has its own environment first on `PATH`.
 fn find_wheels() -> Result<(PathBuf, PathBuf)> {
-    let project = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join("../../.venv/bin/python");
-    let pythons = env::var_os("PYO3_PYTHON").map(PathBuf::from).into_iter();
-    for python in pythons.chain([project, "python3".into()]) {
-        let Ok(found) = output_of(Command::new(python).args(["-c", LOCATE])) else { continue };
-        if let [mlx, MLX_VERSION, libclang] = found.lines().collect::<Vec<_>>()[..] {
-            return Ok((mlx.into(), libclang.into()));
-        }
+    let found = output_of(Command::new("python3").args(["-c", LOCATE])).unwrap_or_default();
+    if let [mlx, MLX_VERSION, libclang] = found.lines().collect::<Vec<_>>()[..] {
+        return Ok((mlx.into(), libclang.into()));
     }
     Err(format!(
-        "no Python environment has both MLX {MLX_VERSION} and libclang; run ./test.sh once, which \
-         installs them in .venv"
+        "the python3 on PATH lacks MLX {MLX_VERSION} or libclang; run `. .ci/environment` first"
     )
     .into())
 }
 
-fn fetch_mlx_c(folder: &Path) -> Result<PathBuf> {
-    fs::create_dir_all(folder)?;
-    let manifest = folder.join("Cargo.toml");
-    fs::write(&manifest, FETCHER)?;
-    let ask = |flags: &[&str]| {
-        let mut cargo = Command::new(env::var("CARGO")?);
-        cargo.args(["metadata", "--format-version=1", "--filter-platform", &env::var("HOST")?]);
-        output_of(cargo.args(flags).arg("--manifest-path").arg(&manifest))
-    };
-    let metadata: Value = serde_json::from_str(&ask(&["--offline"]).or_else(|_| ask(&[]))?)?;
+/// The lock file pins the crate's checksum, and lets Cargo work offline once it has the crate.
+fn fetch_mlx_c() -> Result<PathBuf> {
+    let mut cargo = Command::new(env::var("CARGO")?);
+    cargo.args(["metadata", "--format-version=1", "--locked", "--manifest-path=mlx-c/Cargo.toml"]);
+    cargo.args(["--filter-platform", &env::var("HOST")?]);
+    let metadata: Value = serde_json::from_str(&output_of(&mut cargo)?)?;
     let packages = metadata["packages"].as_array().into_iter().flatten();
     let published = packages
         .filter(|package| package["name"] == "mlx-sys")
