@@ -91,7 +91,9 @@ async fn a_chain_relays_and_its_ends_part_when_the_middle_stops() {
 #[tokio::test]
 async fn a_copied_id_is_reported_and_the_first_node_keeps_it() {
     let cluster = Cluster::new();
-    let config = |id| NetConfig { silence_limit: PATIENCE / 10, ..cluster.config(id) };
+    // The sixteen nodes of another test can hold up the shared threads for seconds. If the first
+    // node fell silent meanwhile, the copy would rightly take its place.
+    let config = |id| NetConfig { silence_limit: PATIENCE / 3, ..cluster.config(id) };
     let (mut a, mut b) = (Node::start(config("a")).await, Node::start(config("b")).await);
     all_up(&[&a, &b]).await;
     let mut copy = Node::start(config("b")).await;
