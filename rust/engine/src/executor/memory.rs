@@ -167,7 +167,7 @@ impl MemoryPlan {
 }
 
 /// glibc keeps freed pages that lie below used ones. On a Mac, caches are not on the heap.
-fn trim_heap() {
+pub(crate) fn trim_heap() {
     // SAFETY: `malloc_trim` takes no pointer, and may be called from any thread.
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     unsafe {

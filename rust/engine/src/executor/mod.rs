@@ -16,7 +16,7 @@ pub(crate) use self::embedding::last_hidden_states;
 pub(crate) use self::hidden_states::HiddenStates;
 pub(crate) use self::image_encoder::{EncoderProgress, ImageEncoder, ImageFeatures};
 pub(crate) use self::load::{DraftModel, LoadSpec};
-pub(crate) use self::memory::{CPU_PREFILL_CHUNK, MemoryPlan, device_bytes, peak_bytes};
+pub(crate) use self::memory::{CPU_PREFILL_CHUNK, MemoryPlan, device_bytes, peak_bytes, trim_heap};
 pub use self::sampling::DeviceSample;
 pub(crate) use self::sampling::PendingOutput;
 use crate::error::Error;

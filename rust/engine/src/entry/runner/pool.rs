@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use parking_lot::{Condvar, Mutex};
 
 use crate::background::{self, Priority};
+use crate::executor::trim_heap;
 
 /// Tokenizing takes many times a text's size and a whole core, so long requests have few threads,
 /// at a low priority. A thread's priority passes to those that it starts, such as a grammar's, for
@@ -86,6 +87,10 @@ impl<T: Send + 'static> Pool<T> {
                 background::spawn("exo-prompts", priority, move || {
                     loop {
                         work(queue.take());
+                        // Reading a long prompt leaves many times its size in freed memory.
+                        if priority == Priority::Low && queue.waiting.lock().is_empty() {
+                            trim_heap();
+                        }
                     }
                 })?;
             }
