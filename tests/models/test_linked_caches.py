@@ -20,7 +20,7 @@ KINDS = [
     "deepseek_v32",
     "deepseek_v4",
 ]
-LEAST = 20
+MIN_LINKED = 20
 HISTORY = tiny.tokens(101, seed=1)
 #: The second goes on from the first, so both sides have a part of it cached.
 PROMPTS = [[*HISTORY, tiny.END, 7, 8], [*HISTORY, tiny.END, *tiny.tokens(70, seed=2)]]
@@ -60,7 +60,7 @@ def test_the_reply_is_the_unlinked_one_and_only_what_is_missing_is_sent(kind, wa
     (from_split, from_env), (to_split, to_env) = sides if way == "kernels to MLX" else sides[::-1]
     with (
         Runners(folder, from_split, tmp_path, env=from_env) as prefiller,
-        Runners(folder, to_split, tmp_path, env=to_env, least_linked_tokens=LEAST) as decoder,
+        Runners(folder, to_split, tmp_path, env=to_env, min_linked_tokens=MIN_LINKED) as decoder,
     ):
         plain = in_turn(decoder, use_prefix_cache=False)
         log = decoder.link(prefiller)
@@ -78,7 +78,7 @@ def test_between_kernels_not_a_bit_changes_even_past_a_window(kind, tmp_path):
     prompts = [*PROMPTS, [*PROMPTS[1], *tiny.tokens(300, seed=3)]]
     with (
         Runners(folder, stages, tmp_path, env=ON) as prefiller,
-        Runners(folder, whole, tmp_path, env=ON, least_linked_tokens=LEAST) as decoder,
+        Runners(folder, whole, tmp_path, env=ON, min_linked_tokens=MIN_LINKED) as decoder,
     ):
         plain = in_turn(decoder, prompts, use_prefix_cache=False)
         log = decoder.link(prefiller)
@@ -96,7 +96,9 @@ def test_8_bit_caches_are_sent_and_taken(env, tmp_path):
     whole, settings = pipeline(0, CASES["qwen3"].config["num_hidden_layers"]), {"compact_kv": True}
     with (
         Runners(folder, whole, tmp_path, env=env, **settings) as prefiller,
-        Runners(folder, whole, tmp_path, env=env, least_linked_tokens=LEAST, **settings) as decoder,
+        Runners(
+            folder, whole, tmp_path, env=env, min_linked_tokens=MIN_LINKED, **settings
+        ) as decoder,
     ):
         plain = in_turn(decoder, use_prefix_cache=False)
         log = decoder.link(prefiller)
@@ -121,7 +123,7 @@ def test_after_a_cut_or_damaged_transfer_the_decoder_does_the_work(kind, tmp_pat
     folder, _, stages = write(kind, tmp_path / "model")
     with (
         Runners(folder, stages, tmp_path) as prefiller,
-        Runners(folder, stages, tmp_path, least_linked_tokens=LEAST) as decoder,
+        Runners(folder, stages, tmp_path, min_linked_tokens=MIN_LINKED) as decoder,
     ):
         prompts = [tiny.tokens(150, seed=seed) for seed in range(3)]
         plain = in_turn(decoder, prompts, use_prefix_cache=False)
@@ -140,7 +142,7 @@ def test_a_batch_a_short_prompt_and_a_draft_model(tmp_path):
     folder, whole, _ = write("qwen3", tmp_path / "model")
     draft, *_ = write("qwen3", tmp_path / "draft")
     asked = [request(tiny.tokens(count, seed=count)) for count in (5, 90, 130, 130, 200)]
-    settings = {"least_linked_tokens": LEAST, "draft_model": str(draft)}
+    settings = {"min_linked_tokens": MIN_LINKED, "draft_model": str(draft)}
     with (
         Runners(folder, whole, tmp_path) as prefiller,
         Runners(folder, whole, tmp_path, max_concurrent_requests=3, **settings) as decoder,

@@ -171,7 +171,7 @@ def test_a_picture_whose_pixels_were_dropped_is_decoded_again(name, tmp_path):
 
 def test_a_prompt_with_an_image_is_not_sent_to_a_linked_instance(tmp_path):
     folder = towers.write(tmp_path / "model", "qwen3_vl")
-    with Runners(folder, pipeline(0, 3), tmp_path, least_linked_tokens=1) as runners:
+    with Runners(folder, pipeline(0, 3), tmp_path, min_linked_tokens=1) as runners:
         asked = {"model": "any"} | request(says(FIRST))
         runners.send({"generate": {"id": 0, "request": asked, "linked": True}})
         while (message := runners.receive())["event"]["event"]["type"] != "finished":

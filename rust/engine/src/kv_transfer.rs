@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use exo_models::CacheSpan;
-use exo_types::prefill::{Ask, Frame, PIECES_IN_FLIGHT};
+use exo_types::prefill::{Ask, CHUNKS_IN_FLIGHT, Frame};
 use exo_types::runner::{FromRunner, RequestId};
 
 use crate::output::Outbox;
@@ -83,7 +83,7 @@ impl KvTransfer {
     /// The other instance has the first `num_cached_tokens` already.
     pub(crate) fn exporting(id: RequestId, outbox: Outbox, num_cached_tokens: usize) -> Self {
         let state =
-            Exporting { num_sent: num_cached_tokens, credit: PIECES_IN_FLIGHT, is_done: false };
+            Exporting { num_sent: num_cached_tokens, credit: CHUNKS_IN_FLIGHT, is_done: false };
         Self { id, outbox, state: State::Exporting(state) }
     }
 
@@ -140,7 +140,7 @@ impl KvTransfer {
             (State::Importing(import), Frame::Part { bytes, end, .. }) => {
                 import.on_part(bytes, end)
             }
-            (State::Exporting(export), Frame::Taken) if export.credit < PIECES_IN_FLIGHT => {
+            (State::Exporting(export), Frame::Taken) if export.credit < CHUNKS_IN_FLIGHT => {
                 export.credit += 1;
                 Ok(())
             }
@@ -155,7 +155,7 @@ impl Importing {
         if self.partial_chunk.len() + bytes.len() > MAX_CHUNK_BYTES {
             return Err(Closed::BadFrame("too large a chunk"));
         }
-        if self.chunks.len() == PIECES_IN_FLIGHT {
+        if self.chunks.len() == CHUNKS_IN_FLIGHT {
             return Err(Closed::BadFrame("too many chunks at once"));
         }
         self.partial_chunk.extend(bytes);

@@ -1,7 +1,7 @@
 //! Tokenizes a chat that has images, and leaves a span for each of their views.
 
 use exo_types::generation::GenerationError;
-use exo_vision::{ImageSpan, Images, Picture, Piece, Processor, Span};
+use exo_vision::{ImageSpan, Images, Picture, Processor, Segment, Span};
 use tokenizers::Tokenizer;
 
 use crate::encoder::{PromptEncoder, too_long};
@@ -37,16 +37,17 @@ impl ImageTokenizer {
         let mut tokens = Vec::new();
         for (attachment, after) in attachments.iter().zip(&texts[1..]) {
             let picture = Picture::from_url(attachment.url).map_err(|it| attachment.refuse(it))?;
-            let pieces = self.processor.pieces(picture.size).map_err(|it| attachment.refuse(it))?;
+            let segments =
+                self.processor.segments(picture.size).map_err(|it| attachment.refuse(it))?;
             let first = images.views.len();
-            for piece in pieces {
-                if !matches!(piece, Piece::Text(_)) {
+            for segment in segments {
+                if !matches!(segment, Segment::Text(_)) {
                     encoder.append(&std::mem::take(&mut pending), &mut tokens)?;
                 }
-                match piece {
-                    Piece::Text(text) => pending += &text,
-                    Piece::Token(id) => tokens.push(id),
-                    Piece::View(grid) => {
+                match segment {
+                    Segment::Text(text) => pending += &text,
+                    Segment::Token(id) => tokens.push(id),
+                    Segment::View(grid) => {
                         let span = Span::new(tokens.len(), grid);
                         let view = images.views.len() - first;
                         images.views.push(ImageSpan { span, digest: picture.digest, view });

@@ -35,7 +35,7 @@ pub use crate::files::TextError;
 use crate::images::ImageTokenizer;
 use crate::prompt::ChatFormats;
 use crate::reply::Syntax;
-pub use crate::reply::{Piece, Reply, Tail};
+pub use crate::reply::{Delta, Reply, Tail};
 pub use crate::sandbox::{serve_sandbox, set_sandbox_command};
 use crate::vocabulary::Vocabulary;
 

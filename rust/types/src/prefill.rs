@@ -5,9 +5,9 @@ use serde::{Deserialize, Serialize};
 
 pub const MAX_PART_BYTES: usize = 4 << 20;
 
-/// Pieces that may be on their way at once. A slow link thus holds the cache back where it is,
+/// Chunks that may be on their way at once. A slow link thus holds the cache back where it is,
 /// and no queue between the two instances grows.
-pub const PIECES_IN_FLIGHT: usize = 2;
+pub const CHUNKS_IN_FLIGHT: usize = 2;
 
 /// On a pipe or a stream, a frame's [`Self::body`] follows its line of JSON.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -15,14 +15,14 @@ pub const PIECES_IN_FLIGHT: usize = 2;
 pub enum Frame {
     /// The decoder's first frame.
     Ask(Ask),
-    /// Some bytes of the next piece of the cache. A piece's last part says at which token it ends.
+    /// Some bytes of the next chunk of the cache. A chunk's last part says at which token it ends.
     Part {
         length: usize,
         end: Option<usize>,
         #[serde(skip)]
         bytes: Vec<u8>,
     },
-    /// The decoder has stored a piece.
+    /// The decoder has stored a chunk.
     Taken,
     /// From either side, or from a node that has lost the other: nothing more will come.
     Closed,
@@ -39,12 +39,12 @@ pub struct Ask {
 }
 
 impl Frame {
-    /// The parts of a piece that ends at token `end`.
-    pub fn parts(piece: &[u8], end: usize) -> impl Iterator<Item = Self> {
-        let count = piece.len().div_ceil(MAX_PART_BYTES).max(1);
+    /// The parts of a chunk that ends at token `end`.
+    pub fn parts(chunk: &[u8], end: usize) -> impl Iterator<Item = Self> {
+        let count = chunk.len().div_ceil(MAX_PART_BYTES).max(1);
         (1..=count).map(move |number| {
             let bytes =
-                &piece[(number - 1) * MAX_PART_BYTES..piece.len().min(number * MAX_PART_BYTES)];
+                &chunk[(number - 1) * MAX_PART_BYTES..chunk.len().min(number * MAX_PART_BYTES)];
             Self::Part {
                 length: bytes.len(),
                 end: (number == count).then_some(end),

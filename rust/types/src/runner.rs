@@ -122,7 +122,7 @@ pub struct EngineSettings {
     #[serde(rename = "compact_kv")]
     pub kv_8bit: bool,
     /// The fewest uncached tokens that are worth a linked instance's round trips.
-    pub least_linked_tokens: usize,
+    pub min_linked_tokens: usize,
 }
 
 impl Default for EngineSettings {
@@ -136,7 +136,7 @@ impl Default for EngineSettings {
             draft_model: None,
             tower_dir: None,
             kv_8bit: false,
-            least_linked_tokens: 256,
+            min_linked_tokens: 256,
         }
     }
 }

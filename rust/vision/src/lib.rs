@@ -15,7 +15,7 @@ mod span;
 mod tests;
 
 pub use picture::{Digest, Picture};
-pub use processor::{Family, Piece, Processor};
+pub use processor::{Family, Processor, Segment};
 pub use resize::{Pixels, Size};
 pub use span::{ImageSpan, Images, Layout, Span};
 

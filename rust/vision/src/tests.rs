@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
-use crate::{Family, ImageSpan, Images, Picture, Piece, Pixels, Processor, Size, Span};
+use crate::{Family, ImageSpan, Images, Picture, Pixels, Processor, Segment, Size, Span};
 
 const FORMATS: [ImageFormat; 4] =
     [ImageFormat::Png, ImageFormat::Jpeg, ImageFormat::WebP, ImageFormat::Gif];
@@ -113,10 +113,10 @@ proptest! {
         let views = processor.views(Pixels { size, values: vec![9; 3 * width * height] }).unwrap();
         let cell = processor.patch * processor.merge;
         let found = views.iter().map(|Pixels { size, .. }| {
-            Piece::View(Size { width: size.width / cell, height: size.height / cell })
+            Segment::View(Size { width: size.width / cell, height: size.height / cell })
         });
-        let mut promised = processor.pieces(size).unwrap();
-        promised.retain(|piece| matches!(piece, Piece::View(_)));
+        let mut promised = processor.segments(size).unwrap();
+        promised.retain(|segment| matches!(segment, Segment::View(_)));
         prop_assert_eq!(found.collect::<Vec<_>>(), promised);
         for view in &views {
             prop_assert!(!view.values.is_empty());

@@ -139,9 +139,9 @@ impl ReplyStream {
     /// The token with the text that it releases, and the reply's ending if it has reached one.
     fn detokenize(&mut self, id: u32, is_last: bool) -> (Token, Option<Finish>) {
         self.usage.completion_tokens += 1;
-        let piece = self.parser.push(id);
-        let mut token = Token { id, text: piece.text, reasoning: piece.reasoning, logprobs: None };
-        let has_stopped = piece.stop_sequence.is_some() || self.text.stop_tokens().contains(&id);
+        let delta = self.parser.push(id);
+        let mut token = Token { id, text: delta.text, reasoning: delta.reasoning, logprobs: None };
+        let has_stopped = delta.stop_sequence.is_some() || self.text.stop_tokens().contains(&id);
         if !has_stopped && !is_last {
             return (token, None);
         }
@@ -157,7 +157,7 @@ impl ReplyStream {
         };
         let finish = Finish {
             reason,
-            stop_sequence: piece.stop_sequence,
+            stop_sequence: delta.stop_sequence,
             tool_calls: tail.tool_calls,
             usage: Usage { reasoning_tokens: self.parser.reasoning_tokens(), ..self.usage },
             stats: self.stats(),

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use exo_types::generation::ToolCall;
 
 use super::scanner::Scanner;
-use super::{Opening, Piece, Syntax};
+use super::{Delta, Opening, Syntax};
 use crate::calls::Quoting;
 
 const MESSAGE: &str = "<|message|>";
@@ -58,11 +58,11 @@ impl Harmony {
         matches!(self.part, Part::Reasoning)
     }
 
-    pub fn push(&mut self, character: char, piece: &mut Piece) {
+    pub fn push(&mut self, character: char, delta: &mut Delta) {
         let body = match self.part {
-            Part::Header => return self.push_header(character, piece),
-            Part::Reasoning => &mut piece.reasoning,
-            Part::Text => &mut piece.text,
+            Part::Header => return self.push_header(character, delta),
+            Part::Reasoning => &mut delta.reasoning,
+            Part::Text => &mut delta.text,
             Part::Call { .. } => {
                 // An argument may contain any marker.
                 if self.quoting.push(character) {
@@ -73,44 +73,44 @@ impl Harmony {
             }
         };
         if self.body_end.push(character, body).is_some() {
-            self.end_message(piece);
+            self.end_message(delta);
         }
     }
 
-    pub fn finish(mut self, piece: &mut Piece) -> Vec<ToolCall> {
+    pub fn finish(mut self, delta: &mut Delta) -> Vec<ToolCall> {
         let unmatched = self.body_end.take_held();
         match self.part {
             Part::Header if is_header(&self.held) && recipient(&self.held).is_none() => {}
-            Part::Header => piece.text.push_str(&self.held),
-            Part::Reasoning => piece.reasoning.push_str(&unmatched),
-            Part::Text => piece.text.push_str(&unmatched),
+            Part::Header => delta.text.push_str(&self.held),
+            Part::Reasoning => delta.reasoning.push_str(&unmatched),
+            Part::Text => delta.text.push_str(&unmatched),
             Part::Call { .. } => self.held.push_str(&unmatched),
         }
-        self.end_message(piece);
+        self.end_message(delta);
         self.calls
     }
 
-    fn push_header(&mut self, character: char, piece: &mut Piece) {
+    fn push_header(&mut self, character: char, delta: &mut Delta) {
         self.held.push(character);
         if self.held.ends_with(MESSAGE) {
             let header = take(&mut self.held);
             if let Some(recipient) = recipient(&header) {
                 self.part = Part::Call { recipient: recipient.to_owned() };
             } else if word_after(&header, CHANNEL) == Some("analysis") {
-                separate(&mut self.has_reasoning, &mut piece.reasoning);
+                separate(&mut self.has_reasoning, &mut delta.reasoning);
                 self.part = Part::Reasoning;
             } else {
-                separate(&mut self.has_text, &mut piece.text);
+                separate(&mut self.has_text, &mut delta.text);
                 self.part = Part::Text;
             }
         } else if self.held.len() > MAX_HEADER_BYTES {
-            separate(&mut self.has_text, &mut piece.text);
-            piece.text.push_str(&take(&mut self.held));
+            separate(&mut self.has_text, &mut delta.text);
+            delta.text.push_str(&take(&mut self.held));
             self.part = Part::Text;
         }
     }
 
-    fn end_message(&mut self, piece: &mut Piece) {
+    fn end_message(&mut self, delta: &mut Delta) {
         let Part::Call { recipient } = std::mem::replace(&mut self.part, Part::Header) else {
             return;
         };
@@ -118,8 +118,8 @@ impl Harmony {
         match self.syntax.tools.harmony_call(&recipient, &arguments) {
             Some(call) => self.calls.push(call),
             None => {
-                separate(&mut self.has_text, &mut piece.text);
-                piece.text.push_str(&format!("to={recipient} {arguments}"));
+                separate(&mut self.has_text, &mut delta.text);
+                delta.text.push_str(&format!("to={recipient} {arguments}"));
             }
         }
     }

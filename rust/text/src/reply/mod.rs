@@ -20,7 +20,7 @@ use crate::vocabulary::Vocabulary;
 
 /// What one token released.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Piece {
+pub struct Delta {
     pub text: String,
     pub reasoning: String,
     /// The stop string that this token completed. The reply is over: call [`Reply::finish`].
@@ -117,14 +117,14 @@ impl Reply {
 
     /// Takes the next token. Push a stop token too: it has no text, but tells a call that the
     /// model left unclosed from one that was cut off.
-    pub fn push(&mut self, token: u32) -> Piece {
-        let mut piece = Piece::default();
+    pub fn push(&mut self, token: u32) -> Delta {
+        let mut delta = Delta::default();
         if self.saw_stop_string {
-            return piece;
+            return delta;
         }
         self.saw_stop_token = self.stop_tokens.contains(&token);
         if self.saw_stop_token {
-            return piece;
+            return delta;
         }
         let was_reasoning = self.in_reasoning();
         let mut released = String::new();
@@ -133,29 +133,29 @@ impl Reply {
                 continue;
             }
             if let Some(stop) = self.stops.push(character, &mut released) {
-                piece.stop_sequence = Some(stop.to_owned());
+                delta.stop_sequence = Some(stop.to_owned());
                 self.saw_stop_string = true;
                 break;
             }
         }
-        self.parse(&released, &mut piece);
-        let reasoned = was_reasoning || self.in_reasoning() || !piece.reasoning.is_empty();
+        self.parse(&released, &mut delta);
+        let reasoned = was_reasoning || self.in_reasoning() || !delta.reasoning.is_empty();
         self.reasoning_tokens += u32::from(reasoned);
-        piece
+        delta
     }
 
     /// Ends the reply. A character that was cut off is dropped; a call that was is text.
     pub fn finish(&mut self) -> Tail {
-        let mut piece = Piece::default();
+        let mut delta = Delta::default();
         let held = self.stops.take_held();
-        self.parse(&held, &mut piece);
+        self.parse(&held, &mut delta);
         let ended = self.saw_stop_token || self.saw_stop_string;
         let tool_calls = match std::mem::replace(&mut self.parser, Parser::Plain) {
             Parser::Plain => Vec::new(),
-            Parser::Sections(parser) => parser.finish(ended, &mut piece),
-            Parser::Harmony(parser) => parser.finish(&mut piece),
+            Parser::Sections(parser) => parser.finish(ended, &mut delta),
+            Parser::Harmony(parser) => parser.finish(&mut delta),
         };
-        Tail { text: piece.text, reasoning: piece.reasoning, tool_calls }
+        Tail { text: delta.text, reasoning: delta.reasoning, tool_calls }
     }
 
     /// Tokens spent on reasoning so far, its markers included.
@@ -172,11 +172,11 @@ impl Reply {
         }
     }
 
-    fn parse(&mut self, text: &str, piece: &mut Piece) {
+    fn parse(&mut self, text: &str, delta: &mut Delta) {
         match &mut self.parser {
-            Parser::Plain => piece.text.push_str(text),
-            Parser::Sections(parser) => text.chars().for_each(|c| parser.push(c, piece)),
-            Parser::Harmony(parser) => text.chars().for_each(|c| parser.push(c, piece)),
+            Parser::Plain => delta.text.push_str(text),
+            Parser::Sections(parser) => text.chars().for_each(|c| parser.push(c, delta)),
+            Parser::Harmony(parser) => text.chars().for_each(|c| parser.push(c, delta)),
         }
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use exo_types::generation::ToolCall;
 
 use super::scanner::Scanner;
-use super::{Markers, Opening, Piece, Syntax};
+use super::{Delta, Markers, Opening, Syntax};
 
 /// How far into a reply, past white space, its opening marker may lie.
 const MAX_LEAD_BYTES: usize = 64;
@@ -64,18 +64,18 @@ impl Sections {
         matches!(self.section, Lead { in_reasoning: true } | Reasoning | Draft)
     }
 
-    pub fn push(&mut self, character: char, piece: &mut Piece) {
+    pub fn push(&mut self, character: char, delta: &mut Delta) {
         match self.section {
-            Section::Lead { .. } => return self.push_lead(character, piece),
+            Section::Lead { .. } => return self.push_lead(character, delta),
             Section::Calls => return self.held.push(character),
             _ => {}
         }
         let mut released = String::new();
         let marker = self.markers.push(character, &mut released).map(str::to_owned);
-        self.emit(&released, piece);
+        self.emit(&released, delta);
         let Some(marker) = marker else { return };
         if marker == self.syntax.reasoning.close {
-            piece.reasoning.push_str(take(&mut self.held).trim_end_matches('\n'));
+            delta.reasoning.push_str(take(&mut self.held).trim_end_matches('\n'));
             self.after_marker = true;
             self.line_breaks = 0;
             self.enter(Section::Lead { in_reasoning: false });
@@ -86,19 +86,19 @@ impl Sections {
     }
 
     /// `ended` says that the model chose to stop, and was not cut off.
-    pub fn finish(mut self, ended: bool, piece: &mut Piece) -> Vec<ToolCall> {
+    pub fn finish(mut self, ended: bool, delta: &mut Delta) -> Vec<ToolCall> {
         if let Section::Lead { .. } = self.section {
-            self.leave_lead(piece);
+            self.leave_lead(delta);
         }
         let unmatched = self.markers.take_held();
-        self.emit(&unmatched, piece);
+        self.emit(&unmatched, delta);
         let Syntax { calls: format, tools, .. } = &*self.syntax;
         let (text, calls) = format.extract(&self.held, tools, ended);
         let line_breaks = "\n".repeat(self.line_breaks);
         if !self.in_reasoning() {
-            piece.text.extend([line_breaks, text]);
+            delta.text.extend([line_breaks, text]);
         } else if !ended || calls.is_empty() || !text.is_empty() {
-            piece.reasoning.extend([line_breaks, self.held]);
+            delta.reasoning.extend([line_breaks, self.held]);
             return Vec::new();
         }
         calls
@@ -115,7 +115,7 @@ impl Sections {
         self.section = section;
     }
 
-    fn push_lead(&mut self, character: char, piece: &mut Piece) {
+    fn push_lead(&mut self, character: char, delta: &mut Delta) {
         self.held.push(character);
         let lead = self.held.trim_start();
         let Syntax { reasoning, calls, tools, .. } = &*self.syntax;
@@ -130,20 +130,20 @@ impl Sections {
         } else if self.held.len() > MAX_LEAD_BYTES
             || !markers.iter().any(|marker| marker.starts_with(lead))
         {
-            self.leave_lead(piece);
+            self.leave_lead(delta);
         }
     }
 
-    fn leave_lead(&mut self, piece: &mut Piece) {
+    fn leave_lead(&mut self, delta: &mut Delta) {
         self.enter(if self.in_reasoning() { Section::Reasoning } else { Section::Text });
-        take(&mut self.held).chars().for_each(|character| self.push(character, piece));
+        take(&mut self.held).chars().for_each(|character| self.push(character, delta));
     }
 
-    fn emit(&mut self, text: &str, piece: &mut Piece) {
+    fn emit(&mut self, text: &str, delta: &mut Delta) {
         let (out, marker_may_follow) = match self.section {
             Section::Draft => return self.held.push_str(text),
-            Section::Reasoning => (&mut piece.reasoning, true),
-            _ => (&mut piece.text, !self.syntax.tools.is_empty()),
+            Section::Reasoning => (&mut delta.reasoning, true),
+            _ => (&mut delta.text, !self.syntax.tools.is_empty()),
         };
         for character in text.chars() {
             match character {

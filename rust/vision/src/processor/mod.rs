@@ -39,7 +39,7 @@ pub struct Processor {
 
 /// Part of what replaces a placeholder.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Piece {
+pub enum Segment {
     Text(String),
     Token(u32),
     /// The next view, with its size in tokens.
@@ -58,40 +58,40 @@ impl Processor {
     }
 
     /// What stands in the prompt for a picture of this size.
-    pub fn pieces(&self, size: Size) -> Result<Vec<Piece>, String> {
+    pub fn segments(&self, size: Size) -> Result<Vec<Segment>, String> {
         let [_, resized] = self.sizing.steps(size, self.patch, self.merge)?;
         if let Sizing::Tiles { tile, .. } = self.sizing {
-            return Ok(self.tile_pieces(resized, tile));
+            return Ok(self.tile_segments(resized, tile));
         }
-        let view = Piece::View(self.grid(resized));
+        let view = Segment::View(self.grid(resized));
         Ok(match self.brackets {
-            Some([open, close]) => vec![Piece::Token(open), view, Piece::Token(close)],
+            Some([open, close]) => vec![Segment::Token(open), view, Segment::Token(close)],
             None => vec![view],
         })
     }
 
     /// Each tile, if there are several, and then the whole picture at the size of one.
-    fn tile_pieces(&self, resized: Size, tile: usize) -> Vec<Piece> {
+    fn tile_segments(&self, resized: Size, tile: usize) -> Vec<Segment> {
         const EDGE: &str = "<fake_token_around_image>";
-        let view = Piece::View(self.grid(Size { width: tile, height: tile }));
-        let mut pieces = Vec::new();
+        let view = Segment::View(self.grid(Size { width: tile, height: tile }));
+        let mut segments = Vec::new();
         if resized.width.max(resized.height) > tile {
             for row in 1..=resized.height / tile {
                 for column in 1..=resized.width / tile {
-                    pieces.push(Piece::Text(format!("{EDGE}<row_{row}_col_{column}>")));
-                    pieces.push(view.clone());
+                    segments.push(Segment::Text(format!("{EDGE}<row_{row}_col_{column}>")));
+                    segments.push(view.clone());
                 }
-                pieces.push(Piece::Text("\n".into()));
+                segments.push(Segment::Text("\n".into()));
             }
-            pieces.push(Piece::Text("\n".into()));
+            segments.push(Segment::Text("\n".into()));
         }
-        pieces.push(Piece::Text(format!("{EDGE}<global-img>")));
-        pieces.push(view);
-        pieces.push(Piece::Text(EDGE.into()));
-        pieces
+        segments.push(Segment::Text(format!("{EDGE}<global-img>")));
+        segments.push(view);
+        segments.push(Segment::Text(EDGE.into()));
+        segments
     }
 
-    /// One for each [`Piece::View`].
+    /// One for each [`Segment::View`].
     pub fn views(&self, mut pixels: Pixels) -> Result<Vec<Pixels>, String> {
         for size in self.sizing.steps(pixels.size, self.patch, self.merge)? {
             pixels = pixels.resized(size, self.filter);

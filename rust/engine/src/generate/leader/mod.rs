@@ -104,7 +104,7 @@ impl Service for Leader {
             model_limit,
             encoding_costs: tower.as_ref().map(|tower| tower.costs),
             speculation: settings.speculation,
-            min_linked_tokens: settings.least_linked_tokens,
+            min_linked_tokens: settings.min_linked_tokens,
         };
         let image_encoder = tower.map(|tower| {
             ImageEncoder::new(tower, allocation.feature_cache_bytes, Arc::new(event_loop.waker()))
