@@ -100,14 +100,7 @@ impl DownloadOrders {
                 Some(DownloadKind::Failed { error_message }) => {
                     return Ok(PullProgress::Failed { message: error_message.clone() });
                 }
-                // The files of an unfinished download are checked first, however long that takes.
-                Some(DownloadKind::Pending { downloaded, total }) => {
-                    if let PullStatus::Running { .. } = self.downloads.pull_status(&model) {
-                        let (downloaded, total) = (downloaded.in_bytes, total.in_bytes);
-                        return Ok(PullProgress::Downloading { downloaded, total });
-                    }
-                }
-                None => {}
+                Some(DownloadKind::Pending { .. }) | None => {}
             }
         }
         Ok(PullProgress::Cancelled)

@@ -81,6 +81,8 @@ impl Hub {
         need: &Need,
         checked_bytes: &AtomicU64,
     ) -> Result<Pulled> {
+        // From now on the download shows as running.
+        let _job = self.join_job(model);
         let (hub, id, wanted) = (self.clone(), model.clone(), need.clone());
         let (complete, begun) =
             blocking(move || (hub.folders().find_for(&id, &wanted), hub.folders().begun(&id)))

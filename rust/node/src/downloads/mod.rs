@@ -125,7 +125,8 @@ impl Downloads {
     /// How the last [`Self::begin`] stands. A model's status cannot tell, since it shows as complete
     /// while its files are checked, and also if they cannot be repaired.
     pub fn pull_status(&self, model: &ModelId) -> PullStatus {
-        let fetched = self.service.hub.progress(model).map(|progress| progress.downloaded.in_bytes);
+        let progress = self.service.hub.progress(model).filter(|progress| progress.total_files > 0);
+        let fetched = progress.map(|progress| progress.downloaded.in_bytes);
         let models = self.service.models.lock();
         let Some(model) = models.get(model) else { return PullStatus::Done };
         if model.manual.as_ref().is_some_and(|task| !task.is_cancelled()) {
