@@ -139,7 +139,8 @@ def test_run_starts_a_node_and_downloads_the_model(cluster, hub, model_dir):
 
 def test_run_downloads_nothing_that_it_cannot_use(cluster, hub, model_dir, minilm_dir):
     hub.models |= {MODEL: model_dir, "someone/embedder": minilm_dir}
-    node = cluster.start(hub=hub.url, env={"OVERRIDE_MEMORY_MB": 200})
+    # 200 MiB for the model, beside the runner's process.
+    node = cluster.start(hub=hub.url, env={"OVERRIDE_MEMORY_MB": 200 + 128})
     for name in ("all-minilm", "someone/embedder"):
         assert "is an embedding model" in one_line(node.command("run", name, "Hi"))
     assert "not enough memory" in one_line(node.command("run", MODEL, "Hi"))
