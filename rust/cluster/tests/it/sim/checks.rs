@@ -57,8 +57,12 @@ impl Sim {
         let mut quiet_seconds = 0;
         for _ in 0..MAX_SETTLING_SECONDS {
             let before = self.activity();
+            // A frozen host is quiet, but its deadlines start only when it wakes.
+            let is_frozen = |host| self.is_up(host) && !self.is_awake(host);
+            let was_any_frozen = (0..self.hosts.len()).any(is_frozen);
             self.run(1.0);
-            quiet_seconds = if self.activity() == before { quiet_seconds + 1 } else { 0 };
+            let is_quiet = !was_any_frozen && self.activity() == before;
+            quiet_seconds = if is_quiet { quiet_seconds + 1 } else { 0 };
             if quiet_seconds == REST_SECONDS {
                 return;
             }
