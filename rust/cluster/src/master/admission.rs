@@ -1,6 +1,6 @@
 //! Takes in a node that has just joined, restarted or changed master, with whatever it runs.
 
-use exo_types::{EventKind, Instance, NodeId, RunnerStatus};
+use exo_types::{EventKind, Instance, NodeId, Rank, RunnerStatus};
 
 use super::instances::Attempt;
 use super::{Follower, Round};
@@ -89,10 +89,20 @@ impl Round<'_> {
             self.emit(EventKind::InstanceCreated { instance: instance.clone() });
             self.change(Change::Handover(id.clone(), handover.clone()));
             self.tracker(id).attempt = Attempt::default();
+            self.tracker(id).attempt.lost_node = self.node_without_its_runner(instance);
             for node in instance.nodes() {
                 self.displace_overflow(node);
             }
         }
+    }
+
+    /// One that was admitted earlier, and would start the runner afresh in room that it may lack.
+    fn node_without_its_runner(&self, instance: &Instance) -> Option<NodeId> {
+        let lacks_runner = |rank: &Rank<'_>| {
+            let follower = self.master.followers.get(rank.node);
+            follower.is_some_and(|it| it.admitted && !it.report.runners.contains_key(rank.runner))
+        };
+        instance.ranks().into_iter().find(lacks_runner).map(|rank| rank.node.clone())
     }
 
     /// The room of an adopted placement may have been given to another meanwhile. Those that have

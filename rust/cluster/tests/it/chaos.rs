@@ -129,6 +129,15 @@ fn any_faults_leave_a_cluster_that_converges() {
     assert!(failed.is_empty(), "these seeds failed: {failed:?}");
 }
 
+/// Seeds past the usual range that once failed. A change to the random steps makes them ordinary.
+#[test]
+fn rare_seeds_converge() {
+    // An adopted successor overfills a node; a host is frozen together with its runner.
+    for seed in [96_987, 53_588] {
+        assert!(!simulate(seed).launches.is_empty());
+    }
+}
+
 #[test]
 fn a_seed_replays_exactly() {
     let (first, second) = (simulate(7), simulate(7));
