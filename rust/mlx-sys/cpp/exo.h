@@ -8,7 +8,7 @@
 extern "C" {
 #endif
 
-// A function that MLX runs on its CPU stream, once the row-major inputs are ready.
+// A function that is run once its row-major inputs are ready.
 typedef struct exo_kernel {
   void (*run)(void* payload, const void* const* inputs, void* const* outputs);
   // Called once, when no graph refers to the kernel any more.
@@ -25,6 +25,11 @@ int exo_kernel_node(
     size_t input_count,
     exo_kernel kernel,
     mlx_stream stream);
+
+// Runs the kernels that `arrays` depend on, on this thread, and has MLX compute what they take.
+// MLX's `eval` would run them on its stream, while this thread took a core from them every
+// few nodes, to allocate outputs fifty nodes ahead.
+int exo_run_kernels(const mlx_array* arrays, size_t count);
 
 // An array whose bytes the caller fills in through `data`, which saves a copy when loading.
 int exo_array_uninitialized(

@@ -14,8 +14,9 @@ use crate::mlx::kernel_clock;
 
 /// Adds one of our kernels to the graph, with float32 outputs of the given shapes.
 ///
-/// `run` is called on MLX's CPU thread when an output is evaluated, with the row-major values of
-/// each input. Inputs of another 32-bit type arrive as their bits. It must fill every output.
+/// `run` is called when an output is evaluated, with the row-major values of each input: by
+/// [`super::evaluate`] on its own thread, and otherwise on MLX's. Inputs of another 32-bit type
+/// arrive as their bits. It must fill every output.
 pub(crate) fn kernel<F>(inputs: &[&Array], shapes: &[[usize; 2]], run: F) -> Result<Vec<Array>>
 where
     F: FnMut(&[&[f32]], &mut [&mut [f32]]) + Send + 'static,
@@ -96,4 +97,11 @@ pub(crate) fn single_kernel(
     mut run: impl FnMut(&[&[f32]], &mut [f32]) + Send + 'static,
 ) -> Result<Array> {
     Ok(kernel(inputs, &[shape], move |inputs, outputs| run(inputs, outputs[0]))?.swap_remove(0))
+}
+
+/// Runs the kernels that `arrays` depend on, on this thread.
+pub(super) fn run_kernels(arrays: &[&Array]) -> Result<()> {
+    let handles: Vec<_> = arrays.iter().map(|array| array.as_ptr()).collect();
+    // SAFETY: the list has the length given, and its handles are live.
+    check(unsafe { sys::exo_run_kernels(handles.as_ptr(), handles.len()) })
 }

@@ -30,7 +30,7 @@ thread_local! {
     static LAST_ERROR: RefCell<String> = const { RefCell::new(String::new()) };
 }
 
-/// Set by a kernel that panicked on MLX's thread, where nothing may unwind.
+/// Set by a kernel that panicked, since nothing may unwind through the shim.
 static KERNEL_PANICKED: AtomicBool = AtomicBool::new(false);
 
 /// Loads MLX and routes its errors to both mlx-rs and us.
@@ -89,6 +89,8 @@ pub(crate) fn size_of(dtype: Dtype) -> usize {
 
 /// Evaluates arrays, and reports a failure of one of our kernels too.
 pub fn evaluate<'a>(arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
+    let arrays: Vec<_> = arrays.into_iter().collect();
+    kernel::run_kernels(&arrays)?;
     mlx_rs::transforms::eval(arrays)?;
     if KERNEL_PANICKED.swap(false, Ordering::Relaxed) {
         return Err(Error::Mlx("a CPU kernel panicked".into()));
