@@ -89,7 +89,7 @@ Kernel* pending_kernel(const mx::array& array) {
 }
 
 // Does on this thread what MLX's `eval` does for one node. Its inputs have no pending kernels.
-void run_here(mx::array& node, const Kernel& kernel) {
+void run_here(mx::array& node, Kernel& kernel) {
   mx::eval(node.inputs());
   // An earlier graph's kernels may still be writing to the same caches.
   if (Kernel::num_queued > 0) {
