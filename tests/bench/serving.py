@@ -1,4 +1,4 @@
-"""Times what the serving engine adds: batches, the prefix cache, splits, speculation, fairness.
+"""Times what the serving engine adds: batches, the prefix cache and fairness.
 
     PYTHONPATH=tests uv run python tests/bench/serving.py MODELS [NAME...]
 
@@ -6,7 +6,6 @@ MODELS is the folder that speed.py takes. Every figure is a median of several ro
 BENCH_MODEL names another model for `fairness` and `deep_fairness`.
 """
 
-import inspect
 import os
 import random
 import statistics
@@ -26,7 +25,6 @@ from support.timing import bench, peak_megabytes, prompt_of, rate_of_streams
 LARGE, SMALL = "local/SmolLM2-1.7B-4bit", "local/SmolLM2-135M-bf16"
 ROUNDS = 7
 SHARED = os.environ.get("BENCH_MODEL", LARGE)
-EDIT = "Rename the variable `node` to `server` in this code, and give the whole code:\n\n"
 
 
 @contextmanager
@@ -52,10 +50,6 @@ def compare(name, unit, measure, base, rounds=ROUNDS):
     ratios = [value / base_value for value, base_value in pairs]
     spread = f"{statistics.median(ratios):.2f} times ({min(ratios):.2f} to {max(ratios):.2f})"
     print(f"{name}: {value:.4g} against {base_value:.4g} {unit}, {spread}", flush=True)
-
-
-def rate(node, statistic, prompt, max_tokens, **fields):
-    return lambda: bench(node, LARGE, prompt, max_tokens, **fields)[statistic]
 
 
 def loading():
@@ -97,29 +91,6 @@ def prefix():
         first_token(True)
         cold, warm = partial(first_token, False), partial(first_token, True)
         compare("First token without a cached prefix", "s", cold, warm, rounds=3)
-
-
-def splits():
-    tasks = {"prefill": ("prompt_tps", prompt_of(512), 1), "decode": ("generation_tps", "Hi", 32)}
-    for sharding in ("Pipeline", "Tensor"):
-        with nodes(1, threads=1) as one, nodes(2, threads=1) as two:
-            one.place(LARGE)
-            two.place(LARGE, min_nodes=2, sharding=sharding)
-            for kind, task in tasks.items():
-                name = f"{sharding} {kind}, two ranks of one thread"
-                compare(name, "tokens/s", rate(two, *task), rate(one, *task))
-
-
-def speculation():
-    tasks = {"editing": EDIT + inspect.getsource(loading), "prose": STORY[0]["content"]}
-    for name, flags in [("lookup", []), ("draft", ["--draft-model", "local/SmolLM2-135M-4bit"])]:
-        with nodes(1, *flags) as node:
-            for task, prompt in tasks.items():
-                on, off = (
-                    rate(node, "generation_tps", prompt, 128, speculate=on, use_prefix_cache=True)
-                    for on in (True, False)
-                )
-                compare(f"Speculation by {name}, {task}", "tokens/s", on, off)
 
 
 def stream_beside(node, work):
@@ -227,7 +198,7 @@ def soak():
 
 
 if __name__ == "__main__":
-    benchmarks = [loading, load_peaks, batches, prefix, splits, speculation]
+    benchmarks = [loading, load_peaks, batches, prefix]
     for benchmark in (*benchmarks, fairness, deep_fairness, soak):
         if benchmark.__name__ in sys.argv[2:] or not sys.argv[2:]:
             benchmark()
