@@ -28,6 +28,8 @@ struct Graph {
   // Each write to part of an array, with the buffer that it should reuse. Holding the input
   // itself would force the copy that is being looked for.
   std::vector<std::pair<array, const void*>> updates;
+  // Of the quantised product nearest to the outputs, which is the one that gives the logits.
+  size_t rows = 0;
 
   void visit(const array& node) {
     if (node.status() != array::Status::unscheduled || !node.has_primitive() ||
@@ -36,7 +38,11 @@ struct Graph {
     }
     std::string name = node.primitive().name();
     names += name + " ";
-    if (name == "SliceUpdate") {
+    if (name == "QuantizedMatmul" && rows == 0) {
+      rows = node.size() / node.shape(-1);
+    }
+    // Keys and values have four axes, unlike what sampling writes to.
+    if ((name == "SliceUpdate" || name == "Scatter") && node.ndim() == 4) {
       auto& target = node.inputs()[0];
       updates.emplace_back(node, target.data_shared_ptr() ? target.buffer().ptr() : nullptr);
     }
@@ -66,8 +72,8 @@ void report(const char* call, const char* symbol, std::vector<array> outputs) {
   }
   std::printf(
       R"({"call": "%s", "output": %zu, "primitives": "%s", "updates": %zu, "copies": %d, )"
-      R"("host_seconds": %.9f})" "\n",
-      call, id, graph.names.c_str(), graph.updates.size(), copies, host_seconds);
+      R"("rows": %zu, "host_seconds": %.9f})" "\n",
+      call, id, graph.names.c_str(), graph.updates.size(), copies, graph.rows, host_seconds);
   std::fflush(stdout);
   graph = {};
   own_seconds += thread_seconds() - entered;
