@@ -9,6 +9,7 @@
 mod architectures;
 mod cache;
 mod check;
+mod draft_head;
 mod embedding;
 mod error;
 mod family;
@@ -30,6 +31,7 @@ pub use cache::{
     CacheCosts, CacheFormat, CacheSplit, CacheStorage, MAX_PREFILL_CHUNK, REWIND_TOKENS,
 };
 pub use check::{OPTIONAL_FILES, check_folder};
+pub use draft_head::{AssistantConfig, AssistantLayer, Centroids, DraftHeadTensors};
 pub use embedding::{EMBEDDING_FILES, EmbeddingSettings, Pooling};
 pub use error::{CheckpointError, REPAIR_HINT};
 pub use family::{BertConfig, Family, Gemma4Config, HyperConnectionConfig};
@@ -49,4 +51,4 @@ pub use tokenizer_files::TokenizerFormat;
 pub use vision::{
     Gemma4VisionConfig, Idefics3VisionConfig, KimiVisionConfig, QwenVisionConfig, VitConfig,
 };
-pub use weight_files::{INDEX_FILE, WeightFiles};
+pub use weight_files::{DRAFT_HEAD_FILE, INDEX_FILE, WeightFiles};

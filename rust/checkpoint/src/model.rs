@@ -14,7 +14,7 @@ use crate::layers::{FeedForwardConfig, LayerConfig, MixerConfig, MoeConfig};
 use crate::vision::deepstack_visual_indexes;
 
 /// As for a model card.
-const MAX_LAYERS: usize = 4096;
+pub(crate) const MAX_LAYERS: usize = 4096;
 /// Used when `config.json` states no context length.
 const DEFAULT_CONTEXT: usize = 4096;
 
@@ -38,6 +38,8 @@ pub struct ModelConfig {
     /// The vision tower's layers whose features the first layers add to an image, one each.
     pub deepstack_visual_indexes: Vec<usize>,
     pub layers: Vec<LayerConfig>,
+    /// What the layer of a multi-token prediction head would be. Only tensors say if there is one.
+    pub draft_layer: Option<LayerConfig>,
 }
 
 /// The keys that every architecture has.
@@ -66,7 +68,8 @@ impl ModelConfig {
         if let Some(cap) = common.final_logit_softcapping.filter(|&cap| cap <= 0.0) {
             return Err(format!("final_logit_softcapping must be positive, not {cap}"));
         }
-        let Stack { family, norm_eps, layers } = (architecture.parse)(Keys(config), num_layers)?;
+        let Stack { family, norm_eps, layers, draft_layer } =
+            (architecture.parse)(Keys(config), num_layers)?;
         assert_eq!(layers.len(), num_layers, "an architecture describes each layer once");
         let context_length = match family {
             Family::Bert(bert) => bert.max_position_embeddings - bert.first_position,
@@ -87,6 +90,7 @@ impl ModelConfig {
             quant_method: config["quantization_config"]["quant_method"].as_str().map(Into::into),
             deepstack_visual_indexes: deepstack_visual_indexes(config),
             layers,
+            draft_layer,
         };
         for moe in (0..num_layers).filter_map(|layer| model.moe(layer)) {
             moe.router.validate()?;

@@ -2,7 +2,6 @@
 
 const LAYER_LISTS: [&str; 4] = ["layers", "layer", "h", "blocks"];
 const VISION_TOWERS: [&str; 4] = ["vision", "visual", "projector", "connector"];
-const OTHER_TOWERS: [&str; 2] = ["audio", "mtp"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -13,7 +12,9 @@ pub enum Role {
     Head,
     /// Of the vision tower, or of what joins it to the language model.
     Vision,
-    /// Of an audio or draft model beside the language model, which is never loaded.
+    /// Of a multi-token prediction head, unless that is stored as a layer past the last.
+    DraftHead,
+    /// Of an audio model beside the language model, which is never loaded.
     OtherTower,
     Unknown,
 }
@@ -24,7 +25,8 @@ impl Role {
         while let Some(part) = parts.next() {
             return match part {
                 _ if VISION_TOWERS.iter().any(|tower| part.contains(tower)) => Self::Vision,
-                _ if OTHER_TOWERS.iter().any(|tower| part.contains(tower)) => Self::OtherTower,
+                _ if part.contains("mtp") => Self::DraftHead,
+                _ if part.contains("audio") => Self::OtherTower,
                 _ if LAYER_LISTS.contains(&part) => parts
                     .next()
                     .and_then(|number| number.parse().ok())

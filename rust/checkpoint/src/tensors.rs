@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use crate::error::CheckpointError;
 use crate::header::{Dtype, HeaderEntry, PREFIX_BYTES, header_length, parse_header};
-use crate::weight_files::WeightFiles;
+use crate::weight_files::{DRAFT_HEAD_FILE, WeightFiles};
 
 /// Where one tensor's little-endian, row-major data is.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -45,7 +45,17 @@ impl Checkpoint {
     /// pipeline rank that fetched only its own; [`Self::tensor`] then fails for what it holds.
     pub fn open(dir: impl AsRef<Path>) -> Result<Self, CheckpointError> {
         let dir = dir.as_ref();
-        let weights = WeightFiles::in_folder(dir)?.or_missing(dir)?;
+        Self::of_files(dir, WeightFiles::in_folder(dir)?.or_missing(dir)?)
+    }
+
+    /// The tensors in [`DRAFT_HEAD_FILE`], if the folder has that. Their names may be the model's.
+    pub fn open_draft_head_file(dir: &Path) -> Result<Option<Self>, CheckpointError> {
+        let files = [DRAFT_HEAD_FILE.to_owned()].into();
+        let open = || Self::of_files(dir, WeightFiles { files, index: BTreeMap::new() });
+        dir.join(DRAFT_HEAD_FILE).exists().then(open).transpose()
+    }
+
+    fn of_files(dir: &Path, weights: WeightFiles) -> Result<Self, CheckpointError> {
         let mut checkpoint = Self {
             dir: dir.to_owned(),
             tensors: BTreeMap::new(),

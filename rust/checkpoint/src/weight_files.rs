@@ -11,6 +11,8 @@ use crate::missing::missing;
 use crate::text_file::read_required;
 
 pub const INDEX_FILE: &str = "model.safetensors.index.json";
+/// A multi-token prediction head beside a model's own files, which the index does not name.
+pub const DRAFT_HEAD_FILE: &str = "mtp.safetensors";
 const SUFFIX: &str = ".safetensors";
 /// Weights that sit beside a model's own: LoRA adapters, Mistral's native copy, training state.
 const STRAY_PREFIXES: [&str; 4] = [".", "adapter", "consolidated", "optimizer"];
@@ -83,6 +85,7 @@ fn parse_index(text: &[u8]) -> Result<BTreeMap<String, String>, String> {
 fn choose_by_name(present: &BTreeSet<&str>) -> BTreeSet<String> {
     let is_stray = |name: &str| {
         name.contains('/')
+            || (name == DRAFT_HEAD_FILE && present.len() > 1)
             || name.ends_with("adapters.safetensors")
             || STRAY_PREFIXES.iter().any(|s| name.starts_with(s))
     };

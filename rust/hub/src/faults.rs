@@ -36,8 +36,8 @@ impl Hub {
 
     /// The folders in the roots that hold a model which cannot be used, each with the reason.
     pub fn passed_over(&self) -> BTreeMap<PathBuf, String> {
-        let towers: BTreeSet<_> =
-            self.all_cards(&[]).iter().filter_map(ModelCard::tower_repo).collect();
+        let parts: BTreeSet<_> =
+            self.all_cards(&[]).iter().flat_map(ModelCard::part_repos).collect();
         let roots: Vec<&Path> = self.folders().roots().collect();
         let mut reasons = BTreeMap::new();
         for root in &roots {
@@ -54,7 +54,7 @@ impl Hub {
                     {
                         None
                     }
-                    Ok(model) if towers.contains(&model) || self.job(&model).is_some() => None,
+                    Ok(model) if parts.contains(&model) || self.job(&model).is_some() => None,
                     Ok(model) => self.fault(&model),
                     Err(error) => holds_model_files(&dir).then(|| format!("rename it: {error}")),
                 };

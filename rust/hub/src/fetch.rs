@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use exo_types::ModelId;
+use exo_types::{ModelCard, ModelId};
 
 use crate::{
     Dirs, DownloadProgress, ErrorKind, Hub, HubConfig, HubError, Need, Result, check_switches,
@@ -22,15 +22,16 @@ pub fn fetch_blocking(
     Hub::new(HubConfig::from_env(&Dirs::from_env().data, offline)).fetch_blocking(name, on_progress)
 }
 
-/// As [`fetch_blocking`], for the tower of a model whose card keeps it in another repository.
-pub fn fetch_tower_blocking(
+/// As [`fetch_blocking`], for a `part` of the model that its card may keep in another repository.
+pub fn fetch_part_blocking(
     name: &str,
+    part: impl FnOnce(&ModelCard) -> Option<ModelId>,
     offline: bool,
     on_progress: impl FnMut(&DownloadProgress) -> ControlFlow<()>,
 ) -> Result<Option<PathBuf>> {
     let hub = Hub::new(HubConfig::from_env(&Dirs::from_env().data, offline));
-    let repo = hub.resolve(name, &[]).ok().and_then(|card| card.tower_repo());
-    repo.map(|repo| hub.download_blocking(&repo, &Need::Tower, on_progress)).transpose()
+    let repo = hub.resolve(name, &[]).ok().and_then(|card| part(&card));
+    repo.map(|repo| hub.download_blocking(&repo, &Need::Part, on_progress)).transpose()
 }
 
 impl Hub {

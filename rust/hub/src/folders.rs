@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use exo_checkpoint::{Checkpoint, TokenizerFormat, WeightFiles};
+use exo_checkpoint::{Checkpoint, DRAFT_HEAD_FILE, TokenizerFormat, WeightFiles};
 use exo_types::ModelId;
 
 use crate::manifest::{Manifest, file_size, is_support_name, names_in};
@@ -204,11 +204,13 @@ pub(crate) fn missing_files(dir: &Path, need: &Need) -> Vec<String> {
             // The user may have converted the weights in place since they were downloaded.
             let stands_alone =
                 || missing_essentials(dir).is_empty() && Checkpoint::open(dir).is_ok();
-            if absent.is_empty() || stands_alone() { Vec::new() } else { absent }
+            let lacks_head =
+                *need == Need::DraftHead && absent.iter().any(|it| it == DRAFT_HEAD_FILE);
+            if absent.is_empty() || (!lacks_head && stands_alone()) { Vec::new() } else { absent }
         }
         None => missing_essentials(dir),
     };
-    missing.retain(|name| *need != Need::Tower || name != TOKENIZER);
+    missing.retain(|name| *need != Need::Part || name != TOKENIZER);
     if !missing.is_empty() {
         let unneeded = need.unneeded_files(dir);
         missing.retain(|name| !unneeded.contains(name));

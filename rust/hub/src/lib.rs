@@ -31,7 +31,7 @@ pub use config::{Dirs, HubConfig, TokenSource, check_switches, is_offline};
 pub use download::Pulled;
 pub use error::{ErrorKind, HubError, Result};
 pub use exo_types::DownloadProgress;
-pub use fetch::{fetch_blocking, fetch_tower_blocking};
+pub use fetch::{fetch_blocking, fetch_part_blocking};
 pub use folders::{Folders, Holding, Located, free_bytes};
 pub use need::Need;
 pub use peers::Peers;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use exo_checkpoint::{INDEX_FILE, WeightFiles};
+use exo_checkpoint::{DRAFT_HEAD_FILE, INDEX_FILE, WeightFiles};
 use exo_types::ModelId;
 use serde::{Deserialize, Serialize};
 
@@ -107,7 +107,9 @@ impl Manifest {
         {
             return Err(format!("it lacks {absent}"));
         }
-        listing.retain(|file| is_support_name(&file.name) || weights.files.contains(&file.name));
+        listing.retain(|FileEntry { name, .. }| {
+            is_support_name(name) || weights.files.contains(name) || name == DRAFT_HEAD_FILE
+        });
         listing.sort_by(|a, b| a.name.cmp(&b.name));
         listing.dedup_by(|a, b| a.name == b.name);
         let manifest = Self { version: FORMAT_VERSION, revision, files: listing };

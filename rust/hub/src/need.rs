@@ -1,10 +1,12 @@
 //! Which files a rank needs before it can load.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::Path;
 
-use exo_checkpoint::{Role, WeightFiles, read_config};
+use exo_checkpoint::{
+    DRAFT_HEAD_FILE, DraftHeadTensors, ModelConfig, Role, WeightFiles, read_config,
+};
 
 /// How much of a model is wanted. The small files always are.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -15,30 +17,61 @@ pub enum Need {
         layers: Range<usize>,
         total: usize,
     },
-    /// All of a repository that holds only the vision tower of another.
-    Tower,
+    /// What a pipeline's last rank adds to its share to draft tokens: the embedding, and any
+    /// multi-token prediction head among the model's files.
+    DraftHead,
+    /// All of a repository that holds only a part of another's model, such as its vision tower.
+    Part,
 }
 
 impl Need {
-    /// The weight files that can be left for later, going by the index in `dir`. Without an index
-    /// there are none.
+    /// The weight files that can be left for later, going by the index in `dir`.
     pub(crate) fn unneeded_files(&self, dir: &Path) -> BTreeSet<String> {
-        let Self::Layers { layers, total } = self else { return BTreeSet::new() };
-        let index = WeightFiles::in_folder(dir).unwrap_or_default().index;
-        // Only an explicit `false` is trusted, since the default differs between architectures.
-        let untied = index.keys().any(|tensor| Role::of(tensor) == Role::Head)
-            && read_config(dir).is_ok_and(|config| config["tie_word_embeddings"] == false);
-        let is_first = layers.start == 0;
-        let is_last = layers.end >= *total;
-        let needed = |tensor: &str| match Role::of(tensor) {
-            Role::Layer(layer) => layers.contains(&layer),
-            Role::Embedding => is_first || (is_last && !untied),
-            Role::FinalNorm | Role::Head => is_last,
-            Role::Vision | Role::OtherTower => is_first,
-            Role::Unknown => true,
-        };
-        let own: BTreeSet<&String> =
-            index.iter().filter(|(tensor, _)| needed(tensor)).map(|(_, file)| file).collect();
-        index.values().filter(|file| !own.contains(file)).cloned().collect()
+        let index = || WeightFiles::in_folder(dir).unwrap_or_default().index;
+        match self {
+            Self::All | Self::Part => BTreeSet::new(),
+            Self::Layers { layers, total } => unneeded_by_rank(dir, &index(), layers, *total),
+            Self::DraftHead => unneeded_by_draft_head(dir, &index()),
+        }
     }
+}
+
+/// Tensor name to file name.
+type Index = BTreeMap<String, String>;
+
+fn unneeded_by_rank(
+    dir: &Path,
+    index: &Index,
+    layers: &Range<usize>,
+    total: usize,
+) -> BTreeSet<String> {
+    // Only an explicit `false` is trusted, since the default differs between architectures.
+    let untied = index.keys().any(|tensor| Role::of(tensor) == Role::Head)
+        && read_config(dir).is_ok_and(|config| config["tie_word_embeddings"] == false);
+    let is_first = layers.start == 0;
+    let is_last = layers.end >= total;
+    let mut unneeded = files_without(index, |tensor| match Role::of(tensor) {
+        Role::Layer(layer) => layers.contains(&layer),
+        Role::Embedding => is_first || (is_last && !untied),
+        Role::FinalNorm | Role::Head => is_last,
+        Role::Vision | Role::OtherTower => is_first,
+        Role::DraftHead => false,
+        Role::Unknown => true,
+    });
+    unneeded.insert(DRAFT_HEAD_FILE.to_owned());
+    unneeded
+}
+
+fn unneeded_by_draft_head(dir: &Path, index: &Index) -> BTreeSet<String> {
+    let config = read_config(dir).ok().and_then(|config| ModelConfig::parse(&config).ok());
+    let head = config.and_then(|it| DraftHeadTensors::find(&it, index.keys().map(String::as_str)));
+    files_without(index, |tensor| {
+        Role::of(tensor) == Role::Embedding || head.as_ref().is_some_and(|it| it.contains(tensor))
+    })
+}
+
+fn files_without(index: &Index, is_needed: impl Fn(&str) -> bool) -> BTreeSet<String> {
+    let own: BTreeSet<&String> =
+        index.iter().filter(|(tensor, _)| is_needed(tensor)).map(|(_, file)| file).collect();
+    index.values().filter(|file| !own.contains(file)).cloned().collect()
 }

@@ -23,6 +23,8 @@ pub enum Error {
     Split(String),
     #[error("a cache from elsewhere does not fit this model: {0}")]
     Transfer(String),
+    #[error("{0}")]
+    DraftHead(String),
     #[error("MLX failed: {0}")]
     Mlx(String),
 }

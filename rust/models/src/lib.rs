@@ -12,6 +12,7 @@
 //! | `layers` | Projections, and how ranks split them |
 //! | `architectures`, `vision` | Layers wired into language models and vision towers |
 //! | `model`, `weight_files` | One rank's part of a model, and the files that it comes from |
+//! | `mtp_head` | The multi-token prediction head that drafts for a model |
 //!
 //! Activations are `[rows, width]`. The rows of all sequences in a step lie one after another,
 //! with no padding; only the operations that keep a cache know where a sequence ends.
@@ -24,12 +25,14 @@ mod layers;
 mod load;
 mod mlx;
 mod model;
+mod mtp_head;
 mod ops;
 #[cfg(test)]
 mod tests;
 mod vision;
 mod weight_files;
 
+pub use architectures::Prediction;
 pub use cache::{
     Cache, CacheCosts, CachePart, CacheSpan, MAX_PREFILL_CHUNK, RECORDS_VERSION, Step,
     records_are_finite,
@@ -40,6 +43,7 @@ pub use info::ModelInfo;
 pub use mlx::{Device, DeviceFacts, Group, Partition, ffi, kernel_clock};
 pub use mlx_sys::Location;
 pub use model::{Model, Shard};
+pub use mtp_head::{MtpHead, StoredMtpHead};
 pub use ops::{Backend, MetalKernel};
 pub use vision::{Encoding, EncodingCosts, Tower};
 pub use weight_files::files_of_rank;

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::path::Path;
+use std::rc::Rc;
 
 use exo_checkpoint::{
     CacheFormat, Checkpoint, EmbeddingSettings, ModelConfig, Role, architecture, read_config,
@@ -9,14 +10,14 @@ use exo_checkpoint::{
 use mlx_rs::{Array, Dtype};
 use serde_json::Value;
 
-use crate::architectures::{self, Block, Head};
+use crate::architectures::{self, Block, FinalNorm, Head};
 use crate::cache::{Cache, CacheCodecs, CacheCosts, CacheSpan, Step};
 use crate::error::{Error, Result};
 use crate::info::ModelInfo;
-use crate::layers::{Embedding, LoadContext, RmsNorm};
+use crate::layers::{Embedding, LoadContext};
 use crate::load::{Loader, float_type};
 use crate::mlx::{Device, Partition, ffi};
-use crate::ops::{Backend, Ops};
+use crate::ops::{AttentionOp, Backend, Ops};
 use crate::vision::image_embeddings;
 
 /// What to load. The default is everything.
@@ -32,10 +33,12 @@ pub struct Shard {
 
 pub struct Model {
     info: ModelInfo,
-    embedding: Option<Embedding>,
+    pub(crate) config: ModelConfig,
+    pub(crate) embedding: Option<Rc<Embedding>>,
+    first_layer: usize,
     blocks: Vec<Box<dyn Block>>,
-    head: Option<Head>,
-    final_norm: Option<RmsNorm>,
+    pub(crate) head: Option<Rc<Head>>,
+    final_norm: Option<FinalNorm>,
     codecs: CacheCodecs,
     partition: Option<Partition>,
     /// How many layers, from this rank's first on, add features of their own to an image.
@@ -103,6 +106,7 @@ impl Model {
 
         progress(0, layers.len());
         let embedding = (layers.start == 0).then(|| architecture.embedding(weights)).transpose()?;
+        let embedding = embedding.map(Rc::new);
         // The largest tensors come first, since each is briefly held twice as it is repacked.
         let has_head = layers.end == num_layers && weights.is_first_rank() && embeds.is_none();
         let head = has_head.then(|| architecture.head(weights, embedding.as_ref())).transpose()?;
@@ -135,9 +139,11 @@ impl Model {
         };
         Ok(Self {
             info,
+            config: config.clone(),
             embedding,
+            first_layer: layers.start,
             blocks,
-            head,
+            head: head.map(Rc::new),
             final_norm,
             codecs: context.loader.caches.take().codecs,
             partition: shard.partition,
@@ -162,6 +168,12 @@ impl Model {
 
     pub fn has_head(&self) -> bool {
         self.head.is_some()
+    }
+
+    /// The attention of a layer whose cache a draft head may read, if this rank has all of it.
+    pub(crate) fn shared_attention(&self, layer: usize) -> Option<Rc<dyn AttentionOp>> {
+        let block = self.blocks.get(layer.checked_sub(self.first_layer)?)?;
+        block.shared_attention().filter(|_| self.partition.is_none())
     }
 
     /// Only for a rank with layer 0.

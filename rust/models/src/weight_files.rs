@@ -25,7 +25,7 @@ pub fn files_of_rank(
         Role::Embedding | Role::Vision => layers.start == 0,
         Role::FinalNorm | Role::Head => layers.end == num_layers,
         Role::Unknown => true,
-        Role::OtherTower => false,
+        Role::DraftHead | Role::OtherTower => false,
     };
     let checkpoint = Checkpoint::open(folder)?;
     let used = checkpoint.tensors().filter(|(name, _)| is_used(name));

@@ -116,22 +116,28 @@ impl Catalog {
     pub(crate) async fn with_profile(&self, card: ModelCard) -> Arc<ModelCard> {
         let (hub, model) = (self.hub.clone(), card.model_id.clone());
         let profile = self.tasks.run_detached(async move { Ok(hub.profile(&model).await?) });
-        let (profile, tower_bytes) =
-            tokio::join!(tokio::time::timeout(PROFILE_LIMIT, profile), self.tower_bytes(&card));
+        let (profile, tower_bytes, draft_head_bytes) = tokio::join!(
+            tokio::time::timeout(PROFILE_LIMIT, profile),
+            self.part_bytes(&card, card.tower_repo()),
+            self.part_bytes(&card, card.draft_head_repo.clone()),
+        );
         let Ok(Ok(mut profile)) = profile else {
             return Arc::new(card);
         };
         profile.embedding_bytes += tower_bytes.unwrap_or(0);
+        if let Some(bytes) = draft_head_bytes {
+            profile.set_draft_head(bytes);
+        }
         // Cards miscount layers, exo's own included, and a short count would leave the head out.
         let n_layers = profile.layers.len();
         let exact = ModelCard { n_layers, profile: Some(Arc::new(profile)), ..card.clone() };
         Arc::new(if exact.validate().is_ok() { exact } else { card })
     }
 
-    /// Of a vision tower that the card keeps in another repository.
-    async fn tower_bytes(&self, card: &ModelCard) -> Option<u64> {
-        let repo = card.tower_repo()?;
-        let cause = match tokio::time::timeout(PROFILE_LIMIT, self.hub.tower_bytes(&repo)).await {
+    /// Of a vision tower or draft head that the card keeps in another repository.
+    async fn part_bytes(&self, card: &ModelCard, repo: Option<ModelId>) -> Option<u64> {
+        let repo = repo?;
+        let cause = match tokio::time::timeout(PROFILE_LIMIT, self.hub.part_bytes(&repo)).await {
             Ok(Ok(bytes)) => return Some(bytes),
             Ok(Err(error)) => error.to_string(),
             Err(elapsed) => elapsed.to_string(),

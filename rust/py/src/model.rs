@@ -72,7 +72,10 @@ impl Model {
         let name = model.to_string_lossy().into_owned();
         let folder = fetch(py, name.clone(), offline)?;
         let card = py.detach(|| find_card(&name, &folder));
-        let tower_dir = fetch_tower(py, name.clone(), offline)?;
+        let tower_dir =
+            fetch_part(py, name.clone(), "vision tower", ModelCard::tower_repo, offline)?;
+        let head_repo = |card: &ModelCard| card.draft_head_repo.clone();
+        let draft_head_dir = fetch_part(py, name.clone(), "draft head", head_repo, offline)?;
         let draft_model = draft
             .map(|draft| fetch(py, draft.to_string_lossy().into_owned(), offline))
             .transpose()?;
@@ -81,6 +84,7 @@ impl Model {
             memory_budget,
             draft_model,
             tower_dir,
+            draft_head_dir,
             kv_8bit: kv_bits == 8,
             ..EngineSettings::default()
         };
@@ -312,10 +316,17 @@ fn fetch(py: Python<'_>, name: String, offline: bool) -> PyResult<PathBuf> {
     })
 }
 
-/// A model runs on text alone if a tower that its card keeps elsewhere cannot be had.
-fn fetch_tower(py: Python<'_>, name: String, offline: bool) -> PyResult<Option<PathBuf>> {
-    let folder = download(py, move |go_on| exo_hub::fetch_tower_blocking(&name, offline, go_on))?;
-    let warn = |cause: &_| tracing::warn!("cannot get the vision tower: {cause}");
+/// A model runs without a part that its card keeps elsewhere, if that cannot be had.
+fn fetch_part(
+    py: Python<'_>,
+    name: String,
+    what: &str,
+    repo: fn(&ModelCard) -> Option<ModelId>,
+    offline: bool,
+) -> PyResult<Option<PathBuf>> {
+    let folder =
+        download(py, move |go_on| exo_hub::fetch_part_blocking(&name, repo, offline, go_on))?;
+    let warn = |cause: &_| tracing::warn!("cannot get the {what}: {cause}");
     Ok(folder.inspect_err(warn).unwrap_or_default())
 }
 

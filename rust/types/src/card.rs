@@ -47,6 +47,9 @@ pub struct ModelCard {
     /// The publisher's repository that has DeepSeek's encoder script, which conversions leave out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub encoder_repo: Option<ModelId>,
+    /// The repository of a multi-token prediction head that is published apart from the model.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub draft_head_repo: Option<ModelId>,
     #[serde(default)]
     pub sampling_defaults: SamplingDefaults,
     /// Exact figures from the checkpoint, once they are known.
@@ -89,6 +92,7 @@ impl ModelCard {
             is_custom: false,
             vision: None,
             encoder_repo: None,
+            draft_head_repo: None,
             sampling_defaults: SamplingDefaults::default(),
             profile: None,
         }
@@ -117,6 +121,11 @@ impl ModelCard {
     /// The repository of the vision tower, if that is not the model's own.
     pub fn tower_repo(&self) -> Option<ModelId> {
         ModelId::new(&self.vision.as_ref()?.weights_repo).ok().filter(|repo| *repo != self.model_id)
+    }
+
+    /// The repositories that hold only a part of this model, and are no models themselves.
+    pub fn part_repos(&self) -> impl Iterator<Item = ModelId> + use<> {
+        self.tower_repo().into_iter().chain(self.draft_head_repo.clone())
     }
 
     /// Models that make images are the ones that cannot.

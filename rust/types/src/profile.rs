@@ -38,6 +38,29 @@ pub struct ModelProfile {
     /// Into how many equal parts a layer can be split between ranks, usually its KV heads.
     /// 0 means that it cannot be.
     pub tensor_units: u32,
+    /// 0 when unknown.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub vocab_size: u32,
+    /// Set if the checkpoint has a multi-token prediction head, or the card names one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub draft_head: Option<DraftHeadProfile>,
+    /// Such a head without its weights, if the architecture takes one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub empty_draft_head: Option<DraftHeadProfile>,
+}
+
+/// The rank that samples holds all of it, if it has the room.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct DraftHeadProfile {
+    /// Its `active_bytes` are those of one draft token, with the output projection.
+    pub layer: LayerProfile,
+    /// The token embedding, which that rank then needs too. 0 if it is tied.
+    pub embedding_bytes: u64,
+    /// Gemma's assistant reads the caches of this layer and a later one. The rank must hold them
+    /// whole, which a tensor rank does not.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reads_layer: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,8 +83,8 @@ pub struct LayerProfile {
     pub is_cache_replicated: bool,
 }
 
-fn is_zero(bytes: &u64) -> bool {
-    *bytes == 0
+fn is_zero<T: Default + PartialEq>(count: &T) -> bool {
+    *count == T::default()
 }
 
 impl ModelProfile {
@@ -103,6 +126,23 @@ impl ModelProfile {
         }
     }
 
+    /// Counts a head whose weights take `bytes`, if the architecture takes one.
+    pub fn set_draft_head(&mut self, bytes: u64) {
+        let (Some(mut head), Some(last)) = (self.empty_draft_head, self.layers.last()) else {
+            return;
+        };
+        head.layer.bytes = bytes;
+        head.layer.active_bytes = match head.reads_layer {
+            // An assistant is dense, and has an output projection of its own.
+            Some(_) => bytes,
+            None => {
+                let active_share = last.active_bytes as f64 / last.bytes.max(1) as f64;
+                self.head_bytes.saturating_add((bytes as f64 * active_share) as u64)
+            }
+        };
+        self.draft_head = Some(head);
+    }
+
     pub(crate) fn fault(&self, n_layers: usize) -> Option<String> {
         let legal = |cuts: &Vec<usize>| {
             cuts.is_sorted_by(|a, b| a < b) && cuts.iter().all(|cut| (1..n_layers).contains(cut))
@@ -113,11 +153,15 @@ impl ModelProfile {
                     > MAX_KV_BYTES_PER_TOKEN
                 || layer.fixed_cache_bytes > MAX_FIXED_CACHE_BYTES
         };
+        let is_too_large_a_head = |head: &DraftHeadProfile| {
+            too_large(&head.layer) || head.embedding_bytes > MAX_MODEL_BYTES
+        };
         if self.layers.len() != n_layers {
             Some(format!("its profile has {} layers, not {n_layers}", self.layers.len()))
         } else if !self.cuts.as_ref().is_none_or(legal) {
             Some("its profile's cuts must ascend and lie between layers".into())
         } else if self.layers.iter().any(too_large)
+            || self.draft_head.iter().any(is_too_large_a_head)
             || self.embedding_bytes.max(self.head_bytes) > MAX_MODEL_BYTES
         {
             Some("its profile has sizes that no model has".into())

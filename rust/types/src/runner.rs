@@ -118,6 +118,8 @@ pub struct EngineSettings {
     pub draft_model: Option<PathBuf>,
     /// The folder of the vision tower, where that is not the model's own.
     pub tower_dir: Option<PathBuf>,
+    /// The same for the multi-token prediction head.
+    pub draft_head_dir: Option<PathBuf>,
     /// Whether keys and values are cached in 8 bits rather than 16.
     #[serde(rename = "compact_kv")]
     pub kv_8bit: bool,
@@ -144,6 +146,7 @@ impl Default for EngineSettings {
             speculation: true,
             draft_model: None,
             tower_dir: None,
+            draft_head_dir: None,
             kv_8bit: false,
             min_linked_tokens: 256,
             disk_cache: None,

@@ -121,5 +121,6 @@ impl Config {
         Stack::new(Family::Decoder, norm_eps, num_layers, |layer| {
             Ok(LayerConfig::new(MixerConfig::Latent(attention), mlp.feed_forward(keys, layer)?))
         })
+        .map(Stack::drafts_like_last_layer)
     }
 }

@@ -61,19 +61,29 @@ pub(super) fn parse(keys: Keys, num_layers: usize) -> Result<Stack> {
         hc_sinkhorn_iters: iterations.at_most("hc_sinkhorn_iters", MAX_SINKHORN_ITERS)?,
         hc_eps: config.hc_eps.unwrap_or(1e-6),
     });
-    Stack::new(family, config.rms_norm_eps.unwrap_or(1e-6), num_layers, |layer| {
-        let attention = MixerConfig::Compressed(config.attention(keys, layer)?);
-        Ok(LayerConfig::new(attention, FeedForwardConfig::Moe(config.moe(layer))))
-    })
-}
-
-impl Config {
-    fn attention(&self, keys: Keys, layer: usize) -> Result<CompressedConfig> {
-        let compress_ratio = match self.compress_ratios.get("compress_ratios", layer)? {
+    let stack = Stack::new(family, config.rms_norm_eps.unwrap_or(1e-6), num_layers, |layer| {
+        let compress_ratio = match config.compress_ratios.get("compress_ratios", layer)? {
             None => return Err(missing("compress_ratios")),
             Some(0) => None,
             Some(&ratio) => Some(usize::from(ratio)),
         };
+        config.layer(keys, compress_ratio, layer < config.num_hash_layers.unwrap_or(3))
+    })?;
+    Ok(Stack { draft_layer: config.layer(keys, None, false).ok(), ..stack })
+}
+
+impl Config {
+    fn layer(
+        &self,
+        keys: Keys,
+        compress_ratio: Option<usize>,
+        hashed: bool,
+    ) -> Result<LayerConfig> {
+        let attention = MixerConfig::Compressed(self.attention(keys, compress_ratio)?);
+        Ok(LayerConfig::new(attention, FeedForwardConfig::Moe(self.moe(hashed))))
+    }
+
+    fn attention(&self, keys: Keys, compress_ratio: Option<usize>) -> Result<CompressedConfig> {
         let indexer = match compress_ratio {
             Some(INDEXED_RATIO) => Some(IndexerConfig::read(keys)?),
             _ => None,
@@ -107,7 +117,7 @@ impl Config {
         })
     }
 
-    fn moe(&self, layer: usize) -> MoeConfig {
+    fn moe(&self, hashed: bool) -> MoeConfig {
         let mut expert = MlpConfig::new(self.moe_intermediate_size.get());
         let limit = self.swiglu_limit.unwrap_or(10.0);
         if limit > 0.0 {
@@ -116,7 +126,7 @@ impl Config {
         let num_experts = self.n_routed_experts.get();
         let top_k = self.num_experts_per_tok.get();
         MoeConfig {
-            layout: MoeLayout::DeepseekV4 { hashed: layer < self.num_hash_layers.unwrap_or(3) },
+            layout: MoeLayout::DeepseekV4 { hashed },
             router: RouterConfig {
                 routed_scaling_factor: self.routed_scaling_factor,
                 ..RouterConfig::new(num_experts, top_k, ScoringFunc::SqrtSoftplus)

@@ -55,7 +55,15 @@ struct FullLayerKeys {
 }
 
 pub(super) fn parse(keys: Keys, num_layers: usize) -> Result<Stack> {
-    let config: Config = keys.read()?;
+    parse_with(keys, keys.read()?, num_layers)
+}
+
+/// An assistant's layers. They all read caches of another model, which their configs do not name.
+pub(crate) fn parse_assistant(keys: Keys, num_layers: usize) -> Result<Stack> {
+    parse_with(keys, Config { num_kv_shared_layers: 0, ..keys.read()? }, num_layers)
+}
+
+fn parse_with(keys: Keys, config: Config, num_layers: usize) -> Result<Stack> {
     require("hidden_activation", &config.hidden_activation, "gelu_pytorch_tanh")?;
     if config.use_bidirectional_attention == "all" {
         return Err("use_bidirectional_attention \"all\" is not supported".into());

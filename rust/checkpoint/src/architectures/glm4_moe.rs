@@ -33,4 +33,5 @@ pub(super) fn parse(keys: Keys, num_layers: usize) -> Result<Stack> {
     Stack::new(Family::Decoder, config.rms_norm_eps.unwrap_or(1e-5), num_layers, |layer| {
         Ok(LayerConfig::new(attention, mlp.feed_forward(keys, layer)?))
     })
+    .map(Stack::drafts_like_last_layer)
 }

@@ -16,6 +16,7 @@ mod step3p5;
 
 use serde_json::Value;
 
+pub(crate) use self::gemma4::parse_assistant;
 pub(crate) use self::stack::Stack;
 use crate::keys::{Keys, Result};
 

@@ -61,7 +61,7 @@ pub(super) fn parse(keys: Keys, num_layers: usize) -> Result<Stack> {
     let mixer = |mixer| LayerConfig { mixer: Some(mixer), feed_forward: None };
     let feed_forward = |part| LayerConfig { mixer: None, feed_forward: Some(part) };
     let norm_eps = config.rms_norm_eps.or(config.layer_norm_epsilon).unwrap_or(1e-5);
-    Stack::new(Family::NemotronH, norm_eps, num_layers, |layer| match kinds[layer].as_str() {
+    let layer_of_kind = |layer: usize| match kinds[layer].as_str() {
         "M" | "mamba" | "linear_attention" => Ok(mixer(mamba)),
         "*" | "attention" | "full_attention" => {
             Ok(mixer(MixerConfig::Attention(AttentionConfig {
@@ -76,7 +76,17 @@ pub(super) fn parse(keys: Keys, num_layers: usize) -> Result<Stack> {
         }
         "E" | "moe" => Ok(feed_forward(FeedForwardConfig::Moe(config.moe(keys)?))),
         kind => Err(format!("layer {layer} is of an unknown kind, {kind:?}")),
-    })
+    };
+    let stack = Stack::new(Family::NemotronH, norm_eps, num_layers, layer_of_kind)?;
+    Ok(Stack { draft_layer: draft_layer(&stack.layers), ..stack })
+}
+
+/// The head is an attention layer and then a feed-forward one, each like the model's last.
+fn draft_layer(layers: &[LayerConfig]) -> Option<LayerConfig> {
+    let mut mixers = layers.iter().filter_map(|layer| layer.mixer);
+    let attention = mixers.rfind(|mixer| matches!(mixer, MixerConfig::Attention(_)))?;
+    let feed_forward = layers.iter().rev().find_map(|layer| layer.feed_forward)?;
+    Some(LayerConfig::new(attention, feed_forward))
 }
 
 impl Config {

@@ -52,7 +52,8 @@ pub(super) fn parse(keys: Keys, num_layers: usize) -> Result<Stack> {
     let delta = MixerConfig::Recurrent(RecurrentConfig::new(RecurrentRule::GatedDelta, sizes)?);
     let mlp: QwenMlpKeys = keys.read()?;
     let interval = config.full_attention_interval.map_or(4, Size::get);
-    Stack::new(Family::Qwen3Next, config.rms_norm_eps.unwrap_or(1e-6), num_layers, |layer| {
+    let norm_eps = config.rms_norm_eps.unwrap_or(1e-6);
+    let stack = Stack::new(Family::Qwen3Next, norm_eps, num_layers, |layer| {
         let mixer = match config.layer_types.get("layer_types", layer)?.map(String::as_str) {
             Some("full_attention") => attention,
             Some("linear_attention") => delta,
@@ -61,5 +62,7 @@ pub(super) fn parse(keys: Keys, num_layers: usize) -> Result<Stack> {
             None => delta,
         };
         Ok(LayerConfig::new(mixer, mlp.feed_forward(layer)?))
-    })
+    })?;
+    let draft_layer = LayerConfig::new(attention, mlp.feed_forward(num_layers - 1)?);
+    Ok(Stack { draft_layer: Some(draft_layer), ..stack })
 }

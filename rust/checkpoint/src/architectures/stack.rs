@@ -8,6 +8,7 @@ pub(crate) struct Stack {
     pub(crate) family: Family,
     pub(crate) norm_eps: f32,
     pub(crate) layers: Vec<LayerConfig>,
+    pub(crate) draft_layer: Option<LayerConfig>,
 }
 
 impl Stack {
@@ -19,6 +20,11 @@ impl Stack {
         layer: impl FnMut(usize) -> Result<LayerConfig>,
     ) -> Result<Self> {
         let layers = (0..num_layers).map(layer).collect::<Result<_>>()?;
-        Ok(Self { family, norm_eps, layers })
+        Ok(Self { family, norm_eps, layers, draft_layer: None })
+    }
+
+    /// For a multi-token prediction head that is one more layer like the last.
+    pub(super) fn drafts_like_last_layer(self) -> Self {
+        Self { draft_layer: self.layers.last().cloned(), ..self }
     }
 }

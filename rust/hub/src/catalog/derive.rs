@@ -3,10 +3,12 @@
 use std::sync::Arc;
 
 use exo_checkpoint::{
-    CacheFormat, CacheSplit, CacheStorage, Dtype, EmbeddingSettings, HeaderEntry, LayerConfig,
-    ModelConfig, Role, architecture, is_routed_expert, yarn_context,
+    CacheFormat, CacheSplit, CacheStorage, DraftHeadTensors, Dtype, EmbeddingSettings, HeaderEntry,
+    LayerConfig, ModelConfig, Role, architecture, is_routed_expert, yarn_context,
 };
-use exo_types::{LayerProfile, ModelCard, ModelId, ModelProfile, ModelTask, Vision};
+use exo_types::{
+    DraftHeadProfile, LayerProfile, ModelCard, ModelId, ModelProfile, ModelTask, Vision,
+};
 use serde_json::Value;
 
 use crate::{HubError, Result};
@@ -80,11 +82,13 @@ pub(super) fn extend_context(card: &mut ModelCard, config: &Value) {
     }
 }
 
+/// `head_file` has the tensors of a draft head that is stored beside the model's own.
 pub(super) fn card_with_profile(
     model: &ModelId,
     config: &Value,
     embedding: Option<EmbeddingSettings>,
     tensors: &[HeaderEntry],
+    head_file: &[HeaderEntry],
 ) -> Result<ModelCard> {
     let mut card = card_from_config(model, config, embedding, tensors.iter().map(size).sum())?;
     // A config that cannot run still gives a card. The download or the load says what is wrong.
@@ -94,6 +98,9 @@ pub(super) fn card_with_profile(
         None => ModelProfile::estimate(&card),
     };
     set_weights(&mut profile, config.as_ref(), tensors);
+    if let Some(config) = config.filter(|it| it.takes_draft_head() && !card.embeds()) {
+        set_draft_head(&mut profile, &config, tensors, head_file);
+    }
     card.profile = Some(Arc::new(profile));
     Ok(card)
 }
@@ -102,12 +109,17 @@ fn size(tensor: &HeaderEntry) -> u64 {
     tensor.bytes.end - tensor.bytes.start
 }
 
-/// A profile without the sizes of the weights. Placement does not know a node's back end or
-/// settings, so the caches are those of MLX's operations, unquantised.
-fn cache_profile(card: &ModelCard, config: &ModelConfig, tensors: &[HeaderEntry]) -> ModelProfile {
+/// Placement does not know a node's back end or settings, so it counts the caches of MLX's
+/// operations, unquantised.
+fn cache_format(tensors: &[HeaderEntry]) -> CacheFormat {
     let is_half = tensors.iter().any(|tensor| matches!(tensor.dtype, Dtype::F16 | Dtype::BF16));
     let storage = CacheStorage::Arrays { value_bytes: if is_half { 2 } else { 4 } };
-    let format = CacheFormat { storage, kv_8bit: false };
+    CacheFormat { storage, kv_8bit: false }
+}
+
+/// A profile without the sizes of the weights.
+fn cache_profile(card: &ModelCard, config: &ModelConfig, tensors: &[HeaderEntry]) -> ModelProfile {
+    let format = cache_format(tensors);
     let cuts = if card.embeds() {
         Some(Vec::new())
     } else {
@@ -118,6 +130,7 @@ fn cache_profile(card: &ModelCard, config: &ModelConfig, tensors: &[HeaderEntry]
         cuts,
         context_length: card.context_length,
         tensor_units: if card.supports_tensor { saturate(config.tensor_units()) } else { 0 },
+        vocab_size: saturate(config.vocab_size),
         ..ModelProfile::default()
     }
 }
@@ -160,9 +173,9 @@ fn set_weights(profile: &mut ModelProfile, config: Option<&ModelConfig>, tensors
             Role::FinalNorm => final_norm += bytes,
             Role::Head => head += bytes,
             Role::Unknown | Role::Vision => first_rank_only += bytes,
-            Role::OtherTower => {}
+            Role::DraftHead | Role::OtherTower => {}
             Role::Layer(index) => {
-                // Layers past the last one belong to a draft model, which is not loaded.
+                // Layers past the last one are a draft head.
                 let Some(layer) = profile.layers.get_mut(index) else { continue };
                 layer.bytes += bytes;
                 layer.active_bytes += match config.and_then(|config| config.moe(index)) {
@@ -178,4 +191,26 @@ fn set_weights(profile: &mut ModelProfile, config: Option<&ModelConfig>, tensors
     profile.embedding_bytes = embedding + first_rank_only;
     profile.head_bytes = final_norm + if is_tied { embedding } else { head };
     profile.tied_bytes = if is_tied { embedding } else { 0 };
+}
+
+fn set_draft_head(
+    profile: &mut ModelProfile,
+    config: &ModelConfig,
+    tensors: &[HeaderEntry],
+    head_file: &[HeaderEntry],
+) {
+    let embedding = tensors.iter().filter(|tensor| Role::of(&tensor.name) == Role::Embedding);
+    let cache = |layer| layer_cache(layer, cache_format(tensors));
+    profile.empty_draft_head = Some(DraftHeadProfile {
+        layer: config.draft_layer.as_ref().map(cache).unwrap_or_default(),
+        embedding_bytes: embedding.map(size).sum::<u64>() - profile.tied_bytes,
+        reads_layer: config.assistant_reads().map(|(layer, _)| layer).min(),
+    });
+    let bytes_among = |tensors: &[HeaderEntry]| {
+        let head = DraftHeadTensors::find(config, tensors.iter().map(|it| it.name.as_str()))?;
+        Some(tensors.iter().filter(|tensor| head.contains(&tensor.name)).map(size).sum())
+    };
+    if let Some(bytes) = bytes_among(tensors).or_else(|| bytes_among(head_file)) {
+        profile.set_draft_head(bytes);
+    }
 }

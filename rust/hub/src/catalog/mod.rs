@@ -9,8 +9,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use exo_checkpoint::{
-    Checkpoint, EMBEDDING_FILES, EmbeddingSettings, HeaderEntry, PREFIX_BYTES, architecture,
-    header_length, parse_config, parse_header, read_config,
+    Checkpoint, DRAFT_HEAD_FILE, EMBEDDING_FILES, EmbeddingSettings, HeaderEntry, PREFIX_BYTES,
+    architecture, header_length, parse_config, parse_header, read_config, read_header,
 };
 use exo_types::{ModelCard, ModelId, ModelProfile};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -59,8 +59,8 @@ impl Hub {
             Some(card) => Some(self.with_local_context(card.clone())),
             None => from_config(&model),
         };
-        let towers: BTreeSet<_> = known.iter().filter_map(ModelCard::tower_repo).collect();
-        self.folders().models().difference(&towers).cloned().filter_map(card).collect()
+        let parts: BTreeSet<_> = known.iter().flat_map(ModelCard::part_repos).collect();
+        self.folders().models().difference(&parts).cloned().filter_map(card).collect()
     }
 
     /// The user's own cards, read afresh. A warning is also logged when it first appears.
@@ -122,14 +122,18 @@ impl Hub {
         Ok(ModelProfile::clone(&self.describe(model).await?.profile_or_estimate()))
     }
 
-    /// The size of a separate vision tower, from a local folder or else the Hub.
-    pub async fn tower_bytes(&self, repo: &ModelId) -> Result<u64> {
-        match self.present(repo, &Need::Tower).await {
+    /// The size of a separate vision tower or draft head, from a local folder or else the Hub.
+    pub async fn part_bytes(&self, repo: &ModelId) -> Result<u64> {
+        match self.present(repo, &Need::Part).await {
             Some(dir) => {
                 let checkpoint = blocking(move || Checkpoint::open(dir)).await?;
                 Ok(checkpoint.tensors().map(|(_, it)| it.bytes.end - it.bytes.start).sum())
             }
-            None => Ok(self.remote(repo, RetryPolicy::Interactive).await?.manifest.total_bytes()),
+            None => {
+                let remote = self.remote(repo, RetryPolicy::Interactive).await?;
+                let weights = remote.manifest.files.iter().filter(|file| file.is_weights());
+                Ok(weights.map(|file| file.size).sum())
+            }
         }
     }
 
@@ -207,7 +211,9 @@ impl Hub {
         let tensors: Vec<_> = tensors.collect();
         let config = read_config(&dir)?;
         let embedding = EmbeddingSettings::in_folder(&dir, &config)?;
-        let card = derive::card_with_profile(model, &config, embedding, &tensors)?;
+        // A model runs without a head that is broken, and its runner says why.
+        let head_file = read_header(&dir.join(DRAFT_HEAD_FILE)).unwrap_or_default();
+        let card = derive::card_with_profile(model, &config, embedding, &tensors, &head_file)?;
         self.0.described.insert(key, card.clone());
         Ok(Some(card))
     }
@@ -261,10 +267,15 @@ impl Hub {
             let json = read(PREFIX_BYTES..PREFIX_BYTES + length).await?;
             parse_header(&json, file.size).map_err(|reason| broken(&file.name, reason))
         };
-        let weights = remote.manifest.files.iter().filter(|file| file.is_weights());
+        let head_file = match remote.manifest.file(DRAFT_HEAD_FILE) {
+            Some(file) => header(file.clone()).await.unwrap_or_default(),
+            None => Vec::new(),
+        };
+        let files = remote.manifest.files.iter();
+        let weights = files.filter(|file| file.is_weights() && file.name != DRAFT_HEAD_FILE);
         let headers: Vec<_> = weights.cloned().map(header).collect();
         let tensors = stream::iter(headers).buffer_unordered(PARALLEL_HEADERS).try_concat().await?;
-        derive::card_with_profile(model, &config, embedding, &tensors)
+        derive::card_with_profile(model, &config, embedding, &tensors, &head_file)
     }
 }
 

@@ -12,7 +12,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
-use exo_checkpoint::{TokenizerFormat, read_config};
+use exo_checkpoint::{DRAFT_HEAD_FILE, TokenizerFormat, read_config};
 use exo_types::{DownloadProgress, ModelId};
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
@@ -113,17 +113,22 @@ impl Session<'_> {
         let (weights, small): (Vec<_>, Vec<_>) =
             plan.manifest.files.iter().partition(|file| file.is_weights());
         self.obtain_all(plan, small).await?;
-        if *need != Need::Tower {
+        if *need != Need::Part {
             let dir = plan.dir.clone();
             let (config, tokenizer) =
                 blocking(move || (read_config(&dir), TokenizerFormat::in_folder(&dir))).await;
             refuse_unknown_architecture(self.model, &config?)?;
             tokenizer?;
         }
-        let (dir, need) = (plan.dir.clone(), need.clone());
-        let unneeded = blocking(move || need.unneeded_files(&dir)).await;
-        let needed = weights.into_iter().filter(|file| !unneeded.contains(&file.name)).collect();
-        self.obtain_all(plan, needed).await?;
+        let (dir, wanted) = (plan.dir.clone(), need.clone());
+        let unneeded = blocking(move || wanted.unneeded_files(&dir)).await;
+        let needed = weights.into_iter().filter(|file| !unneeded.contains(&file.name));
+        let (optional, required) =
+            needed.partition(|file| *need == Need::All && file.name == DRAFT_HEAD_FILE);
+        self.obtain_all(plan, required).await?;
+        if let Err(error) = self.obtain_all(plan, optional).await {
+            tracing::warn!("{} has no draft head: {error}", self.model);
+        }
         Ok(plan.dir.clone())
     }
 

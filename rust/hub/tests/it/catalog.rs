@@ -121,6 +121,8 @@ fn assert_describes_sharded(card: &ModelCard) {
         cuts,
         context_length: 512,
         tensor_units: 2,
+        vocab_size: 16,
+        ..ModelProfile::default()
     };
     assert_eq!(card.profile.as_deref(), Some(&expected));
 }

@@ -2,6 +2,7 @@ mod access;
 mod catalog;
 mod checkpoint;
 mod download;
+mod draft_head;
 mod encoder;
 mod fixtures;
 mod folders;

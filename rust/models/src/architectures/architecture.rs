@@ -1,13 +1,15 @@
 //! What a model needs of its architecture.
 
+use std::rc::Rc;
+
 use exo_checkpoint::ModelConfig;
 use mlx_rs::Array;
 
 use crate::cache::Step;
 use crate::error::Result;
-use crate::layers::{Embedding, Linear, Norms, RmsNorm, Weights};
+use crate::layers::{Embedding, HyperConnection, Linear, Norms, RmsNorm, Weights};
 use crate::load::StoredMatrix;
-use crate::ops::UnaryOp;
+use crate::ops::{AttentionOp, UnaryOp};
 
 /// Loads whichever parts a rank needs. The two ends default to Llama's names.
 pub(crate) trait Architecture {
@@ -21,8 +23,8 @@ pub(crate) trait Architecture {
     }
 
     /// What an embedding model has in place of a head.
-    fn final_norm(&self, weights: &Weights) -> Result<Option<RmsNorm>> {
-        self.norms().load(&weights.text().at("norm")).map(Some)
+    fn final_norm(&self, weights: &Weights) -> Result<Option<FinalNorm>> {
+        Ok(Some(self.norms().load(&weights.text().at("norm"))?.into()))
     }
 
     fn embedding(&self, weights: &Weights) -> Result<Embedding> {
@@ -31,18 +33,22 @@ pub(crate) trait Architecture {
     }
 
     /// `embedding` is given where this rank already has it.
-    fn head(&self, weights: &Weights, embedding: Option<&Embedding>) -> Result<Head> {
+    fn head(&self, weights: &Weights, embedding: Option<&Rc<Embedding>>) -> Result<Head> {
         let config = self.config();
         let norm = self.norms().load(&weights.text().at("norm"))?;
         let own = first_matrix(weights, &["lm_head", "language_model.lm_head"]);
         let is_tied = config.tie_word_embeddings.unwrap_or(!StoredMatrix::exists(&own));
-        let lm_head = match embedding {
-            _ if !is_tied => Linear::replicated(&own, [config.vocab_size, config.hidden_size])?,
+        let tied = match embedding {
+            _ if !is_tied => None,
+            Some(embedding) => Some(Rc::clone(embedding)),
+            None => Some(Rc::new(self.embedding(weights)?)),
+        };
+        let lm_head = match &tied {
             Some(embedding) => embedding.tied(),
-            None => self.embedding(weights)?.tied(),
+            None => Linear::replicated(&own, [config.vocab_size, config.hidden_size])?,
         };
         let soft_cap = config.final_logit_softcapping.map(|cap| weights.ops.soft_cap(weights, cap));
-        Ok(Head { norm, lm_head, soft_cap: soft_cap.transpose()? })
+        Ok(Head { norm: norm.into(), lm_head, tied, soft_cap: soft_cap.transpose()? })
     }
 }
 
@@ -55,20 +61,49 @@ pub(super) fn first_matrix<'a>(weights: &Weights<'a>, names: &[&str]) -> Weights
 /// One layer of a model: the unit at which a pipeline is cut.
 pub(crate) trait Block {
     fn forward(&self, hidden: &Array, step: &mut Step) -> Result<Array>;
+
+    /// For a draft head that reads this layer's cache.
+    fn shared_attention(&self) -> Option<Rc<dyn AttentionOp>> {
+        None
+    }
+}
+
+/// From the last layer's result to `[rows, hidden_size]`.
+pub(crate) struct FinalNorm {
+    /// Merges DeepSeek V4's streams first.
+    pub(super) hc_head: Option<HyperConnection>,
+    pub(super) norm: RmsNorm,
+}
+
+impl From<RmsNorm> for FinalNorm {
+    fn from(norm: RmsNorm) -> Self {
+        Self { hc_head: None, norm }
+    }
+}
+
+impl FinalNorm {
+    pub(crate) fn forward(&self, hidden: &Array) -> Result<Array> {
+        match &self.hc_head {
+            Some(hc_head) => self.norm.forward(&hc_head.collapse(hidden)?),
+            None => self.norm.forward(hidden),
+        }
+    }
 }
 
 pub(crate) struct Head {
-    norm: RmsNorm,
-    lm_head: Linear,
+    pub(super) norm: FinalNorm,
+    pub(super) lm_head: Linear,
+    /// The embedding whose weights `lm_head` has, if it is tied.
+    pub(crate) tied: Option<Rc<Embedding>>,
     soft_cap: Option<Box<dyn UnaryOp>>,
 }
 
 impl Head {
-    pub(super) fn new(norm: RmsNorm, lm_head: Linear) -> Self {
-        Self { norm, lm_head, soft_cap: None }
+    pub(super) fn new(norm: FinalNorm, lm_head: Linear) -> Self {
+        Self { norm, lm_head, tied: None, soft_cap: None }
     }
 
-    /// From `[rows, hidden_size]` to `[rows, vocab_size]`.
+    /// From the last layer's result to `[rows, vocab_size]`.
     pub(crate) fn forward(&self, hidden: &Array) -> Result<Array> {
         let logits = self.lm_head.forward(&self.norm.forward(hidden)?)?;
         match &self.soft_cap {

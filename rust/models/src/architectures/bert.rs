@@ -5,10 +5,10 @@ use exo_checkpoint::{
 };
 use mlx_rs::Array;
 
-use super::architecture::{Architecture, Block};
+use super::architecture::{Architecture, Block, FinalNorm};
 use crate::cache::Step;
 use crate::error::Result;
-use crate::layers::{Embedding, LayerNorm, Linear, Mlp, RmsNorm, Split, Weights};
+use crate::layers::{Embedding, LayerNorm, Linear, Mlp, Split, Weights};
 use crate::mlx::ffi;
 use crate::ops::BidirectionalAttentionOp;
 
@@ -53,7 +53,7 @@ impl Architecture for Bert<'_> {
         Embedding::load(&table, self.config.vocab_size, self.config.hidden_size)
     }
 
-    fn final_norm(&self, _: &Weights) -> Result<Option<RmsNorm>> {
+    fn final_norm(&self, _: &Weights) -> Result<Option<FinalNorm>> {
         Ok(None)
     }
 

@@ -1,9 +1,11 @@
 //! DeepSeek V4: compressed attention and experts, each inside a hyper-connection.
 
+use std::rc::Rc;
+
 use exo_checkpoint::{HyperConnectionConfig, LayerConfig, MixerConfig, ModelConfig};
 use mlx_rs::Array;
 
-use super::architecture::{Architecture, Block, Head, first_matrix};
+use super::architecture::{Architecture, Block, FinalNorm, Head, first_matrix};
 use super::sublayers;
 use crate::cache::Step;
 use crate::error::Result;
@@ -29,6 +31,33 @@ impl<'a> DeepseekV4<'a> {
         };
         Self { config, hyper }
     }
+
+    pub(super) fn layer(&self, layer: &Weights, config: &LayerConfig) -> Result<DeepseekV4Layer> {
+        let LayerConfig {
+            mixer: Some(MixerConfig::Compressed(attention)),
+            feed_forward: Some(ffn),
+        } = config
+        else {
+            unreachable!("a layer of DeepSeek V4 has compressed attention and experts")
+        };
+        let norms = self.norms();
+        Ok(DeepseekV4Layer {
+            is_first: false,
+            attn: CompressedAttention::load(&layer.at("attn"), norms, attention)?,
+            ffn: sublayers::feed_forward(layer, "ffn", self.config, ffn)?,
+            attn_norm: norms.load(&layer.at("attn_norm"))?,
+            attn_hc: HyperConnection::around_sublayer(layer, self.hyper, "attn")?,
+            ffn_norm: norms.load(&layer.at("ffn_norm"))?,
+            ffn_hc: HyperConnection::around_sublayer(layer, self.hyper, "ffn")?,
+        })
+    }
+
+    pub(super) fn final_norm_in(&self, weights: &Weights) -> Result<FinalNorm> {
+        Ok(FinalNorm {
+            hc_head: Some(HyperConnection::before_head(weights, self.hyper)?),
+            norm: self.norms().load(&weights.at("norm"))?,
+        })
+    }
 }
 
 impl Architecture for DeepseekV4<'_> {
@@ -37,26 +66,12 @@ impl Architecture for DeepseekV4<'_> {
     }
 
     fn block(&self, weights: &Weights, index: usize) -> Result<Box<dyn Block>> {
-        let LayerConfig {
-            mixer: Some(MixerConfig::Compressed(attention)),
-            feed_forward: Some(ffn),
-        } = &self.config.layers[index]
-        else {
-            unreachable!("a layer of DeepSeek V4 has compressed attention and experts")
-        };
-        let (layer, norms) = (weights.layer(index), self.norms());
-        let is_last = index + 1 == self.config.layers.len();
-        let load_hc_head = || HyperConnection::before_head(&weights.text(), self.hyper);
-        Ok(Box::new(DeepseekV4Layer {
-            is_first: index == 0,
-            attn: CompressedAttention::load(&layer.at("attn"), norms, attention)?,
-            ffn: sublayers::feed_forward(&layer, "ffn", self.config, ffn)?,
-            attn_norm: norms.load(&layer.at("attn_norm"))?,
-            attn_hc: HyperConnection::around_sublayer(&layer, self.hyper, "attn")?,
-            ffn_norm: norms.load(&layer.at("ffn_norm"))?,
-            ffn_hc: HyperConnection::around_sublayer(&layer, self.hyper, "ffn")?,
-            hc_head: is_last.then(load_hc_head).transpose()?,
-        }))
+        let layer = self.layer(&weights.layer(index), &self.config.layers[index])?;
+        Ok(Box::new(DeepseekV4Layer { is_first: index == 0, ..layer }))
+    }
+
+    fn final_norm(&self, weights: &Weights) -> Result<Option<FinalNorm>> {
+        self.final_norm_in(&weights.text()).map(Some)
     }
 
     fn embedding(&self, weights: &Weights) -> Result<Embedding> {
@@ -64,16 +79,16 @@ impl Architecture for DeepseekV4<'_> {
         Embedding::load(&table, self.config.vocab_size, self.config.hidden_size)
     }
 
-    fn head(&self, weights: &Weights, _: Option<&Embedding>) -> Result<Head> {
+    fn head(&self, weights: &Weights, _: Option<&Rc<Embedding>>) -> Result<Head> {
         let place = first_matrix(weights, &["lm_head", "language_model.lm_head", "head"]);
         let lm_head =
             Linear::replicated(&place, [self.config.vocab_size, self.config.hidden_size])?;
-        Ok(Head::new(self.norms().load(&weights.text().at("norm"))?, lm_head))
+        Ok(Head::new(self.final_norm_in(&weights.text())?, lm_head))
     }
 }
 
-/// Between layers, the hidden state is all of the streams: `[rows, hc_mult * hidden_size]`.
-struct DeepseekV4Layer {
+/// After a layer, the hidden state is all of the streams: `[rows, hc_mult * hidden_size]`.
+pub(super) struct DeepseekV4Layer {
     is_first: bool,
     attn_hc: HyperConnection,
     attn_norm: RmsNorm,
@@ -81,20 +96,24 @@ struct DeepseekV4Layer {
     ffn_hc: HyperConnection,
     ffn_norm: RmsNorm,
     ffn: FeedForward,
-    /// The last layer merges the streams.
-    hc_head: Option<HyperConnection>,
+}
+
+impl DeepseekV4Layer {
+    pub(super) fn attend(&self, streams: &Array, step: &mut Step) -> Result<Array> {
+        let attn = |input: &Array| self.attn.forward(&self.attn_norm.forward(input)?, step);
+        self.attn_hc.around(streams, attn)
+    }
+
+    pub(super) fn feed_forward(&self, streams: &Array, step: &Step) -> Result<Array> {
+        let ffn = |input: &Array| self.ffn.forward_onto(&self.ffn_norm.forward(input)?, None, step);
+        self.ffn_hc.around(streams, ffn)
+    }
 }
 
 impl Block for DeepseekV4Layer {
     fn forward(&self, hidden: &Array, step: &mut Step) -> Result<Array> {
         let streams = if self.is_first { self.attn_hc.expand(hidden)? } else { hidden.clone() };
-        let attn = |input: &Array| self.attn.forward(&self.attn_norm.forward(input)?, step);
-        let streams = self.attn_hc.around(&streams, attn)?;
-        let ffn = |input: &Array| self.ffn.forward_onto(&self.ffn_norm.forward(input)?, None, step);
-        let streams = self.ffn_hc.around(&streams, ffn)?;
-        match &self.hc_head {
-            Some(hc_head) => hc_head.collapse(&streams),
-            None => Ok(streams),
-        }
+        let streams = self.attend(&streams, step)?;
+        self.feed_forward(&streams, step)
     }
 }

@@ -7,16 +7,21 @@ mod architecture;
 mod bert;
 mod decoder;
 mod deepseek_v4;
+mod draft_layer;
 mod gemma4;
+pub(crate) mod mtp;
 mod nemotron_h;
 mod sublayers;
 
 use exo_checkpoint::{Checkpoint, Family, ModelConfig};
 
-pub(crate) use self::architecture::{Architecture, Block, Head};
+pub(crate) use self::architecture::{Architecture, Block, FinalNorm, Head};
 use self::bert::Bert;
 use self::decoder::Decoder;
 use self::deepseek_v4::DeepseekV4;
+pub(crate) use self::draft_layer::DraftLayer;
+pub use self::draft_layer::Prediction;
+pub(crate) use self::gemma4::Assistant;
 use self::gemma4::Gemma;
 use self::nemotron_h::NemotronH;
 

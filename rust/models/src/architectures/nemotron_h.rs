@@ -1,5 +1,7 @@
 //! Nemotron-H: each layer is Mamba-2, attention without positions, or a feed-forward layer alone.
 
+use std::rc::Rc;
+
 use exo_checkpoint::{LayerConfig, ModelConfig};
 use mlx_rs::Array;
 
@@ -34,10 +36,10 @@ impl Architecture for NemotronH<'_> {
         Embedding::load(&weights.text().at("embeddings"), self.0.vocab_size, self.0.hidden_size)
     }
 
-    fn head(&self, weights: &Weights, _: Option<&Embedding>) -> Result<Head> {
+    fn head(&self, weights: &Weights, _: Option<&Rc<Embedding>>) -> Result<Head> {
         let shape = [self.0.vocab_size, self.0.hidden_size];
         let lm_head = Linear::replicated(&weights.at("lm_head"), shape)?;
-        Ok(Head::new(self.norms().load(&weights.text().at("norm_f"))?, lm_head))
+        Ok(Head::new(self.norms().load(&weights.text().at("norm_f"))?.into(), lm_head))
     }
 }
 

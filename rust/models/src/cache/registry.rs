@@ -23,7 +23,7 @@ impl CacheRegistry {
         let CacheCodecs(codecs) = &mut self.codecs;
         assert!(codecs.iter().all(|other| other.name != name), "{name} has two states");
         let index = codecs.len();
-        let Role::Layer(layer) = Role::of(name) else { panic!("{name} is not in a layer") };
+        let layer = if let Role::Layer(layer) = Role::of(name) { Some(layer) } else { None };
         let codec = Box::new(codec(StateKey::new(index)));
         codecs.push(LayerCodec { name: name.to_owned(), layer, codec });
         self.costs.add(costs);

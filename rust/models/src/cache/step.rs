@@ -45,6 +45,13 @@ impl<'a> Step<'a> {
         self.segments.push(Segment { rows, position, layout, cache });
     }
 
+    /// Gives the next row the position of a token that `cache` holds, for layers that only read it.
+    /// A step has only such rows, or none.
+    pub fn push_reading(&mut self, cache: &'a mut Cache, position: usize) {
+        let rows = self.rows()..self.rows() + 1;
+        self.segments.push(Segment { rows, position, layout: Layout::default(), cache });
+    }
+
     pub(crate) fn has_images(&self) -> bool {
         self.segments.iter().any(Segment::has_images)
     }

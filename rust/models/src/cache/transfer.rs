@@ -15,7 +15,8 @@ pub(crate) trait CacheCodec {
 pub(super) struct LayerCodec {
     /// The prefix of its weights.
     pub(super) name: String,
-    pub(super) layer: usize,
+    /// Unset in a draft head, whose cache is never transferred.
+    pub(super) layer: Option<usize>,
     pub(super) codec: Box<dyn CacheCodec>,
 }
 
@@ -53,7 +54,7 @@ impl CacheCodecs {
     fn of(&self, part: CachePart) -> impl Iterator<Item = &LayerCodec> {
         self.0.iter().filter(move |codec| match part {
             CachePart::All | CachePart::History => true,
-            CachePart::State { layer } => codec.layer == layer,
+            CachePart::State { layer } => codec.layer == Some(layer),
         })
     }
 }

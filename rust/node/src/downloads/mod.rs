@@ -113,6 +113,16 @@ impl Downloads {
         self.service.tower(shard, &cancel).await
     }
 
+    /// Fetches what the rank that samples needs for a draft head, if the model has one. Gives the
+    /// head's folder, if the card keeps that in another repository.
+    pub async fn ensure_draft_head(&self, shard: &Shard) -> Option<PathBuf> {
+        let cancel = self.service.with_model(shard, |model| model.cancel.clone());
+        let folder = cancel.run_until_cancelled(self.service.draft_head(&shard.model_card)).await?;
+        let model = &shard.model_card.model_id;
+        let warn = |error: &_| tracing::warn!("cannot get the draft head of {model}: {error}");
+        folder.inspect_err(warn).ok()?
+    }
+
     /// Starts downloading the whole model, or checking and repairing the copy that is here. The
     /// outcome shows in [`Self::statuses`] and [`Self::pull_status`].
     /// `on_fetched` is called if any file had to be fetched, once the model is whole.

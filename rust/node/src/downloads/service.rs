@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use exo_hub::{ErrorKind, Hub, HubError, Need, Pulled, blocking, free_bytes};
-use exo_types::{Download, ModelId, NodeId, Shard};
+use exo_types::{Download, ModelCard, ModelId, NodeId, Shard};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
@@ -115,11 +115,11 @@ impl Service {
         let model = &shard.model_card.model_id;
         let checked_bytes = Arc::<AtomicU64>::default();
         self.with_model(&shard, |model| model.checked_bytes = checked_bytes.clone());
-        // First, so that a model which shows as complete has its tower.
-        if let Some(repo) = shard.model_card.tower_repo()
-            && let Err(error) = self.hub.pull(&repo, &Need::Tower, &AtomicU64::default()).await
-        {
-            tracing::warn!("cannot get the vision tower {repo}: {error}");
+        // First, so that a model which shows as complete has its tower and its draft head.
+        for repo in shard.model_card.part_repos() {
+            if let Err(error) = self.hub.pull(&repo, &Need::Part, &AtomicU64::default()).await {
+                tracing::warn!("cannot get {repo}, which is a part of {model}: {error}");
+            }
         }
         let pulled = self.hub.pull(model, &Need::All, &checked_bytes).await;
         if let Some(dir) = self.hub.present(model, &Need::All).await {
@@ -146,10 +146,21 @@ impl Service {
     /// A model runs on text alone if its tower cannot be had.
     pub async fn tower(&self, shard: &Shard, cancel: &CancellationToken) -> Option<PathBuf> {
         let repo = shard.model_card.tower_repo()?;
-        let folder = cancel.run_until_cancelled(self.download(&repo, &Need::Tower)).await?;
+        let folder = cancel.run_until_cancelled(self.download(&repo, &Need::Part)).await?;
         folder
             .inspect_err(|error| tracing::warn!("cannot get the vision tower {repo}: {error}"))
             .ok()
+    }
+
+    pub async fn draft_head(&self, card: &ModelCard) -> Result<Option<PathBuf>, HubError> {
+        let mut folder = None;
+        if let Some(repo) = &card.draft_head_repo {
+            folder = Some(self.download(repo, &Need::Part).await?);
+        }
+        if folder.is_some() || card.profile.as_ref().is_some_and(|it| it.draft_head.is_some()) {
+            self.download(&card.model_id, &Need::DraftHead).await?;
+        }
+        Ok(folder)
     }
 
     pub fn set_failure(&self, model: &ModelId, failure: Option<String>) {

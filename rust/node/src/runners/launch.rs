@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use exo_cluster::{RunnerEvent, placement};
 use exo_types::runner::RunnerSpec;
-use exo_types::{Backend, Instance, Rank, RunnerStatus, Shard};
+use exo_types::{Backend, Instance, Rank, RunnerStatus, Shard, ShardKind};
 use tokio::process::{Child, Command};
 
 use super::budgets::Budgets;
@@ -48,6 +48,10 @@ impl Launcher<'_> {
             tower_dir = self.downloads.ensure_tower(rank.shard).await;
             draft_model = self.draft_folder().await;
         }
+        let mut draft_head_dir = None;
+        if self.config.speculation && samples(rank.shard) {
+            draft_head_dir = self.downloads.ensure_draft_head(rank.shard).await;
+        }
         runner.report(RunnerEvent::Prepared);
         runner.launch.notified().await;
         let reservation = placement::needs(&runner.instance)[&self.cluster.id];
@@ -70,6 +74,7 @@ impl Launcher<'_> {
         let mut spec = self.spec(&runner.instance, rank, model_dir, budget);
         spec.settings.draft_model = draft_model;
         spec.settings.tower_dir = tower_dir;
+        spec.settings.draft_head_dir = draft_head_dir;
         Ok((child, spec))
     }
 
@@ -124,6 +129,13 @@ impl Launcher<'_> {
         command.args(["-i", "-w", &runner.id()?.to_string()]).process_group(0).kill_on_drop(true);
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
         command.spawn().inspect_err(|error| tracing::debug!("cannot run caffeinate: {error}")).ok()
+    }
+}
+
+fn samples(shard: &Shard) -> bool {
+    match shard.kind {
+        ShardKind::Pipeline => shard.device_rank + 1 == shard.world_size,
+        _ => shard.device_rank == 0,
     }
 }
 

@@ -1,6 +1,8 @@
 //! Gemma 4: sliding and full layers of different shapes, with a norm on each side of everything.
 
+mod assistant;
 mod attention;
+mod centroids;
 mod per_layer;
 
 use std::cell::RefCell;
@@ -8,18 +10,19 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use exo_checkpoint::{
-    AttentionConfig, FeedForwardConfig, Gemma4Config, LayerConfig, MixerConfig, ModelConfig,
-    MoeConfig,
+    AttentionConfig, FeedForwardConfig, Gemma4Config, LayerConfig, MixerConfig, MlpConfig,
+    ModelConfig, MoeConfig,
 };
 use mlx_rs::Array;
 
+pub(crate) use self::assistant::Assistant;
 use self::attention::GemmaAttention;
 use self::per_layer::PerLayerInput;
 use super::architecture::{Architecture, Block};
 use super::sublayers;
 use crate::cache::Step;
 use crate::error::{Error, Result};
-use crate::layers::{Mlp, Moe, RmsNorm, Weights};
+use crate::layers::{Mlp, Moe, Norms, RmsNorm, Weights};
 use crate::mlx::ffi;
 use crate::ops::AttentionOp;
 
@@ -84,23 +87,20 @@ impl Architecture for Gemma<'_> {
         };
         let layer = &weights.layer(index);
         let hidden_size = self.config.hidden_size;
-        let norm = |name| self.norms().load(&layer.at(name));
-        let embed_scale = || layer.like_activations(&Array::from_f32((hidden_size as f32).sqrt()));
         let per_layer_size = self.gemma.hidden_size_per_layer_input;
         let per_layer = || PerLayerInput::load(&weights.text(), self.config, per_layer_size, index);
+        let attention = self.attention(layer, index, attention)?;
         Ok(Box::new(GemmaLayer {
-            embed_scale: (index == 0).then(embed_scale).transpose()?,
-            input_layernorm: norm("input_layernorm")?,
-            attention: self.attention(layer, index, attention)?,
-            post_attention_layernorm: norm("post_attention_layernorm")?,
-            pre_feedforward_layernorm: norm("pre_feedforward_layernorm")?,
-            mlp: Mlp::load(&layer.at("mlp"), hidden_size, *mlp)?,
+            embed_scale: (index == 0).then(|| embed_scale(layer, hidden_size)).transpose()?,
             moe: self.gemma.moe.map(|moe| self.moe(layer, &moe)).transpose()?,
-            post_feedforward_layernorm: norm("post_feedforward_layernorm")?,
             per_layer: (per_layer_size > 0).then(per_layer).transpose()?,
-            layer_scalar: layer.like_activations(&layer.floats("layer_scalar", &[1], None)?)?,
+            ..GemmaLayer::load(layer, self.norms(), attention, *mlp)?
         }))
     }
+}
+
+fn embed_scale(weights: &Weights, hidden_size: usize) -> Result<Array> {
+    weights.like_activations(&Array::from_f32((hidden_size as f32).sqrt()))
 }
 
 struct GemmaLayer {
@@ -117,7 +117,35 @@ struct GemmaLayer {
     layer_scalar: Array,
 }
 
+impl GemmaLayer {
+    /// With none of the optional parts.
+    fn load(
+        layer: &Weights,
+        norms: Norms,
+        attention: GemmaAttention,
+        mlp: MlpConfig,
+    ) -> Result<Self> {
+        let norm = |name| norms.load(&layer.at(name));
+        Ok(Self {
+            embed_scale: None,
+            input_layernorm: norm("input_layernorm")?,
+            attention,
+            post_attention_layernorm: norm("post_attention_layernorm")?,
+            pre_feedforward_layernorm: norm("pre_feedforward_layernorm")?,
+            mlp: Mlp::load(&layer.at("mlp"), norms.hidden_size, mlp)?,
+            moe: None,
+            post_feedforward_layernorm: norm("post_feedforward_layernorm")?,
+            per_layer: None,
+            layer_scalar: layer.like_activations(&layer.floats("layer_scalar", &[1], None)?)?,
+        })
+    }
+}
+
 impl Block for GemmaLayer {
+    fn shared_attention(&self) -> Option<Rc<dyn AttentionOp>> {
+        Some(Rc::clone(&self.attention.attention))
+    }
+
     fn forward(&self, hidden: &Array, step: &mut Step) -> Result<Array> {
         let mut hidden = match &self.embed_scale {
             Some(scale) => hidden.multiply(scale)?,
