@@ -36,6 +36,5 @@ mod trace;
 
 pub use entry::{Generation, LocalEngine, run_runner};
 pub use error::Error;
-pub use executor::DeviceSample;
+pub use executor::{SamplingPath, TrialRequest, TrialSample, sample_replies};
 pub use exo_models::{Location, ModelInfo};
-pub use protocol::SamplerParams;

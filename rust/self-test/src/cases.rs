@@ -1,7 +1,7 @@
 //! What is tried, by name.
 
+use exo_engine::TrialRequest;
 use exo_models::MetalKernel;
-use exo_types::sampling::Sampling;
 
 use crate::blueprint::Blueprint;
 use crate::collectives::Collective;
@@ -22,7 +22,7 @@ pub struct Case {
 pub(crate) enum Work {
     Model(Trial),
     Metal(MetalKernel),
-    Sampler(Sampling),
+    Sampler(Vec<TrialRequest>),
     NonFiniteLogits,
     Collective(Collective),
 }
@@ -58,8 +58,8 @@ pub fn cases() -> Vec<Case> {
     for kernel in MetalKernel::ALL {
         add(format!("Metal kernel, {}", kernel.name()), Work::Metal(kernel));
     }
-    for (name, settings) in sampling::settings() {
-        add(format!("sampler, {name}"), Work::Sampler(settings));
+    for (name, requests) in sampling::batches() {
+        add(format!("sampler, {name}"), Work::Sampler(requests));
     }
     add("sampler, non-finite logits".into(), Work::NonFiniteLogits);
     for collective in Collective::ALL {

@@ -78,7 +78,7 @@ impl SelfTest {
         let backend = &self.backend;
         let outcome = match (&case.work, self.rank) {
             (Work::Model(trial), _) => trial.run(backend, None),
-            (Work::Sampler(settings), _) => sampling::agrees_with_host(settings),
+            (Work::Sampler(requests), _) => sampling::agrees_with_host(requests),
             (Work::NonFiniteLogits, _) => sampling::notices_non_finite_logits(),
             (Work::Metal(kernel), _) if backend.device() == Device::Metal => {
                 let agreement = || "it agrees with MLX's plain operations".to_owned();

@@ -3,14 +3,13 @@
 use std::collections::HashMap;
 
 use exo_models::{Backend, Cache, CacheSpan, Model, ModelInfo, Step, ffi};
-use mlx_rs::{Array, ops, transforms};
+use mlx_rs::Array;
 
 use super::hidden_states::HiddenStates;
 use super::image_encoder::ImageFeatures;
-use super::sampling::{PendingOutput, PendingSample};
-use super::scoring::score_rows;
+use super::sampling::{PendingOutput, Sampler};
 use crate::error::{Error, Result};
-use crate::protocol::{CacheChange, Entry, InputTokens, Slot, StepPlan};
+use crate::protocol::{CacheChange, Slot, StepPlan};
 
 pub(crate) struct Executor {
     model: Model,
@@ -18,8 +17,7 @@ pub(crate) struct Executor {
     /// every core, so there would be nothing to gain with them.
     is_mlx_backend: bool,
     caches: HashMap<Slot, Cache>,
-    /// The tokens that the latest step samples on the device.
-    pending_tokens: HashMap<Slot, Array>,
+    sampler: Sampler,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -32,7 +30,7 @@ pub(crate) enum Import {
 impl Executor {
     pub(crate) fn new(model: Model, backend: &Backend) -> Self {
         let is_mlx_backend = matches!(backend, Backend::Mlx { .. });
-        Self { model, is_mlx_backend, caches: HashMap::new(), pending_tokens: HashMap::new() }
+        Self { model, is_mlx_backend, caches: HashMap::new(), sampler: Sampler::new(backend) }
     }
 
     pub(crate) fn info(&self) -> &ModelInfo {
@@ -55,10 +53,11 @@ impl Executor {
         for change in &plan.changes {
             self.apply(*change)?;
         }
+        self.sampler.apply(&plan.changes);
         if plan.entries.is_empty() {
             return Ok(None);
         }
-        let tokens = self.input_tokens(&plan.entries)?;
+        let tokens = self.sampler.input_tokens(&plan.entries)?;
         let slots = || plan.entries.iter().map(|entry| entry.slot);
         let mut caches: Vec<_> =
             slots().map(|slot| self.caches.remove(&slot).unwrap_or_default()).collect();
@@ -93,74 +92,13 @@ impl Executor {
         Ok(())
     }
 
-    fn input_tokens(&self, entries: &[Entry]) -> Result<Array> {
-        if entries.iter().all(|entry| entry.input != InputTokens::Pending) {
-            let tokens = entries.iter().flat_map(|entry| entry.input.known());
-            return Ok(token_array(&tokens.copied().collect::<Vec<_>>()));
-        }
-        let mut parts = Vec::new();
-        for Entry { slot, input, .. } in entries {
-            parts.push(match input {
-                InputTokens::Known(tokens) => token_array(tokens),
-                InputTokens::Pending => {
-                    self.pending_tokens.get(slot).ok_or_else(|| out_of_step(*slot))?.clone()
-                }
-            });
-        }
-        Ok(ops::concatenate(&parts, 0)?)
-    }
-
     /// Sets the step going, with the result of [`Self::forward`].
     pub(crate) fn start_sampling(
         &mut self,
         plan: StepPlan,
         hidden: Option<HiddenStates>,
     ) -> Result<PendingOutput> {
-        let hidden = hidden.map(|hidden| hidden.0);
-        let samples = match &hidden {
-            Some(hidden) => self.build_samples(plan.entries, hidden)?,
-            None => Vec::new(),
-        };
-        let pending = PendingOutput::new(hidden, samples);
-        if self.is_mlx_backend {
-            transforms::async_eval(pending.arrays())?;
-        } else {
-            ffi::evaluate(pending.arrays())?;
-        }
-        Ok(pending)
-    }
-
-    fn build_samples(&mut self, entries: Vec<Entry>, hidden: &Array) -> Result<Vec<PendingSample>> {
-        let rows = sampled_rows(&entries);
-        let mut logits = None;
-        if !rows.is_empty() {
-            self.pending_tokens.clear();
-            logits = Some(self.model.logits(hidden, &rows)?);
-        }
-        let mut samples = Vec::new();
-        let (mut hidden_row, mut row) = (0, 0);
-        for Entry { slot, input, score, sample, .. } in entries {
-            if let Some(request) = score {
-                let scores = score_rows(&self.model, hidden, hidden_row, &request)?;
-                samples.push(PendingSample::Scores(scores));
-            }
-            hidden_row += input.rows();
-            let (Some(request), Some(logits)) = (sample, &logits) else { continue };
-            let drafts = request.num_draft_tokens;
-            let logits = ffi::narrow(logits, 0, row..row + drafts + 1)?;
-            row += drafts + 1;
-            if self.is_mlx_backend && drafts == 0 && request.params.runs_on_device() {
-                let sample = request.params.sample_on_device(&logits, request.index)?;
-                self.pending_tokens.insert(slot, sample.token().clone());
-                samples.push(PendingSample::OnDevice(sample));
-            } else {
-                let tokens = input.known();
-                let draft_tokens = tokens[tokens.len() - drafts..].to_vec();
-                let logits = logits.as_dtype(mlx_rs::Dtype::Float32)?;
-                samples.push(PendingSample::OnHost { logits, request, draft_tokens });
-            }
-        }
-        Ok(samples)
+        self.sampler.start(&self.model, &plan.entries, hidden.map(|hidden| hidden.0).as_ref())
     }
 
     /// Appends this rank's part of a cache to `bytes`.
@@ -213,19 +151,6 @@ impl Executor {
 
 fn token_array(tokens: &[u32]) -> Array {
     Array::from_slice(tokens, &[ffi::dim(tokens.len())])
-}
-
-/// The rows of the step that need logits: each sampled entry's last real token, and its drafts.
-fn sampled_rows(entries: &[Entry]) -> Vec<u32> {
-    let mut rows = Vec::new();
-    let mut end = 0;
-    for entry in entries {
-        end += entry.rows() as u32;
-        if let Some(request) = &entry.sample {
-            rows.extend(end - 1 - request.num_draft_tokens as u32..end);
-        }
-    }
-    rows
 }
 
 fn out_of_step(slot: Slot) -> Error {

@@ -74,7 +74,7 @@ impl Drafter {
     pub(crate) fn catch_up(&mut self, slot: Slot, position: usize, tokens: Vec<u32>) -> Result<()> {
         let input = InputTokens::Known(tokens);
         let images = Layout::default();
-        let entry = Entry { slot, position, input, images, score: None, sample: None };
+        let entry = Entry { slot, position, input, images, score: None, start: None, sample: None };
         self.run(StepPlan { entries: vec![entry], ..StepPlan::default() })?;
         Ok(())
     }
@@ -99,24 +99,22 @@ fn why_unsuitable(draft: &ModelInfo, target: &ModelInfo) -> Option<String> {
 fn entry_in_round(entry: &Entry, round: usize) -> Option<Entry> {
     let Some(request) = entry.sample.as_ref().filter(|request| request.uses_draft_model) else {
         let images = Layout::default();
-        let unsampled = || Entry { images, score: None, sample: None, ..entry.clone() };
-        return (round == 0).then(unsampled);
+        let mut own = Entry { images, score: None, sample: None, ..entry.clone() };
+        if let Some(start) = &mut own.start {
+            start.params.top_logprobs = None;
+        }
+        return (round == 0).then_some(own);
     };
     let tokens = entry.input.known().get(..=round)?;
     // With the same random number, two similar distributions tend to give the same token.
-    let sample = (round < request.num_draft_tokens).then(|| {
-        let index = request.index + round;
-        let mut next = SampleRequest { num_draft_tokens: 0, index, ..request.clone() };
-        next.params.top_logprobs = None;
-        next.history.extend(&tokens[1..]);
-        next
-    });
+    let sample = (round < request.num_draft_tokens).then(SampleRequest::default);
     Some(Entry {
         slot: entry.slot,
         position: entry.position + round,
         input: InputTokens::Known(vec![tokens[round]]),
         images: Layout::default(),
         score: None,
+        start: None,
         sample,
     })
 }

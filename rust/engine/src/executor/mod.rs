@@ -9,7 +9,6 @@ mod load;
 mod memory;
 mod picture_decoder;
 mod sampling;
-mod scoring;
 
 pub(crate) use self::decoder::{Executor, Import};
 pub(crate) use self::drafter::Drafter;
@@ -18,8 +17,8 @@ pub(crate) use self::hidden_states::HiddenStates;
 pub(crate) use self::image_encoder::{EncoderProgress, ImageEncoder, ImageFeatures};
 pub(crate) use self::load::{DraftModel, LoadSpec};
 pub(crate) use self::memory::{CPU_PREFILL_CHUNK, MemoryPlan, device_bytes, peak_bytes, trim_heap};
-pub use self::sampling::DeviceSample;
 pub(crate) use self::sampling::PendingOutput;
+pub use self::sampling::{SamplingPath, TrialRequest, TrialSample, sample_replies};
 use crate::error::Error;
 
 impl From<mlx_rs::error::Exception> for Error {

@@ -61,7 +61,7 @@ impl Preprocessor for PromptPreprocessor {
         let grammar = self.text.grammar_matcher(body, &prompt)?;
         let is_constrained = grammar.is_some();
         let reply = ReplyStream::new(Arc::clone(&self.text), body, &prompt, grammar, sink);
-        let sampler = self.sampler(body, &prompt, is_constrained);
+        let sampler = self.sampler(body, &prompt);
         // A client that has some of the reply has had the scores.
         let top_logprobs = body.prompt_logprobs.filter(|_| body.resume.is_empty());
         let scoring =
@@ -91,6 +91,7 @@ impl Preprocessor for PromptPreprocessor {
             prompt_length,
             max_length: wanted_length.min(context_length),
             sampler,
+            is_constrained,
             use_prefix_cache: body.use_prefix_cache,
             // A draft token would need the mask after it, before it is known to be right.
             speculate: body.speculate && self.speculation && !is_constrained,
@@ -180,16 +181,10 @@ impl PromptPreprocessor {
         })))
     }
 
-    fn sampler(
-        &self,
-        body: &GenerationRequest,
-        prompt: &Prepared,
-        is_constrained: bool,
-    ) -> SamplerParams {
+    fn sampler(&self, body: &GenerationRequest, prompt: &Prepared) -> SamplerParams {
         let sampling = body.sampling.clone().or_defaults(self.text.sampling_defaults());
         let mut sampler = SamplerParams::new(&sampling);
         sampler.top_logprobs = body.top_logprobs.map(|count| count as usize);
-        sampler.allowed_tokens = is_constrained.then(Vec::new);
         let stop_tokens = prompt.stop_tokens().iter().copied();
         let stop_tokens = stop_tokens.filter(|&token| (token as usize) < self.vocab_size);
         if body.ignores_eos() {

@@ -1,6 +1,4 @@
 //! What the scheduler tells the executor, and what ranks tell each other. It is data alone.
-//!
-//! Ranks of different releases may share a ring, so the names in the JSON do not change.
 
 mod capacity;
 mod disk;
@@ -14,7 +12,7 @@ pub(crate) use self::disk::{
 };
 pub(crate) use self::message::{Activations, RingMessage, StepTiming};
 pub(crate) use self::plan::{
-    CacheChange, Entry, InputTokens, Sample, SampleRequest, ScoreRequest, Slot, StepOutput,
-    StepPlan, TransferState,
+    CacheChange, Entry, InputTokens, Sample, ScoreRequest, Slot, StepOutput, StepPlan,
+    TransferState,
 };
-pub use self::sampler::SamplerParams;
+pub(crate) use self::sampler::{SampleRequest, SamplerParams, SamplerStart};

@@ -3,7 +3,7 @@
 use exo_vision::Layout;
 use serde::{Deserialize, Serialize};
 
-use super::sampler::SamplerParams;
+use super::sampler::{SampleRequest, SamplerStart};
 
 /// Names one sequence's cache on every rank. Never used twice.
 pub(crate) type Slot = u64;
@@ -40,6 +40,9 @@ pub(crate) struct Entry {
     pub(crate) images: Layout,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) score: Option<ScoreRequest>,
+    /// Set in the entry that ends the slot's prefill.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) start: Option<Box<SamplerStart>>,
     /// Unset for a chunk that does not end its prompt.
     #[serde(rename = "draw")]
     pub(crate) sample: Option<SampleRequest>,
@@ -90,25 +93,6 @@ pub(crate) struct ScoreRequest {
     /// The token that follows each row from there. Never empty.
     pub(crate) tokens: Vec<u32>,
     pub(crate) top_logprobs: usize,
-}
-
-/// Asks for the token after an entry's rows. It carries all that sampling needs, so that the
-/// rank which samples keeps no state.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct SampleRequest {
-    #[serde(rename = "sampler")]
-    pub(crate) params: SamplerParams,
-    /// How many of the entry's last tokens are draft tokens. One that equals the token sampled
-    /// before it is accepted, and then the next row is sampled too.
-    #[serde(rename = "guesses")]
-    pub(crate) num_draft_tokens: usize,
-    /// Whether the draft tokens are placeholders, for the draft model to fill in.
-    #[serde(rename = "drafted")]
-    pub(crate) uses_draft_model: bool,
-    /// The number of tokens in the reply so far, which with the seed fixes the random number.
-    pub(crate) index: usize,
-    /// As much of the sequence's end as the penalties look at, without the draft tokens.
-    pub(crate) history: Vec<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

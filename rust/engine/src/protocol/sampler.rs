@@ -1,4 +1,4 @@
-//! A request's sampling settings, with the defaults filled in.
+//! What the rank that samples is told: a reply's settings once, and a request in each step.
 
 use exo_text::TokenSet;
 use exo_types::sampling::Sampling;
@@ -10,8 +10,9 @@ const BANNED: f32 = -1e9;
 /// Dividing by less than this could overflow, and picks the likeliest token anyway.
 const MIN_TEMPERATURE: f32 = 1e-5;
 
+/// A request's sampling settings, with the defaults filled in.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct SamplerParams {
+pub(crate) struct SamplerParams {
     pub(crate) temperature: f32,
     pub(crate) top_k: usize,
     pub(crate) top_p: f32,
@@ -22,22 +23,16 @@ pub struct SamplerParams {
     pub(crate) frequency_penalty: f32,
     pub(crate) seed: u64,
     /// Every token is within the vocabulary.
-    #[serde(rename = "biases")]
     pub(crate) logit_bias: Vec<(u32, f32)>,
     /// Until the reply has this many tokens, `early_bans` are ruled out.
-    #[serde(default, skip_serializing_if = "is_zero")]
     pub(crate) min_tokens: usize,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) early_bans: Vec<u32>,
     pub(crate) top_logprobs: Option<usize>,
-    /// The grammar's mask, for a constrained reply. The leader fills it in for each step.
-    #[serde(rename = "allowed")]
-    pub(crate) allowed_tokens: Option<TokenSet>,
 }
 
 impl SamplerParams {
     /// What `settings` leaves unset takes exo's default.
-    pub fn new(settings: &Sampling) -> Self {
+    pub(crate) fn new(settings: &Sampling) -> Self {
         let or = |value: Option<f64>, default| value.map_or(default, |value| value as f32);
         let logit_bias = settings.logit_bias.iter().map(|(&token, &bias)| (token, bias as f32));
         Self {
@@ -57,7 +52,6 @@ impl SamplerParams {
             min_tokens: 0,
             early_bans: Vec::new(),
             top_logprobs: None,
-            allowed_tokens: None,
         }
     }
 
@@ -67,10 +61,10 @@ impl SamplerParams {
     }
 
     /// The biases for the reply's token number `index`. No token has two.
-    pub(crate) fn biases(&self, index: usize) -> Vec<(u32, f32)> {
+    pub(crate) fn biases(&self, index: usize) -> impl Iterator<Item = (u32, f32)> {
         let banned = if index < self.min_tokens { &self.early_bans[..] } else { &[] };
         let others = self.logit_bias.iter().copied().filter(|(token, _)| !banned.contains(token));
-        others.chain(banned.iter().map(|&token| (token, BANNED))).collect()
+        others.chain(banned.iter().map(|&token| (token, BANNED)))
     }
 
     pub(crate) fn is_greedy(&self) -> bool {
@@ -82,19 +76,64 @@ impl SamplerParams {
         self.presence_penalty != 0.0 || self.frequency_penalty != 0.0
     }
 
-    /// How many of a sequence's last tokens the penalties need.
-    pub(crate) fn history_needed(&self, reply_length: usize) -> usize {
-        let repeated = if self.repetition_penalty == 1.0 { 0 } else { self.repetition_window };
-        let counted = if self.penalizes_reply() { reply_length } else { 0 };
-        repeated.max(counted)
+    pub(crate) fn penalizes_repetition(&self) -> bool {
+        self.repetition_penalty != 1.0
     }
 
-    /// Whether sampling needs nothing from the host, and so can be queued a step ahead.
-    pub(crate) fn runs_on_device(&self) -> bool {
-        self.history_needed(1) == 0 && self.top_logprobs.is_none() && self.allowed_tokens.is_none()
+    /// What a token's logit loses for being in the reply `count` times, which is at least once.
+    pub(crate) fn reply_penalty(&self, count: u32) -> f32 {
+        self.presence_penalty + self.frequency_penalty * count as f32
     }
 }
 
-fn is_zero(count: &usize) -> bool {
-    *count == 0
+/// Comes with the entry that ends a slot's prefill. From then on the sampler takes the sequence's
+/// tokens from the entries themselves, so no later plan grows with the reply.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct SamplerStart {
+    pub(crate) params: SamplerParams,
+    pub(crate) prompt_length: usize,
+    /// The last tokens before the entry, as far back as the penalties look.
+    pub(crate) history: Vec<u32>,
+}
+
+impl SamplerStart {
+    /// For an entry at `position` that computes the rest of `tokens`.
+    pub(crate) fn new(
+        params: &SamplerParams,
+        tokens: &[u32],
+        prompt_length: usize,
+        position: usize,
+    ) -> Self {
+        let mut first = position;
+        if params.penalizes_repetition() {
+            first = first.min(tokens.len().saturating_sub(params.repetition_window));
+        }
+        if params.penalizes_reply() {
+            first = first.min(prompt_length);
+        }
+        Self { params: params.clone(), prompt_length, history: tokens[first..position].to_vec() }
+    }
+}
+
+/// Asks for the token after an entry's rows.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct SampleRequest {
+    /// How many of the entry's last tokens are draft tokens. One that equals the token sampled
+    /// before it is accepted, and then the next row is sampled too.
+    pub(crate) num_draft_tokens: usize,
+    /// Whether the draft tokens are placeholders, for the draft model to fill in.
+    pub(crate) uses_draft_model: bool,
+    /// How many draft tokens the model's own head is to propose after the verdict.
+    pub(crate) num_head_drafts: usize,
+    /// For a constrained reply, the tokens that its grammar allows in each sampled row. Rows past
+    /// the last mask are not sampled.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) masks: Vec<TokenSet>,
+}
+
+impl SampleRequest {
+    pub(crate) fn num_sampled_rows(&self) -> usize {
+        let rows = self.num_draft_tokens + 1;
+        if self.masks.is_empty() { rows } else { rows.min(self.masks.len()) }
+    }
 }

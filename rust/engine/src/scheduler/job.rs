@@ -23,6 +23,8 @@ pub(crate) struct Job {
     /// unless no reply is wanted.
     pub(crate) max_length: usize,
     pub(crate) sampler: SamplerParams,
+    /// Whether each of its samples needs a mask from its grammar.
+    pub(crate) is_constrained: bool,
     pub(crate) use_prefix_cache: bool,
     pub(crate) speculate: bool,
     /// Lengths at which a later prompt is likely to branch off. A cache that cannot be truncated
@@ -67,6 +69,7 @@ impl Job {
             image_bytes: 0,
             max_length,
             sampler: SamplerParams::new(&Sampling::default()),
+            is_constrained: false,
             use_prefix_cache: false,
             speculate: false,
             snapshot_points: Vec::new(),

@@ -6,7 +6,7 @@ use super::content::Content;
 use super::job::{Job, Link};
 use super::limits::{Demand, Limits};
 use super::prompt_lookup::{AcceptanceRate, PromptLookup};
-use crate::protocol::{Entry, InputTokens, SampleRequest, ScoreRequest, Slot};
+use crate::protocol::{Entry, InputTokens, SampleRequest, SamplerStart, ScoreRequest, Slot};
 
 /// The draft model's token is worth its cost if it is more likely than this to be accepted.
 const MIN_DRAFT_ACCEPTANCE: f32 = 0.4;
@@ -100,7 +100,7 @@ impl Sequence {
             0 => true,
             1 => {
                 self.num_computed == self.job.tokens.len()
-                    && self.job.sampler.runs_on_device()
+                    && !self.job.is_constrained
                     && self.looked_up_drafts(max_drafts).is_empty()
             }
             _ => false,
@@ -121,13 +121,20 @@ impl Sequence {
         let end = points.fold((start + max_tokens).min(self.job.tokens.len()), usize::min);
         let end = self.avoid_dividing_an_image(end);
         let input = InputTokens::Known(self.job.tokens[start..end].to_vec());
-        let mut sample = None;
+        let (mut sampler_start, mut sample) = (None, None);
         if end == self.job.tokens.len() && self.job.link != Link::Export && !self.job.is_complete()
         {
             self.status = Status::Decoding;
+            let Job { sampler, tokens, prompt_length, .. } = &self.job;
+            sampler_start =
+                Some(Box::new(SamplerStart::new(sampler, tokens, *prompt_length, start)));
             sample = Some(self.request_sample());
         }
-        Entry { score: self.request_scores(start, end), ..self.entry(input, sample, limits) }
+        Entry {
+            score: self.request_scores(start, end),
+            start: sampler_start,
+            ..self.entry(input, sample, limits)
+        }
     }
 
     fn request_scores(&self, start: usize, end: usize) -> Option<ScoreRequest> {
@@ -184,17 +191,8 @@ impl Sequence {
     }
 
     fn request_sample(&mut self) -> SampleRequest {
-        let Job { tokens, sampler, prompt_length, .. } = &self.job;
-        let index = tokens.len() + self.num_pending_samples - prompt_length;
-        let history_start = tokens.len().saturating_sub(sampler.history_needed(index));
         self.num_pending_samples += 1;
-        SampleRequest {
-            params: sampler.clone(),
-            num_draft_tokens: 0,
-            uses_draft_model: false,
-            index,
-            history: tokens[history_start..].to_vec(),
-        }
+        SampleRequest::default()
     }
 
     fn entry(
@@ -210,7 +208,7 @@ impl Sequence {
             self.min_truncate_len = self.min_truncate_len.max(shortest);
         }
         let images = self.job.images.layout(position..self.num_computed);
-        Entry { slot: self.slot, position, input, images, score: None, sample }
+        Entry { slot: self.slot, position, input, images, score: None, start: None, sample }
     }
 
     /// The oldest pending sample has come back. The rejected draft tokens leave the cache.

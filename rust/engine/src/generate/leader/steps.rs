@@ -60,14 +60,13 @@ impl Leader {
     fn fill_grammar_masks(&mut self, plan: &mut StepPlan) {
         for entry in &mut plan.entries {
             let Some(request) = &mut entry.sample else { continue };
-            let is_constrained = request.params.allowed_tokens.take().is_some();
             let id = match self.scheduler.job_in(entry.slot) {
-                Some(job) if is_constrained => job.id,
+                Some(job) if job.is_constrained => job.id,
                 _ => continue,
             };
             let reply = self.replies.get_mut(&id).expect("a constrained job has a reply");
             match reply.allowed_tokens() {
-                ControlFlow::Continue(mask) => request.params.allowed_tokens = mask,
+                ControlFlow::Continue(mask) => request.masks.extend(mask),
                 ControlFlow::Break(()) => self.finish(id),
             }
         }

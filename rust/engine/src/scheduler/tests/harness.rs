@@ -153,7 +153,7 @@ impl Harness {
             }
         }
         let (mut output, mut sampled) = (Vec::new(), BTreeMap::new());
-        for Entry { slot, position, input, images, score, sample } in &plan.entries {
+        for Entry { slot, position, input, images, score, sample, .. } in &plan.entries {
             let cache = self.caches.entry(*slot).or_default();
             cache.truncate(*position);
             cache.tokens.extend(input.known());

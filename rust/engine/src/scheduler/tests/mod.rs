@@ -4,6 +4,7 @@ mod disk;
 mod fairness;
 mod harness;
 mod images;
+mod sampler_starts;
 mod scoring;
 mod steps;
 mod timed;

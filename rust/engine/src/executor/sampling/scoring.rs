@@ -3,7 +3,7 @@
 use exo_models::{Model, ffi};
 use mlx_rs::{Array, Dtype};
 
-use super::sampling::score;
+use super::{SamplingPath, graph, host};
 use crate::error::Result;
 use crate::protocol::{Sample, ScoreRequest};
 
@@ -13,6 +13,7 @@ const MAX_LOGITS: usize = 4 << 20;
 
 /// For the entry that begins at `first_row` of `hidden`. Empty if any logits are not finite.
 pub(super) fn score_rows(
+    path: SamplingPath,
     model: &Model,
     hidden: &Array,
     first_row: usize,
@@ -25,15 +26,26 @@ pub(super) fn score_rows(
     for tokens in request.tokens.chunks(rows_at_once) {
         let start = (first_row + request.offset + scores.len()) as u32;
         let rows: Vec<_> = (start..start + tokens.len() as u32).collect();
-        let logits = model.logits(hidden, &rows)?.as_dtype(Dtype::Float32)?;
-        ffi::evaluate([&logits])?;
-        let logits: &[f32] = logits.as_slice();
-        for (row, &token) in logits.chunks_exact(logits.len() / tokens.len()).zip(tokens) {
-            match score(row, token, request.top_logprobs) {
-                Some(sample) => scores.push(sample),
-                None => return Ok(Vec::new()),
-            }
+        match score(path, &model.logits(hidden, &rows)?, tokens, request.top_logprobs)? {
+            Some(samples) => scores.extend(samples),
+            None => return Ok(Vec::new()),
         }
     }
     Ok(scores)
+}
+
+/// How likely each row of `logits` makes its token. `None` if any are not numbers.
+pub(super) fn score(
+    path: SamplingPath,
+    logits: &Array,
+    tokens: &[u32],
+    top_logprobs: usize,
+) -> Result<Option<Vec<Sample>>> {
+    let logits = logits.as_dtype(Dtype::Float32)?;
+    if path == SamplingPath::Graph {
+        return graph::score(&logits, tokens, top_logprobs);
+    }
+    ffi::evaluate([&logits])?;
+    let rows = logits.as_slice::<f32>().chunks_exact(logits.size() / tokens.len());
+    Ok(rows.zip(tokens).map(|(row, &token)| host::score(row, token, top_logprobs)).collect())
 }
