@@ -9,6 +9,9 @@ use crate::layers::{
 /// Tokens that a sliding cache keeps beyond its window, so that it can be cut back by as many.
 pub const REWIND_TOKENS: usize = 256;
 
+/// Tokens whose inputs a recurrent layer can keep beside its state, so that they can be taken back.
+pub const MAX_UNSETTLED_TOKENS: usize = 32;
+
 /// The most tokens that one step adds to a sequence, which a sliding cache holds on top.
 pub const MAX_PREFILL_CHUNK: usize = 2048;
 
@@ -31,6 +34,9 @@ pub struct CacheCosts {
     pub block: usize,
     /// How many tokens can be taken back from a cache's greatest length; unset means all.
     pub rewind: Option<usize>,
+    /// How many unsettled tokens, such as drafts, a cache can hold and take back; unset means any
+    /// number. Unlike with `rewind`, the cache is told which they are before it computes them.
+    pub max_unsettled: Option<usize>,
 }
 
 impl CacheCosts {
@@ -42,9 +48,20 @@ impl CacheCosts {
                 windowed_bytes_per_token: bytes,
                 window: window + REWIND_TOKENS + MAX_PREFILL_CHUNK + block,
                 rewind: Some(REWIND_TOKENS),
+                max_unsettled: Some(REWIND_TOKENS),
                 block,
                 ..Self::default()
             },
+        }
+    }
+
+    /// Of a recurrent state, with room for the inputs of its unsettled tokens.
+    pub fn of_recurrent(bytes: usize) -> Self {
+        Self {
+            fixed_bytes: bytes as u64,
+            rewind: Some(0),
+            max_unsettled: Some(MAX_UNSETTLED_TOKENS),
+            ..Self::default()
         }
     }
 
@@ -63,6 +80,7 @@ impl CacheCosts {
         self.fixed_bytes = self.fixed_bytes.saturating_add(other.fixed_bytes);
         self.block = self.block.max(other.block);
         self.rewind = self.rewind.into_iter().chain(other.rewind).min();
+        self.max_unsettled = self.max_unsettled.into_iter().chain(other.max_unsettled).min();
     }
 }
 
@@ -184,7 +202,12 @@ impl CompressedConfig {
             CacheStorage::Arrays { value_bytes } => (value_bytes, MAX_PREFILL_CHUNK),
         };
         let block = storage.block();
-        let mut costs = CacheCosts { block, rewind: Some(REWIND_TOKENS), ..Default::default() };
+        let mut costs = CacheCosts {
+            block,
+            rewind: Some(REWIND_TOKENS),
+            max_unsettled: Some(REWIND_TOKENS),
+            ..Default::default()
+        };
         let mut recent_values = self.head_dim;
         let mut reach = self.sliding_window;
         if let Some(ratio) = self.compress_ratio {
@@ -208,19 +231,17 @@ impl RecurrentConfig {
     /// Of a rank that holds `num_groups` of the groups. The state is float32 on either back end.
     pub fn cache_costs(&self, storage: CacheStorage, num_groups: usize) -> CacheCosts {
         let values = self.heads_per_group() * self.value_head_dim;
-        let conv_state = (self.conv_kernel - 1) * (2 * self.key_head_dim + values);
-        let stored_values = match storage {
-            CacheStorage::Arrays { .. } => values,
+        let channels = 2 * self.key_head_dim + values;
+        let (stored_values, input_bytes) = match storage {
+            CacheStorage::Arrays { value_bytes } => (values, value_bytes),
             CacheStorage::Paged => {
                 let vectors = self.heads_per_group() * self.value_head_dim.div_ceil(KERNEL_LANES);
-                vectors.next_multiple_of(KERNEL_TILE) * KERNEL_LANES
+                (vectors.next_multiple_of(KERNEL_TILE) * KERNEL_LANES, size_of::<f32>())
             }
         };
-        let group_bytes = (conv_state + stored_values * self.key_head_dim) * size_of::<f32>();
-        CacheCosts {
-            fixed_bytes: (num_groups * group_bytes) as u64,
-            rewind: Some(0),
-            ..Default::default()
-        }
+        let state = (self.conv_kernel - 1) * channels + stored_values * self.key_head_dim;
+        // An unsettled token keeps its channels, and each head's time step and `beta`.
+        let inputs = MAX_UNSETTLED_TOKENS * (channels + 2 * self.heads_per_group());
+        CacheCosts::of_recurrent(num_groups * (state * size_of::<f32>() + inputs * input_bytes))
     }
 }

@@ -28,7 +28,8 @@ mod weight_files;
 
 pub use architectures::{ARCHITECTURES, architecture, is_encoder};
 pub use cache::{
-    CacheCosts, CacheFormat, CacheSplit, CacheStorage, MAX_PREFILL_CHUNK, REWIND_TOKENS,
+    CacheCosts, CacheFormat, CacheSplit, CacheStorage, MAX_PREFILL_CHUNK, MAX_UNSETTLED_TOKENS,
+    REWIND_TOKENS,
 };
 pub use check::{OPTIONAL_FILES, check_folder};
 pub use draft_head::{AssistantConfig, AssistantLayer, Centroids, DraftHeadTensors};

@@ -166,6 +166,7 @@ fn attention_caches_a_key_and_a_value_for_each_of_a_ranks_kv_heads() {
         window: 100 + 256 + 2048 + 256,
         block: 256,
         rewind: Some(256),
+        max_unsettled: Some(256),
         ..Default::default()
     };
     assert_eq!(costs(&parse("mistral", json!({})), 0, HALF), sliding);
@@ -196,10 +197,12 @@ fn a_compressed_cache_has_a_window_and_a_pool() {
 fn a_recurrent_state_is_divided_by_group_and_padded_by_the_kernels() {
     let model = parse("qwen3_next", json!({}));
     let conv_state = 3 * (2 * 8 + 3 * 12);
+    let unsettled = 32 * (2 * 8 + 3 * 12 + 2 * 3);
     let state = |format| model.layers[0].cache_costs(format, |groups| groups / 2);
-    assert_eq!(state(HALF).fixed_bytes, 4 * (conv_state + 3 * 12 * 8));
-    assert_eq!(state(PAGED).fixed_bytes, 4 * (conv_state + 4 * 16 * 8));
+    assert_eq!(state(HALF).fixed_bytes, 4 * (conv_state + 3 * 12 * 8) + 2 * unsettled);
+    assert_eq!(state(PAGED).fixed_bytes, 4 * (conv_state + 4 * 16 * 8 + unsettled));
     assert_eq!((state(HALF).bytes_per_token, state(HALF).rewind), (0, Some(0)));
+    assert_eq!(state(HALF).max_unsettled, Some(32));
 }
 
 #[test]

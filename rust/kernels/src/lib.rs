@@ -29,7 +29,9 @@ pub use matmul::Product;
 pub use matmul::tiles::{TileShape, Tiles};
 pub use matrix::{Float, FormatError, Matrix, Source};
 pub use memory::Arena;
-pub use recurrent::{RecurrentInputs, RecurrentParams, RecurrentShape, RecurrentState, Rule};
+pub use recurrent::{
+    RecurrentInputs, RecurrentParams, RecurrentSequence, RecurrentShape, RecurrentState, Rule,
+};
 pub use routing::{ExpertChoice, Routing, ScoringFunc};
 
 /// An instruction set and the threads to run it on. Every kernel is a method of this type.

@@ -34,8 +34,8 @@ mod weight_files;
 
 pub use architectures::Prediction;
 pub use cache::{
-    Cache, CacheCosts, CachePart, CacheSpan, MAX_PREFILL_CHUNK, RECORDS_VERSION, Step,
-    records_are_finite,
+    Cache, CacheCosts, CachePart, CacheSpan, MAX_PREFILL_CHUNK, MAX_UNSETTLED_TOKENS,
+    RECORDS_VERSION, Step, records_are_finite,
 };
 pub use error::{Error, Result};
 pub use exo_checkpoint::{EmbeddingSettings, Pooling};

@@ -1,5 +1,7 @@
 //! That a CPU can do without any of its kernels, as it must for an operation that has none yet.
 
+mod rollback;
+
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -231,7 +231,7 @@ fn recurrent_layers_have_a_fixed_state() {
     });
     let profile = profile_of(hybrid, &EMBEDDING);
     assert_eq!(of_layers(&profile, |it| it.kv_bytes_per_token), [0, 128, 0, 128]);
-    let state = (3 * (2 * 2 * 8 + 4 * 16) + 4 * 16 * 8) * 4;
+    let state = (3 * (2 * 2 * 8 + 4 * 16) + 4 * 16 * 8) * 4 + 32 * (2 * 2 * 8 + 4 * 16 + 2 * 4) * 2;
     assert_eq!(of_layers(&profile, |it| it.fixed_cache_bytes), [state, 0, state, 0]);
     assert_eq!(of_layers(&profile, |it| it.is_cache_replicated), [false; 4]);
 }

@@ -16,9 +16,12 @@ const MIN_LOG_DECAY: f32 = -40.0;
 
 #[derive(Clone, Default)]
 pub(super) struct GroupState {
-    /// `[token][channel]`: the last `conv_kernel - 1` inputs of the convolution.
+    /// `[token][channel]`: the convolution's inputs at the last `conv_kernel - 1` settled tokens,
+    /// and then at the unsettled ones.
     conv_state: Vec<f32>,
-    /// `[tile][key]`.
+    /// `[token][head]` of the unsettled tokens.
+    decay_and_beta: Vec<DecayAndBeta>,
+    /// `[tile][key]`, after the settled tokens.
     ssm_state: Vec<TileRow>,
 }
 
@@ -31,9 +34,11 @@ impl GroupState {
         ]
     }
 
-    pub(super) fn bytes(shape: &RecurrentShape) -> usize {
+    pub(super) fn bytes(shape: &RecurrentShape, unsettled: usize) -> usize {
         let [conv_state, ssm_state] = Self::sizes(shape);
-        conv_state * size_of::<f32>() + ssm_state * size_of::<TileRow>()
+        (conv_state + unsettled * shape.group_channels()) * size_of::<f32>()
+            + unsettled * shape.heads_per_group * size_of::<DecayAndBeta>()
+            + ssm_state * size_of::<TileRow>()
     }
 
     /// For each entry of `[value][key]` in turn: its row of `ssm_state`, its vector and its lane.
@@ -50,7 +55,8 @@ impl GroupState {
     pub(super) fn read(&self, shape: &RecurrentShape) -> [Vec<f32>; 2] {
         let entry =
             |(row, vector, lane): (usize, usize, usize)| self.ssm_state[row].0[vector][lane];
-        [self.conv_state.clone(), Self::places(shape).map(entry).collect()]
+        let conv_state = self.conv_state[..Self::sizes(shape)[0]].to_vec();
+        [conv_state, Self::places(shape).map(entry).collect()]
     }
 
     pub(super) fn new(shape: &RecurrentShape, [conv_state, entries]: [Vec<f32>; 2]) -> Self {
@@ -58,14 +64,38 @@ impl GroupState {
         for ((row, vector, lane), entry) in Self::places(shape).zip(entries) {
             ssm_state[row].0[vector][lane] = entry;
         }
-        Self { conv_state, ssm_state }
+        Self { conv_state, decay_and_beta: Vec::new(), ssm_state }
+    }
+}
+
+/// What a step takes a state through: the tokens that it held unsettled, and then the step's rows.
+#[derive(Clone, Copy)]
+pub(super) struct Tokens {
+    pub(super) replayed: usize,
+    pub(super) first_row: usize,
+    pub(super) count: usize,
+    /// So many of the first go into the state for good.
+    pub(super) settling: usize,
+}
+
+impl Tokens {
+    /// Unset for a replayed token.
+    fn row(&self, token: usize) -> Option<usize> {
+        token.checked_sub(self.replayed).map(|new| self.first_row + new)
+    }
+
+    /// The unsettled tokens are one block, the last.
+    fn blocks(self) -> impl Iterator<Item = Range<usize>> {
+        let Self { settling, count, .. } = self;
+        let settled = (0..settling).step_by(BLOCK).map(move |at| at..settling.min(at + BLOCK));
+        settled.chain((settling < count).then_some(settling..count))
     }
 }
 
 pub(super) struct Advance<'a> {
     pub(super) layer: &'a RecurrentParams,
     pub(super) inputs: RecurrentInputs<&'a [f32]>,
-    pub(super) rows: Range<usize>,
+    pub(super) tokens: Tokens,
     pub(super) group: usize,
     pub(super) state: &'a mut GroupState,
     pub(super) output: &'a Disjoint<'a, f32>,
@@ -80,25 +110,29 @@ impl Kernel for Advance<'_> {
         let (channels, width, heads) =
             (shape.group_channels(), shape.group_width(), shape.heads_per_group);
         let [conv_state, ssm_state] = GroupState::sizes(shape);
-        self.state.conv_state.resize(conv_state, 0.0);
-        self.state.ssm_state.resize(ssm_state, TileRow::default());
+        if self.state.ssm_state.is_empty() {
+            self.state.conv_state = vec![0.0; conv_state];
+            self.state.ssm_state = vec![TileRow::default(); ssm_state];
+        }
 
-        let block = BLOCK.min(self.rows.len());
+        let block = self.tokens.blocks().map(|block| block.len()).max().unwrap_or(0);
         let (mut conv_out, mut read) = (vec![0.0; block * channels], vec![0.0; block * width]);
         let mut decay_and_beta = Vec::with_capacity(block * heads);
-        for start in self.rows.clone().step_by(BLOCK) {
-            let rows = start..self.rows.end.min(start + BLOCK);
-            let conv_out = &mut conv_out[..rows.len() * channels];
+        let mut tile_copy = Vec::new();
+        for tokens in self.tokens.blocks() {
+            let conv_out = &mut conv_out[..tokens.len() * channels];
             decay_and_beta.clear();
-            for (row, conv_out) in rows.clone().zip(conv_out.chunks_exact_mut(channels)) {
-                self.convolve(simd, row, conv_out);
-                decay_and_beta.extend(
-                    (0..heads).map(|head| self.decay_and_beta(row, self.group * heads + head)),
-                );
+            for (token, conv_out) in tokens.clone().zip(conv_out.chunks_exact_mut(channels)) {
+                self.convolve(simd, token, conv_out);
+                decay_and_beta.extend((0..heads).map(|head| self.decay_and_beta(token, head)));
             }
-            for (tile, tile_state) in
+            for (tile, mut tile_state) in
                 self.state.ssm_state.chunks_exact_mut(shape.key_head_dim).enumerate()
             {
+                if tokens.start >= self.tokens.settling {
+                    tile_state.clone_into(&mut tile_copy);
+                    tile_state = &mut tile_copy;
+                }
                 let columns = std::array::from_fn(|at| Column::new(shape, tile * TILE + at));
                 simd.run(Scan {
                     shape,
@@ -110,42 +144,50 @@ impl Kernel for Advance<'_> {
                 });
             }
             let pairs = conv_out.chunks_exact(channels).zip(read.chunks_exact_mut(width));
-            for (row, (conv_out, read)) in rows.zip(pairs) {
-                self.finish(simd, row, &conv_out[2 * shape.key_head_dim..], read);
+            for (token, (conv_out, read)) in tokens.zip(pairs) {
+                if let Some(row) = self.tokens.row(token) {
+                    self.finish(simd, row, &conv_out[2 * shape.key_head_dim..], read);
+                }
             }
         }
-        self.save_conv_state();
+        self.save_inputs();
     }
 }
 
 impl Advance<'_> {
-    /// The group's channels, `age` tokens before `row`.
+    /// The group's channels at `index`, which counts from `conv_kernel - 1` before the first token.
     #[inline(always)]
-    fn input(&self, row: usize, age: usize) -> &[f32] {
+    fn input(&self, index: usize) -> &[f32] {
         let shape = &self.layer.shape;
-        let (channels, seen) = (shape.group_channels(), row - self.rows.start);
-        if age <= seen {
-            &self.inputs.channels[((row - age) * shape.groups + self.group) * channels..]
-                [..channels]
-        } else {
-            &self.state.conv_state[(shape.conv_kernel - 1 + seen - age) * channels..][..channels]
+        let channels = shape.group_channels();
+        match index.checked_sub(shape.conv_kernel - 1).and_then(|token| self.tokens.row(token)) {
+            Some(row) => {
+                &self.inputs.channels[(row * shape.groups + self.group) * channels..][..channels]
+            }
+            None => &self.state.conv_state[index * channels..][..channels],
         }
     }
 
-    fn save_conv_state(&mut self) {
-        let ages = (1..self.layer.shape.conv_kernel).rev();
-        let latest: Vec<_> = ages.map(|age| self.input(self.rows.end, age)).collect();
+    fn save_inputs(&mut self) {
+        let (shape, Tokens { settling, count, .. }) = (&self.layer.shape, self.tokens);
+        let mut decay_and_beta = Vec::with_capacity((count - settling) * shape.heads_per_group);
+        for token in settling..count {
+            let heads = 0..shape.heads_per_group;
+            decay_and_beta.extend(heads.map(|head| self.decay_and_beta(token, head)));
+        }
+        let indices = settling..count + shape.conv_kernel - 1;
+        let latest: Vec<_> = indices.map(|index| self.input(index)).collect();
         self.state.conv_state = latest.concat();
+        self.state.decay_and_beta = decay_and_beta;
     }
 
     #[inline(always)]
-    fn convolve<S: Simd>(&self, simd: S, row: usize, conv_out: &mut [f32]) {
+    fn convolve<S: Simd>(&self, simd: S, token: usize, conv_out: &mut [f32]) {
         let RecurrentParams { shape, conv_weight, conv_bias, .. } = self.layer;
         let own = self.group * conv_out.len()..(self.group + 1) * conv_out.len();
         conv_out.copy_from_slice(&conv_bias[own.clone()]);
         for (tap, conv_weight) in conv_weight.chunks_exact(shape.channels()).enumerate() {
-            let terms =
-                self.input(row, shape.conv_kernel - 1 - tap).iter().zip(&conv_weight[own.clone()]);
+            let terms = self.input(token + tap).iter().zip(&conv_weight[own.clone()]);
             for (sum, (input, weight)) in conv_out.iter_mut().zip(terms) {
                 *sum += input * weight;
             }
@@ -162,7 +204,13 @@ impl Advance<'_> {
         }
     }
 
-    fn decay_and_beta(&self, row: usize, head: usize) -> DecayAndBeta {
+    /// `head` counts within the group.
+    fn decay_and_beta(&self, token: usize, head: usize) -> DecayAndBeta {
+        let heads = self.layer.shape.heads_per_group;
+        let Some(row) = self.tokens.row(token) else {
+            return self.state.decay_and_beta[token * heads + head];
+        };
+        let head = self.group * heads + head;
         let at = row * self.layer.shape.heads() + head;
         let logit = self.inputs.dt[at] + self.layer.dt_bias[head];
         let dt = logit.max(0.0) + (-logit.abs()).exp().ln_1p();

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use crate::Cpu;
 use crate::pool::Disjoint;
-use group::{Advance, GroupState};
+use group::{Advance, GroupState, Tokens};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Rule {
@@ -103,26 +103,51 @@ pub struct RecurrentInputs<T> {
     pub beta: T,
 }
 
-/// One layer's state for one sequence. Clones share memory until they are advanced.
+/// One layer's state for one sequence: the matrices after its settled tokens, and the inputs of
+/// the tokens since. Clones share memory until they are advanced.
 #[derive(Clone, Default)]
-pub struct RecurrentState(Vec<Arc<GroupState>>);
+pub struct RecurrentState {
+    groups: Vec<Arc<GroupState>>,
+    unsettled: Range<usize>,
+}
 
 impl RecurrentState {
-    /// Of a state that has seen any number of tokens.
-    pub fn bytes(shape: &RecurrentShape) -> usize {
-        shape.groups * GroupState::bytes(shape)
+    /// Of a state that has seen any number of tokens, of which up to `unsettled` are so.
+    pub fn bytes(shape: &RecurrentShape, unsettled: usize) -> usize {
+        shape.groups * GroupState::bytes(shape, unsettled)
     }
 
-    /// One group of a state that has seen a token: the convolution's latest inputs as
-    /// `[token][channel]`, and the matrices as `[head][value][key]`.
+    /// The positions of the tokens that can be taken back, which are the last.
+    pub fn unsettled(&self) -> Range<usize> {
+        self.unsettled.clone()
+    }
+
+    /// Takes back all unsettled tokens but the first `count`.
+    pub fn keep_unsettled(&mut self, count: usize) {
+        assert!(count <= self.unsettled.len());
+        self.unsettled.end = self.unsettled.start + count;
+    }
+
+    /// One group of a state that has been advanced, as of its settled tokens: the convolution's
+    /// latest inputs as `[token][channel]`, and the matrices as `[head][value][key]`.
     pub fn read(&self, shape: &RecurrentShape, group: usize) -> [Vec<f32>; 2] {
-        self.0[group].read(shape)
+        self.groups[group].read(shape)
     }
 
-    /// From every group, as [`Self::read`] gives it.
-    pub fn new(shape: &RecurrentShape, groups: Vec<[Vec<f32>; 2]>) -> Self {
-        Self(groups.into_iter().map(|group| Arc::new(GroupState::new(shape, group))).collect())
+    /// After so many settled `tokens`, from every group as [`Self::read`] gives it.
+    pub fn new(shape: &RecurrentShape, tokens: usize, groups: Vec<[Vec<f32>; 2]>) -> Self {
+        let groups = groups.into_iter().map(|group| Arc::new(GroupState::new(shape, group)));
+        Self { groups: groups.collect(), unsettled: tokens..tokens }
     }
+}
+
+/// One sequence of a batch.
+pub struct RecurrentSequence<'a> {
+    /// With none, the state only settles tokens that it has.
+    pub rows: Range<usize>,
+    /// How many of its last tokens stay unsettled, counting these rows.
+    pub unsettled: usize,
+    pub state: &'a mut RecurrentState,
 }
 
 impl Cpu {
@@ -132,21 +157,26 @@ impl Cpu {
         &self,
         layer: &RecurrentParams,
         inputs: RecurrentInputs<&[f32]>,
-        sequences: &mut [(Range<usize>, &mut RecurrentState)],
+        sequences: &mut [RecurrentSequence],
         output: &mut [f32],
     ) {
-        assert!(sequences.windows(2).all(|pair| pair[0].0.end <= pair[1].0.start));
+        assert!(sequences.windows(2).all(|pair| pair[0].rows.end <= pair[1].rows.start));
         // Groups share nothing, so each goes from convolution to norm within one core's cache.
         let mut tasks = Vec::with_capacity(sequences.len() * layer.shape.groups);
-        for (rows, RecurrentState(groups)) in sequences {
-            groups.resize_with(layer.shape.groups, Arc::default);
-            tasks.extend(groups.iter_mut().enumerate().map(|group| (rows.clone(), group)));
+        for RecurrentSequence { rows, unsettled, state } in sequences {
+            let replayed = state.unsettled.len();
+            let count = replayed + rows.len();
+            let settling = count.saturating_sub(*unsettled);
+            let tokens = Tokens { replayed, first_row: rows.start, count, settling };
+            state.unsettled = state.unsettled.start + settling..state.unsettled.start + count;
+            state.groups.resize_with(layer.shape.groups, Arc::default);
+            tasks.extend(state.groups.iter_mut().enumerate().map(|group| (tokens, group)));
         }
         let output = &Disjoint::new(output);
         self.pool.for_chunks(&mut tasks, 1, |_, task| {
-            let (rows, (group, state)) = &mut task[0];
-            let (rows, group, state) = (rows.clone(), *group, Arc::make_mut(state));
-            self.run(Advance { layer, inputs, rows, group, state, output });
+            let (tokens, (group, state)) = &mut task[0];
+            let (tokens, group, state) = (*tokens, *group, Arc::make_mut(state));
+            self.run(Advance { layer, inputs, tokens, group, state, output });
         });
     }
 }

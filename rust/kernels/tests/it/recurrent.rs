@@ -1,8 +1,10 @@
 use std::ops::Range;
 
-use exo_kernels::{Cpu, RecurrentInputs, RecurrentParams, RecurrentShape, RecurrentState, Rule};
-use rand::SeedableRng;
+use exo_kernels::{
+    Cpu, RecurrentInputs, RecurrentParams, RecurrentSequence, RecurrentShape, RecurrentState, Rule,
+};
 use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
 
 use crate::{assert_close, cpus, random};
 
@@ -62,8 +64,16 @@ fn dot(a: &[f64], b: &[f64]) -> f64 {
 }
 
 impl Case {
-    /// The whole output, of which only the sequences' rows are numbers.
     fn run(&self, cpu: &Cpu, sequences: &mut [(Range<usize>, &mut RecurrentState)]) -> Vec<f32> {
+        let mut settled = Vec::new();
+        for (rows, state) in sequences {
+            settled.push(RecurrentSequence { rows: rows.clone(), unsettled: 0, state });
+        }
+        self.recur(cpu, &mut settled)
+    }
+
+    /// The whole output, of which only the sequences' rows are numbers.
+    fn recur(&self, cpu: &Cpu, sequences: &mut [RecurrentSequence]) -> Vec<f32> {
         let RecurrentInputs { channels, gates, dt, beta } = &self.inputs;
         let inputs = RecurrentInputs::<&[f32]> { channels, gates, dt, beta };
         let mut output = vec![f32::NAN; gates.len()];
@@ -162,6 +172,35 @@ fn chunks_batches_threads_and_clones_leave_every_bit_alone() {
             let batch = case.run(cpu, &mut [(rows.clone(), &mut state), (60..ROWS, &mut fresh)]);
             assert_eq!(of(&batch, &rows), of(&whole, &rows));
             assert_eq!(of(&batch, &(60..ROWS)), of(&other, &(60..ROWS)));
+        }
+    }
+}
+
+#[test]
+fn tokens_that_are_taken_back_leave_every_bit_alone() {
+    let rng = &mut StdRng::seed_from_u64(2);
+    for (case, cpu) in cases().iter().zip(cpus().iter().cycle()) {
+        let shape = &case.layer.shape;
+        let mut plain = RecurrentState::default();
+        let whole = case.run(cpu, &mut [(0..ROWS, &mut plain)]);
+        let state = &mut RecurrentState::default();
+        while state.unsettled().end < ROWS {
+            let position = state.unsettled().end;
+            let rows = position..ROWS.min(position + rng.gen_range(1..12));
+            let values = rows.start * shape.width()..rows.end * shape.width();
+            let unsettled = rng.gen_range(0..40);
+            let found = case.recur(cpu, &mut [RecurrentSequence { rows, unsettled, state }]);
+            assert_eq!(found[values.clone()], whole[values]);
+
+            // Other rows follow, and are taken back with some of the right ones.
+            let unsettled = state.unsettled().len() + 5;
+            case.recur(cpu, &mut [RecurrentSequence { rows: 7..12, unsettled, state }]);
+            state.keep_unsettled(unsettled.saturating_sub(5 + rng.gen_range(0..3)));
+        }
+        case.run(cpu, &mut [(0..0, state)]);
+        assert_eq!(state.unsettled(), ROWS..ROWS);
+        for group in 0..shape.groups {
+            assert_eq!(state.read(shape, group), plain.read(shape, group));
         }
     }
 }

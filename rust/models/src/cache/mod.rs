@@ -8,7 +8,7 @@ mod step;
 mod transfer;
 
 pub(crate) use exo_checkpoint::REWIND_TOKENS;
-pub use exo_checkpoint::{CacheCosts, MAX_PREFILL_CHUNK};
+pub use exo_checkpoint::{CacheCosts, MAX_PREFILL_CHUNK, MAX_UNSETTLED_TOKENS};
 pub use records::{RECORDS_VERSION, records_are_finite};
 pub(crate) use records::{RecordReader, RecordWriter};
 pub(crate) use registry::CacheRegistry;

@@ -9,7 +9,7 @@ use crate::error::Result;
 pub(crate) trait State: Any {
     /// A copy that shares what it can until either side is written.
     fn fork(&self) -> Box<dyn State>;
-    /// Drops all but the first `tokens` tokens, within the `rewind` that the layer declared.
+    /// Drops all but the first `tokens` tokens, as [`Cache::truncate`] allows.
     fn truncate(&mut self, tokens: usize) -> Result<()>;
 }
 
@@ -32,6 +32,8 @@ impl<T> StateKey<T> {
 #[derive(Default)]
 pub struct Cache {
     tokens: usize,
+    /// Unset if every token is settled as it comes.
+    settled: Option<usize>,
     states: Vec<Option<Box<dyn State>>>,
 }
 
@@ -43,10 +45,23 @@ impl Cache {
     #[must_use]
     pub fn fork(&self) -> Self {
         let states = self.states.iter().map(|state| state.as_ref().map(|state| state.fork()));
-        Self { tokens: self.tokens, states: states.collect() }
+        Self { tokens: self.tokens, settled: self.settled, states: states.collect() }
     }
 
-    /// Keeps the first `tokens` tokens, within [`crate::CacheCosts::rewind`].
+    /// Promises that the cache will not be truncated below `length`, which may count the next
+    /// step's tokens. That step may leave up to [`crate::CacheCosts::max_unsettled`] tokens past it.
+    ///
+    /// Call this before every step, or never: then each token is settled as it comes.
+    pub fn settle(&mut self, length: usize) {
+        self.settled = Some(length);
+    }
+
+    pub(super) fn unsettled(&self) -> usize {
+        self.settled.map_or(0, |settled| self.tokens.saturating_sub(settled))
+    }
+
+    /// Keeps the first `tokens` tokens. Those dropped must be unsettled, or within
+    /// [`crate::CacheCosts::rewind`].
     pub fn truncate(&mut self, tokens: usize) -> Result<()> {
         if tokens >= self.tokens {
             return Ok(());

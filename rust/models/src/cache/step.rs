@@ -79,6 +79,11 @@ impl Segment<'_> {
         self.position..self.position + self.rows.len()
     }
 
+    /// How many of the sequence's last tokens may be taken back after this step.
+    pub(crate) fn unsettled(&self) -> usize {
+        self.cache.unsettled()
+    }
+
     pub(crate) fn has_images(&self) -> bool {
         !self.layout.spans.is_empty()
     }

@@ -1,33 +1,63 @@
-//! Gated delta and Mamba-2, one sequence at a time.
+//! Gated delta and Mamba-2. Decoding sequences share one set of operations.
 
 use std::ops::Range;
 use std::rc::Rc;
 
-use mlx_rs::{Array, Dtype, ops};
+use mlx_rs::{Array, ops};
 
 use super::metal_kernels::MetalKernels;
-use super::recurrence::{ArrayParams, MetalRecurrence, StateArrays, plain};
+use super::recurrence::{
+    ArrayParams, MetalRecurrence, StackedState, Stacks, StateArrays, Tokens, plain, split_unsettled,
+};
 use crate::cache::{
-    Cache, CacheCodec, CacheSpan, RecordReader, RecordWriter, State, StateKey, Step,
+    Cache, CacheCodec, CacheCosts, CacheSpan, MAX_UNSETTLED_TOKENS, RecordReader, RecordWriter,
+    Segment, State, StateKey, Step,
 };
 use crate::error::{Error, Result};
 use crate::load::Tensors;
 use crate::mlx::ffi;
 use crate::ops::spec::fields::{CONV_STATE, SSM_STATE};
 use crate::ops::spec::{
-    RecurrentInputs, RecurrentOp, RecurrentShape, RecurrentSpec, recurrent_costs,
-    recurrent_state_shapes, reset_recurrent_state,
+    RecurrentInputs, RecurrentOp, RecurrentShape, RecurrentSpec, check_unsettled,
+    recurrent_state_shapes, unsettled_at,
 };
 
+/// A sequence with more rows is a chunk of a prompt. It goes alone, so that the decoding sequences
+/// are neither padded to its length nor stacked anew whenever it comes and goes.
+const MAX_BATCHED_ROWS: usize = MAX_UNSETTLED_TOKENS + 1;
+
 pub(crate) struct MlxRecurrent {
-    params: ArrayParams,
-    metal: Option<Rc<MetalRecurrence>>,
+    recurrence: Rc<Recurrence>,
+    stacks: Stacks,
     cache: StateKey<ArrayRecurrentState>,
 }
 
-/// Unset before the first token.
+struct Recurrence {
+    params: ArrayParams,
+    metal: Option<Rc<MetalRecurrence>>,
+}
+
+impl Recurrence {
+    fn advance(
+        &self,
+        inputs: RecurrentInputs<&Array>,
+        state: &StateArrays,
+        sequences: &[Tokens],
+    ) -> Result<(Array, StateArrays)> {
+        match &self.metal {
+            Some(metal) => metal.advance(&self.params, inputs, state, sequences),
+            None => plain::advance(&self.params, inputs, state, sequences),
+        }
+    }
+}
+
 #[derive(Clone, Default)]
-struct ArrayRecurrentState(Option<StateArrays>);
+struct ArrayRecurrentState {
+    /// Unset before the first token.
+    arrays: Option<StackedState>,
+    /// The positions of the tokens that can be taken back, which are the last.
+    unsettled: Range<usize>,
+}
 
 impl State for ArrayRecurrentState {
     fn fork(&self) -> Box<dyn State> {
@@ -35,7 +65,11 @@ impl State for ArrayRecurrentState {
     }
 
     fn truncate(&mut self, tokens: usize) -> Result<()> {
-        reset_recurrent_state(self, tokens)
+        if tokens == 0 {
+            *self = Self::default();
+        }
+        self.unsettled.end = self.unsettled.start + unsettled_at(self.unsettled.clone(), tokens)?;
+        Ok(())
     }
 }
 
@@ -46,49 +80,66 @@ impl MlxRecurrent {
         metal: Option<&MetalKernels>,
     ) -> Self {
         let RecurrentSpec { params, groups } = spec;
-        let shape = params.shape;
-        let values: usize =
-            recurrent_state_shapes(&shape).iter().map(|[rows, columns]| rows * columns).sum();
-        let costs = recurrent_costs(values * size_of::<f32>());
-        Self {
+        let [conv, ssm, unsettled] = StateArrays::widths(&params.shape);
+        let bytes = (conv + ssm) * size_of::<f32>()
+            + MAX_UNSETTLED_TOKENS * unsettled * ffi::size_of(tensors.dtype());
+        let recurrence = Rc::new(Recurrence {
             params: ArrayParams::new(&params),
-            metal: metal.and_then(|metal| metal.recurrence(shape, tensors.dtype())),
-            cache: tensors.declare_state(&costs, |cache| ArrayRecurrentCodec {
-                shape,
-                groups,
-                cache,
-            }),
+            metal: metal.and_then(|metal| metal.recurrence(params.shape, tensors.dtype())),
+        });
+        let codec =
+            |cache| ArrayRecurrentCodec { recurrence: Rc::clone(&recurrence), groups, cache };
+        let cache = tensors.declare_state(&CacheCosts::of_recurrent(bytes), codec);
+        Self { recurrence, stacks: Stacks::default(), cache }
+    }
+
+    fn batch(&self, inputs: RecurrentInputs<&Array>, segments: &mut [Segment]) -> Result<Array> {
+        let (mut states, mut sequences) = (Vec::new(), Vec::new());
+        for segment in &mut *segments {
+            // Taken, so that MLX may reuse the memory of a state that no fork shares.
+            let state = std::mem::take(segment.state(&self.cache));
+            let replayed = unsettled_at(state.unsettled, segment.position)?;
+            let rows = segment.rows.len();
+            let settling = (replayed + rows).saturating_sub(segment.unsettled());
+            sequences.push(Tokens { replayed, rows, settling });
+            states.push(match state.arrays {
+                Some(arrays) => arrays,
+                None => StackedState::alone(StateArrays::zeros(&self.recurrence.params.shape)?),
+            });
         }
+        let rows = segments[0].rows.start..segments[segments.len() - 1].rows.end;
+        let own = |input| ffi::narrow(input, 0, rows.clone());
+        let inputs = RecurrentInputs {
+            channels: &own(inputs.channels)?,
+            gates: &own(inputs.gates)?,
+            dt: &own(inputs.dt)?,
+            beta: &own(inputs.beta)?,
+        };
+        let (output, next) =
+            self.recurrence.advance(inputs, &StackedState::gather(&states)?, &sequences)?;
+        let states = self.stacks.add(next).into_iter().zip(&sequences);
+        for (segment, (arrays, tokens)) in segments.iter_mut().zip(states) {
+            let end = segment.positions().end;
+            let unsettled = end - tokens.unsettled()..end;
+            *segment.state(&self.cache) = ArrayRecurrentState { arrays: Some(arrays), unsettled };
+        }
+        Ok(output)
     }
 }
 
 impl RecurrentOp for MlxRecurrent {
     fn forward(&self, inputs: RecurrentInputs<&Array>, step: &mut Step) -> Result<Array> {
-        step.by_sequence(|segment| {
-            let own = |input| ffi::narrow(input, 0, segment.rows.clone());
-            let inputs = RecurrentInputs {
-                channels: &own(inputs.channels)?,
-                gates: &own(inputs.gates)?,
-                dt: &own(inputs.dt)?,
-                beta: &own(inputs.beta)?,
-            };
-            let ArrayRecurrentState(slot) = segment.state(&self.cache);
-            let state = match slot.take() {
-                Some(state) => state,
-                None => StateArrays::zeros(&self.params.shape)?,
-            };
-            let (output, state) = match &self.metal {
-                Some(metal) => metal.advance(&self.params, inputs, &state)?,
-                None => plain::advance(&self.params, inputs, &state)?,
-            };
-            *slot = Some(state);
-            Ok(output)
-        })
+        check_unsettled(step)?;
+        let batches = step
+            .segments
+            .chunk_by_mut(|one, next| one.rows.len().max(next.rows.len()) <= MAX_BATCHED_ROWS);
+        let outputs = batches.map(|batch| self.batch(inputs, batch)).collect::<Result<Vec<_>>>()?;
+        self.stacks.compact(ops::concatenate(&outputs, 0)?)
     }
 }
 
 struct ArrayRecurrentCodec {
-    shape: RecurrentShape,
+    recurrence: Rc<Recurrence>,
     groups: Range<usize>,
     cache: StateKey<ArrayRecurrentState>,
 }
@@ -96,8 +147,27 @@ struct ArrayRecurrentCodec {
 impl ArrayRecurrentCodec {
     /// For each field: one group's shape, and the axis along which the groups lie.
     fn fields(&self) -> [(u32, [usize; 2], usize); 2] {
-        let [conv, ssm] = recurrent_state_shapes(&RecurrentShape { groups: 1, ..self.shape });
+        let one_group = RecurrentShape { groups: 1, ..self.recurrence.params.shape };
+        let [conv, ssm] = recurrent_state_shapes(&one_group);
         [(CONV_STATE, conv, 1), (SSM_STATE, ssm, 0)]
+    }
+
+    /// The cache's state with its first `tokens` tokens, all settled.
+    fn settled_at(&self, cache: &mut Cache, tokens: usize) -> Result<StateArrays> {
+        let shape = &self.recurrence.params.shape;
+        let ArrayRecurrentState { arrays, unsettled } = cache.state(&self.cache).clone();
+        let arrays = arrays.ok_or_else(|| Error::Transfer("it has no tokens".into()))?;
+        let state = StackedState::gather(&[arrays])?;
+        let rows = unsettled_at(unsettled, tokens)?;
+        let Some(held) = state.unsettled.filter(|_| rows > 0) else {
+            return Ok(StateArrays::settled(state.conv_state, state.ssm_state));
+        };
+        let [channels, dt, beta] = &split_unsettled(shape, &ffi::narrow(&held, 0, 0..rows)?)?;
+        // Only the output reads them, and it is never evaluated.
+        let gates = &ops::zeros_dtype(&ffi::dims([rows, shape.width()]), held.dtype())?;
+        let inputs = RecurrentInputs { channels, gates, dt, beta };
+        let state = StateArrays::settled(state.conv_state, state.ssm_state);
+        Ok(self.recurrence.advance(inputs, &state, &[Tokens::settled(rows)])?.1)
     }
 }
 
@@ -106,14 +176,13 @@ impl CacheCodec for ArrayRecurrentCodec {
         if !span.has_recurrent_state() {
             return Ok(());
         }
-        let Some(state) = &cache.state(&self.cache).0 else {
-            return Err(Error::Transfer("it has no tokens".into()));
-        };
+        let state = self.settled_at(cache, span.total)?;
+        let [conv, ssm] = recurrent_state_shapes(&self.recurrence.params.shape).map(ffi::dims);
+        let arrays = [state.conv_state.reshape(&conv)?, state.ssm_state.reshape(&ssm)?];
         for (own, group) in self.groups.clone().enumerate() {
-            let arrays = [&state.conv_state, &state.ssm_state];
-            for ((field, shape, axis), array) in self.fields().into_iter().zip(arrays) {
+            for ((field, shape, axis), array) in self.fields().into_iter().zip(&arrays) {
                 let part = ffi::narrow(array, axis, own * shape[axis]..(own + 1) * shape[axis])?;
-                out.write_array(field, group..group + 1, part.as_dtype(Dtype::Float32)?);
+                out.write_array(field, group..group + 1, part);
             }
         }
         Ok(())
@@ -129,11 +198,12 @@ impl CacheCodec for ArrayRecurrentCodec {
                 let values = from.read(field, group, shape[0] * shape[1])?;
                 parts.push(Array::from_slice(&values, &ffi::dims(shape)));
             }
-            Ok(ops::concatenate(&parts, ffi::dim(axis))?)
+            Ok(ops::concatenate(&parts, ffi::dim(axis))?.reshape(&[1, -1])?)
         });
-        let state = StateArrays { conv_state: conv_state?, ssm_state: ssm_state? };
+        let state = StateArrays::settled(conv_state?, ssm_state?);
         from.evaluate_later([&state.conv_state, &state.ssm_state]);
-        cache.state(&self.cache).0 = Some(state);
+        let (arrays, unsettled) = (Some(StackedState::alone(state)), span.total..span.total);
+        *cache.state(&self.cache) = ArrayRecurrentState { arrays, unsettled };
         Ok(())
     }
 }

@@ -85,6 +85,7 @@ impl CompressedShape {
             fixed_bytes: self.ratio.map_or(0, |_| block * entry_bytes) as u64,
             block,
             rewind: Some(REWIND_TOKENS),
+            max_unsettled: Some(REWIND_TOKENS),
         }
     }
 }

@@ -28,7 +28,7 @@ pub(crate) use latent::{
 };
 pub(crate) use moe::{ExpertsOp, RouterOp, RouterSpec, TopK};
 pub(crate) use recurrent::{
-    RecurrentOp, RecurrentSpec, recurrent_costs, recurrent_state_shapes, reset_recurrent_state,
+    RecurrentOp, RecurrentSpec, check_unsettled, recurrent_state_shapes, unsettled_at,
 };
 pub(crate) use rope::{Rope, RopeTable};
 

@@ -1,11 +1,15 @@
 //! Gated delta and Mamba-2: one recurrence under the two rules of [`exo_kernels::Rule`].
+//!
+//! A recurrence cannot be run backwards, and a state for each draft token would take megabytes.
+//! So a sequence keeps one state, as of its last settled token, and the inputs of the tokens since.
+//! Each step replays those before its own rows, and a truncation only forgets some of them.
 
 use std::ops::Range;
 
 use exo_kernels::{RecurrentInputs, RecurrentParams, RecurrentShape};
 use mlx_rs::Array;
 
-use crate::cache::{CacheCosts, Step};
+use crate::cache::{MAX_UNSETTLED_TOKENS, Step};
 use crate::error::{Error, Result};
 
 pub(crate) struct RecurrentSpec {
@@ -24,15 +28,23 @@ pub(crate) fn recurrent_state_shapes(shape: &RecurrentShape) -> [[usize; 2]; 2] 
     [[shape.conv_kernel - 1, shape.channels()], [shape.width(), shape.key_head_dim]]
 }
 
-pub(crate) fn recurrent_costs(state_bytes: usize) -> CacheCosts {
-    CacheCosts { fixed_bytes: state_bytes as u64, rewind: Some(0), ..Default::default() }
+/// More unsettled tokens would take memory that the cache's costs do not count.
+pub(crate) fn check_unsettled(step: &Step) -> Result<()> {
+    match step.segments.iter().map(|segment| segment.unsettled()).max() {
+        Some(count) if count > MAX_UNSETTLED_TOKENS => Err(Error::Mlx(format!(
+            "a recurrent state can hold {MAX_UNSETTLED_TOKENS} unsettled tokens, not {count}"
+        ))),
+        _ => Ok(()),
+    }
 }
 
-/// Truncates a recurrent state. The start is the only earlier point that it can return to.
-pub(crate) fn reset_recurrent_state(state: &mut impl Default, tokens: usize) -> Result<()> {
-    if tokens > 0 {
-        return Err(Error::Mlx(format!("a recurrent state cannot go back to token {tokens}")));
+/// How many of a state's `unsettled` positions are among the first `tokens` of its sequence.
+pub(crate) fn unsettled_at(unsettled: Range<usize>, tokens: usize) -> Result<usize> {
+    let Range { start, end } = unsettled;
+    if !(start..=end).contains(&tokens) {
+        return Err(Error::Mlx(format!(
+            "a recurrent state can have from {start} to {end} tokens, not {tokens}"
+        )));
     }
-    *state = Default::default();
-    Ok(())
+    Ok(tokens - start)
 }

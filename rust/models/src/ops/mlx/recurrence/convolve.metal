@@ -1,11 +1,16 @@
-// One SIMD group convolves one query, key or head of values, for one row.
-// Grid: 32 lanes, by GROUPS * (2 + GROUP_HEADS) vectors, by rows.
+// One SIMD group convolves one query, key or head of values, for one token.
+// Grid: 32 lanes for each token of the longest sequence, by GROUPS * (2 + GROUP_HEADS) vectors,
+// by sequences.
 
-const int lane = thread_position_in_grid.x;
+const int lane = thread_position_in_grid.x % 32;
+const int token = thread_position_in_grid.x / 32;
 const int group = thread_position_in_grid.y / (2 + GROUP_HEADS);
 const int slot = thread_position_in_grid.y % (2 + GROUP_HEADS);
-const int row = thread_position_in_grid.z;
-const int rows = channels_shape[0];
+if (token >= tokens) {
+  return;
+}
+const int window = sequence * (CONV_KERNEL - 1);
+const int kept = (first_kept + token - settling) * UNSETTLED_WIDTH;
 
 const bool is_value = slot >= 2;
 const int width = is_value ? VALUE_HEAD_DIM : KEY_HEAD_DIM;
@@ -21,12 +26,24 @@ for (int at = 0; at < SHARE; at++) {
     const int channel = first + at * 32 + lane;
     float sum = conv_bias[channel];
     for (int tap = 0; tap < CONV_KERNEL; tap++) {
-      const int token = row + tap - (CONV_KERNEL - 1);
-      const float seen = token >= 0 ? float(channels[token * CHANNELS + channel])
-                                    : float(conv_state[(row + tap) * CHANNELS + channel]);
+      const int earlier = token + tap - (CONV_KERNEL - 1);
+      float seen;
+      if (earlier < 0) {
+        seen = conv_state[(window + token + tap) * CHANNELS + channel];
+      } else if (earlier < replayed) {
+        seen = float(unsettled[(first_held + earlier) * UNSETTLED_WIDTH + channel]);
+      } else {
+        seen = float(channels[(first_row + earlier - replayed) * CHANNELS + channel]);
+      }
       sum += seen * weights[tap * CHANNELS + channel];
-      if (row == rows - 1 && tap > 0) {
-        next_conv_state[(tap - 1) * CHANNELS + channel] = seen;
+      if (token == settling - 1 && tap > 0) {
+        next_conv_state[(window + tap - 1) * CHANNELS + channel] = seen;
+      }
+      if (token == 0 && settling == 0 && earlier < 0) {
+        next_conv_state[(window + tap) * CHANNELS + channel] = seen;
+      }
+      if (token >= settling && earlier == token) {
+        next_unsettled[kept + channel] = static_cast<Activation>(seen);
       }
     }
     results[at] = sum / (1.0f + metal::exp(-sum));
@@ -41,19 +58,32 @@ if (DELTA && !is_value) {
 }
 for (int at = 0; at < SHARE; at++) {
   if (at * 32 + lane < width) {
-    conv_out[row * CHANNELS + first + at * 32 + lane] = results[at] * factor;
+    conv_out[(first_token + token) * CHANNELS + first + at * 32 + lane] = results[at] * factor;
   }
 }
 
 // A head's decay and beta are found here once, rather than by every thread of the scan.
 if (is_value && lane == 0) {
   const int head = group * GROUP_HEADS + slot - 2;
-  const int at = row * HEADS + head;
-  const float logit = float(dt[at]) + dt_bias[head];
+  float dt_given, beta_given;
+  if (token < replayed) {
+    const int held = (first_held + token) * UNSETTLED_WIDTH;
+    dt_given = float(unsettled[held + CHANNELS + head]);
+    beta_given = float(unsettled[held + CHANNELS + HEADS + head]);
+  } else {
+    dt_given = float(dt[(first_row + token - replayed) * HEADS + head]);
+    beta_given = float(beta[(first_row + token - replayed) * HEADS + head]);
+  }
+  if (token >= settling) {
+    next_unsettled[kept + CHANNELS + head] = static_cast<Activation>(dt_given);
+    next_unsettled[kept + CHANNELS + HEADS + head] = static_cast<Activation>(beta_given);
+  }
+  const int at = (first_token + token) * HEADS + head;
+  const float logit = dt_given + dt_bias[head];
   float dt_now = metal::max(logit, 0.0f) + log1p(metal::exp(-metal::abs(logit)));
   if (!DELTA) {
     dt_now = metal::min(metal::max(dt_now, DT_MIN), DT_MAX);
   }
   decay_and_beta[2 * at] = metal::exp(dt_now * A[head]);
-  decay_and_beta[2 * at + 1] = DELTA ? 1.0f / (1.0f + metal::exp(-float(beta[at]))) : dt_now;
+  decay_and_beta[2 * at + 1] = DELTA ? 1.0f / (1.0f + metal::exp(-beta_given)) : dt_now;
 }

@@ -3,17 +3,20 @@
 
 use mlx_rs::{Array, Dtype};
 
-use super::arrays::{ArrayParams, StateArrays};
+use super::arrays::{ArrayParams, StateArrays, Tokens};
 use super::plain;
 use crate::error::Result;
+use crate::mlx::ffi;
 use crate::mlx::ffi::metal::{Kernel, Launch, Program};
 use crate::mlx::shaders::{Compile, LANES, Noise, agree, constants};
-use crate::ops::spec::{
-    RecurrentInputs, RecurrentParams, RecurrentShape, Rule, recurrent_state_shapes,
-};
+use crate::ops::spec::{RecurrentInputs, RecurrentParams, RecurrentShape, Rule};
 
 /// The most lanes that share a row of a matrix. More would spend their time on shuffles.
 const LARGEST_TEAM: usize = 8;
+
+/// The columns of [`table`]. MLX puts an input of fewer values in another address space, so a
+/// batch of one would be compiled apart from the kernel that was checked.
+const TABLE_WIDTH: usize = 8;
 
 pub(crate) struct MetalRecurrence {
     convolve: Box<dyn Kernel>,
@@ -47,6 +50,8 @@ fn declarations(shape: &RecurrentShape, dtype: Dtype) -> String {
         ("CHANNELS", shape.channels()),
         ("CONV_KERNEL", shape.conv_kernel),
         ("TEAM", team(shape)),
+        ("UNSETTLED_WIDTH", StateArrays::widths(shape)[2]),
+        ("TABLE_WIDTH", TABLE_WIDTH),
     ];
     let floats = [
         ("EPSILON", shape.epsilon),
@@ -56,6 +61,21 @@ fn declarations(shape: &RecurrentShape, dtype: Dtype) -> String {
     ];
     let constants = constants(&sizes, &floats);
     format!("typedef {activation} Activation;\nconstexpr bool DELTA = {is_delta};\n{constants}")
+}
+
+/// A row for each sequence, as `sequence.metal` reads it.
+fn table(state: &StateArrays, sequences: &[Tokens]) -> Array {
+    let (mut first_row, mut first_token, mut first_held, mut first_kept) = (0, 0, 0, 0);
+    let mut values = Vec::with_capacity(sequences.len() * TABLE_WIDTH);
+    for (tokens, num_held) in sequences.iter().zip(&state.num_unsettled) {
+        values.extend(ffi::dims([tokens.count(), tokens.replayed, tokens.settling]));
+        values.extend(ffi::dims([first_row, first_token, first_held, first_kept, 0]));
+        first_row += tokens.rows;
+        first_token += tokens.count();
+        first_held += num_held;
+        first_kept += tokens.unsettled();
+    }
+    Array::from_slice(&values, &ffi::dims([sequences.len(), TABLE_WIDTH]))
 }
 
 impl MetalRecurrence {
@@ -74,23 +94,25 @@ impl MetalRecurrence {
         Ok(Self {
             convolve: compile(
                 "convolve",
-                include_str!("convolve.metal"),
+                concat!(include_str!("sequence.metal"), include_str!("convolve.metal")),
                 &[
+                    c"table",
                     c"channels",
                     c"dt",
                     c"beta",
                     c"conv_state",
+                    c"unsettled",
                     c"weights",
                     c"conv_bias",
                     c"A",
                     c"dt_bias",
                 ],
-                &[c"conv_out", c"decay_and_beta", c"next_conv_state"],
+                &[c"conv_out", c"decay_and_beta", c"next_conv_state", c"next_unsettled"],
             )?,
             scan: compile(
                 "scan",
-                include_str!("scan.metal"),
-                &[c"conv_out", c"decay_and_beta", c"ssm_state", c"D"],
+                concat!(include_str!("sequence.metal"), include_str!("scan.metal")),
+                &[c"table", c"conv_out", c"decay_and_beta", c"ssm_state", c"D"],
                 &[c"readings", c"next_ssm_state"],
             )?,
             norm: compile(
@@ -109,22 +131,49 @@ impl MetalRecurrence {
         params: &ArrayParams,
         inputs: RecurrentInputs<&Array>,
         state: &StateArrays,
+        sequences: &[Tokens],
     ) -> Result<(Array, StateArrays)> {
         let RecurrentInputs { channels, gates, dt, beta } = inputs;
         let ArrayParams { shape, conv_weight, conv_bias, a, dt_bias, d, norm } = params;
-        let rows = channels.dim(0) as usize;
-        let [conv_state, ssm_state] = recurrent_state_shapes(shape);
+        let (rows, batch) = (channels.dim(0) as usize, sequences.len());
+        let counts = sequences.iter().map(Tokens::count);
+        let (tokens, longest) = (counts.clone().sum(), counts.max().unwrap_or(0));
+        let num_unsettled: Vec<_> = sequences.iter().map(Tokens::unsettled).collect();
+        let kept: usize = num_unsettled.iter().sum();
+        let [conv_width, ssm_width, unsettled_width] = StateArrays::widths(shape);
+        let table = &table(state, sequences);
+        // Metal needs a buffer for every argument, even one that is not read or written.
+        let held = state.unsettled.as_ref().unwrap_or(channels);
+        let next_unsettled = if kept == 0 { [1, 1] } else { [kept, unsettled_width] };
+
         let wide = |shape| (shape, Dtype::Float32);
+        let conv_state = &state.conv_state;
         let mut convolved = self.convolve.launch(&Launch {
-            inputs: &[channels, dt, beta, &state.conv_state, conv_weight, conv_bias, a, dt_bias],
-            outputs: &[[rows, shape.channels()], [rows, 2 * shape.heads()], conv_state].map(wide),
-            grid: [LANES, 2 * shape.groups + shape.heads(), rows],
+            inputs: &[
+                table,
+                channels,
+                dt,
+                beta,
+                conv_state,
+                held,
+                conv_weight,
+                conv_bias,
+                a,
+                dt_bias,
+            ],
+            outputs: &[
+                wide([tokens, shape.channels()]),
+                wide([tokens, 2 * shape.heads()]),
+                wide([batch, conv_width]),
+                (next_unsettled, channels.dtype()),
+            ],
+            grid: [longest * LANES, 2 * shape.groups + shape.heads(), batch],
             threads: LANES,
         })?;
         let mut scanned = self.scan.launch(&Launch {
-            inputs: &[&convolved[0], &convolved[1], &state.ssm_state, d],
-            outputs: &[[rows, shape.width()], ssm_state].map(wide),
-            grid: [(shape.width() * team(shape)).next_multiple_of(LANES), 1, 1],
+            inputs: &[table, &convolved[0], &convolved[1], &state.ssm_state, d],
+            outputs: &[[rows, shape.width()], [batch, ssm_width]].map(wide),
+            grid: [(shape.width() * team(shape)).next_multiple_of(LANES), 1, batch],
             threads: 4 * LANES,
         })?;
         let mut output = self.norm.launch(&Launch {
@@ -133,23 +182,35 @@ impl MetalRecurrence {
             grid: [LANES, shape.width() / shape.norm_width(), rows],
             threads: LANES,
         })?;
-        let state = StateArrays { conv_state: convolved.remove(2), ssm_state: scanned.remove(1) };
-        Ok((output.remove(0), state))
+        let unsettled = convolved.pop().filter(|_| kept > 0);
+        let (conv_state, ssm_state) = (convolved.remove(2), scanned.remove(1));
+        Ok((output.remove(0), StateArrays { conv_state, ssm_state, unsettled, num_unsettled }))
     }
 
-    /// Runs a short prompt and then one more token both ways.
+    /// Runs a batch both ways: two short prompts with draft tokens, and two steps before which
+    /// some of those are taken back.
     fn compare(&self, shape: &RecurrentShape, dtype: Dtype) -> Result<()> {
         let mut noise = Noise::default();
         let params = ArrayParams::new(&any_params(&mut noise, shape));
-        let (mut ours, mut theirs) = (StateArrays::zeros(shape)?, StateArrays::zeros(shape)?);
-        for rows in [shape.conv_kernel + 1, 1] {
+        let mut ours = StateArrays::concatenate(vec![StateArrays::zeros(shape)?; 2])?;
+        let mut theirs = ours.clone();
+        let tokens = |replayed, rows, settling| Tokens { replayed, rows, settling };
+        for sequences in &[
+            [tokens(0, shape.conv_kernel + 1, shape.conv_kernel - 1), tokens(0, 3, 1)],
+            [tokens(1, 1, 1), tokens(2, 1, 0)],
+            [tokens(0, 1, 1), tokens(2, 1, 3)],
+        ] {
+            let rows = sequences.iter().map(|tokens| tokens.rows).sum();
             let inputs = any_inputs(&mut noise, shape, rows, dtype)?;
             let (found, expected);
-            (found, ours) = self.advance(&params, named(&inputs), &ours)?;
-            (expected, theirs) = plain::advance(&params, named(&inputs), &theirs)?;
+            (found, ours) = self.advance(&params, named(&inputs), &ours, sequences)?;
+            (expected, theirs) = plain::advance(&params, named(&inputs), &theirs, sequences)?;
             agree("output", &found, &expected)?;
             agree("conv_state", &ours.conv_state, &theirs.conv_state)?;
             agree("ssm_state", &ours.ssm_state, &theirs.ssm_state)?;
+            if let (Some(found), Some(expected)) = (&ours.unsettled, &theirs.unsettled) {
+                agree("unsettled input", found, expected)?;
+            }
         }
         Ok(())
     }

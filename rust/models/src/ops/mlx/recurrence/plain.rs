@@ -3,9 +3,11 @@
 //! Tokens are taken a chunk at a time, as matrix products: within a chunk the recurrence is a
 //! causal attention whose weights decay, and only between chunks is the state itself updated.
 
+use mlx_rs::error::Exception;
 use mlx_rs::{Array, Dtype, fast, ops};
 
-use super::arrays::{ArrayParams, StateArrays};
+use super::arrays::{ArrayParams, StateArrays, Tokens};
+use super::padding::Padding;
 use crate::error::Result;
 use crate::mlx::ffi;
 use crate::ops::spec::{RecurrentInputs, RecurrentShape, Rule};
@@ -13,41 +15,43 @@ use crate::ops::spec::{RecurrentInputs, RecurrentShape, Rule};
 /// Work grows with the square of this, and the number of operations with its inverse.
 const CHUNK: usize = 64;
 
-/// The axis of tokens in `[groups, heads, tokens, width]`.
-const TOKENS: usize = 2;
+/// The axis of tokens in `[sequences, groups, heads, tokens, width]`.
+const TOKENS: usize = 3;
 
-/// One sequence's output rows, in the type of its inputs, and its state after them.
+/// The output rows of `sequences`, in the type of their inputs, and their states after them.
 pub(crate) fn advance(
     params: &ArrayParams,
     inputs: RecurrentInputs<&Array>,
     state: &StateArrays,
+    sequences: &[Tokens],
 ) -> Result<(Array, StateArrays)> {
     let shape @ RecurrentShape { rule, groups, heads_per_group, key_head_dim, .. } = params.shape;
-    let rows = inputs.channels.dim(0) as usize;
+    let padding = Padding::new(sequences);
+    let (batch, longest) = (sequences.len(), padding.longest);
     let by_head = |array: &Array, heads: usize| -> Result<Array> {
-        if array.dim(0) == 1 {
-            return Ok(array.reshape(&[ffi::dim(groups), ffi::dim(heads), 1, -1])?);
+        let width = array.size() / (batch * longest * groups * heads);
+        if longest == 1 {
+            return Ok(array.reshape(&ffi::dims([batch, groups, heads, 1, width]))?);
         }
-        let shape = [array.dim(0), ffi::dim(groups), ffi::dim(heads), -1];
-        Ok(array.reshape(&shape)?.transpose_axes(&[1, 2, 0, 3])?)
+        let by_token = array.reshape(&ffi::dims([batch, longest, groups, heads, width]))?;
+        Ok(by_token.transpose_axes(&[0, 2, 3, 1, 4])?)
     };
     let wide = |array: &Array| array.as_dtype(Dtype::Float32);
 
-    let conv_input = ops::concatenate(&[&state.conv_state, &wide(inputs.channels)?], 0)?;
-    let conv_out = convolve(params, &conv_input)?.reshape(&ffi::dims([
-        rows,
-        groups,
-        shape.group_channels(),
-    ]))?;
-    let conv_out = conv_out.split_at_indices(&ffi::dims([key_head_dim, 2 * key_head_dim]), 2)?;
+    let ([channels, dt, beta], unsettled) = padding.pad(&shape, inputs, state)?;
+    let channels = wide(&channels)?.reshape(&ffi::dims([batch, longest * shape.channels()]))?;
+    let conv_input = ops::concatenate(&[&state.conv_state, &channels], 1)?;
+    let conv_out = convolve(params, &conv_input, longest)?;
+    let conv_out = conv_out.reshape(&[-1, ffi::dim(shape.group_channels())])?;
+    let conv_out = conv_out.split_at_indices(&ffi::dims([key_head_dim, 2 * key_head_dim]), 1)?;
     let (mut queries, mut keys) = (by_head(&conv_out[0], 1)?, by_head(&conv_out[1], 1)?);
     let values = by_head(&conv_out[2], heads_per_group)?;
-    let dt = ops::logaddexp(inputs.dt.add(&params.dt_bias)?, Array::from_f32(0.0))?;
+    let dt = ops::logaddexp(dt.add(&params.dt_bias)?, Array::from_f32(0.0))?;
     let (dt, beta) = match rule {
         Rule::GatedDelta => {
             queries = l2_normalize(&queries, (key_head_dim as f32).sqrt().recip())?;
             keys = l2_normalize(&keys, 1.0)?;
-            (dt, ops::sigmoid(wide(inputs.beta)?)?)
+            (dt, ops::sigmoid(wide(&beta)?)?)
         }
         Rule::Mamba { dt_min, dt_max } => {
             let dt = ops::clip(&dt, (dt_min, dt_max))?;
@@ -57,46 +61,56 @@ pub(crate) fn advance(
     let log_decay = by_head(&dt.multiply(&params.a)?, heads_per_group)?;
     let tokens = [&queries, &keys, &values, &log_decay, &by_head(&beta, heads_per_group)?];
 
-    let split = ffi::dims([groups, heads_per_group, shape.value_head_dim, key_head_dim]);
+    let split = ffi::dims([batch, groups, heads_per_group, shape.value_head_dim, key_head_dim]);
     let (mut ssm_state, mut reads) = (state.ssm_state.reshape(&split)?, Vec::new());
-    for start in (0..rows).step_by(CHUNK) {
-        let chunk = tokens.map(|array| ffi::narrow(array, TOKENS, start..rows.min(start + CHUNK)));
-        let [queries, keys, values, log_decay, beta] = chunk;
+    // The last chunk takes every token that does not settle, since no state is made after those.
+    let all_settle = sequences.iter().map(|tokens| tokens.settling).fold(longest - 1, usize::min);
+    for start in (0..=all_settle).step_by(CHUNK) {
+        let is_last = start + CHUNK > all_settle;
+        let end = if is_last { longest } else { start + CHUNK };
+        let part = |array: &Array| ffi::narrow(array, TOKENS, start..end);
+        let [queries, keys, values, log_decay, beta] = tokens.map(part);
         let chunk = [queries?, keys?, values?, log_decay?, beta?];
-        let scan = if rows - start == 1 { scan_one } else { scan };
-        reads.push(scan(rule, &chunk, &mut ssm_state)?);
+        let settling = if is_last { padding.settling_mask() } else { None };
+        reads.push(match settling {
+            None if end - start == 1 => scan_one(rule, &chunk, &mut ssm_state)?,
+            None => scan(rule, &chunk, None, &mut ssm_state)?,
+            Some(settling) => scan(rule, &chunk, Some(&part(&settling)?), &mut ssm_state)?,
+        });
     }
     let mut read = ops::concatenate(&reads, TOKENS as i32)?;
     if rule != Rule::GatedDelta {
-        read = read.add(values.multiply(by_head(&params.d, heads_per_group)?)?)?;
+        let d = params.d.reshape(&ffi::dims([groups, heads_per_group, 1, 1]))?;
+        read = read.add(values.multiply(d)?)?;
     }
-    let read = if rows == 1 { read } else { read.transpose_axes(&[2, 0, 1, 3])? };
-    let read = read.reshape(inputs.gates.shape())?;
+    let read = if longest == 1 { read } else { read.transpose_axes(&[0, 3, 1, 2, 4])? };
+    let read = padding.unpad(read.reshape(&ffi::dims([batch * longest, shape.width()]))?)?;
     let output = gated_norm(params, &read, &wide(inputs.gates)?)?.as_dtype(inputs.gates.dtype())?;
 
-    // Left as a view, or left lazy, the state would keep this step's activations alive.
-    let conv_state =
-        ffi::narrow(&conv_input, 0, rows..rows + shape.conv_kernel - 1)?.contiguous()?;
-    let ssm_state = ssm_state.reshape(state.ssm_state.shape())?;
-    Ok((ffi::depending(&output, [&conv_state, &ssm_state])?, StateArrays { conv_state, ssm_state }))
+    let state = StateArrays {
+        conv_state: padding.conv_state(&shape, &conv_input)?,
+        ssm_state: ssm_state.reshape(state.ssm_state.shape())?,
+        unsettled,
+        num_unsettled: sequences.iter().map(Tokens::unsettled).collect(),
+    };
+    Ok((state.evaluated_with(&output)?, state))
 }
 
 fn silu(array: &Array) -> Result<Array> {
     Ok(array.multiply(ops::sigmoid(array)?)?)
 }
 
-/// One row for each of `conv_input` that has `conv_kernel - 1` before it.
-fn convolve(params: &ArrayParams, conv_input: &Array) -> Result<Array> {
-    let rows = conv_input.dim(0) as usize + 1 - params.shape.conv_kernel;
-    if rows == 1 {
-        return silu(
-            &conv_input.multiply(&params.conv_weight)?.sum_axis(0, true)?.add(&params.conv_bias)?,
-        );
+/// `[sequences, tokens, channels]`, for the last `tokens` of each row of `conv_input`.
+fn convolve(params: &ArrayParams, conv_input: &Array, tokens: usize) -> Result<Array> {
+    let by_token = conv_input.reshape(&[conv_input.dim(0), -1, params.conv_weight.dim(1)])?;
+    if tokens == 1 {
+        let sums = by_token.multiply(&params.conv_weight)?.sum_axis(1, true)?;
+        return silu(&sums.add(&params.conv_bias)?);
     }
     let mut sums = params.conv_bias.clone();
     for tap in 0..params.shape.conv_kernel {
         let weights = ffi::narrow(&params.conv_weight, 0, tap..tap + 1)?;
-        sums = sums.add(ffi::narrow(conv_input, 0, tap..tap + rows)?.multiply(weights)?)?;
+        sums = sums.add(ffi::narrow(&by_token, 1, tap..tap + tokens)?.multiply(weights)?)?;
     }
     silu(&sums)
 }
@@ -113,14 +127,23 @@ fn mask(count: usize, holds: impl Fn(usize, usize) -> bool) -> Array {
     Array::from_slice(&ones.collect::<Vec<_>>(), &ffi::dims([count, count]))
 }
 
-/// What a chunk's queries read from the state, which is updated.
+fn transpose(matrices: &Array) -> Result<Array, Exception> {
+    matrices.swap_axes(-2, -1)
+}
+
+/// What a chunk's queries read from the state, which is updated with the tokens that are one in
+/// `settling`, or else with all.
 ///
-/// Each part of `chunk` is `[groups, heads or 1, tokens, width]`.
-/// `ssm_state` is `[groups, heads, value_head_dim, key_head_dim]`.
-fn scan(rule: Rule, chunk: &[Array; 5], ssm_state: &mut Array) -> Result<Array> {
+/// Each part of `chunk` is `[sequences, groups, heads or 1, tokens, width]`.
+/// `ssm_state` is `[sequences, groups, heads, value_head_dim, key_head_dim]`.
+fn scan(
+    rule: Rule,
+    chunk: &[Array; 5],
+    settling: Option<&Array>,
+    ssm_state: &mut Array,
+) -> Result<Array> {
     let [queries, keys, values, log_decay, beta] = chunk;
     let count = keys.shape()[TOKENS] as usize;
-    let transpose = |array: &Array| array.swap_axes(2, 3);
     let decay = |log_decay: &Array| log_decay.cumsum(TOKENS as i32, false, true)?.exp();
     // How much is left, at each token, of the old state and of what each earlier token wrote.
     // The latter is summed afresh, since a difference of long sums would lose its precision.
@@ -137,16 +160,28 @@ fn scan(rule: Rule, chunk: &[Array; 5], ssm_state: &mut Array) -> Result<Array> 
         values.multiply(beta)?
     };
     let read = from_old(queries)?.add(overlaps(queries)?.matmul(&written)?)?;
-    let at_end = |array| ffi::narrow(array, TOKENS, count - 1..count);
-    let gained = transpose(&written)?.multiply(at_end(&earlier)?)?.matmul(keys)?;
-    *ssm_state = ssm_state.multiply(at_end(&old)?)?.add(gained)?;
+
+    // The same two shares, at the last token that settles.
+    let (old, earlier) = match settling {
+        None => {
+            let at_end = |array| ffi::narrow(array, TOKENS, count - 1..count);
+            (at_end(&old)?, at_end(&earlier)?)
+        }
+        Some(settling) => {
+            let log_decay = log_decay.multiply(settling)?;
+            let earlier =
+                log_decay.cumsum(TOKENS as i32, true, false)?.exp()?.multiply(settling)?;
+            (log_decay.sum_axis(TOKENS as i32, true)?.exp()?, transpose(&earlier)?)
+        }
+    };
+    let gained = transpose(&written)?.multiply(earlier)?.matmul(keys)?;
+    *ssm_state = ssm_state.multiply(old)?.add(gained)?;
     Ok(read)
 }
 
 /// [`scan`] of one token, as in every decode step: the recurrence itself, in far fewer operations.
 fn scan_one(rule: Rule, chunk: &[Array; 5], ssm_state: &mut Array) -> Result<Array> {
     let [queries, keys, values, log_decay, beta] = chunk;
-    let transpose = |array: &Array| array.swap_axes(2, 3);
     let decayed = ssm_state.multiply(log_decay.exp()?)?;
     let delta = match rule {
         Rule::GatedDelta => values.subtract(keys.matmul(transpose(&decayed)?)?)?,

@@ -1,6 +1,6 @@
 // A team of neighbouring lanes holds one value's row of a head's matrix in registers, and takes
-// it through all of the sequence's tokens.
-// Grid: WIDTH * TEAM threads, rounded up to whole SIMD groups.
+// it through all of a sequence's tokens. It stores the row on the way, after those that settle.
+// Grid: WIDTH * TEAM threads, rounded up to whole SIMD groups, by 1, by sequences.
 
 constexpr int SHARE = KEY_HEAD_DIM / TEAM;
 const int member = thread_position_in_grid.x % TEAM;
@@ -9,14 +9,23 @@ const int team = thread_position_in_grid.x / TEAM;
 const int value = team < WIDTH ? team : WIDTH - 1;
 const int head = value / VALUE_HEAD_DIM;
 const int group_start = value / GROUP_WIDTH * GROUP_CHANNELS;
-const int rows = conv_out_shape[0];
+const int first_entry = (sequence * WIDTH + value) * KEY_HEAD_DIM + member * SHARE;
 
 float entries[SHARE];
 for (int at = 0; at < SHARE; at++) {
-  entries[at] = ssm_state[value * KEY_HEAD_DIM + member * SHARE + at];
+  entries[at] = ssm_state[first_entry + at];
 }
 
-for (int row = 0; row < rows; row++) {
+for (int token = 0; token <= tokens; token++) {
+  if (token == settling && team < WIDTH) {
+    for (int at = 0; at < SHARE; at++) {
+      next_ssm_state[first_entry + at] = entries[at];
+    }
+  }
+  if (token == tokens) {
+    break;
+  }
+  const int row = first_token + token;
   const int start = row * CHANNELS + group_start;
   const int query = start + member * SHARE;
   const float given = conv_out[start + 2 * KEY_HEAD_DIM + value % GROUP_WIDTH];
@@ -44,11 +53,7 @@ for (int row = 0; row < rows; row++) {
   for (int distance = 1; distance < TEAM; distance *= 2) {
     sum += simd_shuffle_xor(sum, ushort(distance));
   }
-  if (member == 0 && team < WIDTH) {
-    readings[row * WIDTH + value] = DELTA ? sum : sum + D[head] * given;
+  if (member == 0 && team < WIDTH && token >= replayed) {
+    readings[(first_row + token - replayed) * WIDTH + value] = DELTA ? sum : sum + D[head] * given;
   }
-}
-
-for (int at = 0; at < SHARE && team < WIDTH; at++) {
-  next_ssm_state[value * KEY_HEAD_DIM + member * SHARE + at] = entries[at];
 }
