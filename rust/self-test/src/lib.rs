@@ -11,6 +11,7 @@ mod formats;
 mod models;
 mod noise;
 mod sampling;
+mod schedule;
 #[cfg(test)]
 mod tests;
 

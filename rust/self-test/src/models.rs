@@ -15,11 +15,8 @@ use crate::blueprint::Blueprint;
 use crate::compare::Comparison;
 use crate::formats::{Checkpoints, Float, Format};
 use crate::noise::Noise;
+use crate::schedule::{self, Phase, SHORT_TOKENS};
 
-/// Of a sequence that runs beside the long one.
-const SHORT_TOKENS: usize = 20;
-/// Of the long sequence: those that follow its prompt.
-const REPLY_TOKENS: usize = 12;
 /// In the long prompt of a model with a tower.
 const IMAGE: Span = Span { start: 2, rows: 3, columns: 3 };
 
@@ -30,15 +27,12 @@ pub(crate) struct Trial {
     pub(crate) kv_8bit: bool,
 }
 
-/// The positions that each of the two sequences has in a step.
-type Rows = [Range<usize>; 2];
-
 /// What a model made of each step.
 struct Outputs {
     /// Of its tower, if it has one.
     features: Option<(Vec<f32>, usize)>,
-    /// For each sequence, row by row: logits, or else the last hidden state.
-    rows: [Vec<f32>; 2],
+    /// For each step and sequence, row by row: logits, or else the last hidden state.
+    steps: Vec<[Vec<f32>; 2]>,
 }
 
 impl Trial {
@@ -64,15 +58,17 @@ impl Trial {
         let has_head = partition.as_ref().is_none_or(|it| it.rank == 0);
         let expected = mlx_rs::with_device(mlx_rs::Device::cpu(), || {
             let cpu = Backend::Mlx { device: Device::Cpu };
-            let alone = [[0..long, 0..0], [0..0, 0..SHORT_TOKENS]];
-            self.compute(&config, float32, &cpu, Shard::default(), &alone)
+            self.compute(&config, float32, &cpu, Shard::default(), &schedule::whole(long))
         })?;
 
         alter(&mut config);
-        let (phases, steps): (Vec<_>, Vec<_>) =
-            schedule(long, is_encoder(&config)).into_iter().unzip();
+        let phases = if is_encoder(&config) {
+            schedule::of_encoder(long)
+        } else {
+            schedule::of_decoder(long)
+        };
         let shard = Shard { layers: None, partition, kv_8bit: self.kv_8bit };
-        let found = self.compute(&config, stored, backend, shard, &steps)?;
+        let found = self.compute(&config, stored, backend, shard, &phases)?;
         if !has_head {
             return Ok("the first rank has the logits".into());
         }
@@ -81,13 +77,15 @@ impl Trial {
         if let (Some((found, width)), Some((expected, _))) = (&found.features, &expected.features) {
             comparison.add("the tower", found, expected, *width)?;
         }
-        let width = expected.rows[0].len() / long;
-        for (phase, rows) in phases.into_iter().zip(steps) {
-            for (sequence, rows) in rows.into_iter().enumerate().filter(|(_, it)| !it.is_empty()) {
-                let values = rows.start * width..rows.end * width;
-                let [found, expected] =
-                    [&found, &expected].map(|it| &it.rows[sequence][values.clone()]);
-                comparison.add(phase, found, expected, width)?;
+        let expected = [&expected.steps[0][0], &expected.steps[1][1]];
+        let width = expected[0].len() / long;
+        for (phase, found) in phases.iter().zip(&found.steps) {
+            for ((rows, found), expected) in phase.rows.iter().zip(found).zip(expected) {
+                let right = rows.right();
+                if !right.is_empty() {
+                    let expected = &expected[right.start * width..right.end * width];
+                    comparison.add(phase.name, &found[..expected.len()], expected, width)?;
+                }
             }
         }
         Ok(comparison.summary())
@@ -114,7 +112,7 @@ impl Trial {
         checkpoint: Checkpoint,
         backend: &Backend,
         shard: Shard,
-        steps: &[Rows],
+        phases: &[Phase],
     ) -> Result<Outputs> {
         let pooled =
             EmbeddingSettings { pooling: Pooling::Mean, max_tokens: None, lowercase: false };
@@ -131,24 +129,32 @@ impl Trial {
             Some(settings) => Some(encode_image(config, settings, checkpoint, backend, &model)?),
             None => None,
         };
-        let noise = &mut Noise::new("tokens");
-        let tokens = [self.blueprint.tokens, SHORT_TOKENS]
-            .map(|count| noise.tokens(count, model.info().vocab_size));
+        let (noise, vocab_size) = (&mut Noise::new("tokens"), model.info().vocab_size);
+        let tokens =
+            [self.blueprint.tokens, SHORT_TOKENS].map(|count| noise.tokens(count, vocab_size));
 
-        let (mut caches, mut outputs) = (<[Cache; 2]>::default(), [Vec::new(), Vec::new()]);
-        for rows in steps {
-            let step_tokens = [&tokens[0][rows[0].clone()], &tokens[1][rows[1].clone()]].concat();
+        let (mut caches, mut outputs) = (<[Cache; 2]>::default(), Vec::new());
+        for Phase { rows, .. } in phases {
+            let mut step_tokens: Vec<u32> = Vec::new();
+            for (rows, tokens) in rows.iter().zip(&tokens) {
+                step_tokens.extend(&tokens[rows.right()]);
+                step_tokens
+                    .extend(noise.tokens(rows.positions.len() - rows.right().len(), vocab_size));
+            }
             let mut step =
                 Step::new(Array::from_slice(&step_tokens, &[ffi::dim(step_tokens.len())]));
-            let image = features.as_ref().filter(|_| rows[0].contains(&IMAGE.start));
-            for (sequence, cache) in
-                caches.iter_mut().enumerate().filter(|(at, _)| !rows[*at].is_empty())
-            {
+            let image = features.as_ref().filter(|_| rows[0].positions.contains(&IMAGE.start));
+            for (sequence, (cache, rows)) in caches.iter_mut().zip(rows).enumerate() {
+                if rows.positions.is_empty() {
+                    continue;
+                }
                 let layout = match &features {
-                    Some(_) if sequence == 0 => image_layout(rows[0].clone()),
+                    Some(_) if sequence == 0 => image_layout(rows.positions.clone()),
                     _ => Layout::default(),
                 };
-                step.push_with_images(cache, rows[sequence].len(), layout);
+                cache.truncate(rows.positions.start)?;
+                cache.settle(rows.settled);
+                step.push_with_images(cache, rows.positions.len(), layout);
             }
             let images: Vec<Array> = image.into_iter().cloned().collect();
             let embedded = model.insert_images(model.embed(&step)?, &step, &images)?;
@@ -159,35 +165,14 @@ impl Trial {
                 model.last_hidden_state(hidden)?
             };
             let values = ffi::to_floats(&output)?;
-            let (first, second) = values.split_at(values.len() / step_tokens.len() * rows[0].len());
-            outputs[0].extend_from_slice(first);
-            outputs[1].extend_from_slice(second);
+            let width = values.len() / step_tokens.len();
+            let (first, second) = values.split_at(width * rows[0].positions.len());
+            outputs.push([first.to_vec(), second.to_vec()]);
         }
         let as_rows = |features: Array| Ok((ffi::to_floats(&features)?, features.dim(1) as usize));
         let features: Result<_> = features.map(as_rows).transpose();
-        Ok(Outputs { features: features?, rows: outputs })
+        Ok(Outputs { features: features?, steps: outputs })
     }
-}
-
-/// Each kind of step that the scheduler makes, for a long sequence and a short one.
-fn schedule(long: usize, is_encoder: bool) -> Vec<(&'static str, Rows)> {
-    if is_encoder {
-        return vec![("a batch", [0..long, 0..SHORT_TOKENS])];
-    }
-    let (prompt, short) = (long - REPLY_TOKENS, SHORT_TOKENS - 3);
-    let reply = |tokens: Range<usize>| prompt + tokens.start..prompt + tokens.end;
-    let mut steps = vec![
-        ("prefill", [0..long / 3, 0..0]),
-        ("a later chunk of prefill", [long / 3..prompt, 0..0]),
-        ("cached decode", [reply(0..1), 0..0]),
-        ("decode beside a prefill", [reply(1..2), 0..short]),
-    ];
-    steps.extend(
-        (0..3).map(|at| ("batched decode", [reply(2 + at..3 + at), short + at..short + at + 1])),
-    );
-    steps.push(("a step with draft tokens", [reply(5..10), 0..0]));
-    steps.extend((10..REPLY_TOKENS).map(|at| ("cached decode", [reply(at..at + 1), 0..0])));
-    steps
 }
 
 fn image_layout(positions: Range<usize>) -> Layout {
