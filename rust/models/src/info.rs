@@ -10,6 +10,8 @@ pub struct ModelInfo {
     pub hidden_size: usize,
     pub vocab_size: usize,
     pub context_length: usize,
+    /// How many experts a layer has for each one that a token chooses. Unset if it has none.
+    pub expert_sparsity: Option<usize>,
     /// Of this rank's weights.
     pub weight_bytes: u64,
     /// Of this rank's layers.

@@ -125,12 +125,14 @@ impl Model {
         mlx_rs::memory::clear_cache()?;
 
         let max_tokens = embeds.and_then(|settings| settings.max_tokens).unwrap_or(usize::MAX);
+        let experts = (0..num_layers).find_map(|layer| config.moe(layer));
         let info = ModelInfo {
             architecture: config.model_type.into(),
             layers: num_layers,
             hidden_size: config.hidden_size,
             vocab_size: config.vocab_size,
             context_length: config.context_length.min(max_tokens),
+            expert_sparsity: experts.map(|moe| moe.router.num_experts.div_ceil(moe.router.top_k)),
             weight_bytes: context.loader.bytes.get(),
             cache,
             dtype,

@@ -39,11 +39,12 @@ impl Collective {
             Self::SendAndReceive => each_array(|shape, dtype| {
                 let (own, other) = (on_device(shape, dtype, rank.index + 1)?, 1 - rank.index);
                 if rank.index == 0 {
-                    rank.group.send(&own, other)?;
+                    rank.group.start_sending(&own, other)?;
                 }
                 let received = rank.group.receive(shape, dtype, other)?;
+                ffi::evaluate([&received])?;
                 if rank.index == 1 {
-                    rank.group.send(&own, other)?;
+                    ffi::evaluate([&rank.group.start_sending(&own, other)?])?;
                 }
                 Ok((received, other + 1))
             }),

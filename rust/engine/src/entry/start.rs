@@ -32,7 +32,7 @@ pub(super) trait NodeLink {
     fn progress(&self) -> ProgressMeter;
     fn budget(&self) -> &NodeBudget;
     /// Meets the other ranks, if there are any, and says which part of the model is this rank's.
-    fn connect(&self, deliver: PacketSink) -> Result<(Option<Ring>, Shard)>;
+    fn connect(&self, deliver: PacketSink, backend: &Backend) -> Result<(Option<Ring>, Shard)>;
     fn on_loading(&self, layers_loaded: usize, total_layers: usize);
     /// Every weight is evaluated.
     fn on_loaded(&self, info: &ModelInfo, backend: &Backend) -> Result<()>;
@@ -58,7 +58,7 @@ fn start_service<S: Service>(setup: &Setup<'_>) -> Result<Started> {
     let Setup { folder, backend, settings, draft_model, node } = *setup;
     let event_loop = EventLoop::<S>::new(node.map(|node| node.progress()).unwrap_or_default());
     let (ring, shard) = match node {
-        Some(node) => node.connect(Box::new(event_loop.packet_sink()))?,
+        Some(node) => node.connect(Box::new(event_loop.packet_sink()), backend)?,
         None => (None, Shard::default()),
     };
     let on_progress = &|layers_loaded, total_layers| {

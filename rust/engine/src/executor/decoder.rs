@@ -2,14 +2,15 @@
 
 use std::collections::HashMap;
 
-use exo_models::{Backend, Cache, CacheSpan, Model, ModelInfo, Step, ffi};
+use exo_models::{Backend, Cache, CacheSpan, Group, Model, ModelInfo, Step, ffi};
 use mlx_rs::Array;
 
 use super::hidden_states::HiddenStates;
 use super::image_encoder::ImageFeatures;
 use super::sampling::{PendingOutput, Sampler};
+use super::step_input::StepInput;
 use crate::error::{Error, Result};
-use crate::protocol::{CacheChange, Slot, StepPlan};
+use crate::protocol::{CacheChange, Entry, EntryOutput, Slot, StepOutput, StepPlan};
 
 pub(crate) struct Executor {
     model: Model,
@@ -18,6 +19,12 @@ pub(crate) struct Executor {
     is_mlx_backend: bool,
     caches: HashMap<Slot, Cache>,
     sampler: Sampler,
+}
+
+/// A step that this rank samples, and that may still be computing.
+pub(crate) struct PendingStep {
+    plan: StepPlan,
+    output: PendingOutput,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -41,13 +48,15 @@ impl Executor {
         self.is_mlx_backend
     }
 
-    /// Builds this rank's layers over the plan, from the rank before's `hidden`, or else from the
-    /// plan's tokens and the `features` of its image rows. Gives `None` if the plan has no entries.
-    /// The result must be evaluated, or given to [`Self::start_sampling`], before the next call.
+    /// Builds this rank's layers over the plan, from `input`, or else from the plan's tokens. Only
+    /// rank 0 has the `features` of its image rows. Gives `None` if the plan has no entries.
+    ///
+    /// Nothing that depends on `input` is evaluated, so its values may come later. The result must
+    /// be evaluated, queued or given to [`Self::start_sampling`] before any other call.
     pub(crate) fn forward(
         &mut self,
         plan: &StepPlan,
-        hidden: Option<HiddenStates>,
+        input: Option<StepInput<'_>>,
         features: &ImageFeatures,
     ) -> Result<Option<HiddenStates>> {
         for change in &plan.changes {
@@ -57,7 +66,13 @@ impl Executor {
         if plan.entries.is_empty() {
             return Ok(None);
         }
-        let tokens = self.sampler.input_tokens(&plan.entries)?;
+        let tokens = match &input {
+            Some(StepInput::LateTokens(tokens)) => tokens.0.array().clone(),
+            Some(StepInput::SharedTokens(group)) if plan.has_pending_tokens() => {
+                self.share_tokens(&plan.entries, *group)?
+            }
+            _ => self.sampler.input_tokens(&plan.entries)?,
+        };
         let slots = || plan.entries.iter().map(|entry| entry.slot);
         let mut caches: Vec<_> =
             slots().map(|slot| self.caches.remove(&slot).unwrap_or_default()).collect();
@@ -67,15 +82,31 @@ impl Executor {
             if cache.tokens() != entry.position {
                 return Err(out_of_step(entry.slot));
             }
+            cache.settle(entry.settled);
             step.push_with_images(cache, entry.rows(), entry.images.clone());
         }
-        let input = match hidden {
-            Some(HiddenStates(hidden)) => hidden,
-            None => self.model.insert_images(self.model.embed(&step)?, &step, &features.0)?,
+        let input = match input {
+            Some(StepInput::Hidden(HiddenStates(hidden))) => hidden,
+            _ => self.model.insert_images(self.model.embed(&step)?, &step, &features.0)?,
         };
         let output = self.model.forward(&input, &mut step)?;
         self.caches.extend(slots().zip(caches));
         Ok(Some(HiddenStates(output)))
+    }
+
+    /// A broadcast from rank 0, which alone has sampled them. MLX has only a sum for that.
+    fn share_tokens(&self, entries: &[Entry], group: Group) -> Result<Array> {
+        let own = if self.model.has_head() {
+            self.sampler.input_tokens(entries)?
+        } else {
+            token_array(&vec![0; entries.iter().map(Entry::rows).sum()])
+        };
+        let tokens = group.sum(&own)?;
+        // Nothing else would put this sum before that of the images' features on every rank.
+        if entries.iter().any(|entry| !entry.images.spans.is_empty()) {
+            ffi::evaluate([&tokens])?;
+        }
+        Ok(tokens)
     }
 
     fn apply(&mut self, change: CacheChange) -> Result<()> {
@@ -97,8 +128,29 @@ impl Executor {
         &mut self,
         plan: StepPlan,
         hidden: Option<HiddenStates>,
-    ) -> Result<PendingOutput> {
-        self.sampler.start(&self.model, &plan.entries, hidden.map(|hidden| hidden.0).as_ref())
+    ) -> Result<PendingStep> {
+        let hidden = hidden.map(|hidden| hidden.0);
+        let output = self.sampler.start(&self.model, &plan.entries, hidden.as_ref())?;
+        Ok(PendingStep { plan, output })
+    }
+
+    /// Waits for the oldest step that was started.
+    pub(crate) fn finish(
+        &mut self,
+        PendingStep { plan, output }: PendingStep,
+    ) -> Result<StepOutput> {
+        let mut lists = output.wait()?.into_iter();
+        let mut list_if = |is_asked_for: bool| match is_asked_for {
+            true => lists.next().expect("every request has its list"),
+            false => Vec::new(),
+        };
+        let entries = plan.entries.iter().map(|entry| EntryOutput {
+            slot: entry.slot,
+            scores: list_if(entry.score.is_some()),
+            samples: list_if(entry.sample.is_some()),
+            head_drafts: Vec::new(),
+        });
+        Ok(StepOutput { entries: entries.collect(), ..StepOutput::default() })
     }
 
     /// Appends this rank's part of a cache to `bytes`.

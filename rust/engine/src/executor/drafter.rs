@@ -12,7 +12,7 @@ use super::decoder::Executor;
 use super::image_encoder::ImageFeatures;
 use super::memory::MemoryPlan;
 use crate::error::{Error, Result};
-use crate::protocol::{Entry, InputTokens, SampleRequest, Slot, StepOutput, StepPlan};
+use crate::protocol::{Entry, EntryOutput, InputTokens, SampleRequest, Slot, StepOutput, StepPlan};
 
 pub(crate) struct Drafter(Executor);
 
@@ -45,12 +45,10 @@ impl Drafter {
         // the next.
         for round in 0.. {
             let mut entries = Vec::new();
-            let mut sampled_indices = Vec::new();
+            let mut indices = Vec::new();
             for (index, entry) in plan.entries.iter().enumerate() {
                 let Some(own) = entry_in_round(entry, round) else { continue };
-                if own.sample.is_some() {
-                    sampled_indices.push(index);
-                }
+                indices.push(index);
                 entries.push(own);
             }
             if entries.is_empty() && changes.is_empty() {
@@ -58,7 +56,7 @@ impl Drafter {
             }
             let changes = std::mem::take(&mut changes);
             let output = self.run(StepPlan { changes, entries, traced: false })?;
-            for (index, samples) in sampled_indices.into_iter().zip(output) {
+            for (index, EntryOutput { samples, .. }) in indices.into_iter().zip(output.entries) {
                 // Logits that are not finite give no sample, and the placeholder stays.
                 if let InputTokens::Known(tokens) = &mut plan.entries[index].input
                     && let Some(sample) = samples.first()
@@ -74,14 +72,25 @@ impl Drafter {
     pub(crate) fn catch_up(&mut self, slot: Slot, position: usize, tokens: Vec<u32>) -> Result<()> {
         let input = InputTokens::Known(tokens);
         let images = Layout::default();
-        let entry = Entry { slot, position, input, images, score: None, start: None, sample: None };
+        let settled = position + input.rows();
+        let entry = Entry {
+            slot,
+            position,
+            input,
+            settled,
+            images,
+            score: None,
+            start: None,
+            sample: None,
+        };
         self.run(StepPlan { entries: vec![entry], ..StepPlan::default() })?;
         Ok(())
     }
 
     fn run(&mut self, plan: StepPlan) -> Result<StepOutput> {
         let hidden = self.0.forward(&plan, None, &ImageFeatures::default())?;
-        self.0.start_sampling(plan, hidden)?.wait()
+        let pending = self.0.start_sampling(plan, hidden)?;
+        self.0.finish(pending)
     }
 }
 
@@ -112,6 +121,7 @@ fn entry_in_round(entry: &Entry, round: usize) -> Option<Entry> {
         slot: entry.slot,
         position: entry.position + round,
         input: InputTokens::Known(vec![tokens[round]]),
+        settled: entry.settled,
         images: Layout::default(),
         score: None,
         start: None,

@@ -13,6 +13,11 @@ pub(crate) const CPU_PREFILL_CHUNK: usize = 256;
 /// A GPU needs many to be busy, and gets the larger number where there is memory to spare.
 const SMALL_GPU_PREFILL_CHUNK: usize = 512;
 const LARGE_GPU_PREFILL_CHUNK: usize = MAX_PREFILL_CHUNK;
+/// The fewest rows that repay a CPU's reading of the weights, and that fill a GPU's tile.
+const MIN_CPU_PREFILL_CHUNK: usize = 8;
+const MIN_GPU_PREFILL_CHUNK: usize = 32;
+/// With fewer rows for each expert, Metal's `gather_qmm` reads an expert again for every row.
+const MIN_ROWS_FOR_SORTED_EXPERTS: usize = 4;
 /// Activations alive at once during a step, in multiples of the hidden state.
 const SCRATCH_STATES: u64 = 32;
 /// The same for an encoder, in bytes for each value of its hidden state, as placement counts it.
@@ -150,6 +155,8 @@ impl MemoryPlan {
             costs,
             bytes: reserved + left,
             prefill_chunk: if has_more_scratch { large_chunk } else { small_chunk },
+            min_prefill_chunk: min_prefill_chunk(self.device, self.model.expert_sparsity),
+            has_draft_head: false,
             compiles_shapes: self.device.compiles_shapes(),
             model_context: Some(self.model.context_length),
         };
@@ -164,6 +171,17 @@ impl MemoryPlan {
             trim_heap();
         }
         Ok(())
+    }
+}
+
+fn min_prefill_chunk(device: Device, expert_sparsity: Option<usize>) -> usize {
+    match (device, expert_sparsity) {
+        (Device::Cpu, _) => MIN_CPU_PREFILL_CHUNK,
+        (Device::Metal, Some(sparsity)) => {
+            let rows = (MIN_ROWS_FOR_SORTED_EXPERTS * sparsity).next_power_of_two();
+            rows.clamp(MIN_GPU_PREFILL_CHUNK, SMALL_GPU_PREFILL_CHUNK)
+        }
+        (Device::Metal | Device::Cuda, _) => MIN_GPU_PREFILL_CHUNK,
     }
 }
 
@@ -225,6 +243,7 @@ mod tests {
             hidden_size: 4096,
             vocab_size: 250_000,
             context_length: 1 << 18,
+            expert_sparsity: None,
             weight_bytes: 4000 * MIB,
             cache: CacheCosts { bytes_per_token: 128 << 10, block: 256, ..CacheCosts::default() },
             dtype: mlx_rs::Dtype::Bfloat16,
@@ -241,6 +260,22 @@ mod tests {
             device,
             is_runner: true,
         }
+    }
+
+    #[test]
+    fn the_smallest_chunk_keeps_experts_on_metals_sorted_kernel() {
+        // The experts and top-k of gpt-oss-20b, Qwen3-30B, DeepSeek V3, Kimi K2 and Qwen3-Next.
+        let models = [(32, 4, 32), (128, 8, 64), (256, 8, 128), (384, 8, 256), (512, 10, 256)];
+        for (experts, top_k, rows) in models {
+            let sparsity = Some(usize::div_ceil(experts, top_k));
+            assert_eq!(min_prefill_chunk(Device::Metal, sparsity), rows);
+            assert!(rows * top_k / experts >= 4);
+            assert_eq!(
+                [Device::Cpu, Device::Cuda].map(|it| min_prefill_chunk(it, sparsity)),
+                [8, 32]
+            );
+        }
+        assert_eq!(min_prefill_chunk(Device::Metal, None), 32);
     }
 
     #[test]

@@ -9,16 +9,17 @@ mod load;
 mod memory;
 mod picture_decoder;
 mod sampling;
+mod step_input;
 
-pub(crate) use self::decoder::{Executor, Import};
+pub(crate) use self::decoder::{Executor, Import, PendingStep};
 pub(crate) use self::drafter::Drafter;
 pub(crate) use self::embedding::last_hidden_states;
-pub(crate) use self::hidden_states::HiddenStates;
+pub(crate) use self::hidden_states::{HiddenStates, IncomingStates};
 pub(crate) use self::image_encoder::{EncoderProgress, ImageEncoder, ImageFeatures};
 pub(crate) use self::load::{DraftModel, LoadSpec};
 pub(crate) use self::memory::{CPU_PREFILL_CHUNK, MemoryPlan, device_bytes, peak_bytes, trim_heap};
-pub(crate) use self::sampling::PendingOutput;
 pub use self::sampling::{SamplingPath, TrialRequest, TrialSample, sample_replies};
+pub(crate) use self::step_input::{LateTokens, StepInput};
 use crate::error::Error;
 
 impl From<mlx_rs::error::Exception> for Error {

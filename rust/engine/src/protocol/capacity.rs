@@ -14,14 +14,15 @@ pub(crate) struct Capacity {
     /// For caches alone.
     pub(crate) bytes: u64,
     /// The most prompt tokens in a step.
-    #[serde(rename = "chunk")]
     pub(crate) prefill_chunk: usize,
+    /// The fewest that use the device well. It is a power of two.
+    pub(crate) min_prefill_chunk: usize,
     /// See [`exo_models::Device::compiles_shapes`].
-    #[serde(default)]
     pub(crate) compiles_shapes: bool,
-    /// What the `config.json` of this rank's node allows. The first release does not say.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    /// What the `config.json` of this rank's node allows.
     pub(crate) model_context: Option<usize>,
+    /// Whether this rank samples, and has a head that drafts tokens.
+    pub(crate) has_draft_head: bool,
 }
 
 /// The longest sequence, up to the model's own limit, whose cache fits on every rank.
@@ -65,7 +66,15 @@ mod tests {
 
     fn rank(bytes: u64) -> Capacity {
         let costs = CacheCosts { bytes_per_token: 1, block: 4, ..CacheCosts::default() };
-        Capacity { costs, bytes, prefill_chunk: 32, compiles_shapes: false, model_context: None }
+        Capacity {
+            costs,
+            bytes,
+            prefill_chunk: 32,
+            min_prefill_chunk: 8,
+            compiles_shapes: false,
+            model_context: None,
+            has_draft_head: false,
+        }
     }
 
     #[test]

@@ -1,5 +1,7 @@
 //! What ranks say to each other. Every message goes to the next rank, and the last rank's to 0.
 
+use std::time::Duration;
+
 use exo_models::CacheSpan;
 use serde::{Deserialize, Serialize};
 
@@ -13,11 +15,16 @@ pub(crate) enum RingMessage {
     Capacities(Vec<Capacity>),
     /// The warm-up is over.
     Ready,
+    /// In a pipeline it goes ahead of the `activations`, which a plan without entries lacks.
     Step {
         plan: StepPlan,
         activations: Option<Activations>,
     },
-    #[serde(rename = "Outcome")]
+    /// Follows each `Step` of a pipeline. The payload is the activations, unless MLX carries them.
+    Computed {
+        /// [`StepOutput::stage_seconds`], for the ranks so far.
+        stage_seconds: Vec<f32>,
+    },
     Output(StepOutput),
     /// Goes round once, and each rank adds its part of a cache to the payload.
     Export {
@@ -32,7 +39,6 @@ pub(crate) enum RingMessage {
         fits: bool,
     },
     /// Goes round once after a traced step, and each rank adds how it spent it.
-    #[serde(rename = "Stamps")]
     Timings(Vec<StepTiming>),
     /// From a follower whose budget has changed, on to rank 0.
     Resize {
@@ -46,7 +52,7 @@ pub(crate) enum RingMessage {
     Disk(DiskMessage),
 }
 
-/// Describes hidden states, which are the message's payload unless MLX carries them.
+/// Describes the hidden states that a rank will send.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Activations {
     /// `[rows, width]`.
@@ -63,4 +69,10 @@ pub(crate) struct StepTiming {
     pub(crate) done: i64,
     /// The part of that which it spent computing, where it may also have waited for the others.
     pub(crate) busy: Option<i64>,
+}
+
+impl StepTiming {
+    pub(crate) fn duration(&self) -> Duration {
+        Duration::from_micros(self.done.abs_diff(self.began))
+    }
 }

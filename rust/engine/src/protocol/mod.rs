@@ -5,6 +5,7 @@ mod disk;
 mod message;
 mod plan;
 mod sampler;
+mod void_runs;
 
 pub(crate) use self::capacity::{Capacity, longest_context, usable_context};
 pub(crate) use self::disk::{
@@ -12,7 +13,8 @@ pub(crate) use self::disk::{
 };
 pub(crate) use self::message::{Activations, RingMessage, StepTiming};
 pub(crate) use self::plan::{
-    CacheChange, Entry, InputTokens, Sample, ScoreRequest, Slot, StepOutput, StepPlan,
+    CacheChange, Entry, EntryOutput, InputTokens, Sample, ScoreRequest, Slot, StepOutput, StepPlan,
     TransferState,
 };
 pub(crate) use self::sampler::{SampleRequest, SamplerParams, SamplerStart};
+pub(crate) use self::void_runs::Verdicts;

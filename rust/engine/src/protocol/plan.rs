@@ -28,23 +28,23 @@ pub(crate) enum CacheChange {
     Free(Slot),
 }
 
-/// The rows that one sequence has in the step.
+/// The rows that one sequence has in the step. An entry with draft tokens is a *run*.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Entry {
     pub(crate) slot: Slot,
     /// Of the first row. Whatever the cache holds from here on is dropped first.
     pub(crate) position: usize,
-    #[serde(rename = "feed")]
     pub(crate) input: InputTokens,
+    /// The tokens before this length are final. It is [`Self::end`] unless the entry is a run.
+    pub(crate) settled: usize,
     #[serde(default, skip_serializing_if = "Layout::is_plain")]
     pub(crate) images: Layout,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) score: Option<ScoreRequest>,
-    /// Set in the entry that ends the slot's prefill.
+    /// Starts the slot's sampling state. It is set where a prompt ends.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) start: Option<Box<SamplerStart>>,
     /// Unset for a chunk that does not end its prompt.
-    #[serde(rename = "draw")]
     pub(crate) sample: Option<SampleRequest>,
 }
 
@@ -57,15 +57,20 @@ impl Entry {
     pub(crate) fn end(&self) -> usize {
         self.position + self.rows()
     }
+
+    /// Whether it was planned before the verdict on the run ahead of it, so that its first token is
+    /// a draft too. Only such an entry can turn out void.
+    pub(crate) fn starts_with_draft(&self) -> bool {
+        self.settled <= self.position
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum InputTokens {
     /// Never empty.
-    #[serde(rename = "Tokens")]
     Known(Vec<u32>),
-    /// The token that the step before is still sampling for this slot. The GPU then has the next
-    /// step queued while the host reads this one.
+    /// The token that the slot's previous entry samples, which has no draft tokens. The GPU then
+    /// has the next step queued while the host reads this one.
     Pending,
 }
 
@@ -105,9 +110,28 @@ pub(crate) struct Sample {
     pub(crate) rank: Option<u32>,
 }
 
-/// Entry by entry, a list for its [`ScoreRequest`] and one for its [`SampleRequest`], where it has
-/// them. A list is empty if the logits were not finite.
-pub(crate) type StepOutput = Vec<Vec<Sample>>;
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct StepOutput {
+    /// In the plan's order. A void entry that a rank skipped has none.
+    pub(crate) entries: Vec<EntryOutput>,
+    /// How long each rank of a pipeline worked on the step, without its waits. Otherwise empty.
+    pub(crate) stage_seconds: Vec<f32>,
+    /// The part of the sampling rank's time that its head spent on drafts.
+    pub(crate) head_seconds: f32,
+}
+
+/// A list that the entry asked for is empty if the logits were not finite.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct EntryOutput {
+    pub(crate) slot: Slot,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) scores: Vec<Sample>,
+    /// The draft tokens that were accepted, and one token more.
+    pub(crate) samples: Vec<Sample>,
+    /// What the head expects after the last sample. It may give fewer than were asked for.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) head_drafts: Vec<u32>,
+}
 
 /// How far the transfer of a request's cache to or from a linked instance can go.
 pub(crate) enum TransferState<'a> {

@@ -19,7 +19,11 @@ pub(super) fn decode_entries(running: &mut [&mut Sequence], limits: &Limits) -> 
     let batch_size = decoding.len().div_ceil(limits.pipeline_stages);
     let max_drafts = max_draft_tokens(batch_size, limits);
 
-    if limits.lookahead && decoding.iter().any(|sequence| sequence.has_pending_sample()) {
+    let is_one_batch = batch_size == decoding.len();
+    if limits.lookahead
+        && is_one_batch
+        && decoding.iter().any(|sequence| sequence.has_pending_sample())
+    {
         decoding.retain(|sequence| !sequence.is_sampling_its_last_token());
         // All or none, since a sequence left behind would run in every second step only.
         if !decoding.iter().all(|sequence| sequence.can_run_ahead(max_drafts)) {

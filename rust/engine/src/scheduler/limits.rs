@@ -19,10 +19,10 @@ pub(crate) struct Limits {
 }
 
 impl Limits {
-    /// The fewest rows in a step that divides a prompt. A rank with large chunks is a GPU, whose
-    /// matrix products take as long for a few rows as for a tile of 32.
+    /// The fewest rows in a step that divides a prompt.
     pub(super) fn min_prefill_chunk(&self) -> usize {
-        if self.capacities.iter().all(|rank| rank.prefill_chunk >= 512) { 32 } else { 8 }
+        let chunks = self.capacities.iter().map(|rank| rank.min_prefill_chunk);
+        chunks.max().expect("there is a rank").min(self.prefill_chunk)
     }
 
     /// Whether any rank must compile each new shape of step.

@@ -208,7 +208,18 @@ impl Sequence {
             self.min_truncate_len = self.min_truncate_len.max(shortest);
         }
         let images = self.job.images.layout(position..self.num_computed);
-        Entry { slot: self.slot, position, input, images, score: None, start: None, sample }
+        let num_drafts = sample.as_ref().map_or(0, |request| request.num_draft_tokens);
+        let settled = self.num_computed - num_drafts;
+        Entry {
+            slot: self.slot,
+            position,
+            input,
+            settled,
+            images,
+            score: None,
+            start: None,
+            sample,
+        }
     }
 
     /// The oldest pending sample has come back. The rejected draft tokens leave the cache.

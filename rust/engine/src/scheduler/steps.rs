@@ -7,7 +7,7 @@ use exo_types::runner::RequestId;
 use super::pacer::Streams;
 use super::sequence::{Sequence, Status};
 use super::{Scheduler, SequenceEvent, batch};
-use crate::protocol::{CacheChange, Entry, Sample, Slot, StepOutput, StepPlan};
+use crate::protocol::{CacheChange, Entry, EntryOutput, Sample, Slot, StepOutput, StepPlan};
 
 /// What is needed to read an entry's share of a step's output.
 pub(super) struct InFlightEntry {
@@ -29,7 +29,7 @@ impl InFlightEntry {
 
 impl Scheduler {
     pub(crate) fn schedule(&mut self, now: Instant) -> Option<StepPlan> {
-        let max_in_flight = if self.limits.lookahead { 2 } else { self.limits.pipeline_stages };
+        let max_in_flight = self.limits.pipeline_stages.max(1 + usize::from(self.limits.lookahead));
         if self.in_flight.len() >= max_in_flight {
             return None;
         }
@@ -70,6 +70,7 @@ impl Scheduler {
     /// it has run, so the tokens of the step before would be read late, and both would be mistimed.
     fn must_wait_for_device(&self) -> bool {
         self.limits.lookahead
+            && self.limits.pipeline_stages == 1
             && self.has_plans_in_flight()
             && (!self.pacer.is_in_debt() || self.pacer.has_chunk_in_flight())
             && self.running.iter().any(|sequence| sequence.can_prefill(&self.limits))
@@ -80,18 +81,19 @@ impl Scheduler {
         let entries = self.in_flight.pop_front().expect("an output follows its plan");
         self.num_recorded_plans += 1;
         self.pacer.on_recorded(now, &self.limits);
-        let mut output = output.into_iter();
-        let mut next = || output.next().expect("every request of a plan has its output");
+        let mut output = output.entries.into_iter();
         for InFlightEntry { slot, end, is_scored, num_draft_tokens } in entries {
+            let EntryOutput { scores, samples, .. } =
+                output.next().expect("every entry has its output");
             if is_scored {
-                self.record_scores(slot, next());
+                self.record_scores(slot, scores);
             }
             match num_draft_tokens {
-                Some(num_draft_tokens) => self.record_samples(slot, num_draft_tokens, next()),
+                Some(num_draft_tokens) => self.record_samples(slot, num_draft_tokens, samples),
                 None => self.record_chunk(slot, end),
             }
         }
-        assert!(output.next().is_none(), "only a plan's requests have an output");
+        assert!(output.next().is_none(), "only a plan's entries have an output");
     }
 
     fn record_chunk(&mut self, slot: Slot, end: usize) {

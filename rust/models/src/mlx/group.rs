@@ -6,14 +6,18 @@ use std::net::SocketAddrV4;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 
-use mlx_rs::{Array, Dtype};
+use mlx_rs::{Array, Dtype, transforms};
 use serde_json::{Value, json};
 
+use super::cpu_sum::CpuSum;
 use super::ffi::{self, Collective};
 use crate::error::{Error, Result};
 
 #[derive(Clone, Copy)]
-pub struct Group(Collective);
+pub struct Group {
+    collective: Collective,
+    cpu_sum: Option<&'static CpuSum>,
+}
 
 impl Group {
     /// Joins MLX's ring, in which rank *n* listens at `hosts[n]`. Blocks until every rank has.
@@ -41,32 +45,49 @@ impl Group {
         std::thread::spawn(move || writer.write_all(description.to_string().as_bytes()));
         ffi::set_variable(variable, format!("/dev/fd/{}", reader.as_raw_fd()));
         ffi::set_variable("MLX_RANK", rank.to_string());
-        Collective::join(backend).map(Self)
+        Ok(Self { collective: Collective::join(backend)?, cpu_sum: None })
     }
 
-    /// Adds one from each rank, to show that the links work before any weight is loaded.
-    pub fn count_ranks(self) -> Result<usize> {
-        let count = self.sum(&Array::from_slice(&[1.0f32], &[1]))?;
+    /// Has our kernels do the sums, if every rank does so. `exchange` takes a tag that is the same
+    /// on every rank, bytes for the next rank, and a buffer to fill from the previous one.
+    pub fn with_cpu_sums(
+        self,
+        rank: usize,
+        world_size: usize,
+        exchange: impl Fn(u64, &[u8], &mut [u8]) -> Result<(), String> + Send + Sync + 'static,
+    ) -> Self {
+        // A group lasts as long as the process.
+        let cpu_sum = Box::leak(Box::new(CpuSum::new(rank, world_size, Box::new(exchange))));
+        Self { cpu_sum: Some(cpu_sum), ..self }
+    }
+
+    /// How many ranks say that they are counted. It may be called before any weight is loaded.
+    pub fn count_ranks(self, is_counted: bool) -> Result<usize> {
+        let count = self.collective.sum(&Array::from_slice(&[f32::from(is_counted)], &[1]))?;
         // Evaluated and read where it is, so that no second stream is involved.
         ffi::evaluate([&count])?;
         Ok(count.as_slice::<f32>()[0] as usize)
     }
 
     pub fn sum(self, array: &Array) -> Result<Array> {
-        self.0.sum(array)
+        match self.cpu_sum {
+            Some(sum) if array.ndim() == 2 && array.dtype() == Dtype::Float32 => sum.build(array),
+            _ => self.collective.sum(array),
+        }
     }
 
-    /// Returns when the array has been sent.
-    pub fn send(self, array: &Array, rank: usize) -> Result<()> {
+    /// Waits for the array to be computed, but not for it to be sent. Evaluating the result does.
+    pub fn start_sending(self, array: &Array, rank: usize) -> Result<Array> {
         ffi::evaluate([array])?;
-        ffi::evaluate([&self.0.send(array, rank)?])
+        let sent = self.collective.send(array, rank)?;
+        transforms::async_eval([&sent])?;
+        Ok(sent)
     }
 
-    /// Returns when the array has arrived: Metal kills GPU work that waits for five seconds.
+    /// Evaluate the result alone before anything that is built on it: Metal kills GPU work that
+    /// waits for five seconds.
     pub fn receive(self, shape: [usize; 2], dtype: Dtype, rank: usize) -> Result<Array> {
-        let array = self.0.receive(shape, dtype, rank)?;
-        ffi::evaluate([&array])?;
-        Ok(array)
+        self.collective.receive(shape, dtype, rank)
     }
 }
 

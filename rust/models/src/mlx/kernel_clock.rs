@@ -29,3 +29,17 @@ impl Drop for Timing {
         NANOSECONDS.fetch_add(self.0.elapsed().as_nanos() as u64, Relaxed);
     }
 }
+
+pub(crate) struct Pause(Instant);
+
+/// For a kernel that waits for other ranks. The time until the result is dropped does not count.
+pub(crate) fn pause() -> Option<Pause> {
+    IS_ON.load(Relaxed).then(|| Pause(Instant::now()))
+}
+
+impl Drop for Pause {
+    fn drop(&mut self) {
+        // It may wrap, until the kernel's whole time is added.
+        NANOSECONDS.fetch_sub(self.0.elapsed().as_nanos() as u64, Relaxed);
+    }
+}

@@ -1,5 +1,6 @@
 //! MLX itself: the C calls that mlx-rs lacks, the device, collectives, and Metal kernels.
 
+mod cpu_sum;
 mod device;
 pub mod ffi;
 mod group;

@@ -9,6 +9,7 @@
 //! shows that the right rank is there and that all earlier messages have reached it.
 //! `health` notices a path that dies without closing the connection.
 
+mod data;
 mod health;
 mod tunnel;
 
@@ -25,6 +26,7 @@ use zenoh::sample::SampleKind;
 use zenoh::session::ZenohId;
 use zenoh::{Session, Wait};
 
+pub use self::data::{DataListener, DataRing};
 use self::health::Health;
 pub use self::health::{Dependency, Outage};
 use crate::PROTOCOL_VERSION;

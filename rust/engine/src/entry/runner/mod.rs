@@ -138,7 +138,7 @@ impl Runner {
         let packets = sender.clone();
         // The follower ends only just before the process.
         let deliver = move |packet| drop(packets.send(FollowerInput::Packet(packet)));
-        let (ring, shard) = self.connect(Box::new(deliver))?;
+        let (ring, shard) = self.connect(Box::new(deliver), backend)?;
         let ring =
             ring.ok_or_else(|| Error::Ring(format!("rank {} has no ring", self.spec.rank)))?;
         let spec = LoadSpec {
@@ -152,9 +152,10 @@ impl Runner {
                 self.on_loading(layers_loaded, total_layers)
             },
         };
-        let follower = Follower::load(&spec, ring, sender.clone())?;
+        let follower =
+            Follower::load(&spec, ring, (sender.clone(), inputs), self.progress.clone())?;
         self.on_loaded(follower.info(), backend)?;
-        follower.run(&inputs, &self.progress, || {
+        follower.run(|| {
             let changes = sender.clone();
             let deliver = move |change| drop(changes.send(FollowerInput::Budget(change)));
             self.budget.subscribe(Box::new(deliver));
@@ -162,7 +163,7 @@ impl Runner {
         })
     }
 
-    fn open_ring(&self, deliver: PacketSink) -> Result<Option<Ring>> {
+    fn open_ring(&self, deliver: PacketSink, backend: &Backend) -> Result<Option<Ring>> {
         let Some(addresses) = self.spec.ring.as_ref().filter(|_| self.spec.world_size > 1) else {
             return Ok(None);
         };
@@ -175,7 +176,7 @@ impl Runner {
             Ok(packet) => deliver(packet),
             Err(error) => pipe::fail(&outbox, error.to_string(), false),
         };
-        let ring = Ring::open(&self.spec, addresses, on_packet, report)?;
+        let ring = Ring::open(&self.spec, addresses, backend, on_packet, report)?;
         self.enter(Phase::Connected);
         Ok(Some(ring))
     }
@@ -214,8 +215,8 @@ impl NodeLink for Runner {
         &self.budget
     }
 
-    fn connect(&self, deliver: PacketSink) -> Result<(Option<Ring>, Shard)> {
-        let ring = self.open_ring(deliver)?;
+    fn connect(&self, deliver: PacketSink, backend: &Backend) -> Result<(Option<Ring>, Shard)> {
+        let ring = self.open_ring(deliver, backend)?;
         let mut shard = Shard::default();
         match &self.spec.split {
             Split::Pipeline { layers } => shard.layers = Some(layers.clone()),

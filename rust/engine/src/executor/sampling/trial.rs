@@ -74,5 +74,15 @@ pub(super) fn sampled_entry(
     request: SampleRequest,
 ) -> Entry {
     let images = Layout::default();
-    Entry { slot, position, input, images, score: None, start: None, sample: Some(request) }
+    let settled = position + input.rows() - request.num_draft_tokens;
+    Entry {
+        slot,
+        position,
+        input,
+        settled,
+        images,
+        score: None,
+        start: None,
+        sample: Some(request),
+    }
 }

@@ -98,20 +98,14 @@ pub(super) fn limits(
     capacities: Vec<Capacity>,
     max_running: usize,
 ) -> Limits {
-    let is_mlx_backend = executor.is_mlx_backend();
-    let pipeline_stages = ring.map_or(1, Ring::pipeline_stages);
     let chunks = capacities.iter().map(|capacity| capacity.prefill_chunk);
-    let full_chunk = chunks.min().expect("there is a rank");
-    let small_chunk = full_chunk / 4;
-    // A pipeline fills sooner with small chunks. And for a large sum, MLX's ring spins a second
-    // thread, which takes a core from our kernels.
-    let wants_small_chunks = pipeline_stages > 1 || (ring.is_some() && !is_mlx_backend);
+    let prefill_chunk = chunks.min().expect("there is a rank");
     Limits {
         max_running,
-        pipeline_stages,
-        lookahead: ring.is_none() && !has_draft_model && is_mlx_backend,
+        pipeline_stages: ring.map_or(1, Ring::pipeline_stages),
+        lookahead: !has_draft_model && executor.is_mlx_backend(),
         has_draft_model,
-        prefill_chunk: if wants_small_chunks { small_chunk } else { full_chunk },
+        prefill_chunk,
         capacities,
         prefix_cache_share: PREFIX_CACHE_SHARE,
     }

@@ -1,6 +1,7 @@
 //! Rank 0: it takes requests, schedules steps, runs its own share of each, and reports tokens.
 
 mod disk;
+mod first_stage;
 mod memory;
 mod steps;
 mod transfers;
@@ -17,6 +18,7 @@ use exo_types::runner::{EngineSettings, RequestId};
 use parking_lot::Mutex;
 
 use self::disk::LeaderDisk;
+use self::first_stage::FirstStage;
 use self::memory::{PendingResize, limits};
 use super::command::{Command, Submission};
 use super::context_length::ContextLength;
@@ -28,7 +30,7 @@ use crate::budget::BudgetChange;
 use crate::error::{Error, Result};
 use crate::executor::{
     CPU_PREFILL_CHUNK, Drafter, EncoderProgress, Executor, ImageEncoder, LoadSpec, MemoryPlan,
-    PendingOutput,
+    PendingStep,
 };
 use crate::kv_transfer::KvTransfers;
 use crate::progress::ProgressMeter;
@@ -47,7 +49,9 @@ pub(crate) struct Leader {
     priorities: Priorities,
     replies: HashMap<RequestId, ReplyStream>,
     /// Steps that this rank samples, oldest first.
-    pending_outputs: VecDeque<PendingOutput>,
+    pending_steps: VecDeque<PendingStep>,
+    /// Used only in a pipeline.
+    first_stage: FirstStage,
     transfers: KvTransfers,
     /// For each chunk of a cache that is going round the ring, oldest first: its request, and
     /// this rank's part of an export.
@@ -120,7 +124,8 @@ impl Service for Leader {
             ring,
             priorities: Priorities::default(),
             replies: HashMap::new(),
-            pending_outputs: VecDeque::new(),
+            pending_steps: VecDeque::new(),
+            first_stage: FirstStage::default(),
             transfers: KvTransfers::new(&limits.capacities),
             chunks_in_ring: VecDeque::new(),
             disk: None,
@@ -161,7 +166,10 @@ impl Service for Leader {
 
     fn on_packet(&mut self, packet: Packet) -> Result<()> {
         match packet.decode()? {
-            (RingMessage::Output(output), _) => self.record_output(output, packet.arrived),
+            (RingMessage::Output(output), _) => {
+                self.first_stage.on_output(&output);
+                self.record_output(output, packet.arrived);
+            }
             (RingMessage::Timings(timings), _) => self.tracer.on_other_timings(timings),
             (RingMessage::Export { span, .. }, payload) => self.on_exported(&span, payload),
             (RingMessage::Import { span, fits, .. }, _) => self.on_imported(&span, fits),
@@ -171,6 +179,7 @@ impl Service for Leader {
                 RingMessage::Capacities(_)
                 | RingMessage::Ready
                 | RingMessage::Step { .. }
+                | RingMessage::Computed { .. }
                 | RingMessage::Resized { .. },
                 _,
             ) => {
@@ -193,6 +202,7 @@ impl Service for Leader {
         self.confirm_resizes()?;
         for task in self.priorities.order(self.scheduler.has_running()) {
             let attempt = match task {
+                Task::TransferKv | Task::UseDisk if self.first_stage.holds_step() => continue,
                 Task::TransferKv => self.transfer_kv()?,
                 Task::UseDisk => self.use_disk()?,
                 Task::EncodeImage => self.encode_image()?,

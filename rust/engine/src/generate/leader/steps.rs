@@ -7,8 +7,8 @@ use exo_types::trace::Category;
 
 use super::{Attempt, Leader};
 use crate::error::Result;
-use crate::executor::ImageFeatures;
-use crate::generate::step_message::send_step;
+use crate::executor::{ImageFeatures, StepInput};
+use crate::generate::step_message::send_tensor_plan;
 use crate::protocol::{Entry, RingMessage, StepOutput, StepPlan, StepTiming};
 use crate::scheduler::Scheduler;
 use crate::trace::{Participant, Stopwatch};
@@ -18,6 +18,9 @@ const MASK_POLL_PERIOD: Duration = Duration::from_millis(2);
 
 impl Leader {
     pub(super) fn start_step(&mut self) -> Result<Attempt> {
+        if self.first_stage.holds_step() {
+            return self.run_first_stage();
+        }
         self.find_late_masks();
         let plan = self.scheduler.schedule(Instant::now());
         self.deliver_events();
@@ -27,15 +30,11 @@ impl Leader {
         self.fill_grammar_masks(&mut plan);
 
         let participants = plan.entries.iter().filter_map(|it| participant(it, &self.scheduler));
-        let is_traced = self.tracer.on_step(participants);
-        plan.traced = is_traced;
-        let timing = self.execute(plan)?;
-        if is_traced {
-            self.tracer.on_own_timing(timing);
-            if let Some(ring) = &self.ring {
-                ring.send(&RingMessage::Timings(Vec::new()))?;
-            }
+        plan.traced = self.tracer.on_step(participants);
+        if let Some(drafter) = &mut self.drafter {
+            drafter.propose(&mut plan)?;
         }
+        self.execute(plan)?;
         Ok(Attempt::Worked)
     }
 
@@ -72,40 +71,57 @@ impl Leader {
         }
     }
 
-    /// Runs this rank's share of the step, and passes it on.
-    fn execute(&mut self, mut plan: StepPlan) -> Result<StepTiming> {
-        let tensor_ring = self.ring.as_ref().filter(|ring| ring.is_tensor_parallel);
-        let pipeline_ring = self.ring.as_ref().filter(|ring| !ring.is_tensor_parallel);
-        let stopwatch = Stopwatch::start(Instant::now(), plan.traced && tensor_ring.is_some());
-        if let Some(drafter) = &mut self.drafter {
-            drafter.propose(&mut plan)?;
-        }
-        if let Some(ring) = tensor_ring {
-            send_step(ring, plan.clone(), None)?;
-        }
+    /// Starts this rank's share of the step, and passes it on.
+    fn execute(&mut self, plan: StepPlan) -> Result<()> {
         let features = match &mut self.image_encoder {
             Some(encoder) => encoder.features_for(&plan)?,
             None => ImageFeatures::default(),
         };
-        let hidden = self.executor.forward(&plan, None, &features)?;
-
-        let Some(ring) = pipeline_ring else {
-            self.pending_outputs.push_back(self.executor.start_sampling(plan, hidden)?);
-            return Ok(stopwatch.stop());
-        };
-        if let Some(hidden) = &hidden {
-            hidden.evaluate()?;
+        if self.ring.as_ref().is_some_and(|ring| !ring.is_tensor_parallel) {
+            self.first_stage.build(&mut self.executor, plan, &features)?;
+            self.run_first_stage()?;
+            return Ok(());
         }
-        let timing = stopwatch.stop();
-        send_step(ring, plan, hidden.as_ref())?;
-        Ok(timing)
+        let is_traced = plan.traced;
+        let stopwatch = Stopwatch::start(Instant::now(), is_traced && self.ring.is_some());
+        let mut input = None;
+        if let Some(ring) = &self.ring {
+            send_tensor_plan(ring, &plan)?;
+            input = ring.group.map(StepInput::SharedTokens);
+        }
+        let hidden = self.executor.forward(&plan, input, &features)?;
+        self.pending_steps.push_back(self.executor.start_sampling(plan, hidden)?);
+        if is_traced {
+            self.trace(stopwatch.stop())?;
+        }
+        Ok(())
+    }
+
+    fn run_first_stage(&mut self) -> Result<Attempt> {
+        let ring = self.ring.as_ref().expect("a pipeline has a ring");
+        let Some((timing, is_traced)) = self.first_stage.run(ring)? else {
+            return Ok(Attempt::NothingToDo);
+        };
+        if is_traced {
+            self.trace(timing)?;
+        }
+        Ok(Attempt::Worked)
+    }
+
+    /// Records this rank's part in the latest step, and asks for the others'.
+    fn trace(&mut self, timing: StepTiming) -> Result<()> {
+        self.tracer.on_own_timing(timing);
+        match &self.ring {
+            Some(ring) => ring.send(&RingMessage::Timings(Vec::new())),
+            None => Ok(()),
+        }
     }
 
     pub(super) fn finish_step(&mut self) -> Result<Attempt> {
-        let Some(pending) = self.pending_outputs.pop_front() else {
+        let Some(pending) = self.pending_steps.pop_front() else {
             return Ok(Attempt::NothingToDo);
         };
-        let output = pending.wait()?;
+        let output = self.executor.finish(pending)?;
         self.record_output(output, Instant::now());
         Ok(Attempt::Worked)
     }

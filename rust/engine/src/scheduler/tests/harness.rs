@@ -10,7 +10,8 @@ use exo_types::runner::RequestId;
 use exo_vision::ImageSpan;
 
 use crate::protocol::{
-    CacheChange, Capacity, Entry, InputTokens, Sample, Slot, StepOutput, StepPlan, TransferState,
+    CacheChange, Capacity, Entry, EntryOutput, InputTokens, Sample, Slot, StepOutput, StepPlan,
+    TransferState,
 };
 use crate::scheduler::{Demand, Job, Limits, Link, Scheduler, Scoring, SequenceEvent};
 
@@ -98,6 +99,8 @@ pub(super) fn limits(bytes: u64, rewind: Option<usize>) -> Limits {
         costs,
         bytes,
         prefill_chunk: 32,
+        min_prefill_chunk: 8,
+        has_draft_head: false,
         compiles_shapes: false,
         model_context: None,
     }];
@@ -154,6 +157,8 @@ impl Harness {
         }
         let (mut output, mut sampled) = (Vec::new(), BTreeMap::new());
         for Entry { slot, position, input, images, score, sample, .. } in &plan.entries {
+            output.push(EntryOutput { slot: *slot, ..EntryOutput::default() });
+            let own = output.last_mut().unwrap();
             let cache = self.caches.entry(*slot).or_default();
             cache.truncate(*position);
             cache.tokens.extend(input.known());
@@ -175,7 +180,7 @@ impl Harness {
                 let scores = ends.zip(&request.tokens);
                 let scores = scores.map(|(end, &token)| score_of(&cache.tokens[..end], token));
                 let is_finite = !cache.tokens.contains(&NAN);
-                output.push(scores.filter(|_| is_finite).collect());
+                own.scores = scores.filter(|_| is_finite).collect();
             }
             let Some(request) = sample else { continue };
             let mut samples = Vec::new();
@@ -190,13 +195,13 @@ impl Harness {
             if cache.tokens.contains(&NAN) {
                 samples.clear();
             }
-            output.push(samples);
+            own.samples = samples;
         }
         if !sampled.is_empty() {
             self.sampled = sampled;
         }
         self.assert_caches_fit();
-        output
+        StepOutput { entries: output, ..StepOutput::default() }
     }
 
     fn assert_caches_fit(&self) {

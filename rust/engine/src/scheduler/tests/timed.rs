@@ -8,7 +8,7 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
 use super::harness::limits;
-use crate::protocol::{Entry, Sample, StepOutput, StepPlan};
+use crate::protocol::{Entry, EntryOutput, Sample, StepOutput, StepPlan};
 use crate::scheduler::{Job, Limits, Scheduler, SequenceEvent, WARM_UP_LENGTH};
 
 /// Building a step's graph on a GPU, which lookahead hides.
@@ -108,6 +108,7 @@ impl Simulation {
     pub(super) fn new(device: Device, pipeline_stages: usize) -> Self {
         let mut base = limits(1 << 30, None);
         base.capacities[0].prefill_chunk = device.largest_chunk();
+        base.capacities[0].min_prefill_chunk = if device.is_gpu { 32 } else { 8 };
         let limits = Limits {
             max_running: 8,
             pipeline_stages,
@@ -202,7 +203,12 @@ impl Simulation {
         let left = if self.scheduler.limits().lookahead { 0.3 * seconds } else { 0.0 };
         self.now = self.now.max(self.stages[0] - left);
         let sample = Sample { token: 1, logprobs: Vec::new(), rank: None };
-        let sampled = plan.entries.iter().filter(|entry| entry.sample.is_some());
-        self.outputs.push_back((ended, sampled.map(|_| vec![sample.clone()]).collect()));
+        let entries = plan.entries.iter().map(|entry| EntryOutput {
+            slot: entry.slot,
+            samples: entry.sample.iter().map(|_| sample.clone()).collect(),
+            ..EntryOutput::default()
+        });
+        self.outputs
+            .push_back((ended, StepOutput { entries: entries.collect(), ..StepOutput::default() }));
     }
 }

@@ -5,6 +5,7 @@ mod distributed;
 mod kernel;
 mod lists;
 pub(crate) mod metal;
+mod placeholder;
 mod quantized;
 
 use std::cell::RefCell;
@@ -12,8 +13,8 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ops::Range;
 use std::ptr::{self, NonNull};
 use std::slice;
-use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, Once, PoisonError};
 
 use mlx_rs::{Array, Dtype, Stream};
 use mlx_sys::{self as sys, Location};
@@ -21,6 +22,7 @@ use mlx_sys::{self as sys, Location};
 pub(crate) use self::distributed::Collective;
 pub(crate) use self::kernel::{kernel, single_kernel};
 pub(crate) use self::lists::depending;
+pub use self::placeholder::Placeholder;
 pub(crate) use self::quantized::Quantized;
 use crate::error::{Error, Result};
 
@@ -32,6 +34,14 @@ thread_local! {
 
 /// Set by a kernel that panicked, since nothing may unwind through the shim.
 static KERNEL_PANICKED: AtomicBool = AtomicBool::new(false);
+
+/// Why a kernel could not do its work, as when it lost another rank.
+static KERNEL_FAILURE: Mutex<Option<String>> = Mutex::new(None);
+
+/// The next [`evaluate`] fails with the first reason given.
+pub(crate) fn report_kernel_failure(reason: String) {
+    KERNEL_FAILURE.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(reason);
+}
 
 /// Loads MLX and routes its errors to both mlx-rs and us.
 pub(crate) fn start(location: &Location) -> Result<()> {
@@ -95,7 +105,10 @@ pub fn evaluate<'a>(arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
     if KERNEL_PANICKED.swap(false, Ordering::Relaxed) {
         return Err(Error::Mlx("a CPU kernel panicked".into()));
     }
-    Ok(())
+    match KERNEL_FAILURE.lock().unwrap_or_else(PoisonError::into_inner).take() {
+        Some(reason) => Err(Error::Mlx(reason)),
+        None => Ok(()),
+    }
 }
 
 /// Makes an array whose bytes `fill` writes in place. It must write all of them.

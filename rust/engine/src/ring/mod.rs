@@ -1,14 +1,17 @@
 //! The link from each rank to the next. It carries messages and bytes, and no tensors.
 
-use std::mem::ManuallyDrop;
-use std::net::{SocketAddr, SocketAddrV4};
+mod group;
+mod send_queue;
+
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use exo_models::Group;
-use exo_net::link::{self, Dependency, LinkEvent, Outage, RingConfig, RingLink};
+use exo_models::{Backend, Group};
+use exo_net::link::{Dependency, LinkEvent, Outage, RingConfig, RingLink};
 use exo_types::runner::{Ring as Addresses, RunnerSpec, Split};
 use exo_types::{LinkPath, LinkStatus, rdma_device, switch};
 
+use self::send_queue::SendQueue;
 use crate::error::{Error, Result};
 use crate::protocol::RingMessage;
 
@@ -24,18 +27,24 @@ pub(crate) struct Packet {
 impl Packet {
     /// The message, and the activations or the part of a cache that came with it.
     pub(crate) fn decode(&self) -> Result<(RingMessage, &[u8])> {
+        let (json, payload) = self.parts()?;
+        Ok((serde_json::from_slice(json).map_err(Error::ring)?, payload))
+    }
+
+    pub(crate) fn payload(&self) -> Result<&[u8]> {
+        Ok(self.parts()?.1)
+    }
+
+    fn parts(&self) -> Result<(&[u8], &[u8])> {
         let cut_short = || Error::ring("a message is cut short");
         let (length, rest) = self.bytes.split_first_chunk().ok_or_else(cut_short)?;
         let length = usize::try_from(u64::from_le_bytes(*length)).map_err(Error::ring)?;
-        let (json, payload) = rest.split_at_checked(length).ok_or_else(cut_short)?;
-        Ok((serde_json::from_slice(json).map_err(Error::ring)?, payload))
+        rest.split_at_checked(length).ok_or_else(cut_short)
     }
 }
 
 pub(crate) struct Ring {
-    /// Closes with the process, so that a rank has reported its own failure before its neighbours
-    /// report losing it.
-    link: ManuallyDrop<RingLink>,
+    outgoing: SendQueue,
     pub(crate) rank: usize,
     pub(crate) world_size: usize,
     /// Whether every rank computes every layer.
@@ -50,6 +59,7 @@ impl Ring {
     pub(crate) fn open(
         spec: &RunnerSpec,
         addresses: &Addresses,
+        backend: &Backend,
         deliver: impl Fn(Result<Packet>) + Send + Sync + 'static,
         report: impl Fn(LinkStatus) + Send + Sync + 'static,
     ) -> Result<Self> {
@@ -68,6 +78,8 @@ impl Ring {
             has_mlx_ring,
             deadline: CONNECT_DEADLINE,
         };
+        let deliver = Arc::new(deliver);
+        let deliver_failure = Arc::clone(&deliver);
         let on_event = move |event| match event {
             LinkEvent::Message(bytes) => deliver(Ok(Packet { bytes, arrived: Instant::now() })),
             LinkEvent::Lost(reason) => deliver(Err(Error::Ring(reason))),
@@ -75,15 +87,20 @@ impl Ring {
         let peers = Peers::of(spec, addresses);
         let cables = peers.cables.clone();
         let link = RingLink::open(config, on_event, move |outage| report(peers.status(outage)));
-        let link = ManuallyDrop::new(link.map_err(Error::ring)?);
+        // It closes with the process, so that a rank has reported its own failure before its
+        // neighbours report losing it.
+        let link: &RingLink = Box::leak(Box::new(link.map_err(Error::ring)?));
         for (_, interface) in &cables {
             link.watch_device(rdma_device(interface));
         }
-        let group = wants_group.then(|| join_group(spec, addresses)).transpose()?;
+        let group = wants_group.then(|| group::join(spec, addresses, backend)).transpose()?;
         if has_mlx_ring {
             link.watch_mlx_ring().map_err(Error::ring)?;
         }
-        Ok(Self { link, rank: spec.rank, world_size: spec.world_size, is_tensor_parallel, group })
+        let transmit = move |message| link.send(message).map_err(Error::ring);
+        let outgoing = SendQueue::start(transmit, move |error| deliver_failure(Err(error)))?;
+        let RunnerSpec { rank, world_size, .. } = *spec;
+        Ok(Self { outgoing, rank, world_size, is_tensor_parallel, group })
     }
 
     pub(crate) fn is_last(&self) -> bool {
@@ -101,7 +118,7 @@ impl Ring {
     pub(crate) fn send_with_payload(&self, message: &RingMessage, payload: &[u8]) -> Result<()> {
         let json = serde_json::to_vec(message).map_err(Error::ring)?;
         let length = (json.len() as u64).to_le_bytes();
-        self.link.send([&length, &json[..], payload].concat()).map_err(Error::ring)
+        self.outgoing.send([&length, &json[..], payload].concat())
     }
 }
 
@@ -131,33 +148,6 @@ impl Peers {
                 let (rank, interface) = cable.expect("only this rank's cables are watched").clone();
                 LinkStatus::Down { rank, path: LinkPath::Rdma(interface), cause }
             }
-        }
-    }
-}
-
-/// Forms MLX's group and tries it, which is quick to fail, unlike loading the weights.
-fn join_group(spec: &RunnerSpec, addresses: &Addresses) -> Result<Group> {
-    let group = match &addresses.jaccl {
-        Some(jaccl) => Group::over_rdma(spec.rank, &jaccl.coordinator, &jaccl.devices)?,
-        None => {
-            let hosts = addresses.hosts.iter().map(mlx_address).collect::<Result<Vec<_>>>()?;
-            Group::over_tcp(spec.rank, &hosts)?
-        }
-    };
-    let count = group.count_ranks()?;
-    if count != spec.world_size {
-        let expected = spec.world_size;
-        return Err(Error::ring(format!("a trial collective reached {count} of {expected} ranks")));
-    }
-    tracing::info!("the trial collective reached {count} ranks");
-    Ok(group)
-}
-
-fn mlx_address(host: &SocketAddr) -> Result<SocketAddrV4> {
-    match link::mlx_address(*host) {
-        SocketAddr::V4(address) => Ok(address),
-        SocketAddr::V6(_) => {
-            Err(Error::ring(format!("MLX's ring needs IPv4 addresses, not {host}")))
         }
     }
 }

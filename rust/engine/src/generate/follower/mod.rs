@@ -1,26 +1,22 @@
 //! Every rank but the first: it does what each plan says, and passes it on.
 
+mod inbox;
+mod steps;
+
 use std::collections::VecDeque;
 use std::sync::mpsc::{Receiver, Sender};
-use std::time::Instant;
 
 use exo_models::ModelInfo;
 
-use super::step_message::{receive_hidden_states, send_step};
+pub(crate) use self::inbox::FollowerInput;
+use self::inbox::{Inbox, Work};
 use crate::budget::BudgetChange;
 use crate::disk::{DiskEvent, RankDisk, RankFiles};
 use crate::error::{Error, Result};
-use crate::executor::{Executor, HiddenStates, ImageFeatures, Import, LoadSpec, MemoryPlan};
+use crate::executor::{Executor, HiddenStates, Import, LoadSpec, MemoryPlan};
 use crate::progress::ProgressMeter;
-use crate::protocol::{CacheChange, DiskMessage, RingMessage, StepPlan, StepTiming};
+use crate::protocol::{CacheChange, DiskMessage, RingMessage, StepTiming, Verdicts};
 use crate::ring::{Packet, Ring};
-use crate::trace::Stopwatch;
-
-pub(crate) enum FollowerInput {
-    Packet(Packet),
-    Budget(BudgetChange),
-    Disk(DiskEvent),
-}
 
 pub(crate) struct Follower {
     executor: Executor,
@@ -28,12 +24,18 @@ pub(crate) struct Follower {
     /// Those that rank 0 has been told of and has not answered, oldest first.
     budget_changes: VecDeque<BudgetChange>,
     ring: Ring,
+    inbox: Inbox,
+    progress: ProgressMeter,
+    /// A tensor split's latest step, while it may still be computing.
+    queued_step: Option<HiddenStates>,
+    /// Kept by a pipeline's last rank.
+    verdicts: Verdicts,
     /// Of the latest step.
     timing: StepTiming,
     /// Set if this rank has a disk cache, until rank 0 says that it has one too.
     files: Option<RankFiles>,
     disk: Option<RankDisk>,
-    /// Leads to the `inputs` of [`Self::run`].
+    /// Leads to the inbox.
     sender: Sender<FollowerInput>,
 }
 
@@ -41,7 +43,8 @@ impl Follower {
     pub(crate) fn load(
         spec: &LoadSpec<'_>,
         ring: Ring,
-        sender: Sender<FollowerInput>,
+        (sender, inputs): (Sender<FollowerInput>, Receiver<FollowerInput>),
+        progress: ProgressMeter,
     ) -> Result<Self> {
         let files = RankFiles::before_load(spec);
         let model = spec.model()?;
@@ -53,6 +56,10 @@ impl Follower {
             memory,
             budget_changes: VecDeque::new(),
             ring,
+            inbox: Inbox::new(inputs),
+            progress,
+            queued_step: None,
+            verdicts: Verdicts::default(),
             timing: StepTiming::default(),
             files,
             disk: None,
@@ -65,20 +72,16 @@ impl Follower {
     }
 
     /// Returns only with the error that ends the runner.
-    pub(crate) fn run(
-        mut self,
-        inputs: &Receiver<FollowerInput>,
-        progress: &ProgressMeter,
-        on_ready: impl Fn(),
-    ) -> Result<()> {
+    pub(crate) fn run(mut self, on_ready: impl Fn()) -> Result<()> {
         loop {
-            progress.idle();
-            let input = inputs.recv().map_err(|_| Error::Stopped)?;
-            progress.begin_work();
-            match input {
-                FollowerInput::Packet(packet) => self.on_packet(&packet, &on_ready)?,
-                FollowerInput::Budget(change) => self.set_budget(change)?,
-                FollowerInput::Disk(event) => self.on_own_disk(event)?,
+            self.finish_queued_step_if_idle()?;
+            self.progress.idle();
+            let work = self.inbox.next_work()?;
+            self.progress.begin_work();
+            match work {
+                Work::Message(message, packet) => self.on_message(message, &packet, &on_ready)?,
+                Work::Budget(change) => self.set_budget(change)?,
+                Work::Disk(event) => self.on_own_disk(event)?,
             }
         }
     }
@@ -94,13 +97,19 @@ impl Follower {
     fn on_resized(&mut self) -> Result<()> {
         let change = self.budget_changes.pop_front();
         let mut change = change.ok_or_else(|| Error::ring("this rank asked for no resize"))?;
+        self.finish_queued_step()?;
         self.memory.reclaim()?;
         change.confirm();
         Ok(())
     }
 
-    fn on_packet(&mut self, packet: &Packet, on_ready: impl Fn()) -> Result<()> {
-        let (message, payload) = packet.decode()?;
+    fn on_message(
+        &mut self,
+        message: RingMessage,
+        packet: &Packet,
+        on_ready: impl Fn(),
+    ) -> Result<()> {
+        let payload = packet.payload()?;
         if let (RingMessage::Step { plan, .. }, Some(disk)) = (&message, &mut self.disk) {
             disk.stop_restoring_if(|slot| plan.changes.contains(&CacheChange::Free(slot)));
         }
@@ -116,11 +125,8 @@ impl Follower {
             RingMessage::Step { plan, .. } if self.ring.is_tensor_parallel => {
                 self.tensor_step(&plan, packet.arrived)
             }
-            RingMessage::Step { plan, activations } => {
-                let receive = |activations| receive_hidden_states(&self.ring, activations, payload);
-                let hidden = activations.map(receive).transpose()?;
-                self.pipeline_step(plan, hidden, packet.arrived)
-            }
+            RingMessage::Step { plan, activations } => self.pipeline_step(plan, activations),
+            RingMessage::Computed { .. } => unreachable!("the inbox keeps it for its step"),
             RingMessage::Timings(mut timings) => {
                 timings.push(self.timing);
                 self.ring.send(&RingMessage::Timings(timings))
@@ -184,40 +190,6 @@ impl Follower {
                 self.ring.send_with_payload(&RingMessage::Disk(DiskMessage::Op(op)), &payload)
             }
         }
-    }
-
-    /// The ranks compute together, so the plan goes on first. Rank 0 samples.
-    fn tensor_step(&mut self, plan: &StepPlan, arrived: Instant) -> Result<()> {
-        let stopwatch = Stopwatch::start(arrived, plan.traced);
-        if !self.ring.is_last() {
-            send_step(&self.ring, plan.clone(), None)?;
-        }
-        if let Some(hidden) = self.executor.forward(plan, None, &ImageFeatures::default())? {
-            hidden.evaluate()?;
-        }
-        self.timing = stopwatch.stop();
-        Ok(())
-    }
-
-    /// The last rank samples.
-    fn pipeline_step(
-        &mut self,
-        plan: StepPlan,
-        hidden: Option<HiddenStates>,
-        arrived: Instant,
-    ) -> Result<()> {
-        let stopwatch = Stopwatch::start(arrived, false);
-        let hidden = self.executor.forward(&plan, hidden, &ImageFeatures::default())?;
-        if self.ring.is_last() {
-            let output = self.executor.start_sampling(plan, hidden)?.wait()?;
-            self.timing = stopwatch.stop();
-            return self.ring.send(&RingMessage::Output(output));
-        }
-        if let Some(hidden) = &hidden {
-            hidden.evaluate()?;
-        }
-        self.timing = stopwatch.stop();
-        send_step(&self.ring, plan, hidden.as_ref())
     }
 }
 
