@@ -81,8 +81,10 @@ def test_plans_follow_links_and_speeds():
     assert kinds("rdma") == sorted([*ring, (2, "Pipeline", "MlxJaccl"), (2, "Tensor", "MlxJaccl")])
     speeds = [plan.tokens_per_second for plan in plans("rdma")]
     assert speeds == sorted(speeds, reverse=True)
-    slow, fast = (plans("wifi", speed)[0].tokens_per_second for speed in (400, 800))
-    assert fast == pytest.approx(2 * slow) and slow < speeds[0]
+    times = [1 / plans("wifi", speed)[0].tokens_per_second for speed in (200, 400, 800)]
+    # Reading the weights takes half as long each time, and the rest is fixed.
+    assert times[0] - times[1] == pytest.approx(2 * (times[1] - times[2]))
+    assert times[0] > times[1] > 1 / speeds[0]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Where real nodes put a model when files, disks and clocks are not as they should be."""
 
+import json
 import shutil
 import signal
 import subprocess
@@ -11,6 +12,7 @@ from typing import Any
 
 import pytest
 
+import exo_rs
 from support import tiny
 from support.hub import MockHub
 from support.models import folder_name
@@ -92,6 +94,38 @@ def shrunk(cluster: Cluster, folder: Path, hub: str | None = None) -> Node:
     wait_for(lambda: len(shards(survivor)) == 1, "a placement on one node")
     survivor.wait_until_ready(instance_id)
     return survivor
+
+
+def test_a_node_reports_its_threads_and_its_draft_model_counts(
+    cluster: Cluster, folder: Path, tmp_path: Path
+) -> None:
+    node = cluster.prepare("--draft-model", "test/draft", env={"EXO_THREADS": 2})
+    own_copy(node, folder)
+    node.start()
+
+    def reported(field: str) -> Any:
+        return node.state().get("nodeCompute", {}).get(node.id, {}).get(field)
+
+    assert wait_for(lambda: reported("threads"), "the node to measure itself") == 2
+    assert reported("bytesPerSecond") > 0 < reported("multiplyAddsPerSecond")
+    assert reported("draftModel") is None
+
+    # It is found although it arrives late.
+    draft = tiny.write(tmp_path / "test--draft", CONFIG | {"num_hidden_layers": 1})
+    draft.rename(node.home / "models" / draft.name)
+    profile = wait_for(lambda: reported("draftModel"), "the draft model's profile")
+    assert (profile["layers"], profile["vocabSize"]) == (1, tiny.VOCABULARY)
+
+    def reserved(state: dict[str, Any]) -> int:
+        return exo_rs.State.from_json(json.dumps(state)).plan(card).memory[node.id]
+
+    state = node.state()
+    node.place(TINY)
+    card = shards(node)[node.id]["modelCard"]
+    with_draft_model = reserved(state)
+    assert shards(node)[node.id]["reservedMemory"]["inBytes"] == with_draft_model
+    state["nodeCompute"][node.id]["noSpeculation"] = True
+    assert with_draft_model - reserved(state) == 2 * profile["bytes"]
 
 
 def test_a_node_that_cannot_download_is_used_only_once_it_has_the_files(

@@ -160,6 +160,7 @@ impl Node {
                 config: config.clone(),
                 net: net.clone(),
                 hub,
+                catalog: catalog.clone(),
                 downloads: downloads.clone(),
                 runners: runners.clone(),
             };

@@ -125,6 +125,30 @@ pub struct NodeCompute {
     pub gpu_available: Option<Memory>,
     /// Metal's recommended working set, for all models together.
     pub working_set: Option<Memory>,
+    /// Measured on a CPU, in products of many rows. It sets the speed of prefill.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub multiply_adds_per_second: Option<u64>,
+    /// Those on which a CPU was measured, and on which its runners compute.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub threads: Option<usize>,
+    /// Whether it runs with `--no-speculation`.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub no_speculation: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub draft_model: Option<DraftModelProfile>,
+}
+
+/// What placement needs to know of a node's `--draft-model`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct DraftModelProfile {
+    pub vocab_size: u32,
+    pub layers: u32,
+    pub bytes: u64,
+    /// Read for each draft token.
+    pub active_bytes: u64,
+    /// How many weights a prompt's token is multiplied by.
+    pub layer_weights: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -2,12 +2,15 @@
 //!
 //! A pure function of the state, the request and the request's seed.
 
+mod balance;
+mod drafters;
 mod error;
 mod links;
 mod model;
 mod plan;
 mod pool;
 mod search;
+mod speed;
 mod validate;
 mod wiring;
 
@@ -20,6 +23,8 @@ use exo_types::{
 };
 use serde::Serialize;
 
+use balance::balanced;
+pub use drafters::draft_model_profile;
 pub(crate) use error::label;
 pub use error::{PlacementError, Refusal};
 use model::{Model, ROOMY_CONTEXT};
@@ -50,7 +55,7 @@ impl Request {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Placement {
     pub instance: Instance,
-    /// Predicted for one reply at a time.
+    /// Predicted for one reply at a time, with any drafter.
     pub tokens_per_second: f64,
     /// The longest conversation for which every rank has room now.
     pub context_tokens: u32,
@@ -142,7 +147,7 @@ impl<'a> Placer<'a> {
             let sizes = 1..=(min_nodes - 1).min(pool.members.len());
             plan = sizes.rev().find_map(|size| search.best_of_size(size));
         }
-        let plan = plan.ok_or_else(|| error::explain(&search, fewest))?;
+        let plan = balanced(&model, &pool, plan.ok_or_else(|| error::explain(&search, fewest))?);
         self.build(&search, &plan, request.instance_id.clone(), &mut Draws::new(request.seed))
     }
 
@@ -194,6 +199,7 @@ impl<'a> Placer<'a> {
         let search = Search::new(&model, &pool, blank.sharding, required_nodes)?;
         let mut largest = 0;
         for plan in (1..=pool.members.len()).filter_map(|size| search.best_of_size(size)) {
+            let plan = balanced(&model, &pool, plan);
             largest = plan.ranks.len();
             let id = InstanceId::from_random(draws.wide());
             let placement = self.build(&search, &plan, id, draws)?;
@@ -229,7 +235,7 @@ impl<'a> Placer<'a> {
         for (rank, &member) in plan.ranks.iter().enumerate() {
             let runner = exo_types::RunnerId::from_random(draws.wide());
             let mut shard = model.shard(&plan.shares, rank);
-            shard.reserved_memory = Some(model.reservation(&plan.shares[rank], context_tokens));
+            shard.reserved_memory = Some(plan.reservation(model, rank, context_tokens));
             assignments.node_to_runner.insert(pool.id(member).clone(), runner.clone());
             assignments.runner_to_shard.insert(runner, shard);
         }

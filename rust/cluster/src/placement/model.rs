@@ -1,10 +1,13 @@
-//! The memory that a share of a model takes, and the bytes that it reads for each token.
+//! The memory that a share of a model takes, and the work that it is for each step.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use exo_types::{LayerProfile, Memory, ModelCard, ModelProfile, Shard, ShardKind, Sharding};
+use exo_types::{
+    DraftHeadProfile, LayerProfile, ModelCard, ModelProfile, Shard, ShardKind, Sharding,
+};
 
+use super::speed::{Work, bytes_per_weight};
 use super::{PlacementError, Refusal};
 
 /// The context that ranks keep room for, when they have it.
@@ -35,6 +38,13 @@ pub(super) enum Share {
 }
 
 impl Share {
+    pub fn sharding(&self) -> Sharding {
+        match self {
+            Self::Layers(_) => Sharding::Pipeline,
+            Self::Tensor { .. } => Sharding::Tensor,
+        }
+    }
+
     /// This rank's part of some bytes of its layers, which tensor ranks divide.
     fn portion(&self, bytes: u64) -> u64 {
         match *self {
@@ -55,6 +65,7 @@ pub(super) struct Model {
     replicates_every_cache: bool,
     weights: Sums,
     active: Sums,
+    bytes_per_weight: f64,
     /// For each of the contexts that a search asks about again and again.
     caches: Vec<(u32, CacheSums)>,
 }
@@ -83,7 +94,7 @@ struct CacheSums {
 }
 
 /// A context of 0 stands for the weights alone.
-fn cache_bytes(layer: &LayerProfile, context: u32) -> u64 {
+pub(super) fn cache_bytes(layer: &LayerProfile, context: u32) -> u64 {
     if context == 0 {
         return 0;
     }
@@ -111,6 +122,7 @@ impl Model {
                 || card.names_a_latent_model(),
             weights: Sums::new(&profile, |layer| layer.bytes),
             active: Sums::new(&profile, |layer| layer.active_bytes),
+            bytes_per_weight: bytes_per_weight(card),
             caches: Vec::new(),
             card: Arc::clone(card),
             profile,
@@ -218,29 +230,40 @@ impl Model {
         self.weights(share) + self.cache(share, context) + self.scratch(context)
     }
 
-    pub fn reservation(&self, share: &Share, context: u32) -> Memory {
-        self.need(share, context.min(ROOMY_CONTEXT)).into()
-    }
-
-    /// The longest context with which the share fits.
-    pub fn context_within(&self, share: &Share, budget: u64) -> u32 {
-        let mut fits = 0;
+    /// The longest context that `fits`.
+    pub fn longest_context(&self, fits: impl Fn(u32) -> bool) -> u32 {
+        let mut least = 0;
         let mut most = self.context_up_to(LONGEST_CONTEXT);
-        while fits < most {
-            let middle = (fits + most).div_ceil(2);
-            if self.need(share, middle) <= budget {
-                fits = middle;
+        while least < most {
+            let middle = (least + most).div_ceil(2);
+            if fits(middle) {
+                least = middle;
             } else {
                 most = middle - 1;
             }
         }
-        fits
+        least
     }
 
-    /// A token reads one row of the embedding, which is nothing, and all of the head.
-    pub fn active_bytes(&self, share: &Share) -> u64 {
-        let head = u64::from(self.ends(share).1) * self.profile.head_bytes;
-        share.portion(self.active.of(&self.layers(share))) + head
+    pub fn layer_work(&self, share: &Share) -> Work {
+        let layers = self.layers(share);
+        let [bytes, active] = [&self.weights, &self.active].map(|it| share.portion(it.of(&layers)));
+        self.work(layers.len(), bytes, active)
+    }
+
+    /// The output head's.
+    pub fn head_work(&self) -> Work {
+        self.work(0, self.profile.head_bytes, self.profile.head_bytes)
+    }
+
+    /// For one draft token, which goes through the output head too.
+    pub fn draft_head_work(&self, head: &DraftHeadProfile) -> Work {
+        self.work(1, head.layer.active_bytes, head.layer.active_bytes)
+    }
+
+    fn work(&self, layers: usize, bytes: u64, active_bytes: u64) -> Work {
+        let (layers, bytes, active_bytes) = (layers as f64, bytes as f64, active_bytes as f64);
+        Work { layers, bytes, active_bytes, multiply_adds: active_bytes / self.bytes_per_weight }
     }
 
     /// One token's hidden state, unrounded.
@@ -255,7 +278,7 @@ impl Model {
         }
     }
 
-    fn layers(&self, share: &Share) -> Range<usize> {
+    pub fn layers(&self, share: &Share) -> Range<usize> {
         match share {
             Share::Layers(layers) => layers.clone(),
             Share::Tensor { .. } => 0..self.card.n_layers,

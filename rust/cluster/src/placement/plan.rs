@@ -1,22 +1,23 @@
-//! Divides a model between given ranks, and predicts the speed of the result.
+//! Divides a model between given ranks, so that each has room for its share.
 
-use exo_types::{InstanceMeta, Sharding};
+use exo_types::{Memory, Sharding};
 
-use super::links::Speed;
+use super::drafters::Drafters;
 use super::model::{Model, ROOMY_CONTEXT, Share};
 use super::pool::{Member, Pool};
+use super::speed::{Prediction, Rates};
 
-/// Nodes within this factor of each other count as equally fast: measurements are noisy, and an
-/// even split leaves more room for context and overlaps better when requests share the ranks.
-const SAME_SPEED: f64 = 1.5;
-/// One after attention and one after the feed-forward block.
-const SUMS_PER_LAYER: f64 = 2.0;
+/// A pipeline's first division fills a node that reads this many times faster than the others.
+const CLEARLY_FASTER: f64 = 1.5;
+/// Measurements within this factor of each other count as equal, so that noise moves no share.
+const SAME_SPEED: f64 = 1.2;
 
 #[derive(Clone, Debug)]
 pub(super) struct Plan {
     /// The pool's members, by rank.
     pub ranks: Vec<usize>,
     pub shares: Vec<Share>,
+    pub drafters: Drafters,
     pub tokens_per_second: f64,
 }
 
@@ -29,81 +30,99 @@ impl Plan {
         ranks: &[usize],
         context: u32,
     ) -> Option<Self> {
-        let members: Vec<_> = ranks.iter().map(|&index| &pool.members[index]).collect();
-        let divide = |context| match sharding {
-            Sharding::Tensor if ranks.len() > 1 => divide_heads(model, &members, context),
-            _ => divide_layers(model, &members, context),
+        let members = pool.select(ranks);
+        let roomy = model.context_up_to(ROOMY_CONTEXT);
+        let shares = if sharding == Sharding::Tensor && ranks.len() > 1 {
+            let divide = |context| divide_heads(model, &members, context);
+            divide(roomy).or_else(|| divide(context))
+        } else {
+            let divide = |drafters, context| divide_layers(model, &members, drafters, context);
+            let wanted = Some(Drafters::wanted(model, &members, sharding));
+            (wanted.filter(|it| !it.is_empty()).and_then(|wanted| divide(wanted, roomy)))
+                .or_else(|| divide(Drafters::default(), roomy))
+                .or_else(|| divide(Drafters::default(), context))
         };
-        let shares = divide(model.context_up_to(ROOMY_CONTEXT)).or_else(|| divide(context))?;
-        let mut plan = Self { ranks: ranks.to_vec(), shares, tokens_per_second: 0.0 };
-        plan.tokens_per_second = 1.0 / plan.seconds_per_token(model, pool).max(1e-9);
-        Some(plan)
+        Some(Self::with_shares(model, pool, ranks, shares?))
+    }
+
+    pub fn with_shares(
+        model: &Model,
+        pool: &Pool<'_>,
+        ranks: &[usize],
+        shares: Vec<Share>,
+    ) -> Self {
+        let drafters = Drafters::loaded(model, &pool.select(ranks), &shares);
+        let tokens_per_second = tokens_per_second(model, pool, ranks, &shares, drafters);
+        Self { ranks: ranks.to_vec(), shares, drafters, tokens_per_second }
+    }
+
+    /// Tokens a second on one member, if memory were no limit.
+    pub fn speed_alone(model: &Model, pool: &Pool<'_>, member: usize) -> f64 {
+        let drafters = Drafters::wanted(model, &pool.select(&[member]), Sharding::Pipeline);
+        tokens_per_second(model, pool, &[member], &[model.whole()], drafters)
     }
 
     pub fn sharding(&self) -> Sharding {
-        match self.shares[0] {
-            Share::Layers(_) => Sharding::Pipeline,
-            Share::Tensor { .. } => Sharding::Tensor,
-        }
+        self.shares[0].sharding()
     }
 
     /// The longest context for which every rank has room.
     pub fn context(&self, model: &Model, pool: &Pool<'_>) -> u32 {
-        let within = |(&member, share): (&usize, &Share)| {
-            model.context_within(share, pool.members[member].budget)
+        let longest = |(rank, &member): (usize, &usize)| {
+            let budget = pool.members[member].budget;
+            model.longest_context(|context| self.need(model, rank, context) <= budget)
         };
-        self.ranks.iter().zip(&self.shares).map(within).min().unwrap_or(0)
+        self.ranks.iter().enumerate().map(longest).min().unwrap_or(0)
     }
 
-    /// Decoding is bound by reading the weights. A pipeline's ranks read one after another;
-    /// tensor ranks read together, and then wait for each other twice a layer.
-    fn seconds_per_token(&self, model: &Model, pool: &Pool<'_>) -> f64 {
-        let count = self.ranks.len();
-        let reads = self.ranks.iter().zip(&self.shares);
-        let reads =
-            reads.map(|(&i, share)| model.active_bytes(share) as f64 / pool.members[i].speed);
-        let hops = |bytes: f64| {
-            let hops = (0..count).filter(move |_| count > 1);
-            let hops = hops.map(move |rank| (self.ranks[rank], self.ranks[(rank + 1) % count]));
-            hops.map(move |(source, sink)| hop_seconds(pool, source, sink, bytes))
-        };
-        let bytes = model.activation_bytes();
-        if self.sharding() == Sharding::Pipeline {
-            return reads.sum::<f64>() + hops(bytes).sum::<f64>();
-        }
-        let sum = match pool.meta {
-            InstanceMeta::MlxJaccl => Speed::RDMA.seconds(bytes * (count - 1) as f64),
-            // A ring passes pieces round twice, at the pace of its slowest link.
-            InstanceMeta::MlxRing => {
-                2.0 * (count - 1) as f64 * hops(bytes / count as f64).fold(0.0, f64::max)
-            }
-        };
-        reads.fold(0.0, f64::max) + SUMS_PER_LAYER * model.card.n_layers as f64 * sum
+    pub fn reservation(&self, model: &Model, rank: usize, context: u32) -> Memory {
+        self.need(model, rank, context.min(ROOMY_CONTEXT)).into()
+    }
+
+    fn need(&self, model: &Model, rank: usize, context: u32) -> u64 {
+        model.need(&self.shares[rank], context) + self.drafters.bytes(rank, context)
     }
 }
 
-pub(super) fn hop_seconds(pool: &Pool<'_>, source: usize, sink: usize, bytes: f64) -> f64 {
-    let speed = match pool.meta {
-        InstanceMeta::MlxJaccl => Some(Speed::RDMA),
-        InstanceMeta::MlxRing => pool.route(source, sink).map(|route| route.speed),
-    };
-    speed.map_or(f64::INFINITY, |speed| speed.seconds(bytes))
+fn tokens_per_second(
+    model: &Model,
+    pool: &Pool<'_>,
+    ranks: &[usize],
+    shares: &[Share],
+    drafters: Drafters,
+) -> f64 {
+    let rates: Vec<Rates> = ranks.iter().map(|&member| pool.members[member].rates).collect();
+    let prediction = Prediction { model, pool, ranks, rates: &rates, shares, drafters };
+    1.0 / prediction.seconds_per_token().max(1e-9)
 }
 
-/// The ranks in groups of about equal speed, fastest first.
-fn speed_classes(members: &[&Member<'_>]) -> Vec<Vec<usize>> {
-    let mut by_speed: Vec<usize> = (0..members.len()).collect();
-    by_speed.sort_by(|&a, &b| members[b].speed.total_cmp(&members[a].speed));
+/// The ranks in groups whose speeds are within `factor` of the group's first, fastest first.
+fn speed_classes(speeds: &[f64], factor: f64) -> Vec<Vec<usize>> {
+    let mut by_speed: Vec<usize> = (0..speeds.len()).collect();
+    by_speed.sort_by(|&a, &b| speeds[b].total_cmp(&speeds[a]));
     let mut classes: Vec<Vec<usize>> = Vec::new();
     for rank in by_speed {
         match classes.last_mut() {
-            Some(class) if members[class[0]].speed <= members[rank].speed * SAME_SPEED => {
-                class.push(rank);
-            }
+            Some(class) if speeds[class[0]] <= speeds[rank] * factor => class.push(rank),
             _ => classes.push(vec![rank]),
         }
     }
     classes
+}
+
+/// The members' rates, with those that differ only by noise made equal.
+pub(super) fn levelled_rates(members: &[&Member<'_>]) -> Vec<Rates> {
+    let levelled = |rate: fn(Rates) -> f64| {
+        let mut speeds: Vec<f64> = members.iter().map(|member| rate(member.rates)).collect();
+        for class in speed_classes(&speeds, SAME_SPEED) {
+            for &rank in &class {
+                speeds[rank] = speeds[class[0]];
+            }
+        }
+        speeds
+    };
+    let both = levelled(|it| it.bytes).into_iter().zip(levelled(|it| it.multiply_adds));
+    both.map(|(bytes, multiply_adds)| Rates { bytes, multiply_adds }).collect()
 }
 
 /// The bytes that each rank would take if layers could be cut anywhere: faster ranks fill up
@@ -112,7 +131,8 @@ fn ideal_bytes(members: &[&Member<'_>], total: f64, scratch: u64) -> Vec<f64> {
     let room = |rank: usize| members[rank].budget.saturating_sub(scratch) as f64;
     let mut ideal = vec![0.0; members.len()];
     let mut left = total;
-    for class in speed_classes(members) {
+    let speeds: Vec<f64> = members.iter().map(|member| member.rates.bytes).collect();
+    for class in speed_classes(&speeds, CLEARLY_FASTER) {
         let class_room: f64 = class.iter().map(|&rank| room(rank)).sum();
         let taken = left.min(class_room);
         for rank in class {
@@ -123,17 +143,23 @@ fn ideal_bytes(members: &[&Member<'_>], total: f64, scratch: u64) -> Vec<f64> {
     ideal
 }
 
-/// Finds a division whenever these ranks, in this order, have one.
-fn divide_layers(model: &Model, members: &[&Member<'_>], context: u32) -> Option<Vec<Share>> {
+/// Finds a division whenever these ranks, in this order, have one. It goes by memory, and is
+/// where balancing starts.
+fn divide_layers(
+    model: &Model,
+    members: &[&Member<'_>],
+    drafters: Drafters,
+    context: u32,
+) -> Option<Vec<Share>> {
     let bounds = &model.bounds;
     let end = bounds.len() - 1;
     let share = |from: usize, to: usize| Share::Layers(bounds[from]..bounds[to]);
     let fits = |rank: usize, from, to| {
-        let (Member { budget, disk_bytes, .. }, share) = (members[rank], share(from, to));
+        let (member, share) = (members[rank], share(from, to));
         // A rank fetches only the files that hold its layers, unless it is the only one.
-        let has_disk =
-            disk_bytes.is_none_or(|bytes| members.len() > 1 && model.weights(&share) <= bytes);
-        has_disk && model.need(&share, context) <= *budget
+        let has_disk = member.disk_bytes.is_none()
+            || members.len() > 1 && member.can_store(model.weights(&share));
+        has_disk && drafters.fit(model, rank, &share, context, member.budget)
     };
 
     // `viable[rank]` lists, descending, the bounds from which this and the later ranks can hold
@@ -187,15 +213,10 @@ fn divide_heads(model: &Model, members: &[&Member<'_>], context: u32) -> Option<
     if room.contains(&0) {
         return None;
     }
-    let mut speeds = vec![0.0; members.len()];
-    for class in speed_classes(members) {
-        for &rank in &class {
-            speeds[rank] = members[class[0]].speed;
-        }
-    }
+    let rates = levelled_rates(members);
     let mut units = vec![1_u32; members.len()];
     for _ in members.len()..of as usize {
-        let finish = |&rank: &usize| f64::from(units[rank] + 1) / speeds[rank];
+        let finish = |&rank: &usize| f64::from(units[rank] + 1) / rates[rank].bytes;
         let open = (0..members.len()).filter(|&rank| u64::from(units[rank]) < room[rank]);
         let rank = open.min_by(|a, b| finish(a).total_cmp(&finish(b)))?;
         units[rank] += 1;

@@ -3,10 +3,14 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use exo_types::{Backend, InstanceId, InstanceMeta, NodeId, NodeIdentity, Sharding, State};
+use exo_types::{
+    Backend, DraftModelProfile, InstanceId, InstanceMeta, NodeCompute, NodeId, NodeIdentity,
+    Sharding, State,
+};
 
 use super::links::{Route, Sink, rdma_interfaces};
 use super::model::Model;
+use super::speed::Rates;
 use super::{Limit, Placer};
 
 /// Of a larger cluster, the nodes with most memory are considered.
@@ -14,7 +18,7 @@ pub(super) const MAX_MEMBERS: usize = u128::BITS as usize;
 /// Keeps the sum of all budgets within 64 bits.
 const MAX_BUDGET: u64 = 1 << 56;
 /// Other work on a machine can slow its measurement by this factor, so machines of one model and
-/// chip share the best figure within it.
+/// chip, on as many threads, share the best figure within it.
 const MEASUREMENT_NOISE: u64 = 3;
 
 pub(super) struct Member<'a> {
@@ -24,12 +28,21 @@ pub(super) struct Member<'a> {
     pub budget: u64,
     /// The most of the model that its disk can store, if that is less than all.
     pub disk_bytes: Option<u64>,
-    /// Bytes of weights a second.
-    pub speed: f64,
+    pub rates: Rates,
+    /// Otherwise its rates are assumed.
+    pub is_measured: bool,
+    pub speculates: bool,
+    pub draft_model: Option<DraftModelProfile>,
     /// The part of the model that is on its disk.
     pub downloaded: f64,
     /// Whether it reaches at most one other node.
     pub is_leaf: bool,
+}
+
+impl Member<'_> {
+    pub fn can_store(&self, bytes: u64) -> bool {
+        self.disk_bytes.is_none_or(|room| bytes <= room)
+    }
 }
 
 /// Why a node of the cluster is no member.
@@ -126,7 +139,10 @@ impl<'a> Pool<'a> {
             free,
             budget,
             disk_bytes,
-            speed: self.speed_of(id, backend),
+            rates: self.rates_of(id, backend),
+            is_measured: compute.bytes_per_second.is_some_and(|speed| speed > 0),
+            speculates: !compute.no_speculation,
+            draft_model: compute.draft_model,
             downloaded: download.map_or(0.0, |download| download.fraction()),
             is_leaf: state.topology.connections.get(id).is_none_or(|sinks| sinks.len() <= 1),
         })
@@ -137,20 +153,33 @@ impl<'a> Pool<'a> {
         self.backends.iter().copied().find(|backend| own.contains(backend))
     }
 
+    fn rates_of(&self, node: &NodeId, backend: Backend) -> Rates {
+        let bytes = self.figure_of(node, backend, |compute| compute.bytes_per_second);
+        let bytes = bytes.unwrap_or(assumed_speed(backend));
+        let multiply_adds = self.figure_of(node, backend, |it| it.multiply_adds_per_second);
+        let multiply_adds = multiply_adds.unwrap_or(bytes * multiply_adds_per_byte(backend));
+        Rates { bytes, multiply_adds }
+    }
+
     /// A node that has not been measured is taken to be like the slowest with its back end. A
     /// typical figure beside measured ones would set equal machines apart.
-    fn speed_of(&self, node: &NodeId, backend: Backend) -> f64 {
+    fn figure_of(
+        &self,
+        node: &NodeId,
+        backend: Backend,
+        figure: fn(&NodeCompute) -> Option<u64>,
+    ) -> Option<f64> {
         let state = self.state;
-        let measured = |node: &NodeId| {
-            state.node_compute.get(node)?.bytes_per_second.filter(|&speed| speed > 0)
-        };
+        let measured = |node: &NodeId| figure(state.node_compute.get(node)?).filter(|&it| it > 0);
         let alike = state.topology.nodes.iter().filter(|it| self.backend_of(it) == Some(backend));
-        let Some(own) = measured(node).or_else(|| alike.clone().filter_map(measured).min()) else {
-            return assumed_speed(backend);
-        };
-        let twins = alike.filter(|other| has_same_hardware(state, node, other));
+        let own = measured(node).or_else(|| alike.clone().filter_map(measured).min())?;
+        let twins = alike.filter(|other| are_twins(state, node, other));
         let plausible = |&speed: &u64| speed / MEASUREMENT_NOISE <= own;
-        twins.filter_map(measured).filter(plausible).fold(own, u64::max) as f64
+        Some(twins.filter_map(measured).filter(plausible).fold(own, u64::max) as f64)
+    }
+
+    pub fn select(&self, members: &[usize]) -> Vec<&Member<'a>> {
+        members.iter().map(|&member| &self.members[member]).collect()
     }
 
     pub fn id(&self, member: usize) -> &'a NodeId {
@@ -180,13 +209,16 @@ impl<'a> Pool<'a> {
     }
 }
 
-fn has_same_hardware(state: &State, a: &NodeId, b: &NodeId) -> bool {
+fn are_twins(state: &State, a: &NodeId, b: &NodeId) -> bool {
     let hardware = |node| {
         let identity = state.node_identities.get(node)?;
         let is_known = identity.chip_id != NodeIdentity::default().chip_id;
         is_known.then_some((&identity.model_id, &identity.chip_id))
     };
-    hardware(a).is_some() && hardware(a) == hardware(b)
+    // A node says how many it has only once it is measured.
+    let threads = |node| state.node_compute.get(node).and_then(|compute| compute.threads);
+    let threads_differ = threads(a).zip(threads(b)).is_some_and(|(a, b)| a != b);
+    hardware(a).is_some() && hardware(a) == hardware(b) && !threads_differ
 }
 
 /// Typical memory bandwidths, for a back end that no node has measured.
@@ -195,5 +227,14 @@ fn assumed_speed(backend: Backend) -> f64 {
         Backend::MlxCuda | Backend::Vllm => 400e9,
         Backend::MlxMetal => 200e9,
         Backend::MlxCpu => 20e9,
+    }
+}
+
+/// A typical ratio of arithmetic to memory bandwidth, since nodes measure no GPU's arithmetic.
+fn multiply_adds_per_byte(backend: Backend) -> f64 {
+    match backend {
+        Backend::MlxCuda | Backend::Vllm => 50.0,
+        Backend::MlxMetal => 10.0,
+        Backend::MlxCpu => 5.0,
     }
 }

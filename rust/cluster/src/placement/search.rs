@@ -9,8 +9,9 @@ use std::ops::ControlFlow;
 use exo_types::{InstanceMeta, NodeId, Sharding};
 
 use super::model::Model;
-use super::plan::{Plan, hop_seconds};
+use super::plan::Plan;
 use super::pool::{Member, Pool};
+use super::speed::hop_seconds;
 use super::{PlacementError, error};
 
 /// Shared between all ring sizes and orders of preference.
@@ -75,8 +76,11 @@ impl<'a> Search<'a> {
             if linked[a] & 1 << b == 0 { f64::INFINITY } else { seconds(a, b) + seconds(b, a) }
         };
         let hops = all().map(|a| all().map(|b| hop(a, b)).collect()).collect();
-        let keys: [fn(&Member<'_>) -> f64; 3] =
-            [|member| member.budget as f64, |member| member.speed, |member| member.downloaded];
+        let keys: [fn(&Member<'_>) -> f64; 3] = [
+            |member| member.budget as f64,
+            |member| member.rates.bytes,
+            |member| member.downloaded,
+        ];
         let mut orders = Vec::new();
         for key in keys {
             let mut order: Vec<usize> = all().collect();
@@ -128,9 +132,9 @@ impl<'a> Search<'a> {
     }
 
     fn is_hard_to_beat(&self, choice: &Choice) -> bool {
-        let top_speed = self.pool.members.iter().map(|member| member.speed).fold(0.0, f64::max);
-        // No pipeline is faster than the fastest node would be alone.
-        let ceiling = top_speed / self.model.active_bytes(&self.model.whole()) as f64;
+        // Unless runs of drafts overlap, no pipeline is faster than its best node would be alone.
+        let alone = |member| Plan::speed_alone(self.model, self.pool, member);
+        let ceiling = (0..self.pool.members.len()).map(alone).fold(0.0, f64::max);
         if choice.plan.ranks.len() == 1 {
             choice.fastest * FAST_NODE >= ceiling
         } else {

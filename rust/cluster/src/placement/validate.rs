@@ -35,7 +35,7 @@ impl Placer<'_> {
             pool.index_of(rank.node).ok_or_else(|| error::unusable(&pool, rank.node))
         };
         let members = ranks.iter().map(member).collect::<Result<Vec<_>, _>>()?;
-        let plan = Plan { ranks: members, shares, tokens_per_second: 0.0 };
+        let plan = Plan::with_shares(&model, &pool, &members, shares);
         check_memory(&model, &pool, &plan)?;
         check_links(&pool, &plan.ranks, sharding)?;
         let nodes: Vec<&NodeId> = ranks.iter().map(|rank| rank.node).collect();
@@ -48,8 +48,7 @@ impl Placer<'_> {
 
         let context = plan.context(&model, &pool);
         for shard in instance.shard_assignments.runner_to_shard.values_mut() {
-            let share = &plan.shares[shard.device_rank];
-            shard.reserved_memory = Some(model.reservation(share, context));
+            shard.reserved_memory = Some(plan.reservation(&model, shard.device_rank, context));
         }
         Ok(instance)
     }

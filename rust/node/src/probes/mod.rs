@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use exo_cluster::Input;
+use exo_cluster::placement::draft_model_profile;
 use exo_types::{Backend, InterfaceType, NetworkInterface, NodeInfo, ThunderboltInterface};
 use sysinfo::System;
 use tokio::time::sleep;
@@ -29,6 +30,9 @@ const SETTLING_TIME: Duration = Duration::from_secs(4);
 const ADDRESS_PERIOD: Duration = Duration::from_secs(5);
 /// macOS's tools are slow, so they run this seldom, and whenever an address changes.
 const SURVEY_PERIOD: Duration = Duration::from_secs(60);
+/// Of the look-up of a draft model. The wait doubles from the first to the longest.
+const FIRST_RETRY: Duration = Duration::from_secs(1);
+const LONGEST_RETRY: Duration = Duration::from_secs(600);
 
 const IS_MACOS: bool = cfg!(target_os = "macos");
 
@@ -58,7 +62,7 @@ pub(crate) fn start(tasks: &Tasks, cluster: Arc<Cluster>, sources: Sources) {
             };
             tokio::join!(remeasuring, survey.keep_current(&sampler.cluster, &sampler.sources));
         };
-        tokio::join!(sampling, follow_gpu(&sampler), surveying);
+        tokio::join!(sampling, follow_gpu(&sampler), surveying, describe_draft_model(&sampler));
     });
 }
 
@@ -72,13 +76,32 @@ async fn follow_gpu(sampler: &Sampler) {
     }
 }
 
+/// Tells placement the size of the draft model, once its headers can be read here, on a peer or
+/// on the Hub.
+async fn describe_draft_model(sampler: &Sampler) {
+    let Sources { config, catalog, .. } = &sampler.sources;
+    let Some(name) = config.draft_model.as_ref().filter(|_| config.speculation) else { return };
+    let mut pause = FIRST_RETRY;
+    loop {
+        if let Ok(card) = catalog.look_up(name).await {
+            let card = catalog.with_profile(card).await;
+            if card.profile.is_some() {
+                sampler.set_draft_model(draft_model_profile(&card));
+                return sampler.publish(Urgency::Now);
+            }
+        }
+        sleep(pause).await;
+        pause = (pause * 2).min(LONGEST_RETRY);
+    }
+}
+
 #[derive(PartialEq, Eq)]
 enum SpeedSource {
     Table,
     Measured,
 }
 
-/// Finds how much memory Metal may use, and how fast this machine reads weights.
+/// Finds how much memory Metal may use, and how fast this machine computes.
 async fn measure_compute(sampler: &Sampler, chip: Option<&str>) -> SpeedSource {
     let config = &sampler.sources.config;
     let has_metal = config.backends.contains(&Backend::MlxMetal);
@@ -97,8 +120,8 @@ async fn measure_compute(sampler: &Sampler, chip: Option<&str>) -> SpeedSource {
     } else {
         None
     };
-    if known_speed.is_some() {
-        sampler.raise_speed(known_speed);
+    if let Some(bytes_per_second) = known_speed {
+        sampler.set_gpu_speed(bytes_per_second);
         return SpeedSource::Table;
     }
     measure_speed(sampler).await;
@@ -107,7 +130,9 @@ async fn measure_compute(sampler: &Sampler, chip: Option<&str>) -> SpeedSource {
 
 async fn measure_speed(sampler: &Sampler) {
     let threads = sampler.sources.config.threads;
-    sampler.raise_speed(blocking(move || speed::measure_memory(threads)).await.ok());
+    if let Ok(Some(speed)) = blocking(move || speed::measure_cpu(threads)).await {
+        sampler.raise_cpu_speed(&speed);
+    }
 }
 
 /// The first measurement competes with the node's own start. This one would with a runner.

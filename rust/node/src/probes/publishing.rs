@@ -74,8 +74,10 @@ fn are_alike(a: &Telemetry, b: &Telemetry) -> bool {
         let disk = it.disk.map(|disk| disk.available).unwrap_or_default();
         [it.memory.ram_available, it.held, gpu, it.gpu_held, disk].map(|size| size.in_bytes)
     };
+    let speeds =
+        |it: &Telemetry| [it.compute.bytes_per_second, it.compute.multiply_adds_per_second];
     a.downloads == b.downloads
-        && a.compute.bytes_per_second == b.compute.bytes_per_second
+        && speeds(a) == speeds(b)
         && sizes(a).into_iter().zip(sizes(b)).all(|(a, b)| a.abs_diff(b) <= a / NOTABLE_CHANGE)
 }
 

@@ -6,13 +6,15 @@ use std::time::Instant;
 use exo_cluster::{Input, Telemetry, is_ongoing};
 use exo_hub::Hub;
 use exo_net::Net;
-use exo_types::{LinkMeasurement, Memory, NodeCompute, SystemProfile};
+use exo_types::{DraftModelProfile, LinkMeasurement, Memory, NodeCompute, SystemProfile};
 use parking_lot::Mutex;
 use sysinfo::System;
 use tokio::sync::watch;
 
 use super::publishing::{Publisher, Urgency};
+use super::speed::CpuSpeed;
 use super::{cuda, linux};
+use crate::catalog::Catalog;
 use crate::cluster::Cluster;
 use crate::config::NodeConfig;
 use crate::downloads::Downloads;
@@ -23,6 +25,7 @@ pub(crate) struct Sources {
     pub config: Arc<NodeConfig>,
     pub net: Net,
     pub hub: Hub,
+    pub catalog: Arc<Catalog>,
     pub downloads: Downloads,
     pub runners: Arc<Runners>,
 }
@@ -40,6 +43,7 @@ pub(super) struct Sampler {
 
 impl Sampler {
     pub fn new(cluster: Arc<Cluster>, sources: Sources) -> Self {
+        let no_speculation = !sources.config.speculation;
         Self {
             macmon: watch::Sender::new(None),
             gpu: watch::Sender::new(None),
@@ -47,7 +51,7 @@ impl Sampler {
             cluster,
             system: Mutex::new(System::new()),
             sensors: Mutex::new(linux::Sensors::find(linux::root())),
-            compute: Mutex::default(),
+            compute: Mutex::new(NodeCompute { no_speculation, ..NodeCompute::default() }),
             publisher: Mutex::default(),
         }
     }
@@ -56,10 +60,21 @@ impl Sampler {
         self.compute.lock().working_set = Some(working_set);
     }
 
+    pub fn set_draft_model(&self, draft_model: DraftModelProfile) {
+        self.compute.lock().draft_model = Some(draft_model);
+    }
+
+    pub fn set_gpu_speed(&self, bytes_per_second: u64) {
+        self.compute.lock().bytes_per_second = Some(bytes_per_second);
+    }
+
     /// Other work only ever slows a measurement, so the best counts.
-    pub fn raise_speed(&self, bytes_per_second: Option<u64>) {
-        let best = &mut self.compute.lock().bytes_per_second;
-        *best = bytes_per_second.max(*best);
+    pub fn raise_cpu_speed(&self, speed: &CpuSpeed) {
+        let mut compute = self.compute.lock();
+        compute.threads = Some(speed.threads);
+        compute.bytes_per_second = compute.bytes_per_second.max(Some(speed.bytes_per_second));
+        compute.multiply_adds_per_second =
+            compute.multiply_adds_per_second.max(Some(speed.multiply_adds_per_second));
     }
 
     pub fn publish(&self, urgency: Urgency) {

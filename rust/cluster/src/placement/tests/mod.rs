@@ -4,6 +4,7 @@ mod caches;
 mod properties;
 mod rules;
 mod supplied;
+mod times;
 mod topologies;
 
 use std::net::{IpAddr, SocketAddr};

@@ -29,6 +29,21 @@ fn any_profile() -> impl Strategy<Value = ModelProfile> {
     })
 }
 
+/// Gives the model a head of this size, and every other node a draft model of that size.
+fn add_drafters(state: &mut State, profile: &mut ModelProfile, bytes: [Option<u64>; 2]) {
+    let layer = |bytes| LayerProfile { bytes, active_bytes: bytes, ..profile.layers[0] };
+    let head = bytes[0].map(|it| DraftHeadProfile { layer: layer(it), ..Default::default() });
+    (profile.draft_head, profile.vocab_size) = (head, 1000);
+    let draft = |bytes| DraftModelProfile { vocab_size: 1000, bytes, ..Default::default() };
+    for index in (0..state.topology.nodes.len()).step_by(2) {
+        compute(state, index).draft_model = bytes[1].map(draft);
+    }
+}
+
+fn any_drafters() -> impl Strategy<Value = [Option<u64>; 2]> {
+    prop::array::uniform2(prop::option::weighted(0.3, MIB..GIB))
+}
+
 /// The order of ranks makes no difference to whether this fits.
 fn even_profile() -> impl Strategy<Value = ModelProfile> {
     (200 * MIB..2 * GIB, 1..9_usize).prop_map(|(bytes, count)| ModelProfile {
@@ -68,19 +83,23 @@ proptest! {
 
     #[test]
     fn a_pipeline_is_found_exactly_when_one_exists(
-        (state, profile) in
+        (mut state, mut profile) in
             prop_oneof![(any_cluster(4), any_profile()), (any_cluster(6), even_profile())],
         fewest in 1..4_usize,
+        drafters in any_drafters(),
     ) {
         let exists = pipeline_exists(&state, &profile, fewest, &[], 0);
+        add_drafters(&mut state, &mut profile, drafters);
         let found = Placer::new(&state).place(&request(profile, fewest));
         prop_assert_eq!(found.is_ok(), exists, "{:?}", found);
     }
 
     #[test]
     fn placements_fit_validate_repeat_and_never_share_a_port(
-        mut state in any_cluster(6), profile in any_profile(), fewest in 1..4_usize, is_tensor: bool,
+        mut state in any_cluster(6), mut profile in any_profile(), fewest in 1..4_usize,
+        drafters in any_drafters(), is_tensor: bool,
     ) {
+        add_drafters(&mut state, &mut profile, drafters);
         let mut request = request(profile, fewest);
         request.command.sharding = if is_tensor { Sharding::Tensor } else { Sharding::Pipeline };
         let mut ports = BTreeSet::new();

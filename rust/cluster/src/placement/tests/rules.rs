@@ -32,7 +32,7 @@ fn predictions_follow_from_the_sums() {
     let mut state = mesh(&[10]);
     compute(&mut state, 0).bytes_per_second = Some(80 * GIB);
     let placement = place(&state, &request(profile(), 1));
-    assert!((placement.tokens_per_second - 10.0).abs() < 1e-9);
+    assert!((1.0 / placement.tokens_per_second - 0.1 - 32.0 * 60e-6).abs() < 1e-12);
     // 2 GiB are left, less 128 MiB of scratch, at 128 KiB a token.
     assert_eq!(placement.context_tokens, 15_360);
     assert_eq!(placement.memory_by_node, [(node(0), 9 * GIB + 128 * MIB)].into());
@@ -42,7 +42,7 @@ fn predictions_follow_from_the_sums() {
         (layer.active_bytes, layer.window) = (layer.bytes / 4, Some(1024));
     }
     let placement = place(&state, &request(sparse, 1));
-    assert!((placement.tokens_per_second - 40.0).abs() < 1e-9);
+    assert!((1.0 / placement.tokens_per_second - 0.025 - 32.0 * 60e-6).abs() < 1e-12);
     assert_eq!(placement.context_tokens, 131_072);
 }
 
@@ -320,8 +320,8 @@ fn equal_machines_get_equal_shares_despite_a_noisy_measurement() {
     };
     assert_eq!(split(["EPYC", "EPYC"], 13), "n0:0..16 n1:16..32");
     assert_eq!(split(["EPYC", "EPYC"], 6), "n0:0..1 n1:1..32");
-    assert_eq!(split(["Xeon", "EPYC"], 13), "n0:0..1 n1:1..32");
-    assert_eq!(split(["Unknown", "Unknown"], 13), "n0:0..1 n1:1..32");
+    assert_eq!(split(["Xeon", "EPYC"], 13), "n0:0..10 n1:10..32");
+    assert_eq!(split(["Unknown", "Unknown"], 13), "n0:0..10 n1:10..32");
 }
 
 #[test]
