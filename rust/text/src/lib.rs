@@ -31,7 +31,7 @@ use exo_vision::Images;
 use tokenizers::Tokenizer;
 
 use crate::constraint::GrammarCompiler;
-pub use crate::constraint::{GrammarMatcher, TokenSet};
+pub use crate::constraint::{GrammarMatcher, MASK_GRACE, Mask, TokenSet};
 pub use crate::embedding::EmbeddingText;
 use crate::encoder::untokenizable;
 use crate::files::ModelFiles;

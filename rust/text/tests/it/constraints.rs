@@ -1,5 +1,7 @@
 //! Whatever a matcher lets through is read back as what was asked for.
 
+use std::time::Duration;
+
 use exo_text::{GrammarMatcher, TextModel};
 use exo_types::generation::{Chat, GenerationError, GenerationRequest, Prompt, ToolChoice};
 use proptest::prelude::*;
@@ -124,6 +126,34 @@ proptest! {
     }
 
     #[test]
+    fn drafts_get_the_masks_of_a_plain_reply_and_leave_no_trace(
+        seed: u64,
+        drafts in prop::collection::vec((0..6usize, prop::option::of(0..=END), any::<bool>()), 1..30),
+    ) {
+        let model = model_with(&template(FORMATS[0]), &ENDS.map(str::as_bytes));
+        let request = request(&with_tools(ToolChoice::Required), None);
+        let tokens = babble(&mut grammar_matcher(&model, &request).unwrap(), seed);
+        let mut plain = grammar_matcher(&model, &request).unwrap();
+        let mask_before = |&token: &u32| (plain.allowed().unwrap(), plain.push(token).unwrap()).0;
+        let masks: Vec<_> = tokens.iter().map(mask_before).collect();
+
+        let mut matcher = grammar_matcher(&model, &request).unwrap();
+        for (at, &(length, stray, waits)) in (0..tokens.len()).zip(drafts.iter().cycle()) {
+            prop_assert_eq!(&matcher.allowed().unwrap(), &masks[at]);
+            let end = (at + length).min(tokens.len() - 1);
+            let patience = Duration::from_secs(if waits { 30 } else { 0 });
+            let mask = matcher.mask_after(&tokens[at..end], patience).map(|it| &it.allowed);
+            prop_assert!(mask == Some(&masks[end]) || mask.is_none() && !waits);
+            if let Some(stray) = stray {
+                let draft = [&tokens[at..end], &[stray]].concat();
+                let is_allowed = masks[end][stray as usize / 32] >> (stray % 32) & 1 == 1;
+                prop_assert!(matcher.mask_after(&draft, patience).is_none() || is_allowed);
+            }
+            matcher.push(tokens[at]).unwrap();
+        }
+    }
+
+    #[test]
     fn a_resumed_matcher_allows_what_the_first_did(seed: u64) {
         let model = model(PLAIN);
         let whole = request(&question(), Some(json!({"type": "array", "maxItems": 3})));
@@ -214,4 +244,18 @@ fn what_cannot_be_enforced_is_refused_with_the_cause() {
     let begun =
         chat(json!([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "{"}]));
     assert!(cause(&begun, Some(json!({}))).contains("continues"));
+}
+
+#[test]
+fn a_forced_text_is_proposed_in_its_longest_tokens() {
+    let model = model_with(PLAIN, &[b"ye", b"yes", b"yet"]);
+    let grammar = Some(exo_types::generation::Grammar::Regex("yes!(a|b)".into()));
+    let request = GenerationRequest { grammar, ..request(&question(), None) };
+    let mut matcher = grammar_matcher(&model, &request).unwrap();
+    let mut drafts = Vec::new();
+    while let Some(token) = matcher.mask_after(&drafts, Duration::from_secs(30)).unwrap().forced {
+        drafts.push(token);
+    }
+    let texts: Vec<_> = drafts.iter().map(|&token| model.decode(&[token])).collect();
+    assert_eq!(texts, ["yes", "!"]);
 }
