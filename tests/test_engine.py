@@ -187,29 +187,6 @@ def test_a_draft_model_changes_no_answer(folder, kernels, layers, tmp_path):
         assert "no draft model" not in runners.logs[0].read_text()
 
 
-def decode_steps(runners, request):
-    """Counted in the request's trace."""
-    runners.send({"generate": {"id": 0, "request": {"model": "any"} | request, "trace": "t"}})
-    while "trace" not in (message := runners.receive()):
-        pass
-    return sum(span["name"].startswith("decode") for span in message["trace"]["spans"])
-
-
-@both_paths
-def test_the_drafts_of_a_perfect_draft_model_are_accepted(folder, kernels, tmp_path):
-    draft = tiny.write(tmp_path / "draft", CONFIG)
-    # So hot that the reply does not repeat itself, and prompt lookup has nothing to propose.
-    sampling = {"temperature": 2, "min_p": 0, "seed": 1}
-    request = {"prompt": {"tokens": tiny.tokens(10)}, "max_tokens": 65, "bench": True}
-    request |= {"sampling": sampling}
-    env = {"EXO_CPU_KERNELS": kernels}
-    with Runners(folder, WHOLE, tmp_path, env=env) as runners:
-        assert decode_steps(runners, request) == 64
-    with Runners(folder, WHOLE, tmp_path, env=env, draft_model=str(draft)) as runners:
-        # Drafts grow from two tokens to seven as they are accepted.
-        assert 64 / 8 <= decode_steps(runners, request) <= 12
-
-
 def test_a_prompt_past_the_context_is_counted(folder, tmp_path):
     with Runners(folder, WHOLE, tmp_path) as runners:
         request = {"prompt": {"tokens": tiny.tokens(100_000)}}

@@ -287,6 +287,8 @@ class SchedulerStats(TypedDict):
     drafts: int
     draft_tokens: int
     accepted_tokens: int
+    overlapped_runs: int
+    void_runs: int
 
 
 class WarningDetail(TypedDict):

@@ -17,12 +17,17 @@ from support.waiting import wait_for
 class Placed:
     """The only instance of a cluster."""
 
-    #: The node of rank 0.
-    node: Node
+    #: By rank.
+    nodes: list[Node]
     model: str
     sharding: str
     #: By rank.
     shards: list[dict]
+
+    @property
+    def node(self):
+        """That of rank 0."""
+        return self.nodes[0]
 
     def layers(self):
         return [shard["endLayer"] - shard["startLayer"] for shard in self.shards]
@@ -86,4 +91,4 @@ def placed(models, model, *, ranks=1, sharding="Pipeline", threads=1, draft=None
 
         nodes.sort(key=lambda node: shard_on(node)["deviceRank"])
         nodes[0].wait_until_ready(instance_id)
-        yield Placed(nodes[0], model, sharding, [shard_on(node) for node in nodes])
+        yield Placed(nodes, model, sharding, [shard_on(node) for node in nodes])

@@ -139,6 +139,8 @@ class _Scrape:
         drafts = counter("spec_decode_num_drafts", "Drafts that were verified.")
         proposed = counter("spec_decode_num_draft_tokens", "Draft tokens proposed.")
         accepted = counter("spec_decode_num_accepted_tokens", "Draft tokens accepted.")
+        overlapped = counter("spec_decode_num_overlapped_runs", "Runs sent before a verdict.")
+        void = counter("spec_decode_num_void_runs", "Those that the verdict made void.")
         for stats in self._schedulers:
             labels = _labels(stats)
             queries.add_metric(labels, stats["queried_tokens"])
@@ -149,7 +151,9 @@ class _Scrape:
             drafts.add_metric(labels, stats["drafts"])
             proposed.add_metric(labels, stats["draft_tokens"])
             accepted.add_metric(labels, stats["accepted_tokens"])
-        yield from (queries, hits, preemptions, drafts, proposed, accepted)
+            overlapped.add_metric(labels, stats["overlapped_runs"])
+            void.add_metric(labels, stats["void_runs"])
+        yield from (queries, hits, preemptions, drafts, proposed, accepted, overlapped, void)
 
     def _cluster(self) -> Iterator["Metric"]:
         from prometheus_client.core import GaugeMetricFamily as Gauge

@@ -12,7 +12,7 @@ use crate::protocol::{Capacity, Slot, TransferState};
 
 /// A chunk holds up the decoding instance's streams while it is stored, so it is about this small.
 const CHUNK_BYTES: u64 = 8 << 20;
-/// A draft model reads a chunk's tokens in one step.
+/// Bounds the time for which a chunk holds up the steps.
 const MAX_CHUNK_TOKENS: usize = 512;
 /// A transfer's last chunk also has the recurrent states. It must fit one message of the ring.
 const MAX_CHUNK_BYTES: usize = 1000 << 20;
@@ -33,7 +33,7 @@ pub(crate) enum Closed {
 /// What the ranks are to do next.
 pub(crate) enum KvChunkOp {
     Export { slot: Slot, span: CacheSpan },
-    Import { slot: Slot, span: CacheSpan, tokens: Vec<u32>, bytes: Vec<u8> },
+    Import { slot: Slot, span: CacheSpan, bytes: Vec<u8> },
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -126,7 +126,7 @@ impl KvTransfer {
                 self.state = State::Importing(Importing::default());
                 Ok(None)
             }
-            State::Importing(import) => import.next_chunk(slot, num_computed, tokens),
+            State::Importing(import) => import.next_chunk(slot, num_computed, tokens.len()),
             State::Exporting(export) => {
                 let span = export.next_chunk(num_computed, tokens.len(), chunk_tokens);
                 Ok(span.map(|span| KvChunkOp::Export { slot, span }))
@@ -169,18 +169,18 @@ impl Importing {
         &mut self,
         slot: Slot,
         start: usize,
-        tokens: &[u32],
+        total: usize,
     ) -> Result<Option<KvChunkOp>, Closed> {
         if self.is_storing {
             return Ok(None);
         }
         let Some((end, bytes)) = self.chunks.pop_front() else { return Ok(None) };
-        if end <= start || end > tokens.len().min(start + MAX_CHUNK_TOKENS) {
+        if end <= start || end > total.min(start + MAX_CHUNK_TOKENS) {
             return Err(Closed::BadFrame("a chunk out of order"));
         }
         self.is_storing = true;
-        let span = CacheSpan::whole(start..end, tokens.len());
-        Ok(Some(KvChunkOp::Import { slot, span, tokens: tokens[start..end].to_vec(), bytes }))
+        let span = CacheSpan::whole(start..end, total);
+        Ok(Some(KvChunkOp::Import { slot, span, bytes }))
     }
 }
 

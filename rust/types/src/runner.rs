@@ -228,4 +228,9 @@ pub struct SchedulerStats {
     pub drafts: u64,
     pub draft_tokens: u64,
     pub accepted_tokens: u64,
+    /// Runs that were planned before the verdict on an earlier one, and those that it made void.
+    #[serde(default)]
+    pub overlapped_runs: u64,
+    #[serde(default)]
+    pub void_runs: u64,
 }

@@ -46,7 +46,7 @@ enum Stage {
     Preparing,
     /// It waits for the other ranks to have their files.
     Prepared,
-    Launched(Watchdog),
+    Launched(Box<Watchdog>),
     /// It has exited or been told to. It is kept for its report until the master replaces it.
     Halted,
 }
@@ -334,7 +334,7 @@ impl Worker {
                 && instance.runners().all(|other| other == id || is_prepared(other))
             {
                 let grace = reload_grace(intent.card.storage_size.in_bytes);
-                runner.stage = Stage::Launched(Watchdog::new(now, grace));
+                runner.stage = Stage::Launched(Box::new(Watchdog::new(now, grace)));
                 out.push(Action::Launch(id.clone()));
             }
         }

@@ -93,8 +93,7 @@ impl Preprocessor for PromptPreprocessor {
             sampler,
             is_constrained,
             use_prefix_cache: body.use_prefix_cache,
-            // A draft token would need the mask after it, before it is known to be right.
-            speculate: body.speculate && self.speculation && !is_constrained,
+            speculate: body.speculate && self.speculation,
             link: match transfer {
                 Some(_) => Link::MayImport { min_tokens: self.min_linked_tokens },
                 None => Link::None,

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use exo_text::{Delta, GrammarMatcher, Prepared, Reply, TextModel, TokenSet};
+use exo_text::{Delta, GrammarMatcher, Prepared, Reply, TextModel};
 use exo_types::generation::{
     ErrorKind, Finish, FinishReason, GenerationError, GenerationEvent, GenerationRequest, Logprob,
     Stats, Token, TokenLogprobs, ToolCall, Usage,
@@ -16,6 +16,11 @@ use crate::executor::peak_bytes;
 use crate::output::EventSink;
 use crate::protocol::Sample;
 use crate::scheduler::{Demand, Job, SequenceEvent};
+
+pub(super) enum MaskState {
+    Ready,
+    Late,
+}
 
 /// Its methods break when the request is over.
 pub(crate) struct ReplyStream {
@@ -113,23 +118,26 @@ impl ReplyStream {
         }
     }
 
-    /// Whether [`Self::allowed_tokens`] would block.
-    pub(super) fn awaits_mask(&mut self) -> bool {
-        self.grammar.as_mut().is_some_and(|grammar| !grammar.is_ready())
-    }
-
-    pub(super) fn wait_for_mask(&mut self, limit: Duration) {
-        if let Some(grammar) = &mut self.grammar {
-            grammar.wait(limit);
+    /// A reply that is not constrained is always ready. One whose mask has failed ends here.
+    pub(super) fn mask_state(&mut self) -> ControlFlow<(), MaskState> {
+        let Some(grammar) = &mut self.grammar else {
+            return ControlFlow::Continue(MaskState::Ready);
+        };
+        if !grammar.is_ready() {
+            return ControlFlow::Continue(MaskState::Late);
         }
-    }
-
-    /// The tokens that the reply may go on with. Unset if it is not constrained.
-    pub(super) fn allowed_tokens(&mut self) -> ControlFlow<(), Option<TokenSet>> {
-        match self.grammar.as_mut().map(GrammarMatcher::allowed).transpose() {
-            Ok(mask) => ControlFlow::Continue(mask),
+        match grammar.check() {
+            Ok(()) => ControlFlow::Continue(MaskState::Ready),
             Err(error) => self.end(GenerationEvent::Failed(error)),
         }
+    }
+
+    pub(super) fn grammar_mut(&mut self) -> Option<&mut GrammarMatcher> {
+        self.grammar.as_mut()
+    }
+
+    pub(super) fn has_quick_masks(&self) -> bool {
+        self.grammar.as_ref().is_some_and(GrammarMatcher::is_quick)
     }
 
     pub(super) fn fail(&mut self, error: GenerationError) {

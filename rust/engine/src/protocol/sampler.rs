@@ -121,8 +121,6 @@ pub(crate) struct SampleRequest {
     /// How many of the entry's last tokens are draft tokens. One that equals the token sampled
     /// before it is accepted, and then the next row is sampled too.
     pub(crate) num_draft_tokens: usize,
-    /// Whether the draft tokens are placeholders, for the draft model to fill in.
-    pub(crate) uses_draft_model: bool,
     /// How many draft tokens the model's own head is to propose after the verdict.
     pub(crate) num_head_drafts: usize,
     /// For a constrained reply, the tokens that its grammar allows in each sampled row. Rows past

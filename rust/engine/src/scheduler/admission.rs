@@ -6,7 +6,7 @@
 use std::iter::once;
 
 use super::content::Content;
-use super::job::{Job, MAX_DECODE_ROWS};
+use super::job::Job;
 use super::limits::{Demand, Limits};
 use super::long_prompts::is_long;
 use super::prefix_cache::Prefix;
@@ -47,6 +47,9 @@ impl Scheduler {
 
     /// For when a rank's capacity has changed. What no longer fits is freed by the next plan.
     pub(crate) fn set_limits(&mut self, limits: Limits) {
+        if !limits.has_draft_model {
+            self.speculator.forget_draft_model();
+        }
         self.limits = limits;
         self.preempt_until_fit();
     }
@@ -160,6 +163,7 @@ impl Scheduler {
             self.prefix_cache.touch(slot);
         }
         let num_cached_tokens = sequence.num_computed;
+        sequence.num_to_prefill = sequence.num_remaining();
         if self.limits.max_rewind().is_none() || !sequence.job.use_prefix_cache {
             sequence.job.snapshot_points.clear();
         } else {
@@ -251,7 +255,7 @@ impl Scheduler {
                 tokens: tokens.to_vec(),
                 views: views.to_vec(),
                 min_truncate_len,
-                length: sequence.job.reserved_length().min(num_computed + MAX_DECODE_ROWS),
+                length: sequence.job.reserved_length().min(num_computed + sequence.job.headroom()),
                 unsaved_end: self.end_to_save(&sequence.job, tokens.len()),
             });
         } else {

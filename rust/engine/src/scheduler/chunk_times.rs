@@ -1,6 +1,6 @@
 //! How long recent steps with a prefill chunk took, and so how long the next one would.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 /// Older measurements are forgotten, so that every size worth trying is tried again.
 const MAX_MEASUREMENTS: usize = 32;
@@ -37,20 +37,47 @@ impl Chunk {
     }
 }
 
-/// In seconds, newest first.
+/// In seconds.
 #[derive(Default)]
-pub(super) struct ChunkTimes(VecDeque<(Chunk, f64)>);
+pub(super) struct ChunkTimes {
+    /// Newest first.
+    recent: VecDeque<(Chunk, f64)>,
+    /// The fastest ever, by rows, of the sizes that recur.
+    best: BTreeMap<usize, f64>,
+}
 
 impl ChunkTimes {
     pub(super) fn record(&mut self, chunk: Chunk, seconds: f64) {
-        self.0.push_front((chunk, seconds));
-        self.0.truncate(MAX_MEASUREMENTS);
+        self.recent.push_front((chunk, seconds));
+        self.recent.truncate(MAX_MEASUREMENTS);
+        if chunk.rows.is_power_of_two() {
+            let best = self.best.entry(chunk.rows).or_insert(seconds);
+            *best = best.min(seconds);
+        }
+    }
+
+    /// How much faster this size makes a prompt than half of it, when nothing disturbs either.
+    pub(super) fn best_gain_over_half(&self, chunk: Chunk) -> Option<f64> {
+        Some(2.0 * self.best.get(&(chunk.rows / 2))? / self.best.get(&chunk.rows)?)
     }
 
     /// Unset if no such chunk has run lately.
     pub(super) fn measured(&self, chunk: Chunk) -> Option<f64> {
-        let alike = self.0.iter().filter(|(other, _)| other.is_like(chunk));
-        alike.take(MEASUREMENTS_COMPARED).map(|&(_, seconds)| seconds).reduce(f64::min)
+        self.latest_times(chunk).reduce(f64::min)
+    }
+
+    /// Of the times that [`Self::measured`] compares.
+    pub(super) fn slowest(&self, chunk: Chunk) -> f64 {
+        self.latest_times(chunk).fold(0.0, f64::max)
+    }
+
+    pub(super) fn is_repeated(&self, chunk: Chunk) -> bool {
+        self.latest_times(chunk).count() > 1
+    }
+
+    fn latest_times(&self, chunk: Chunk) -> impl Iterator<Item = f64> {
+        let alike = self.recent.iter().filter(move |(other, _)| other.is_like(chunk));
+        alike.take(MEASUREMENTS_COMPARED).map(|&(_, seconds)| seconds)
     }
 
     /// As [`Self::estimate`], but from the two sizes below where both have been measured. That shows
@@ -68,7 +95,7 @@ impl ChunkTimes {
 
     /// Infinite before the first measurement.
     pub(super) fn estimate(&self, chunk: Chunk) -> f64 {
-        let scaled = self.0.iter().map(|&(other, seconds)| {
+        let scaled = self.recent.iter().map(|&(other, seconds)| {
             // A shallower chunk is not assumed to be quicker, since attention may cost next to nothing.
             let depth = (chunk.cost_of_token() / other.cost_of_token()).max(1.0);
             seconds * depth * chunk.rows as f64 / other.rows as f64

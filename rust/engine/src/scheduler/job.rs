@@ -8,8 +8,10 @@ use super::content::Content;
 use super::limits::Demand;
 use crate::protocol::SamplerParams;
 
-/// Rows up to which a step takes little longer than one row, so that draft tokens are nearly free.
-pub(super) const MAX_DECODE_ROWS: usize = 8;
+/// The most draft tokens that a sequence has, in all its runs together.
+pub(super) const MAX_DRAFTS: usize = 31;
+/// Memory is set aside for this many tokens more than a sequence has, if it has no drafts.
+const PLAIN_HEADROOM: usize = 8;
 
 pub(crate) struct Job {
     pub(crate) id: RequestId,
@@ -23,7 +25,7 @@ pub(crate) struct Job {
     /// unless no reply is wanted.
     pub(crate) max_length: usize,
     pub(crate) sampler: SamplerParams,
-    /// Whether each of its samples needs a mask from its grammar.
+    /// Whether a grammar must give a mask for each token.
     pub(crate) is_constrained: bool,
     pub(crate) use_prefix_cache: bool,
     pub(crate) speculate: bool,
@@ -101,7 +103,11 @@ impl Job {
 
     /// The length that memory is set aside for: what is known, and what the next steps can add.
     pub(super) fn reserved_length(&self) -> usize {
-        (self.tokens.len() + MAX_DECODE_ROWS).min(self.max_length)
+        (self.tokens.len() + self.headroom()).min(self.max_length)
+    }
+
+    pub(super) fn headroom(&self) -> usize {
+        if self.speculate { MAX_DRAFTS + 1 } else { PLAIN_HEADROOM }
     }
 
     pub(super) fn is_complete(&self) -> bool {

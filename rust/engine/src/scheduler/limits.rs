@@ -1,6 +1,6 @@
 //! What a scheduler may do, which follows from the ranks and the settings.
 
-use crate::protocol::Capacity;
+use crate::protocol::{Capacity, Entry};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Limits {
@@ -25,6 +25,24 @@ impl Limits {
         chunks.max().expect("there is a rank").min(self.prefill_chunk)
     }
 
+    /// A first guess at a step's fixed cost, in prompt tokens. On a CPU, computing hides most of the
+    /// time that the weights take to read.
+    pub(super) fn assumed_fixed_rows(&self) -> usize {
+        match self.min_prefill_chunk() {
+            cpu @ ..32 => cpu / 2,
+            gpu => 2 * gpu,
+        }
+    }
+
+    /// Whether steps queue for the same devices, so that one begins when the one before has ended.
+    pub(super) fn shares_device(&self) -> bool {
+        self.lookahead && self.pipeline_stages == 1
+    }
+
+    pub(super) fn has_draft_head(&self) -> bool {
+        self.capacities.iter().any(|rank| rank.has_draft_head)
+    }
+
     /// Whether any rank must compile each new shape of step.
     pub(super) fn compiles_shapes(&self) -> bool {
         self.capacities.iter().any(|rank| rank.compiles_shapes)
@@ -33,6 +51,16 @@ impl Limits {
     /// How many tokens every rank's cache can be truncated by. Unset means any number.
     pub(super) fn max_rewind(&self) -> Option<usize> {
         self.capacities.iter().filter_map(|capacity| capacity.costs.rewind).min()
+    }
+
+    /// How many draft tokens every rank's cache can take back. Unset means any number.
+    pub(super) fn max_unsettled(&self) -> Option<usize> {
+        self.capacities.iter().filter_map(|capacity| capacity.costs.max_unsettled).min()
+    }
+
+    /// The entry leaves a cache that cannot be truncated to less than this.
+    pub(super) fn min_truncate_len(&self, entry: &Entry) -> usize {
+        self.max_rewind().map_or(0, |rewind| entry.end().saturating_sub(rewind).min(entry.settled))
     }
 
     /// Whether these fit together on every rank.

@@ -2,21 +2,26 @@
 //! no tensors and is told the time, so it is tested against a model that is a hash function.
 //!
 //! Call [`Scheduler::schedule`] until it gives nothing, and [`Scheduler::record`] with the output
-//! of each plan, in order.
+//! of each step, in order.
 
 mod admission;
-mod batch;
 mod chunk_times;
 mod content;
+mod decoding;
 mod disk;
 mod images;
+mod in_flight;
 mod job;
 mod limits;
 mod long_prompts;
+mod outputs;
 mod pacer;
+mod pipeline_times;
+mod prefill;
 mod prefix_cache;
-mod prompt_lookup;
+mod recent;
 mod sequence;
+mod speculation;
 mod stats;
 mod steps;
 #[cfg(test)]
@@ -30,13 +35,17 @@ use exo_types::runner::{RequestId, SchedulerStats};
 pub(crate) use self::content::Content;
 use self::disk::DiskTier;
 pub(crate) use self::disk::{OnDisk, Unsaved};
+use self::in_flight::InFlightPlan;
 pub(crate) use self::job::{Job, Link, Scoring};
 pub(crate) use self::limits::{Demand, Limits};
 use self::pacer::Pacer;
 pub(crate) use self::pacer::WARM_UP_LENGTH;
+use self::pipeline_times::PipelineTimes;
 use self::prefix_cache::PrefixCache;
 use self::sequence::Sequence;
-use self::steps::InFlightEntry;
+pub(crate) use self::speculation::Grammars;
+use self::speculation::Speculator;
+pub(crate) use self::steps::Work;
 use crate::protocol::{CacheChange, Sample, Slot};
 
 #[derive(Debug, PartialEq)]
@@ -73,9 +82,11 @@ pub(crate) struct Scheduler {
     prefix_cache: PrefixCache,
     disk: DiskTier,
     /// The plans whose output has not been recorded, oldest first.
-    in_flight: VecDeque<Vec<InFlightEntry>>,
+    in_flight: VecDeque<InFlightPlan>,
     num_recorded_plans: u64,
     pacer: Pacer,
+    pipeline: PipelineTimes,
+    speculator: Speculator,
     /// Only the counters are kept up to date.
     stats: SchedulerStats,
     /// For the next plan.
@@ -98,6 +109,8 @@ impl Scheduler {
             in_flight: VecDeque::new(),
             num_recorded_plans: 0,
             pacer: Pacer::default(),
+            pipeline: PipelineTimes::default(),
+            speculator: Speculator::default(),
             stats: SchedulerStats::default(),
             changes: Vec::new(),
             events: Vec::new(),

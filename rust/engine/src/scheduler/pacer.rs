@@ -14,6 +14,7 @@ use std::time::Instant;
 
 use super::chunk_times::{Chunk, ChunkTimes};
 use super::limits::Limits;
+use super::recent::median;
 
 /// The share of their speed that streams keep while prompts are prefilled.
 const STREAM_SHARE: f64 = 0.45;
@@ -32,6 +33,8 @@ const LONE_CHUNK_SECONDS: f64 = 0.5;
 const MAX_LONE_CHUNK: TimeLimit = TimeLimit { seconds: 1.0, decode_steps: 64.0 };
 /// How much faster a chunk of twice the size must make the prompt.
 const MIN_GAIN: f64 = 1.1;
+/// Each doubling gains about half as much as the one before, which must then have gained this.
+const MIN_EARLIER_GAIN: f64 = 1.2;
 
 /// Of the warm-up's sequence. With lookahead, a shorter one has no decode step that can be timed,
 /// and an instance that only prefills or scores would never learn how slow its model is.
@@ -58,7 +61,6 @@ pub(super) struct Streams {
 }
 
 struct StepInFlight {
-    began: Instant,
     streams: Streams,
     /// How many of the streams it decodes.
     num_decoded: usize,
@@ -82,7 +84,8 @@ pub(super) struct Pacer {
     in_flight: VecDeque<StepInFlight>,
     /// How many of the latest steps had a chunk.
     num_chunks_in_row: usize,
-    last_step_ended: Option<Instant>,
+    /// The most rows in a step since no chunk was last in flight.
+    largest_chunk: usize,
     /// In seconds, as of `now`.
     debt: f64,
     now: Option<Instant>,
@@ -135,43 +138,75 @@ impl Pacer {
         self.chunk_times.estimate(chunk) <= self.preferred_seconds().max(MAX_GAP.seconds)
     }
 
-    /// The prompt tokens of the next step, which has `decoding`'s rows already.
+    /// The prompt tokens of the next step, which has `decoding`'s rows already. The running
+    /// prompts had `backlog` tokens to compute when they began.
     ///
     /// A step's rows are a power of two, so that measurements recur, a GPU's tiles are full, and
     /// there are few shapes to compile.
-    pub(super) fn chunk_size(&self, decoding: Chunk, limits: &Limits) -> usize {
+    pub(super) fn chunk_size(&self, decoding: Chunk, backlog: usize, limits: &Limits) -> usize {
         let smallest = limits.min_prefill_chunk().max(2 * decoding.rows).next_power_of_two();
         let doubled = |chunk: &Chunk| {
             Some(Chunk { rows: 2 * chunk.rows, ..*chunk })
                 .filter(|larger| larger.rows <= limits.prefill_chunk)
         };
+        // A pipeline idles for one chunk at every rank but one, while it fills and drains.
+        let idle_chunks = if self.has_streams() { 0 } else { limits.pipeline_stages - 1 };
+        let fixed_rows = limits.assumed_fixed_rows();
+        let fills_pipeline = |rows: usize| idle_chunks * rows * rows <= backlog * fixed_rows;
         let smallest = Chunk { rows: smallest, ..decoding };
         let times = &self.chunk_times;
         let mut chunk = successors(Some(smallest), doubled)
             .filter(|&chunk| times.estimate(chunk) <= self.preferred_seconds())
+            .filter(|chunk| fills_pipeline(chunk.rows))
             .last()
             .unwrap_or(smallest);
 
         let max_seconds = self.seconds(if self.has_streams() { MAX_GAP } else { MAX_LONE_CHUNK });
+        let largest = self.largest_in_pipeline();
         let measured_speed = |chunk: Chunk| {
-            let seconds = times.measured(chunk)?;
-            Some((chunk.rows - decoding.rows) as f64 / self.with_repayment(seconds))
+            let idling = 1.0 + (idle_chunks * chunk.rows.max(largest)) as f64 / backlog as f64;
+            let seconds = idling * self.with_repayment(times.measured(chunk)?);
+            Some((chunk.rows - decoding.rows) as f64 / seconds)
         };
         while let Some(speed) = measured_speed(chunk)
             && let Some(larger) = doubled(&chunk)
             && times.estimate_by_trend(larger) <= max_seconds
-            // A size that has not been measured is tried.
-            && measured_speed(larger).is_none_or(|faster| faster >= MIN_GAIN * speed)
         {
+            if measured_speed(larger).is_some_and(|faster| faster < MIN_GAIN * speed) {
+                break;
+            }
+            // A size that has not been measured is tried, where that can do little harm. Otherwise
+            // the last doubling must have gained too, even at its slowest.
+            let half = Chunk { rows: chunk.rows / 2, ..chunk };
+            let slowest = times.slowest(chunk);
+            let is_short = 2.0 * slowest <= MAX_LONE_CHUNK.seconds;
+            if !self.has_streams() && half.rows >= smallest.rows {
+                let best_gain = times.best_gain_over_half(chunk);
+                if best_gain.is_some_and(|gain| gain < MIN_EARLIER_GAIN) {
+                    break;
+                }
+                if !is_short || (idle_chunks > 0 && best_gain.is_none()) {
+                    let Some(half_seconds) = times.measured(half) else {
+                        return half.rows - decoding.rows;
+                    };
+                    if !times.is_repeated(chunk) || 2.0 * half_seconds < MIN_EARLIER_GAIN * slowest
+                    {
+                        break;
+                    }
+                }
+            }
             chunk = larger;
         }
         (chunk.rows - decoding.rows).min(limits.prefill_chunk)
     }
 
-    /// `now` is that of the last [`Self::update`].
-    pub(super) fn on_planned(&mut self, now: Instant, num_decoded: usize, chunk: Option<Chunk>) {
+    fn largest_in_pipeline(&self) -> usize {
+        if self.has_chunk_in_flight() { self.largest_chunk } else { 0 }
+    }
+
+    pub(super) fn on_planned(&mut self, num_decoded: usize, chunk: Option<Chunk>) {
+        self.largest_chunk = self.largest_in_pipeline().max(chunk.map_or(0, |chunk| chunk.rows));
         self.in_flight.push_back(StepInFlight {
-            began: now,
             streams: self.streams,
             num_decoded,
             chunk,
@@ -182,33 +217,38 @@ impl Pacer {
         self.num_chunks_in_row = if chunk.is_some() { self.num_chunks_in_row + 1 } else { 0 };
     }
 
-    /// The oldest step in flight has ended.
-    pub(super) fn on_recorded(&mut self, now: Instant, limits: &Limits) {
+    /// The oldest step in flight has ended after `seconds`, of which `unqueued_seconds` were not
+    /// spent behind others. Returns whether it decoded as it would with no prompt about.
+    pub(super) fn on_recorded(
+        &mut self,
+        now: Instant,
+        seconds: f64,
+        unqueued_seconds: f64,
+        limits: &Limits,
+    ) -> bool {
         self.advance(now);
         let step = self.in_flight.pop_front().expect("an output follows its plan");
-        let began = match self.last_step_ended.replace(now) {
-            // With lookahead, a step is queued before the device is free for it.
-            Some(ended) if limits.lookahead => step.began.max(ended),
-            _ => step.began,
-        };
-        let seconds = now.saturating_duration_since(began).as_secs_f64();
         if let Some(chunk) = step.chunk {
             let was_compiled = limits.compiles_shapes() && self.compiled_rows.insert(chunk.rows);
             if !was_compiled {
+                // A stream's token waits for the chunks ahead too.
+                let seconds = if step.streams.count > 0 { seconds } else { unqueued_seconds };
                 self.chunk_times.record(chunk, seconds);
             }
         }
         if step.num_decoded == 0 {
-            return;
+            return false;
         }
         if step.is_delayed() {
             self.credit_tokens(&step);
-        } else if !limits.lookahead || self.is_typical(&step) {
+        } else if !limits.shares_device() || self.is_typical(&step) {
             self.record_decode_time(step.streams, seconds);
+            return true;
         } else if step.streams.fingerprint == self.measured_streams {
             // Its time has repaid debt as if the streams had run at their full speed.
             self.add_debt((seconds - self.decode_seconds()) / STREAM_SHARE);
         }
+        false
     }
 
     /// Whether a step that has just ended, with lookahead, took what it would with no prompt about.
@@ -265,9 +305,7 @@ impl Pacer {
 
     /// Of the latest streams that were measured, or 0 if none has been.
     fn decode_seconds(&self) -> f64 {
-        let mut times = Vec::from(self.decode_times.clone());
-        times.sort_by(f64::total_cmp);
-        times.get(times.len().saturating_sub(1) / 2).copied().unwrap_or(0.0)
+        median(self.decode_times.iter().copied().collect()).unwrap_or(0.0)
     }
 
     /// The longest step that leaves no debt.

@@ -3,14 +3,10 @@
 use exo_vision::ImageSpan;
 
 use super::content::Content;
-use super::job::{Job, Link};
+use super::job::{Job, Link, MAX_DRAFTS};
 use super::limits::{Demand, Limits};
-use super::prompt_lookup::{AcceptanceRate, PromptLookup};
+use super::speculation::Drafts;
 use crate::protocol::{Entry, InputTokens, SampleRequest, SamplerStart, ScoreRequest, Slot};
-
-/// The draft model's token is worth its cost if it is more likely than this to be accepted.
-const MIN_DRAFT_ACCEPTANCE: f32 = 0.4;
-const FIRST_DRAFT_ACCEPTANCE: f32 = 0.7;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Status {
@@ -29,6 +25,8 @@ pub(super) struct Sequence {
     pub(super) status: Status,
     /// Tokens that the cache holds once every plan made so far has run.
     pub(super) num_computed: usize,
+    /// The tokens that were not cached when it got its place.
+    pub(super) num_to_prefill: usize,
     /// Whether it began from another sequence's cache.
     pub(super) is_forked: bool,
     /// The shortest length to which the cache can still be truncated.
@@ -39,11 +37,11 @@ pub(super) struct Sequence {
     pub(super) last_turn: u64,
     /// The chunks in a row that have gone to others while this was the oldest prompt.
     pub(super) num_missed_chunks: usize,
-    /// Samples that are planned but not recorded.
+    pub(super) drafts: Drafts,
+    /// Entries that sample and are not recorded, without the void ones.
     num_pending_samples: usize,
-    prompt_lookup: Option<PromptLookup>,
-    /// Of the draft tokens that have been verified.
-    acceptance: AcceptanceRate,
+    /// Whether the latest of them asks the head for drafts.
+    awaits_head: bool,
 }
 
 impl Sequence {
@@ -53,14 +51,15 @@ impl Sequence {
             slot,
             status: Status::Prefilling,
             num_computed: 0,
+            num_to_prefill: 0,
             is_forked: false,
             min_truncate_len: 0,
             encoded_until: 0,
             last_turn: 0,
             num_missed_chunks: 0,
+            drafts: Drafts::default(),
             num_pending_samples: 0,
-            prompt_lookup: None,
-            acceptance: AcceptanceRate::new(FIRST_DRAFT_ACCEPTANCE),
+            awaits_head: false,
         }
     }
 
@@ -94,17 +93,31 @@ impl Sequence {
         self.job.tokens.len() + self.num_pending_samples >= self.job.max_length
     }
 
-    /// Whether its next step can be planned now. One that could speculate does better by waiting.
-    pub(super) fn can_run_ahead(&self, max_drafts: usize) -> bool {
+    /// Whether its next step can be planned now, on a token that may still be being sampled.
+    pub(super) fn can_run_ahead(&self) -> bool {
         match self.num_pending_samples {
             0 => true,
             1 => {
                 self.num_computed == self.job.tokens.len()
                     && !self.job.is_constrained
-                    && self.looked_up_drafts(max_drafts).is_empty()
+                    && !self.awaits_head
             }
             _ => false,
         }
+    }
+
+    /// Whether a run can follow the steps that it has in flight, since all their tokens are known.
+    pub(super) fn can_overlap(&self) -> bool {
+        self.has_pending_sample()
+            && self.job.tokens.len() > self.job.prompt_length
+            && self.num_computed == self.job.tokens.len() + self.drafts.num_sent()
+    }
+
+    /// How many draft tokens may follow its last token. The reply's very last needs no row.
+    pub(super) fn max_drafts(&self, limits: &Limits) -> usize {
+        let room = self.job.max_length.saturating_sub(self.job.tokens.len() + 1);
+        let most = limits.max_unsettled().unwrap_or(MAX_DRAFTS).min(MAX_DRAFTS);
+        if self.job.speculate { room.min(most) } else { 0 }
     }
 
     /// The first image without features that the next `chunk` tokens touch.
@@ -121,20 +134,16 @@ impl Sequence {
         let end = points.fold((start + max_tokens).min(self.job.tokens.len()), usize::min);
         let end = self.avoid_dividing_an_image(end);
         let input = InputTokens::Known(self.job.tokens[start..end].to_vec());
-        let (mut sampler_start, mut sample) = (None, None);
-        if end == self.job.tokens.len() && self.job.link != Link::Export && !self.job.is_complete()
-        {
+        let mut entry =
+            Entry { score: self.request_scores(start, end), ..self.entry(input, limits) };
+        let Job { tokens, sampler, prompt_length, .. } = &self.job;
+        if end == tokens.len() && self.job.link != Link::Export && !self.job.is_complete() {
+            entry.start = Some(Box::new(SamplerStart::new(sampler, tokens, *prompt_length, start)));
+            entry.sample = Some(SampleRequest::default());
+            self.num_pending_samples += 1;
             self.status = Status::Decoding;
-            let Job { sampler, tokens, prompt_length, .. } = &self.job;
-            sampler_start =
-                Some(Box::new(SamplerStart::new(sampler, tokens, *prompt_length, start)));
-            sample = Some(self.request_sample());
         }
-        Entry {
-            score: self.request_scores(start, end),
-            start: sampler_start,
-            ..self.entry(input, sample, limits)
-        }
+        entry
     }
 
     fn request_scores(&self, start: usize, end: usize) -> Option<ScoreRequest> {
@@ -159,90 +168,51 @@ impl Sequence {
         }
     }
 
-    /// Plans the latest token, whether or not it is known yet, and up to `max_drafts` draft tokens.
-    pub(super) fn decode(&mut self, max_drafts: usize, limits: &Limits) -> Entry {
-        if self.has_pending_sample() {
-            let sample = self.request_sample();
-            return self.entry(InputTokens::Pending, Some(sample), limits);
-        }
-        let mut drafts = self.looked_up_drafts(max_drafts).to_vec();
-        let uses_draft_model = limits.has_draft_model && self.job.speculate && drafts.is_empty();
-        if uses_draft_model {
-            let room = self.room_for_drafts(max_drafts);
-            let count = self.acceptance.draft_length(room, MIN_DRAFT_ACCEPTANCE);
-            // Always one, or a poor rate could never recover.
-            drafts = vec![0; count.max(1).min(room)];
-        }
-        let input = InputTokens::Known([&self.job.tokens[self.num_computed..], &drafts].concat());
-        let num_draft_tokens = drafts.len();
-        let sample = SampleRequest { num_draft_tokens, uses_draft_model, ..self.request_sample() };
-        self.entry(input, Some(sample), limits)
-    }
-
-    fn room_for_drafts(&self, max_drafts: usize) -> usize {
-        max_drafts.min(self.job.max_length.saturating_sub(self.job.tokens.len() + 1))
-    }
-
-    fn looked_up_drafts(&self, max_drafts: usize) -> &[u32] {
-        match &self.prompt_lookup {
-            Some(lookup) => lookup.propose(&self.job.tokens, self.room_for_drafts(max_drafts)),
-            None => &[],
-        }
-    }
-
-    fn request_sample(&mut self) -> SampleRequest {
-        self.num_pending_samples += 1;
-        SampleRequest::default()
-    }
-
-    fn entry(
+    /// Plans the latest token, whether or not it is known yet, and its next `num_drafts` drafts.
+    /// If that token is in flight already and there are drafts, they are planned alone.
+    pub(super) fn decode(
         &mut self,
-        input: InputTokens,
-        sample: Option<SampleRequest>,
+        num_drafts: usize,
+        num_head_drafts: usize,
         limits: &Limits,
     ) -> Entry {
+        let latest = self.job.tokens.get(self.num_computed..).unwrap_or_default();
+        let tokens = [latest, &self.drafts.send(num_drafts)].concat();
+        let input =
+            if tokens.is_empty() { InputTokens::Pending } else { InputTokens::Known(tokens) };
+        let num_draft_tokens = input.rows() - 1;
+        let sample = SampleRequest { num_draft_tokens, num_head_drafts, masks: Vec::new() };
+        self.num_pending_samples += 1;
+        self.awaits_head = num_head_drafts > 0;
+        Entry { sample: Some(sample), ..self.entry(input, limits) }
+    }
+
+    fn entry(&mut self, input: InputTokens, limits: &Limits) -> Entry {
         let position = self.num_computed;
         self.num_computed += input.rows();
-        if let Some(max_rewind) = limits.max_rewind() {
-            let shortest = self.num_computed.saturating_sub(max_rewind);
-            self.min_truncate_len = self.min_truncate_len.max(shortest);
-        }
-        let images = self.job.images.layout(position..self.num_computed);
-        let num_drafts = sample.as_ref().map_or(0, |request| request.num_draft_tokens);
-        let settled = self.num_computed - num_drafts;
-        Entry {
+        let entry = Entry {
             slot: self.slot,
             position,
             input,
-            settled,
-            images,
+            settled: self.num_computed - self.drafts.num_sent(),
+            images: self.job.images.layout(position..self.num_computed),
             score: None,
             start: None,
-            sample,
-        }
+            sample: None,
+        };
+        self.min_truncate_len = self.min_truncate_len.max(limits.min_truncate_len(&entry));
+        entry
     }
 
-    /// The oldest pending sample has come back. The rejected draft tokens leave the cache.
-    pub(super) fn record_verdict(&mut self, num_draft_tokens: usize, num_accepted: usize) {
-        assert!(self.has_pending_sample() && num_accepted <= num_draft_tokens);
+    /// The oldest pending sample has come back, and no draft in flight is known to be wrong.
+    pub(super) fn on_verified(&mut self) {
         self.num_pending_samples -= 1;
-        self.num_computed -= num_draft_tokens - num_accepted;
-        for _ in 0..num_accepted {
-            self.acceptance.record(true);
-        }
-        // Those after the first rejection say nothing.
-        if num_accepted < num_draft_tokens {
-            self.acceptance.record(false);
-        }
     }
 
-    pub(super) fn append(&mut self, token: u32) {
-        if self.job.speculate && self.prompt_lookup.is_none() {
-            self.prompt_lookup = Some(PromptLookup::new(&self.job.tokens));
-        }
-        self.job.tokens.push(token);
-        if let Some(lookup) = &mut self.prompt_lookup {
-            lookup.advance(&self.job.tokens);
-        }
+    /// A draft has been rejected. It leaves the cache with all that follow it.
+    pub(super) fn roll_back(&mut self) {
+        self.drafts.clear();
+        self.num_pending_samples = 0;
+        self.num_computed = self.job.tokens.len() - 1;
     }
 }

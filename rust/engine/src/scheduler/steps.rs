@@ -1,36 +1,29 @@
-//! Makes the plan of each step, and takes its output.
+//! Makes the plan of each step.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use exo_types::runner::RequestId;
-
+use super::in_flight::{InFlightEntry, InFlightPlan};
 use super::pacer::Streams;
 use super::sequence::{Sequence, Status};
-use super::{Scheduler, SequenceEvent, batch};
-use crate::protocol::{CacheChange, Entry, EntryOutput, Sample, Slot, StepOutput, StepPlan};
+use super::speculation::{Choice, Grammars};
+use super::{Scheduler, prefill};
+use crate::protocol::{Entry, InputTokens, StepOutput, StepPlan};
 
-/// What is needed to read an entry's share of a step's output.
-pub(super) struct InFlightEntry {
-    slot: Slot,
-    /// The cache's length after the entry.
-    end: usize,
-    is_scored: bool,
-    /// Set if the entry is sampled.
-    num_draft_tokens: Option<usize>,
-}
-
-impl InFlightEntry {
-    fn of(entry: &Entry) -> Self {
-        let num_draft_tokens = entry.sample.as_ref().map(|request| request.num_draft_tokens);
-        let is_scored = entry.score.is_some();
-        Self { slot: entry.slot, end: entry.end(), is_scored, num_draft_tokens }
-    }
+pub(crate) enum Work {
+    /// For every rank. Its output goes to [`Scheduler::record`].
+    Step(StepPlan),
+    /// For the draft model, in order. Their outputs go to [`Scheduler::record_drafts`], before the
+    /// scheduler is told or asked anything else.
+    Draft(Vec<StepPlan>),
 }
 
 impl Scheduler {
-    pub(crate) fn schedule(&mut self, now: Instant) -> Option<StepPlan> {
-        let max_in_flight = self.limits.pipeline_stages.max(1 + usize::from(self.limits.lookahead));
-        if self.in_flight.len() >= max_in_flight {
+    pub(crate) fn schedule(&mut self, now: Instant, grammars: &mut dyn Grammars) -> Option<Work> {
+        if let Some(plans) = self.speculator.draft_changes() {
+            return Some(Work::Draft(plans));
+        }
+        // A full pipeline may still take a step that goes on from one in flight.
+        if !self.has_room() && (self.limits.pipeline_stages == 1 || self.is_prefilling()) {
             return None;
         }
         self.preempt_until_fit();
@@ -39,20 +32,43 @@ impl Scheduler {
         if self.must_wait_for_device() {
             return None;
         }
+        let has_room = self.has_room();
+        let mut entries = match self.decode_entries(now, has_room, grammars) {
+            Choice::Draft(plans) => return Some(Work::Draft(plans)),
+            Choice::Made(entries) => entries,
+        };
+        if !has_room && entries.is_empty() {
+            return None;
+        }
+        let num_decoded = entries.iter().filter(|entry| !entry.starts_with_draft()).count();
         let running = self.running.iter_mut();
         let mut ready: Vec<_> =
             running.filter(|it| !self.awaiting_mask.contains(&it.job.id)).collect();
-        let mut entries = batch::decode_entries(&mut ready, &self.limits);
-        let num_decoded = entries.len();
-        let chunk = batch::add_prefill_entries(&mut entries, &mut ready, &self.pacer, &self.limits);
+        let chunk = prefill::add_entries(&mut entries, &mut ready, &self.pacer, &self.limits);
         if entries.is_empty() && self.changes.is_empty() {
             return None;
         }
-        self.pacer.on_planned(now, num_decoded, chunk);
-        self.in_flight.push_back(entries.iter().map(InFlightEntry::of).collect());
+        self.add_masks(&mut entries, grammars);
+        self.pacer.on_planned(num_decoded, chunk);
+        self.speculator.on_planned(&self.changes);
+        self.put_in_flight(&entries, chunk.is_some(), now);
         let plan = StepPlan { changes: std::mem::take(&mut self.changes), entries, traced: false };
         self.take_snapshots();
-        Some(plan)
+        Some(Work::Step(plan))
+    }
+
+    pub(crate) fn record_drafts(&mut self, outputs: Vec<StepOutput>, took: Duration) {
+        self.speculator.record_drafts(&mut self.running, outputs, took.as_secs_f64());
+    }
+
+    /// Whether the ranks can take another batch or chunk. Runs behind runs give way to those.
+    fn has_room(&self) -> bool {
+        let max_plans = match self.limits.pipeline_stages {
+            1 => 1 + usize::from(self.limits.lookahead),
+            // One chunk more keeps rank 0 busy while the oldest one's output is on its way.
+            stages => self.pipeline.depth(stages) + usize::from(self.streams().count == 0),
+        };
+        self.in_flight.iter().filter(|plan| !plan.is_overlapped()).count() < max_plans
     }
 
     fn streams(&self) -> Streams {
@@ -69,99 +85,40 @@ impl Scheduler {
     /// With lookahead, a chunk has the device to itself. Queueing a long step blocks until much of
     /// it has run, so the tokens of the step before would be read late, and both would be mistimed.
     fn must_wait_for_device(&self) -> bool {
-        self.limits.lookahead
-            && self.limits.pipeline_stages == 1
+        self.limits.shares_device()
             && self.has_plans_in_flight()
             && (!self.pacer.is_in_debt() || self.pacer.has_chunk_in_flight())
             && self.running.iter().any(|sequence| sequence.can_prefill(&self.limits))
     }
 
-    /// Takes the output of the oldest plan in flight, and the time at which it came.
-    pub(crate) fn record(&mut self, output: StepOutput, now: Instant) {
-        let entries = self.in_flight.pop_front().expect("an output follows its plan");
-        self.num_recorded_plans += 1;
-        self.pacer.on_recorded(now, &self.limits);
-        let mut output = output.entries.into_iter();
-        for InFlightEntry { slot, end, is_scored, num_draft_tokens } in entries {
-            let EntryOutput { scores, samples, .. } =
-                output.next().expect("every entry has its output");
-            if is_scored {
-                self.record_scores(slot, scores);
-            }
-            match num_draft_tokens {
-                Some(num_draft_tokens) => self.record_samples(slot, num_draft_tokens, samples),
-                None => self.record_chunk(slot, end),
+    /// A constrained reply never runs ahead, and speculation has seen the mask after each draft.
+    fn add_masks(&self, entries: &mut [Entry], grammars: &mut dyn Grammars) {
+        for entry in entries {
+            let sequence = self.running.iter().find(|sequence| sequence.slot == entry.slot);
+            let Sequence { job, drafts, .. } = sequence.expect("it has just been planned");
+            let Some(request) = entry.sample.as_mut().filter(|_| job.is_constrained) else {
+                continue;
+            };
+            let (tokens, num_sent) = (drafts.tokens(), drafts.num_sent());
+            for length in num_sent - request.num_draft_tokens..=num_sent {
+                let mask = grammars.mask_after(job.id, &tokens[..length]);
+                request.masks.push(mask.expect("the mask was ready").0.clone());
             }
         }
-        assert!(output.next().is_none(), "only a plan's entries have an output");
     }
 
-    fn record_chunk(&mut self, slot: Slot, end: usize) {
-        let Some(job) = self.job_in(slot) else { return };
-        let id = job.id;
-        if job.is_complete() && end == job.tokens.len() {
-            self.events.push((id, SequenceEvent::EndedWithoutReply));
-            self.finish(id);
-        } else {
-            self.events.push((id, SequenceEvent::Prefilled { num_computed: end }));
-        }
-    }
-
-    fn record_scores(&mut self, slot: Slot, scores: Vec<Sample>) {
-        // After a preemption, these rows are scored again.
-        let Some(sequence) = self.running.iter_mut().find(|sequence| sequence.slot == slot) else {
-            return;
-        };
-        let id = sequence.job.id;
-        if scores.is_empty() {
-            return self.on_non_finite_logits(id);
-        }
-        sequence.job.scoring.as_mut().expect("it asked for scores").num_scored += scores.len();
-        self.events.push((id, SequenceEvent::Scored(scores)));
-    }
-
-    fn record_samples(&mut self, slot: Slot, num_draft_tokens: usize, samples: Vec<Sample>) {
-        // A sequence that has ended or been preempted since has no use for them.
-        let Some(sequence) = self.running.iter_mut().find(|sequence| sequence.slot == slot) else {
-            return;
-        };
-        let id = sequence.job.id;
-        if samples.is_empty() {
-            return self.on_non_finite_logits(id);
-        }
-        if sequence.job.tokens.len() == sequence.job.prompt_length {
-            self.waiting.iter_mut().for_each(|job| job.waits_as_long = false);
-        }
-        let num_accepted = samples.len() - 1;
-        sequence.record_verdict(num_draft_tokens, num_accepted);
-        self.stats.drafts += u64::from(num_draft_tokens > 0);
-        self.stats.draft_tokens += num_draft_tokens as u64;
-        self.stats.accepted_tokens += num_accepted as u64;
-        for sample in samples {
-            sequence.append(sample.token);
-            let is_last = sequence.job.is_complete();
-            self.events.push((id, SequenceEvent::Sampled { sample, is_last }));
-        }
-        if sequence.job.is_complete() {
-            self.finish(id);
-        }
-    }
-
-    /// A NaN spreads to the earlier tokens of its chunk, since a masked value still enters the sum.
-    /// So the sequence's snapshots and the cache that it began from may be bad at any position,
-    /// and the fault may be that of another prompt that began alike.
-    fn on_non_finite_logits(&mut self, id: RequestId) {
-        let index = self.running_index(id).expect("its logits have just been read");
-        let sequence = &mut self.running[index];
-        if std::mem::take(&mut sequence.job.use_prefix_cache) {
-            let suspects = self.prefix_cache.evict_alike(sequence.cached());
-            self.changes.extend(suspects.into_iter().map(CacheChange::Free));
-        }
-        if sequence.is_forked {
-            self.preempt(index);
-        } else {
-            self.events.push((id, SequenceEvent::NonFiniteLogits));
-            self.finish(id);
-        }
+    fn put_in_flight(&mut self, entries: &[Entry], has_chunk: bool, now: Instant) {
+        let is_pending = entries.iter().any(|entry| entry.input == InputTokens::Pending);
+        let could_run_ahead =
+            self.limits.shares_device() && !self.running.iter().any(|it| it.job.is_constrained);
+        let overlapped = entries.iter().filter(|entry| entry.starts_with_draft());
+        self.stats.overlapped_runs += overlapped.count() as u64;
+        self.in_flight.push_back(InFlightPlan {
+            entries: entries.iter().map(InFlightEntry::of).collect(),
+            began: now,
+            has_chunk,
+            is_alone: self.in_flight.len() == usize::from(is_pending),
+            forgoes_lookahead: could_run_ahead && !is_pending,
+        });
     }
 }

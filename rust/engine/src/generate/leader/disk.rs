@@ -63,7 +63,7 @@ impl Leader {
                 // A draft model computes a restored file's tokens now.
                 self.progress.begin_work();
                 let began = Instant::now();
-                self.on_answer(op, payload)?;
+                self.on_answer(op, payload);
                 self.record_disk_time(false, began.elapsed());
             }
             DiskMessage::Identify => return Err(Error::ring("rank 0 was asked for its identity")),
@@ -120,7 +120,7 @@ impl Leader {
             Some(ring) => {
                 ring.send_with_payload(&RingMessage::Disk(DiskMessage::Op(op)), &payload)?
             }
-            None => self.on_answer(op, &payload)?,
+            None => self.on_answer(op, &payload),
         }
         // Our kernels use every core, so the disk's thread takes its time from the steps too.
         let elsewhere = if self.executor.is_mlx_backend() { Duration::ZERO } else { took };
@@ -128,21 +128,11 @@ impl Leader {
         Ok(())
     }
 
-    fn on_answer(&mut self, op: DiskOp, payload: &[u8]) -> Result<()> {
-        let Some(disk) = &mut self.disk else { return Ok(()) };
-        if let DiskOp::Load { slot, file, is_loaded: true, .. } = &op
-            && file.layer.is_none()
-            && let Some(drafter) = &mut self.drafter
-            && let Some((restored_slot, wanted)) = self.scheduler.wanted_from_disk()
-            && restored_slot == *slot
-        {
-            let start = file.block_start();
-            drafter.catch_up(*slot, start, wanted.tokens[start..file.end].to_vec())?;
-        }
+    fn on_answer(&mut self, op: DiskOp, payload: &[u8]) {
+        let Some(disk) = &mut self.disk else { return };
         if let Some(next) = disk.coordinator.on_answer(op, &mut self.scheduler, Instant::now()) {
             disk.own.submit(next, payload.to_vec());
         }
-        Ok(())
     }
 
     fn record_disk_time(&mut self, is_saving: bool, took: Duration) {

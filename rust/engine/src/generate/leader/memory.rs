@@ -103,7 +103,7 @@ pub(super) fn limits(
     Limits {
         max_running,
         pipeline_stages: ring.map_or(1, Ring::pipeline_stages),
-        lookahead: !has_draft_model && executor.is_mlx_backend(),
+        lookahead: executor.is_mlx_backend(),
         has_draft_model,
         prefill_chunk,
         capacities,

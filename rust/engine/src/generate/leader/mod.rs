@@ -3,6 +3,7 @@
 mod disk;
 mod first_stage;
 mod memory;
+mod planning;
 mod steps;
 mod transfers;
 

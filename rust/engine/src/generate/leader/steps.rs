@@ -1,10 +1,10 @@
 //! Starts steps, and records their output.
 
-use std::ops::ControlFlow;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use exo_types::trace::Category;
 
+use super::planning::Planned;
 use super::{Attempt, Leader};
 use crate::error::Result;
 use crate::executor::{ImageFeatures, StepInput};
@@ -13,62 +13,22 @@ use crate::protocol::{Entry, RingMessage, StepOutput, StepPlan, StepTiming};
 use crate::scheduler::Scheduler;
 use crate::trace::{Participant, Stopwatch};
 
-/// How long commands may wait while the only work left is a grammar's mask.
-const MASK_POLL_PERIOD: Duration = Duration::from_millis(2);
-
 impl Leader {
     pub(super) fn start_step(&mut self) -> Result<Attempt> {
         if self.first_stage.holds_step() {
             return self.run_first_stage();
         }
-        self.find_late_masks();
-        let plan = self.scheduler.schedule(Instant::now());
-        self.deliver_events();
-        self.progress.set_stats(self.scheduler.stats());
-        let Some(mut plan) = plan else { return Ok(Attempt::NothingToDo) };
+        let mut plan = match self.plan_step()? {
+            Planned::Step(plan) => plan,
+            Planned::Drafted => return Ok(Attempt::Worked),
+            Planned::Nothing => return Ok(Attempt::NothingToDo),
+        };
         self.progress.begin_work();
-        self.fill_grammar_masks(&mut plan);
 
         let participants = plan.entries.iter().filter_map(|it| participant(it, &self.scheduler));
         plan.traced = self.tracer.on_step(participants);
-        if let Some(drafter) = &mut self.drafter {
-            drafter.propose(&mut plan)?;
-        }
         self.execute(plan)?;
         Ok(Attempt::Worked)
-    }
-
-    /// Masks are computed on other threads, and the other replies do not wait for a costly one.
-    fn find_late_masks(&mut self) {
-        let replies = self.replies.iter_mut();
-        let late = replies.filter_map(|(&id, reply)| reply.awaits_mask().then_some(id));
-        self.scheduler.set_awaiting_mask(late.collect());
-    }
-
-    pub(super) fn wait_for_mask(&mut self) -> Attempt {
-        let Some(id) = self.scheduler.awaiting_mask().first() else { return Attempt::NothingToDo };
-        if let Some(reply) = self.replies.get_mut(id) {
-            reply.wait_for_mask(MASK_POLL_PERIOD);
-        }
-        // The grammar has its own deadline, and this is no step for the watchdog to time.
-        self.progress.idle();
-        Attempt::Worked
-    }
-
-    /// A constrained reply never runs ahead, so its grammar has seen every token before this one.
-    fn fill_grammar_masks(&mut self, plan: &mut StepPlan) {
-        for entry in &mut plan.entries {
-            let Some(request) = &mut entry.sample else { continue };
-            let id = match self.scheduler.job_in(entry.slot) {
-                Some(job) if job.is_constrained => job.id,
-                _ => continue,
-            };
-            let reply = self.replies.get_mut(&id).expect("a constrained job has a reply");
-            match reply.allowed_tokens() {
-                ControlFlow::Continue(mask) => request.masks.extend(mask),
-                ControlFlow::Break(()) => self.finish(id),
-            }
-        }
     }
 
     /// Starts this rank's share of the step, and passes it on.

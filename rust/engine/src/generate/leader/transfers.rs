@@ -17,8 +17,8 @@ impl Leader {
         };
         match next {
             Ok(KvChunkOp::Export { slot, span }) => self.export_chunk(id, slot, span)?,
-            Ok(KvChunkOp::Import { slot, span, tokens, bytes }) => {
-                self.import_chunk(id, slot, span, tokens, &bytes)?;
+            Ok(KvChunkOp::Import { slot, span, bytes }) => {
+                self.import_chunk(id, slot, span, &bytes)?;
             }
             Err(reason) => self.close_transfer(id, reason),
         }
@@ -63,14 +63,10 @@ impl Leader {
         id: RequestId,
         slot: Slot,
         span: CacheSpan,
-        tokens: Vec<u32>,
         bytes: &[u8],
     ) -> Result<()> {
         self.progress.begin_work();
         let fits = self.executor.import_kv(slot, &span, bytes)? == Import::Stored;
-        if let Some(drafter) = &mut self.drafter {
-            drafter.catch_up(slot, span.tokens.start, tokens)?;
-        }
         self.chunks_in_ring.push_back((id, Vec::new()));
         match &self.ring {
             Some(ring) => {

@@ -1,14 +1,14 @@
-//! Requests, cancellations, transfers and changes of memory, in any order and at any speed.
+//! Requests, cancellations, transfers, changes of memory and losses of ranks, in any order and at
+//! any speed, with every source of drafts.
 
 use std::time::Duration;
 
 use exo_types::runner::RequestId;
-use exo_types::sampling::Sampling;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::harness::{Harness, job, limits, plain_reply, plain_scores, prompt, scored};
-use crate::protocol::SamplerParams;
+use super::fake_model::reply;
+use super::harness::{Harness, job, limits, plain_scores, prompt, scored};
 use crate::scheduler::{Job, Limits, Link};
 
 #[derive(Clone, Debug)]
@@ -29,6 +29,8 @@ enum Action {
     },
     Cancel(RequestId),
     Resize(u64),
+    LoseRanks,
+    UnloadDraftModel,
     /// This many, of this many milliseconds each.
     Turns(usize, u64),
 }
@@ -43,6 +45,7 @@ fn action() -> impl Strategy<Value = Action> {
         4 => (0..6u64, 1..30usize, prop::bool::weighted(0.3)).prop_map(|(id, count, is_damaged)| Action::Transfer { id, count, is_damaged }),
         1 => (0..12u64).prop_map(Action::Cancel),
         1 => prop_oneof![0..132u64, 132..500u64].prop_map(Action::Resize),
+        1 => prop_oneof![3 => Just(Action::LoseRanks), 1 => Just(Action::UnloadDraftModel)],
         4 => (1..25usize, prop_oneof![0..20u64, 0..2000u64]).prop_map(|(count, tick)| Action::Turns(count, tick)),
     ]
 }
@@ -55,26 +58,29 @@ proptest! {
         actions in prop::collection::vec(action(), 1..40),
         bytes in prop_oneof![Just(132u64), 132..500u64, Just(1 << 20)],
         rewind in prop_oneof![Just(None), Just(Some(0)), Just(Some(5))],
-        (pipeline_stages, lookahead) in prop_oneof![Just((1, false)), Just((1, true)), Just((3, false))],
-        drafts: bool,
+        pipeline_stages in prop_oneof![Just(1), Just(3)],
+        [lookahead, has_draft_model, has_draft_head, skips_void_runs] in any::<[bool; 4]>(),
     ) {
-        let mut harness = Harness::new(Limits { pipeline_stages, lookahead, has_draft_model: drafts && !lookahead, ..limits(bytes, rewind) });
+        let mut limits = Limits { pipeline_stages, lookahead, has_draft_model, ..limits(bytes, rewind) };
+        limits.capacities[0].has_draft_head = has_draft_head;
+        let mut harness = Harness::new(limits);
+        harness.verdicts.take_if(|_| !skips_void_runs);
         let (mut expected, mut cancelled) = (Vec::new(), Vec::new());
         let (mut expected_scores, mut without_reply) = (Vec::new(), Vec::new());
         let (mut max_lengths, mut fewest_bytes) = (Vec::new(), bytes);
         for action in actions {
             match action {
-                Action::Submit { family, shared, own, count, flags: [use_prefix_cache, speculate, penalised, is_scored], link } => {
+                Action::Submit { family, shared, own, count, flags: [use_prefix_cache, speculate, is_constrained, is_scored], link } => {
                     let (count, is_scored) = if link == Link::Export { (count.max(1), false) } else { (count, is_scored) };
                     let tokens = [prompt(100 * family, shared), own].concat();
-                    let sampler = SamplerParams::new(&Sampling { presence_penalty: penalised.then_some(1.0), ..Default::default() });
+                    harness.grammars.tokens.insert(expected.len() as u64, tokens.clone());
                     let snapshot_points = vec![shared as usize];
-                    let job = Job { use_prefix_cache, speculate, sampler, snapshot_points, link, ..job(expected.len() as u64, &tokens, count) };
+                    let job = Job { use_prefix_cache, speculate, is_constrained, snapshot_points, link, ..job(expected.len() as u64, &tokens, count) };
                     harness.scheduler.submit(if is_scored { scored(job) } else { job });
                     expected_scores.push(if is_scored { plain_scores(&tokens) } else { Vec::new() });
                     without_reply.push(count == 0);
                     max_lengths.push(tokens.len() + count);
-                    expected.push(plain_reply(&tokens, if link == Link::Export { 0 } else { count }));
+                    expected.push(reply(&tokens, if link == Link::Export { 0 } else { count }, is_constrained));
                 }
                 Action::Cancel(id) if (id as usize) < expected.len() => {
                     harness.scheduler.finish(id);
@@ -84,6 +90,11 @@ proptest! {
                 Action::Resize(bytes) => {
                     fewest_bytes = fewest_bytes.min(bytes);
                     harness.resize(bytes);
+                }
+                Action::LoseRanks => harness.lose_ranks(),
+                Action::UnloadDraftModel => {
+                    harness.scheduler.set_limits(Limits { has_draft_model: false, ..harness.scheduler.limits().clone() });
+                    harness.draft_caches.clear();
                 }
                 Action::Transfer { id, count, is_damaged } => _ = harness.transfer(id, count, is_damaged),
                 Action::Turns(count, tick) => {
@@ -106,6 +117,7 @@ proptest! {
         }
         let mut cached: Vec<_> = harness.scheduler.prefix_cache.iter().map(|prefix| prefix.slot).collect();
         cached.sort_unstable();
+        prop_assert!(harness.draft_caches.keys().all(|slot| cached.contains(slot)));
         prop_assert_eq!(harness.caches.into_keys().collect::<Vec<_>>(), cached);
     }
 }

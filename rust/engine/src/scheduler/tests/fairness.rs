@@ -136,6 +136,20 @@ fn a_short_request_waits_for_one_chunk_however_many_long_prompts_are_queued() {
 }
 
 #[test]
+fn noise_does_not_lead_to_long_chunks_where_short_ones_are_as_fast() {
+    let mut simulation = Simulation::new(DEVICES[0], 1);
+    simulation.noise = 0.3;
+    simulation.submit(LONG, 30_000, 1);
+    let mut longest = 0.0;
+    while !simulation.tokens.contains_key(&LONG) {
+        let began = simulation.now;
+        simulation.turn();
+        longest = f64::max(longest, simulation.now - began);
+    }
+    assert!(longest < 2.0, "a chunk of {longest} s");
+}
+
+#[test]
 fn a_short_request_passes_a_long_one_that_waits_for_memory_but_not_for_ever() {
     let mut simulation = Simulation::new(DEVICES[0], 1);
     let mut limits = simulation.scheduler.limits().clone();

@@ -1,43 +1,23 @@
-//! A stand-in for the ranks, whose "model" hashes the cache's contents.
-//! Any wrong fork, cut or position therefore changes a reply.
+//! A stand-in for the ranks, which run the fake model.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::{Duration, Instant};
 
 use exo_models::CacheCosts;
 use exo_types::runner::RequestId;
 use exo_vision::ImageSpan;
 
+use super::fake_model::{self, FakeCache, FakeGrammars, apply, hash_of, sample_of};
 use crate::protocol::{
-    CacheChange, Capacity, Entry, EntryOutput, InputTokens, Sample, Slot, StepOutput, StepPlan,
-    TransferState,
+    Capacity, Entry, EntryOutput, Sample, Slot, StepOutput, StepPlan, TransferState, Verdicts,
 };
-use crate::scheduler::{Demand, Job, Limits, Link, Scheduler, Scoring, SequenceEvent};
+use crate::scheduler::{Demand, Job, Limits, Link, Scheduler, Scoring, SequenceEvent, Work};
 
 /// A token that spoils the cache of its whole chunk, and all logits from there on.
 pub(super) const NAN: u32 = 9999;
 
-fn hash_of(tokens: &[u32]) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    tokens.hash(&mut hasher);
-    hasher.finish()
-}
-
-/// Mostly repeats itself, so that draft tokens are often right, but depends on every earlier token.
-fn next_token(tokens: &[u32]) -> u32 {
-    let hash = hash_of(tokens);
-    if hash.is_multiple_of(12) {
-        (hash >> 8) as u32 % 9
-    } else {
-        (tokens[tokens.len() - 1] + 1) % 9
-    }
-}
-
 pub(super) fn plain_reply(prompt: &[u32], count: usize) -> Vec<u32> {
-    let mut tokens = prompt.to_vec();
-    (0..count).for_each(|_| tokens.push(next_token(&tokens)));
-    tokens.split_off(prompt.len())
+    fake_model::reply(prompt, count, false)
 }
 
 /// Its rank stands for a log-probability, and depends on every earlier token.
@@ -58,26 +38,15 @@ pub(super) fn feature(image: &ImageSpan) -> u32 {
     1000 + u32::from(image.digest[0])
 }
 
-#[derive(Clone, Default)]
-pub(super) struct FakeCache {
-    pub(super) tokens: Vec<u32>,
-    pub(super) min_truncate_len: usize,
-}
-
-impl FakeCache {
-    fn truncate(&mut self, length: usize) {
-        assert!(
-            (self.min_truncate_len..=self.tokens.len()).contains(&length),
-            "cannot cut to {length}"
-        );
-        self.tokens.truncate(length);
-    }
-}
-
 pub(super) struct Harness {
     pub(super) scheduler: Scheduler,
     pub(super) caches: BTreeMap<Slot, FakeCache>,
-    sampled: BTreeMap<Slot, u32>,
+    pub(super) draft_caches: BTreeMap<Slot, FakeCache>,
+    /// That the draft model has computed.
+    pub(super) draft_rows: usize,
+    pub(super) grammars: FakeGrammars,
+    /// Set if the ranks skip void runs.
+    pub(super) verdicts: Option<Verdicts>,
     outputs: VecDeque<StepOutput>,
     pub(super) plans: Vec<StepPlan>,
     pub(super) replies: BTreeMap<RequestId, Vec<u32>>,
@@ -94,7 +63,9 @@ pub(super) struct Harness {
 }
 
 pub(super) fn limits(bytes: u64, rewind: Option<usize>) -> Limits {
-    let costs = CacheCosts { bytes_per_token: 1, block: 4, rewind, ..Default::default() };
+    let max_unsettled = rewind.map(|rewind| if rewind == 0 { 12 } else { rewind });
+    let costs =
+        CacheCosts { bytes_per_token: 1, block: 4, rewind, max_unsettled, ..Default::default() };
     let capacities = vec![Capacity {
         costs,
         bytes,
@@ -125,12 +96,14 @@ pub(super) fn prompt(first: u32, length: u32) -> Vec<u32> {
 
 impl Harness {
     pub(super) fn new(limits: Limits) -> Self {
-        let (caches, sampled, outputs, plans, replies, cached, failed, encoded) =
-            Default::default();
+        let (caches, outputs, plans, replies, cached, failed, encoded) = Default::default();
         Self {
             scheduler: Scheduler::new(limits),
             caches,
-            sampled,
+            draft_caches: BTreeMap::new(),
+            draft_rows: 0,
+            grammars: FakeGrammars::default(),
+            verdicts: Some(Verdicts::default()),
             outputs,
             plans,
             replies,
@@ -145,68 +118,108 @@ impl Harness {
     }
 
     fn execute(&mut self, plan: &StepPlan) -> StepOutput {
-        for change in &plan.changes {
-            match *change {
-                CacheChange::Free(slot) => drop(self.caches.remove(&slot)),
-                CacheChange::Fork { from, to, tokens } => {
-                    let mut cache = self.caches[&from].clone();
-                    cache.truncate(tokens);
-                    assert!(self.caches.insert(to, cache).is_none());
-                }
+        let mut plan = plan.clone();
+        if let Some(verdicts) = &self.verdicts {
+            self.assert_only_void_runs_are_replaced(&plan);
+            plan.entries.retain(|entry| !verdicts.is_void(entry));
+        }
+        apply(&plan.changes, &mut self.caches);
+        let entries = plan.entries.iter().map(|entry| self.execute_entry(entry)).collect();
+        let stages = self.scheduler.limits.pipeline_stages;
+        let stage_seconds =
+            vec![self.tick.as_secs_f32() / 8.0 + 1e-6; if stages > 1 { stages } else { 0 }];
+        let output = StepOutput { entries, stage_seconds, head_seconds: 0.0 };
+        if let Some(verdicts) = &mut self.verdicts {
+            verdicts.record(&plan, &output);
+        }
+        self.assert_caches_fit();
+        output
+    }
+
+    /// What a rank in the middle of a pipeline would skip, on seeing `later`.
+    fn assert_only_void_runs_are_replaced(&self, later: &StepPlan) {
+        for (plan, output) in self.plans.iter().rev().zip(self.outputs.iter().rev()) {
+            for entry in plan.entries.iter().filter(|entry| entry.is_replaced_by(later)) {
+                assert!(output.entries.iter().all(|ran| ran.slot != entry.slot));
             }
         }
-        let (mut output, mut sampled) = (Vec::new(), BTreeMap::new());
-        for Entry { slot, position, input, images, score, sample, .. } in &plan.entries {
-            output.push(EntryOutput { slot: *slot, ..EntryOutput::default() });
-            let own = output.last_mut().unwrap();
-            let cache = self.caches.entry(*slot).or_default();
-            cache.truncate(*position);
-            cache.tokens.extend(input.known());
-            cache.tokens.extend((*input == InputTokens::Pending).then(|| self.sampled[slot]));
-            let length = cache.tokens.len();
-            if input.known().contains(&NAN) {
-                cache.tokens[*position..].fill(NAN);
-            }
-            for span in &images.spans {
-                let is_this = |(at, image): &&(Slot, ImageSpan)| at == slot && image.span == *span;
-                let (_, image) = self.encoded.iter().find(is_this).expect("it was never encoded");
-                cache.tokens[span.within(&(*position..length))].fill(feature(image));
-            }
-            cache.min_truncate_len = cache
-                .min_truncate_len
-                .max(length.saturating_sub(self.scheduler.limits.max_rewind().unwrap_or(length)));
-            if let Some(request) = score {
-                let ends = position + request.offset + 1..;
-                let scores = ends.zip(&request.tokens);
-                let scores = scores.map(|(end, &token)| score_of(&cache.tokens[..end], token));
-                let is_finite = !cache.tokens.contains(&NAN);
-                own.scores = scores.filter(|_| is_finite).collect();
-            }
-            let Some(request) = sample else { continue };
-            let mut samples = Vec::new();
-            for end in length - request.num_draft_tokens..=length {
-                let token = next_token(&cache.tokens[..end]);
-                samples.push(Sample { token, logprobs: Vec::new(), rank: None });
-                if cache.tokens.get(end) != Some(&samples[samples.len() - 1].token) {
+    }
+
+    fn execute_entry(&mut self, entry: &Entry) -> EntryOutput {
+        let Entry { slot, position, input, images, score, sample, .. } = entry;
+        let cache = self.caches.entry(*slot).or_default();
+        cache.compute(entry, &self.scheduler.limits);
+        if input.known().contains(&NAN) {
+            cache.tokens[*position..].fill(NAN);
+        }
+        for span in &images.spans {
+            let is_this = |(at, image): &&(Slot, ImageSpan)| at == slot && image.span == *span;
+            let (_, image) = self.encoded.iter().find(is_this).expect("it was never encoded");
+            cache.tokens[span.within(&(*position..entry.end()))].fill(feature(image));
+        }
+        let mut output = EntryOutput { slot: *slot, ..EntryOutput::default() };
+        if let Some(request) = score {
+            let scores = (position + request.offset + 1..).zip(&request.tokens);
+            output.scores =
+                scores.map(|(end, &token)| score_of(&cache.tokens[..end], token)).collect();
+        }
+        if let Some(request) = sample {
+            let mut tokens = cache.tokens[..entry.end() - request.num_draft_tokens].to_vec();
+            for row in 0..=request.num_draft_tokens {
+                let mask = (!request.masks.is_empty()).then(|| request.masks[row][0]);
+                let token = fake_model::sample(&tokens, mask);
+                output.samples.push(sample_of(token));
+                cache.sampled = Some(token);
+                tokens.push(token);
+                if !cache.tokens.starts_with(&tokens) {
                     break;
                 }
             }
-            sampled.insert(*slot, samples[0].token);
-            if cache.tokens.contains(&NAN) {
-                samples.clear();
+            for _ in 0..request.num_head_drafts {
+                tokens.push(fake_model::draft(&tokens));
+                output.head_drafts.extend(tokens.last());
             }
-            own.samples = samples;
         }
-        if !sampled.is_empty() {
-            self.sampled = sampled;
+        let is_finite = !cache.tokens.contains(&NAN);
+        if is_finite { output } else { EntryOutput { slot: *slot, ..EntryOutput::default() } }
+    }
+
+    fn run_draft_model(&mut self, plan: &StepPlan) -> StepOutput {
+        apply(&plan.changes, &mut self.draft_caches);
+        let mut output = StepOutput::default();
+        for entry in &plan.entries {
+            let cache = self.draft_caches.entry(entry.slot).or_default();
+            cache.compute(entry, &self.scheduler.limits);
+            self.draft_rows += entry.rows();
+            let sequence = self.scheduler.running.iter().find(|it| it.slot == entry.slot).unwrap();
+            let expected = [sequence.job.tokens.clone(), sequence.drafts.tokens()].concat();
+            assert!(cache.tokens.iter().zip(expected).all(|(&held, token)| held == token));
+            cache.sampled = entry.sample.as_ref().map(|_| fake_model::draft(&cache.tokens));
+            let samples = Vec::from_iter(cache.sampled.map(sample_of));
+            output.entries.push(EntryOutput { slot: entry.slot, samples, ..Default::default() });
         }
-        self.assert_caches_fit();
-        StepOutput { entries: output, ..StepOutput::default() }
+        output
     }
 
     fn assert_caches_fit(&self) {
         let caches = self.caches.values().map(|cache| Demand::of_cache(cache.tokens.len()));
         assert!(self.scheduler.limits.fit(caches), "the caches outgrew their memory");
+    }
+
+    /// The ranks are lost, with all that is in flight. Each request starts again on new ones, from
+    /// the tokens that its client has.
+    pub(super) fn lose_ranks(&mut self) {
+        let fresh = Scheduler::new(self.scheduler.limits().clone());
+        let Scheduler { running, waiting, .. } = std::mem::replace(&mut self.scheduler, fresh);
+        self.caches.clear();
+        self.draft_caches.clear();
+        self.outputs.clear();
+        self.verdicts = self.verdicts.take().map(|_| Verdicts::default());
+        for mut job in running.into_iter().map(|sequence| sequence.job).chain(waiting) {
+            job.tokens.truncate(job.prompt_length);
+            job.tokens.extend(self.replies.get(&job.id).into_iter().flatten());
+            self.scheduler.submit(job);
+        }
     }
 
     /// Runs until the leader would confirm the change.
@@ -225,10 +238,18 @@ impl Harness {
     /// Starts a step if it can, and otherwise ends one. False if there was neither.
     pub(super) fn turn(&mut self) -> bool {
         self.now += self.tick;
-        if let Some(plan) = self.scheduler.schedule(self.now) {
-            let output = self.execute(&plan);
-            self.outputs.push_back(output);
-            self.plans.push(plan);
+        if let Some(work) = self.scheduler.schedule(self.now, &mut self.grammars) {
+            match work {
+                Work::Step(plan) => {
+                    let output = self.execute(&plan);
+                    self.outputs.push_back(output);
+                    self.plans.push(plan);
+                }
+                Work::Draft(plans) => {
+                    let outputs = plans.iter().map(|plan| self.run_draft_model(plan)).collect();
+                    self.scheduler.record_drafts(outputs, self.tick / 50);
+                }
+            }
         } else if let Some(output) = self.outputs.pop_front() {
             self.scheduler.record(output, self.now);
         } else if let Some((slot, image)) = self.scheduler.next_image() {
@@ -249,7 +270,8 @@ impl Harness {
                     self.cached.entry(id).or_insert(num_cached_tokens);
                 }
                 SequenceEvent::Sampled { sample, .. } => {
-                    self.replies.entry(id).or_default().push(sample.token)
+                    self.replies.entry(id).or_default().push(sample.token);
+                    self.grammars.tokens.entry(id).and_modify(|tokens| tokens.push(sample.token));
                 }
                 SequenceEvent::Scored(scores) => {
                     assert!(!self.replies.contains_key(&id), "scores come before the reply");

@@ -71,7 +71,7 @@ fn encoding_images_takes_memory_until_the_prefill_has_passed_them() {
     let mut harness = Harness::new(limits(300, None));
     for (id, image_bytes) in [(0, 200), (1, 290), (2, 200)] {
         let (job, _) = job_with_images(id, &[(5, 1 + id as u8)], false);
-        harness.scheduler.submit(Job { image_bytes, ..job });
+        harness.scheduler.submit(Job { image_bytes, speculate: false, ..job });
     }
     while !harness.replies.contains_key(&0) {
         assert!(harness.turn() && harness.scheduler.running.len() == 1);

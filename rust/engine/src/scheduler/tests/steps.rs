@@ -1,27 +1,44 @@
 //! What is in flight, and what is drafted.
 
+use std::time::Duration;
+
+use super::fake_model::reply;
 use super::harness::{Harness, job, limits, plain_reply, prompt};
-use crate::protocol::{Capacity, InputTokens};
-use crate::scheduler::{Job, Limits, prompt_lookup};
+use crate::protocol::{Entry, InputTokens};
+use crate::scheduler::{Job, Limits};
+
+fn timed(limits: Limits) -> Harness {
+    let mut harness = Harness::new(limits);
+    harness.tick = Duration::from_millis(10);
+    harness
+}
+
+fn speculating(id: u64, prompt: &[u32], count: usize) -> Job {
+    Job { speculate: true, ..job(id, prompt, count) }
+}
+
+fn entries(harness: &Harness) -> impl Iterator<Item = &Entry> {
+    harness.plans.iter().flat_map(|plan| &plan.entries)
+}
 
 #[test]
-fn a_pipeline_has_a_plan_in_flight_for_each_stage() {
+fn a_pipeline_has_a_chunk_in_flight_for_each_stage_and_one_more() {
     let mut harness = Harness::new(Limits { pipeline_stages: 2, ..limits(10_000, None) });
     harness.scheduler.submit(job(1, &prompt(100, 200), 1));
-    assert_eq!(std::iter::from_fn(|| harness.scheduler.schedule(harness.now)).count(), 2);
+    let schedule = || harness.scheduler.schedule(harness.now, &mut harness.grammars);
+    assert_eq!(std::iter::from_fn(schedule).count(), 3);
 }
 
 #[test]
 fn lookahead_queues_each_step_before_the_last_token_is_read() {
-    let mut harness = Harness::new(Limits { lookahead: true, ..limits(1000, None) });
-    harness.run([job(1, &prompt(100, 4), 6)]);
-    let pending: Vec<_> = harness
-        .plans
-        .iter()
-        .flat_map(|plan| &plan.entries)
-        .map(|entry| entry.input == InputTokens::Pending)
-        .collect();
-    assert_eq!(pending, [false, true, true, true, true, true]);
+    // A pipeline first has each prompt's token back.
+    for (pipeline_stages, num_streams, num_known) in [(1, 1, 1), (1, 4, 1), (2, 1, 2), (2, 4, 2)] {
+        let mut harness =
+            Harness::new(Limits { lookahead: true, pipeline_stages, ..limits(1000, None) });
+        harness.run((0..num_streams).map(|id| job(id, &prompt(100 * id as u32, 4), 20)));
+        let pending = entries(&harness).filter(|entry| entry.input == InputTokens::Pending);
+        assert_eq!(pending.count() as u64, num_streams * (20 - num_known), "{pipeline_stages}");
+    }
 }
 
 #[test]
@@ -37,25 +54,55 @@ fn speculation_saves_steps_on_repetitive_text() {
 }
 
 #[test]
-fn nothing_is_drafted_if_any_rank_compiles_each_shape() {
-    let mut limits = limits(1000, None);
-    limits.capacities.push(Capacity { compiles_shapes: true, ..limits.capacities[0].clone() });
-    let mut harness = Harness::new(limits);
-    harness.run([Job { speculate: true, ..job(1, &prompt(0, 9), 400) }]);
-    assert_eq!(harness.rows(), 9 + 399);
-    assert!(harness.plans.len() >= 400, "{} steps", harness.plans.len());
+fn every_source_saves_steps_for_any_cache_batch_and_grammar() {
+    for (has_draft_model, has_draft_head) in [(false, false), (true, false), (false, true)] {
+        for (rewind, num_streams, is_constrained) in
+            [(None, 1, true), (Some(0), 1, false), (None, 3, false), (Some(0), 3, true)]
+        {
+            let mut limits = Limits { has_draft_model, ..limits(10_000, rewind) };
+            limits.capacities[0].has_draft_head = has_draft_head;
+            let mut harness = timed(limits);
+            let prompts = (0..num_streams).map(|id| (id, prompt(100 * id as u32, 9)));
+            harness.grammars.tokens.extend(prompts.clone());
+            let job = |(id, prompt): (u64, Vec<u32>)| Job {
+                is_constrained,
+                ..speculating(id, &prompt, 200)
+            };
+            harness.run(prompts.clone().map(job));
+            for (id, prompt) in prompts {
+                assert_eq!(harness.replies[&id], reply(&prompt, 200, is_constrained));
+            }
+            let steps = harness.plans.len();
+            assert!(steps < 150, "{has_draft_model} {has_draft_head} {num_streams}: {steps} steps");
+        }
+    }
 }
 
 #[test]
-fn speculation_stops_where_it_does_not_pay() {
-    // Each n-gram recurs, but never with the same successor.
-    let tokens: Vec<u32> = (0..400).flat_map(|round| [1, 2, 3, 100 + round]).collect();
-    let mut lookup = prompt_lookup::PromptLookup::new(&tokens[..3]);
-    let drafts = (4..=tokens.len()).map(|end| {
-        lookup.advance(&tokens[..end]);
-        lookup.propose(&tokens[..end], 7).len()
-    });
-    assert_eq!(drafts.sum::<usize>(), 0);
+fn a_reply_survives_the_loss_of_its_ranks_with_runs_in_flight() {
+    let limits = Limits { pipeline_stages: 3, has_draft_model: true, ..limits(10_000, Some(0)) };
+    let mut harness = timed(limits);
+    harness.scheduler.submit(speculating(1, &prompt(100, 9), 400));
+    for _ in 0..4 {
+        while harness.scheduler.stats().void_runs == 0 || harness.scheduler.in_flight.len() < 3 {
+            assert!(harness.turn());
+        }
+        harness.lose_ranks();
+    }
+    harness.run([]);
+    assert_eq!(harness.replies[&1], plain_reply(&prompt(100, 9), 400));
+}
+
+#[test]
+fn the_draft_model_reads_a_prompt_after_its_first_token_and_only_once() {
+    let mut harness = timed(Limits { has_draft_model: true, ..limits(10_000, None) });
+    harness.run([speculating(1, &prompt(100, 300), 1)]);
+    assert_eq!(harness.draft_rows, 0);
+    harness.run([speculating(2, &prompt(100, 300), 60)]);
+    assert!(harness.draft_rows > 300);
+    harness.draft_rows = 0;
+    harness.run([speculating(3, &prompt(100, 310), 60)]);
+    assert!((10..200).contains(&harness.draft_rows), "{} rows", harness.draft_rows);
 }
 
 #[test]
