@@ -7,7 +7,7 @@ use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::simd::{Kernel, Simd};
+use crate::simd::{Kernel, LANES, Line, Simd};
 use crate::{Activation, Cpu, ExpertChoice, Matrix, Product};
 
 /// Copying fewer values than this takes less time than handing them to another thread.
@@ -44,9 +44,11 @@ thread_local! {
     static SORTED: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) };
 }
 
+/// Starts on a cache line, so that threads which write neighbouring panels share none.
 fn room(scratch: &mut Vec<f32>, length: usize) -> &mut [f32] {
-    scratch.resize(scratch.len().max(length), 0.0);
-    &mut scratch[..length]
+    scratch.resize(scratch.len().max(length + LANES), 0.0);
+    let start = scratch.as_ptr().align_offset(size_of::<Line>());
+    &mut scratch[start..start + length]
 }
 
 impl Projection {
@@ -112,13 +114,22 @@ impl Cpu {
         SORTED.with_borrow_mut(|sorted| {
             let sorted = room(sorted, order.len() * width);
             let rows = VALUES_PER_TASK.div_ceil(width);
-            self.pool.for_chunks(sorted, rows * width, |task, sorted| {
-                for (row, choice) in sorted.chunks_exact_mut(width).zip(&order[task * rows..]) {
-                    row.copy_from_slice(&input[choice / per_row * width..][..width]);
-                }
-            });
             INTERMEDIATE.with_borrow_mut(|scratch| {
-                let intermediate = self.intermediate(&runs, activation, sorted, scratch);
+                let intermediate = if input.len() == width {
+                    // Every expert takes the one row, which is then encoded only once.
+                    let runs: Vec<_> =
+                        order.iter().map(|&it| (&experts[choices[it].expert], 0..1)).collect();
+                    self.intermediate(&runs, activation, input, scratch)
+                } else {
+                    self.pool.for_chunks(sorted, rows * width, |task, sorted| {
+                        for (row, choice) in
+                            sorted.chunks_exact_mut(width).zip(&order[task * rows..])
+                        {
+                            row.copy_from_slice(&input[choice / per_row * width..][..width]);
+                        }
+                    });
+                    self.intermediate(&runs, activation, sorted, scratch)
+                };
                 let down = &mut products(&runs, width, sorted, |mlp, to| mlp.down.product(to));
                 self.multiply(intermediate, down);
             });
@@ -134,7 +145,7 @@ impl Cpu {
         });
     }
 
-    /// The activated intermediate values of all runs, which follow one another from row 0.
+    /// The activated intermediate values of all runs, one after another.
     fn intermediate<'a>(
         &self,
         runs: &[Run],
@@ -142,9 +153,9 @@ impl Cpu {
         input: &[f32],
         scratch: &'a mut Vec<f32>,
     ) -> &'a [f32] {
-        let (mlp, last_rows) = &runs[runs.len() - 1];
-        let width = mlp.first.matrix.rows();
-        let intermediate = room(scratch, last_rows.end * width);
+        let rows: usize = runs.iter().map(|(_, rows)| rows.len()).sum();
+        let width = runs[0].0.first.matrix.rows();
+        let intermediate = room(scratch, rows * width);
         let activated = &mut products(runs, width, intermediate, |mlp, output| Product {
             activation: Some(activation),
             up: mlp.second.as_ref().map(|up| (&*up.matrix, up.bias.as_deref())),

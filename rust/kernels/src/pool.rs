@@ -26,7 +26,10 @@ const SPINS: usize = 64;
 /// slower than the rest to finish its first claim after they had done everything else.
 const CLAIM_DIVISOR: usize = 16;
 
-type Job<'a> = &'a (dyn Fn(Range<usize>) + Sync);
+/// The ranges of a job that fall to one thread. Each is claimed only when it is asked for.
+pub(crate) type Claims<'a> = &'a mut dyn Iterator<Item = Range<usize>>;
+
+type Job<'a> = &'a (dyn Fn(Claims) + Sync);
 
 pub(crate) struct Pool {
     shared: Arc<PoolState>,
@@ -84,9 +87,15 @@ impl Pool {
     }
 
     /// Calls `job` on disjoint ranges that cover `0..count`, and returns when all have returned.
-    pub(crate) fn run(&self, count: usize, job: Job) {
+    pub(crate) fn run(&self, count: usize, job: &(impl Fn(Range<usize>) + Sync)) {
+        self.run_by_thread(count, &|claims| claims.for_each(job));
+    }
+
+    /// As [`Self::run`], but calls `job` once on each thread that takes part, so that it can
+    /// prepare once. It must take all of its claims.
+    pub(crate) fn run_by_thread(&self, count: usize, job: Job) {
         if count <= 1 || self.workers.is_empty() {
-            return job(0..count);
+            return job(&mut std::iter::once(0..count));
         }
         let turn = self.turn.lock();
         let shared = &*self.shared;
@@ -158,19 +167,24 @@ impl PoolState {
     /// Goes through the first `used` shares, starting with thread `index`'s own. A thread that is
     /// late may find the next job's items there, which are as good.
     fn work(&self, index: usize, used: usize) {
-        for share in (index..used).chain(0..index).map(|index| &self.shares[index]) {
-            let mut items = 0;
-            while let Some(range) = share.claim() {
-                items += range.len();
-                // SAFETY: `run` keeps the job alive until every claim is counted as finished.
-                let job = unsafe { *self.job.load(Relaxed).cast::<Job>() };
-                if catch_unwind(AssertUnwindSafe(|| job(range))).is_err() {
-                    self.panicked.store(true, Relaxed);
-                }
+        let shares = (index..used).chain(0..index).map(|index| &self.shares[index]);
+        let mut items = 0;
+        let mut claims = shares
+            .flat_map(|share| std::iter::from_fn(|| share.claim()))
+            .inspect(|range| items += range.len())
+            .peekable();
+        // Only a panic leaves claims for another round.
+        while claims.peek().is_some() {
+            // SAFETY: `run_by_thread` keeps the job alive until every claim is counted as finished.
+            let job = unsafe { *self.job.load(Relaxed).cast::<Job>() };
+            if catch_unwind(AssertUnwindSafe(|| job(&mut claims))).is_err() {
+                self.panicked.store(true, Relaxed);
+                // It may have come before the first claim was taken.
+                claims.next();
             }
-            if items > 0 {
-                self.finished.fetch_add(items, Release);
-            }
+        }
+        if items > 0 {
+            self.finished.fetch_add(items, Release);
         }
     }
 
@@ -222,6 +236,10 @@ unsafe impl<T: Send> Sync for Disjoint<'_, T> {}
 impl<'a, T> Disjoint<'a, T> {
     pub(crate) fn new(items: &'a mut [T]) -> Self {
         Self { start: items.as_mut_ptr(), length: items.len(), borrow: std::marker::PhantomData }
+    }
+
+    pub(crate) fn as_ptr(&self) -> *const T {
+        self.start
     }
 
     /// # Safety

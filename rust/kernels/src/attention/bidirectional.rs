@@ -82,9 +82,9 @@ impl Cpu {
             }
         }
         let output = &Disjoint::new(output);
-        self.pool.run(tasks.len(), &|claimed| {
+        self.pool.run_by_thread(tasks.len(), &|claims| {
             let scratch = &mut Scratch::default();
-            for (head, rows, blocks) in &tasks[claimed] {
+            for (head, rows, blocks) in claims.flat_map(|claimed| &tasks[claimed]) {
                 scratch.take_head(attention, queries, [heads, *head], rows.clone());
                 self.scan_blocks(attention, layout, blocks, scratch);
                 scratch.write(attention, *head, rows.clone(), output);

@@ -138,9 +138,9 @@ impl Cpu {
             })
             .collect();
         let output = &Disjoint::new(output);
-        self.pool.run(ends.last().copied().unwrap_or(0), &|items| {
+        self.pool.run_by_thread(ends.last().copied().unwrap_or(0), &|claims| {
             let scratch = &mut scan::Scratch::new(attention);
-            for item in items {
+            for item in claims.flatten() {
                 let index = ends.partition_point(|&end| end <= item);
                 let sequence = &sequences[index];
                 // Counted from the end, so that a head's longest scans are claimed first.
@@ -151,7 +151,8 @@ impl Cpu {
                     attention,
                     queries,
                     sequence,
-                    kv_head: remaining / scans,
+                    // In the order of `append`, whose pages are then in the same core's cache.
+                    kv_head: attention.kv_heads - 1 - remaining / scans,
                     members,
                     scratch,
                     output,

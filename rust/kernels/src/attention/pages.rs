@@ -7,7 +7,7 @@ use bytemuck::Pod;
 use half::{bf16, f16};
 
 use super::{Attention, Rotation};
-use crate::simd::{Kernel, LANES, ROUNDER, Simd};
+use crate::simd::{Kernel, LANES, Line, ROUNDER, Simd};
 
 /// Tokens in a page.
 pub(super) const PAGE: usize = 64;
@@ -229,6 +229,15 @@ impl Append<'_> {
         let Self { attention, keys, values, head, rows, position, pages, key, .. } = self;
         let Attention { kv_heads, head_dim, v_head_dim, rotation, .. } = *attention;
         let (per_value, length) = (attention.vectors_per_value(), attention.stored_halves::<T>());
+        // A key goes into a line for each dimension, and stores would wait for those one by one.
+        // The scan that follows reads the rest of the keys, and the values so far.
+        if let Some(page) = pages.page(position / PAGE) {
+            let used = attention.key_vectors() + position % PAGE * per_value;
+            let used = &bytemuck::cast_slice::<_, T>(page)[..used];
+            for line in used.chunks(size_of::<Line>() / size_of::<T>()) {
+                simd.prefetch(line.as_ptr().cast());
+            }
+        }
         for (row, position) in rows.zip(position..) {
             let (index, slot) = (position / PAGE - pages.first, position % PAGE);
             if index == pages.pages.len() {

@@ -114,14 +114,17 @@ impl Scan<'_> {
 
         let pages = &self.sequence.pages.heads[self.kv_head];
         let end = members[N - 1].visible.end;
-        for index in members[0].visible.start / PAGE..end.div_ceil(PAGE) {
+        let first_page = members[0].visible.start / PAGE;
+        let next_head = self.sequence.pages.heads.get(self.kv_head + 1);
+        let afterwards = next_head.and_then(|pages| pages.page(first_page));
+        for index in first_page..end.div_ceil(PAGE) {
             let page = pages.page(index).expect("a page in the window is kept");
             let (stored, scales) = page.split_at(self.attention.stored_halves::<T>());
             let scales: Option<&Scales> =
                 bytemuck::cast_slice(scales).first().filter(|_| T::SCALED);
             let (keys, values) =
                 bytemuck::cast_slice::<_, T>(stored).split_at(self.attention.key_vectors());
-            let next = bytemuck::cast_slice(pages.page(index + 1).unwrap_or(page));
+            let next = bytemuck::cast_slice(pages.page(index + 1).or(afterwards).unwrap_or(page));
             let (next_keys, next_values) = next.split_at(keys.len());
             let mut scores = [[[0.0; LANES]; SCORES]; N];
             simd.run(Accumulate {

@@ -4,9 +4,9 @@
 #![expect(clippy::needless_range_loop)]
 
 use super::input::FloatRow;
+use super::prefetch::{Ahead, SpanStreams};
 use super::task::{
-    Ahead, Microkernel, STREAMED_ROWS, Sums, Task, add_all, add_few, for_each_span, load_table,
-    prefetch,
+    Microkernel, STREAMED_ROWS, Sums, Task, add_all, add_few, for_each_span, load_table,
 };
 use crate::Cpu;
 use crate::matrix::codes::E4M3_SCALE;
@@ -112,8 +112,8 @@ impl<F: Format> Kernel for Streamed<'_, F> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         let Self(format, task) = self;
-        for_each_span!(task, F::SPAN_LINES, |span, lines, sums| {
-            let weights = Weights::<F, true> { _format: format, lines };
+        for_each_span!(task, F::SPAN_LINES, |span, lines, sums, streams| {
+            let weights = Weights { _format: format, lines, streams: Some(streams) };
             add_few(simd, &weights, task.input.span(span, &task.rows), sums);
         });
     }
@@ -156,17 +156,18 @@ impl Kernel for Strip<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let weights = Weights::<F32, false> { _format: F32, lines: self.lines };
+        let weights = Weights { _format: F32, lines: self.lines, streams: None };
         add_all(simd, &weights, self.rows, self.sums, self.ahead);
     }
 }
 
-struct Weights<'a, F, const PREFETCH: bool> {
+struct Weights<'a, F> {
     _format: F,
     lines: &'a [Line],
+    streams: Option<SpanStreams>,
 }
 
-impl<F: Format, const PREFETCH: bool> Microkernel for Weights<'_, F, PREFETCH> {
+impl<F: Format> Microkernel for Weights<'_, F> {
     type Row = FloatRow;
 
     #[inline(always)]
@@ -179,10 +180,10 @@ impl<F: Format, const PREFETCH: bool> Microkernel for Weights<'_, F, PREFETCH> {
     ) {
         let mut sums = [[simd.splat(0.0); N]; ROWS];
         for (index, unit) in (0..SPAN / F::COLUMNS).zip(self.lines.chunks_exact(F::LINES)) {
-            if PREFETCH {
+            if let Some(streams) = self.streams {
                 // Each pass over the unit takes its share.
-                for line in unit.iter().skip(first_tile).step_by(TILES / N) {
-                    prefetch(simd, line);
+                for line in (first_tile..F::LINES).step_by(TILES / N) {
+                    streams.fetch(simd, index * F::LINES + line);
                 }
             }
             for column in 0..F::COLUMNS {

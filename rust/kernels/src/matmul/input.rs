@@ -15,7 +15,7 @@ use crate::pool::Disjoint;
 use crate::simd::{Kernel, LANES, Line, ROUNDER, Simd};
 
 /// Encoding fewer values than this takes less time than handing them to another thread.
-const VALUES_PER_TASK: usize = 16 << 10;
+pub(super) const VALUES_PER_TASK: usize = 16 << 10;
 /// Tile instructions read whole tiles, so this many rows follow the last.
 pub(super) const SPARE_ROWS: usize = 32;
 
@@ -83,7 +83,8 @@ thread_local! {
 }
 
 impl<'a> Input<'a> {
-    /// Encodes `values` in each of the `encodings`, on all threads.
+    /// Encodes `values` in each of the `encodings`: on all threads, or on this one alone if there
+    /// are no more than [`VALUES_PER_TASK`].
     pub(super) fn with(
         cpu: &Cpu,
         values: &[f32],
@@ -135,10 +136,6 @@ impl<'a> Input<'a> {
         let words = &mut buffer[start..start + length];
         write(&Writer { encoding, pitch, words: Disjoint::new(words) });
         Self { encoding, pitch, words }
-    }
-
-    pub(super) fn encoding(&self) -> Encoding {
-        self.encoding
     }
 
     #[inline(always)]
@@ -193,6 +190,10 @@ impl Kernel for Encode<'_> {
     fn run<S: Simd>(mut self, simd: S) {
         for row in self.rows.clone() {
             let values = &self.values[row * self.columns..][..self.columns];
+            // Other cores have just written them.
+            for lanes in values.chunks(LANES) {
+                simd.prefetch(lanes.as_ptr().cast());
+            }
             if let Encoding::Bytes(blocks) = self.writer.encoding {
                 let mut sum = 0.0;
                 for (index, halves) in values.as_chunks().0.as_chunks().0.iter().enumerate() {

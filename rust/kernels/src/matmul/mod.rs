@@ -9,18 +9,20 @@ mod dense;
 mod input;
 mod integer;
 mod pairs;
+mod prefetch;
 mod task;
 pub(crate) mod tiles;
 
 use std::cell::RefCell;
 use std::ops::Range;
 
+use self::input::VALUES_PER_TASK;
 pub(crate) use self::input::{Encoding, Input};
 use self::task::STREAMED_ROWS;
 pub(crate) use self::task::{Sums, Task};
-use crate::matrix::{Matrix, PANEL_ROWS};
-use crate::pool::Disjoint;
-use crate::simd::{Kernel, LANES, Simd};
+use crate::matrix::{Matrix, PANEL_ROWS, TILES};
+use crate::pool::{Claims, Disjoint};
+use crate::simd::{Kernel, LANES, Simd, prefetch_far, prefetch_to_write};
 use crate::{Activation, Cpu};
 
 /// The most rows in a strip, whose sums must stay in the L1 cache.
@@ -60,7 +62,8 @@ impl<'a> Product<'a> {
 struct Operand<'a> {
     matrix: &'a Matrix,
     bias: Option<&'a [f32]>,
-    input: &'a Input<'a>,
+    /// The number of its input's encoding.
+    input: usize,
 }
 
 /// A product in a form that threads can share.
@@ -102,29 +105,38 @@ impl Cpu {
                 }
             }
         }
-        Input::with(self, input, columns, &encodings, |inputs| {
-            let jobs = self.jobs(inputs, products);
-            let count = jobs.last().map_or(0, |job| job.tasks.end);
-            self.pool.run(count, &|tasks| {
-                SUMS.with_borrow_mut(|sums| {
-                    for task in tasks {
-                        let job = &jobs[jobs.partition_point(|job| job.tasks.end <= task)];
-                        job.run(self, task - job.tasks.start, sums);
-                    }
-                });
+        let jobs = self.jobs(&encodings, products);
+        let count = jobs.last().map_or(0, |job| job.tasks.end);
+        let work = |inputs: &[Input], claims: Claims| {
+            SUMS.with_borrow_mut(|sums| {
+                for task in claims.flatten() {
+                    let job = &jobs[jobs.partition_point(|job| job.tasks.end <= task)];
+                    job.run(self, inputs, task - job.tasks.start, sums);
+                }
             });
-        });
+        };
+        if input.len() <= VALUES_PER_TASK {
+            // Each thread encodes a small input for itself, which is quicker than waiting for one
+            // thread to do it and then fetching the result from that core's cache.
+            self.pool.run_by_thread(count, &|claims| {
+                Input::with(self, input, columns, &encodings, |inputs| work(inputs, claims));
+            });
+        } else {
+            Input::with(self, input, columns, &encodings, |inputs| {
+                self.pool.run_by_thread(count, &|claims| work(inputs, claims));
+            });
+        }
     }
 
-    fn jobs<'a>(&self, inputs: &'a [Input<'a>], products: &'a mut [Product]) -> Vec<Job<'a>> {
+    fn jobs<'a>(&self, encodings: &[Encoding], products: &'a mut [Product]) -> Vec<Job<'a>> {
         let operand = |(matrix, bias): (&'a Matrix, _)| {
             let encoding = Encoding::for_layout(matrix.layout);
-            let input = inputs.iter().find(|input| input.encoding() == encoding);
-            Operand { matrix, bias, input: input.expect("every encoding was made") }
+            let input = encodings.iter().position(|&made| made == encoding);
+            Operand { matrix, bias, input: input.expect("every encoding is made") }
         };
-        // Larger tasks must still leave several for each thread.
+        // Larger tasks must still leave several for each thread. `Streams` wants a power of two.
         let all_panels: usize = products.iter().map(|product| product.matrix.panels()).sum();
-        let streams = (all_panels / (4 * self.threads())).clamp(1, STREAMS);
+        let streams = 1 << (all_panels / (4 * self.threads())).clamp(1, STREAMS).ilog2();
         let mut jobs = Vec::<Job>::with_capacity(products.len());
         for Product { matrix, rows, bias, activation, up, residual, output } in products {
             let strips = rows.len().div_ceil(STRIP_ROWS);
@@ -148,15 +160,18 @@ impl Cpu {
 }
 
 impl Job<'_> {
-    fn run(&self, cpu: &Cpu, task: usize, sums: &mut Vec<Sums>) {
+    fn run(&self, cpu: &Cpu, inputs: &[Input], task: usize, sums: &mut Vec<Sums>) {
         let first_row = self.rows.start + task / self.stride * self.strip_rows;
         let rows = first_row..self.rows.end.min(first_row + self.strip_rows);
         let panels = (task % self.stride..self.first.matrix.panels()).step_by(self.stride);
         let count = panels.len() * rows.len();
+        if rows.len() <= STREAMED_ROWS {
+            panels.clone().for_each(|panel| self.prefetch_results(panel, &rows));
+        }
         sums.clear();
         sums.resize(count * (1 + usize::from(self.up.is_some())), Sums::default());
         for (operand, sums) in [self.first].iter().chain(&self.up).zip(sums.chunks_mut(count)) {
-            let (matrix, input) = (operand.matrix.view(), operand.input);
+            let (matrix, input) = (operand.matrix.view(), &inputs[operand.input]);
             cpu.accumulate(Task {
                 matrix,
                 panels: panels.clone(),
@@ -170,6 +185,20 @@ impl Job<'_> {
             let own = index * rows.len()..(index + 1) * rows.len();
             let (firsts, ups) = (&firsts[own.clone()], ups.get(own).unwrap_or_default());
             cpu.run(Store { job: self, panel, first_row, firsts, ups });
+        }
+    }
+
+    /// Another core may hold these lines, and fetching them takes as long as a small product.
+    fn prefetch_results(&self, panel: usize, rows: &Range<usize>) {
+        let width = self.first.matrix.rows();
+        for row in rows.clone() {
+            for tile in 0..TILES {
+                let at = (row - self.rows.start) * width + panel * PANEL_ROWS + tile * LANES;
+                prefetch_to_write(self.output.as_ptr().wrapping_add(at).cast());
+                if let Some(residual) = self.residual {
+                    prefetch_far(residual.as_ptr().wrapping_add(at).cast());
+                }
+            }
         }
     }
 }

@@ -4,9 +4,9 @@
 #![expect(clippy::needless_range_loop)]
 
 use super::input::{Bf16Row, Int16Row};
+use super::prefetch::{Ahead, SpanStreams};
 use super::task::{
-    Ahead, Microkernel, STREAMED_ROWS, Sums, Task, add_all, add_few, for_each_span, load_table,
-    prefetch,
+    Microkernel, STREAMED_ROWS, Sums, Task, add_all, add_few, for_each_span, load_table,
 };
 use crate::Cpu;
 use crate::matrix::{Float, PAIRS, TILES, int16};
@@ -28,19 +28,19 @@ impl Kernel for Int16Task<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         let Self(task) = self;
-        for_each_span!(task, int16::SPAN_LINES, |span, lines, sums| {
+        for_each_span!(task, int16::SPAN_LINES, |span, lines, sums, streams| {
             let rows = task.input.span(span, &task.rows);
             if rows.len() <= STREAMED_ROWS {
-                add_few(simd, &Int16::<true>(lines), rows, sums);
+                add_few(simd, &Int16::<true>(lines, streams), rows, sums);
             } else {
-                add_all(simd, &Int16::<false>(lines), rows, sums, Ahead::of(lines));
+                add_all(simd, &Int16::<false>(lines, streams), rows, sums, Ahead::of(lines));
             }
         });
     }
 }
 
 /// The span's scales, then its pairs.
-struct Int16<'a, const PREFETCH: bool>(&'a [Line]);
+struct Int16<'a, const PREFETCH: bool>(&'a [Line], SpanStreams);
 
 impl<const PREFETCH: bool> Microkernel for Int16<'_, PREFETCH> {
     type Row = Int16Row;
@@ -54,21 +54,21 @@ impl<const PREFETCH: bool> Microkernel for Int16<'_, PREFETCH> {
         results: &mut [Sums; ROWS],
     ) {
         let (scales, pairs) = self.0.split_at(1);
-        if PREFETCH {
-            prefetch(simd, &scales[0]);
-        }
         let mut dots = [[simd.load_words(&[0; _]); N]; ROWS];
         for (pair, lines) in (0..PAIRS).zip(pairs.as_chunks::<TILES>().0) {
             for tile in 0..N {
-                let line = &lines[(first_tile + tile) % TILES];
+                let index = (first_tile + tile) % TILES;
                 if PREFETCH {
-                    prefetch(simd, line);
+                    self.1.fetch(simd, pair * TILES + index);
                 }
-                let weights = simd.load_words(line);
+                let weights = simd.load_words(&lines[index]);
                 for row in 0..ROWS {
                     dots[row][tile] = simd.dot_int16(dots[row][tile], weights, rows[row][pair]);
                 }
             }
+        }
+        if PREFETCH {
+            self.1.fetch(simd, PAIRS * TILES);
         }
         for tile in 0..N {
             let index = (first_tile + tile) % TILES;
@@ -91,18 +91,18 @@ impl Kernel for Bf16Task<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         let Self(task) = self;
-        for_each_span!(task, PAIRS * TILES, |span, lines, sums| {
+        for_each_span!(task, PAIRS * TILES, |span, lines, sums, streams| {
             let rows = task.input.span(span, &task.rows);
             if rows.len() <= STREAMED_ROWS {
-                add_few(simd, &Bf16::<true>(lines), rows, sums);
+                add_few(simd, &Bf16::<true>(lines, streams), rows, sums);
             } else {
-                add_all(simd, &Bf16::<false>(lines), rows, sums, Ahead::of(lines));
+                add_all(simd, &Bf16::<false>(lines, streams), rows, sums, Ahead::of(lines));
             }
         });
     }
 }
 
-struct Bf16<'a, const PREFETCH: bool>(&'a [Line]);
+struct Bf16<'a, const PREFETCH: bool>(&'a [Line], SpanStreams);
 
 impl<const PREFETCH: bool> Microkernel for Bf16<'_, PREFETCH> {
     type Row = Bf16Row;
@@ -118,11 +118,11 @@ impl<const PREFETCH: bool> Microkernel for Bf16<'_, PREFETCH> {
         let mut sums = [[simd.splat(0.0); N]; ROWS];
         for (pair, lines) in (0..PAIRS).zip(self.0.as_chunks::<TILES>().0) {
             for tile in 0..N {
-                let line = &lines[(first_tile + tile) % TILES];
+                let index = (first_tile + tile) % TILES;
                 if PREFETCH {
-                    prefetch(simd, line);
+                    self.1.fetch(simd, pair * TILES + index);
                 }
-                let weights = simd.load_words(line);
+                let weights = simd.load_words(&lines[index]);
                 for row in 0..ROWS {
                     // SAFETY: only `run_with_bf16` runs this kernel.
                     sums[row][tile] =

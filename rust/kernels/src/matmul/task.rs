@@ -4,14 +4,11 @@ use std::iter::StepBy;
 use std::ops::Range;
 
 use super::input::Input;
+use super::prefetch::Ahead;
 use super::{dense, integer, pairs};
 use crate::Cpu;
 use crate::matrix::{Code, Float, Layout, Panels, TILES};
 use crate::simd::{LANES, Line, Simd};
-
-/// How far ahead of the weights in use to prefetch, in lines. It is about as many loads as a core
-/// keeps in flight, and a longer distance upsets the hardware's own prefetcher.
-const LOOKAHEAD: usize = 16;
 
 /// One input row's results for a panel.
 #[derive(Clone, Copy, Default)]
@@ -52,15 +49,21 @@ impl Cpu {
 }
 
 /// Runs `$body` on each span of `$span_lines` lines, the last of which may be shorter, of each of a
-/// task's panels. It is a macro because a closure would be compiled without the instruction set.
+/// task's panels, with the [`Streams`](super::prefetch::Streams) to prefetch meanwhile if it names
+/// them. It is a macro because a closure would be compiled without the instruction set.
 macro_rules! for_each_span {
-    ($task:ident, $span_lines:expr, |$span:ident, $lines:ident, $sums:ident| $body:block) => {{
+    (
+        $task:ident, $span_lines:expr,
+        |$span:ident, $lines:ident, $sums:ident $(, $streams:ident)?| $body:block
+    ) => {{
         let (span_lines, panel_lines) = ($span_lines, $task.matrix.panel_lines);
+        $(let $streams = $crate::matmul::prefetch::Streams::of(&$task, span_lines);)?
         for $span in 0..panel_lines.div_ceil(span_lines) {
             let within = $span * span_lines..panel_lines.min(($span + 1) * span_lines);
             for (index, panel) in $task.panels.clone().enumerate() {
                 let $lines = &$task.matrix.panel(panel)[within.clone()];
                 let $sums = &mut $task.sums[index * $task.rows.len()..][..$task.rows.len()];
+                $(let $streams = $streams.during(within.start, index);)?
                 $body
             }
         }
@@ -158,57 +161,6 @@ fn add_in_steps<S: Simd, K: Microkernel, const ROWS: usize>(
             }
         }
     }
-}
-
-/// Weights that will be wanted soon. They may lie past the matrix, where a prefetch does no harm.
-#[derive(Clone, Copy)]
-pub(super) struct Ahead {
-    next: *const Line,
-    left: usize,
-    per_row: usize,
-}
-
-impl Ahead {
-    const NOTHING: Self = Self { next: std::ptr::null(), left: 0, per_row: 0 };
-
-    /// As many lines as `lines` has, further on.
-    #[inline(always)]
-    pub(super) fn of(lines: &[Line]) -> Self {
-        let next = lines.as_ptr().wrapping_add(lines.len().max(LOOKAHEAD));
-        Self { next, left: lines.len(), per_row: lines.len() }
-    }
-
-    /// One of one or two `parts`.
-    #[inline(always)]
-    pub(super) fn part(self, index: usize, parts: usize) -> Self {
-        let left = if parts == 1 { self.left } else { self.left.div_ceil(2) };
-        Self { next: self.next.wrapping_add(index * left), left, ..self }
-    }
-
-    #[inline(always)]
-    pub(super) fn spread_over(self, rows: usize) -> Self {
-        // A shift, in place of a division that would cost a small batch a tenth of its time.
-        Self { per_row: (self.left >> rows.max(1).ilog2()) + 1, ..self }
-    }
-
-    /// The share of `rows` rows.
-    #[inline(always)]
-    pub(super) fn fetch<S: Simd>(&mut self, simd: S, rows: usize) {
-        if self.left == 0 {
-            return;
-        }
-        let count = self.left.min(rows * self.per_row);
-        for line in 0..count {
-            simd.prefetch(self.next.wrapping_add(line));
-        }
-        (self.next, self.left) = (self.next.wrapping_add(count), self.left - count);
-    }
-}
-
-/// Prefetches the line that lies a fixed distance after this one.
-#[inline(always)]
-pub(super) fn prefetch<S: Simd>(simd: S, line: &Line) {
-    simd.prefetch(std::ptr::from_ref(line).wrapping_add(LOOKAHEAD));
 }
 
 /// Loads one tile's half of a table with an entry for each row of a panel.

@@ -245,6 +245,16 @@ pub(crate) fn prefetch_far(#[allow(unused_variables)] line: *const Line) {
     }
 }
 
+/// Takes a line from any other core's cache, before it is written.
+#[inline(always)]
+pub(crate) fn prefetch_to_write(#[allow(unused_variables)] line: *const Line) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: it cannot fault, and the x86-64 CPUs that do not prefetch with it ignore it.
+    unsafe {
+        std::arch::asm!("prefetchw [{0}]", in(reg) line, options(readonly, nostack, preserves_flags));
+    }
+}
+
 /// Combines lanes pairwise, an order that the compiler turns into shuffles.
 #[inline(always)]
 fn fold(mut lanes: [f32; LANES], combine: impl Fn(f32, f32) -> f32) -> f32 {

@@ -7,6 +7,7 @@ use rand::{Rng, SeedableRng};
 
 use self::source::Pool;
 
+#[expect(dead_code, reason = "only the kernels prefetch")]
 #[path = "../../src/pool.rs"]
 mod source;
 
@@ -47,10 +48,23 @@ fn a_thread_that_stalls_keeps_only_a_sixteenth_of_its_share() {
 }
 
 #[test]
+fn a_thread_prepares_once_for_all_of_its_claims() {
+    let (calls, done) = (AtomicUsize::new(0), AtomicUsize::new(0));
+    Pool::new(3).run_by_thread(3000, &|claims| {
+        calls.fetch_add(1, Relaxed);
+        done.fetch_add(claims.flatten().count(), Relaxed);
+    });
+    assert!((1..=3).contains(&calls.into_inner()));
+    assert_eq!(done.into_inner(), 3000);
+}
+
+#[test]
 fn a_panic_reaches_the_caller_and_spares_the_pool() {
     let pool = Pool::new(3);
     let failing = || pool.run(30, &|items| assert!(!items.contains(&17)));
     assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(failing)).is_err());
+    let at_once = || pool.run_by_thread(30, &|_| panic!("before any claim is taken"));
+    assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(at_once)).is_err());
     let done = AtomicUsize::new(0);
     pool.run(30, &|items| _ = done.fetch_add(items.len(), Relaxed));
     assert_eq!(done.into_inner(), 30);

@@ -2,7 +2,7 @@
 
 use super::Unpacked;
 use super::block::{BlockKernel, Class, Factors, Quads};
-use crate::matmul::task::{Task, add_few, for_each_span, load_table, prefetch};
+use crate::matmul::task::{Task, add_few, for_each_span, load_table};
 use crate::matrix::codes::{self, E2M1_BYTES, E2M1_ZERO, Place};
 use crate::matrix::{Groups, TILES};
 use crate::simd::{Kernel, Line, Simd};
@@ -126,19 +126,20 @@ impl<const BITS: usize, const KIND: u8> Streamed<'_, BITS, KIND> {
     ) {
         let Self { groups, task } = self;
         let factors = &mut [Factors::default(); 2];
-        for_each_span!(task, groups.lines(), |group, lines, sums| {
+        for_each_span!(task, groups.lines(), |group, lines, sums, streams| {
             let (codes, tables) = lines.split_at(groups.blocks * BITS * TILES);
             read_factors::<S, BITS, KIND>(simd, groups, tables, factors);
             for (block, codes) in codes.chunks_exact(BITS * TILES).enumerate() {
-                for line in codes {
-                    prefetch(simd, line);
+                for line in 0..BITS * TILES {
+                    streams.fetch(simd, block * BITS * TILES + line);
                 }
                 let (quads, ends_group) = (Packed::<BITS, KIND>(codes), block + 1 == groups.blocks);
                 let rows = task.input.span(group * groups.blocks + block, &task.rows);
                 add_few(simd, &BlockKernel { class, quads, factors, ends_group }, rows, sums);
             }
-            prefetch(simd, &tables[0]);
-            prefetch(simd, &tables[tables.len() - 1]);
+            for line in codes.len()..lines.len() {
+                streams.fetch(simd, line);
+            }
         });
     }
 }
