@@ -262,7 +262,11 @@ impl<T: PageVector, const N: usize> Accumulate<'_, T, N> {
             }
         }
         let depth = self.factors[0].len();
-        let factors = self.factors.map(|factors| &factors[..depth]);
+        // Of a known length, which spares a bounds check for each factor.
+        let mut factors = self.factors;
+        for slot in 0..N {
+            factors[slot] = &factors[slot][..depth];
+        }
         for row in 0..depth {
             let at = row * width + first;
             let stored = &self.matrix[at..at + W];

@@ -12,10 +12,12 @@ use crate::Cpu;
 use crate::matrix::codes::QUADS;
 use crate::matrix::{BLOCK, Code, Layout, PAIRS, SPAN, int16};
 use crate::pool::Disjoint;
-use crate::simd::{Kernel, LANES, Line, ROUNDER, Simd};
+use crate::simd::{Kernel, LANES, Line, ROUNDER, Simd, prefetch_to_write};
 
 /// Encoding fewer values than this takes less time than handing them to another thread.
 pub(super) const VALUES_PER_TASK: usize = 16 << 10;
+/// How many rows ahead the places for a row are prefetched.
+const ROWS_AHEAD: usize = 2;
 /// Tile instructions read whole tiles, so this many rows follow the last.
 pub(super) const SPARE_ROWS: usize = 32;
 
@@ -93,7 +95,9 @@ impl<'a> Input<'a> {
         then: impl FnOnce(&[Input]),
     ) {
         let rows = values.len() / columns;
-        let task_rows = VALUES_PER_TASK.div_ceil(columns);
+        // Longer runs leave room to prefetch in, if there are rows enough for every thread.
+        let long_run = (rows / (4 * cpu.threads())).min(16 * ROWS_AHEAD);
+        let task_rows = VALUES_PER_TASK.div_ceil(columns).max(long_run);
         SCRATCH.with_borrow_mut(|buffers| {
             buffers.resize_with(buffers.len().max(encodings.len()), Vec::new);
             let inputs = encodings.iter().zip(buffers).map(|(&encoding, buffer)| {
@@ -177,6 +181,13 @@ impl Encode<'_> {
     #[inline(always)]
     fn place<const WORDS: usize>(&mut self, span: usize, row: usize) -> &mut [u32; WORDS] {
         let start = (span * self.writer.pitch + row) * WORDS;
+        // Each span is a stream of stores of its own, to lines that other cores have read.
+        if row + ROWS_AHEAD < self.rows.end {
+            let ahead = self.writer.words.as_ptr().wrapping_add(start + ROWS_AHEAD * WORDS);
+            for word in (0..WORDS).step_by(LANES) {
+                prefetch_to_write(ahead.wrapping_add(word).cast());
+            }
+        }
         // SAFETY: the row is this kernel's alone, and it holds one place at a time.
         let words = unsafe { self.writer.words.slice(start..start + WORDS) };
         words.first_chunk_mut().expect("the slice has that length")

@@ -20,15 +20,16 @@ use self::input::VALUES_PER_TASK;
 pub(crate) use self::input::{Encoding, Input};
 use self::task::STREAMED_ROWS;
 pub(crate) use self::task::{Sums, Task};
-use crate::matrix::{Matrix, PANEL_ROWS, TILES};
+use crate::matrix::{Matrix, PANEL_ROWS};
 use crate::pool::{Claims, Disjoint};
 use crate::simd::{Kernel, LANES, Simd, prefetch_far, prefetch_to_write};
 use crate::{Activation, Cpu};
 
 /// The most rows in a strip, whose sums must stay in the L1 cache.
 const STRIP_ROWS: usize = 144;
-/// Every kernel's number of rows at a time divides this, or nearly so.
-const STRIP_STEP: usize = 48;
+/// A strip is a whole number of AMX's tiles, and otherwise the strips are equal, so that each
+/// thread tends to keep the same rows from one product to the next.
+const STRIP_STEP: usize = 16;
 /// How many panels a product of few rows reads at once. One stream does not keep memory busy.
 const STREAMS: usize = 4;
 
@@ -165,9 +166,6 @@ impl Job<'_> {
         let rows = first_row..self.rows.end.min(first_row + self.strip_rows);
         let panels = (task % self.stride..self.first.matrix.panels()).step_by(self.stride);
         let count = panels.len() * rows.len();
-        if rows.len() <= STREAMED_ROWS {
-            panels.clone().for_each(|panel| self.prefetch_results(panel, &rows));
-        }
         sums.clear();
         sums.resize(count * (1 + usize::from(self.up.is_some())), Sums::default());
         for (operand, sums) in [self.first].iter().chain(&self.up).zip(sums.chunks_mut(count)) {
@@ -185,20 +183,6 @@ impl Job<'_> {
             let own = index * rows.len()..(index + 1) * rows.len();
             let (firsts, ups) = (&firsts[own.clone()], ups.get(own).unwrap_or_default());
             cpu.run(Store { job: self, panel, first_row, firsts, ups });
-        }
-    }
-
-    /// Another core may hold these lines, and fetching them takes as long as a small product.
-    fn prefetch_results(&self, panel: usize, rows: &Range<usize>) {
-        let width = self.first.matrix.rows();
-        for row in rows.clone() {
-            for tile in 0..TILES {
-                let at = (row - self.rows.start) * width + panel * PANEL_ROWS + tile * LANES;
-                prefetch_to_write(self.output.as_ptr().wrapping_add(at).cast());
-                if let Some(residual) = self.residual {
-                    prefetch_far(residual.as_ptr().wrapping_add(at).cast());
-                }
-            }
         }
     }
 }
@@ -234,6 +218,9 @@ impl Kernel for Store<'_> {
             let row_start = (self.first_row + index - rows.start) * width;
             for (tile, start) in starts.clone().enumerate() {
                 let place = row_start + start..row_start + width.min(start + LANES);
+                // The next task's, whose lines are too far apart for the CPU to foresee.
+                let next = place.start + PANEL_ROWS;
+                prefetch_to_write(output.as_ptr().wrapping_add(next).cast());
                 let mut value = simd.add(simd.load(&sums.0[tile]), simd.load(&biases[0].0[tile]));
                 if let Some(activation) = activation {
                     let up = self.ups.get(index).unwrap_or(sums);
@@ -241,6 +228,7 @@ impl Kernel for Store<'_> {
                     value = activation.apply(simd, value, up);
                 }
                 if let Some(residual) = residual {
+                    prefetch_far(residual.as_ptr().wrapping_add(next).cast());
                     value = simd.add(value, simd.load_some(&residual[place.clone()]));
                 }
                 // SAFETY: this row of this panel belongs to this task alone.

@@ -255,15 +255,23 @@ pub(crate) fn prefetch_to_write(#[allow(unused_variables)] line: *const Line) {
     }
 }
 
-/// Combines lanes pairwise, an order that the compiler turns into shuffles.
+/// Combines lanes pairwise, an order that the compiler turns into shuffles. The steps are written
+/// out, since it does not always unroll a loop over their widths.
 #[inline(always)]
-fn fold(mut lanes: [f32; LANES], combine: impl Fn(f32, f32) -> f32) -> f32 {
-    for width in [8, 4, 2, 1] {
-        for lane in 0..width {
-            lanes[lane] = combine(lanes[lane], lanes[lane + width]);
-        }
+fn fold(lanes: [f32; LANES], combine: impl Fn(f32, f32) -> f32 + Copy) -> f32 {
+    let eight = halve::<8>(&lanes, combine);
+    let four = halve::<4>(&eight, combine);
+    let [first, second] = halve::<2>(&four, combine);
+    combine(first, second)
+}
+
+#[inline(always)]
+fn halve<const HALF: usize>(lanes: &[f32], combine: impl Fn(f32, f32) -> f32) -> [f32; HALF] {
+    let mut half = [0.0; HALF];
+    for lane in 0..HALF {
+        half[lane] = combine(lanes[lane], lanes[lane + HALF]);
     }
-    lanes[0]
+    half
 }
 
 #[inline(always)]

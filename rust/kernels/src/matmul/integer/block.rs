@@ -122,10 +122,12 @@ impl<S: Simd, Q: Quads, const LARGEST: u32, const ROWS: usize, const N: usize>
         let simd = self.simd;
         for tile in 0..N {
             let index = (self.first_tile + tile) % TILES;
+            // Loaded once, since for all that the compiler knows the sums overlap them.
+            let factors = factors.of_tile(simd, index);
             for row in 0..ROWS {
                 let (total, block) = (simd.total(self.dots[row][tile]), &self.rows[row]);
                 let sums = &mut sums[row].0[index];
-                factors.add(simd, index, total, float(block, SCALE), input_sum(block), sums);
+                add_scaled(simd, factors, total, float(block, SCALE), input_sum(block), sums);
                 self.dots[row][tile] = simd.no_dots();
             }
         }
@@ -133,23 +135,28 @@ impl<S: Simd, Q: Quads, const LARGEST: u32, const ROWS: usize, const N: usize>
 }
 
 impl Factors {
+    /// Its scales and its biases.
     #[inline(always)]
-    fn add<S: Simd>(
-        &self,
-        simd: S,
-        tile: usize,
-        dots: S::Floats,
-        input_scale: f32,
-        input_sum: Option<f32>,
-        sums: &mut [f32; LANES],
-    ) {
-        let step = simd.mul(simd.load(&self.scales.0[tile]), simd.splat(input_scale));
-        let mut total = simd.fma(dots, step, simd.load(sums));
-        if let Some(input_sum) = input_sum {
-            total = simd.fma(simd.load(&self.biases.0[tile]), simd.splat(input_sum), total);
-        }
-        *sums = simd.lanes(total);
+    fn of_tile<S: Simd>(&self, simd: S, tile: usize) -> [S::Floats; 2] {
+        [simd.load(&self.scales.0[tile]), simd.load(&self.biases.0[tile])]
     }
+}
+
+#[inline(always)]
+fn add_scaled<S: Simd>(
+    simd: S,
+    [scales, biases]: [S::Floats; 2],
+    dots: S::Floats,
+    input_scale: f32,
+    input_sum: Option<f32>,
+    sums: &mut [f32; LANES],
+) {
+    let step = simd.mul(scales, simd.splat(input_scale));
+    let mut total = simd.fma(dots, step, simd.load(sums));
+    if let Some(input_sum) = input_sum {
+        total = simd.fma(biases, simd.splat(input_sum), total);
+    }
+    *sums = simd.lanes(total);
 }
 
 /// Scales one row's dot products with a whole block of one tile into its sums.
@@ -163,5 +170,6 @@ pub(in crate::matmul) fn add_block_result<S: Simd>(
     sums: &mut Sums,
 ) {
     let input_sum = ends_group.then_some(float(block, SUM));
-    factors.add(simd, tile, dots, float(block, SCALE), input_sum, &mut sums.0[tile]);
+    let factors = factors.of_tile(simd, tile);
+    add_scaled(simd, factors, dots, float(block, SCALE), input_sum, &mut sums.0[tile]);
 }
