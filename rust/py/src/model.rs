@@ -47,8 +47,9 @@ impl Model {
     /// `threads` defaults to every core. `kernels` overrides `EXO_CPU_KERNELS`: "on", "off" or an
     /// instruction set. `memory_budget` bounds weights and caches together, in bytes. `kv_bits` is
     /// 16 or 8. `draft` names a small model with the same vocabulary, which drafts tokens.
+    /// Up to `max_concurrent_requests` replies share a step, and the rest wait.
     #[staticmethod]
-    #[pyo3(signature = (model, *, threads=None, kernels=None, memory_budget=None, kv_bits=16, draft=None, offline=false))]
+    #[pyo3(signature = (model, *, threads=None, kernels=None, memory_budget=None, kv_bits=16, draft=None, offline=false, max_concurrent_requests=8))]
     #[expect(clippy::too_many_arguments, reason = "they are Python's keyword arguments")]
     fn load(
         py: Python<'_>,
@@ -59,9 +60,13 @@ impl Model {
         kv_bits: u32,
         draft: Option<PathBuf>,
         offline: bool,
+        max_concurrent_requests: usize,
     ) -> PyResult<Self> {
         if threads.is_some_and(|count| !(1..=1024).contains(&count)) {
             return Err(Kind::InvalidRequest.raise("threads must be between 1 and 1024"));
+        }
+        if max_concurrent_requests == 0 {
+            return Err(Kind::InvalidRequest.raise("max_concurrent_requests must be at least 1"));
         }
         if !matches!(kv_bits, 8 | 16) {
             return Err(
@@ -86,6 +91,7 @@ impl Model {
             tower_dir,
             draft_head_dir,
             kv_8bit: kv_bits == 8,
+            max_concurrent_requests,
             ..EngineSettings::default()
         };
         let engine = blocking(py, move || LocalEngine::start(location, folder, kernels, settings))?;
