@@ -11,7 +11,7 @@ use mlx_rs::{Array, Dtype};
 use serde_json::Value;
 
 use crate::architectures::{self, Block, FinalNorm, Head};
-use crate::cache::{Cache, CacheCodecs, CacheCosts, CacheSpan, Step};
+use crate::cache::{Batcher, Cache, CacheCodecs, CacheCosts, CacheSpan, Step};
 use crate::error::{Error, Result};
 use crate::info::ModelInfo;
 use crate::layers::{Embedding, LoadContext};
@@ -40,6 +40,7 @@ pub struct Model {
     pub(crate) head: Option<Rc<Head>>,
     final_norm: Option<FinalNorm>,
     codecs: CacheCodecs,
+    batcher: Rc<Batcher>,
     partition: Option<Partition>,
     /// How many layers, from this rank's first on, add features of their own to an image.
     deepstack_layers: usize,
@@ -139,6 +140,7 @@ impl Model {
             embeds,
             is_encoder: config.is_encoder(),
         };
+        let batcher = Rc::clone(&context.loader.caches.borrow().batcher);
         Ok(Self {
             info,
             config: config.clone(),
@@ -148,6 +150,7 @@ impl Model {
             head: head.map(Rc::new),
             final_norm,
             codecs: context.loader.caches.take().codecs,
+            batcher,
             partition: shard.partition,
             deepstack_layers: config.deepstack_visual_indexes.len().saturating_sub(layers.start),
         })
@@ -212,6 +215,18 @@ impl Model {
             };
         }
         Ok(hidden)
+    }
+
+    /// On MLX's operations, sequences that decode together share buffers as long as the longest
+    /// of them. This many tokens may be spent on that, beyond what [`ModelInfo::cache`] counts.
+    pub fn set_padding(&self, tokens: usize) {
+        self.batcher.set_allowance(tokens);
+    }
+
+    /// Brings those buffers within the padding, as a step does, after caches have been dropped or
+    /// the padding has been lowered. It may evaluate earlier steps.
+    pub fn compact_caches(&self) -> Result<()> {
+        self.batcher.compact()
     }
 
     /// Appends this rank's part of `span`, which `cache` holds, for another instance to import.

@@ -1,5 +1,6 @@
 //! That a CPU can do without any of its kernels, as it must for an operation that has none yet.
 
+mod batches;
 mod rollback;
 
 use std::cell::Cell;

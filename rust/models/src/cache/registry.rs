@@ -1,7 +1,10 @@
 //! The states that a model's layers declare while they load.
 
+use std::rc::Rc;
+
 use exo_checkpoint::{CacheCosts, Role};
 
+use super::kv::Batcher;
 use super::state::StateKey;
 use super::transfer::{CacheCodec, CacheCodecs, LayerCodec};
 
@@ -10,6 +13,7 @@ pub(crate) struct CacheRegistry {
     /// Of all states so far.
     pub(crate) costs: CacheCosts,
     pub(crate) codecs: CacheCodecs,
+    pub(crate) batcher: Rc<Batcher>,
 }
 
 impl CacheRegistry {
@@ -22,7 +26,7 @@ impl CacheRegistry {
     ) -> StateKey<T> {
         let CacheCodecs(codecs) = &mut self.codecs;
         assert!(codecs.iter().all(|other| other.name != name), "{name} has two states");
-        let index = codecs.len();
+        let index = Batcher::STATE_INDEX + 1 + codecs.len();
         let layer = if let Role::Layer(layer) = Role::of(name) { Some(layer) } else { None };
         let codec = Box::new(codec(StateKey::new(index)));
         codecs.push(LayerCodec { name: name.to_owned(), layer, codec });

@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use exo_vision::Layout;
-use mlx_rs::{Array, ops};
+use mlx_rs::Array;
 
+use super::kv::Groups;
 use super::state::{Cache, State, StateKey};
-use crate::error::Result;
 
 /// The sequences that one forward pass continues.
 pub struct Step<'a> {
@@ -15,6 +15,10 @@ pub struct Step<'a> {
     /// `[rows, layers * width]`: Gemma's inputs for each layer, from this rank's first on.
     pub(crate) per_layer_inputs: Option<Array>,
     pub(crate) segments: Vec<Segment<'a>>,
+    /// See [`Self::push_reading`].
+    pub(super) is_reading: bool,
+    /// Made by the first layer that asks for them.
+    pub(super) groups: Option<Groups>,
 }
 
 /// One sequence's rows in a step.
@@ -23,13 +27,19 @@ pub(crate) struct Segment<'a> {
     /// Of the first row, in its sequence.
     pub(crate) position: usize,
     pub(crate) layout: Layout,
-    cache: &'a mut Cache,
+    pub(super) cache: &'a mut Cache,
 }
 
 impl<'a> Step<'a> {
     /// `tokens` is `[rows]` of `u32`, each within the vocabulary.
     pub fn new(tokens: Array) -> Self {
-        Self { tokens, per_layer_inputs: None, segments: Vec::new() }
+        Self {
+            tokens,
+            per_layer_inputs: None,
+            segments: Vec::new(),
+            is_reading: false,
+            groups: None,
+        }
     }
 
     /// Gives the next `count` rows to the sequence that owns `cache`.
@@ -45,9 +55,11 @@ impl<'a> Step<'a> {
         self.segments.push(Segment { rows, position, layout, cache });
     }
 
-    /// Gives the next row the position of a token that `cache` holds, for layers that only read it.
-    /// A step has only such rows, or none.
+    /// Gives the next row the position of a token that `cache` holds, for layers that only read
+    /// it. A step has only such rows, or none.
     pub fn push_reading(&mut self, cache: &'a mut Cache, position: usize) {
+        assert!(position < cache.tokens(), "the cache has no token at {position}");
+        self.is_reading = true;
         let rows = self.rows()..self.rows() + 1;
         self.segments.push(Segment { rows, position, layout: Layout::default(), cache });
     }
@@ -58,15 +70,6 @@ impl<'a> Step<'a> {
 
     pub fn rows(&self) -> usize {
         self.segments.last().map_or(0, |segment| segment.rows.end)
-    }
-
-    /// Joins the rows that `each` computes for one sequence at a time.
-    pub(crate) fn by_sequence(
-        &mut self,
-        each: impl FnMut(&mut Segment<'a>) -> Result<Array>,
-    ) -> Result<Array> {
-        let outputs = self.segments.iter_mut().map(each).collect::<Result<Vec<_>>>()?;
-        Ok(ops::concatenate(&outputs, 0)?)
     }
 
     pub(crate) fn positions(&self) -> impl Iterator<Item = usize> + Clone {

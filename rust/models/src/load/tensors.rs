@@ -8,7 +8,7 @@ use std::ops::Range;
 use exo_checkpoint::{self as checkpoint, Checkpoint, CheckpointError, ModelConfig, TensorInfo};
 use mlx_rs::{Array, Dtype};
 
-use crate::cache::{CacheCodec, CacheCosts, CacheRegistry, StateKey};
+use crate::cache::{CacheCodec, CacheCosts, CacheRegistry, ListKey, ListShape, StateKey};
 use crate::error::{Error, Result};
 use crate::mlx::{Device, Partition, ffi};
 
@@ -140,6 +140,16 @@ impl<'a> Tensors<'a> {
         codec: impl FnOnce(StateKey<T>) -> C,
     ) -> StateKey<T> {
         self.loader.caches.borrow_mut().declare(&self.prefix, costs, codec)
+    }
+
+    /// Gives the layer a list of rows in every cache, on MLX's operations.
+    pub(crate) fn declare_list(&self, shape: ListShape) -> ListKey {
+        self.loader.caches.borrow().batcher.declare(shape)
+    }
+
+    /// As [`Self::declare_state`], for a layer that keeps nothing but such lists.
+    pub(crate) fn declare_codec(&self, costs: &CacheCosts, codec: impl CacheCodec + 'static) {
+        self.declare_state::<(), _>(costs, |_| codec);
     }
 
     /// Of the ranks that each hold all of a state, only this one exports it.

@@ -2,6 +2,7 @@
 
 pub(crate) mod device;
 mod distributed;
+mod indexing;
 mod kernel;
 mod lists;
 pub(crate) mod metal;
@@ -20,6 +21,7 @@ use mlx_rs::{Array, Dtype, Stream};
 use mlx_sys::{self as sys, Location};
 
 pub(crate) use self::distributed::Collective;
+pub(crate) use self::indexing::{Region, overwrite_region, region, scatter_tokens};
 pub(crate) use self::kernel::{kernel, single_kernel};
 pub(crate) use self::lists::depending;
 pub use self::placeholder::Placeholder;

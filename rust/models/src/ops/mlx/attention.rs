@@ -1,5 +1,4 @@
-//! Grouped-query attention, one sequence at a time, so that nothing is padded and each keeps a
-//! cache of its own.
+//! Grouped-query attention.
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -7,10 +6,10 @@ use std::rc::Rc;
 use mlx_rs::{Array, Dtype, fast, ops};
 
 use super::blocks::{block_size, by_head, by_row, in_blocks};
-use super::kv_cache::ArrayKv;
 use super::kv_codec::ArrayKvCodec;
+use super::products;
 use super::sdpa::{Causal, score_budget};
-use crate::cache::{Segment, StateKey, Step};
+use crate::cache::{ArrayKv, Group, ListKey, ListShape, Rows, Step};
 use crate::error::Result;
 use crate::load::Tensors;
 use crate::mlx::{Device, ffi};
@@ -26,7 +25,7 @@ pub(crate) struct MlxAttention {
     device: Device,
     /// Set when keys and values are cached in 8 bits.
     kv_group_size: Option<usize>,
-    cache: StateKey<ArrayKv>,
+    cache: ListKey,
 }
 
 impl MlxAttention {
@@ -37,7 +36,9 @@ impl MlxAttention {
         let float_bits: usize = if dtype == Dtype::Float32 { 32 } else { 16 };
         // A group has a scale and a bias.
         let bits = kv_group_size.map_or(float_bits, |group| 8 + (2 * float_bits).div_ceil(group));
-        let codec = |cache| ArrayKvCodec { shape, kv_heads, cache, kv_group_size, dtype };
+        let cache = tensors.declare_list(ListShape::of_window(shape.window));
+        let codec = ArrayKvCodec { shape, kv_heads, cache: cache.clone(), kv_group_size, dtype };
+        tensors.declare_codec(&shape.costs(bits, ArrayKv::BLOCK), codec);
         Ok(Self {
             shape,
             rope,
@@ -45,57 +46,44 @@ impl MlxAttention {
             bidirectional_images,
             device: tensors.device(),
             kv_group_size,
-            cache: tensors.declare_state(&shape.costs(bits, ArrayKv::BLOCK), codec),
+            cache,
         })
     }
 
-    fn rotate(&self, heads: Array, table: Option<&RopeTable>, segment: &Segment) -> Result<Array> {
-        match (&self.rope, table) {
-            (_, Some(table)) if segment.has_images() => table.apply(&heads, segment.rows.start),
-            (Some(rope), _) => rope.apply(&heads, rope.coordinates(segment, segment.position)[0]),
-            (None, _) => Ok(heads),
-        }
-    }
-
-    fn sequence(
+    fn group(
         &self,
         queries: &Array,
         new: Option<[&Array; 2]>,
-        table: Option<&RopeTable>,
-        segment: &mut Segment,
+        group: &Group,
+        step: &Step,
     ) -> Result<Array> {
         let AttentionShape { heads, kv_heads, scale, window, .. } = self.shape;
-        let count = segment.rows.len();
-        // To `[1, heads, count, head_dim]`.
-        let split_heads = |input: &Array, heads: usize| -> Result<Array> {
-            let rows = ffi::narrow(input, 0, segment.rows.clone())?;
-            // One token needs no transposition, which spares a decode step four nodes a layer.
-            if count == 1 {
-                return Ok(rows.reshape(&[1, ffi::dim(heads), 1, -1])?);
+        // Only a sequence that is alone has an image among its rows.
+        let with_images = group.segment.map(|at| &step.segments[at]).filter(|it| it.has_images());
+        let rotated = |input: &Array, rows: &Rows, heads: usize| {
+            let heads = rows.split_heads(input, heads)?;
+            match (&self.rope, with_images) {
+                (Some(rope), Some(segment)) if rope.is_multimodal() => {
+                    rope.table(step).apply(&heads, segment.rows.start)
+                }
+                (Some(rope), _) => rope.apply(&heads, rows),
+                (None, _) => Ok(heads),
             }
-            Ok(rows.reshape(&[1, ffi::dim(count), ffi::dim(heads), -1])?.swap_axes(1, 2)?)
         };
-        let queries = self.rotate(split_heads(queries, heads)?, table, segment)?;
-        let new = match new {
-            Some([keys, values]) => {
-                let keys = self.rotate(split_heads(keys, kv_heads)?, table, segment)?;
-                Some([keys, split_heads(values, kv_heads)?])
+        let queries = rotated(queries, &group.queries, heads)?;
+        if let Some([keys, values]) = new {
+            let keys = rotated(keys, &group.tokens, kv_heads)?;
+            let new = [keys, group.tokens.split_heads(values, kv_heads)?];
+            match self.kv_group_size {
+                Some(size) => group.append(&self.cache, &products::quantize(&new, size)?)?,
+                None => group.append(&self.cache, &new)?,
             }
-            None => None,
-        };
+        }
+        let cached = group.read(&self.cache, &(0..group.width))?;
+        let [keys, values] = products::keys_and_values(cached, self.kv_group_size);
 
-        let first = self.shape.first_visible(segment.position);
-        let kept = self.shape.first_kept(segment.position);
-        let cache = segment.state(&self.cache);
-        let [keys, values] = match (new, self.kv_group_size) {
-            (Some(new), Some(group)) => cache.append_8bit(new, group, first, kept)?,
-            (Some(new), None) => cache.append(new, first, kept)?,
-            (None, Some(group)) => cache.visible_8bit(group, first)?,
-            (None, None) => cache.visible(first)?,
-        };
-
-        let lookahead: Option<Vec<_>> = (self.bidirectional_images && segment.has_images())
-            .then(|| segment.lookahead().collect());
+        let lookahead: Option<Vec<_>> =
+            with_images.filter(|_| self.bidirectional_images).map(|it| it.lookahead().collect());
         let causal = Causal {
             device: self.device,
             scale,
@@ -103,18 +91,25 @@ impl MlxAttention {
             sinks: self.sinks.as_ref(),
             lookahead: lookahead.as_deref(),
             max_scores: score_budget(&queries),
+            bands: Some(&group.bands),
         };
-        by_row(&causal.attend(&queries, &keys, &values)?)
+        if group.segment.is_some() {
+            return by_row(&causal.attend(&queries, [&keys, &values])?);
+        }
+        let mask = group.mask_by_head(&self.cache, heads)?;
+        // With one row each, the queries are `[sequences, heads, 1, head_dim]` as they are.
+        let queries = if group.width == 1 {
+            queries
+        } else {
+            group.by_sequence(&queries)?.swap_axes(1, 2)?
+        };
+        by_row(&causal.attend_masked(&queries, [&keys, &values], &mask)?)
     }
 }
 
 impl AttentionOp for MlxAttention {
     fn forward(&self, queries: &Array, new: Option<[&Array; 2]>, step: &mut Step) -> Result<Array> {
-        let table = match &self.rope {
-            Some(rope) if rope.needs_table(step) => Some(rope.table(step)),
-            _ => None,
-        };
-        step.by_sequence(|segment| self.sequence(queries, new, table.as_ref(), segment))
+        step.by_group(&self.cache, |group, step| self.group(queries, new, group, step))
     }
 }
 

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use mlx_rs::{Array, Dtype, ops};
 
+use crate::cache::Keys;
 use crate::error::Result;
 use crate::mlx::ffi::{self, dim, dims};
 
@@ -44,16 +45,11 @@ pub(super) fn by_head(rows: &Array, heads: usize) -> Result<Array> {
     Ok(rows.reshape(&[1, count, heads, -1])?.swap_axes(1, 2)?)
 }
 
-/// The inverse of [`by_head`].
+/// Turns `[sequences, heads, rows, width]` into `[sequences * rows, heads * width]`.
 pub(super) fn by_row(heads: &Array) -> Result<Array> {
     let count = heads.dim(2);
     let rows = if count == 1 { heads.clone() } else { heads.swap_axes(1, 2)? };
-    Ok(rows.reshape(&[count, -1])?)
-}
-
-/// Turns `[1, heads, rows, width]` into `[rows, heads, width]`.
-pub(super) fn rows_first(heads: &Array) -> Result<Array> {
-    Ok(heads.squeeze_axes(&[0])?.swap_axes(0, 1)?)
+    Ok(rows.reshape(&[heads.dim(0) * count, -1])?)
 }
 
 /// `[rows, 1]`, to be compared with the indices of the keys.
@@ -62,30 +58,44 @@ pub(super) fn column(values: impl Iterator<Item = usize>) -> Array {
     Array::from_slice(&values, &dims([values.len(), 1]))
 }
 
-pub(super) fn indices(count: usize) -> Result<Array> {
-    Ok(ops::arange::<_, i32>(0, dim(count), None)?)
-}
-
 pub(super) fn masked(scores: Array, visible: &Array) -> Result<Array> {
     let never = Array::from_f32(f32::NEG_INFINITY).as_dtype(scores.dtype())?;
     Ok(ops::select(visible, scores, never)?)
 }
 
-/// `[rows, top_k]`: the indices of each row's best `keys`, as [`crate::ops::Indexer`] scores them.
+/// Each query's best `top_k` of `keys`, as [`crate::ops::Indexer`] scores them by the values from
+/// `index_key` on. A query takes keys that it may not see only if it has too few others.
 ///
-/// `queries` is `[rows, heads, width]`, `weights` is `[rows, heads]` and `keys` is `[keys, width]`.
-/// A row takes keys from its entry of `limits` on only if it has too few before that.
+/// `queries` is `[sequences, rows, heads, width]`, and `weights` is `[sequences, rows, 1, heads]`.
 pub(super) fn top_k_keys(
     top_k: usize,
-    [queries, weights, keys]: [&Array; 3],
-    limits: Option<&Array>,
-) -> Result<Array> {
-    let count = keys.dim(0) as usize;
-    let products = queries.matmul(keys.transpose()?)?.as_dtype(Dtype::Float32)?;
-    let positive = ops::maximum(products, Array::from_f32(0.0))?;
-    let mut scores = weights.expand_dims(1)?.matmul(positive)?.squeeze_axes(&[1])?;
-    if let Some(limits) = limits {
-        scores = masked(scores, &indices(count)?.lt(limits)?)?;
+    [queries, weights]: [&Array; 2],
+    Keys { vectors, mask }: Keys,
+    index_key: usize,
+) -> Result<Keys> {
+    let count = vectors.dim(2) as usize;
+    let index_keys = ffi::narrow(&vectors, 3, index_key..vectors.dim(3) as usize)?;
+    let products = queries.matmul(index_keys.swap_axes(2, 3)?)?.as_dtype(Dtype::Float32)?;
+    let mut scores = weights.matmul(ops::maximum(products, Array::from_f32(0.0))?)?;
+    if let Some(mask) = &mask {
+        scores = masked(scores, mask)?;
     }
-    ffi::narrow(&ops::argpartition_axis(scores, dim(count - top_k), 1)?, 1, count - top_k..count)
+    let order = ops::argpartition_axis(scores, dim(count - top_k), 3)?;
+    let chosen = ffi::narrow(&order, 3, count - top_k..count)?;
+    let vectors = ffi::narrow(&vectors, 3, 0..index_key)?;
+    Ok(Keys {
+        vectors: vectors.take_along_axis(chosen.swap_axes(2, 3)?, 2)?,
+        mask: mask.map(|mask| mask.take_along_axis(&chosen, 3)).transpose()?,
+    })
+}
+
+/// `[sequences, rows, heads, keys]`, for `[sequences, rows, heads, width]` of scaled queries that
+/// meet the first `width` values of each key. All heads go in one product, which reads a key once.
+pub(super) fn scores(queries: &Array, Keys { vectors, mask }: &Keys) -> Result<Array> {
+    let keys = ffi::narrow(vectors, 3, 0..queries.dim(3) as usize)?;
+    let scores = queries.matmul(keys.swap_axes(2, 3)?)?;
+    match mask {
+        Some(mask) => masked(scores, mask),
+        None => Ok(scores),
+    }
 }

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use mlx_rs::{Array, Dtype};
 
-use super::kv_cache::ArrayKv;
-use crate::cache::{Cache, CacheCodec, CacheSpan, RecordReader, RecordWriter, StateKey};
+use super::products::{dequantize, quantize};
+use crate::cache::{Cache, CacheCodec, CacheSpan, ListKey, RecordReader, RecordWriter};
 use crate::error::Result;
 use crate::ops::spec::AttentionShape;
 use crate::ops::spec::fields::{KEYS, QUANTIZED_KV, VALUES};
@@ -14,7 +14,7 @@ pub(super) struct ArrayKvCodec {
     pub(super) shape: AttentionShape,
     /// This rank's, among the KV heads of all ranks.
     pub(super) kv_heads: Range<usize>,
-    pub(super) cache: StateKey<ArrayKv>,
+    pub(super) cache: ListKey,
     pub(super) kv_group_size: Option<usize>,
     pub(super) dtype: Dtype,
 }
@@ -30,7 +30,7 @@ impl ArrayKvCodec {
 
     /// The codes, scales and biases of the keys, then those of the values. Fails unless the other
     /// instance has the same 8-bit form.
-    fn read_8bit(&self, from: &RecordReader, group: usize, tokens: usize) -> Result<[Array; 6]> {
+    fn read_8bit(&self, from: &RecordReader, group: usize, tokens: usize) -> Result<Vec<Array>> {
         let read = |field, width, dtype| {
             from.read_array(field, self.kv_heads.clone(), [tokens, width], dtype)
         };
@@ -42,7 +42,7 @@ impl ArrayKvCodec {
                 parts.push(read(field, width / group, self.dtype)?);
             }
         }
-        Ok(parts.try_into().expect("three parts each for keys and values"))
+        Ok(parts)
     }
 }
 
@@ -52,16 +52,15 @@ impl CacheCodec for ArrayKvCodec {
         if tokens.is_empty() {
             return Ok(());
         }
-        let kv = cache.state(&self.cache);
+        let parts = self.cache.export(cache, &tokens)?;
         let mut fields = Vec::new();
         if let Some(group) = self.kv_group_size {
-            let parts = kv.rows(&tokens)?;
             if span.part.is_all() {
-                fields.extend((KEYS..).zip(ArrayKv::dequantize(&parts, group)?));
+                fields.extend((KEYS..).zip(dequantize(&parts, group)?));
             }
             fields.extend(QUANTIZED_KV.zip(parts));
         } else {
-            fields.extend((KEYS..).zip(kv.rows::<2>(&tokens)?));
+            fields.extend((KEYS..).zip(parts));
         }
         for (field, rows) in fields {
             out.write_array(field, self.kv_heads.clone(), rows);
@@ -70,24 +69,17 @@ impl CacheCodec for ArrayKvCodec {
     }
 
     fn import(&self, cache: &mut Cache, span: &CacheSpan, from: &RecordReader) -> Result<()> {
-        let window = self.shape.window;
-        let tokens = span.within(window);
+        let tokens = span.within(self.shape.window);
         if tokens.is_empty() {
             return Ok(());
         }
-        let kept = window.map_or(0, |window| span.total.saturating_sub(window));
-        let kv = cache.state(&self.cache);
-        kv.skip_to(tokens.start);
-        match self.kv_group_size {
-            None => kv.import(self.read(from, tokens.len())?, span.total, kept)?,
+        let parts = match self.kv_group_size {
+            None => self.read(from, tokens.len())?.into(),
             Some(group) => match self.read_8bit(from, group, tokens.len()) {
-                Ok(parts) => kv.import(parts, span.total, kept)?,
-                Err(_) => {
-                    kv.append_8bit(self.read(from, tokens.len())?, group, tokens.start, kept)?;
-                }
+                Ok(parts) => parts,
+                Err(_) => quantize(&self.read(from, tokens.len())?, group)?,
             },
-        }
-        from.evaluate_later(kv.buffers());
-        Ok(())
+        };
+        self.cache.import(cache, &parts, [tokens.start, span.total], from)
     }
 }

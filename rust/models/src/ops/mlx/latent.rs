@@ -1,4 +1,4 @@
-//! Latent attention, one sequence at a time.
+//! Latent attention.
 //!
 //! Many queries share the cost of expanding every token's keys and values. A few absorb the same
 //! matrices instead, and meet the latents themselves.
@@ -8,17 +8,15 @@ use std::rc::Rc;
 
 use mlx_rs::{Array, Dtype, fast, ops};
 
-use super::blocks::{
-    block_size, by_head, by_row, column, in_blocks, indices, masked, rows_first, top_k_keys,
-};
-use super::kv_cache::ArrayKv;
+use super::blocks::{block_size, by_row, in_blocks, scores, top_k_keys};
 use super::per_head::StackedPerHead;
 use super::sdpa::{Causal, score_budget};
 use crate::cache::{
-    Cache, CacheCodec, CacheSpan, RecordReader, RecordWriter, Segment, StateKey, Step,
+    ArrayKv, Cache, CacheCodec, CacheSpan, Group, ListKey, ListShape, RecordReader, RecordWriter,
+    Step,
 };
 use crate::error::Result;
-use crate::load::Tensors;
+use crate::load::{Matrix, Tensors};
 use crate::mlx::Device;
 use crate::mlx::ffi::{self, dim, narrow};
 use crate::ops::spec::fields::LATENTS;
@@ -38,6 +36,7 @@ const WIDTH: usize = 3;
 
 pub(crate) struct MlxLatentAttention {
     shape: LatentShape,
+    scale: Array,
     kv_norm: Array,
     indexer_norm: Option<[Array; 2]>,
     rope: Rc<Rope>,
@@ -46,12 +45,12 @@ pub(crate) struct MlxLatentAttention {
     unembed_out: StackedPerHead,
     device: Device,
     /// One buffer holds the indexer's keys too, so they are evaluated while nothing reads them.
-    cache: StateKey<ArrayKv>,
+    cache: ListKey,
 }
 
 impl LatentAttentionOp for MlxLatentAttention {
     fn forward(&self, inputs: &LatentInputs, step: &mut Step) -> Result<Array> {
-        step.by_sequence(|segment| self.sequence(inputs, segment))
+        step.by_group(&self.cache, |group, _| self.group(inputs, group))
     }
 }
 
@@ -64,10 +63,13 @@ impl MlxLatentAttention {
             }
             None => None,
         };
-        let exports = tensors.is_first_rank();
-        let codec = |cache| ArrayLatentCodec { width: shape.cached_width(), dtype, exports, cache };
+        let (width, exports) = (shape.cached_width(), tensors.is_first_rank());
+        let cache = tensors.declare_list(ListShape::Full);
+        let codec = ArrayLatentCodec { width, dtype, exports, cache: cache.clone() };
+        tensors.declare_codec(&shape.costs(ffi::size_of(dtype), ArrayKv::BLOCK), codec);
         Ok(Self {
             shape,
+            scale: tensors.like_activations(&Array::from_f32(shape.scale))?,
             kv_norm: tensors.like_activations(&spec.kv_norm)?,
             indexer_norm,
             rope: spec.rope,
@@ -75,52 +77,59 @@ impl MlxLatentAttention {
             embed_q: StackedPerHead::new(&spec.embed_q)?,
             unembed_out: StackedPerHead::new(&spec.unembed_out)?,
             device: tensors.device(),
-            cache: tensors.declare_state(&shape.costs(ffi::size_of(dtype), ArrayKv::BLOCK), codec),
+            cache,
         })
     }
 
-    fn sequence(&self, inputs: &LatentInputs, segment: &mut Segment) -> Result<Array> {
-        let Self { shape, kv_norm, indexer_norm, rope, indexer_rope, .. } = self;
-        let (rows, position) = (segment.rows.clone(), segment.position);
-        let (count, end) = (rows.len(), position + rows.len());
-        let own = |input: &Array, heads| by_head(&narrow(input, 0, rows.clone())?, heads);
-
-        let [latent, k_pe] = split(&own(&inputs.compressed_kv, 1)?, shape.kv_lora_rank)?;
-        let mut token = vec![
-            fast::rms_norm(latent, Some(kv_norm), shape.epsilon)?,
-            rope.apply(&k_pe, position)?,
-        ];
+    fn append(&self, inputs: &LatentInputs, group: &Group) -> Result<()> {
+        let (Self { shape, kv_norm, indexer_norm, rope, indexer_rope, .. }, rows) =
+            (self, &group.tokens);
+        let [latent, k_pe] =
+            split(&rows.split_heads(&inputs.compressed_kv, 1)?, shape.kv_lora_rank)?;
+        let mut token =
+            vec![fast::rms_norm(latent, Some(kv_norm), shape.epsilon)?, rope.apply(&k_pe, rows)?];
         if let Some((keys, [weight, bias])) =
             inputs.indexer_keys.as_ref().zip(indexer_norm.as_ref())
         {
-            let keys = fast::layer_norm(own(keys, 1)?, weight, bias, INDEXER_NORM_EPSILON)?;
-            token.push(indexer_rope.apply(&keys, position)?);
+            let keys = rows.split_heads(keys, 1)?;
+            let keys = fast::layer_norm(keys, weight, bias, INDEXER_NORM_EPSILON)?;
+            token.push(indexer_rope.apply(&keys, rows)?);
         }
-        // `[1, 1, end, cached_width]`.
-        let [cached] = segment.state(&self.cache).append([ops::concatenate(&token, -1)?], 0, 0)?;
+        group.append(&self.cache, &[ops::concatenate(&token, -1)?])
+    }
 
-        let [q_nope, q_pe] = split(&own(&inputs.queries, shape.heads)?, shape.qk_nope_head_dim)?;
-        let q_pe = rope.apply(&q_pe, position)?;
+    fn group(&self, inputs: &LatentInputs, group: &Group) -> Result<Array> {
+        self.append(inputs, group)?;
+        let (shape, rows, end) = (&self.shape, &group.queries, group.end());
+        let [sequences, width] = ffi::dims([group.sequences(), group.width]);
+        let queries = rows.split_heads(&inputs.queries, shape.heads)?;
+        let [q_nope, q_pe] = split(&queries, shape.qk_nope_head_dim)?;
+        let q_pe = self.rope.apply(&q_pe, rows)?;
         let indexer_inputs = match (shape.indexer, &inputs.indexer_inputs) {
             (Some(indexer), Some([queries, weights])) if end > indexer.top_k => {
-                let queries = indexer_rope.apply(&own(queries, indexer.heads)?, position)?;
-                Some([rows_first(&queries)?, narrow(weights, 0, rows.clone())?])
+                let queries = rows.split_heads(queries, indexer.heads)?;
+                let queries = group.by_sequence(&self.indexer_rope.apply(&queries, rows)?)?;
+                Some([queries, rows.take(weights)?.reshape(&[sequences, width, 1, -1])?])
             }
             _ => None,
         };
-        if indexer_inputs.is_none() && is_expanding_cheaper(shape, count, end) {
+        let is_alone = group.segment.is_some();
+        if is_alone && indexer_inputs.is_none() && is_expanding_cheaper(shape, group.width, end) {
             let queries = ops::concatenate(&[q_nope, q_pe], -1)?;
-            return by_row(&self.attend_to_keys(&queries, &cached)?);
+            let cached = group.read(&self.cache, &(0..group.width))?;
+            return by_row(&self.attend_to_keys(&queries, &cached[0])?);
         }
-        let queries = ops::concatenate(&[self.embed_q.project(&q_nope)?, q_pe], -1)?;
-        let queries = queries.multiply(Array::from_f32(shape.scale).as_dtype(queries.dtype())?)?;
-        let cached = cached.squeeze_axes(&[0, 1])?;
+        // A head's matrix meets the rows of all sequences at once.
+        let absorbed = rows.swap_rows(&self.embed_q.project(&rows.swap_rows(&q_nope)?)?)?;
+        let queries = ops::concatenate(&[absorbed, q_pe], -1)?.multiply(&self.scale)?;
         let heads = shape.heads.max(shape.indexer.map_or(0, |indexer| indexer.heads));
-        let size = block_size(heads * end, BLOCK_ROWS);
-        let latents = in_blocks(&rows_first(&queries)?, 0, size, |queries, block| {
-            self.attend_to_latents(&queries, &cached, indexer_inputs.as_ref(), position, block)
+        let most_rows = BLOCK_ROWS.div_ceil(group.sequences());
+        let size = block_size(group.sequences() * heads * end, most_rows);
+        let latents = in_blocks(&group.by_sequence(&queries)?, 1, size, |queries, block| {
+            self.attend_to_latents(&queries, indexer_inputs.as_ref(), group, block)
         })?;
-        by_row(&self.unembed_out.project(&latents.swap_axes(0, 1)?.expand_dims(0)?)?)
+        let latents = latents.reshape(&[1, sequences * width, dim(shape.heads), -1])?;
+        by_row(&self.unembed_out.project(&latents.swap_axes(1, 2)?)?)
     }
 
     /// `[1, heads, rows, v_head_dim]`, for queries that are the last of the `cached` tokens.
@@ -136,46 +145,35 @@ impl MlxLatentAttention {
             sinks: None,
             lookahead: None,
             max_scores: score_budget(queries),
+            bands: None,
         };
         in_blocks(queries, HEADS, block_size(count * end, BLOCK_HEADS), |queries, heads| {
             let shared = ffi::dims([1, heads.len(), end, shape.qk_rope_head_dim]);
             let keys = embed_q.of_heads(heads.clone())?.transposed().project(&latents)?;
             let keys = ops::concatenate(&[keys, ops::broadcast_to(&k_pe, &shared)?], -1)?;
             let values = unembed_out.of_heads(heads)?.project(&latents)?;
-            causal.attend(&queries, &keys, &values)
+            causal.attend(&queries, [&Matrix::Dense(keys), &Matrix::Dense(values)])
         })
     }
 
-    /// `[rows, heads, kv_lora_rank]` for the rows `block` of those that start at `position`.
-    /// All of a row's heads go in one product, which reads each token once.
+    /// `[sequences, rows, heads, kv_lora_rank]` for the rows `block` of each sequence.
     fn attend_to_latents(
         &self,
         queries: &Array,
-        cached: &Array,
         indexer_inputs: Option<&[Array; 2]>,
-        position: usize,
+        group: &Group,
         block: Range<usize>,
     ) -> Result<Array> {
-        let (shape, end) = (&self.shape, position + block.end);
-        let cached = narrow(cached, 0, 0..end)?;
-        // A single row sees all that it is given.
-        let limits = (block.len() > 1).then(|| column(block.clone().map(|row| position + row + 1)));
-        let (tokens, positions) = match (shape.indexer, indexer_inputs) {
-            (Some(indexer), Some([queries, weights])) if end > indexer.top_k => {
-                let keys = narrow(&cached, 1, shape.kv_width()..cached.dim(1) as usize)?;
-                let operands =
-                    [&narrow(queries, 0, block.clone())?, &narrow(weights, 0, block)?, &keys];
-                let chosen = top_k_keys(indexer.top_k, operands, limits.as_ref())?;
-                (cached.take_axis(&chosen, 0)?, chosen)
-            }
-            _ => (cached, indices(end)?),
-        };
-        let leading = |width| narrow(&tokens, tokens.ndim() - 1, 0..width);
-        let mut scores = queries.matmul(leading(shape.kv_width())?.swap_axes(-1, -2)?)?;
-        if let Some(limits) = limits {
-            scores = masked(scores, &positions.lt(limits)?.expand_dims(1)?)?;
+        let shape = &self.shape;
+        let mut keys = group.keys(&self.cache, &block)?.expect("a query sees its own token");
+        if let Some((indexer, [queries, weights])) = shape.indexer.zip(indexer_inputs)
+            && keys.vectors.shape()[TOKENS] as usize > indexer.top_k
+        {
+            let operands = [&narrow(queries, 1, block.clone())?, &narrow(weights, 1, block)?];
+            keys = top_k_keys(indexer.top_k, operands, keys, shape.kv_width())?;
         }
-        Ok(ops::softmax_axis(scores, -1, true)?.matmul(leading(shape.kv_lora_rank)?)?)
+        let weights = ops::softmax_axis(scores(queries, &keys)?, -1, true)?;
+        Ok(weights.matmul(narrow(&keys.vectors, WIDTH, 0..shape.kv_lora_rank)?)?)
     }
 }
 
@@ -195,14 +193,13 @@ struct ArrayLatentCodec {
     dtype: Dtype,
     /// Every rank holds the whole cache, and one exports it.
     exports: bool,
-    cache: StateKey<ArrayKv>,
+    cache: ListKey,
 }
 
 impl CacheCodec for ArrayLatentCodec {
     fn export(&self, cache: &mut Cache, span: &CacheSpan, out: &mut RecordWriter) -> Result<()> {
         if self.exports && !span.tokens.is_empty() {
-            let [rows] = cache.state(&self.cache).rows(&span.tokens)?;
-            out.write_array(LATENTS, 0..1, rows);
+            out.write_array(LATENTS, 0..1, self.cache.export(cache, &span.tokens)?.remove(0));
         }
         Ok(())
     }
@@ -212,9 +209,6 @@ impl CacheCodec for ArrayLatentCodec {
             return Ok(());
         }
         let rows = from.read_array(LATENTS, 0..1, [span.tokens.len(), self.width], self.dtype)?;
-        let buffer = cache.state(&self.cache);
-        buffer.import([rows], span.total, 0)?;
-        from.evaluate_later(buffer.buffers());
-        Ok(())
+        self.cache.import(cache, &[rows], [span.tokens.start, span.total], from)
     }
 }

@@ -5,9 +5,9 @@ use std::ops::Range;
 use mlx_rs::Array;
 
 use super::blocks::{by_head, by_row};
+use super::products;
 use crate::error::Result;
 use crate::load::{Matrix, StoredMatrix};
-use crate::mlx::ffi::{self, Quantized};
 use crate::ops::spec::{PerHeadShard, UnaryOp};
 
 pub(crate) struct StackedPerHead {
@@ -25,16 +25,7 @@ impl StackedPerHead {
     }
 
     pub(super) fn of_heads(&self, heads: Range<usize>) -> Result<Self> {
-        let part = |stack: &Array| ffi::narrow(stack, 0, heads.clone());
-        let matrices = match &self.matrices {
-            Matrix::Dense(matrices) => Matrix::Dense(part(matrices)?),
-            Matrix::Quantized(matrices) => Matrix::Quantized(Quantized {
-                codes: part(&matrices.codes)?,
-                scales: part(&matrices.scales)?,
-                biases: matrices.biases.as_ref().map(part).transpose()?,
-                ..*matrices
-            }),
-        };
+        let matrices = products::narrow(&self.matrices, 0, heads.clone())?;
         Ok(Self { heads: heads.len(), matrices, transposed: self.transposed })
     }
 

@@ -1,30 +1,35 @@
-//! Applies rotary position embeddings to `[1, heads, tokens, head_dim]`.
+//! Applies rotary position embeddings to heads that [`Rows`] has split.
 
 use mlx_rs::{Array, Dtype, fast, ops};
 
+use crate::cache::Rows;
 use crate::error::Result;
 use crate::mlx::ffi;
 use crate::ops::spec::{Rope, RopeTable};
 
 impl Rope {
-    /// For consecutive tokens, of which the first is at `position`.
-    pub(super) fn apply(&self, heads: &Array, position: usize) -> Result<Array> {
+    /// For rows that are not an image's.
+    pub(super) fn apply(&self, heads: &Array, rows: &Rows) -> Result<Array> {
         let dims = ffi::dim(2 * self.pairs());
         let freqs = self.base.is_none().then_some(&self.freq_array);
-        let offset = ffi::dim(position);
-        let rotated = fast::rope(heads, dims, self.interleaved, self.base, 1.0, offset, freqs)?;
+        let offsets = if self.is_multimodal() { &rows.multimodal_offsets } else { &rows.offsets };
+        let rotated =
+            fast::rope_dynamic(heads, dims, self.interleaved, self.base, 1.0, offsets, freqs)?;
         if self.attention_factor == 1.0 {
             return Ok(rotated);
         }
         let head_dim = heads.dim(3);
-        let factors: Vec<_> =
-            (0..head_dim).map(|at| if at < dims { self.attention_factor } else { 1.0 }).collect();
-        Ok(rotated.multiply(Array::from_slice(&factors, &[head_dim]).as_dtype(heads.dtype())?)?)
+        let factors = self.factor_arrays.get((head_dim, heads.dtype()), || {
+            let factor = |at| if at < dims { self.attention_factor } else { 1.0 };
+            let factors: Vec<_> = (0..head_dim).map(factor).collect();
+            Ok(Array::from_slice(&factors, &[head_dim]).as_dtype(heads.dtype())?)
+        })?;
+        Ok(rotated.multiply(factors)?)
     }
 }
 
 impl RopeTable {
-    /// By the table's rows from `first` on.
+    /// For `[1, heads, rows, head_dim]`, by the table's rows from `first` on.
     pub(super) fn apply(&self, heads: &Array, first: usize) -> Result<Array> {
         let pairs = self.pairs;
         let (rows, head_dim) = (heads.dim(2) as usize, heads.dim(3) as usize);

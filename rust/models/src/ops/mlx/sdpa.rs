@@ -2,6 +2,9 @@
 //!
 //! MLX has fused kernels for some head sizes only; 256 and 512 are not among them. For the rest
 //! it holds every score of a call in memory, which for a chunk late in a long prompt is gigabytes.
+//!
+//! A batch has a mask. Metal's fused kernel takes that and skips what it hides. CUDA's do not take
+//! one in a decode step, so there a batch uses [`products`], as 8-bit caches do everywhere.
 
 use std::ops::Range;
 
@@ -9,11 +12,13 @@ use mlx_rs::fast::{self, ScaledDotProductAttentionMask as Mask};
 use mlx_rs::{Array, ops};
 
 use super::blocks::{column, in_blocks};
+use super::products::{self, size};
 use crate::error::Result;
-use crate::mlx::Device;
+use crate::load::Matrix;
 use crate::mlx::ffi::{self, dim, narrow};
+use crate::mlx::{Device, Memo};
 
-/// The axes of `[1, heads, tokens, head_dim]`.
+/// The axes of `[sequences, heads, tokens, head_dim]`.
 const HEADS: usize = 1;
 const TOKENS: usize = 2;
 
@@ -26,6 +31,11 @@ const FEWEST_SCORES: usize = 1 << 21;
 /// From this many keys on, MLX on CUDA gives an unmasked query to cuDNN with the whole buffer that
 /// the keys are a view of, and takes the view to begin where that buffer does.
 const CUDNN_DECODE_KEYS: usize = 256;
+
+/// Metal's fused kernel for decoding takes this many rows,
+const METAL_DECODE_ROWS: usize = 8;
+/// and this many queries for each KV head.
+const METAL_DECODE_QUERIES: usize = 32;
 
 /// How many scores one call may hold, in a step with these queries.
 pub(super) fn score_budget(queries: &Array) -> usize {
@@ -44,21 +54,22 @@ pub(super) struct Causal<'a> {
     /// For each query, how many later keys it sees too.
     pub(super) lookahead: Option<&'a [usize]>,
     pub(super) max_scores: usize,
+    /// Keeps a mask for the later layers of the step.
+    pub(super) bands: Option<&'a Memo<(Option<usize>, bool), Array>>,
 }
 
 impl Causal<'_> {
     /// Takes and gives `[1, heads, tokens, head_dim]`.
-    pub(super) fn attend(self, queries: &Array, keys: &Array, values: &Array) -> Result<Array> {
-        let size = |array: &Array, axis: usize| array.shape()[axis] as usize;
-        let (heads, kv_heads) = (size(queries, HEADS), size(keys, HEADS));
-        let (rows, tokens) = (size(queries, TOKENS), size(keys, TOKENS));
+    pub(super) fn attend(self, queries: &Array, [keys, values]: [&Matrix; 2]) -> Result<Array> {
+        let (heads, kv_heads) = (queries.shape()[HEADS] as usize, size(keys, HEADS));
+        let (rows, tokens) = (queries.shape()[TOKENS] as usize, size(keys, TOKENS));
         let first = tokens - rows;
-        let whole = || self.call([queries, keys, values], first..tokens);
+        let whole = || self.call(queries, [keys, values], first..tokens);
         if rows == 1 || heads * rows * tokens <= self.max_scores {
             return whole();
         }
         // Building a graph computes nothing, and only MLX knows what it fuses on this device.
-        if !self.needs_mask(rows, tokens) {
+        if matches!(keys, Matrix::Dense(_)) && !self.needs_mask(rows, tokens) {
             let output = whole()?;
             if ffi::is_fused_attention(&output) {
                 return Ok(output);
@@ -69,19 +80,51 @@ impl Causal<'_> {
         let block_rows = (self.max_scores / (group * tokens)).clamp(1, rows);
         let block_heads = group * (self.max_scores / (group * rows * tokens)).max(1);
         in_blocks(queries, HEADS, block_heads, |queries, heads| {
-            let of_heads = |array| narrow(array, HEADS, heads.start / group..heads.end / group);
+            let of_heads = |it| products::narrow(it, HEADS, heads.start / group..heads.end / group);
             let (keys, values) = (of_heads(keys)?, of_heads(values)?);
             let sinks = self.sinks.map(|sinks| narrow(sinks, 0, heads.clone())).transpose()?;
             in_blocks(&queries, TOKENS, block_rows, |queries, rows| {
                 let lookahead = self.lookahead.map(|lookahead| &lookahead[rows.clone()]);
-                let block = Causal { sinks: sinks.as_ref(), lookahead, ..self };
+                let block = Causal { sinks: sinks.as_ref(), lookahead, bands: None, ..self };
                 let positions = first + rows.start..first + rows.end;
                 let seen = block.visible(positions.clone());
-                let [keys, values] = [&keys, &values].map(|it| narrow(it, TOKENS, seen.clone()));
+                let [keys, values] =
+                    [&keys, &values].map(|it| products::narrow(it, TOKENS, seen.clone()));
                 let positions = positions.start - seen.start..positions.end - seen.start;
-                block.call([&queries, &keys?, &values?], positions)
+                block.call(&queries, [&keys?, &values?], positions)
             })
         })
+    }
+
+    /// For a batch, whose `mask` says all about what a query sees.
+    pub(super) fn attend_masked(
+        self,
+        queries: &Array,
+        kv: [&Matrix; 2],
+        mask: &Array,
+    ) -> Result<Array> {
+        let [sequences, heads] = [0, HEADS].map(|axis| queries.shape()[axis] as usize);
+        let fused_rows = METAL_DECODE_QUERIES * size(kv[0], HEADS) / heads;
+        let fitting_rows = self.max_scores / (sequences * heads * size(kv[0], TOKENS));
+        let block_rows = fused_rows.min(fitting_rows).clamp(1, METAL_DECODE_ROWS);
+        in_blocks(queries, TOKENS, block_rows, |queries, rows| {
+            let mask = narrow(mask, TOKENS, rows)?;
+            match kv {
+                [Matrix::Dense(keys), Matrix::Dense(values)] if self.device != Device::Cuda => {
+                    self.fused([&queries, keys, values], Some(Mask::Array(&mask)))
+                }
+                _ => self.unfused(&queries, kv, Some(&mask)),
+            }
+        })
+    }
+
+    fn fused(&self, [queries, keys, values]: [&Array; 3], mask: Option<Mask>) -> Result<Array> {
+        Ok(fast::scaled_dot_product_attention(queries, keys, values, self.scale, mask, self.sinks)?)
+    }
+
+    fn unfused(&self, queries: &Array, kv: [&Matrix; 2], mask: Option<&Array>) -> Result<Array> {
+        let queries = queries.multiply(Array::from_f32(self.scale).as_dtype(queries.dtype())?)?;
+        products::attend(self.device, &queries, kv, mask, self.sinks)
     }
 
     /// The keys that any of the queries at `positions` sees.
@@ -106,12 +149,19 @@ impl Causal<'_> {
     }
 
     /// `positions` are those of the queries among the keys.
-    fn call(&self, [queries, keys, values]: [&Array; 3], positions: Range<usize>) -> Result<Array> {
-        let (rows, tokens) = (positions.len(), keys.shape()[TOKENS] as usize);
-        let band =
-            self.needs_mask(rows, tokens).then(|| self.band(positions, tokens)).transpose()?;
+    fn call(&self, queries: &Array, kv: [&Matrix; 2], positions: Range<usize>) -> Result<Array> {
+        let (rows, tokens) = (positions.len(), size(kv[0], TOKENS));
+        let make_band = || self.band(positions, tokens);
+        let band = || match self.bands {
+            Some(bands) => bands.get((self.window, self.lookahead.is_some()), make_band),
+            None => make_band(),
+        };
+        let [Matrix::Dense(keys), Matrix::Dense(values)] = kv else {
+            return self.unfused(queries, kv, (rows > 1).then(band).transpose()?.as_ref());
+        };
+        let band = self.needs_mask(rows, tokens).then(band).transpose()?;
         let mask = band.as_ref().map(Mask::Array).or((rows > 1).then_some(Mask::Causal));
-        Ok(fast::scaled_dot_product_attention(queries, keys, values, self.scale, mask, self.sinks)?)
+        self.fused([queries, keys, values], mask)
     }
 
     /// `[rows, tokens]`: whether each query sees each key.
@@ -129,61 +179,4 @@ impl Causal<'_> {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::mlx::shaders::Noise;
-    use crate::mlx::shaders::emulator::start;
-
-    const PLAIN: Causal = Causal {
-        device: Device::Cpu,
-        scale: 0.5,
-        window: None,
-        sinks: None,
-        lookahead: None,
-        max_scores: usize::MAX,
-    };
-
-    #[test]
-    fn blocks_of_any_size_give_what_one_call_does() {
-        let _turn = start();
-        let mut noise = Noise::default();
-        let mut heads = |heads, tokens| {
-            noise.array([heads, tokens * 8]).reshape(&ffi::dims([1, heads, tokens, 8])).unwrap()
-        };
-        let (queries, keys, values) = (heads(6, 11), heads(3, 20), heads(3, 20));
-        let sinks = Array::from_slice(&[0.0f32, 1.0, 2.0, 3.0, -1.0, 0.5], &[6]);
-        let lookahead = [0, 0, 4, 3, 2, 1, 0, 0, 2, 1, 0];
-        for whole in [
-            PLAIN,
-            Causal { window: Some(5), sinks: Some(&sinks), ..PLAIN },
-            Causal { window: Some(14), ..PLAIN },
-            Causal { lookahead: Some(&lookahead), ..PLAIN },
-            Causal { lookahead: Some(&lookahead), window: Some(5), ..PLAIN },
-        ] {
-            let run = |causal: Causal| {
-                ffi::to_floats(&causal.attend(&queries, &keys, &values).unwrap()).unwrap()
-            };
-            let expected = run(whole);
-            for max_scores in [1, 80, 130, 440, 900] {
-                let found = run(Causal { max_scores, ..whole });
-                assert_eq!(found.len(), expected.len());
-                let errors = found.iter().zip(&expected).map(|(a, b)| (a - b).abs());
-                // Some GPUs multiply float32 matrices with a 10-bit mantissa.
-                let limit = if ffi::metal::is_available() { 1e-2 } else { 1e-5 };
-                assert!(errors.fold(0.0, f32::max) < limit, "{:?} {max_scores}", whole.window);
-            }
-        }
-    }
-
-    #[test]
-    fn on_cuda_a_lone_query_has_a_mask_or_keys_that_begin_their_buffer() {
-        for window in [CUDNN_DECODE_KEYS, 512] {
-            let on = |device| Causal { device, window: Some(window), ..PLAIN };
-            for position in 0..3 * window {
-                let seen = on(Device::Cuda).visible(position..position + 1);
-                assert!(seen.start == 0 || on(Device::Cuda).needs_mask(1, seen.len()));
-                assert!(!on(Device::Metal).needs_mask(1, seen.len()));
-            }
-        }
-    }
-}
+mod tests;

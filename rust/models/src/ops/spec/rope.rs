@@ -3,10 +3,10 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use mlx_rs::Array;
+use mlx_rs::{Array, Dtype};
 
 use crate::cache::{Segment, Step};
-use crate::mlx::ffi;
+use crate::mlx::{Memo, ffi};
 
 /// A token's time, row and column. They are equal for text.
 type Coordinates = [usize; 3];
@@ -21,6 +21,8 @@ pub(crate) struct Rope {
     pub(in crate::ops) interleaved: bool,
     /// Multiplies the rotated dimensions.
     pub(in crate::ops) attention_factor: f32,
+    /// That factor for each dimension of a head, by the head's size and type.
+    pub(in crate::ops) factor_arrays: Memo<(i32, Dtype), Array>,
     /// Set for multimodal positions: how many pairs follow each of a token's [`Coordinates`].
     mrope_section: Option<[usize; 3]>,
     latest_table: RefCell<(Vec<Coordinates>, Arc<[f32]>)>,
@@ -50,6 +52,7 @@ impl Rope {
             base,
             interleaved,
             attention_factor,
+            factor_arrays: Memo::default(),
             mrope_section,
             latest_table: RefCell::new((Vec::new(), Arc::new([]))),
         }
@@ -67,16 +70,15 @@ impl Rope {
         }
     }
 
-    pub(in crate::ops) fn coordinates(&self, segment: &Segment, position: usize) -> Coordinates {
+    pub(in crate::ops) fn is_multimodal(&self) -> bool {
+        self.mrope_section.is_some()
+    }
+
+    fn coordinates(&self, segment: &Segment, position: usize) -> Coordinates {
         match self.mrope_section {
             Some(_) => segment.layout.coordinates(position),
             None => [position; 3],
         }
-    }
-
-    /// Whether the step has rows whose positions are not consecutive.
-    pub(in crate::ops) fn needs_table(&self, step: &Step) -> bool {
-        self.mrope_section.is_some() && step.has_images()
     }
 
     pub(in crate::ops) fn table(&self, step: &Step) -> RopeTable {
