@@ -1,25 +1,15 @@
 //! Norms, activations and the soft cap.
 
-use std::cell::RefCell;
 use std::f32::consts::FRAC_1_SQRT_2;
-use std::mem::ManuallyDrop;
 
 use mlx_rs::error::Exception;
-use mlx_rs::transforms::compile::compile;
 use mlx_rs::{Array, fast, ops};
 
+use super::fusion::{Fusion, fused};
 use crate::error::Result;
 use crate::load::Tensors;
 use crate::mlx::{Device, ffi};
 use crate::ops::spec::{Activation, ActivationOp, UnaryOp};
-
-type Compiled = Box<dyn for<'a> FnMut((&'a Array, &'a Array)) -> Result<Array, Exception>>;
-
-thread_local! {
-    /// One GPU kernel in place of several. Never dropped, as MLX's own thread state may go first.
-    static COMPILED: ManuallyDrop<RefCell<Vec<(Activation, Compiled)>>> =
-        const { ManuallyDrop::new(RefCell::new(Vec::new())) };
-}
 
 fn vector(tensors: &Tensors, values: &[f32]) -> Result<Array> {
     tensors.like_activations(&Array::from_slice(values, &[ffi::dim(values.len())]))
@@ -98,24 +88,10 @@ impl ActivationOp for MlxActivation {
             let runs = up.reshape(&[-1, ffi::dim(values_per_gate)])?;
             return Ok(activate(self.kind, &gate, &runs)?.reshape(up.shape())?);
         }
-        match self.device {
-            // There, MLX would compile by running a C++ compiler.
-            Device::Cpu => Ok(activate(self.kind, gate, up)?),
-            Device::Metal | Device::Cuda => Ok(compiled(self.kind, gate, up)?),
-        }
+        let (kind, name) = (self.kind, Fusion::Activation(self.kind));
+        let function = move |operands: &[Array]| activate(kind, &operands[0], &operands[1]);
+        Ok(fused(self.device, name, &[gate.clone(), up.clone()], function)?)
     }
-}
-
-fn compiled(kind: Activation, gate: &Array, up: &Array) -> Result<Array, Exception> {
-    COMPILED.with(|functions| {
-        let functions = &mut *functions.borrow_mut();
-        let index = functions.iter().position(|(known, _)| *known == kind).unwrap_or_else(|| {
-            let function = move |(gate, up): (&Array, &Array)| activate(kind, gate, up);
-            functions.push((kind, Box::new(compile(function, true))));
-            functions.len() - 1
-        });
-        functions[index].1((gate, up))
-    })
 }
 
 fn activate(kind: Activation, gate: &Array, up: &Array) -> Result<Array, Exception> {

@@ -5,6 +5,7 @@ mod blocks;
 mod compressed;
 mod elementwise;
 mod experts;
+mod fusion;
 mod hyper;
 mod kv_codec;
 mod latent;
