@@ -48,6 +48,16 @@ impl Executor {
         self.is_mlx_backend
     }
 
+    /// See [`Model::set_padding`].
+    pub(crate) fn set_padding(&self, tokens: usize) {
+        self.model.set_padding(tokens);
+    }
+
+    /// See [`Model::compact_caches`].
+    pub(crate) fn compact_caches(&self) -> Result<()> {
+        Ok(self.model.compact_caches()?)
+    }
+
     /// Builds this rank's layers over the plan, from `input`, or else from the plan's tokens. Only
     /// rank 0 has the `features` of its image rows. Gives `None` if the plan has no entries.
     ///
@@ -64,6 +74,7 @@ impl Executor {
         }
         self.sampler.apply(&plan.changes);
         if plan.entries.is_empty() {
+            self.compact_caches()?;
             return Ok(None);
         }
         let tokens = match &input {

@@ -30,9 +30,13 @@ const RESERVED_CONTEXT: usize = 8192;
 const LARGE_CHUNK_DIVISOR: u64 = 4;
 /// to MLX's freed buffers,
 const BUFFER_CACHE_DIVISOR: u64 = 16;
+/// to the padding of batches on MLX's operations,
+const PADDING_DIVISOR: u64 = 16;
 /// and to the features of recent images.
 const FEATURE_CACHE_DIVISOR: u64 = 8;
 const MAX_FEATURE_CACHE_BYTES: u64 = 256 << 20;
+/// Sequences that would need more are better off in separate batches.
+const MAX_PADDING_TOKENS: u64 = 1 << 16;
 /// Out of the process's allowance, so that decoding reuses its buffers with any budget.
 const MIN_BUFFER_CACHE_BYTES: u64 = 16 << 20;
 /// The part of a runner's allowance that it may have used by the end of the load. The rest is for
@@ -50,6 +54,7 @@ pub(crate) struct MemoryPlan {
     model: ModelInfo,
     pub(crate) draft_model: Option<ModelInfo>,
     has_tower: bool,
+    pads_batches: bool,
     device: Device,
     /// Otherwise the process, and MLX in it, are the caller's.
     is_runner: bool,
@@ -58,6 +63,7 @@ pub(crate) struct MemoryPlan {
 pub(crate) struct Allocation {
     pub(crate) capacity: Capacity,
     pub(crate) feature_cache_bytes: u64,
+    pub(crate) padding_tokens: usize,
     buffer_cache_bytes: u64,
 }
 
@@ -86,6 +92,7 @@ impl MemoryPlan {
             model: model.clone(),
             draft_model: None,
             has_tower: tower_bytes.is_some(),
+            pads_batches: matches!(spec.backend, Backend::Mlx { .. }) && model.embeds.is_none(),
             device,
             is_runner,
         }
@@ -150,6 +157,10 @@ impl MemoryPlan {
         let feature_cache_bytes = take(FEATURE_CACHE_DIVISOR, most_features);
         let most_buffers = self.device.buffer_cache_bytes() as u64 - MIN_BUFFER_CACHE_BYTES;
         let buffer_cache_bytes = MIN_BUFFER_CACHE_BYTES + take(BUFFER_CACHE_DIVISOR, most_buffers);
+        let token_bytes =
+            self.model.cache.bytes_per_token + self.model.cache.windowed_bytes_per_token;
+        let most_padding = if self.pads_batches { MAX_PADDING_TOKENS * token_bytes } else { 0 };
+        let padding_tokens = (take(PADDING_DIVISOR, most_padding) / token_bytes.max(1)) as usize;
 
         let capacity = Capacity {
             costs,
@@ -160,7 +171,7 @@ impl MemoryPlan {
             compiles_shapes: self.device.compiles_shapes(),
             model_context: Some(self.model.context_length),
         };
-        Allocation { capacity, feature_cache_bytes, buffer_cache_bytes }
+        Allocation { capacity, feature_cache_bytes, padding_tokens, buffer_cache_bytes }
     }
 
     /// Gives freed memory back to the system, and holds MLX's buffer cache to its allocation.
@@ -257,6 +268,7 @@ mod tests {
             model,
             draft_model: None,
             has_tower: true,
+            pads_batches: device != Device::Cpu,
             device,
             is_runner: true,
         }
@@ -285,11 +297,16 @@ mod tests {
             assert_eq!(longest_context(std::slice::from_ref(&earlier), 1 << 18), 8192);
             for budget in (RESERVATION + 200 * MIB..30_000 * MIB).step_by(1_000_003) {
                 let plan = plan(device, budget);
-                let Allocation { capacity, feature_cache_bytes, buffer_cache_bytes } =
-                    plan.allocate();
+                let Allocation {
+                    capacity,
+                    feature_cache_bytes,
+                    padding_tokens,
+                    buffer_cache_bytes,
+                } = plan.allocate();
                 assert!(capacity.bytes >= earlier.bytes, "{budget}");
                 let fixed = plan.weight_bytes + plan.overhead_bytes;
-                let caches = capacity.bytes + feature_cache_bytes + buffer_cache_bytes;
+                let padding = padding_tokens as u64 * plan.model.cache.bytes_per_token;
+                let caches = capacity.bytes + padding + feature_cache_bytes + buffer_cache_bytes;
                 let total = fixed + plan.scratch_bytes(capacity.prefill_chunk) + caches;
                 assert!(total <= budget + MIN_BUFFER_CACHE_BYTES, "{budget}");
                 earlier = capacity;

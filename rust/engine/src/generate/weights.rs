@@ -34,6 +34,7 @@ impl LeaderWeights {
         let drafter = load_drafter(spec, model.info(), &mut memory)?;
         memory.reclaim()?;
         let executor = Executor::new(model, spec.backend);
+        executor.set_padding(memory.allocate().padding_tokens);
         Ok(Self { executor, text, tower, drafter, memory, files })
     }
 }

@@ -51,6 +51,7 @@ impl Follower {
         let memory = MemoryPlan::new(spec, model.info(), None);
         memory.reclaim()?;
         let executor = Executor::new(model, spec.backend);
+        executor.set_padding(memory.allocate().padding_tokens);
         Ok(Self {
             executor,
             memory,
@@ -90,7 +91,9 @@ impl Follower {
     fn set_budget(&mut self, change: BudgetChange) -> Result<()> {
         self.memory.budget = change.bytes;
         self.budget_changes.push_back(change);
-        let capacity = self.memory.allocate().capacity;
+        let allocation = self.memory.allocate();
+        self.executor.set_padding(allocation.padding_tokens);
+        let capacity = allocation.capacity;
         self.ring.send(&RingMessage::Resize { rank: self.ring.rank, capacity })
     }
 
@@ -98,6 +101,7 @@ impl Follower {
         let change = self.budget_changes.pop_front();
         let mut change = change.ok_or_else(|| Error::ring("this rank asked for no resize"))?;
         self.finish_queued_step()?;
+        self.executor.compact_caches()?;
         self.memory.reclaim()?;
         change.confirm();
         Ok(())

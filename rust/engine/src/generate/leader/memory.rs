@@ -36,6 +36,7 @@ impl Leader {
             self.drafter = None;
         }
         let allocation = self.memory.allocate();
+        self.executor.set_padding(allocation.padding_tokens);
         if let Some(encoder) = &mut self.image_encoder {
             encoder.resize_feature_cache(allocation.feature_cache_bytes);
         }
@@ -78,6 +79,10 @@ impl Leader {
         while self.pending_resizes.front().is_some_and(|it| it.freed_after <= num_recorded) {
             match self.pending_resizes.pop_front().expect("it was just there").origin {
                 Origin::OwnNode(mut change) => {
+                    // Otherwise the next step does it.
+                    if !self.first_stage.holds_step() {
+                        self.executor.compact_caches()?;
+                    }
                     self.memory.reclaim()?;
                     change.confirm();
                 }
