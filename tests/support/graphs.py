@@ -38,6 +38,9 @@ class Load(NamedTuple):
     streams: int = 1
     penalties: bool = False
     steps: int = 8
+    #: Only exo takes 8.
+    kv_bits: int = 16
+    first_prompt: int = 3
 
 
 @dataclass
@@ -103,14 +106,17 @@ def _steps(load, output):
 
 
 def _prompts(load):
-    return [tiny.tokens(3 + stream % 4, seed=stream) for stream in range(load.streams)]
+    lengths = [load.first_prompt, *(3 + stream % 4 for stream in range(1, load.streams))]
+    return [tiny.tokens(length, seed) for seed, length in enumerate(lengths)]
 
 
 def _decode_with_exo(load):
-    model = exo_rs.Model.load(load.folder, kernels="off")
+    model = exo_rs.Model.load(
+        load.folder, kernels="off", kv_bits=load.kv_bits, max_concurrent_requests=load.streams
+    )
     options = {"temperature": 0, "speculate": False, "ignore_eos": True, "use_prefix_cache": False}
     options |= PENALTIES if load.penalties else {}
-    replies = [model.complete(prompt, max_tokens=1000, **options) for prompt in _prompts(load)]
+    replies = [model.complete(prompt, max_tokens=200, **options) for prompt in _prompts(load)]
     for reply in replies:
         list(islice(reply, SETTLING + load.steps))
     model.close()
@@ -120,7 +126,7 @@ def _decode_with_mlx_lm(load):
     processors = make_logits_processors(**PENALTIES) if load.penalties else None
     model, _ = load_model(load.folder)
     generator = BatchGenerator(
-        model, max_tokens=1000, logits_processors=processors, prefill_batch_size=load.streams
+        model, max_tokens=200, logits_processors=processors, prefill_batch_size=load.streams
     )
     generator.insert(_prompts(load))
     for _ in range(load.steps + 2):
