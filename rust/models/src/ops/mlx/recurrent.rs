@@ -22,9 +22,9 @@ use crate::ops::spec::{
     recurrent_state_shapes, unsettled_at,
 };
 
-/// A sequence with more rows is a chunk of a prompt. It goes alone, so that the decoding sequences
-/// are neither padded to its length nor stacked anew whenever it comes and goes.
-const MAX_BATCHED_ROWS: usize = MAX_UNSETTLED_TOKENS + 1;
+/// A token and seven drafts. More rows are a chunk of a prompt, which goes alone, so that the
+/// decoding sequences are neither padded to its length nor stacked anew as it comes and goes.
+const MAX_BATCHED_ROWS: usize = 8;
 
 pub(crate) struct MlxRecurrent {
     recurrence: Rc<Recurrence>,
