@@ -138,7 +138,9 @@ pub fn array_from(
 
 /// Lends the row-major bytes of an array, which is evaluated first.
 pub fn with_bytes<T>(array: &Array, read: impl FnOnce(&[u8]) -> T) -> Result<T> {
-    let array = array.contiguous()?;
+    evaluate([array])?;
+    // Even a copy that MLX finds needless costs a trip to its thread or the GPU.
+    let array = if is_row_major(array) { array.clone() } else { array.contiguous()? };
     evaluate([&array])?;
     // SAFETY: the array is evaluated and contiguous, and lives until `read` has returned.
     Ok(read(unsafe {
@@ -146,6 +148,16 @@ pub fn with_bytes<T>(array: &Array, read: impl FnOnce(&[u8]) -> T) -> Result<T> 
             if array.size() == 0 { ptr::null() } else { sys::mlx_array_data_uint8(array.as_ptr()) };
         slice::from_raw_parts(not_null(data.cast_mut().cast()), array.nbytes())
     }))
+}
+
+/// Of an array that has been evaluated.
+fn is_row_major(array: &Array) -> bool {
+    let mut expected = 1;
+    array.shape().iter().zip(array.strides()).rev().all(|(&size, &stride)| {
+        let is_dense = size == 1 || stride == expected;
+        expected *= size as usize;
+        is_dense
+    })
 }
 
 pub fn to_floats(array: &Array) -> Result<Vec<f32>> {
