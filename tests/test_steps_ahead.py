@@ -7,6 +7,7 @@ import sys
 from contextlib import contextmanager
 from itertools import pairwise
 
+import numpy as np
 import pytest
 
 from models.test_llama import LLAMA
@@ -23,6 +24,9 @@ REQUESTS = requests(BRIEF_PROMPTS, max_tokens=8, speculate=False, use_prefix_cac
 #: Its prompt is one step.
 REQUEST = REQUESTS[3]
 NORMS_IN_A_LAYER = 2
+#: Quick even on MLX's scalar operations.
+NARROW = LLAMA | {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+NARROW |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
 #: The shortest prefix that goes to the disk.
 SAVED_TOKENS = 1024
 
@@ -51,8 +55,11 @@ class Gated(Runners):
     def _spawn(self, log, env):
         return super()._spawn(log, env | {"STEP_GATE": log.with_suffix(".gate")})
 
+    def mark(self):
+        self.marks = [log.stat().st_size for log in self.logs]
+
     def events(self, rank):
-        """What the rank has done since the latest `holding` began, each with its array."""
+        """What the rank has done since the latest `mark`, each with its array."""
         lines = self.logs[rank].read_bytes()[self.marks[rank] :].decode().split("\n")[:-1]
         return [tuple(line.split()[1:]) for line in lines if line.startswith("step_gate")]
 
@@ -65,7 +72,7 @@ class Gated(Runners):
         # Ranks are idle once an answer that needs no further step has come.
         self.run(REQUEST | {"max_tokens": 1})
         gate, events = self.logs[rank].with_suffix(".gate"), []
-        self.marks = [log.stat().st_size for log in self.logs]
+        self.mark()
         gate.touch()
         self.send({"generate": {"id": next(self.ids), "request": {"model": "any"} | REQUEST}})
         yield events
@@ -113,6 +120,44 @@ def test_tensor_ranks_queue_a_step_before_the_token_is_read(start, expected):
         calls = [event for event in runners.events(2) if event[0] in ("queue", "wait")]
         pairs = pairwise(calls)
         assert any((a, b) == ("queue", "wait") and new != old for (a, new), (b, old) in pairs)
+
+
+@both_transports
+def test_the_last_rank_skips_void_runs(library, over_mlx, tmp_path):
+    def perturb(_, values):
+        return values * (1 + 0.2 * np.random.default_rng(1).standard_normal(values.shape))
+
+    class SlowFollowers(Gated):
+        """Rank 0 then has time to send runs behind runs."""
+
+        def _spawn(self, log, env):
+            delay = 3000 if self.processes else None
+            return super()._spawn(log, env | {"STEP_GATE_MICROSECONDS": delay})
+
+    config = NARROW | {"num_hidden_layers": 3}
+    folder = tiny.write(tmp_path / "model", config)
+    draft = tiny.write(tmp_path / "draft", config, adjust=perturb)
+    env = {"LD_PRELOAD": library, "EXO_CPU_KERNELS": "off", "EXO_PIPELINE_OVER_MLX": over_mlx}
+    sampled = [
+        REQUEST | {"sampling": {"seed": seed, "temperature": 0.5}, "max_tokens": 40}
+        for seed in range(3)
+    ]
+    split = pipeline(0, 1, 2, 3)
+    with SlowFollowers(folder, split, tmp_path, env=env, draft_model=str(draft)) as runners:
+        plain = runners.run(*sampled)
+        speculative = [request | {"speculate": True} for request in sampled]
+
+        def has_skipped():
+            runners.mark()
+            assert_same(runners.run(speculative[0]), plain[:1])
+            # Its answer comes after every run that was still in flight.
+            runners.run(REQUEST | {"max_tokens": 1})
+            # Each step samples, so the last rank has the head's norm too.
+            last_ranks_steps = runners.count(2, "norm") / (NORMS_IN_A_LAYER + 1)
+            return last_ranks_steps < runners.count(1, "norm") / NORMS_IN_A_LAYER
+
+        wait_for(has_skipped, "a run that only the last rank knows to be void")
+        assert_same(runners.run(*speculative), plain)
 
 
 @pytest.mark.parametrize(
@@ -170,9 +215,7 @@ def streaming(runners):
 @pytest.mark.parametrize("split", [pipeline(0, 1, 2), tensor(1, 1)], ids=["pipeline", "tensor"])
 def test_caches_move_while_steps_are_ahead(split, tmp_path):
     """From a linked instance, to the disk, and back from it, each time beside a reply."""
-    narrow = {"hidden_size": 32, "intermediate_size": 64, "head_dim": 8, "num_hidden_layers": 2}
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
-    folder = tiny.write(tmp_path / "model", LLAMA | narrow | heads)
+    folder = tiny.write(tmp_path / "model", NARROW)
     prompt = tiny.tokens(SAVED_TOKENS + 1, seed=9)
     request = REQUESTS[0] | {"prompt": {"tokens": prompt}, "use_prefix_cache": True}
     env, disks = {"EXO_CPU_KERNELS": "off"}, [tmp_path / "first", tmp_path / "second"]

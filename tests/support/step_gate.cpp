@@ -1,5 +1,6 @@
 // Preloaded into a runner, this logs when it builds, queues and waits for graphs. While the file
-// that STEP_GATE names exists, no wait returns, as if the device were still computing.
+// that STEP_GATE names exists, no wait returns, as if the device were still computing. Each also
+// takes STEP_GATE_MICROSECONDS longer, if that is set.
 
 #include <dlfcn.h>
 #include <unistd.h>
@@ -54,6 +55,9 @@ void mx::eval(std::vector<array> outputs) {
   report("wait", outputs);
   while (!outputs.empty() && access(std::getenv("STEP_GATE"), F_OK) == 0) {
     usleep(1000);
+  }
+  if (auto delay = std::getenv("STEP_GATE_MICROSECONDS"); delay && !outputs.empty()) {
+    usleep(std::atoi(delay));
   }
   original<void(std::vector<array>)>(&eval)(std::move(outputs));
 }
