@@ -147,13 +147,14 @@ class Model:
     @property
     def vocab_size(self) -> builtins.int: ...
     @staticmethod
-    def load(model: builtins.str | os.PathLike | pathlib.Path, *, threads: typing.Optional[builtins.int] = None, kernels: typing.Optional[builtins.str] = None, memory_budget: typing.Optional[builtins.int] = None, kv_bits: builtins.int = 16, draft: typing.Optional[builtins.str | os.PathLike | pathlib.Path] = None, offline: builtins.bool = False, max_concurrent_requests: builtins.int = 8) -> Model:
+    def load(model: builtins.str | os.PathLike | pathlib.Path, *, threads: typing.Optional[builtins.int] = None, kernels: typing.Optional[builtins.str] = None, memory_budget: typing.Optional[builtins.int] = None, kv_bits: builtins.int = 16, draft: typing.Optional[builtins.str | os.PathLike | pathlib.Path] = None, draft_head: typing.Optional[builtins.str | os.PathLike | pathlib.Path] = None, offline: builtins.bool = False, max_concurrent_requests: builtins.int = 8) -> Model:
         r"""
         Loads a folder, a Hub id or a short name such as "smollm2-135m", downloading if need be.
         
         `threads` defaults to every core. `kernels` overrides `EXO_CPU_KERNELS`: "on", "off" or an
         instruction set. `memory_budget` bounds weights and caches together, in bytes. `kv_bits` is
         16 or 8. `draft` names a small model with the same vocabulary, which drafts tokens.
+        `draft_head` is the folder of a multi-token prediction head that is published apart.
         Up to `max_concurrent_requests` replies share a step, and the rest wait.
         """
     def chat(self, messages: typing.Any, *, tools: typing.Optional[typing.Any] = None, enable_thinking: typing.Optional[builtins.bool] = None, reasoning_effort: typing.Optional[builtins.str] = None, **options: typing.Any) -> Reply:
@@ -179,6 +180,11 @@ class Model:
     def logits(self, tokens: typing.Sequence[builtins.int]) -> memoryview:
         r"""
         The logits after each token: float32 `[tokens, vocabulary]`, which `numpy.asarray` accepts.
+        """
+    def draft_logits(self, prompt: typing.Sequence[builtins.int], following: typing.Sequence[builtins.int]) -> memoryview:
+        r"""
+        The logits of the model's multi-token prediction head after each of `following`, when the
+        model has computed only `prompt`: float32 `[following, vocabulary]`.
         """
     def embed(self, texts: typing.Any, *, dimensions: typing.Optional[builtins.int] = None, truncate: builtins.bool = False) -> memoryview:
         r"""

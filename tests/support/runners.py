@@ -28,6 +28,8 @@ class Runners:
         self.messages, self.ids, self.processes = queue.Queue(), itertools.count(), []
         self.on_frame = None
         self.links = []
+        #: The scheduler's, as of rank 0's last heartbeat.
+        self.stats = {}
         self.logs = [logs / f"rank{rank}-{uuid.uuid4().hex}.log" for rank in range(len(splits))]
         hosts = [f"127.0.0.1:{free_port(following=1)}" for _ in splits]
         spec = {
@@ -67,7 +69,9 @@ class Runners:
                         self.on_frame(message["prefill"]["id"], frame, process.stdout.read(length))
                     elif "link" in message:
                         self.links.append(message["link"])
-                    elif "heartbeat" not in message:
+                    elif "heartbeat" in message:
+                        self.stats = message["heartbeat"].get("scheduler", self.stats)
+                    else:
                         self.messages.put(message)
 
         threading.Thread(target=read, daemon=True).start()

@@ -47,9 +47,10 @@ impl Model {
     /// `threads` defaults to every core. `kernels` overrides `EXO_CPU_KERNELS`: "on", "off" or an
     /// instruction set. `memory_budget` bounds weights and caches together, in bytes. `kv_bits` is
     /// 16 or 8. `draft` names a small model with the same vocabulary, which drafts tokens.
+    /// `draft_head` is the folder of a multi-token prediction head that is published apart.
     /// Up to `max_concurrent_requests` replies share a step, and the rest wait.
     #[staticmethod]
-    #[pyo3(signature = (model, *, threads=None, kernels=None, memory_budget=None, kv_bits=16, draft=None, offline=false, max_concurrent_requests=8))]
+    #[pyo3(signature = (model, *, threads=None, kernels=None, memory_budget=None, kv_bits=16, draft=None, draft_head=None, offline=false, max_concurrent_requests=8))]
     #[expect(clippy::too_many_arguments, reason = "they are Python's keyword arguments")]
     fn load(
         py: Python<'_>,
@@ -59,6 +60,7 @@ impl Model {
         memory_budget: Option<u64>,
         kv_bits: u32,
         draft: Option<PathBuf>,
+        draft_head: Option<PathBuf>,
         offline: bool,
         max_concurrent_requests: usize,
     ) -> PyResult<Self> {
@@ -80,7 +82,15 @@ impl Model {
         let tower_dir =
             fetch_part(py, name.clone(), "vision tower", ModelCard::tower_repo, offline)?;
         let head_repo = |card: &ModelCard| card.draft_head_repo.clone();
-        let draft_head_dir = fetch_part(py, name.clone(), "draft head", head_repo, offline)?;
+        let draft_head_dir = match draft_head {
+            Some(folder) if !folder.is_dir() => {
+                let message =
+                    format!("draft_head must be a folder, and {} is not", folder.display());
+                return Err(Kind::InvalidRequest.raise(message));
+            }
+            Some(folder) => Some(folder),
+            None => fetch_part(py, name.clone(), "draft head", head_repo, offline)?,
+        };
         let draft_model = draft
             .map(|draft| fetch(py, draft.to_string_lossy().into_owned(), offline))
             .transpose()?;
@@ -152,6 +162,20 @@ impl Model {
         let (engine, shape) = (Arc::clone(&self.engine), (tokens.len(), self.vocab_size()));
         let logits = blocking(py, move || engine.logits(tokens))?.map_err(Error::from)?;
         matrix(py, &logits, shape)
+    }
+
+    /// The logits of the model's multi-token prediction head after each of `following`, when the
+    /// model has computed only `prompt`: float32 `[following, vocabulary]`.
+    #[gen_stub(override_return_type(type_repr = "memoryview"))]
+    fn draft_logits<'py>(
+        &self,
+        py: Python<'py>,
+        prompt: Vec<u32>,
+        following: Vec<u32>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (engine, shape) = (Arc::clone(&self.engine), (following.len(), self.vocab_size()));
+        let logits = blocking(py, move || engine.draft_logits(prompt, following))?;
+        matrix(py, &logits.map_err(Error::from)?, shape)
     }
 
     /// An embedding model's vector for each text, of length 1: float32 `[texts, dimensions]`,

@@ -20,6 +20,9 @@ use crate::executor::DraftModel;
 use crate::generate::{Command, Leader};
 use crate::service::{AnyClient, Client, Request, check_tokens, does_not_generate, stopped};
 
+/// More than any step drafts.
+const MAX_DRAFT_LOGITS: usize = 64;
+
 /// Usable from any thread. MLX lives on a thread of the engine's own.
 pub struct LocalEngine {
     client: Arc<dyn AnyClient>,
@@ -115,6 +118,30 @@ impl LocalEngine {
         let (reply, logits) = mpsc::channel();
         leader.send(Command::Logits(tokens, reply))?;
         let logits = logits.recv().map_err(|_| stopped())?;
+        logits.map_err(|error| GenerationError::new(ErrorKind::Internal, error.to_string()))
+    }
+
+    /// The draft head's logits after each of `following`, row by row, when the model has computed
+    /// only `prompt`.
+    pub fn draft_logits(
+        &self,
+        prompt: Vec<u32>,
+        following: Vec<u32>,
+    ) -> Result<Vec<f32>, GenerationError> {
+        let leader = self.leader()?;
+        let limits =
+            [("prompt", &prompt, self.context()), ("following", &following, MAX_DRAFT_LOGITS)];
+        for (name, tokens, most) in limits {
+            if !(1..=most).contains(&tokens.len()) {
+                let message = format!("{name} must have 1 to {most} tokens, not {}", tokens.len());
+                return Err(GenerationError::invalid(name, message));
+            }
+            check_tokens(name, tokens, self.info.vocab_size)?;
+        }
+        let (reply, logits) = mpsc::channel();
+        leader.send(Command::DraftLogits { prompt, following, reply })?;
+        let no_head = || GenerationError::invalid("model", "this model has no draft head loaded");
+        let logits = logits.recv().map_err(|_| stopped())?.ok_or_else(no_head)?;
         logits.map_err(|error| GenerationError::new(ErrorKind::Internal, error.to_string()))
     }
 

@@ -5,8 +5,11 @@ use std::collections::HashMap;
 use exo_models::{Backend, Cache, CacheSpan, Group, Model, ModelInfo, Step, ffi};
 use mlx_rs::Array;
 
+use super::draft_head::DraftHead;
 use super::hidden_states::HiddenStates;
 use super::image_encoder::ImageFeatures;
+use super::load::LoadSpec;
+use super::memory::MemoryPlan;
 use super::sampling::{PendingOutput, Sampler};
 use super::step_input::StepInput;
 use crate::error::{Error, Result};
@@ -19,11 +22,14 @@ pub(crate) struct Executor {
     is_mlx_backend: bool,
     caches: HashMap<Slot, Cache>,
     sampler: Sampler,
+    draft_head: Option<DraftHead>,
 }
 
 /// A step that this rank samples, and that may still be computing.
 pub(crate) struct PendingStep {
     plan: StepPlan,
+    /// Kept for the draft head.
+    hidden: Option<Array>,
     output: PendingOutput,
 }
 
@@ -37,7 +43,21 @@ pub(crate) enum Import {
 impl Executor {
     pub(crate) fn new(model: Model, backend: &Backend) -> Self {
         let is_mlx_backend = matches!(backend, Backend::Mlx { .. });
-        Self { model, is_mlx_backend, caches: HashMap::new(), sampler: Sampler::new(backend) }
+        let sampler = Sampler::new(backend);
+        Self { model, is_mlx_backend, caches: HashMap::new(), sampler, draft_head: None }
+    }
+
+    /// If this rank samples, and the model has a head that `memory` has room for.
+    pub(crate) fn load_draft_head(&mut self, spec: &LoadSpec<'_>, memory: &mut MemoryPlan) {
+        self.draft_head = DraftHead::load(spec, &self.model, memory);
+    }
+
+    pub(crate) fn unload_draft_head_if_needed(&mut self, memory: &mut MemoryPlan) {
+        if memory.draft_head.as_ref().is_some_and(|head| !memory.has_room_for_draft_head(head)) {
+            tracing::warn!("the draft head is unloaded, since its memory is needed");
+            memory.draft_head = None;
+            self.draft_head = None;
+        }
     }
 
     pub(crate) fn info(&self) -> &ModelInfo {
@@ -142,13 +162,14 @@ impl Executor {
     ) -> Result<PendingStep> {
         let hidden = hidden.map(|hidden| hidden.0);
         let output = self.sampler.start(&self.model, &plan.entries, hidden.as_ref())?;
-        Ok(PendingStep { plan, output })
+        let hidden = hidden.filter(|_| self.draft_head.is_some());
+        Ok(PendingStep { plan, hidden, output })
     }
 
     /// Waits for the oldest step that was started.
     pub(crate) fn finish(
         &mut self,
-        PendingStep { plan, output }: PendingStep,
+        PendingStep { plan, hidden, output }: PendingStep,
     ) -> Result<StepOutput> {
         let mut lists = output.wait()?.into_iter();
         let mut list_if = |is_asked_for: bool| match is_asked_for {
@@ -161,7 +182,12 @@ impl Executor {
             samples: list_if(entry.sample.is_some()),
             head_drafts: Vec::new(),
         });
-        Ok(StepOutput { entries: entries.collect(), ..StepOutput::default() })
+        let mut output = StepOutput { entries: entries.collect(), ..StepOutput::default() };
+        if let Some(head) = &mut self.draft_head {
+            let (caches, sampler) = (&mut self.caches, &mut self.sampler);
+            head.finish_step(&plan, hidden.as_ref(), &mut output, caches, sampler)?;
+        }
+        Ok(output)
     }
 
     /// Appends this rank's part of a cache to `bytes`.
@@ -209,6 +235,16 @@ impl Executor {
             logits.extend(ffi::to_floats(&self.model.logits(&hidden, &rows)?)?);
         }
         Ok(logits)
+    }
+
+    /// The draft head's logits after each of `following`, when the model has computed `prompt`.
+    pub(crate) fn draft_logits(
+        &self,
+        prompt: &[u32],
+        following: &[u32],
+        prefill_chunk: usize,
+    ) -> Option<Result<Vec<f32>>> {
+        Some(self.draft_head.as_ref()?.logits(&self.model, prompt, following, prefill_chunk))
     }
 }
 

@@ -53,11 +53,17 @@ pub(crate) struct MemoryPlan {
     overhead_bytes: u64,
     model: ModelInfo,
     pub(crate) draft_model: Option<ModelInfo>,
+    pub(super) draft_head: Option<DraftHeadCosts>,
     has_tower: bool,
     pads_batches: bool,
     device: Device,
     /// Otherwise the process, and MLX in it, are the caller's.
     is_runner: bool,
+}
+
+pub(super) struct DraftHeadCosts {
+    pub(super) weight_bytes: u64,
+    pub(super) cache: CacheCosts,
 }
 
 pub(crate) struct Allocation {
@@ -91,11 +97,31 @@ impl MemoryPlan {
             overhead_bytes,
             model: model.clone(),
             draft_model: None,
+            draft_head: None,
             has_tower: tower_bytes.is_some(),
             pads_batches: matches!(spec.backend, Backend::Mlx { .. }) && model.embeds.is_none(),
             device,
             is_runner,
         }
+    }
+
+    /// To be called before loading what the rank's reservation may not cover.
+    pub(crate) fn commit(&mut self, spec: &LoadSpec<'_>) {
+        if let Some(budget) = spec.node_budget {
+            budget.commit();
+            self.budget = budget.latest().unwrap_or(self.budget);
+        }
+    }
+
+    /// A draft head must leave the context that placement reserves.
+    pub(super) fn has_room_for_draft_head(&self, head: &DraftHeadCosts) -> bool {
+        let mut costs = self.model.cache.clone();
+        costs.add(&head.cache);
+        head.weight_bytes + costs.bytes(self.reserved_context()) <= self.after_model()
+    }
+
+    fn reserved_context(&self) -> usize {
+        self.model.context_length.min(RESERVED_CONTEXT)
     }
 
     /// A draft model may take half of what would be the caches'.
@@ -117,10 +143,15 @@ impl MemoryPlan {
     }
 
     /// What the weights and the least scratch leave. An encoder's scratch is among its costs.
-    fn for_caches(&self) -> u64 {
+    fn after_model(&self) -> u64 {
         let (small_chunk, _) = self.prefill_chunks();
         let scratch = if self.model.is_encoder { 0 } else { self.scratch_bytes(small_chunk) };
         self.budget.saturating_sub(self.weight_bytes + scratch)
+    }
+
+    fn for_caches(&self) -> u64 {
+        let head_bytes = self.draft_head.as_ref().map_or(0, |head| head.weight_bytes);
+        self.after_model().saturating_sub(head_bytes)
     }
 
     fn costs(&self) -> CacheCosts {
@@ -128,6 +159,9 @@ impl MemoryPlan {
         if self.model.is_encoder {
             // It takes a whole input in one step, so its scratch is what grows with the context.
             costs.bytes_per_token += self.model.hidden_size as u64 * ENCODER_SCRATCH_BYTES;
+        }
+        if let Some(head) = &self.draft_head {
+            costs.add(&head.cache);
         }
         if let Some(draft) = &self.draft_model {
             costs.add(&draft.cache);
@@ -140,7 +174,7 @@ impl MemoryPlan {
         let draft_bytes = self.draft_model.as_ref().map_or(0, |draft| draft.weight_bytes);
         let for_caches = self.for_caches().saturating_sub(draft_bytes);
         let costs = self.costs();
-        let reserved = for_caches.min(costs.bytes(self.model.context_length.min(RESERVED_CONTEXT)));
+        let reserved = for_caches.min(costs.bytes(self.reserved_context()));
         let surplus = (for_caches - reserved).saturating_sub(self.overhead_bytes);
 
         // Each takes its part of what the one before has left.
@@ -167,7 +201,7 @@ impl MemoryPlan {
             bytes: reserved + left,
             prefill_chunk: if has_more_scratch { large_chunk } else { small_chunk },
             min_prefill_chunk: min_prefill_chunk(self.device, self.model.expert_sparsity),
-            has_draft_head: false,
+            has_draft_head: self.draft_head.is_some(),
             compiles_shapes: self.device.compiles_shapes(),
             model_context: Some(self.model.context_length),
         };
@@ -267,6 +301,7 @@ mod tests {
             overhead_bytes: 200 * MIB,
             model,
             draft_model: None,
+            draft_head: None,
             has_tower: true,
             pads_batches: device != Device::Cpu,
             device,
@@ -288,6 +323,21 @@ mod tests {
             );
         }
         assert_eq!(min_prefill_chunk(Device::Metal, None), 32);
+    }
+
+    #[test]
+    fn a_draft_head_is_counted_and_never_costs_the_reserved_context() {
+        let cache = CacheCosts { bytes_per_token: 4 << 10, block: 256, ..CacheCosts::default() };
+        let head = DraftHeadCosts { weight_bytes: 300 * MIB, cache };
+        let mut plan = plan(Device::Cpu, RESERVATION + (300 + 32) * MIB - 1);
+        assert!(!plan.has_room_for_draft_head(&head));
+        plan.budget += 1;
+        assert!(plan.has_room_for_draft_head(&head));
+        assert!(!plan.allocate().capacity.has_draft_head);
+        plan.draft_head = Some(head);
+        let capacity = plan.allocate().capacity;
+        assert!(capacity.has_draft_head);
+        assert_eq!(longest_context(&[capacity], 1 << 18), 8192);
     }
 
     #[test]

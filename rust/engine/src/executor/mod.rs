@@ -1,6 +1,7 @@
 //! Everything that touches a tensor. It all stays on the thread that owns MLX.
 
 mod decoder;
+mod draft_head;
 mod drafter;
 mod embedding;
 mod hidden_states;

@@ -17,6 +17,12 @@ pub(crate) enum Command {
     KvFrame(RequestId, Frame),
     /// Asks for the logits after each token, outside the batch. Only for a lone rank.
     Logits(Vec<u32>, Sender<Result<Vec<f32>>>),
+    /// The same of the draft head, if there is one, for the tokens that follow a prompt.
+    DraftLogits {
+        prompt: Vec<u32>,
+        following: Vec<u32>,
+        reply: Sender<Option<Result<Vec<f32>>>>,
+    },
 }
 
 pub(crate) struct Submission {

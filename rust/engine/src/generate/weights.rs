@@ -1,4 +1,4 @@
-//! Loads what rank 0 holds: its share of the model, the tokenizer, and any tower and draft model.
+//! Loads what rank 0 holds: its share of the model, the tokenizer, any tower, and what drafts.
 
 use exo_models::{ModelInfo, Tower};
 use exo_text::TextModel;
@@ -31,9 +31,10 @@ impl LeaderWeights {
         };
         let tower_bytes = tower.as_ref().map(|tower| tower.weight_bytes);
         let mut memory = MemoryPlan::new(spec, model.info(), tower_bytes);
-        let drafter = load_drafter(spec, model.info(), &mut memory)?;
+        let mut executor = Executor::new(model, spec.backend);
+        executor.load_draft_head(spec, &mut memory);
+        let drafter = load_drafter(spec, executor.info(), &mut memory)?;
         memory.reclaim()?;
-        let executor = Executor::new(model, spec.backend);
         executor.set_padding(memory.allocate().padding_tokens);
         Ok(Self { executor, text, tower, drafter, memory, files })
     }
@@ -50,10 +51,7 @@ fn load_drafter(
             Drafter::load(folder, spec.backend, target, memory).map(Some)
         }
         DraftModel::IfItSuits(folder) => {
-            if let Some(budget) = spec.node_budget {
-                budget.commit();
-                memory.budget = budget.latest().unwrap_or(memory.budget);
-            }
+            memory.commit(spec);
             match Drafter::load(folder, spec.backend, target, memory) {
                 Ok(drafter) => {
                     tracing::info!("drafts come from {}", folder.display());

@@ -9,7 +9,6 @@
 //! need. From those it describes each row, for `graph` or for `host` to sample.
 
 mod counts;
-#[cfg_attr(not(test), expect(dead_code))]
 mod drafts;
 mod graph;
 mod host;
@@ -28,7 +27,6 @@ use std::rc::Rc;
 use exo_models::{Backend, Model, ffi};
 use mlx_rs::{Array, Dtype, transforms};
 
-#[expect(unused_imports)]
 pub(super) use self::drafts::DraftRow;
 use self::graph::Batch;
 pub(crate) use self::output::PendingOutput;

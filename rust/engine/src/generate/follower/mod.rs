@@ -48,9 +48,10 @@ impl Follower {
     ) -> Result<Self> {
         let files = RankFiles::before_load(spec);
         let model = spec.model()?;
-        let memory = MemoryPlan::new(spec, model.info(), None);
+        let mut memory = MemoryPlan::new(spec, model.info(), None);
+        let mut executor = Executor::new(model, spec.backend);
+        executor.load_draft_head(spec, &mut memory);
         memory.reclaim()?;
-        let executor = Executor::new(model, spec.backend);
         executor.set_padding(memory.allocate().padding_tokens);
         Ok(Self {
             executor,
@@ -90,6 +91,7 @@ impl Follower {
     /// Only rank 0 can decide which caches go.
     fn set_budget(&mut self, change: BudgetChange) -> Result<()> {
         self.memory.budget = change.bytes;
+        self.executor.unload_draft_head_if_needed(&mut self.memory);
         self.budget_changes.push_back(change);
         let allocation = self.memory.allocate();
         self.executor.set_padding(allocation.padding_tokens);

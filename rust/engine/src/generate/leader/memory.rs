@@ -28,6 +28,7 @@ enum Origin {
 impl Leader {
     pub(super) fn on_own_budget(&mut self, change: BudgetChange) {
         self.memory.budget = change.bytes;
+        self.executor.unload_draft_head_if_needed(&mut self.memory);
         if let Some(draft) = &self.memory.draft_model
             && !self.memory.has_room_for_draft_model(draft.weight_bytes)
         {

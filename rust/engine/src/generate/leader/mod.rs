@@ -161,6 +161,9 @@ impl Service for Leader {
                 // The caller may have given up waiting.
                 reply.send(self.executor.logits(&tokens, CPU_PREFILL_CHUNK)).ok();
             }
+            Command::DraftLogits { prompt, following, reply } => {
+                reply.send(self.executor.draft_logits(&prompt, &following, CPU_PREFILL_CHUNK)).ok();
+            }
         }
         Ok(())
     }
