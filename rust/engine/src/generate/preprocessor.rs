@@ -92,6 +92,7 @@ impl Preprocessor for PromptPreprocessor {
             max_length: wanted_length.min(context_length),
             sampler,
             is_constrained,
+            had_late_mask: false,
             use_prefix_cache: body.use_prefix_cache,
             speculate: body.speculate && self.speculation,
             link: match transfer {

@@ -35,7 +35,11 @@ impl Scheduler {
         let share = num_decoding.div_ceil(depth);
         let has_pending = self.decoding().any(Sequence::has_pending_sample);
         if self.limits.shares_device() && has_pending {
-            let slots = self.decoding().filter(|it| !it.is_sampling_its_last_token());
+            // A reply with slow masks would miss the next step anyway, so it stops no other.
+            let slots = self.decoding().filter(|it| {
+                let sits_out = it.has_pending_sample() && self.needs_mask_first(it, grammars);
+                !sits_out && !it.is_sampling_its_last_token()
+            });
             return self.take_turn(
                 Turn::Lookahead,
                 slots.map(|it| it.slot).collect(),
@@ -66,6 +70,7 @@ impl Scheduler {
         if self.limits.lookahead
             && !self.is_prefilling()
             && slots.len() <= share
+            && !self.decoding().any(|it| slots.contains(&it.slot) && it.job.is_constrained)
             && self.in_flight.len() <= depth
         {
             return self.take_turn(Turn::Lookahead, slots, now, grammars);

@@ -27,6 +27,8 @@ pub(crate) struct Job {
     pub(crate) sampler: SamplerParams,
     /// Whether a grammar must give a mask for each token.
     pub(crate) is_constrained: bool,
+    /// Whether a step that was queued ahead has had to go on without its mask.
+    pub(crate) had_late_mask: bool,
     pub(crate) use_prefix_cache: bool,
     pub(crate) speculate: bool,
     /// Lengths at which a later prompt is likely to branch off. A cache that cannot be truncated
@@ -72,6 +74,7 @@ impl Job {
             max_length,
             sampler: SamplerParams::new(&Sampling::default()),
             is_constrained: false,
+            had_late_mask: false,
             use_prefix_cache: false,
             speculate: false,
             snapshot_points: Vec::new(),

@@ -14,6 +14,7 @@ mod in_flight;
 mod job;
 mod limits;
 mod long_prompts;
+mod masks;
 mod outputs;
 mod pacer;
 mod pipeline_times;

@@ -97,11 +97,7 @@ impl Sequence {
     pub(super) fn can_run_ahead(&self) -> bool {
         match self.num_pending_samples {
             0 => true,
-            1 => {
-                self.num_computed == self.job.tokens.len()
-                    && !self.job.is_constrained
-                    && !self.awaits_head
-            }
+            1 => self.num_computed == self.job.tokens.len() && !self.awaits_head,
             _ => false,
         }
     }

@@ -51,7 +51,7 @@ impl Scheduler {
         self.add_masks(&mut entries, grammars);
         self.pacer.on_planned(num_decoded, chunk);
         self.speculator.on_planned(&self.changes);
-        self.put_in_flight(&entries, chunk.is_some(), now);
+        self.put_in_flight(&entries, chunk.is_some(), now, grammars);
         let plan = StepPlan { changes: std::mem::take(&mut self.changes), entries, traced: false };
         self.take_snapshots();
         Some(Work::Step(plan))
@@ -91,26 +91,16 @@ impl Scheduler {
             && self.running.iter().any(|sequence| sequence.can_prefill(&self.limits))
     }
 
-    /// A constrained reply never runs ahead, and speculation has seen the mask after each draft.
-    fn add_masks(&self, entries: &mut [Entry], grammars: &mut dyn Grammars) {
-        for entry in entries {
-            let sequence = self.running.iter().find(|sequence| sequence.slot == entry.slot);
-            let Sequence { job, drafts, .. } = sequence.expect("it has just been planned");
-            let Some(request) = entry.sample.as_mut().filter(|_| job.is_constrained) else {
-                continue;
-            };
-            let (tokens, num_sent) = (drafts.tokens(), drafts.num_sent());
-            for length in num_sent - request.num_draft_tokens..=num_sent {
-                let mask = grammars.mask_after(job.id, &tokens[..length]);
-                request.masks.push(mask.expect("the mask was ready").0.clone());
-            }
-        }
-    }
-
-    fn put_in_flight(&mut self, entries: &[Entry], has_chunk: bool, now: Instant) {
+    fn put_in_flight(
+        &mut self,
+        entries: &[Entry],
+        has_chunk: bool,
+        now: Instant,
+        grammars: &dyn Grammars,
+    ) {
         let is_pending = entries.iter().any(|entry| entry.input == InputTokens::Pending);
-        let could_run_ahead =
-            self.limits.shares_device() && !self.running.iter().any(|it| it.job.is_constrained);
+        let could_run_ahead = self.limits.shares_device()
+            && !self.running.iter().any(|it| self.needs_mask_first(it, grammars));
         let overlapped = entries.iter().filter(|entry| entry.starts_with_draft());
         self.stats.overlapped_runs += overlapped.count() as u64;
         self.in_flight.push_back(InFlightPlan {

@@ -15,6 +15,8 @@ use crate::scheduler::{Grammars, Work};
 
 /// How long commands may wait while the only work left is a grammar's mask.
 const MASK_POLL_PERIOD: Duration = Duration::from_millis(2);
+/// How long a step that was queued ahead waits for its masks. The device is busy for some of it.
+const QUEUED_MASK_PATIENCE: Duration = Duration::from_millis(100);
 
 pub(super) enum Planned {
     Step(StepPlan),
@@ -60,6 +62,21 @@ impl Leader {
         }
         failed.into_iter().for_each(|id| self.finish(id));
         self.scheduler.set_awaiting_mask(late);
+    }
+
+    /// For a plan whose forward pass has been queued. Its masks follow from the tokens before it.
+    pub(super) fn add_missing_masks(&mut self, plan: &mut StepPlan) -> Result<()> {
+        while self.finish_step()? == Attempt::Worked {}
+        let deadline = Instant::now() + QUEUED_MASK_PATIENCE;
+        for id in self.scheduler.missing_masks(plan) {
+            if let Some(grammar) = self.replies.get_mut(&id).and_then(ReplyStream::grammar_mut)
+                && !grammar.is_ready()
+            {
+                grammar.wait(deadline.saturating_duration_since(Instant::now()));
+            }
+        }
+        self.scheduler.add_missing_masks(plan, &mut self.replies);
+        Ok(())
     }
 
     pub(super) fn wait_for_mask(&mut self) -> Attempt {

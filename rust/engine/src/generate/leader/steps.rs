@@ -32,7 +32,7 @@ impl Leader {
     }
 
     /// Starts this rank's share of the step, and passes it on.
-    fn execute(&mut self, plan: StepPlan) -> Result<()> {
+    fn execute(&mut self, mut plan: StepPlan) -> Result<()> {
         let features = match &mut self.image_encoder {
             Some(encoder) => encoder.features_for(&plan)?,
             None => ImageFeatures::default(),
@@ -50,6 +50,12 @@ impl Leader {
             input = ring.group.map(StepInput::SharedTokens);
         }
         let hidden = self.executor.forward(&plan, input, &features)?;
+        if let Some(hidden) = &hidden
+            && !self.scheduler.missing_masks(&plan).is_empty()
+        {
+            hidden.queue()?;
+            self.add_missing_masks(&mut plan)?;
+        }
         self.pending_steps.push_back(self.executor.start_sampling(plan, hidden)?);
         if is_traced {
             self.trace(stopwatch.stop())?;

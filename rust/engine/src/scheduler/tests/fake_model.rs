@@ -59,11 +59,16 @@ pub(super) fn sample_of(token: u32) -> Sample {
 pub(super) struct FakeGrammars {
     /// Of each constrained request, with its reply so far.
     pub(super) tokens: BTreeMap<RequestId, Vec<u32>>,
+    /// Whether even the mask after a reply's last token is late.
+    pub(super) is_next_late: bool,
     latest: TokenSet,
 }
 
 impl Grammars for FakeGrammars {
     fn mask_after(&mut self, id: RequestId, drafts: &[u32]) -> Option<(&TokenSet, Option<u32>)> {
+        if self.is_next_late {
+            return None;
+        }
         let mut tokens = self.tokens[&id].clone();
         for &token in drafts {
             let is_allowed = token < 9 && mask_after(&tokens) >> token & 1 == 1;

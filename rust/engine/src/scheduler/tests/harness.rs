@@ -45,6 +45,8 @@ pub(super) struct Harness {
     /// That the draft model has computed.
     pub(super) draft_rows: usize,
     pub(super) grammars: FakeGrammars,
+    /// One plan in this many has its missing masks too late.
+    pub(super) late_mask_period: usize,
     /// Set if the ranks skip void runs.
     pub(super) verdicts: Option<Verdicts>,
     outputs: VecDeque<StepOutput>,
@@ -103,6 +105,7 @@ impl Harness {
             draft_caches: BTreeMap::new(),
             draft_rows: 0,
             grammars: FakeGrammars::default(),
+            late_mask_period: 13,
             verdicts: Some(Verdicts::default()),
             outputs,
             plans,
@@ -240,7 +243,8 @@ impl Harness {
         self.now += self.tick;
         if let Some(work) = self.scheduler.schedule(self.now, &mut self.grammars) {
             match work {
-                Work::Step(plan) => {
+                Work::Step(mut plan) => {
+                    self.add_missing_masks(&mut plan);
                     let output = self.execute(&plan);
                     self.outputs.push_back(output);
                     self.plans.push(plan);
@@ -261,6 +265,20 @@ impl Harness {
         }
         self.read_events();
         true
+    }
+
+    /// As the leader does between a step's forward pass and its sampling.
+    fn add_missing_masks(&mut self, plan: &mut StepPlan) {
+        if self.scheduler.missing_masks(plan).is_empty() {
+            return;
+        }
+        while let Some(output) = self.outputs.pop_front() {
+            self.scheduler.record(output, self.now);
+        }
+        self.read_events();
+        self.grammars.is_next_late = self.plans.len().is_multiple_of(self.late_mask_period);
+        self.scheduler.add_missing_masks(plan, &mut self.grammars);
+        self.grammars.is_next_late = false;
     }
 
     fn read_events(&mut self) {

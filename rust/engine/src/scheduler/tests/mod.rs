@@ -5,6 +5,7 @@ mod fairness;
 mod fake_model;
 mod harness;
 mod images;
+mod masks;
 mod sampler_starts;
 mod scoring;
 mod speculation;
