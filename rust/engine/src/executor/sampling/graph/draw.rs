@@ -54,10 +54,21 @@ pub(super) fn draw(logits: &Array, settings: &[Settings]) -> Result<(Array, Arra
     let temperatures = column(settings.iter().map(|row| row.temperature));
     let weights = logits.subtract(&largest)?.divide(temperatures)?.exp()?;
     let kept = weights.ge(least_weights(&weights, settings)?)?;
-    let running = zero_unless(&kept, &weights)?.cumsum(1, None, None)?;
-    let target = last(&running)?.multiply(column(settings.iter().map(|row| row.uniform)))?;
-    // A parallel sum may creep up at a dropped token, so the mask is applied again.
-    Ok((argmax_axis(running.gt(target)?.logical_and(kept)?, 1, false)?, largest))
+    // Broadcast once, since each selection would otherwise add an operation for it.
+    let zeros = ops::broadcast_to(Array::from_f32(0.0), weights.shape())?;
+    let running = ops::select(&kept, &weights, &zeros)?.cumsum(1, None, None)?;
+    let uniforms = column(settings.iter().map(|row| row.uniform));
+    Ok((first_past_share(&running, &kept, &zeros, &uniforms)?, largest))
+}
+
+/// The first kept token at which the running sum exceeds its row's share of the total, `[rows]`.
+///
+/// A GPU's parallel sum may rise or fall at a dropped token. So the total is the largest sum at a
+/// kept one, which any share under 1 falls short of.
+fn first_past_share(running: &Array, kept: &Array, zeros: &Array, shares: &Array) -> Result<Array> {
+    let running = ops::select(kept, running, zeros)?;
+    let target = running.max_axis(1, true)?.multiply(shares)?;
+    Ok(argmax_axis(running.gt(target)?, 1, false)?)
 }
 
 /// The smallest weight that top-k, top-p and min-p all keep, `[rows, 1]`.
@@ -126,4 +137,25 @@ fn zero_unless(condition: &Array, values: &Array) -> Result<Array> {
 fn last(matrix: &Array) -> Result<Array> {
     let [_, width] = shape(matrix);
     Ok(narrow(matrix, 1, width - 1..width)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use exo_models::{Backend, Location};
+
+    use super::*;
+
+    #[test]
+    fn a_sum_that_drifts_at_dropped_tokens_still_gives_a_kept_one() {
+        Backend::with_setting(&Location::in_checkout().unwrap(), "off", None).unwrap();
+        let running = Array::from_slice(&[0.0f32, 1.0, 1.001, 2.0, 1.999, 2.001], &[1, 6]);
+        let kept = Array::from_slice(&[false, true, false, true, false, false], &[1, 6]);
+        let zeros = Array::from_f32(0.0);
+        let tokens = [0.0, 0.4999, 0.5001, 0.9999].map(|share| {
+            let token = first_past_share(&running, &kept, &zeros, &Array::from_f32(share)).unwrap();
+            token.eval().unwrap();
+            token.as_slice::<u32>()[0]
+        });
+        assert_eq!(tokens, [1, 1, 3, 3]);
+    }
 }
