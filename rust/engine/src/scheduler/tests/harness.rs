@@ -47,6 +47,8 @@ pub(super) struct Harness {
     pub(super) grammars: FakeGrammars,
     /// One plan in this many has its missing masks too late.
     pub(super) late_mask_period: usize,
+    /// The lengths at which replies end of themselves, as they do at a stop token.
+    pub(super) stops: BTreeMap<RequestId, usize>,
     /// Set if the ranks skip void runs.
     pub(super) verdicts: Option<Verdicts>,
     outputs: VecDeque<StepOutput>,
@@ -106,6 +108,7 @@ impl Harness {
             draft_rows: 0,
             grammars: FakeGrammars::default(),
             late_mask_period: 13,
+            stops: BTreeMap::new(),
             verdicts: Some(Verdicts::default()),
             outputs,
             plans,
@@ -290,6 +293,9 @@ impl Harness {
                 SequenceEvent::Sampled { sample, .. } => {
                     self.replies.entry(id).or_default().push(sample.token);
                     self.grammars.tokens.entry(id).and_modify(|tokens| tokens.push(sample.token));
+                    if self.stops.get(&id) == Some(&self.replies[&id].len()) {
+                        self.scheduler.finish(id);
+                    }
                 }
                 SequenceEvent::Scored(scores) => {
                     assert!(!self.replies.contains_key(&id), "scores come before the reply");

@@ -41,3 +41,28 @@ fn a_mask_that_comes_too_late_costs_its_reply_one_preemption() {
     assert_eq!(num_steps_ahead(&harness, |entry| entry.slot > 2), 0);
     assert!(num_steps_ahead(&harness, |entry| entry.slot == 2) >= LENGTH - 5);
 }
+
+#[test]
+fn a_reply_that_ends_before_its_queued_step_is_sampled_leaves_a_sound_cache() {
+    let mut num_unmasked = 0;
+    for (length, rewind) in (1..20).flat_map(|length| [(length, None), (length, Some(0))]) {
+        let mut harness = Harness::new(Limits { lookahead: true, ..limits(10_000, rewind) });
+        harness.late_mask_period = usize::MAX;
+        let (first, second) = (prompt(0, 5), prompt(3, 5));
+        harness.grammars.tokens.insert(1, first.clone());
+        harness.stops.insert(1, length);
+        harness.run([Job { is_constrained: true, ..job(1, &first, 30) }, job(2, &second, 30)]);
+        assert_eq!(harness.replies[&1], reply(&first, length, true));
+        assert_eq!(harness.replies[&2], plain_reply(&second, 30));
+        num_unmasked += num_steps_ahead(&harness, |entry| {
+            entry.slot == 1 && entry.sample.as_ref().is_some_and(|it| it.masks.is_empty())
+        });
+
+        let next_turn = [first, harness.replies[&1].clone(), vec![7]].concat();
+        harness.run([job(3, &next_turn, 10)]);
+        assert_eq!(harness.replies[&3], plain_reply(&next_turn, 10));
+        assert!(harness.cached[&3] >= next_turn.len() - 2, "{length} {rewind:?}");
+        assert_eq!(harness.scheduler.stats().preemptions, 0);
+    }
+    assert!(num_unmasked > 0, "no reply ended with a step queued");
+}
