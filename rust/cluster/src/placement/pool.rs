@@ -157,6 +157,8 @@ impl<'a> Pool<'a> {
         let bytes = self.figure_of(node, backend, |compute| compute.bytes_per_second);
         let bytes = bytes.unwrap_or(assumed_speed(backend));
         let multiply_adds = self.figure_of(node, backend, |it| it.multiply_adds_per_second);
+        // A Mac whose chip is not in the table times its CPU, which says nothing of any GPU.
+        let multiply_adds = multiply_adds.filter(|_| backend == Backend::MlxCpu);
         let multiply_adds = multiply_adds.unwrap_or(bytes * multiply_adds_per_byte(backend));
         Rates { bytes, multiply_adds }
     }

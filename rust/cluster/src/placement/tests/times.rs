@@ -114,9 +114,18 @@ fn the_output_head_goes_to_the_faster_node() {
 #[test]
 fn arithmetic_counts_where_nodes_read_alike() {
     let mut state = measured(&[(32, 100), (32, 100)]);
+    state.node_backends.values_mut().for_each(|backends| *backends = vec![Backend::MlxCpu]);
     compute(&mut state, 0).multiply_adds_per_second = Some(600 * GIB);
     compute(&mut state, 1).multiply_adds_per_second = Some(200 * GIB);
     assert_eq!(over_all(&state, profile()), "n0:0..24 n1:24..32");
+}
+
+#[test]
+fn a_macs_cpu_does_not_stand_for_any_gpus_arithmetic() {
+    let mut state = measured(&[(32, 100), (32, 100)]);
+    let expected = speed(&state, with_draft_head(None));
+    compute(&mut state, 0).multiply_adds_per_second = Some(100 * GIB);
+    assert_near(speed(&state, with_draft_head(None)), expected);
 }
 
 #[test]
