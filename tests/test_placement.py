@@ -125,7 +125,9 @@ def test_a_node_reports_its_threads_and_its_draft_model_counts(
     with_draft_model = reserved(state)
     assert shards(node)[node.id]["reservedMemory"]["inBytes"] == with_draft_model
     state["nodeCompute"][node.id]["noSpeculation"] = True
-    assert with_draft_model - reserved(state) == 2 * profile["bytes"]
+    weights, cache = profile["bytes"], profile["kvBytesPerToken"] * 2048
+    assert cache > 0
+    assert with_draft_model - reserved(state) == weights + max(weights, cache)
 
 
 def test_a_node_that_cannot_download_is_used_only_once_it_has_the_files(

@@ -147,6 +147,8 @@ pub struct DraftModelProfile {
     pub bytes: u64,
     /// Read for each draft token.
     pub active_bytes: u64,
+    /// Of the caches that no window bounds.
+    pub kv_bytes_per_token: u64,
     /// How many weights a prompt's token is multiplied by.
     pub layer_weights: u64,
 }

@@ -7,19 +7,19 @@ use super::model::{Model, ROOMY_CONTEXT, Share, cache_bytes};
 use super::pool::Member;
 use super::speed::bytes_per_weight;
 
-/// A runner loads a draft model only if as much memory again is left for caches.
-const DRAFT_MODEL_ROOM: u64 = 2;
-
 /// What a node reports of its draft model.
 pub fn draft_model_profile(card: &ModelCard) -> DraftModelProfile {
     let profile = card.profile_or_estimate();
     let active: u64 = profile.layers.iter().map(|layer| layer.active_bytes).sum();
     let layers: u64 = profile.layers.iter().map(|layer| layer.bytes).sum();
+    let growing =
+        profile.layers.iter().filter(|it| it.window.is_none() || it.windowed_bytes_per_token > 0);
     DraftModelProfile {
         vocab_size: profile.vocab_size,
         layers: profile.layers.len() as u32,
         bytes: layers + profile.embedding_bytes + profile.head_bytes - profile.tied_bytes,
         active_bytes: active + profile.head_bytes,
+        kv_bytes_per_token: growing.map(|layer| layer.kv_bytes_per_token).sum(),
         layer_weights: (active as f64 / bytes_per_weight(card)) as u64,
     }
 }
@@ -94,8 +94,12 @@ impl Drafters {
             let embedding = if rank == 0 { 0 } else { head.embedding_bytes };
             head.layer.bytes + embedding + cache_bytes(&head.layer, context)
         });
-        let draft = self.model.filter(|_| rank == 0).map_or(0, |draft| draft.bytes);
-        draft.saturating_mul(DRAFT_MODEL_ROOM).saturating_add(head)
+        let draft = self.model.filter(|_| rank == 0).map_or(0, |draft| {
+            let cache = draft.kv_bytes_per_token.saturating_mul(u64::from(context));
+            // A runner loads a draft model only if as much memory again is left for caches.
+            draft.bytes.saturating_add(cache.max(draft.bytes))
+        });
+        draft.saturating_add(head)
     }
 
     fn head_on(&self, rank: usize) -> Option<&DraftHeadProfile> {

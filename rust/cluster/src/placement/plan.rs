@@ -80,7 +80,7 @@ impl Plan {
     }
 
     fn need(&self, model: &Model, rank: usize, context: u32) -> u64 {
-        model.need(&self.shares[rank], context) + self.drafters.bytes(rank, context)
+        model.need(&self.shares[rank], context).saturating_add(self.drafters.bytes(rank, context))
     }
 }
 

@@ -26,6 +26,7 @@ fn draft_model() -> DraftModelProfile {
         layers: 8,
         bytes,
         active_bytes: bytes,
+        kv_bytes_per_token: 0,
         layer_weights,
     }
 }
@@ -174,6 +175,20 @@ fn a_draft_model_is_counted_only_where_it_would_run() {
 }
 
 #[test]
+fn a_draft_models_cache_is_reserved_and_shortens_the_context() {
+    let mut state = measured(&[(32, 64)]);
+    let plain = place(&state, &request(with_head(), 1));
+    // As much as the model's own.
+    let draft = DraftModelProfile { kv_bytes_per_token: 128 << 10, ..draft_model() };
+    compute(&mut state, 0).draft_model = Some(draft);
+    let drafted = place(&state, &request(with_head(), 1));
+    let added = drafted.memory_by_node[&node(0)] - plain.memory_by_node[&node(0)];
+    assert_eq!(added, draft.bytes + GIB);
+    // Both models' weights and the scratch leave 23,424 MiB, at four tokens to the MiB.
+    assert_eq!(drafted.context_tokens, 23_424 * 4);
+}
+
+#[test]
 fn runs_in_flight_make_a_drafted_pipeline_faster_than_one_node() {
     let mut pair = measured(&[(32, 64), (32, 64)]);
     let mut lone = measured(&[(32, 64)]);
@@ -252,6 +267,7 @@ fn a_draft_models_profile_counts_a_tied_embedding_once() {
         layers: 32,
         bytes,
         active_bytes: bytes,
+        kv_bytes_per_token: 32 * 4096,
         layer_weights: 16 * GIB,
         ..draft_model()
     };
