@@ -36,7 +36,7 @@ pub(super) struct Drafters {
 impl Drafters {
     /// Those that these ranks would load if they had the room.
     pub fn wanted(model: &Model, members: &[&Member<'_>], sharding: Sharding) -> Self {
-        if !members[0].speculates {
+        if !members[0].speculates || model.card.embeds() {
             return Self::default();
         }
         let is_tensor = sharding == Sharding::Tensor && members.len() > 1;
@@ -70,8 +70,12 @@ impl Drafters {
         loaded
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.model.is_none() && self.head.is_none()
+    /// What to make room for, best first: all of these, the head alone, and none.
+    pub fn fallbacks(self) -> Vec<Self> {
+        let head_alone = Self { model: None, ..self };
+        let mut choices = vec![self, head_alone, Self { head: None, ..head_alone }];
+        choices.dedup();
+        choices
     }
 
     /// Whether a rank can hold its share and its drafters.

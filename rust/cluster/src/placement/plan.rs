@@ -37,10 +37,9 @@ impl Plan {
             divide(roomy).or_else(|| divide(context))
         } else {
             let divide = |drafters, context| divide_layers(model, &members, drafters, context);
-            let wanted = Some(Drafters::wanted(model, &members, sharding));
-            (wanted.filter(|it| !it.is_empty()).and_then(|wanted| divide(wanted, roomy)))
-                .or_else(|| divide(Drafters::default(), roomy))
-                .or_else(|| divide(Drafters::default(), context))
+            let mut choices = Drafters::wanted(model, &members, sharding).fallbacks().into_iter();
+            let shares = choices.find_map(|drafters| divide(drafters, roomy));
+            shares.or_else(|| divide(Drafters::default(), context))
         };
         Some(Self::with_shares(model, pool, ranks, shares?))
     }

@@ -246,6 +246,25 @@ fn a_draft_head_gets_room_on_the_last_rank_but_never_causes_a_refusal() {
 }
 
 #[test]
+fn a_draft_model_that_cannot_fit_does_not_cost_the_head_its_room() {
+    let mut state = mesh(&[8, 3]);
+    assert_eq!(over_all(&state, with_head()), "n0:0..24 n1:24..32");
+    compute(&mut state, 0).draft_model =
+        Some(DraftModelProfile { bytes: 4 * GIB, ..draft_model() });
+    assert_eq!(over_all(&state, with_draft_head(None)), "n0:0..25 n1:25..32");
+}
+
+#[test]
+fn an_embedding_model_has_no_drafter() {
+    let mut request = request(with_head(), 1);
+    Arc::make_mut(&mut request.command.model_card).tasks = vec![ModelTask::TextEmbedding];
+    let mut state = measured(&[(32, 64)]);
+    let plain = place(&state, &request);
+    compute(&mut state, 0).draft_model = Some(draft_model());
+    assert_eq!(place(&state, &request), plain);
+}
+
+#[test]
 fn a_head_that_reads_a_layers_cache_stays_on_that_layers_rank() {
     let state = measured(&[(32, 64), (32, 64)]);
     assert_eq!(over_all(&state, with_draft_head(Some(12))), "n0:0..12 n1:12..32");
