@@ -221,3 +221,24 @@ def test_the_last_rank_fetches_the_head_that_a_card_names(cluster, hub, tmp_path
         return sum(float(line.split()[-1]) for line in counts)
 
     wait_for(accepted, "accepted drafts")
+
+
+def test_a_launch_goes_ahead_of_a_head_that_stalls(cluster, hub, tmp_path):
+    family = FAMILIES["qwen3_5"].untied()
+    folder, hub.models[HEAD] = family.write_apart(tmp_path, *draft_heads.predictable(family))
+    models = tmp_path / "models"
+    models.mkdir()
+    folder.rename(models / folder_name(MODEL))
+    hub.hold_at = 0
+    node = cluster.prepare(models=models, hub=hub.url)
+    (node.home / "custom_model_cards").mkdir()
+    (node.home / "custom_model_cards" / "counter.toml").write_text(CARD)
+    node.start(wait=False)
+    cluster.wait_until_joined([node.wait_until_up()])
+    node.place(MODEL)
+    node.post("/v1/completions", model=MODEL, prompt=[1, 2, 3], max_tokens=4)
+
+    weights = node.home / "models" / folder_name(HEAD) / "model.safetensors"
+    assert not weights.exists()
+    hub.released.set()
+    wait_for(weights.exists, "the head, for the next load")

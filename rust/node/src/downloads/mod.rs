@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use exo_hub::{Hub, HubError, Need, blocking};
 use exo_net::Net;
@@ -18,6 +19,9 @@ use tokio::sync::{Notify, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use self::service::{Model, Service};
+
+/// How long a launch that has the model's files waits for a draft head, which only adds speed.
+const DRAFT_HEAD_WAIT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
@@ -113,14 +117,24 @@ impl Downloads {
         self.service.tower(shard, &cancel).await
     }
 
-    /// Fetches what the rank that samples needs for a draft head, if the model has one. Gives the
-    /// head's folder, if the card keeps that in another repository.
-    pub async fn ensure_draft_head(&self, shard: &Shard) -> Option<PathBuf> {
-        let cancel = self.service.with_model(shard, |model| model.cancel.clone());
-        let folder = cancel.run_until_cancelled(self.service.draft_head(&shard.model_card)).await?;
-        let model = &shard.model_card.model_id;
-        let warn = |error: &_| tracing::warn!("cannot get the draft head of {model}: {error}");
-        folder.inspect_err(warn).ok()?
+    /// Starts fetching what the rank that samples needs for a draft head, if the model has one.
+    pub fn begin_draft_head(&self, shard: &Shard) {
+        if self.service.enabled && !self.service.hub.config().offline {
+            self.spawn_once(shard, |model| &mut model.draft_head, Service::fetch_draft_head);
+        }
+    }
+
+    /// Waits briefly for [`Self::begin_draft_head`], which then goes on for the next launch. Gives
+    /// the head's folder, if the card keeps that in another repository and it is here.
+    pub async fn draft_head_folder(&self, shard: &Shard) -> Option<PathBuf> {
+        let card = &shard.model_card;
+        let download = self.service.with_model(shard, |model| model.draft_head.clone());
+        if let Some(download) = download
+            && tokio::time::timeout(DRAFT_HEAD_WAIT, download.cancelled()).await.is_err()
+        {
+            tracing::warn!("{} starts before its draft head has arrived", card.model_id);
+        }
+        self.service.hub.present(card.draft_head_repo.as_ref()?, &Need::Part).await
     }
 
     /// Starts downloading the whole model, or checking and repairing the copy that is here. The
@@ -149,10 +163,10 @@ impl Downloads {
 
     /// Stops fetching the rest of a model that no runner here uses any more.
     pub fn release(&self, model: &ModelId) {
-        if let Some(fill) =
-            self.service.models.lock().get_mut(model).and_then(|model| model.fill.take())
-        {
-            fill.cancel();
+        if let Some(model) = self.service.models.lock().get_mut(model) {
+            for task in [model.fill.take(), model.draft_head.take()].into_iter().flatten() {
+                task.cancel();
+            }
         }
     }
 

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use exo_hub::{ErrorKind, Hub, HubError, Need, Pulled, blocking, free_bytes};
-use exo_types::{Download, ModelCard, ModelId, NodeId, Shard};
+use exo_types::{Download, ModelId, NodeId, Shard};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
@@ -40,10 +40,11 @@ pub(super) struct Model {
     pub failure: Option<String>,
     /// Stops everything that is downloading it.
     pub cancel: CancellationToken,
-    /// The download that a user started, and the one that fetches what a rank did without. Each
-    /// cancels its own token when it ends.
+    /// The download that a user started, the one that fetches what a rank did without, and that of
+    /// the draft head. Each cancels its own token when it ends.
     pub manual: Option<CancellationToken>,
     pub fill: Option<CancellationToken>,
+    pub draft_head: Option<CancellationToken>,
     /// How much of the copy that was here `manual` has read.
     pub checked_bytes: Arc<AtomicU64>,
 }
@@ -71,6 +72,7 @@ impl Service {
             cancel: self.stop.child_token(),
             manual: None,
             fill: None,
+            draft_head: None,
             checked_bytes: Arc::default(),
         };
         let model = models.entry(id.clone()).or_insert_with(new);
@@ -152,15 +154,18 @@ impl Service {
             .ok()
     }
 
-    pub async fn draft_head(&self, card: &ModelCard) -> Result<Option<PathBuf>, HubError> {
-        let mut folder = None;
+    pub async fn fetch_draft_head(self: Arc<Self>, shard: Shard) {
+        let card = &shard.model_card;
+        let warn = |error: &HubError| {
+            tracing::warn!("cannot get the draft head of {}: {error}", card.model_id);
+        };
+        let mut has_head = card.profile.as_ref().is_some_and(|it| it.draft_head.is_some());
         if let Some(repo) = &card.draft_head_repo {
-            folder = Some(self.download(repo, &Need::Part).await?);
+            has_head = self.download(repo, &Need::Part).await.inspect_err(warn).is_ok();
         }
-        if folder.is_some() || card.profile.as_ref().is_some_and(|it| it.draft_head.is_some()) {
-            self.download(&card.model_id, &Need::DraftHead).await?;
+        if has_head && let Err(error) = self.download(&card.model_id, &Need::DraftHead).await {
+            warn(&error);
         }
-        Ok(folder)
     }
 
     pub fn set_failure(&self, model: &ModelId, failure: Option<String>) {

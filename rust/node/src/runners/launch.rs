@@ -39,6 +39,10 @@ impl Launcher<'_> {
         let Some((program, arguments)) = self.config.runner_command.split_first() else {
             return Err(RunnerStatus::failed(NO_BACKEND, true));
         };
+        let wants_draft_head = self.config.speculation && samples(rank.shard);
+        if wants_draft_head {
+            self.downloads.begin_draft_head(rank.shard);
+        }
         let model_dir = self.downloads.ensure(rank.shard.clone()).await;
         let model_dir =
             model_dir.map_err(|error| RunnerStatus::failed(error.message, error.permanent))?;
@@ -49,8 +53,8 @@ impl Launcher<'_> {
             draft_model = self.draft_folder().await;
         }
         let mut draft_head_dir = None;
-        if self.config.speculation && samples(rank.shard) {
-            draft_head_dir = self.downloads.ensure_draft_head(rank.shard).await;
+        if wants_draft_head {
+            draft_head_dir = self.downloads.draft_head_folder(rank.shard).await;
         }
         runner.report(RunnerEvent::Prepared);
         runner.launch.notified().await;
