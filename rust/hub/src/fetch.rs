@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use exo_types::{ModelCard, ModelId};
 
@@ -26,12 +26,13 @@ pub fn fetch_blocking(
 pub fn fetch_part_blocking(
     name: &str,
     part: impl FnOnce(&ModelCard) -> Option<ModelId>,
+    patience: Duration,
     offline: bool,
     on_progress: impl FnMut(&DownloadProgress) -> ControlFlow<()>,
 ) -> Result<Option<PathBuf>> {
     let hub = Hub::new(HubConfig::from_env(&Dirs::from_env().data, offline));
     let repo = hub.resolve(name, &[]).ok().and_then(|card| part(&card));
-    repo.map(|repo| hub.download_blocking(&repo, &Need::Part, on_progress)).transpose()
+    repo.map(|repo| hub.fetch_part_blocking(&repo, patience, on_progress)).transpose()
 }
 
 impl Hub {
@@ -64,6 +65,31 @@ impl Hub {
             self.block_on(&model, self.add_encoder(card, &folder), on_progress)?;
         }
         Ok(folder)
+    }
+
+    /// As [`Self::fetch_blocking`], for a repository that holds a part of a model. It gives up once
+    /// nothing has arrived for as long as its `patience`.
+    pub fn fetch_part_blocking(
+        &self,
+        repo: &ModelId,
+        patience: Duration,
+        mut on_progress: impl FnMut(&DownloadProgress) -> ControlFlow<()>,
+    ) -> Result<PathBuf> {
+        let (mut bytes, mut since, mut has_stalled) = (0, Instant::now(), false);
+        let folder = self.download_blocking(repo, &Need::Part, |progress| {
+            let arrived = progress.downloaded.in_bytes;
+            let is_being_hashed = arrived > 0 && arrived == progress.total.in_bytes;
+            if arrived != bytes || is_being_hashed {
+                (bytes, since) = (arrived, Instant::now());
+            }
+            has_stalled = since.elapsed() > patience;
+            if has_stalled { ControlFlow::Break(()) } else { on_progress(progress) }
+        });
+        if has_stalled {
+            let message = format!("nothing of {repo} has arrived for {patience:?}");
+            return Err(HubError::unavailable(message));
+        }
+        folder
     }
 
     fn download_blocking(

@@ -4,6 +4,7 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use exo_engine::LocalEngine;
 use exo_hub::{Dirs, DownloadProgress, Hub, HubConfig};
@@ -24,6 +25,9 @@ use crate::reply::Reply;
 use crate::request::{self, Keywords};
 use crate::runner::locate_mlx;
 use crate::runtime::{blocking, interruptible};
+
+/// A draft head only adds speed, so a load gives up on one whose download stalls for this long.
+const DRAFT_HEAD_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Stopped before the interpreter exits, since MLX must not be torn down in the middle of a step.
 static ENGINES: Mutex<Vec<Weak<LocalEngine>>> = Mutex::new(Vec::new());
@@ -79,8 +83,14 @@ impl Model {
         let name = model.to_string_lossy().into_owned();
         let folder = fetch(py, name.clone(), offline)?;
         let card = py.detach(|| find_card(&name, &folder));
-        let tower_dir =
-            fetch_part(py, name.clone(), "vision tower", ModelCard::tower_repo, offline)?;
+        let tower_dir = fetch_part(
+            py,
+            name.clone(),
+            "vision tower",
+            ModelCard::tower_repo,
+            Duration::MAX,
+            offline,
+        )?;
         let head_repo = |card: &ModelCard| card.draft_head_repo.clone();
         let draft_head_dir = match draft_head {
             Some(folder) if !folder.is_dir() => {
@@ -89,7 +99,9 @@ impl Model {
                 return Err(Kind::InvalidRequest.raise(message));
             }
             Some(folder) => Some(folder),
-            None => fetch_part(py, name.clone(), "draft head", head_repo, offline)?,
+            None => {
+                fetch_part(py, name.clone(), "draft head", head_repo, DRAFT_HEAD_PATIENCE, offline)?
+            }
         };
         let draft_model = draft
             .map(|draft| fetch(py, draft.to_string_lossy().into_owned(), offline))
@@ -352,10 +364,12 @@ fn fetch_part(
     name: String,
     what: &str,
     repo: fn(&ModelCard) -> Option<ModelId>,
+    patience: Duration,
     offline: bool,
 ) -> PyResult<Option<PathBuf>> {
-    let folder =
-        download(py, move |go_on| exo_hub::fetch_part_blocking(&name, repo, offline, go_on))?;
+    let folder = download(py, move |go_on| {
+        exo_hub::fetch_part_blocking(&name, repo, patience, offline, go_on)
+    })?;
     let warn = |cause: &_| tracing::warn!("cannot get the {what}: {cause}");
     Ok(folder.inspect_err(warn).unwrap_or_default())
 }

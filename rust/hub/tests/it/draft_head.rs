@@ -1,10 +1,13 @@
 //! What placement learns of a multi-token prediction head, and which files it needs.
 
-use exo_hub::Need;
+use std::ops::ControlFlow;
+use std::time::Duration;
+
+use exo_hub::{ErrorKind, Need, blocking};
 use serde_json::{Value, json};
 
 use crate::fixtures::*;
-use crate::mock_hub::MockHub;
+use crate::mock_hub::{Fault, MockHub, hub_and_machine};
 
 const HEAD_FILE: &str = "mtp.safetensors";
 const HEAD: [(&str, usize); 3] = [
@@ -75,4 +78,19 @@ async fn a_config_key_or_a_broken_file_is_no_head() {
         profile.set_draft_head(77);
         assert_eq!(profile.draft_head.unwrap().layer.bytes, 77);
     }
+}
+
+#[tokio::test]
+async fn a_script_gives_up_on_a_part_that_stalls() {
+    let (mock, machine) = hub_and_machine().await;
+    mock.fail(&shard(1), [Fault::Hold(10)]);
+    let fetch = |patience: Duration| {
+        let hub = machine.hub.clone();
+        blocking(move || hub.fetch_part_blocking(&model(), patience, |_| ControlFlow::Continue(())))
+    };
+    let error = fetch(Duration::from_millis(300)).await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Unavailable);
+    assert!(error.to_string().contains("has arrived for 300ms"), "{error}");
+    mock.state().released = true;
+    assert_holds(&fetch(Duration::MAX).await.unwrap(), &sharded(0));
 }
