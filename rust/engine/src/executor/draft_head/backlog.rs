@@ -89,6 +89,7 @@ impl<S> Backlog<S> {
             && row.next_token.replace(token) != Some(token)
         {
             self.computed = self.computed.min(position - 1);
+            self.first_cached = self.first_cached.min(self.computed);
         }
     }
 
@@ -218,6 +219,17 @@ mod tests {
         // The state that goes with the first new token was gone.
         expected[1].1 = 3;
         assert_eq!(sequence.cache, expected);
+    }
+
+    #[test]
+    fn an_emptied_cache_starts_at_a_row_whose_token_changes() {
+        let mut sequence = Sequence::default();
+        sequence.step(0, &[1, 2, 3], 2);
+        sequence.catch_up();
+        sequence.backlog.forget_cached();
+        sequence.step(2, &[7, 8], 4);
+        sequence.catch_up();
+        assert_eq!(sequence.cache, rows_of(&[1, 2, 7, 8], 1));
     }
 
     #[test]
