@@ -11,7 +11,7 @@ use exo_checkpoint::{
 use mlx_rs::Array;
 
 use crate::architectures::{self, Assistant, DraftLayer, Head, Prediction, mtp};
-use crate::cache::Step;
+use crate::cache::{Batcher, Step};
 use crate::error::{Error, Result};
 use crate::layers::{Embedding, LoadContext};
 use crate::load::Loader;
@@ -94,6 +94,7 @@ impl<'a> StoredMtpHead<'a> {
             mtp::load(&context.root().at(&tensors.prefix), config)?
         };
         assert_eq!(context.loader.caches.borrow().costs, cache, "the cache of the draft head");
+        let batcher = Rc::clone(&context.loader.caches.borrow().batcher);
         let embedding = match embedding {
             EmbeddingSource::Loaded(embedding) => embedding,
             EmbeddingSource::Stored(checkpoint) => {
@@ -103,7 +104,7 @@ impl<'a> StoredMtpHead<'a> {
         };
         mlx_rs::memory::clear_cache()?;
         let output = model.head.clone().expect("this rank samples");
-        Ok(MtpHead { embedding, layer, output, rewind: cache.rewind, reads_model_cache })
+        Ok(MtpHead { embedding, layer, output, batcher, rewind: cache.rewind, reads_model_cache })
     }
 }
 
@@ -146,6 +147,8 @@ pub struct MtpHead {
     embedding: Rc<Embedding>,
     layer: Box<dyn DraftLayer>,
     output: Rc<Head>,
+    /// Of its own caches. It is allowed no padding, which the budget has only for the model's.
+    batcher: Rc<Batcher>,
     /// The [`CacheCosts::rewind`] of its own cache.
     pub rewind: Option<usize>,
     /// If so it has no cache, and a step's rows come from [`Step::push_reading`] on the model's.
@@ -153,6 +156,11 @@ pub struct MtpHead {
 }
 
 impl MtpHead {
+    /// As [`Model::compact_caches`].
+    pub fn compact_caches(&self) -> Result<()> {
+        self.batcher.compact()
+    }
+
     /// The states for rows of the result of [`Model::forward`].
     pub fn states(&self, hidden: &Array) -> Result<Array> {
         self.layer.states(hidden, &self.output)

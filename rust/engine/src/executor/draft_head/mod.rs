@@ -115,7 +115,10 @@ impl DraftHead {
             self.sequences.apply(&self.head, change)?;
         }
         let mut drafts = vec![Vec::new(); step.entries.len()];
-        let Some(hidden) = step.hidden else { return Ok(drafts) };
+        let Some(hidden) = step.hidden else {
+            self.head.compact_caches()?;
+            return Ok(drafts);
+        };
         let requests = self.follow(step.entries, hidden, caches);
         if !requests.is_empty() {
             let rounds = self.draft(&requests, hidden, caches, draw)?;
