@@ -87,3 +87,32 @@ fn a_padded_batch_gives_each_sequence_what_it_gets_alone() {
         }
     });
 }
+
+fn memory_in_use() -> usize {
+    // A stream lets go of one task's buffers before it finishes the next.
+    ffi::evaluate([&Array::from_f32(1.0).exp().unwrap()]).unwrap();
+    mlx_rs::memory::active_memory().unwrap()
+}
+
+#[test]
+fn compacting_frees_the_recurrent_states_of_ended_sequences_without_a_step() {
+    let _turn = start();
+    mlx_rs::with_device(mlx_rs::Device::cpu(), || {
+        let model = load("gated delta", false);
+        let [expected, found] = [false, true].map(|compacts| {
+            // Prompts share a stack of states but no keys or values, so only that can shrink.
+            let mut caches: Vec<_> = (0..16).map(|_| Cache::default()).collect();
+            forward(&model, caches.iter_mut().enumerate().map(|(at, it)| (at, it, 3)).collect());
+            let [mut later, mut earlier] = [9, 3].map(|at| caches.remove(at));
+            drop(caches);
+            if compacts {
+                let before = memory_in_use();
+                model.compact_caches().unwrap();
+                assert!(memory_in_use() < before);
+            }
+            forward(&model, vec![(3, &mut earlier, 1), (9, &mut later, 1)])
+        });
+        assert_eq!(found.len(), expected.len());
+        assert!(found.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 1e-5));
+    });
+}

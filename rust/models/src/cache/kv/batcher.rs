@@ -21,6 +21,8 @@ const MAX_BATCH_TOKENS: usize = 1 << 17;
 /// Reading this many tokens of padding takes about as long as launching one more batch's kernels.
 const MAX_MERGE_PADDING: usize = 8192;
 
+type Compaction = Box<dyn Fn() -> Result<()>>;
+
 /// One for each loaded model.
 #[derive(Default)]
 pub(crate) struct Batcher {
@@ -32,6 +34,7 @@ pub(crate) struct Batcher {
     /// Forks of a batch's members, which hold the whole batch until they are evaluated.
     forks: RefCell<Vec<Weak<Shared>>>,
     num_steps: Cell<usize>,
+    compactions: RefCell<Vec<Compaction>>,
 }
 
 /// Where a layer finds one of its lists in any cache.
@@ -79,7 +82,13 @@ impl Batcher {
 
     /// Brings the padding within the allowance, now that sequences may have been dropped.
     pub(crate) fn compact(&self) -> Result<()> {
-        self.regroup(&[])
+        self.regroup(&[])?;
+        self.compactions.borrow().iter().try_for_each(|compact| compact())
+    }
+
+    /// Adds to [`Self::compact`], for a layer that batches its states by itself.
+    pub(crate) fn on_compact(&self, compact: impl Fn() -> Result<()> + 'static) {
+        self.compactions.borrow_mut().push(Box::new(compact));
     }
 
     pub(super) fn copy_soon(&self, fork: &SequenceKv) {

@@ -28,7 +28,7 @@ const MAX_BATCHED_ROWS: usize = 8;
 
 pub(crate) struct MlxRecurrent {
     recurrence: Rc<Recurrence>,
-    stacks: Stacks,
+    stacks: Rc<Stacks>,
     cache: StateKey<ArrayRecurrentState>,
 }
 
@@ -90,7 +90,10 @@ impl MlxRecurrent {
         let codec =
             |cache| ArrayRecurrentCodec { recurrence: Rc::clone(&recurrence), groups, cache };
         let cache = tensors.declare_state(&CacheCosts::of_recurrent(bytes), codec);
-        Self { recurrence, stacks: Stacks::default(), cache }
+        let stacks = Rc::new(Stacks::default());
+        let shared = Rc::clone(&stacks);
+        tensors.loader.caches.borrow().batcher.on_compact(move || shared.compact_now());
+        Self { recurrence, stacks, cache }
     }
 
     fn batch(&self, inputs: RecurrentInputs<&Array>, segments: &mut [Segment]) -> Result<Array> {

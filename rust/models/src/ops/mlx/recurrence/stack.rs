@@ -9,6 +9,7 @@ use mlx_rs::Array;
 
 use super::arrays::StateArrays;
 use crate::error::Result;
+use crate::mlx::ffi;
 
 struct Stack {
     arrays: StateArrays,
@@ -69,16 +70,29 @@ impl Stacks {
         stacks.retain(|stack| stack.strong_count() > 0);
         for stack in stacks.iter().filter_map(Weak::upgrade) {
             let stack = &mut *stack.borrow_mut();
-            if stack.indices.iter().any(|index| index.strong_count() == 0) {
+            if stack.has_unused_rows() {
                 stack.compact()?;
                 output = stack.arrays.evaluated_with(&output)?;
             }
         }
         Ok(output)
     }
+
+    /// [`Self::compact`] between steps. It waits only if there is something to copy.
+    pub(crate) fn compact_now(&self) -> Result<()> {
+        let stacks: Vec<_> = self.0.borrow().iter().filter_map(Weak::upgrade).collect();
+        if stacks.iter().any(|stack| stack.borrow().has_unused_rows()) {
+            ffi::evaluate([&self.compact(Array::from_f32(0.0))?])?;
+        }
+        Ok(())
+    }
 }
 
 impl Stack {
+    fn has_unused_rows(&self) -> bool {
+        self.indices.iter().any(|index| index.strong_count() == 0)
+    }
+
     fn compact(&mut self) -> Result<()> {
         let used: Vec<_> = self.indices.iter().filter_map(Weak::upgrade).collect();
         let runs = used.chunk_by(|before, after| before.get() + 1 == after.get());
