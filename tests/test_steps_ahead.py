@@ -1,6 +1,6 @@
 """The ranks of a split get ready for a step before its input is there, and answer as one rank does.
 
-Each test holds one rank in its first wait for the device, and sees how far the others get.
+Each test holds one rank in a wait for the device, and sees how far the others get.
 """
 
 import sys
@@ -24,6 +24,8 @@ REQUESTS = requests(BRIEF_PROMPTS, max_tokens=8, speculate=False, use_prefix_cac
 #: Its prompt is one step.
 REQUEST = REQUESTS[3]
 NORMS_IN_A_LAYER = 2
+#: With one layer. Each step samples, so it has the head's norm too.
+NORMS_ON_LAST_RANK = NORMS_IN_A_LAYER + 1
 #: Quick even on MLX's scalar operations.
 NARROW = LLAMA | {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
 NARROW |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
@@ -67,14 +69,15 @@ class Gated(Runners):
         return sum(kind in kinds for kind, _ in self.events(rank))
 
     @contextmanager
-    def holding(self, rank):
-        """Begins a reply, with that rank held. Gives a list that then gets the reply's events."""
+    def holding(self, rank, request=REQUEST, norms=0):
+        """Begins a reply, with that rank held once it has built so many norms. Gives a list that
+        then gets the reply's events."""
         # Ranks are idle once an answer that needs no further step has come.
         self.run(REQUEST | {"max_tokens": 1})
         gate, events = self.logs[rank].with_suffix(".gate"), []
         self.mark()
-        gate.touch()
-        self.send({"generate": {"id": next(self.ids), "request": {"model": "any"} | REQUEST}})
+        gate.write_text(str(self.logs[rank].read_text().count("step_gate norm") + norms))
+        self.send({"generate": {"id": next(self.ids), "request": {"model": "any"} | request}})
         yield events
         gate.unlink()
         while not events or events[-1]["type"] not in ("finished", "failed"):
@@ -100,9 +103,10 @@ def test_pipeline_ranks_build_their_graphs_ahead(start, expected, kernels, over_
         assert_same([events], expected[kernels][3:])
 
         if kernels == "off":
-            with runners.holding(2) as events:
-                two_steps = 2 * NORMS_IN_A_LAYER
-                wait_for(lambda: runners.count(0, "norm") == two_steps, "rank 0 to build ahead")
+            # In the second step, since rank 0 builds nothing ahead while a prompt is in flight.
+            with runners.holding(2, norms=NORMS_ON_LAST_RANK + 1) as events:
+                three_steps = 3 * NORMS_IN_A_LAYER
+                wait_for(lambda: runners.count(0, "norm") == three_steps, "rank 0 to build ahead")
             assert_same([events], expected[kernels][3:])
         assert_same(runners.run(*REQUESTS), expected[kernels])
 
@@ -152,8 +156,7 @@ def test_the_last_rank_skips_void_runs(library, over_mlx, tmp_path):
             assert_same(runners.run(speculative[0]), plain[:1])
             # Its answer comes after every run that was still in flight.
             runners.run(REQUEST | {"max_tokens": 1})
-            # Each step samples, so the last rank has the head's norm too.
-            last_ranks_steps = runners.count(2, "norm") / (NORMS_IN_A_LAYER + 1)
+            last_ranks_steps = runners.count(2, "norm") / NORMS_ON_LAST_RANK
             return last_ranks_steps < runners.count(1, "norm") / NORMS_IN_A_LAYER
 
         wait_for(has_skipped, "a run that only the last rank knows to be void")

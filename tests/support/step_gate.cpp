@@ -1,12 +1,14 @@
 // Preloaded into a runner, this logs when it builds, queues and waits for graphs. While the file
-// that STEP_GATE names exists, no wait returns, as if the device were still computing. Each also
-// takes STEP_GATE_MICROSECONDS longer, if that is set.
+// that STEP_GATE names exists, no wait returns, as if the device were still computing. A number in
+// that file delays this until the process has built so many norms. Each wait also takes
+// STEP_GATE_MICROSECONDS longer, if that is set.
 
 #include <dlfcn.h>
 #include <unistd.h>
 
 #include <cstdio>
 #include <cstdlib>
+#include <fstream>
 
 #include "mlx/fast.h"
 #include "mlx/transforms.h"
@@ -14,6 +16,8 @@
 namespace mx = mlx::core;
 
 namespace {
+
+long num_norms = 0;
 
 // MLX's function of the same name.
 template <typename Function>
@@ -27,11 +31,19 @@ void report(const char* event, const std::vector<mx::array>& arrays = {}) {
   std::fprintf(stderr, "step_gate %s %zu\n", event, arrays.empty() ? 0 : arrays[0].id());
 }
 
+bool is_gate_closed() {
+  std::ifstream gate(std::getenv("STEP_GATE"));
+  long first_norm = 0;
+  gate >> first_norm;
+  return gate.is_open() && num_norms >= first_norm;
+}
+
 } // namespace
 
 // Every layer that MLX's operations compute has two norms.
 mx::array mx::fast::rms_norm(
     const array& input, const std::optional<array>& weight, float eps, StreamOrDevice stream) {
+  ++num_norms;
   report("norm");
   return original(&rms_norm)(input, weight, eps, stream);
 }
@@ -52,11 +64,15 @@ void mx::async_eval(std::vector<array> outputs) {
 }
 
 void mx::eval(std::vector<array> outputs) {
+  // A plan that only frees caches waits for nothing, and may come after its reply has ended.
+  if (outputs.empty()) {
+    return;
+  }
   report("wait", outputs);
-  while (!outputs.empty() && access(std::getenv("STEP_GATE"), F_OK) == 0) {
+  while (is_gate_closed()) {
     usleep(1000);
   }
-  if (auto delay = std::getenv("STEP_GATE_MICROSECONDS"); delay && !outputs.empty()) {
+  if (auto delay = std::getenv("STEP_GATE_MICROSECONDS"); delay) {
     usleep(std::atoi(delay));
   }
   original<void(std::vector<array>)>(&eval)(std::move(outputs));
