@@ -73,8 +73,14 @@ def test_the_text_that_a_grammar_forces_saves_steps(kernels, tmp_path):
     request = {"prompt": {"text": "Once"}, "json_schema": PEOPLE, "sampling": {"seed": 2}}
     with Runners(folder, pipeline(0, 3), tmp_path, env={"EXO_CPU_KERNELS": kernels}) as runners:
         expected, plain_steps = traced(runners, request | {"speculate": False})
-        tokens, steps = traced(runners, request)
-    assert tokens == expected and len(steps) < len(plain_steps)
+
+        def saves_steps():
+            tokens, steps = traced(runners, request)
+            assert tokens == expected
+            return len(steps) < len(plain_steps)
+
+        # A reply gets no drafts while its masks are slow, as they may be on a busy machine.
+        wait_for(saves_steps, "a reply with drafts")
 
 
 @both_paths
@@ -112,18 +118,21 @@ def test_runs_overlap_on_slow_links_and_a_reply_survives_a_lost_node(tmp_path):
         assert text(held, speculate=True) == text(held)
 
         def has_voided_some():
+            assert text(free, speculate=True) == expected
             counts = instance.speculation_counts()
             return counts["overlapped_runs"] > counts["void_runs"] > 0
 
         wait_for(has_voided_some, lambda: f"void runs in {instance.speculation_counts()}")
 
+        # Listed now, since the reply could end in the time that it takes.
+        pids = [*instance.nodes[1].runner_pids(), instance.nodes[1].process.pid]
         with node.http.stream(
             "POST", "/v1/chat/completions", json=free | {"stream": True}
         ) as reply:
             lines = (line for line in reply.iter_lines() if line.startswith("data: {"))
             frames = (json.loads(line.removeprefix("data: ")) for line in lines)
             first = list(islice(frames, 15))
-            for pid in [*instance.nodes[1].runner_pids(), instance.nodes[1].process.pid]:
+            for pid in pids:
                 os.kill(pid, signal.SIGKILL)
             deltas = [frame["choices"][0]["delta"] for frame in [*first, *frames]]
         assert "".join(delta.get("content") or "" for delta in deltas) == expected

@@ -3,8 +3,9 @@
 Each test holds one rank in a wait for the device, and sees how far the others get.
 """
 
+import signal
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import pairwise
 
 import numpy as np
@@ -84,6 +85,14 @@ class Gated(Runners):
             events.append(self.receive()["event"]["event"])
 
 
+class SlowFollowers(Gated):
+    """Rank 0 then has time to send runs behind runs."""
+
+    def _spawn(self, log, env):
+        delay = 3000 if self.processes else None
+        return super()._spawn(log, env | {"STEP_GATE_MICROSECONDS": delay})
+
+
 @pytest.fixture
 def start(folder, library, tmp_path):
     def start(split, kernels, over_mlx=0):
@@ -131,13 +140,6 @@ def test_the_last_rank_skips_void_runs(library, over_mlx, tmp_path):
     def perturb(_, values):
         return values * (1 + 0.2 * np.random.default_rng(1).standard_normal(values.shape))
 
-    class SlowFollowers(Gated):
-        """Rank 0 then has time to send runs behind runs."""
-
-        def _spawn(self, log, env):
-            delay = 3000 if self.processes else None
-            return super()._spawn(log, env | {"STEP_GATE_MICROSECONDS": delay})
-
     config = NARROW | {"num_hidden_layers": 3}
     folder = tiny.write(tmp_path / "model", config)
     draft = tiny.write(tmp_path / "draft", config, adjust=perturb)
@@ -161,6 +163,45 @@ def test_the_last_rank_skips_void_runs(library, over_mlx, tmp_path):
 
         wait_for(has_skipped, "a run that only the last rank knows to be void")
         assert_same(runners.run(*speculative), plain)
+
+
+@both_transports
+def test_a_reply_is_the_same_if_a_rank_dies_under_overlapped_runs(library, over_mlx, tmp_path):
+    config = NARROW | {"num_hidden_layers": 3}
+    folder, draft = (tiny.write(tmp_path / name, config) for name in ("model", "draft"))
+    # A perfect draft model, and nothing for prompt lookup, so that no rank skips a run.
+    sampling = {"temperature": 2, "min_p": 0, "seed": 1, "presence_penalty": 1}
+    request = REQUEST | {"sampling": sampling, "max_tokens": 64, "speculate": True}
+    env = {"LD_PRELOAD": library, "EXO_CPU_KERNELS": "off", "EXO_PIPELINE_OVER_MLX": over_mlx}
+    split, sent = pipeline(0, 1, 2, 3), []
+    with SlowFollowers(folder, split, tmp_path, env=env, draft_model=str(draft)) as runners:
+        middle = runners.processes[1]
+
+        def has_sixth_step():
+            return runners.count(1, "norm") > 5 * NORMS_IN_A_LAYER
+
+        def has_lost_a_rank():
+            """The last rank is held in the fifth step, so only a run behind that is a sixth. If
+            the scheduler sends none, the reply ends and another is tried."""
+            with (
+                suppress(RuntimeError),
+                runners.holding(2, request, norms=4 * NORMS_ON_LAST_RANK + 1) as events,
+                suppress(AssertionError),
+            ):
+                wait_for(has_sixth_step, "a run behind a run", seconds=2)
+                middle.kill()
+                middle.wait()
+            sent[:] = token_ids(events)
+            return middle.poll() is not None
+
+        wait_for(has_lost_a_rank, "two runs in flight")
+        assert [it.wait(DEADLINE_SECONDS) for it in runners.processes] == [1, -signal.SIGKILL, 1]
+
+    settings = {"env": {"EXO_CPU_KERNELS": "off"}, "draft_model": str(draft)}
+    with Runners(folder, pipeline(0, 1, 3), tmp_path, **settings) as runners:
+        (plain,) = runners.run(request | {"speculate": False})
+        (rest,) = runners.run(request | {"resume": sent})
+    assert token_ids(rest) and sent + token_ids(rest) == token_ids(plain)
 
 
 @pytest.mark.parametrize(
