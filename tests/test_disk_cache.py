@@ -227,7 +227,9 @@ def test_a_batch_with_a_draft_model_is_restored_beside_other_replies(model, disk
     other = tiny.tokens(1200, seed=8)
     expected = [ask(model, WHOLE, [disk], prompt) for prompt in (PROMPT, other)]
     draft = str(shutil.copytree(model, tmp_path / "draft"))
-    with DiskRunners(model, WHOLE, [disk], draft_model=draft, max_concurrent_requests=3) as runners:
+    with DiskRunners(
+        model, WHOLE, [disk], draft_model=draft, draft_tokens=3, max_concurrent_requests=3
+    ) as runners:
         asked = [request([1, 2], max_tokens=200), *map(request, (PROMPT, other, PROMPT))]
         _, *replies = runners.run(*asked)
     assert list(map(cached, replies)) == [REUSABLE, len(other) - 1, REUSABLE]

@@ -181,7 +181,9 @@ def test_a_draft_model_changes_no_answer(folder, kernels, layers, tmp_path):
     env = {"EXO_CPU_KERNELS": kernels}
     with Runners(folder, WHOLE, tmp_path, env=env) as runners:
         expected = runners.run(*requests(speculate=False))
-    with Runners(folder, pipeline(0, 1, 3), tmp_path, env=env, draft_model=str(draft)) as runners:
+    with Runners(
+        folder, pipeline(0, 1, 3), tmp_path, env=env, draft_model=str(draft), draft_tokens=3
+    ) as runners:
         assert_same(runners.run(*requests()), expected)
         assert_same([runners.run(request)[0] for request in requests()], expected)
         assert "no draft model" not in runners.logs[0].read_text()

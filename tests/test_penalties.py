@@ -79,7 +79,7 @@ def test_in_a_batch_after_a_fork_and_when_resumed(folder, kernels, tmp_path):
 
 def test_after_rejected_drafts_on_a_pipeline(folder, kernels, tmp_path):
     draft = tiny.write(tmp_path / "draft", CONFIG | {"num_hidden_layers": 1})
-    options = {"env": {"EXO_CPU_KERNELS": kernels}, "draft_model": str(draft)}
+    options = {"env": {"EXO_CPU_KERNELS": kernels}, "draft_model": str(draft), "draft_tokens": 3}
     with Runners(folder, pipeline(0, 1, 2), tmp_path, **options) as runners:
         for request in requests():
             run_and_check(runners, folder, [request])

@@ -20,7 +20,7 @@ def scheduler_metrics(node):
 
 
 def test_hits_drafts_and_cache_use_are_counted(cluster, models_root):
-    node = cluster.start(models=models_root)
+    node = cluster.start(models=models_root, env={"EXO_DRAFT_TOKENS": 3})
     body = {"model": MODEL, "prompt": VERSE, "max_tokens": 30, "temperature": 0}
     # The reply repeats one token, so prompt lookup is always right.
     body |= {"logit_bias": {"100": 100}}

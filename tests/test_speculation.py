@@ -1,7 +1,6 @@
 """Draft tokens change no reply: in runners on both compute paths, and on nodes over slow links.
 
-How much is drafted depends on measured times. A cost is always tried before it is known, though, so
-an instance's first replies have drafts on any machine.
+How much is drafted depends on measured times, so a test that needs drafts fixes their number.
 """
 
 import json
@@ -61,17 +60,18 @@ def test_the_drafts_of_a_perfect_draft_model_save_steps(kernels, tmp_path):
     request = {"prompt": {"tokens": tiny.tokens(40)}, "max_tokens": 65, "bench": True}
     request |= {"sampling": sampling}
     settings = {"env": {"EXO_CPU_KERNELS": kernels}, "draft_model": str(draft)}
-    with Runners(folder, pipeline(0, 3), tmp_path, **settings) as runners:
+    with Runners(folder, pipeline(0, 3), tmp_path, draft_tokens=3, **settings) as runners:
         expected, plain_steps = traced(runners, request | {"speculate": False})
         tokens, steps = traced(runners, request)
-    assert tokens == expected and len(steps) < len(plain_steps) == 64
+    assert tokens == expected and (len(steps), len(plain_steps)) == (16, 64)
 
 
 @both_paths
 def test_the_text_that_a_grammar_forces_saves_steps(kernels, tmp_path):
     folder = tiny.write(tmp_path / "model", LLAMA)
     request = {"prompt": {"text": "Once"}, "json_schema": PEOPLE, "sampling": {"seed": 2}}
-    with Runners(folder, pipeline(0, 3), tmp_path, env={"EXO_CPU_KERNELS": kernels}) as runners:
+    settings = {"env": {"EXO_CPU_KERNELS": kernels}, "draft_tokens": 3}
+    with Runners(folder, pipeline(0, 3), tmp_path, **settings) as runners:
         expected, plain_steps = traced(runners, request | {"speculate": False})
 
         def saves_steps():
@@ -89,7 +89,7 @@ def test_a_recurrent_pipeline_takes_rejected_drafts_back(kernels, tmp_path):
     draft = write_recurrent(tmp_path / "draft", error=0.1)
     settings = {"env": {"EXO_CPU_KERNELS": kernels}, "draft_model": str(draft)}
     prompts = [tiny.tokens(length, seed=length) for length in (20, 30, 1, 9)]
-    with Runners(folder, pipeline(0, 1, 2, 4), tmp_path, **settings) as runners:
+    with Runners(folder, pipeline(0, 1, 2, 4), tmp_path, draft_tokens=2, **settings) as runners:
         expected = runners.run(*requests(prompts, speculate=False, use_prefix_cache=False))
         assert_same([runners.run(request)[0] for request in requests(prompts)], expected)
         assert_same(runners.run(*requests(prompts)), expected)
@@ -106,7 +106,8 @@ def test_runs_overlap_on_slow_links_and_a_reply_survives_a_lost_node(tmp_path):
     form = {"type": "json_schema", "json_schema": {"name": "people", "schema": PEOPLE}}
     held = body | {"response_format": form, "max_tokens": 60}
 
-    with placed(tmp_path, "test/model", ranks=3, draft="test/draft", delay=0.008) as instance:
+    layout = {"ranks": 3, "draft": "test/draft", "draft_tokens": 2, "delay": 0.008}
+    with placed(tmp_path, "test/model", **layout) as instance:
         node = instance.node
 
         def text(request, **fields):

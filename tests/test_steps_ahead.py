@@ -88,6 +88,9 @@ class Gated(Runners):
 class SlowFollowers(Gated):
     """Rank 0 then has time to send runs behind runs."""
 
+    def __init__(self, *arguments, **settings):
+        super().__init__(*arguments, draft_tokens=1, **settings)
+
     def _spawn(self, log, env):
         delay = 3000 if self.processes else None
         return super()._spawn(log, env | {"STEP_GATE_MICROSECONDS": delay})

@@ -289,7 +289,7 @@ class Node:
         `home` holds all of its files. The settings are `exo`'s flags: `namespace`, `zenoh_port`,
         `discovery_port`, `bootstrap_peers`, `interfaces`, `cluster_key`, `force_master`, `worker`,
         `downloads`, `offline`, `batch`, `speculation`, `draft_model`, `kv_bits`, `disk_cache`,
-        `max_concurrent_requests`, `fast_synch` and `threads`.
+        `draft_tokens`, `max_concurrent_requests`, `fast_synch` and `threads`.
         One that is absent or None follows the environment, as the flag does.
         Raises `StartError` if a port or the home folder is in use.
         """

@@ -1,5 +1,7 @@
 """A model's own head drafts with no flag, on any split, and never changes or stops a reply."""
 
+from functools import partial
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -16,6 +18,8 @@ ON, OFF = ({"EXO_CPU_KERNELS": kernels} for kernels in ("on", "off"))
 USES_HEAD = "drafts come from the model's multi-token prediction head"
 #: One of each kind of cache that a head has, and of layer that takes its drafts back.
 SERVED = ["qwen3_5_moe", "nemotron_h", "glm_moe_dsa", "deepseek_v4", "gemma4-moe"]
+#: Otherwise measured times decide, and a tiny model's head may not pay.
+Drafting = partial(Runners, draft_tokens=3)
 
 
 def counting(prompt=(1, 2, 3), **fields):
@@ -49,13 +53,13 @@ def test_drafts_are_accepted_and_replies_stay_the_same(name, env, tmp_path):
     family, folder, settings = write(name, tmp_path)
     whole = pipeline(0, family.layers)
     batch = requests(PROMPTS if env is ON else BRIEF_PROMPTS, max_tokens=16)
-    with Runners(folder, whole, tmp_path, env=env, speculation=False, **settings) as runners:
+    with Drafting(folder, whole, tmp_path, env=env, speculation=False, **settings) as runners:
         alone, *plain = runners.run(counting(), *batch)
         assert "head" not in logs(runners)[0].replace(str(tmp_path), "")
     # An assistant reads the caches of both of this model's layers.
     splits = [whole] if family.head_config else [whole, pipeline(0, 1, family.layers)]
     for split in splits:
-        with Runners(folder, split, tmp_path, env=env, **settings) as runners:
+        with Drafting(folder, split, tmp_path, env=env, **settings) as runners:
             assert [USES_HEAD in log for log in logs(runners)] == [False, True][-len(split) :]
             assert_head_drafts(runners, counting(), alone)
             assert_same(runners.run(*batch), plain)
@@ -66,7 +70,7 @@ def test_drafts_are_accepted_and_replies_stay_the_same(name, env, tmp_path):
 
 def test_a_tensor_splits_first_rank_has_the_whole_head(tmp_path):
     _, folder, _ = write("qwen3_5_moe", tmp_path)
-    with Runners(folder, tensor(1, 1), tmp_path) as runners:
+    with Drafting(folder, tensor(1, 1), tmp_path) as runners:
         assert [USES_HEAD in log for log in logs(runners)] == [True, False]
         assert_head_drafts(runners, counting(), *runners.run(counting(speculate=False)))
 
@@ -74,10 +78,10 @@ def test_a_tensor_splits_first_rank_has_the_whole_head(tmp_path):
 def test_an_assistant_drafts_only_on_a_rank_that_has_the_caches_it_reads(tmp_path):
     family = draft_heads.gemma("gemma4-shared", width=64, heads=2).untied()
     folder, head = family.write_published(tmp_path, *draft_heads.predictable(family))
-    with Runners(folder, pipeline(0, 1, 5), tmp_path, draft_head_dir=str(head)) as runners:
+    with Drafting(folder, pipeline(0, 1, 5), tmp_path, draft_head_dir=str(head)) as runners:
         (plain,) = runners.run(counting(speculate=False))
         assert_head_drafts(runners, counting(), plain)
-    with Runners(folder, tensor(1, 1), tmp_path, draft_head_dir=str(head)) as runners:
+    with Drafting(folder, tensor(1, 1), tmp_path, draft_head_dir=str(head)) as runners:
         assert "no draft head: the assistant reads the cache of layer 1" in logs(runners)[0]
         assert_same(runners.run(counting()), [plain])
 
@@ -86,8 +90,8 @@ def test_a_head_drafts_after_a_prompt_that_a_linked_instance_computed(tmp_path):
     family, folder, _ = write("qwen3_5", tmp_path)
     whole, request = pipeline(0, family.layers), counting([*tiny.tokens(60), 1])
     with (
-        Runners(folder, whole, tmp_path, speculation=False) as prefiller,
-        Runners(folder, whole, tmp_path, min_linked_tokens=20) as runners,
+        Drafting(folder, whole, tmp_path, speculation=False) as prefiller,
+        Drafting(folder, whole, tmp_path, min_linked_tokens=20) as runners,
     ):
         (plain,) = prefiller.run(request | {"use_prefix_cache": False})
         runners.link(prefiller)
@@ -138,7 +142,9 @@ def test_a_model_runs_without_a_broken_head_and_says_why(name, damage, reason, t
     family = FAMILIES[name]
     folder, head = family.write_apart(tmp_path, *family.seeded())
     damage(head)
-    with Runners(folder, pipeline(0, family.layers), tmp_path, draft_head_dir=str(head)) as runners:
+    with Drafting(
+        folder, pipeline(0, family.layers), tmp_path, draft_head_dir=str(head)
+    ) as runners:
         (line,) = (line for line in logs(runners)[0].splitlines() if "no draft head" in line)
         assert reason in line
         assert len(token_ids(runners.run(counting(max_tokens=4))[0])) == 4
@@ -148,7 +154,7 @@ def test_a_model_runs_without_a_broken_head_and_says_why(name, damage, reason, t
 def test_a_head_whose_logits_are_not_numbers_changes_nothing(env, tmp_path):
     family, folder, _ = write("qwen3_5_moe", tmp_path)
     replacing("mtp.fc.weight", mx.full((64, 128), np.nan))(folder)
-    with Runners(folder, pipeline(0, family.layers), tmp_path, env=env) as runners:
+    with Drafting(folder, pipeline(0, family.layers), tmp_path, env=env) as runners:
         assert_same(runners.run(counting()), runners.run(counting(speculate=False)))
         wait_for(lambda: runners.stats.get("queried_tokens") == 6, "a heartbeat")
         assert runners.stats["accepted_tokens"] == 0
@@ -159,10 +165,10 @@ def test_a_head_gives_way_to_the_context_when_memory_is_short(tmp_path):
     stages = pipeline(0, 1, family.layers)
     # It is the scratch space of a chunk and the weights, with room for under 2,048 tokens.
     tight = 256 * 64 * 4 * 32 + 700_000
-    with Runners(folder, stages, tmp_path, memory_budget=tight) as runners:
+    with Drafting(folder, stages, tmp_path, memory_budget=tight) as runners:
         assert "no draft head: there is too little memory" in logs(runners)[1]
         plain = runners.run(counting())
-    with Runners(folder, stages, tmp_path) as runners:
+    with Drafting(folder, stages, tmp_path) as runners:
         assert_head_drafts(runners, counting(), *plain)
         runners.send({"set_budget": {"bytes": tight}}, rank=1)
         assert runners.receive() == "budget_applied"
@@ -191,7 +197,7 @@ def test_the_last_rank_fetches_the_head_that_a_card_names(cluster, hub, tmp_path
     )
     (hub.models[HEAD] / "tokenizer.json").unlink()
     tiny.reconfigure(hub.models[HEAD], {"model_type": "qwen3_5_mtp"})
-    nodes = [cluster.prepare(hub=hub.url) for _ in range(2)]
+    nodes = [cluster.prepare(hub=hub.url, env={"EXO_DRAFT_TOKENS": 3}) for _ in range(2)]
     for node in nodes:
         (node.home / "custom_model_cards").mkdir()
         (node.home / "custom_model_cards" / "counter.toml").write_text(CARD)

@@ -142,7 +142,7 @@ def test_a_batch_a_short_prompt_and_a_draft_model(tmp_path):
     folder, whole, _ = write("qwen3", tmp_path / "model")
     draft, *_ = write("qwen3", tmp_path / "draft")
     asked = [request(tiny.tokens(count, seed=count)) for count in (5, 90, 130, 130, 200)]
-    settings = {"min_linked_tokens": MIN_LINKED, "draft_model": str(draft)}
+    settings = {"min_linked_tokens": MIN_LINKED, "draft_model": str(draft), "draft_tokens": 3}
     with (
         Runners(folder, whole, tmp_path) as prefiller,
         Runners(folder, whole, tmp_path, max_concurrent_requests=3, **settings) as decoder,

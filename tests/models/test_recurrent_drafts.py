@@ -1,7 +1,4 @@
-"""Draft tokens change no reply of a model with recurrent layers, whose states must roll back.
-
-How much is drafted depends on measured times, but an instance's first replies always try some.
-"""
+"""Draft tokens change no reply of a model with recurrent layers, whose states must roll back."""
 
 import numpy as np
 import pytest
@@ -82,7 +79,7 @@ def test_replies_and_their_next_turns_are_the_plain_ones(kind, source, split, en
         settings = {"draft_model": str(write(tmp_path / "draft", kind, error=0.2))}
         ask = of_any_tokens
     asked = [ask(seed) for seed in range(4)]
-    with Runners(folder, SPLITS[split], tmp_path, env=env, **settings) as runners:
+    with Runners(folder, SPLITS[split], tmp_path, env=env, draft_tokens=3, **settings) as runners:
         replies = [*runners.run(asked[0]), *runners.run(*asked[1:])]
         turns = list(map(next_turn, asked, replies))
         resumed = runners.run(*turns)
@@ -100,7 +97,7 @@ def test_a_reply_that_stops_among_its_drafts_is_resumed_from_the_disk(env, tmp_p
     bias = {"5": 100, str(tiny.END): 91}
     sampling = {"temperature": 0, "logit_bias": bias, "frequency_penalty": 2}
     asked = request([*tiny.tokens(1000), *[5] * 30], sampling=sampling, max_tokens=40, bench=False)
-    with DiskRunners(folder, SPLITS["one rank"], disks, env=env) as runners:
+    with DiskRunners(folder, SPLITS["one rank"], disks, env=env, draft_tokens=7) as runners:
         (reply,) = runners.run(asked)
         wait_for_verdicts(runners, lambda accepted, drafted: 0 < accepted < drafted)
         turn = next_turn(asked, reply) | {"sampling": {"temperature": 0}}

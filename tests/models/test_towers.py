@@ -154,7 +154,9 @@ def test_a_resumed_or_drafted_reply_is_the_plain_one(name, tmp_path):
         resumed = runners.run(request(chat, resume=plain[:3], use_prefix_cache=False))
         assert token_ids(resumed[0]) == plain[3:]
     draft = towers.write(tmp_path / "draft", "qwen3_vl")
-    with Runners(folder, pipeline(0, 3), tmp_path, draft_model=str(draft)) as runners:
+    with Runners(
+        folder, pipeline(0, 3), tmp_path, draft_model=str(draft), draft_tokens=3
+    ) as runners:
         assert token_ids(runners.run(request(chat))[0]) == plain
         assert "drafts come from" in runners.logs[0].read_text()
 

@@ -60,7 +60,7 @@ def assert_all_agree(folder, kernels, logs, splits, brief=False):
     prompts, length = (BRIEF_PROMPTS, 8) if brief else (PROMPTS, 20)
     asked = partial(requests, prompts, max_tokens=length)
     for split in [pipeline(0, layers), *splits]:
-        with Runners(folder, split, logs, env=env) as runners:
+        with Runners(folder, split, logs, env=env, draft_tokens=3) as runners:
             alone = asked(use_prefix_cache=False, speculate=False)
             plain = plain or [runners.run(request)[0] for request in alone]
             assert all(len(token_ids(events)) == length for events in plain)

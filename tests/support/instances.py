@@ -72,14 +72,27 @@ def _wait_for_measurements(nodes):
 
 
 @contextmanager
-def placed(models, model, *, ranks=1, sharding="Pipeline", threads=1, draft=None, delay=None):
+def placed(
+    models,
+    model,
+    *,
+    ranks=1,
+    sharding="Pipeline",
+    threads=1,
+    draft=None,
+    draft_tokens=None,
+    delay=None,
+):
     """`delay` is the seconds that a packet takes from one node to another."""
     with ExitStack() as stack:
         hosts = stack.enter_context(delayed_lan(ranks, delay)) if delay else [None] * ranks
         home = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         cluster = stack.enter_context(closing(Cluster(home, quiet=True)))
         flags = ["--draft-model", draft] if draft else []
-        options = {"models": models, "env": {"EXO_THREADS": threads}}
+        options = {
+            "models": models,
+            "env": {"EXO_THREADS": threads, "EXO_DRAFT_TOKENS": draft_tokens},
+        }
         nodes = [_start(cluster.prepare(*flags, **options), host) for host in hosts]
         cluster.wait_until_joined(nodes)
         _wait_for_measurements(nodes)

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use exo_net::NetConfig;
-use exo_types::runner::{DiskCacheSettings, EngineSettings};
+use exo_types::runner::{DiskCacheSettings, EngineSettings, MAX_DRAFT_TOKENS};
 use exo_types::{Backend, NodeId, switch};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -74,6 +74,8 @@ pub struct NodeConfig {
     pub offline: bool,
     pub batch: bool,
     pub speculation: bool,
+    /// How many draft tokens a run has. Unset, that follows from measured costs.
+    pub draft_tokens: Option<usize>,
     /// A small model that drafts tokens for every model with the same vocabulary.
     pub draft_model: Option<String>,
     /// The size of a cached key or value: 16, or 8.
@@ -156,6 +158,7 @@ impl NodeConfig {
             downloads: true,
             offline: exo_hub::is_offline(|name| lookup(name).map(Into::into)),
             speculation: true,
+            draft_tokens: number("EXO_DRAFT_TOKENS", text)?,
             draft_model: None,
             kv_bits: 16,
             disk_cache: gigabytes("EXO_DISK_CACHE", text)?.unwrap_or(DEFAULT_DISK_CACHE_GB),
@@ -181,6 +184,8 @@ impl NodeConfig {
             "max_concurrent_requests (EXO_MAX_CONCURRENT_REQUESTS) must be at least 1"
         } else if self.threads == Some(0) {
             "threads (--threads, EXO_THREADS) must be at least 1"
+        } else if self.draft_tokens.is_some_and(|count| !(1..=MAX_DRAFT_TOKENS).contains(&count)) {
+            &format!("draft_tokens (EXO_DRAFT_TOKENS) must be between 1 and {MAX_DRAFT_TOKENS}")
         } else if !matches!(self.kv_bits, 8 | 16) {
             "kv_bits (--kv-bits) must be 8 or 16"
         } else if self.disk_cache < 0.0 {
@@ -216,6 +221,7 @@ impl NodeConfig {
             memory_budget,
             fast_synch: self.fast_synch,
             speculation: self.speculation,
+            draft_tokens: self.draft_tokens,
             kv_8bit: self.kv_bits == 8,
             ..EngineSettings::default()
         }
@@ -287,6 +293,8 @@ mod tests {
         let error = config(&[("EXO_THREADS", "many")]).err().unwrap();
         assert_eq!(error.to_string(), "EXO_THREADS must be a whole number, not \"many\"");
         assert!(config(&[("EXO_THREADS", "0")]).unwrap().validate().is_err());
+        let drafts = |count| config(&[("EXO_DRAFT_TOKENS", count)]).unwrap().validate().is_ok();
+        assert_eq!(["0", "1", "7", "8"].map(drafts), [false, true, true, false]);
         let error = config(&[]).unwrap().with("zenoh_prot", json!(1)).err().unwrap();
         assert!(error.to_string().contains("unknown field `zenoh_prot`"));
     }

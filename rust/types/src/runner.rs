@@ -114,6 +114,8 @@ pub struct EngineSettings {
     pub fast_synch: Option<bool>,
     /// Whether requests may use draft tokens.
     pub speculation: bool,
+    /// How many a run has, up to [`MAX_DRAFT_TOKENS`]. Unset, that follows from measured costs.
+    pub draft_tokens: Option<usize>,
     /// The folder of a small model that proposes them where prompt lookup has none.
     pub draft_model: Option<PathBuf>,
     /// The folder of the vision tower, where that is not the model's own.
@@ -136,6 +138,9 @@ pub struct DiskCacheSettings {
     pub max_bytes: u64,
 }
 
+/// In one run. With more, a GPU's attention leaves its fused kernel.
+pub const MAX_DRAFT_TOKENS: usize = 7;
+
 impl Default for EngineSettings {
     fn default() -> Self {
         Self {
@@ -144,6 +149,7 @@ impl Default for EngineSettings {
             memory_budget: None,
             fast_synch: None,
             speculation: true,
+            draft_tokens: None,
             draft_model: None,
             tower_dir: None,
             draft_head_dir: None,

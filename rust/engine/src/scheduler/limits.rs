@@ -10,6 +10,8 @@ pub(crate) struct Limits {
     /// Whether a step may be queued before the tokens of the last one are known.
     pub(crate) lookahead: bool,
     pub(crate) has_draft_model: bool,
+    /// If set, a run has this many wherever its source has them, whatever they cost.
+    pub(crate) draft_tokens: Option<usize>,
     /// The most prompt tokens in a step.
     pub(crate) prefill_chunk: usize,
     /// By rank.

@@ -102,7 +102,7 @@ fn compacting_frees_the_recurrent_states_of_ended_sequences_without_a_step() {
         let [expected, found] = [false, true].map(|compacts| {
             // Prompts share a stack of states but no keys or values, so only that can shrink.
             let mut caches: Vec<_> = (0..16).map(|_| Cache::default()).collect();
-            forward(&model, caches.iter_mut().enumerate().map(|(at, it)| (at, it, 3)).collect());
+            forward(&model, caches.iter_mut().enumerate().map(|(at, it)| (at, it, 6)).collect());
             let [mut later, mut earlier] = [9, 3].map(|at| caches.remove(at));
             drop(caches);
             if compacts {

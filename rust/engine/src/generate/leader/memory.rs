@@ -2,6 +2,8 @@
 
 use std::time::Instant;
 
+use exo_types::runner::EngineSettings;
+
 use super::Leader;
 use crate::budget::BudgetChange;
 use crate::error::{Error, Result};
@@ -53,16 +55,16 @@ impl Leader {
     }
 
     fn resize(&mut self, rank: usize, capacity: Capacity, origin: Origin) {
-        let Limits { mut capacities, max_running, .. } = self.scheduler.limits().clone();
-        capacities[rank] = capacity;
-        let context_length = longest_context(&capacities, self.executor.info().context_length);
+        let mut limits = self.scheduler.limits().clone();
+        limits.capacities[rank] = capacity;
+        limits.prefill_chunk = prefill_chunk(&limits.capacities);
+        limits.has_draft_model = self.drafter.is_some();
+        let context_length =
+            longest_context(&limits.capacities, self.executor.info().context_length);
         if self.context_length.lock().current != context_length {
             self.context_length.lock().set(context_length, Instant::now());
             tracing::info!("the context is now {context_length} tokens");
         }
-        let has_draft_model = self.drafter.is_some();
-        let ring = self.ring.as_ref();
-        let limits = limits(&self.executor, has_draft_model, ring, capacities, max_running);
         self.scheduler.set_limits(limits);
         self.deliver_events();
         if let Some(encoder) = &mut self.image_encoder {
@@ -102,17 +104,20 @@ pub(super) fn limits(
     has_draft_model: bool,
     ring: Option<&Ring>,
     capacities: Vec<Capacity>,
-    max_running: usize,
+    settings: &EngineSettings,
 ) -> Limits {
-    let chunks = capacities.iter().map(|capacity| capacity.prefill_chunk);
-    let prefill_chunk = chunks.min().expect("there is a rank");
     Limits {
-        max_running,
+        max_running: settings.max_concurrent_requests.max(1),
         pipeline_stages: ring.map_or(1, Ring::pipeline_stages),
         lookahead: executor.is_mlx_backend(),
         has_draft_model,
-        prefill_chunk,
+        draft_tokens: settings.draft_tokens,
+        prefill_chunk: prefill_chunk(&capacities),
         capacities,
         prefix_cache_share: PREFIX_CACHE_SHARE,
     }
+}
+
+fn prefill_chunk(capacities: &[Capacity]) -> usize {
+    capacities.iter().map(|capacity| capacity.prefill_chunk).min().expect("there is a rank")
 }

@@ -103,8 +103,7 @@ impl Service for Leader {
         let ModelInfo { vocab_size, context_length: model_limit, .. } = *executor.info();
         let context_length = ContextLength::new(usable_context(&capacities, model_limit)?);
         let context_length = Arc::new(Mutex::new(context_length));
-        let max_running = settings.max_concurrent_requests.max(1);
-        let limits = limits(&executor, drafter.is_some(), ring.as_ref(), capacities, max_running);
+        let limits = limits(&executor, drafter.is_some(), ring.as_ref(), capacities, settings);
         let world_size = ring.as_ref().map_or(1, |ring| ring.world_size);
         let preprocessor = PromptPreprocessor {
             text: Arc::new(text),

@@ -81,7 +81,7 @@ impl Speculator {
         grammars: &mut dyn Grammars,
     ) -> Choice<Vec<usize>> {
         let none = Choice::Made(vec![0; sequences.len()]);
-        if self.step_costs.needs_reference() {
+        if self.needs_reference(batch) {
             return none;
         }
         let offers: Vec<_> =
@@ -91,10 +91,14 @@ impl Speculator {
         {
             return Choice::Draft(self.catch_up(sequence, batch));
         }
-        let Some(costs) = self.costs_for(&offers, batch) else { return none };
-        let lengths = match &offers[..] {
-            [offer] if batch.may_overlap => vec![Overlap::new(offer, &costs).first_run()],
-            _ => draft_lengths(&offers, &costs),
+        let costs = self.costs_for(&offers, batch);
+        let lengths = match (batch.limits.draft_tokens, costs, &offers[..]) {
+            (Some(count), ..) => offers.iter().map(|offer| offer.up_to(count)).collect(),
+            (None, None, _) => return none,
+            (None, Some(costs), [offer]) if batch.may_overlap => {
+                vec![Overlap::new(offer, &costs).first_run()]
+            }
+            (None, Some(costs), _) => draft_lengths(&offers, &costs),
         };
         let missing = sequences.iter().zip(&offers).zip(&lengths).map(|((it, offer), &length)| {
             let is_trial = it.drafts.model_trials > 0 && !offer.chances.is_empty();
@@ -124,6 +128,14 @@ impl Speculator {
                 continue;
             }
             let offer = self.offer(sequences[index], batch, grammars);
+            if let Some(count) = batch.limits.draft_tokens {
+                let rows = offer.chances.len().min(count + 1).min(MAX_RUN_ROWS);
+                if rows > 0 && runs.len() < batch.pipeline.depth(batch.limits.pipeline_stages) {
+                    best = Some((0.0, index, rows, rows.saturating_sub(offer.num_ready)));
+                    break;
+                }
+                continue;
+            }
             let Some(mut costs) = self.costs_for(std::slice::from_ref(&offer), batch) else {
                 continue;
             };
@@ -205,7 +217,7 @@ impl Speculator {
         batch: &Batch,
         grammars: &mut dyn Grammars,
     ) -> bool {
-        if self.step_costs.needs_reference() {
+        if self.needs_reference(batch) {
             return false;
         }
         let mut offers = Vec::new();
@@ -220,8 +232,16 @@ impl Speculator {
             }
             offers.push(offer);
         }
+        if batch.limits.draft_tokens.is_some() {
+            return offers.iter().any(|offer| !offer.chances.is_empty());
+        }
         let lengths = self.costs_for(&offers, batch).map(|costs| draft_lengths(&offers, &costs));
         lengths.is_some_and(|lengths| lengths.iter().any(|&length| length > 0))
+    }
+
+    /// Whether steps must be plain until one has been timed.
+    fn needs_reference(&self, batch: &Batch) -> bool {
+        batch.limits.draft_tokens.is_none() && self.step_costs.needs_reference()
     }
 
     fn is_lagging(&self, sequence: &Sequence) -> bool {

@@ -90,6 +90,10 @@ impl Speculator {
         if !batch.limits.has_draft_model || sequence.drafts.has_model_failed {
             return false;
         }
+        if batch.limits.draft_tokens.is_some() {
+            let with_model = self.chance(sequence, Kind::AnyModel);
+            return lookup_chance.is_none_or(|with_lookup| with_lookup < with_model);
+        }
         // A price that is only being tried again is no reason to catch up.
         let Some(costs) = self.costs_of(batch, Drafter::Model, false) else { return false };
         let token_seconds = |rate, round| costs.seconds_per_token(batch.size, rate, round);
@@ -126,11 +130,12 @@ impl Speculator {
         sequences: &mut [&mut Sequence],
         batch: &Batch,
     ) -> Vec<usize> {
+        let none = vec![0; sequences.len()];
         // Nothing is queued behind a step that drafts, so it could not be the reference.
-        let is_in_the_way = self.step_costs.needs_reference() && batch.limits.shares_device();
-        let costs = (batch.limits.has_draft_head() && !is_in_the_way)
-            .then(|| self.costs_of(batch, Drafter::Head, self.step_costs.may_retry(batch.size)));
-        let Some(costs) = costs.flatten() else { return vec![0; sequences.len()] };
+        let is_in_the_way = self.needs_reference(batch) && batch.limits.shares_device();
+        if !batch.limits.has_draft_head() || is_in_the_way {
+            return none;
+        }
         let offer = |sequence: &Sequence| {
             let is_wanted = !sequence.drafts.uses_model && !self.is_copying(sequence);
             let count =
@@ -139,6 +144,11 @@ impl Speculator {
             Offer { chances: chances.collect(), ..Offer::default() }
         };
         let offers: Vec<_> = sequences.iter().map(|sequence| offer(sequence)).collect();
+        if let Some(count) = batch.limits.draft_tokens {
+            return offers.iter().map(|offer| offer.up_to(count)).collect();
+        }
+        let retries = self.step_costs.may_retry(batch.size);
+        let Some(costs) = self.costs_of(batch, Drafter::Head, retries) else { return none };
         let mut lengths = draft_lengths(&offers, &costs);
         for ((sequence, offer), length) in sequences.iter_mut().zip(offers).zip(&mut lengths) {
             if *length > 0 || offer.chances.is_empty() {

@@ -5,8 +5,9 @@
 //! that its tokens would take without it, less the time that it adds, if it turns out valid. If
 //! it is void, it costs whatever time rank 0 is still busy with it when there is real work again.
 
-/// A run's rows at most. Past that, a GPU's attention leaves its fused kernel.
-pub(super) const MAX_RUN_ROWS: usize = 8;
+use exo_types::runner::MAX_DRAFT_TOKENS;
+
+pub(super) const MAX_RUN_ROWS: usize = MAX_DRAFT_TOKENS + 1;
 
 /// Drafts must promise this much more speed than a plain step, since every cost is an estimate.
 const MIN_SPEED_UP: f64 = 1.03;
@@ -91,6 +92,11 @@ impl Offer {
                 *next *= survival;
             }
         }
+    }
+
+    /// How many of the `wanted` drafts it has.
+    pub(super) fn up_to(&self, wanted: usize) -> usize {
+        self.chances.len().min(wanted).min(MAX_DRAFT_TOKENS)
     }
 
     fn rounds_for(&self, count: usize) -> usize {

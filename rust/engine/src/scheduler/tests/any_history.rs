@@ -60,8 +60,9 @@ proptest! {
         rewind in prop_oneof![Just(None), Just(Some(0)), Just(Some(5))],
         pipeline_stages in prop_oneof![Just(1), Just(3)],
         [lookahead, has_draft_model, has_draft_head, skips_void_runs] in any::<[bool; 4]>(),
+        draft_tokens in prop::option::weighted(0.3, 1..8usize),
     ) {
-        let mut limits = Limits { pipeline_stages, lookahead, has_draft_model, ..limits(bytes, rewind) };
+        let mut limits = Limits { pipeline_stages, lookahead, has_draft_model, draft_tokens, ..limits(bytes, rewind) };
         limits.capacities[0].has_draft_head = has_draft_head;
         let mut harness = Harness::new(limits);
         harness.verdicts.take_if(|_| !skips_void_runs);

@@ -84,6 +84,7 @@ pub(super) fn limits(bytes: u64, rewind: Option<usize>) -> Limits {
         pipeline_stages: 1,
         lookahead: false,
         has_draft_model: false,
+        draft_tokens: None,
         prefill_chunk: 32,
         capacities,
         prefix_cache_share: 0.5,

@@ -79,6 +79,28 @@ fn every_source_saves_steps_for_any_cache_batch_and_grammar() {
 }
 
 #[test]
+fn a_fixed_number_of_drafts_is_sent_whatever_it_costs() {
+    for (has_draft_head, lookahead, pipeline_stages) in
+        [(false, false, 1), (false, true, 1), (true, false, 1), (true, true, 1), (false, true, 3)]
+    {
+        let (has_draft_model, base) = (!has_draft_head, limits(10_000, None));
+        let mut limits =
+            Limits { draft_tokens: Some(3), has_draft_model, lookahead, pipeline_stages, ..base };
+        limits.capacities[0].has_draft_head = has_draft_head;
+        let mut harness = Harness::new(limits);
+        harness.run([speculating(1, &prompt(100, 9), 200)]);
+        assert_eq!(harness.replies[&1], plain_reply(&prompt(100, 9), 200));
+        let entries = harness.plans.iter().flat_map(|plan| &plan.entries);
+        let counts = entries.filter_map(|entry| Some(entry.sample.as_ref()?.num_draft_tokens));
+        let counts: Vec<_> = counts.collect();
+        assert_eq!(counts.iter().max(), Some(&3));
+        let num_full = counts.iter().filter(|&&count| count == 3).count();
+        assert!(2 * num_full > counts.len(), "{has_draft_head} {lookahead}: {counts:?}");
+        assert_eq!(harness.scheduler.stats().overlapped_runs > 0, pipeline_stages > 1);
+    }
+}
+
+#[test]
 fn a_reply_survives_the_loss_of_its_ranks_with_runs_in_flight() {
     let limits = Limits { pipeline_stages: 3, has_draft_model: true, ..limits(10_000, Some(0)) };
     let mut harness = timed(limits);
