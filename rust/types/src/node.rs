@@ -149,8 +149,6 @@ pub struct DraftModelProfile {
     pub active_bytes: u64,
     /// Of the caches that no window bounds.
     pub kv_bytes_per_token: u64,
-    /// How many weights a prompt's token is multiplied by.
-    pub layer_weights: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

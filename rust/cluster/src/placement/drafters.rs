@@ -5,7 +5,6 @@ use exo_types::{DraftHeadProfile, DraftModelProfile, ModelCard, Sharding};
 
 use super::model::{Model, ROOMY_CONTEXT, Share, cache_bytes};
 use super::pool::Member;
-use super::speed::bytes_per_weight;
 
 /// What a node reports of its draft model.
 pub fn draft_model_profile(card: &ModelCard) -> DraftModelProfile {
@@ -20,7 +19,6 @@ pub fn draft_model_profile(card: &ModelCard) -> DraftModelProfile {
         bytes: layers + profile.embedding_bytes + profile.head_bytes - profile.tied_bytes,
         active_bytes: active + profile.head_bytes,
         kv_bytes_per_token: growing.map(|layer| layer.kv_bytes_per_token).sum(),
-        layer_weights: (active as f64 / bytes_per_weight(card)) as u64,
     }
 }
 

@@ -97,13 +97,10 @@ impl Prediction<'_> {
         best
     }
 
-    /// A rank's time for one token of a long prompt. Drafters compute the prompt too, and no
-    /// output head does.
+    /// A rank's time for one token of a long prompt. A draft head computes the prompt too. The
+    /// output head does not, and a draft model catches up afterwards.
     pub fn prefill_seconds(&self, rank: usize) -> f64 {
         let mut work = self.model.layer_work(&self.shares[rank]);
-        if let Some(draft) = self.drafters.model.filter(|_| rank == 0) {
-            work.multiply_adds += draft.layer_weights as f64;
-        }
         if let Some(head) = self.drafters.head.filter(|_| rank == self.sampling_rank()) {
             let with_output = self.model.draft_head_work(&head).multiply_adds;
             work.multiply_adds += (with_output - self.model.head_work().multiply_adds).max(0.0);

@@ -20,14 +20,13 @@ fn with_draft_head(reads_layer: Option<usize>) -> ModelProfile {
 
 /// As large as two of the model's layers.
 fn draft_model() -> DraftModelProfile {
-    let (bytes, layer_weights) = (512 * MIB, GIB);
+    let bytes = 512 * MIB;
     DraftModelProfile {
         vocab_size: VOCABULARY,
         layers: 8,
         bytes,
         active_bytes: bytes,
         kv_bytes_per_token: 0,
-        layer_weights,
     }
 }
 
