@@ -125,6 +125,8 @@ impl Trial {
             shard,
             &mut |_, _| (),
         )?;
+        // As in a runner, the two sequences share their buffers however unequal they are.
+        model.set_padding(self.blueprint.tokens.next_power_of_two());
         let features = match &self.blueprint.processor {
             Some(settings) => Some(encode_image(config, settings, checkpoint, backend, &model)?),
             None => None,
