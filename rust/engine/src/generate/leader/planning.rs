@@ -17,6 +17,8 @@ use crate::scheduler::{Grammars, Work};
 const MASK_POLL_PERIOD: Duration = Duration::from_millis(2);
 /// How long a step that was queued ahead waits for its masks. The device is busy for some of it.
 const QUEUED_MASK_PATIENCE: Duration = Duration::from_millis(100);
+/// The same with no other request to hold up. Giving up may cost the reply its whole prefill.
+const LONE_MASK_PATIENCE: Duration = Duration::from_secs(1);
 
 pub(super) enum Planned {
     Step(StepPlan),
@@ -67,7 +69,9 @@ impl Leader {
     /// For a plan whose forward pass has been queued. Its masks follow from the tokens before it.
     pub(super) fn add_missing_masks(&mut self, plan: &mut StepPlan) -> Result<()> {
         while self.finish_step()? == Attempt::Worked {}
-        let deadline = Instant::now() + QUEUED_MASK_PATIENCE;
+        let is_alone = self.replies.len() == 1;
+        let patience = if is_alone { LONE_MASK_PATIENCE } else { QUEUED_MASK_PATIENCE };
+        let deadline = Instant::now() + patience;
         for id in self.scheduler.missing_masks(plan) {
             if let Some(grammar) = self.replies.get_mut(&id).and_then(ReplyStream::grammar_mut)
                 && !grammar.is_ready()
