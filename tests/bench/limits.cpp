@@ -27,7 +27,7 @@
 typedef float Floats __attribute__((vector_size(WIDTH)));
 typedef int32_t Words __attribute__((vector_size(WIDTH)));
 
-constexpr size_t BYTES = 1 << 30, STREAMS = 8, LINE = 64, STEPS = 4'000'000, SUMS = 12;
+constexpr size_t BYTES = 1 << 30, LINE = 64, STEPS = 4'000'000, SUMS = 12;
 
 // Other work only ever slows a pass, so the best counts.
 template <typename Work> double best_seconds(int threads, Work work) {
@@ -43,25 +43,26 @@ template <typename Work> double best_seconds(int threads, Work work) {
     return best;
 }
 
-double bandwidth(int threads) {
+double bandwidth(int threads, size_t streams) {
     int flags = MAP_PRIVATE | MAP_ANONYMOUS;
     auto memory = static_cast<char*>(mmap(nullptr, BYTES, PROT_READ | PROT_WRITE, flags, -1, 0));
     madvise(memory, BYTES, MADV_HUGEPAGE);
     memset(memory, 1, BYTES);
     // An odd number of lines, so that the streams use different cache sets.
-    size_t length = ((BYTES / threads / STREAMS / LINE - 2) | 1) * LINE;
+    size_t length = ((BYTES / threads / streams / LINE - 2) | 1) * LINE;
     double seconds = best_seconds(threads, [&](int index) {
         uint64_t total = 0;
         for (size_t at = 0; at < length; at += LINE) {
-            for (size_t stream = 0; stream < STREAMS; stream++) {
-                char* line = memory + (index * STREAMS + stream) * length + at;
+            for (size_t stream = 0; stream < streams; stream++) {
+                char* line = memory + (index * streams + stream) * length + at;
                 __builtin_prefetch(line + 8 * LINE);
                 total += *reinterpret_cast<uint64_t*>(line);
             }
         }
         asm volatile("" : : "r"(total));
     });
-    return threads * STREAMS * length / seconds;
+    munmap(memory, BYTES);
+    return threads * streams * length / seconds;
 }
 
 // `step` does `per_step` multiply-adds into its sum.
@@ -99,5 +100,7 @@ int main(int, char** arguments) {
     int threads = atoi(arguments[1]);
     double floats = rate<Floats>(threads, WIDTH / 4, [](Floats& sum, Floats x) { sum += x * x; });
     double bytes = rate<Words>(threads, WIDTH, [](Words& sum, Words x) { add_bytes(sum, x); });
-    printf("{\"bandwidth\": %g, \"float32\": %g, \"int8\": %g}\n", bandwidth(threads), floats, bytes);
+    // Most CPUs need several streams a thread, but a Zen 5 reads one fastest.
+    double read = std::max(bandwidth(threads, 1), bandwidth(threads, 8));
+    printf("{\"bandwidth\": %g, \"float32\": %g, \"int8\": %g}\n", read, floats, bytes);
 }

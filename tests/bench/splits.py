@@ -13,6 +13,7 @@ import statistics
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -137,9 +138,13 @@ def check_alike(name, side, texts, base_texts):
             faults.append(message)
 
 
+def spread(ratios):
+    return f"{statistics.median(ratios):.2f} times ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
 def report(name, sides, rates, is_decode):
     ratios = [rate / base_rate for rate, base_rate in zip(*rates, strict=True)]
-    print(f"{name}: {statistics.median(ratios):.2f} times ({min(ratios):.2f} to {max(ratios):.2f})")
+    print(f"{name}: {spread(ratios)}")
     for label, side, own in zip(("with", "without"), sides, rates, strict=True):
         instance, rate = side.instance, statistics.median(own)
         notes = [f"{rate:.1f} tokens/s"]
@@ -164,6 +169,20 @@ def against_one_rank(name, work, tokens, *, rounds=5, sharding="Pipeline", draft
     with on_nodes() as one, on_nodes(ranks=2, sharding=sharding) as two:
         sides = (Side(instance, speculate=bool(draft)) for instance in (two, one))
         compare(f"{name}, two ranks of one thread against one", work, tokens, *sides, rounds)
+
+
+def ceiling():
+    """What two ranks can gain at most on this host, whose cores share memory and more."""
+    on_node = partial(placed, arguments.models, LARGE)
+    with on_node() as first, on_node() as second, ThreadPoolExecutor() as threads:
+        sides = [Side(first), Side(second)]
+        for work, tokens in [(prefill, 256), (prose, 24), (streams, 12)]:
+            ratios = []
+            for number in range(1 + (arguments.rounds or 5)):
+                _, alone = work(sides[number % 2], number, tokens)
+                together = threads.map(partial(work, number=number, tokens=tokens), sides)
+                ratios.append(sum(rate for _, rate in together) / alone)
+            print(f"Two instances at once against one, {work.__name__}: {spread(ratios[1:])}")
 
 
 def delayed():
@@ -217,6 +236,7 @@ def speculating(name, work, tokens, model, **options):
 
 
 CASES = {
+    "ceiling": ceiling,
     "delayed": delayed,
     "drafted_pipeline": partial(
         against_one_rank, "1.7B drafted by 135M on prose", prose, 64, draft=SMALL_4BIT
