@@ -19,8 +19,8 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from support import switch
-from support.instances import Placed, placed
+from support import instances, switch
+from support.instances import Placed
 from support.models import folder_name, variant_of
 from support.timing import prompt_of
 
@@ -48,6 +48,8 @@ parser.add_argument("--quick", action="store_true", help="two rounds of half the
 parser.add_argument("--rounds", type=int)
 arguments = parser.parse_intermixed_args()
 faults = []
+# A node times itself again after four idle seconds, since its own start slows the first attempt.
+placed = partial(instances.placed, idle=5)
 
 
 @dataclass
@@ -100,13 +102,13 @@ def prefill(side, number, tokens):
     return texts, stats["prompt_tps"]
 
 
-def streams(side, number, tokens):
+def streams(side, number, tokens, count=STREAMS):
     """By the client's clock. The prompt is cached beforehand."""
     reply = partial(side.reply, PROSE[0], use_prefix_cache=True)
     reply(1)
     began = time.perf_counter()
-    texts, _ = reply(tokens, n=STREAMS, temperature=0.8, seed=number)
-    return texts, STREAMS * tokens / (time.perf_counter() - began)
+    texts, _ = reply(tokens, n=count, temperature=0.8, seed=number)
+    return texts, count * tokens / (time.perf_counter() - began)
 
 
 def compare(name, work, tokens, side, base, rounds=5):
@@ -176,11 +178,14 @@ def ceiling():
     on_node = partial(placed, arguments.models, LARGE)
     with on_node() as first, on_node() as second, ThreadPoolExecutor() as threads:
         sides = [Side(first), Side(second)]
-        for work, tokens in [(prefill, 256), (prose, 24), (streams, 12)]:
+        # A pipeline divides a batch, and each half reads all the weights.
+        half_batch = partial(streams, count=STREAMS // 2)
+        cases = [(prefill, prefill, 256), (prose, prose, 24), (streams, half_batch, 16)]
+        for work, shared, tokens in cases:
             ratios = []
             for number in range(1 + (arguments.rounds or 5)):
                 _, alone = work(sides[number % 2], number, tokens)
-                together = threads.map(partial(work, number=number, tokens=tokens), sides)
+                together = threads.map(partial(shared, number=number, tokens=tokens), sides)
                 ratios.append(sum(rate for _, rate in together) / alone)
             print(f"Two instances at once against one, {work.__name__}: {spread(ratios[1:])}")
 

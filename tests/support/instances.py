@@ -3,6 +3,7 @@
 import json
 import re
 import tempfile
+import time
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -82,8 +83,10 @@ def placed(
     draft=None,
     draft_tokens=None,
     delay=None,
+    idle=0,
 ):
-    """`delay` is the seconds that a packet takes from one node to another."""
+    """`delay` is the seconds that a packet takes from one node to another, and `idle` those for
+    which the nodes are left alone first."""
     with ExitStack() as stack:
         hosts = stack.enter_context(delayed_lan(ranks, delay)) if delay else [None] * ranks
         home = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -96,6 +99,7 @@ def placed(
         nodes = [_start(cluster.prepare(*flags, **options), host) for host in hosts]
         cluster.wait_until_joined(nodes)
         _wait_for_measurements(nodes)
+        time.sleep(idle)
         instance_id = nodes[0].place(model, min_nodes=ranks, sharding=sharding)
         assigned = variant(nodes[0].get(f"/instance/{instance_id}"))[1]["shardAssignments"]
 
