@@ -286,7 +286,6 @@ fn a_draft_models_profile_counts_a_tied_embedding_once() {
         bytes,
         active_bytes: bytes,
         kv_bytes_per_token: 32 * 4096,
-        layer_weights: 16 * GIB,
         ..draft_model()
     };
     assert_eq!(draft_model_profile(&card(tied)), expected);
