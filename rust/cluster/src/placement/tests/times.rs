@@ -195,8 +195,8 @@ fn runs_in_flight_make_a_drafted_pipeline_faster_than_one_node() {
     compute(&mut pair, 1).draft_model = Some(draft_model());
     compute(&mut lone, 0).draft_model = Some(draft_model());
     assert!(speed(&pair, with_head()) > 1.1 * speed(&lone, with_head()));
-    // The node with the draft model comes first, and has fewer layers.
-    assert_eq!(over_all(&pair, with_head()), "n1:0..15 n0:15..32");
+    // The node with the draft model comes first. Fewer layers there would cost prompts more.
+    assert_eq!(over_all(&pair, with_head()), "n1:0..16 n0:16..32");
 
     // Over slow links, it hides most trips: at best, all but one in 1 / (1 - 0.65).
     set_round_trips(&mut pair, 20_000_000);
