@@ -11,8 +11,10 @@ import pytest
 FOLDER = Path(__file__).resolve().parents[3] / "shared"
 CONTRACT = FOLDER / "exo-contract"
 TEMPLATES = FOLDER / "chat-templates"
+REAL_CONFIGS = FOLDER / "real-configs"
 
 needs_contract = pytest.mark.skipif(not CONTRACT.is_dir(), reason=f"{CONTRACT} is absent")
+needs_configs = pytest.mark.skipif(not REAL_CONFIGS.is_dir(), reason=f"{REAL_CONFIGS} is absent")
 needs_templates = pytest.mark.skipif(not TEMPLATES.is_dir(), reason=f"{TEMPLATES} is absent")
 
 

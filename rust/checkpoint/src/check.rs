@@ -8,7 +8,8 @@ use crate::error::CheckpointError;
 use crate::json::{check_syntax, read_config};
 use crate::missing::{is_present, missing};
 use crate::model::ModelConfig;
-use crate::tensors::read_header;
+use crate::refusals::{TensorTypes, check_formats, check_nothing_strays, check_purpose};
+use crate::tensors::Checkpoint;
 use crate::text_file::{read_template, read_text};
 use crate::tokenizer_files::TokenizerFormat;
 use crate::weight_files::WeightFiles;
@@ -25,18 +26,17 @@ pub const OPTIONAL_FILES: [&str; 4] = [
 /// mistake in a template. Files for which `is_verified` holds are only opened.
 pub fn check_folder(dir: &Path, is_verified: impl Fn(&str) -> bool) -> Result<(), CheckpointError> {
     let config = read_config(dir)?;
-    ModelConfig::parse(&config).map_err(|reason| CheckpointError::Unsupported {
+    let model = ModelConfig::parse(&config).map_err(|reason| CheckpointError::Unsupported {
         dir: dir.to_owned(),
         reason: format!("config.json: {reason}"),
     })?;
+    check_purpose(dir, &config)?;
     EmbeddingSettings::in_folder(dir, &config)?;
 
     let check = |name: &str| {
         let path = dir.join(name);
         if is_verified(name) {
             File::open(&path).map(drop).map_err(CheckpointError::io(&path))
-        } else if name.ends_with(".safetensors") {
-            read_header(&path).map(drop)
         } else if name.ends_with(".jinja") {
             read_template(&path).map(drop)
         } else {
@@ -44,11 +44,20 @@ pub fn check_folder(dir: &Path, is_verified: impl Fn(&str) -> bool) -> Result<()
             json.map_or(Ok(()), |text| check_syntax(&text)).map_err(CheckpointError::broken(&path))
         }
     };
-    for name in WeightFiles::in_folder(dir)?.or_missing(dir)?.files {
-        if !is_present(&dir.join(&name))? {
+    let weights = WeightFiles::in_folder(dir)?.or_missing(dir)?.files;
+    // A download's tensors were checked before it began.
+    let is_download = weights.iter().all(|name| is_verified(name));
+    for name in &weights {
+        if !is_present(&dir.join(name))? {
             return Err(missing(&dir.join(name)));
         }
-        check(&name)?;
+        if is_download {
+            check(name)?;
+        }
+    }
+    if !is_download {
+        check_tensors(&model, &Checkpoint::open(dir)?)
+            .map_err(CheckpointError::unsupported(dir))?;
     }
     TokenizerFormat::in_folder(dir)?
         .files()
@@ -56,4 +65,11 @@ pub fn check_folder(dir: &Path, is_verified: impl Fn(&str) -> bool) -> Result<()
         .copied()
         .chain(OPTIONAL_FILES)
         .try_for_each(check)
+}
+
+fn check_tensors(model: &ModelConfig, checkpoint: &Checkpoint) -> Result<(), String> {
+    let types: TensorTypes =
+        checkpoint.tensors().map(|(name, info)| (name, Some(info.dtype))).collect();
+    check_nothing_strays(model, &checkpoint.names().collect::<Vec<_>>())?;
+    check_formats(model, &types)
 }

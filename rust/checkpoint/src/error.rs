@@ -30,6 +30,10 @@ impl CheckpointError {
         move |source| Self::Io { path: path.to_owned(), source }
     }
 
+    pub fn unsupported(dir: &Path) -> impl Fn(String) -> Self {
+        move |reason| Self::Unsupported { dir: dir.to_owned(), reason }
+    }
+
     pub(crate) fn broken(path: &Path) -> impl Fn(String) -> Self {
         move |reason| Self::Broken { path: path.to_owned(), reason }
     }

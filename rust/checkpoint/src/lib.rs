@@ -19,6 +19,7 @@ mod keys;
 mod layers;
 mod missing;
 mod model;
+mod refusals;
 mod role;
 mod tensors;
 mod text_file;
@@ -45,6 +46,10 @@ pub use layers::{
     YarnScaling,
 };
 pub use model::{ModelConfig, yarn_context};
+pub use refusals::{
+    FOREIGN_FORMATS, LayerTensor, TensorTypes, check_formats, check_job, check_no_adapter,
+    check_nothing_lacks, check_nothing_strays, check_purpose, is_adapter_file, is_spare,
+};
 pub use role::{Role, is_routed_expert};
 pub use tensors::{Checkpoint, TensorFile, TensorInfo, read_header};
 pub use text_file::{read_template, read_text};

@@ -11,6 +11,7 @@ use crate::family::Family;
 use crate::keys::{Keys, MAX_SIZE, Result, Size};
 use crate::layers::rope::RopeKeys;
 use crate::layers::{FeedForwardConfig, LayerConfig, MixerConfig, MoeConfig};
+use crate::refusals::{check_keys, check_wrapper};
 use crate::vision::deepstack_visual_indexes;
 
 /// As for a model card.
@@ -63,6 +64,7 @@ impl ModelConfig {
     /// `config` is from [`crate::parse_config`]. The error names the key at fault.
     pub fn parse(config: &Value) -> Result<Self> {
         let architecture = architectures::find(config)?;
+        check_wrapper(config, architecture.model_type)?;
         let common: CommonKeys = Keys(config).read()?;
         let num_layers = common.num_hidden_layers.at_most("num_hidden_layers", MAX_LAYERS)?;
         if let Some(cap) = common.final_logit_softcapping.filter(|&cap| cap <= 0.0) {
@@ -95,6 +97,7 @@ impl ModelConfig {
         for moe in (0..num_layers).filter_map(|layer| model.moe(layer)) {
             moe.router.validate()?;
         }
+        check_keys(config, &model)?;
         Ok(model)
     }
 

@@ -16,6 +16,7 @@ mod manifest;
 mod need;
 mod peers;
 mod retry;
+mod vetting;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;

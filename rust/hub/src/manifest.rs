@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use exo_checkpoint::{DRAFT_HEAD_FILE, INDEX_FILE, WeightFiles};
+use exo_checkpoint::{DRAFT_HEAD_FILE, INDEX_FILE, WeightFiles, check_no_adapter};
 use exo_types::ModelId;
 use serde::{Deserialize, Serialize};
 
@@ -100,6 +100,7 @@ impl Manifest {
         mut listing: Vec<FileEntry>,
         index: Option<&[u8]>,
     ) -> Result<Self, String> {
+        check_no_adapter(listing.iter().map(|file| file.name.as_str()))?;
         let weights = WeightFiles::choose(listing.iter().map(|file| file.name.as_str()), index)
             .map_err(|reason| format!("its {INDEX_FILE} is broken: {reason}"))?;
         if let Some(absent) =

@@ -5,7 +5,8 @@ use std::path::Path;
 use std::rc::Rc;
 
 use exo_checkpoint::{
-    CacheFormat, Checkpoint, EmbeddingSettings, ModelConfig, Role, architecture, read_config,
+    CacheFormat, Checkpoint, CheckpointError, EmbeddingSettings, ModelConfig, Role, architecture,
+    check_nothing_strays, check_purpose, read_config,
 };
 use mlx_rs::{Array, Dtype};
 use serde_json::Value;
@@ -58,6 +59,7 @@ impl Model {
         let config = read_config(folder)?;
         // Of an unknown model, that is what to say, whatever is wrong with its other files.
         architecture(&config).map_err(Error::Config)?;
+        check_purpose(folder, &config)?;
         let embeds = EmbeddingSettings::in_folder(folder, &config)?;
         let checkpoint = Checkpoint::open(folder)?;
         Self::from_checkpoint(config, checkpoint, embeds, backend, shard, &mut progress)
@@ -96,6 +98,8 @@ impl Model {
         if embeds.is_some() && (layers.len() < num_layers || shard.partition.is_some()) {
             return Err(Error::Split("an embedding model runs on one node".into()));
         }
+        check_nothing_strays(config, &checkpoint.names().collect::<Vec<_>>())
+            .map_err(CheckpointError::unsupported(checkpoint.dir()))?;
         let architecture = architectures::build(config, &checkpoint);
         let dtype = ops.dtype(stored_type(&checkpoint, layers.start));
         let mut loader = Loader::new(checkpoint, config, device, dtype);
@@ -118,6 +122,11 @@ impl Model {
         let mut cache = CacheCosts::default();
         for index in layers.clone() {
             blocks.push(architecture.block(weights, index)?);
+            context.loader.read_log.borrow_mut().check(
+                &context.loader.checkpoint,
+                config,
+                index,
+            )?;
             // Placement and admission go by the config, so it must be what the layers allocate.
             cache.add(&configured_cache_costs(config, index, &context));
             assert_eq!(context.loader.caches.borrow().costs, cache, "the cache of layer {index}");

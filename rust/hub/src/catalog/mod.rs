@@ -1,5 +1,6 @@
 //! Which models there are, and what is known about each before it is loaded.
 
+mod copies;
 mod derive;
 mod files;
 mod names;
@@ -9,21 +10,20 @@ use std::path::Path;
 use std::time::Duration;
 
 use exo_checkpoint::{
-    Checkpoint, DRAFT_HEAD_FILE, EMBEDDING_FILES, EmbeddingSettings, HeaderEntry, PREFIX_BYTES,
-    architecture, header_length, parse_config, parse_header, read_config, read_header,
+    Checkpoint, DRAFT_HEAD_FILE, EMBEDDING_FILES, EmbeddingSettings, HeaderEntry, architecture,
+    parse_config, read_config, read_header,
 };
 use exo_types::{ModelCard, ModelId, ModelProfile};
-use futures::{StreamExt, TryStreamExt, stream};
 
+pub(crate) use copies::other_copy;
 pub use files::CardFiles;
 
-use crate::manifest::FileEntry;
 use crate::retry::RetryPolicy;
+use crate::vetting::{Candidate, refusal, types_of};
 use crate::{ErrorKind, Hub, HubError, Need, Result, SearchResult, blocking};
 
 /// For reading every header of a repository; the largest have about two hundred.
 const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(60);
-const PARALLEL_HEADERS: usize = 16;
 
 impl Hub {
     /// The catalogue: bundled cards, then `custom`, then the user's card files. The first card for
@@ -251,40 +251,21 @@ impl Hub {
         };
         let config = parse_config(&remote.documents["config.json"])
             .map_err(|reason| broken("config.json", reason))?;
+        let candidate = Candidate::new(model, &config, &remote.manifest)?;
         derive::card_from_config(model, &config, None, 0)?;
-        refuse_unknown_architecture(model, &config)?;
         let files = EMBEDDING_FILES.map(|name| remote.documents.get(name).map(Vec::as_slice));
-        let embedding = EmbeddingSettings::parse(&config, files)
-            .map_err(|reason| HubError::invalid(format!("cannot run {model}: {reason}")))?;
-        let client = self.client(&format!("look {model} up")).await?;
-        let header = async |file: FileEntry| {
-            let read = |bytes| {
-                client.read(model, &remote.revision, &file, bytes, RetryPolicy::Interactive)
-            };
-            let prefix = read(0..PREFIX_BYTES.min(file.size)).await?;
-            let length =
-                header_length(&prefix, file.size).map_err(|reason| broken(&file.name, reason))?;
-            let json = read(PREFIX_BYTES..PREFIX_BYTES + length).await?;
-            parse_header(&json, file.size).map_err(|reason| broken(&file.name, reason))
-        };
+        let embedding =
+            EmbeddingSettings::parse(&config, files).map_err(|reason| refusal(model, &reason))?;
         let head_file = match remote.manifest.file(DRAFT_HEAD_FILE) {
-            Some(file) => header(file.clone()).await.unwrap_or_default(),
+            Some(file) => {
+                self.remote_header(model, &remote.revision, file).await.unwrap_or_default()
+            }
             None => Vec::new(),
         };
-        let files = remote.manifest.files.iter();
-        let weights = files.filter(|file| file.is_weights() && file.name != DRAFT_HEAD_FILE);
-        let headers: Vec<_> = weights.cloned().map(header).collect();
-        let tensors = stream::iter(headers).buffer_unordered(PARALLEL_HEADERS).try_concat().await?;
+        let tensors = self.remote_tensors(model, &remote.revision, &remote.manifest).await?;
+        candidate.check_tensors(self, embedding.is_none(), &types_of(&tensors))?;
         derive::card_with_profile(model, &config, embedding, &tensors, &head_file)
     }
-}
-
-pub(crate) fn refuse_unknown_architecture(
-    model: &ModelId,
-    config: &serde_json::Value,
-) -> Result<()> {
-    let refusal = |reason| HubError::invalid(format!("cannot run {model}: {reason}"));
-    architecture(config).map(drop).map_err(refusal)
 }
 
 fn load_bundled(resources_dir: Option<&Path>) -> Vec<ModelCard> {

@@ -3,6 +3,7 @@
 //! Mirrors serve only parts of the Hub's API, so each question has several routes. Whichever
 //! answers, the files are those of one commit, with every hash that the server tells.
 
+use exo_checkpoint::is_adapter_file;
 use exo_types::ModelId;
 use reqwest::header::{self, HeaderMap};
 use reqwest::{Response, Url};
@@ -212,7 +213,8 @@ impl Lister<'_> {
     async fn files(&self, commit: &str, entries: Vec<TreeEntry>) -> Result<Vec<FileEntry>> {
         let mut files = Vec::new();
         for entry in entries {
-            let name = self.name_of(&entry.path).filter(|name| is_model_file(name));
+            let is_telling = |name: &&str| is_model_file(name) || is_adapter_file(name);
+            let name = self.name_of(&entry.path).filter(is_telling);
             if let Some(name) = name.filter(|_| entry.r#type == "file") {
                 files.push(self.file(commit, name.to_owned(), entry).await?);
             }

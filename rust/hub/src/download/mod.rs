@@ -7,12 +7,13 @@ mod partial;
 mod plan;
 mod repair;
 mod source;
+mod vet;
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
-use exo_checkpoint::{DRAFT_HEAD_FILE, TokenizerFormat, read_config};
+use exo_checkpoint::{DRAFT_HEAD_FILE, TokenizerFormat};
 use exo_types::{DownloadProgress, ModelId};
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
@@ -21,7 +22,6 @@ pub(crate) use job::Job;
 pub(crate) use plan::Remote;
 pub use repair::Pulled;
 
-use crate::catalog::refuse_unknown_architecture;
 use crate::folders::missing_files;
 use crate::manifest::FileEntry;
 use crate::peers::Peer;
@@ -114,11 +114,9 @@ impl Session<'_> {
             plan.manifest.files.iter().partition(|file| file.is_weights());
         self.obtain_all(plan, small).await?;
         if *need != Need::Part {
+            self.vet(plan, &weights).await?;
             let dir = plan.dir.clone();
-            let (config, tokenizer) =
-                blocking(move || (read_config(&dir), TokenizerFormat::in_folder(&dir))).await;
-            refuse_unknown_architecture(self.model, &config?)?;
-            tokenizer?;
+            blocking(move || TokenizerFormat::in_folder(&dir)).await?;
         }
         let (dir, wanted) = (plan.dir.clone(), need.clone());
         let unneeded = blocking(move || wanted.unneeded_files(&dir)).await;
@@ -133,6 +131,12 @@ impl Session<'_> {
     }
 
     async fn obtain_all(&self, plan: &Plan, files: Vec<&FileEntry>) -> Result<()> {
+        self.check_room(plan, &files)?;
+        let transfers: Vec<_> = files.into_iter().map(|file| self.obtain(plan, file)).collect();
+        stream::iter(transfers).buffer_unordered(PARALLEL_FILES).try_collect().await
+    }
+
+    fn check_room(&self, plan: &Plan, files: &[&FileEntry]) -> Result<()> {
         let lacking: u64 = files.iter().map(|file| file.size - file.bytes_in(&plan.dir)).sum();
         let free = free_bytes(&plan.dir);
         if lacking > free {
@@ -146,8 +150,7 @@ impl Session<'_> {
             );
             return Err(HubError::new(ErrorKind::Disk, message));
         }
-        let transfers: Vec<_> = files.into_iter().map(|file| self.obtain(plan, file)).collect();
-        stream::iter(transfers).buffer_unordered(PARALLEL_FILES).try_collect().await
+        Ok(())
     }
 
     async fn obtain(&self, plan: &Plan, file: &FileEntry) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 use std::ops::Range;
 
-use exo_checkpoint::{Dtype as StoredType, TensorInfo};
+use exo_checkpoint::{Dtype as StoredType, FOREIGN_FORMATS, TensorInfo};
 use mlx_rs::{Array, Dtype};
 
 use super::matrix::{LinearWeights, Matrix};
@@ -27,19 +27,6 @@ const COMPRESSED_TENSORS: Suffixes =
 const BLOCKS: Suffixes = Suffixes { values: "_blocks", scales: "_scales", bias: "_bias" };
 /// Experts that transformers keeps as one parameter.
 const BARE: Suffixes = Suffixes { values: "", scales: "_scales", bias: "_bias" };
-
-/// Tensors that only formats we cannot read have.
-const FOREIGN: [&str; 9] = [
-    ".qweight",
-    ".weight_scale_inv",
-    "_scale_inv",
-    ".weight_scale",
-    ".weight.absmax",
-    ".global_scale",
-    ".weight_global_scale",
-    ".weight_zero_point",
-    ".weight_g_idx",
-];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Quantization {
@@ -216,7 +203,8 @@ impl<'a> Finder<'a, '_> {
     /// Says so, where a missing or misshapen tensor would only puzzle.
     fn refuse_foreign(&self, suffixes: Suffixes) -> Result<()> {
         let is_foreign = |suffix: &&str| *suffix != suffixes.scales && self.has(suffix);
-        let Some(suffix) = FOREIGN.into_iter().find(is_foreign) else { return Ok(()) };
+        let mut foreign = FOREIGN_FORMATS.into_iter().map(|(suffix, _)| suffix);
+        let Some(suffix) = foreign.find(is_foreign) else { return Ok(()) };
         let method = self.tensors.loader.quant_method.as_deref();
         let fault = format!(
             "belongs to a form of {} quantisation that is not supported; use an MLX or unquantised copy of the model",
@@ -231,7 +219,7 @@ impl<'a> StoredMatrix<'a> {
     pub(crate) fn exists(tensors: &Tensors) -> bool {
         let finder = Finder { tensors, leading: &[] };
         [USUAL, COMPRESSED_TENSORS, BLOCKS, BARE].iter().any(|names| finder.has(names.values))
-            || FOREIGN.iter().any(|suffix| finder.has(suffix))
+            || FOREIGN_FORMATS.iter().any(|(suffix, _)| finder.has(suffix))
     }
 
     /// `shape` is `[outputs, inputs]`.

@@ -8,6 +8,7 @@ use std::ops::Range;
 use exo_checkpoint::{self as checkpoint, Checkpoint, CheckpointError, ModelConfig, TensorInfo};
 use mlx_rs::{Array, Dtype};
 
+use super::unread::ReadLog;
 use crate::cache::{CacheCodec, CacheCosts, CacheRegistry, ListKey, ListShape, StateKey};
 use crate::error::{Error, Result};
 use crate::mlx::{Device, Partition, ffi};
@@ -43,6 +44,8 @@ pub(crate) struct Loader {
     pub(crate) caches: RefCell<CacheRegistry>,
     /// Read so far, which is what this rank holds.
     pub(crate) bytes: Cell<u64>,
+    /// Has every tensor that [`Tensors::info`] has given.
+    pub(crate) read_log: RefCell<ReadLog>,
 }
 
 impl Loader {
@@ -64,6 +67,7 @@ impl Loader {
             layers: 0..0,
             caches: RefCell::default(),
             bytes: Cell::default(),
+            read_log: RefCell::default(),
         }
     }
 
@@ -162,7 +166,10 @@ impl<'a> Tensors<'a> {
     }
 
     pub(crate) fn info(&self, name: &str) -> Result<&'a TensorInfo> {
-        Ok(self.loader.checkpoint.tensor(&self.path(name))?)
+        let name = self.path(name);
+        let info = self.loader.checkpoint.tensor(&name)?;
+        self.loader.read_log.borrow_mut().note(name);
+        Ok(info)
     }
 
     /// The tensor `name`, which must have this shape.
