@@ -292,6 +292,11 @@ CASES |= {
     ),
 }
 
+CASES["mixtral"] = Case(
+    SMALL | {"model_type": "mixtral", "num_local_experts": 5, "num_experts_per_tok": 2},
+    publish=layouts.minimax,
+)
+
 LATENT = (
     SMALL
     | DEEPSEEK_EXPERTS

@@ -8,6 +8,7 @@ mod glm4_moe;
 mod gpt_oss;
 mod llama;
 mod minimax_m2;
+mod mixtral;
 mod nemotron_h;
 mod qwen;
 mod qwen3_next;
@@ -35,6 +36,7 @@ const TABLE: &[Architecture] = &[
     decoder("llama", llama::parse),
     decoder("minimax_m2", minimax_m2::parse),
     decoder("mistral", llama::parse_mistral),
+    decoder("mixtral", mixtral::parse),
     decoder("nemotron_h", nemotron_h::parse),
     decoder("qwen2", qwen::parse_2),
     decoder("qwen3", qwen::parse_3),

@@ -82,6 +82,19 @@ pub enum MoeLayout {
     Step,
     /// `router.proj`, with `router.scale` and `router.per_expert_scale`.
     Gemma,
+    /// Wherever the architecture says.
+    At(&'static MoePaths),
+}
+
+/// The names of a mixture's parts, within their layer.
+#[derive(Debug, PartialEq, Eq)]
+pub struct MoePaths {
+    /// What holds the experts, in any of the arrangements that the loader knows.
+    pub experts: &'static str,
+    pub router: &'static str,
+    /// A tensor that is added to the scores for choosing experts, but not for weighting them.
+    pub correction_bias: Option<&'static str>,
+    pub shared_expert: Option<&'static str>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -9,7 +9,8 @@ pub(crate) mod rope;
 
 pub use attention::{AttentionConfig, OutputGate, QkNorm};
 pub use feed_forward::{
-    Activation, FeedForwardConfig, MlpConfig, MoeConfig, MoeLayout, RouterConfig, ScoringFunc,
+    Activation, FeedForwardConfig, MlpConfig, MoeConfig, MoeLayout, MoePaths, RouterConfig,
+    ScoringFunc,
 };
 pub use latent::{CompressedConfig, IndexerConfig, LatentConfig, LatentIndexer};
 pub use recurrent::{RecurrentConfig, RecurrentRule};

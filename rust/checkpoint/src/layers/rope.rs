@@ -94,6 +94,12 @@ impl<'a> RopeKeys<'a> {
         })
     }
 
+    /// For an architecture whose `rope_theta` has a default of its own.
+    pub(crate) fn or_theta(mut self, default: f64) -> Self {
+        self.top_level.rope_theta.get_or_insert(default);
+        self
+    }
+
     /// Rotates the first `dims` dimensions.
     pub(crate) fn rope(&self, dims: usize, interleaved: bool) -> Result<RopeConfig> {
         if dims == 0 || !dims.is_multiple_of(2) {

@@ -97,6 +97,14 @@ impl<'a> MoeNames<'a> {
                 options.correction_bias = Some(layer.at(router).path("router_bias"));
                 options.float32_logits = true;
             }
+            MoeLayout::At(paths) => {
+                names.experts = layer.at(paths.experts);
+                names.router = layer.at(paths.router);
+                if let Some(shared_expert) = paths.shared_expert {
+                    names.shared_expert = layer.at(shared_expert);
+                }
+                options.correction_bias = paths.correction_bias.map(|name| layer.path(name));
+            }
             MoeLayout::Gemma => {
                 names.experts = layer.clone();
                 names.router = layer.at("router.proj");
