@@ -297,6 +297,21 @@ CASES["mixtral"] = Case(
     publish=layouts.minimax,
 )
 
+#: Shaped as Phi-4-mini is.
+PHI3 = SMALL | {
+    "model_type": "phi3",
+    "tie_word_embeddings": True,
+    "partial_rotary_factor": 0.75,
+    "sliding_window": 4096,
+    "original_max_position_embeddings": 64,
+    "rope_scaling": {
+        "type": "longrope",
+        "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+        "long_factor": [1.0, 1.5, 3.0, 7.0, 15.0, 31.0],
+    },
+}
+CASES["phi3"] = Case(PHI3)
+
 LATENT = (
     SMALL
     | DEEPSEEK_EXPERTS

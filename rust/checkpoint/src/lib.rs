@@ -40,10 +40,10 @@ pub use family::{BertConfig, Family, Gemma4Config, HyperConnectionConfig};
 pub use header::{Dtype, HeaderEntry, PREFIX_BYTES, header_length, parse_header};
 pub use json::{parse_config, parse_json, read_config, read_json};
 pub use layers::{
-    Activation, AttentionConfig, CompressedConfig, FeedForwardConfig, IndexerConfig, LatentConfig,
-    LatentIndexer, LayerConfig, MixerConfig, MlpConfig, MoeConfig, MoeLayout, MoePaths, OutputGate,
-    QkNorm, RecurrentConfig, RecurrentRule, RopeConfig, RopeScaling, RouterConfig, ScoringFunc,
-    YarnScaling,
+    Activation, AttentionConfig, AttentionNames, CompressedConfig, FeedForwardConfig,
+    IndexerConfig, LatentConfig, LatentIndexer, LayerConfig, LongRopeScaling, MixerConfig,
+    MlpConfig, MoeConfig, MoeLayout, MoePaths, OutputGate, QkNorm, RecurrentConfig, RecurrentRule,
+    RopeConfig, RopeScaling, RouterConfig, ScoringFunc, YarnScaling,
 };
 pub use model::{ModelConfig, yarn_context};
 pub use refusals::{

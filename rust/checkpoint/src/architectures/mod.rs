@@ -10,6 +10,7 @@ mod llama;
 mod minimax_m2;
 mod mixtral;
 mod nemotron_h;
+mod phi3;
 mod qwen;
 mod qwen3_next;
 mod stack;
@@ -38,6 +39,7 @@ const TABLE: &[Architecture] = &[
     decoder("mistral", llama::parse_mistral),
     decoder("mixtral", mixtral::parse),
     decoder("nemotron_h", nemotron_h::parse),
+    decoder("phi3", phi3::parse),
     decoder("qwen2", qwen::parse_2),
     decoder("qwen3", qwen::parse_3),
     decoder("qwen3_5", qwen3_next::parse),

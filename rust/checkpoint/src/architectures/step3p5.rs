@@ -109,6 +109,7 @@ impl Config {
                 rope_theta: self.rope_theta.get("rope_theta", layer)?.copied(),
                 partial_rotary_factor: shares.get("partial_rotary_factors", layer)?.copied(),
                 max_position_embeddings: keys.0["max_position_embeddings"].as_f64(),
+                ..BaseKeys::default()
             },
             rope_scaling: scaling.filter(|_| is_scaled),
             rope_parameters: None,

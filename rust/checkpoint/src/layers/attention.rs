@@ -27,6 +27,22 @@ pub struct AttentionConfig {
     pub bidirectional_images: bool,
     /// The earlier layer whose cache this one reads, in place of having its own.
     pub kv_source_layer: Option<usize>,
+    pub names: &'static AttentionNames,
+}
+
+/// The names of those of attention's tensors that architectures disagree on.
+#[derive(Debug, PartialEq, Eq)]
+pub struct AttentionNames {
+    /// One matrix with the rows of `q_proj`, `k_proj` and `v_proj`, in that order.
+    pub qkv: Option<&'static str>,
+    pub output: &'static str,
+    /// Of queries, and of keys.
+    pub norms: [&'static str; 2],
+}
+
+impl AttentionNames {
+    pub(crate) const LLAMA: Self =
+        Self { qkv: None, output: "o_proj", norms: ["q_norm", "k_norm"] };
 }
 
 /// An RMS norm of queries and keys, with the model's `norm_eps`.
@@ -77,6 +93,7 @@ impl AttentionConfig {
             k_eq_v: false,
             bidirectional_images: false,
             kv_source_layer: None,
+            names: &AttentionNames::LLAMA,
         })
     }
 

@@ -7,14 +7,14 @@ pub(crate) mod latent;
 pub(crate) mod recurrent;
 pub(crate) mod rope;
 
-pub use attention::{AttentionConfig, OutputGate, QkNorm};
+pub use attention::{AttentionConfig, AttentionNames, OutputGate, QkNorm};
 pub use feed_forward::{
     Activation, FeedForwardConfig, MlpConfig, MoeConfig, MoeLayout, MoePaths, RouterConfig,
     ScoringFunc,
 };
 pub use latent::{CompressedConfig, IndexerConfig, LatentConfig, LatentIndexer};
 pub use recurrent::{RecurrentConfig, RecurrentRule};
-pub use rope::{RopeConfig, RopeScaling, YarnScaling};
+pub use rope::{LongRopeScaling, RopeConfig, RopeScaling, YarnScaling};
 
 /// The unit at which a pipeline is cut. Only Nemotron-H has layers that lack one of the two parts.
 #[derive(Clone, Debug, PartialEq)]

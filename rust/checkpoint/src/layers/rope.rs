@@ -6,6 +6,8 @@ use serde_json::Value;
 use crate::keys::{Keys, Result, missing};
 
 const DEFAULT_THETA: f64 = 10_000.0;
+/// The most pairs that LongRoPE can scale. Phi's heads have 48 or 64.
+const MAX_LONG_ROPE_PAIRS: usize = 64;
 
 /// Layers with equal configs can share their tables.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -21,6 +23,7 @@ pub struct RopeConfig {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "configs are `Copy`, and a layer has only one")]
 pub enum RopeScaling {
     None,
     Linear {
@@ -38,6 +41,15 @@ pub enum RopeScaling {
         high_freq_factor: f64,
     },
     Yarn(YarnScaling),
+    LongRope(LongRopeScaling),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LongRopeScaling {
+    /// What each pair is slowed by. Those past the last pair mean nothing.
+    pub factors: [f32; MAX_LONG_ROPE_PAIRS],
+    /// Multiplies the rotated dimensions.
+    pub attention_factor: f64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -58,6 +70,8 @@ pub(crate) struct BaseKeys {
     pub(crate) rope_theta: Option<f64>,
     pub(crate) partial_rotary_factor: Option<f64>,
     pub(crate) max_position_embeddings: Option<f64>,
+    /// Phi keeps LongRoPE's at the top level.
+    pub(crate) original_max_position_embeddings: Option<f64>,
 }
 
 #[derive(Deserialize)]
@@ -75,6 +89,20 @@ struct ScalingKeys {
     mscale: Option<f64>,
     mscale_all_dim: Option<f64>,
     attention_factor: Option<f64>,
+    short_factor: Option<Vec<f32>>,
+    long_factor: Option<Vec<f32>>,
+}
+
+impl ScalingKeys {
+    fn kind(&self) -> &str {
+        self.rope_type.as_deref().or(self.r#type.as_deref()).unwrap_or("default")
+    }
+
+    /// Phi-3's first configs called it `su` or `yarn`.
+    fn is_long_rope(&self) -> bool {
+        matches!(self.kind(), "longrope" | "su")
+            || self.kind() == "yarn" && self.long_factor.is_some()
+    }
 }
 
 /// The three places that hold RoPE's keys.
@@ -110,7 +138,7 @@ impl<'a> RopeKeys<'a> {
             dims,
             interleaved,
             theta: nested.rope_theta.or(self.top_level.rope_theta).unwrap_or(DEFAULT_THETA),
-            scaling: self.scaling()?,
+            scaling: self.long_rope(dims / 2)?.map_or_else(|| self.scaling(), Ok)?,
             mrope_section: self.mrope_section()?,
         })
     }
@@ -157,11 +185,44 @@ impl<'a> RopeKeys<'a> {
         }
     }
 
+    /// transformers changes from the short factors to the long ones when a sequence outgrows the
+    /// original context, and computes it again. Cached keys need one set, so the model's context
+    /// chooses it, as in vLLM and llama.cpp.
+    fn long_rope(&self, pairs: usize) -> Result<Option<RopeScaling>> {
+        let keys = self.scaling_keys()?;
+        if !keys.is_long_rope() {
+            return Ok(None);
+        }
+        let original = self.top_level.original_max_position_embeddings;
+        let original = original.or(keys.original_max_position_embeddings).filter(|&it| it > 1.0);
+        let original = original.ok_or("original_max_position_embeddings must be above 1")?;
+        let context = self.top_level.max_position_embeddings.unwrap_or(original);
+        let (key, listed) = if context > original {
+            ("long_factor", keys.long_factor)
+        } else {
+            ("short_factor", keys.short_factor)
+        };
+        let listed = listed.ok_or_else(|| missing(key))?;
+        if listed.len() != pairs {
+            return Err(format!("{key} must list {pairs} numbers, not {}", listed.len()));
+        }
+        if pairs > MAX_LONG_ROPE_PAIRS {
+            return Err(format!("{key} may list at most {MAX_LONG_ROPE_PAIRS} numbers"));
+        }
+        let mut factors = [1.0; MAX_LONG_ROPE_PAIRS];
+        factors[..pairs].copy_from_slice(&listed);
+        let stretch = keys.factor.unwrap_or(context / original).max(1.0);
+        let attention_factor =
+            keys.attention_factor.unwrap_or((1.0 + stretch.log(original)).sqrt());
+        Ok(Some(RopeScaling::LongRope(LongRopeScaling { factors, attention_factor })))
+    }
+
+    /// Any kind but LongRoPE, which depends on the size of a head.
     fn scaling(&self) -> Result<RopeScaling> {
         let keys = self.scaling_keys()?;
         let factor = || keys.factor.ok_or_else(|| missing("factor"));
         let original_context = keys.original_max_position_embeddings;
-        let kind = keys.rope_type.as_deref().or(keys.r#type.as_deref()).unwrap_or("default");
+        let kind = keys.kind();
         Ok(match kind {
             // Dynamic scaling starts past the stated context, where no request is let in.
             "default" | "dynamic" | "mrope" => RopeScaling::None,

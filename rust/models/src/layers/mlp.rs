@@ -6,7 +6,7 @@ use mlx_rs::Array;
 use super::linear::{AllReduce, Split};
 use super::weights::Weights;
 use crate::error::Result;
-use crate::load::{MLP_NAMES, MlpParts, StoredMatrix};
+use crate::load::{FUSED_MLP_NAMES, MLP_NAMES, MlpParts, StoredMatrix};
 use crate::ops::{Activation, MlpOp};
 
 pub(crate) struct Mlp {
@@ -16,6 +16,10 @@ pub(crate) struct Mlp {
 
 impl Mlp {
     pub(crate) fn load(weights: &Weights, hidden_size: usize, config: MlpConfig) -> Result<Self> {
+        let is_stored = |[both, _]: &[&str; 2]| StoredMatrix::exists(&weights.at(both));
+        if let Some([both, down]) = FUSED_MLP_NAMES.into_iter().find(is_stored) {
+            return Self::named(weights, [both, both, down], hidden_size, config);
+        }
         let [usual, numbered @ [_, _, down], _] = MLP_NAMES;
         let names = if StoredMatrix::exists(&weights.at(down)) { numbered } else { usual };
         Self::named(weights, names, hidden_size, config)
@@ -32,6 +36,7 @@ impl Mlp {
         Self::named(weights, [up, up, down], hidden_size, config)
     }
 
+    /// A gate with the up projection's name is the first half of that matrix.
     fn named(
         weights: &Weights,
         [gate, up, down]: [&str; 3],
@@ -43,13 +48,14 @@ impl Mlp {
         let (down, down_shape) = (weights.at(down), [hidden_size, intermediate_size]);
         let part =
             StoredMatrix::find(&down, down_shape)?.column_part("groups of feed-forward columns")?;
-        let column_parallel = |name| {
-            let split = Split::ColumnParallel(part.clone());
-            split.find(&weights.at(name), [intermediate_size, hidden_size], bias)
+        let first_up = if activation.is_gated() && gate == up { intermediate_size } else { 0 };
+        let column_parallel = |name, first: usize| {
+            let split = Split::ColumnParallel(first + part.start..first + part.end);
+            split.find(&weights.at(name), [first_up + intermediate_size, hidden_size], bias)
         };
         let shards = MlpParts {
-            gate_proj: activation.is_gated().then(|| column_parallel(gate)).transpose()?,
-            up_proj: column_parallel(up)?,
+            gate_proj: activation.is_gated().then(|| column_parallel(gate, 0)).transpose()?,
+            up_proj: column_parallel(up, first_up)?,
             down_proj: Split::RowParallel(part).find(&down, down_shape, bias)?,
         };
         let op = weights.ops.mlp(weights, &shards, activation)?;

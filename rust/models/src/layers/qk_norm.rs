@@ -30,11 +30,12 @@ impl QkNorm {
     pub(super) fn load(
         weights: &Weights,
         kind: QkNormKind,
+        names: [&str; 2],
         Norms { eps, offset, .. }: Norms,
         [q_heads, kv_heads]: &[Heads; 2],
         head_dim: usize,
     ) -> Result<Self> {
-        let (q_norm, k_norm) = (&weights.at("q_norm"), &weights.at("k_norm"));
+        let [q_norm, k_norm] = &names.map(|name| weights.at(name));
         Ok(match (kind, &weights.loader.partition) {
             (QkNormKind::PerHead, _) => Self::Local {
                 q_norm: RmsNorm::with_offset(q_norm, head_dim, eps, offset)?,

@@ -22,6 +22,7 @@ impl RopeCache {
         let base = (scaling == RopeScaling::None).then_some(theta as f32);
         let attention_factor = match scaling {
             RopeScaling::Yarn(yarn) => yarn.attention_factor as f32,
+            RopeScaling::LongRope(long) => long.attention_factor as f32,
             _ => 1.0,
         };
         let rope = Rope::new(freqs(&config)?, base, interleaved, attention_factor, mrope_section);
@@ -41,6 +42,7 @@ pub(super) fn freqs(config: &RopeConfig) -> Result<Vec<f32>> {
         let scaled = match config.scaling {
             RopeScaling::None => freq,
             RopeScaling::Linear { factor } => freq * factor,
+            RopeScaling::LongRope(long) => freq * f64::from(long.factors[pair]),
             // The slow pairs do not rotate.
             RopeScaling::Proportional { factor, partial_rotary_factor } => {
                 let rotating = (partial_rotary_factor * dims / 2.0) as usize;

@@ -42,8 +42,17 @@ impl SelfAttention {
             let whole = [2 * shape.heads * head_dim, hidden_size];
             Linear::load(&weights.at("q_proj"), whole, bias, split)
         };
+        let (query_rows, key_rows) = (shape.heads * head_dim, shape.kv_heads * head_dim);
+        // `first_row` is where it starts if the three are one matrix.
+        let project_qkv = |name, heads: &Heads, head_dim, first_row: usize| {
+            let Some(fused) = config.names.qkv else { return project(name, heads, head_dim) };
+            let rows = heads.columns(head_dim);
+            let split = Split::ColumnParallel(first_row + rows.start..first_row + rows.end);
+            let whole = [query_rows + key_rows + shape.kv_heads * v_head_dim, hidden_size];
+            Linear::load(&weights.at(fused), whole, bias, split)
+        };
         let (q_proj, gate) = match config.output_gate {
-            None => (project("q_proj", q_heads, head_dim)?, None),
+            None => (project_qkv("q_proj", q_heads, head_dim, 0)?, None),
             Some(OutputGate::InQuery) => (half_of_q_proj(0)?, Some(half_of_q_proj(1)?)),
             Some(OutputGate::PerHead) => {
                 (project("q_proj", q_heads, head_dim)?, Some(project("g_proj", q_heads, 1)?))
@@ -58,17 +67,18 @@ impl SelfAttention {
             sinks: config.sinks.then(read_sinks).transpose()?,
             bidirectional_images: config.bidirectional_images,
         };
-        let load_norm = |kind| QkNorm::load(weights, kind, norms, heads, head_dim);
+        let load_norm =
+            |kind| QkNorm::load(weights, kind, config.names.norms, norms, heads, head_dim);
         let sigmoid = || weights.ops.activation(weights, Activation::SigmoidGate);
         Ok(Self {
             q_proj,
-            k_proj: project("k_proj", kv_heads, head_dim)?,
-            v_proj: project("v_proj", kv_heads, v_head_dim)?,
+            k_proj: project_qkv("k_proj", kv_heads, head_dim, query_rows)?,
+            v_proj: project_qkv("v_proj", kv_heads, v_head_dim, query_rows + key_rows)?,
             qk_norm: config.qk_norm.map(load_norm).transpose()?,
             attention: weights.ops.attention(weights, spec)?,
             gate: gate.map(|gate| (gate, sigmoid())),
             o_proj: q_heads.row_parallel(
-                &weights.at("o_proj"),
+                &weights.at(config.names.output),
                 hidden_size,
                 v_head_dim,
                 config.output_bias,

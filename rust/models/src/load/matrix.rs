@@ -21,6 +21,9 @@ pub(crate) struct LinearWeights {
 pub(crate) const MLP_NAMES: [[&str; 3]; 3] =
     [["gate_proj", "up_proj", "down_proj"], ["w1", "w3", "w2"], ["gate_proj", "fc1", "fc2"]];
 
+/// What they call one matrix of the gate's rows and then the up projection's, and the down one.
+pub(crate) const FUSED_MLP_NAMES: [[&str; 2]; 1] = [["gate_up_proj", "down_proj"]];
+
 /// Something for each projection of an MLP.
 pub(crate) struct MlpParts<T> {
     /// Unset where the activation takes one operand.
