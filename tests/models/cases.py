@@ -312,6 +312,23 @@ PHI3 = SMALL | {
 }
 CASES["phi3"] = Case(PHI3)
 
+MINISTRAL3 = SMALL | {
+    "model_type": "ministral3",
+    "vocab_size": tiny.VOCABULARY,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 90.0,
+        "factor": 128.0,
+        "original_max_position_embeddings": 16,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+        "llama_4_scaling_beta": 0.1,
+    },
+}
+CASES["ministral3"] = Case(
+    {"model_type": "mistral3", "text_config": MINISTRAL3}, publish=layouts.multimodal_names
+)
+
 LATENT = (
     SMALL
     | DEEPSEEK_EXPERTS

@@ -1,11 +1,12 @@
 """Other shapes of the architectures in `cases.py`, and the keys that mlx-lm does not read."""
 
+import mlx.core as mx
 import numpy as np
 import pytest
 
 import exo_rs
-from models.cases import PHI3
-from support import tiny
+from models.cases import PHI3, SMALL
+from support import pictures, tiny
 
 IDS = tiny.tokens(40)
 
@@ -34,3 +35,19 @@ def test_phi3_keeps_to_a_window_that_is_shorter_than_its_context(tmp_path):
     found, unbounded = tiny.logits(folder, "off", IDS), tiny.reference_logits(folder, IDS)
     assert np.abs(found[:8] - unbounded[:8]).max() < 1e-3
     assert tiny.token_errors(found[8:], unbounded[8:]).min() > 0.01
+
+
+def test_mistral_small_keeps_its_own_head_and_refuses_images(tmp_path):
+    text = SMALL | {"model_type": "mistral", "vocab_size": tiny.VOCABULARY}
+    del text["tie_word_embeddings"]
+    wrapper = {"tie_word_embeddings": True, "vision_config": {"model_type": "pixtral"}}
+    config = {"model_type": "mistral3", "text_config": dict(text)} | wrapper
+    folder = tiny.write(tmp_path / "model", config)
+    expected = tiny.reference_logits(folder, IDS)
+    # mlx-lm has written the key into `text_config`.
+    tiny.reconfigure(folder, {"text_config": text})
+    tower = {"vision_tower.ln_pre.weight": mx.ones(8)}
+    tiny.rewrite(folder, lambda weights: weights | tower)
+    assert_gives(folder, expected)
+    with pytest.raises(ValueError, match="does not support this model's vision tower"):
+        exo_rs.Model.load(folder).render([pictures.says(pictures.noise(28, 28))])

@@ -5,6 +5,7 @@ use std::path::Path;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
+use crate::architectures;
 use crate::error::CheckpointError;
 use crate::text_file::read_required;
 
@@ -36,6 +37,7 @@ pub fn parse_config(text: &[u8]) -> Result<Value, String> {
         }
         config.extend(text_config.into_iter().filter(|(_, value)| !value.is_null()));
     }
+    architectures::complete(&mut config);
     Ok(Value::Object(config))
 }
 

@@ -42,8 +42,8 @@ pub use json::{parse_config, parse_json, read_config, read_json};
 pub use layers::{
     Activation, AttentionConfig, AttentionNames, CompressedConfig, FeedForwardConfig,
     IndexerConfig, LatentConfig, LatentIndexer, LayerConfig, LongRopeScaling, MixerConfig,
-    MlpConfig, MoeConfig, MoeLayout, MoePaths, OutputGate, QkNorm, RecurrentConfig, RecurrentRule,
-    RopeConfig, RopeScaling, RouterConfig, ScoringFunc, YarnScaling,
+    MlpConfig, MoeConfig, MoeLayout, MoePaths, OutputGate, QkNorm, QueryScaling, RecurrentConfig,
+    RecurrentRule, RopeConfig, RopeScaling, RouterConfig, ScoringFunc, YarnScaling,
 };
 pub use model::{ModelConfig, yarn_context};
 pub use refusals::{

@@ -24,7 +24,11 @@ impl ImageTokenizer {
     /// The error completes "… holds an image, but".
     pub(crate) fn load(files: &ModelFiles, tokenizer: &Tokenizer) -> Result<Self, String> {
         let processor = Processor::read(&files.dir, &files.config).map_err(|it| unusable(&it))?;
-        let processor = processor.ok_or("this model takes only text")?;
+        let processor = processor.ok_or(if files.config["vision_config"].is_object() {
+            "exo does not support this model's vision tower, so it takes only text"
+        } else {
+            "this model takes only text"
+        })?;
         let placeholder = tokenizer.id_to_token(processor.placeholder);
         let placeholder =
             placeholder.ok_or_else(|| unusable("its tokenizer has no image token"))?;

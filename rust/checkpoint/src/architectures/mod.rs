@@ -8,6 +8,7 @@ mod glm4_moe;
 mod gpt_oss;
 mod llama;
 mod minimax_m2;
+mod mistral3;
 mod mixtral;
 mod nemotron_h;
 mod phi3;
@@ -16,7 +17,7 @@ mod qwen3_next;
 mod stack;
 mod step3p5;
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 pub(crate) use self::gemma4::parse_assistant;
 pub(crate) use self::stack::Stack;
@@ -36,7 +37,9 @@ const TABLE: &[Architecture] = &[
     decoder("kimi_k25", deepseek_v3::parse),
     decoder("llama", llama::parse),
     decoder("minimax_m2", minimax_m2::parse),
+    decoder("ministral3", mistral3::parse_ministral).completed_by(mistral3::complete_ministral),
     decoder("mistral", llama::parse_mistral),
+    decoder("mistral3", llama::parse_mistral).completed_by(mistral3::complete_wrapper),
     decoder("mixtral", mixtral::parse),
     decoder("nemotron_h", nemotron_h::parse),
     decoder("phi3", phi3::parse),
@@ -66,18 +69,41 @@ pub const ARCHITECTURES: &[&str] = &{
 /// Takes the config's keys and its number of layers.
 type Parse = fn(Keys, usize) -> Result<Stack>;
 
+/// Writes into a config what its publisher leaves to transformers' defaults.
+type Complete = fn(&mut Map<String, Value>);
+
 pub(crate) struct Architecture {
     pub(crate) model_type: &'static str,
     pub(crate) parse: Parse,
     is_encoder: bool,
+    complete: Option<Complete>,
+}
+
+impl Architecture {
+    const fn completed_by(self, complete: Complete) -> Self {
+        Self { complete: Some(complete), ..self }
+    }
+}
+
+/// Has a wrapper's row complete a config, and then its text model's. Everything that reads the
+/// config then finds the same values, the catalogue included.
+pub(crate) fn complete(config: &mut Map<String, Value>) {
+    for key in ["outer_model_type", "model_type"] {
+        let given = config.get(key).and_then(Value::as_str).unwrap_or_default();
+        let name = given.strip_suffix("_text").unwrap_or(given);
+        let row = TABLE.iter().find(|row| row.model_type == name);
+        if let Some(complete) = row.and_then(|row| row.complete) {
+            complete(config);
+        }
+    }
 }
 
 const fn decoder(model_type: &'static str, parse: Parse) -> Architecture {
-    Architecture { model_type, parse, is_encoder: false }
+    Architecture { model_type, parse, is_encoder: false, complete: None }
 }
 
 const fn encoder(model_type: &'static str, parse: Parse) -> Architecture {
-    Architecture { model_type, parse, is_encoder: true }
+    Architecture { model_type, parse, is_encoder: true, complete: None }
 }
 
 /// Whether the model's tokens see later ones too, so that it cannot generate.

@@ -15,6 +15,7 @@ pub struct AttentionConfig {
     /// How many tokens a query sees, its own included.
     pub sliding_window: Option<usize>,
     pub rope: Option<RopeConfig>,
+    pub query_scaling: Option<QueryScaling>,
     pub qkv_bias: bool,
     pub output_bias: bool,
     pub qk_norm: Option<QkNorm>,
@@ -43,6 +44,20 @@ pub struct AttentionNames {
 impl AttentionNames {
     pub(crate) const LLAMA: Self =
         Self { qkv: None, output: "o_proj", norms: ["q_norm", "k_norm"] };
+}
+
+/// Keeps attention sharp in a long context, by scaling up the later tokens' queries.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct QueryScaling {
+    pub beta: f32,
+    /// The factor rises once in this many tokens. Not 0.
+    pub period: usize,
+}
+
+impl QueryScaling {
+    pub fn factor(&self, position: usize) -> f32 {
+        1.0 + self.beta * ((position / self.period) as f32).ln_1p()
+    }
 }
 
 /// An RMS norm of queries and keys, with the model's `norm_eps`.
@@ -85,6 +100,7 @@ impl AttentionConfig {
             scale: (head_dim as f32).sqrt().recip(),
             sliding_window: None,
             rope: None,
+            query_scaling: None,
             qkv_bias: false,
             output_bias: false,
             qk_norm: None,

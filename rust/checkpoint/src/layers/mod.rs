@@ -7,7 +7,7 @@ pub(crate) mod latent;
 pub(crate) mod recurrent;
 pub(crate) mod rope;
 
-pub use attention::{AttentionConfig, AttentionNames, OutputGate, QkNorm};
+pub use attention::{AttentionConfig, AttentionNames, OutputGate, QkNorm, QueryScaling};
 pub use feed_forward::{
     Activation, FeedForwardConfig, MlpConfig, MoeConfig, MoeLayout, MoePaths, RouterConfig,
     ScoringFunc,

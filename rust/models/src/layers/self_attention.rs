@@ -1,6 +1,6 @@
 //! Grouped-query attention with its projections, split between ranks by head.
 
-use exo_checkpoint::{AttentionConfig, OutputGate};
+use exo_checkpoint::{AttentionConfig, OutputGate, QueryScaling};
 use mlx_rs::Array;
 
 use super::heads::Heads;
@@ -12,6 +12,7 @@ use super::weights::Weights;
 use crate::cache::Step;
 use crate::error::Result;
 use crate::load::Slice;
+use crate::mlx::ffi;
 use crate::ops::{Activation, ActivationOp, AttentionOp, AttentionShape, AttentionSpec};
 
 pub(crate) struct SelfAttention {
@@ -19,6 +20,7 @@ pub(crate) struct SelfAttention {
     k_proj: Linear,
     v_proj: Linear,
     qk_norm: Option<QkNorm>,
+    query_scaling: Option<QueryScaling>,
     attention: Box<dyn AttentionOp>,
     gate: Option<(Linear, Box<dyn ActivationOp>)>,
     o_proj: Linear,
@@ -75,6 +77,7 @@ impl SelfAttention {
             k_proj: project_qkv("k_proj", kv_heads, head_dim, query_rows)?,
             v_proj: project_qkv("v_proj", kv_heads, v_head_dim, query_rows + key_rows)?,
             qk_norm: config.qk_norm.map(load_norm).transpose()?,
+            query_scaling: config.query_scaling,
             attention: weights.ops.attention(weights, spec)?,
             gate: gate.map(|gate| (gate, sigmoid())),
             o_proj: q_heads.row_parallel(
@@ -92,7 +95,16 @@ impl SelfAttention {
             Some(norm) => norm.forward(&queries, &keys)?,
             None => [queries, keys],
         };
-        self.attention.forward(&queries, Some([&keys, &values]), step)
+        self.attention.forward(&self.scaled(queries, step)?, Some([&keys, &values]), step)
+    }
+
+    /// A rotation commutes with the scaling. Within the first period it adds nothing to the graph.
+    fn scaled(&self, queries: Array, step: &Step) -> Result<Array> {
+        let applies = |scaling: &QueryScaling| step.positions().any(|at| at >= scaling.period);
+        let Some(scaling) = self.query_scaling.filter(applies) else { return Ok(queries) };
+        let factors: Vec<_> = step.positions().map(|at| scaling.factor(at)).collect();
+        let factors = Array::from_slice(&factors, &ffi::dims([factors.len(), 1]));
+        Ok(queries.multiply(factors.as_dtype(queries.dtype())?)?)
     }
 }
 

@@ -39,7 +39,7 @@ impl CallFormat {
         let bare = |separator| Block { lead: String::new(), separator, trail: String::new() };
         match self {
             Self::Json | Self::Xml | Self::Glm => bare(Some("\n")),
-            Self::Gemma => bare(Some("")),
+            Self::Gemma | Self::MistralNamed => bare(Some("")),
             // Harmony's closing marker is a stop token.
             Self::Llama | Self::Harmony => bare(None),
             Self::Nemotron | Self::Mistral => between("[", ", ", "]"),
@@ -55,6 +55,7 @@ impl CallFormat {
         match self {
             Self::Json => (format!("<tool_call>\n{}", object("arguments")), "}\n</tool_call>"),
             Self::Nemotron | Self::Mistral => (object("arguments"), "}"),
+            Self::MistralNamed => (format!("[TOOL_CALLS]{name}[ARGS]"), ""),
             Self::Llama => (object("parameters"), "}"),
             Self::Xml => (format!("<tool_call>\n<function={name}>\n"), "</function>\n</tool_call>"),
             Self::Glm => (format!("<tool_call>{name}"), "</tool_call>"),
@@ -88,7 +89,9 @@ impl CallFormat {
         match self {
             Xml | Glm | MiniMax | DeepSeekV32 | DeepSeekV4 => Notation::Tagged,
             Gemma => Notation::Listed,
-            Json | Nemotron | Mistral | Llama | Kimi | DeepSeekV31 | Harmony => Notation::Json,
+            Json | Nemotron | Mistral | MistralNamed | Llama | Kimi | DeepSeekV31 | Harmony => {
+                Notation::Json
+            }
         }
     }
 

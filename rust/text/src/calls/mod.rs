@@ -34,6 +34,8 @@ pub enum CallFormat {
     /// Llama-Nemotron and Nemotron Nano v2.
     Nemotron,
     Mistral,
+    /// Mistral Small 3.2, Ministral 3 and later, which write `NAME[ARGS]` and no list.
+    MistralNamed,
     Llama,
     /// gpt-oss, whose calls are messages; see `reply::harmony`.
     Harmony,
@@ -69,7 +71,7 @@ impl CallFormat {
             Self::DeepSeekV32 => &["<｜DSML｜function_calls>"],
             Self::DeepSeekV4 => &["<｜DSML｜tool_calls>"],
             Self::Nemotron => &["<TOOLCALL>"],
-            Self::Mistral => &["[TOOL_CALLS]"],
+            Self::Mistral | Self::MistralNamed => &["[TOOL_CALLS]"],
             Self::Llama => &["<|python_tag|>"],
             Self::Harmony => &[],
         }
@@ -86,7 +88,7 @@ impl CallFormat {
             Self::DeepSeekV4 => "</｜DSML｜tool_calls>",
             Self::Nemotron => "</TOOLCALL>",
             Self::Harmony => "<|call|>",
-            Self::Mistral | Self::Llama => "",
+            Self::Mistral | Self::MistralNamed | Self::Llama => "",
         }
     }
 

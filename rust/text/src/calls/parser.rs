@@ -191,7 +191,7 @@ impl<'a> Parser<'a> {
         let opened = self.cursor.eat(self.format.openers().first()?).await;
         match self.format {
             CallFormat::Json | CallFormat::Nemotron | CallFormat::Llama => self.objects().await?,
-            CallFormat::Mistral => self.mistral().await?,
+            CallFormat::Mistral | CallFormat::MistralNamed => self.mistral().await?,
             CallFormat::Kimi => self.kimi().await?,
             CallFormat::DeepSeekV31 => self.deepseek().await?,
             CallFormat::Gemma => self.gemma().await?,

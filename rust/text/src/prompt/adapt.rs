@@ -65,7 +65,9 @@ pub fn for_format(conversation: &mut Conversation, format: CallFormat) {
         CallFormat::Kimi => rename_calls(&mut conversation.messages, |name, number| {
             format!("functions.{name:.MAX_NAME_CHARS_IN_ID$}:{number}")
         }),
-        CallFormat::Mistral => rename_calls(&mut conversation.messages, |_, n| format!("{n:09}")),
+        CallFormat::Mistral | CallFormat::MistralNamed => {
+            rename_calls(&mut conversation.messages, |_, n| format!("{n:09}"))
+        }
         CallFormat::DeepSeekV4 if effort == Some("xhigh") => {
             conversation.effort = Some("max".into())
         }

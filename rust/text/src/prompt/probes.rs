@@ -31,6 +31,10 @@ impl Template {
     pub(super) fn learn(&mut self, source: &str) {
         self.learn_content();
         self.learn_roles();
+        if self.reasoning == Markers::MISTRAL && !self.writes_reasoning() {
+            self.wants_thinking_parts = true;
+            self.wants_thinking_parts = self.writes_reasoning();
+        }
         self.abilities.no_think_command = source.contains("/no_think") && self.ignores_thinking();
         self.learn_calls(source.contains("<|start_header_id|>"));
         self.learn_turns_with_calls();
@@ -106,6 +110,13 @@ impl Template {
         };
     }
 
+    fn writes_reasoning(&self) -> bool {
+        let mut chat = probe(&[User, Assistant, User]);
+        chat.messages[1].reasoning = Some(PROBE_FIELD.into());
+        let written = [self.reasoning.open, PROBE_FIELD].concat();
+        self.probe(&chat, true).is_some_and(|text| text.contains(&written))
+    }
+
     fn ignores_thinking(&self) -> bool {
         let render = |thinking| {
             self.probe(&Conversation { thinking: Some(thinking), ..probe(&[User]) }, true)
@@ -133,6 +144,9 @@ impl Template {
             self.abilities.arguments_as_text = arguments_as_text;
             for &format in formats.iter().filter(|f| has_llama_headers || !f.is_bare_json()) {
                 let Some(text) = self.round_trip(format, 1) else { continue };
+                // Mistral's two formats share a parser, but a grammar must write the right one.
+                let is_named = format == CallFormat::Mistral && text.contains("[ARGS]");
+                let format = if is_named { CallFormat::MistralNamed } else { format };
                 self.abilities.calls = Some(format);
                 self.abilities.declares_tools = text.contains(PROBE_DESCRIPTION);
                 self.abilities.parallel_calls = self.round_trip(format, 2).is_some();

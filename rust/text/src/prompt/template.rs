@@ -24,6 +24,8 @@ pub struct Template {
     special_tokens: Map<String, Value>,
     /// Whether it loses content that is a string rather than a list of parts.
     pub wants_parts: bool,
+    /// Whether it takes earlier reasoning only as a `thinking` part of the content.
+    pub wants_thinking_parts: bool,
     efforts: Efforts,
     pub reasoning: Markers,
     pub abilities: Abilities,
@@ -44,6 +46,8 @@ impl Template {
             Markers::HARMONY
         } else if text.contains("<|channel>") {
             Markers::GEMMA
+        } else if text.contains(Markers::MISTRAL.open) {
+            Markers::MISTRAL
         } else {
             Markers::THINK
         };
@@ -57,6 +61,7 @@ impl Template {
             broken: OnceLock::new(),
             special_tokens: special_tokens.clone(),
             wants_parts: false,
+            wants_thinking_parts: false,
             efforts: Efforts::default(),
             reasoning,
             abilities: Abilities::default(),
@@ -87,6 +92,9 @@ impl Template {
             for message in variables["messages"].as_array_mut().into_iter().flatten() {
                 message["content"] = self.content(message)?;
             }
+        }
+        if self.wants_thinking_parts {
+            variables["messages"].as_array_mut().into_iter().flatten().for_each(add_thinking_part);
         }
         variables["add_generation_prompt"] = open_turn.into();
         if let Some(thinking) = conversation.thinking {
@@ -155,6 +163,20 @@ impl Template {
         let between = text.split_once(&before).and_then(|(_, rest)| rest.split_once(&after));
         Ok(between.unwrap_or_default().0.to_owned())
     }
+}
+
+/// Opens an answer's content with its reasoning, if it has any.
+fn add_thinking_part(message: &mut Value) {
+    let reasoning = message["reasoning_content"].as_str().unwrap_or_default();
+    if reasoning.is_empty() || message["role"] != "assistant" {
+        return;
+    }
+    let mut parts = vec![json!({"type": "thinking", "thinking": reasoning})];
+    match message["content"].take() {
+        Value::Array(others) => parts.extend(others),
+        text => parts.push(json!({"type": "text", "text": text})),
+    }
+    message["content"] = parts.into();
 }
 
 fn load_error(path: &Path, fault: &Fault) -> TextError {

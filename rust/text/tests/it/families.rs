@@ -1,0 +1,39 @@
+//! What single families of templates need, on small templates that share the trait.
+
+use exo_types::generation::{Chat, ToolChoice};
+use serde_json::json;
+
+use crate::constraints::{accepts, request};
+use crate::fixtures::*;
+
+const MINISTRAL: &str = "{{ tools | tojson if tools }}{% for m in messages %}\
+    {% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}\
+    {{ '[THINK]' + part.thinking + '[/THINK]' if part.type == 'thinking' else part.text }}\
+    {% endfor %}{% endif %}{% for c in m.tool_calls %}\
+    [TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}\
+    {% endfor %}|{% endfor %}";
+
+fn asking() -> Chat {
+    with_tool(question(), json!({"code": {"type": "string"}}))
+}
+
+#[test]
+fn mistrals_reasoning_is_read_and_goes_back_into_the_prompt() {
+    let model = model(MINISTRAL);
+    let outcome = read(&model, &question(), "[THINK]Hm.[/THINK]Yes.");
+    assert_eq!((&*outcome.reasoning, &*outcome.text), ("Hm.", "Yes."));
+    let history = chat(json!([
+        {"role": "user", "content": "Well?"},
+        {"role": "assistant", "content": "Yes.", "reasoning_content": "Hm."},
+        {"role": "user", "content": "Why?"},
+    ]));
+    assert_eq!(model.render(&history).unwrap(), "Well?|[THINK]Hm.[/THINK]Yes.|Why?|");
+}
+
+#[test]
+fn a_required_call_has_the_form_that_mistrals_template_writes() {
+    let required = request(&Chat { tool_choice: ToolChoice::Required, ..asking() }, None);
+    let model = model(MINISTRAL);
+    assert!(accepts(&model, &required, &r#"[TOOL_CALLS]find[ARGS]{"code": "x"}"#.repeat(2)));
+    assert!(!accepts(&model, &required, r#"[TOOL_CALLS][{"name": "find", "arguments": {}}]"#));
+}
