@@ -329,6 +329,10 @@ CASES["ministral3"] = Case(
     {"model_type": "mistral3", "text_config": MINISTRAL3}, publish=layouts.multimodal_names
 )
 
+CASES["smollm3"] = Case(
+    SMALL | {"model_type": "smollm3", "tie_word_embeddings": True, "no_rope_layers": [1, 0]}
+)
+
 LATENT = (
     SMALL
     | DEEPSEEK_EXPERTS

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import exo_rs
-from models.cases import PHI3, SMALL
+from models.cases import CASES, PHI3, SMALL
 from support import pictures, tiny
 
 IDS = tiny.tokens(40)
@@ -51,3 +51,9 @@ def test_mistral_small_keeps_its_own_head_and_refuses_images(tmp_path):
     assert_gives(folder, expected)
     with pytest.raises(ValueError, match="does not support this model's vision tower"):
         exo_rs.Model.load(folder).render([pictures.says(pictures.noise(28, 28))])
+
+
+def test_smollm3_counts_to_its_layers_without_positions(tmp_path):
+    changes = {"num_hidden_layers": 3, "no_rope_layers": None, "no_rope_layer_interval": 3}
+    folder = tiny.write(tmp_path / "model", CASES["smollm3"].config | changes)
+    assert_gives(folder, tiny.reference_logits(folder, IDS))

@@ -14,6 +14,7 @@ mod nemotron_h;
 mod phi3;
 mod qwen;
 mod qwen3_next;
+mod smollm3;
 mod stack;
 mod step3p5;
 
@@ -51,6 +52,7 @@ const TABLE: &[Architecture] = &[
     decoder("qwen3_next", qwen3_next::parse),
     decoder("qwen3_vl", qwen::parse_3),
     encoder("roberta", bert::parse_roberta),
+    decoder("smollm3", smollm3::parse),
     decoder("step3p5", step3p5::parse),
     encoder("xlm-roberta", bert::parse_roberta),
 ];

@@ -128,6 +128,22 @@ impl CallFormat {
         calls.first().is_some_and(|call| call.arguments == python::json(&json!({key: "text"})))
     }
 
+    /// A turn's calls, as the model would write them.
+    pub fn write_calls<'a>(self, calls: impl Iterator<Item = (&'a str, &'a Value)>) -> String {
+        let block = self.layout();
+        let write = |(name, arguments)| {
+            let (open, close) = self.around_call(name);
+            [&open, &self.write_arguments(arguments), close].concat()
+        };
+        let calls: Vec<_> = calls.map(write).collect();
+        [block.lead, calls.join(block.separator.unwrap_or_default()), block.trail].concat()
+    }
+
+    fn write_arguments(self, arguments: &Value) -> String {
+        assert!(self.notation() == Notation::Json, "the templates of {self:?} write its calls");
+        python::json(arguments)
+    }
+
     fn write_call(self, name: &str, arguments: &str) -> String {
         let block = self.layout();
         let (open, close) = self.around_call(name);

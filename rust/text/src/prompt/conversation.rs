@@ -3,6 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::marks;
+use crate::calls::CallFormat;
 use crate::python;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -81,6 +82,16 @@ impl Message {
             reasoning.push_str("\n\n");
         }
         reasoning.push_str(text);
+    }
+
+    /// For a template that would leave the calls out.
+    pub fn with_calls_in_content(&self, format: CallFormat) -> Self {
+        let mut message = Self { calls: Vec::new(), ..self.clone() };
+        if !self.calls.is_empty() {
+            let calls = self.calls.iter().map(|call| (call.name.as_str(), &call.arguments));
+            message.append("\n", &marks::hide_tags(&format.write_calls(calls)));
+        }
+        message
     }
 
     /// The message as a template expects it.

@@ -6,7 +6,7 @@ use super::abilities::SchemaAbilities;
 use super::adapt::for_format;
 use super::conversation::{Call, Conversation, Message, Role};
 use super::schemas::describe_each_parameter;
-use super::template::Template;
+use super::template::{Template, XML_TOOLS};
 use crate::calls::{CallFormat, Tools};
 use crate::reply::Markers;
 
@@ -14,6 +14,9 @@ const PROBE_TOOL: &str = "probe_tool";
 const PROBE_DESCRIPTION: &str = "probe description";
 const PROBE_RESULT: &str = "probe result";
 const PROBE_FIELD: &str = "probe_field";
+
+/// What marks a template that offers tools and writes no calls, and the format of its model's.
+const UNWRITTEN_FORMATS: [(&str, CallFormat); 1] = [(XML_TOOLS, CallFormat::Json)];
 
 /// One message of a probe. Each holds its own `probe_text`, a call as its argument.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -37,6 +40,9 @@ impl Template {
         }
         self.abilities.no_think_command = source.contains("/no_think") && self.ignores_thinking();
         self.learn_calls(source.contains("<|start_header_id|>"));
+        if self.abilities.calls.is_none() {
+            self.learn_calls_in_content(source);
+        }
         self.learn_turns_with_calls();
         if self.abilities.declares_tools {
             self.learn_schemas();
@@ -152,6 +158,19 @@ impl Template {
                 self.abilities.parallel_calls = self.round_trip(format, 2).is_some();
                 return;
             }
+        }
+    }
+
+    fn learn_calls_in_content(&mut self, source: &str) {
+        let known = UNWRITTEN_FORMATS.into_iter().find(|(mark, _)| source.contains(mark));
+        let Some((_, format)) = known else { return };
+        self.calls_in_content = Some(format);
+        if self.round_trip(format, 2).is_some_and(|text| text.contains(PROBE_DESCRIPTION)) {
+            self.abilities.calls = Some(format);
+            self.abilities.declares_tools = true;
+            self.abilities.parallel_calls = true;
+        } else {
+            self.calls_in_content = None;
         }
     }
 

@@ -8,12 +8,16 @@ use serde_json::{Map, Value, json};
 
 use super::abilities::Abilities;
 use super::attachments::{as_parts, disguise, texts_around};
-use super::conversation::Conversation;
+use super::conversation::{Conversation, Message};
 use super::efforts::{Efforts, is_quoted};
 use super::probes::probe_text;
+use crate::calls::CallFormat;
 use crate::files::{TemplateSource, TextError};
 use crate::reply::Markers;
 use crate::sandbox::{Fault, Job, Sandbox};
+
+/// SmolLM3's name for `tools`.
+pub(super) const XML_TOOLS: &str = "xml_tools";
 
 pub struct Template {
     path: PathBuf,
@@ -26,6 +30,8 @@ pub struct Template {
     pub wants_parts: bool,
     /// Whether it takes earlier reasoning only as a `thinking` part of the content.
     pub wants_thinking_parts: bool,
+    /// Set if it offers tools, but expects their calls in the content, in this format.
+    pub calls_in_content: Option<CallFormat>,
     efforts: Efforts,
     pub reasoning: Markers,
     pub abilities: Abilities,
@@ -62,6 +68,7 @@ impl Template {
             special_tokens: special_tokens.clone(),
             wants_parts: false,
             wants_thinking_parts: false,
+            calls_in_content: None,
             efforts: Efforts::default(),
             reasoning,
             abilities: Abilities::default(),
@@ -73,7 +80,11 @@ impl Template {
 
     pub fn render(&self, conversation: &Conversation, open_turn: bool) -> Result<String, Fault> {
         let as_text = self.abilities.arguments_as_text;
-        let messages: Vec<_> = conversation.messages.iter().map(|m| m.to_json(as_text)).collect();
+        let to_json = |message: &Message| match self.calls_in_content {
+            Some(format) => message.with_calls_in_content(format).to_json(as_text),
+            None => message.to_json(as_text),
+        };
+        let messages: Vec<_> = conversation.messages.iter().map(to_json).collect();
         let mut variables = Value::from(self.special_tokens.clone());
         variables["messages"] = messages.into();
         variables["documents"] = Value::Null;
@@ -95,6 +106,9 @@ impl Template {
         }
         if self.wants_thinking_parts {
             variables["messages"].as_array_mut().into_iter().flatten().for_each(add_thinking_part);
+        }
+        if self.source.contains(XML_TOOLS) && !conversation.kwargs.contains_key(XML_TOOLS) {
+            variables[XML_TOOLS] = variables["tools"].clone();
         }
         variables["add_generation_prompt"] = open_turn.into();
         if let Some(thinking) = conversation.thinking {

@@ -37,3 +37,26 @@ fn a_required_call_has_the_form_that_mistrals_template_writes() {
     assert!(accepts(&model, &required, &r#"[TOOL_CALLS]find[ARGS]{"code": "x"}"#.repeat(2)));
     assert!(!accepts(&model, &required, r#"[TOOL_CALLS][{"name": "find", "arguments": {}}]"#));
 }
+
+/// A turn with two calls, and their results.
+fn called(arguments: serde_json::Value) -> Chat {
+    let call = |id, given| json!({"id": id, "function": {"name": "find", "arguments": given}});
+    let history = chat(json!([
+        {"role": "user", "content": "Well?"},
+        {"role": "assistant", "tool_calls": [call("1", arguments), call("2", json!({}))]},
+        {"role": "tool", "tool_call_id": "1", "content": "One."},
+        {"role": "tool", "tool_call_id": "2", "content": "Two."},
+    ]));
+    with_tool(history, json!({}))
+}
+
+#[test]
+fn smollm3_offers_tools_in_its_own_words_and_is_shown_its_calls() {
+    let offer = "{% for tool in xml_tools or [] %}{{ tool.function.description }}{% endfor %}";
+    let prompt = model(&[offer, PLAIN].concat()).render(&called(json!({"code": "x"}))).unwrap();
+    let expected = "Finds.[user]Well?<|eot|>[assistant]\
+        <tool_call>\n{\"name\": \"find\", \"arguments\": {\"code\": \"x\"}}\n</tool_call>\n\
+        <tool_call>\n{\"name\": \"find\", \"arguments\": {}}\n</tool_call><|eot|>\
+        [tool]One.<|eot|>[tool]Two.<|eot|>[assistant]";
+    assert_eq!(prompt, expected);
+}
