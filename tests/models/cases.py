@@ -333,6 +333,23 @@ CASES["smollm3"] = Case(
     SMALL | {"model_type": "smollm3", "tie_word_embeddings": True, "no_rope_layers": [1, 0]}
 )
 
+GEMMA3 = SMALL | {
+    "model_type": "gemma3_text",
+    "query_pre_attn_scalar": 24,
+    "sliding_window": 24,
+    "sliding_window_pattern": 2,
+    "rope_local_base_freq": 90.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+
+
+def less_one(name, values):
+    """Gemma 3 adds one to each norm's weight."""
+    return values - 1 if "norm" in name else values
+
+
+CASES["gemma3"] = Case(multimodal("gemma3", GEMMA3), adjust=less_one)
+
 LATENT = (
     SMALL
     | DEEPSEEK_EXPERTS

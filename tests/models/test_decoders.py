@@ -1,11 +1,13 @@
 """Other shapes of the architectures in `cases.py`, and the keys that mlx-lm does not read."""
 
+import json
+
 import mlx.core as mx
 import numpy as np
 import pytest
 
 import exo_rs
-from models.cases import CASES, PHI3, SMALL
+from models.cases import CASES, FULL, GEMMA3, PHI3, SLIDING, SMALL, less_one
 from support import pictures, tiny
 
 IDS = tiny.tokens(40)
@@ -57,3 +59,37 @@ def test_smollm3_counts_to_its_layers_without_positions(tmp_path):
     changes = {"num_hidden_layers": 3, "no_rope_layers": None, "no_rope_layer_interval": 3}
     folder = tiny.write(tmp_path / "model", CASES["smollm3"].config | changes)
     assert_gives(folder, tiny.reference_logits(folder, IDS))
+
+
+def test_gemma3_reads_the_newer_keys_and_fills_in_those_that_are_left_out(tmp_path):
+    """The defaults are the sizes of the 4B model's heads, which its config does not state."""
+    defaults = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
+    defaults |= {"query_pre_attn_scalar": 256, "tie_word_embeddings": True}
+    folder = tiny.write(tmp_path / "model", GEMMA3 | defaults, adjust=less_one)
+    tiny.rewrite(folder, lambda weights: {k: v for k, v in weights.items() if "lm_head" not in k})
+    expected = tiny.reference_logits(folder, IDS)
+    kept = ["model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "rms_norm_eps"]
+    text = {key: GEMMA3[key] for key in [*kept, "sliding_window"]} | {
+        "vocab_size": tiny.VOCABULARY,
+        "layer_types": [SLIDING, FULL],
+        "rope_parameters": {
+            SLIDING: {"rope_type": "default", "rope_theta": 90.0},
+            FULL: GEMMA3["rope_scaling"] | {"rope_theta": 500.0},
+        },
+    }
+    (folder / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
+    assert_gives(folder, expected)
+    assert exo_rs.Model.load(folder).context_length == 131_072
+
+
+def test_gemma3_in_float16_bears_a_residual_stream_beyond_that_type(tmp_path):
+    def adjust(name, values):
+        return values * 25_000 if "post_" in name else less_one(name, values)
+
+    folder = tiny.write(tmp_path / "model", GEMMA3, adjust=adjust, dtype="float16")
+    model, _ = tiny.load_model(folder)
+    model.set_dtype(mx.float32)
+    model.model.norm = lambda hidden: hidden
+    assert mx.abs(model.model(mx.array([IDS]))).max() > np.finfo("float16").max
+    expected = tiny.reference_logits(folder, IDS)
+    tiny.assert_close(tiny.logits(folder, "off", IDS), expected, tiny.DENSE_BFLOAT16)

@@ -26,6 +26,7 @@ mod text_file;
 mod tokenizer_files;
 mod vision;
 mod weight_files;
+mod wiring;
 
 pub use architectures::{ARCHITECTURES, architecture, is_encoder};
 pub use cache::{
@@ -58,3 +59,4 @@ pub use vision::{
     Gemma4VisionConfig, Idefics3VisionConfig, KimiVisionConfig, QwenVisionConfig, VitConfig,
 };
 pub use weight_files::{DRAFT_HEAD_FILE, INDEX_FILE, WeightFiles};
+pub use wiring::Wiring;

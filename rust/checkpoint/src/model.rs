@@ -13,6 +13,7 @@ use crate::layers::rope::RopeKeys;
 use crate::layers::{FeedForwardConfig, LayerConfig, MixerConfig, MoeConfig};
 use crate::refusals::{check_keys, check_wrapper};
 use crate::vision::deepstack_visual_indexes;
+use crate::wiring::Wiring;
 
 /// As for a model card.
 pub(crate) const MAX_LAYERS: usize = 4096;
@@ -25,6 +26,7 @@ pub struct ModelConfig {
     /// One of [`crate::ARCHITECTURES`].
     pub model_type: &'static str,
     pub family: Family,
+    pub wiring: Wiring,
     pub hidden_size: usize,
     pub vocab_size: usize,
     pub context_length: usize,
@@ -70,7 +72,7 @@ impl ModelConfig {
         if let Some(cap) = common.final_logit_softcapping.filter(|&cap| cap <= 0.0) {
             return Err(format!("final_logit_softcapping must be positive, not {cap}"));
         }
-        let Stack { family, norm_eps, layers, draft_layer } =
+        let Stack { family, wiring, norm_eps, layers, draft_layer } =
             (architecture.parse)(Keys(config), num_layers)?;
         assert_eq!(layers.len(), num_layers, "an architecture describes each layer once");
         let context_length = match family {
@@ -83,6 +85,7 @@ impl ModelConfig {
         let model = Self {
             model_type: architecture.model_type,
             family,
+            wiring,
             hidden_size: common.hidden_size.get(),
             vocab_size: common.vocab_size.get(),
             context_length,

@@ -3,6 +3,7 @@
 mod bert;
 mod deepseek_v3;
 mod deepseek_v4;
+mod gemma3;
 mod gemma4;
 mod glm4_moe;
 mod gpt_oss;
@@ -29,6 +30,7 @@ const TABLE: &[Architecture] = &[
     decoder("deepseek_v3", deepseek_v3::parse),
     decoder("deepseek_v32", deepseek_v3::parse_v32),
     decoder("deepseek_v4", deepseek_v4::parse),
+    decoder("gemma3", gemma3::parse).completed_by(gemma3::complete),
     decoder("gemma4", gemma4::parse),
     decoder("glm4_moe", glm4_moe::parse),
     decoder("glm4_moe_lite", deepseek_v3::parse_glm_lite),

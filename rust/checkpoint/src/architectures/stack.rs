@@ -3,9 +3,11 @@
 use crate::family::Family;
 use crate::keys::Result;
 use crate::layers::LayerConfig;
+use crate::wiring::Wiring;
 
 pub(crate) struct Stack {
     pub(crate) family: Family,
+    pub(crate) wiring: Wiring,
     pub(crate) norm_eps: f32,
     pub(crate) layers: Vec<LayerConfig>,
     pub(crate) draft_layer: Option<LayerConfig>,
@@ -20,7 +22,7 @@ impl Stack {
         layer: impl FnMut(usize) -> Result<LayerConfig>,
     ) -> Result<Self> {
         let layers = (0..num_layers).map(layer).collect::<Result<_>>()?;
-        Ok(Self { family, norm_eps, layers, draft_layer: None })
+        Ok(Self { family, wiring: Wiring::LLAMA, norm_eps, layers, draft_layer: None })
     }
 
     /// For a multi-token prediction head that is one more layer like the last.

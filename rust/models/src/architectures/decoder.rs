@@ -1,4 +1,5 @@
 //! Llama's layout, which most architectures share: a norm before each of two residual sublayers.
+//! The config's [`exo_checkpoint::Wiring`] says how a model departs from it.
 
 use exo_checkpoint::{Checkpoint, LayerConfig, MixerConfig, ModelConfig};
 use mlx_rs::Array;
@@ -9,6 +10,10 @@ use crate::cache::Step;
 use crate::error::Result;
 use crate::layers::{FeedForward, Mixer, Norms, RmsNorm, Weights};
 
+/// Gemma 3's residual stream outgrows float16, which some of its conversions use. A power of two
+/// changes no rounding, and every rank uses it, so that a pipeline may mix types.
+const HEADROOM: f32 = 64.0;
+
 pub(super) struct Decoder<'a> {
     config: &'a ModelConfig,
     /// Norm weights are stored less this.
@@ -17,7 +22,7 @@ pub(super) struct Decoder<'a> {
 
 impl<'a> Decoder<'a> {
     pub(super) fn new(config: &'a ModelConfig) -> Self {
-        Self { config, norm_offset: 0.0 }
+        Self { config, norm_offset: config.wiring.norm_offset }
     }
 
     /// The publisher stores each norm's weight less one. Converting for MLX adds the one, and
@@ -38,6 +43,17 @@ impl<'a> Decoder<'a> {
         let norm_offset = if sublayers::is_step_as_published(checkpoint) { 1.0 } else { 0.0 };
         Self { config, norm_offset }
     }
+
+    /// The residual stream is kept multiplied by this. Only norms read it, and they undo that.
+    fn stream_scale(&self) -> f32 {
+        if self.config.wiring.output_norms.is_some() { HEADROOM.recip() } else { 1.0 }
+    }
+
+    /// The norms of anything but the residual stream.
+    fn inner_norms(&self) -> Norms {
+        let ModelConfig { hidden_size, norm_eps, .. } = *self.config;
+        Norms { hidden_size, eps: norm_eps, offset: self.norm_offset }
+    }
 }
 
 impl Architecture for Decoder<'_> {
@@ -46,8 +62,7 @@ impl Architecture for Decoder<'_> {
     }
 
     fn norms(&self) -> Norms {
-        let ModelConfig { hidden_size, norm_eps, .. } = *self.config;
-        Norms { hidden_size, eps: norm_eps, offset: self.norm_offset }
+        Norms { eps: self.config.norm_eps * self.stream_scale().powi(2), ..self.inner_norms() }
     }
 
     fn block(&self, weights: &Weights, index: usize) -> Result<Box<dyn Block>> {
@@ -56,32 +71,70 @@ impl Architecture for Decoder<'_> {
         else {
             unreachable!("a decoder layer has both parts")
         };
-        let (layer, norms) = (weights.layer(index), self.norms());
+        let (layer, wiring) = (weights.layer(index), &self.config.wiring);
         let mixer_name = match mixer {
             MixerConfig::Recurrent(_) => "linear_attn",
             _ => "self_attn",
         };
+        let residual = |part: usize| -> Result<_> {
+            let output_norm = wiring.output_norms.map(|names| {
+                self.inner_norms().load_scaled(&layer.at(names[part]), self.stream_scale())
+            });
+            Ok(Residual {
+                input_norm: self.norms().load(&layer.at(wiring.input_norms[part]))?,
+                output_norm: output_norm.transpose()?,
+            })
+        };
+        let embed_scale = Some(wiring.embedding_multiplier * self.stream_scale())
+            .filter(|&scale| index == 0 && scale != 1.0)
+            .map(|scale| layer.like_activations(&Array::from_f32(scale)));
         Ok(Box::new(DecoderLayer {
-            mixer: sublayers::mixer(&layer.at(mixer_name), norms, mixer)?,
+            embed_scale: embed_scale.transpose()?,
+            mixer: sublayers::mixer(&layer.at(mixer_name), self.inner_norms(), mixer)?,
             feed_forward: sublayers::feed_forward(&layer, "mlp", self.config, feed_forward)?,
-            input_layernorm: norms.load(&layer.at("input_layernorm"))?,
-            post_attention_layernorm: norms.load(&layer.at("post_attention_layernorm"))?,
+            around_mixer: residual(0)?,
+            around_feed_forward: residual(1)?,
         }))
     }
 }
 
+/// The norms around a sublayer.
+struct Residual {
+    input_norm: RmsNorm,
+    output_norm: Option<RmsNorm>,
+}
+
+impl Residual {
+    /// `sublayer` takes its input, and what to add to its result.
+    fn forward(
+        &self,
+        hidden: &Array,
+        sublayer: impl FnOnce(&Array, Option<&Array>) -> Result<Array>,
+    ) -> Result<Array> {
+        let normed = self.input_norm.forward(hidden)?;
+        match &self.output_norm {
+            None => sublayer(&normed, Some(hidden)),
+            Some(norm) => Ok(hidden.add(norm.forward(&sublayer(&normed, None)?)?)?),
+        }
+    }
+}
+
 struct DecoderLayer {
-    input_layernorm: RmsNorm,
+    /// Only in layer 0.
+    embed_scale: Option<Array>,
     mixer: Box<dyn Mixer>,
-    post_attention_layernorm: RmsNorm,
+    around_mixer: Residual,
     feed_forward: FeedForward,
+    around_feed_forward: Residual,
 }
 
 impl Block for DecoderLayer {
     fn forward(&self, hidden: &Array, step: &mut Step) -> Result<Array> {
-        let normed = self.input_layernorm.forward(hidden)?;
-        let hidden = self.mixer.forward_onto(&normed, Some(hidden), step)?;
-        let normed = self.post_attention_layernorm.forward(&hidden)?;
-        self.feed_forward.forward_onto(&normed, Some(&hidden), step)
+        let scaled = self.embed_scale.as_ref().map(|scale| hidden.multiply(scale)).transpose()?;
+        let hidden = scaled.as_ref().unwrap_or(hidden);
+        let mix = |input: &Array, onto: Option<&Array>| self.mixer.forward_onto(input, onto, step);
+        let hidden = self.around_mixer.forward(hidden, mix)?;
+        self.around_feed_forward
+            .forward(&hidden, |input, onto| self.feed_forward.forward_onto(input, onto, step))
     }
 }

@@ -19,7 +19,14 @@ pub(crate) struct Norms {
 impl Norms {
     /// A norm of the hidden state.
     pub(crate) fn load(self, weights: &Weights) -> Result<RmsNorm> {
-        RmsNorm::with_offset(weights, self.hidden_size, self.eps, self.offset)
+        self.load_scaled(weights, 1.0)
+    }
+
+    /// The same, with its result multiplied by `factor`.
+    pub(crate) fn load_scaled(self, weights: &Weights, factor: f32) -> Result<RmsNorm> {
+        let stored = ffi::to_floats(&weights.floats("weight", &[self.hidden_size], None)?)?;
+        let values: Vec<_> = stored.iter().map(|value| (value + self.offset) * factor).collect();
+        RmsNorm::new(weights, &values, self.eps)
     }
 }
 
