@@ -350,6 +350,35 @@ def less_one(name, values):
 
 CASES["gemma3"] = Case(multimodal("gemma3", GEMMA3), adjust=less_one)
 
+GRANITE = SMALL | {
+    "model_type": "granite",
+    "tie_word_embeddings": True,
+    "attention_bias": False,
+    "mlp_bias": False,
+    "attention_multiplier": 0.125,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 6.0,
+}
+#: Shaped as Granite 4.0 H Tiny is, with one group of Mamba heads.
+GRANITE_HYBRID = GRANITE | {
+    "model_type": "granitemoehybrid",
+    "layer_types": ["mamba", "attention"],
+    "position_embedding_type": "nope",
+    "intermediate_size": 64,
+    "shared_intermediate_size": 96,
+    "num_local_experts": 5,
+    "num_experts_per_tok": 2,
+    "mamba_n_heads": 8,
+    "mamba_d_head": 16,
+    "mamba_d_state": 24,
+    "mamba_d_conv": 4,
+    "mamba_n_groups": 1,
+    "mamba_conv_bias": True,
+    "mamba_proj_bias": False,
+}
+CASES["granitemoehybrid"] = Case(GRANITE_HYBRID, publish=layouts.granite, adjust=slow_decay)
+
 LATENT = (
     SMALL
     | DEEPSEEK_EXPERTS

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import exo_rs
-from models.cases import CASES, FULL, GEMMA3, PHI3, SLIDING, SMALL, less_one
-from support import pictures, tiny
+from models.cases import CASES, FULL, GEMMA3, GRANITE, GRANITE_HYBRID, PHI3, SLIDING, SMALL, less_one
+from support import layouts, pictures, tiny
 
 IDS = tiny.tokens(40)
 
@@ -93,3 +93,17 @@ def test_gemma3_in_float16_bears_a_residual_stream_beyond_that_type(tmp_path):
     assert mx.abs(model.model(mx.array([IDS]))).max() > np.finfo("float16").max
     expected = tiny.reference_logits(folder, IDS)
     tiny.assert_close(tiny.logits(folder, "off", IDS), expected, tiny.DENSE_BFLOAT16)
+
+
+def test_dense_granite_agrees(tmp_path):
+    tiny.assert_both_paths_agree(tiny.write(tmp_path / "model", GRANITE), IDS, tiny.FLOAT_KERNELS)
+
+
+def test_granite_micro_has_positions_and_no_experts_in_either_layout(tmp_path):
+    changes = {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}
+    changes |= {"num_local_experts": 0, "num_experts_per_tok": 0, "intermediate_size": 96}
+    folder = tiny.write(tmp_path / "model", GRANITE_HYBRID | changes)
+    expected = tiny.reference_logits(folder, IDS)
+    assert_gives(folder, expected)
+    tiny.rewrite(folder, layouts.granite)
+    assert_gives(folder, expected)

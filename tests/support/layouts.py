@@ -101,6 +101,19 @@ def nemotron_h(weights):
     return transposed_convolutions(weights)
 
 
+def granite(weights):
+    """Gate rows and up rows in one matrix, and a dense MLP under the shared one's name."""
+    fused = {}
+    for name, value in weights.items():
+        if "gate_proj" in name:
+            value = mx.concatenate([value, weights[name.replace("gate_proj", "up_proj")]], axis=-2)
+        if "up_proj" not in name:
+            fused[name] = value
+    pairs = ("gate_proj", "input_linear"), ("down_proj", "output_linear")
+    places = (".switch_mlp.", "."), (".mlp.", ".shared_mlp.")
+    return transposed_convolutions(renamed(fused, *pairs, *places))
+
+
 def joined_latents(weights):
     """One matrix from the latent, with each head's key rows and then its value rows."""
     joined = dict(weights)

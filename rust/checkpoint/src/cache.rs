@@ -133,7 +133,7 @@ impl LayerConfig {
             Some(MixerConfig::Attention(attention)) if attention.num_kv_heads > 1 => {
                 CacheSplit::Sharded { units: attention.num_kv_heads }
             }
-            Some(MixerConfig::Recurrent(recurrent)) => {
+            Some(MixerConfig::Recurrent(recurrent)) if recurrent.num_groups > 1 => {
                 CacheSplit::Sharded { units: recurrent.num_groups }
             }
             _ => CacheSplit::Replicated,

@@ -45,5 +45,7 @@ impl Role {
 
 /// Whether a layer's tensor belongs to its routed experts, of which a token reads only some.
 pub fn is_routed_expert(tensor: &str) -> bool {
+    let stacks = ["block_sparse_moe.input_linear.", "block_sparse_moe.output_linear."];
     tensor.split('.').any(|part| matches!(part, "experts" | "switch_mlp" | "moe"))
+        || stacks.iter().any(|stack| tensor.contains(stack))
 }

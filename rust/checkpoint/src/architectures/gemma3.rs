@@ -101,6 +101,7 @@ pub(super) fn parse(keys: Keys, num_layers: usize) -> Result<Stack> {
         output_norms: Some(["post_attention_layernorm", "post_feedforward_layernorm"]),
         norm_offset: 1.0,
         embedding_multiplier: (config.hidden_size.get() as f32).sqrt(),
+        ..Wiring::LLAMA
     };
     Ok(Stack { wiring, ..stack })
 }

@@ -7,6 +7,7 @@ mod gemma3;
 mod gemma4;
 mod glm4_moe;
 mod gpt_oss;
+mod granite;
 mod llama;
 mod minimax_m2;
 mod mistral3;
@@ -36,6 +37,8 @@ const TABLE: &[Architecture] = &[
     decoder("glm4_moe_lite", deepseek_v3::parse_glm_lite),
     decoder("glm_moe_dsa", deepseek_v3::parse_glm_dsa),
     decoder("gpt_oss", gpt_oss::parse),
+    decoder("granite", granite::parse),
+    decoder("granitemoehybrid", granite::parse_hybrid),
     decoder("kimi_k2", deepseek_v3::parse),
     decoder("kimi_k25", deepseek_v3::parse),
     decoder("llama", llama::parse),

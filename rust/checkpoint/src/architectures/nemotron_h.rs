@@ -7,7 +7,7 @@ use super::stack::Stack;
 use crate::family::Family;
 use crate::keys::{Keys, Result, Size, SizeIfUsed, missing, require};
 use crate::layers::feed_forward::deepseek_router;
-use crate::layers::recurrent::RecurrentSizes;
+use crate::layers::recurrent::{RecurrentSizes, time_step_bounds};
 use crate::layers::{
     Activation, AttentionConfig, FeedForwardConfig, LayerConfig, MixerConfig, MlpConfig, MoeConfig,
     MoeLayout, RecurrentConfig, RecurrentRule,
@@ -107,12 +107,7 @@ impl Config {
     }
 
     fn mamba(&self) -> Result<RecurrentConfig> {
-        let [lower, upper] = &self.time_step_limit;
-        let dt_min = lower.as_f64().map_or(0.0, |dt| dt.max(0.0) as f32);
-        let dt_max = upper.as_f64().map_or(f32::MAX, |dt| f32::MAX.min(dt as f32));
-        if dt_min > dt_max {
-            return Err("time_step_limit must be in ascending order".into());
-        }
+        let (dt_min, dt_max) = time_step_bounds(&self.time_step_limit)?;
         let rule = RecurrentRule::Mamba2 {
             dt_min,
             dt_max,

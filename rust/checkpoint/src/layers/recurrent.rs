@@ -1,5 +1,7 @@
 //! Layers whose state has one size whatever the length: the gated delta rule, and Mamba-2.
 
+use serde_json::Value;
+
 use crate::keys::{Result, Size};
 
 /// Far above any real count or width. The loader lists rows group by group before it reads any.
@@ -8,7 +10,8 @@ const MAX_SIZE: usize = 1 << 16;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct RecurrentConfig {
     pub rule: RecurrentRule,
-    /// The heads of a group share a query and a key. Tensor ranks divide the groups.
+    /// The heads of a group share a query and a key. Tensor ranks divide the groups, or each
+    /// keep the only one.
     pub num_groups: usize,
     /// Of values; a multiple of `num_groups`.
     pub num_heads: usize,
@@ -23,6 +26,16 @@ pub struct RecurrentConfig {
 pub enum RecurrentRule {
     GatedDelta,
     Mamba2 { dt_min: f32, dt_max: f32, proj_bias: bool, conv_bias: bool },
+}
+
+/// Mamba-2's `dt_min` and `dt_max`. A bound that is not a number is no bound.
+pub(crate) fn time_step_bounds([lower, upper]: &[Value; 2]) -> Result<(f32, f32)> {
+    let dt_min = lower.as_f64().map_or(0.0, |dt| dt.max(0.0) as f32);
+    let dt_max = upper.as_f64().map_or(f32::MAX, |dt| f32::MAX.min(dt as f32));
+    if dt_min > dt_max {
+        return Err("time_step_limit must be in ascending order".into());
+    }
+    Ok((dt_min, dt_max))
 }
 
 /// A size, with its key for error messages.

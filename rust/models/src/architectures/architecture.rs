@@ -32,10 +32,14 @@ pub(crate) trait Architecture {
         Embedding::load(&weights.text().at("embed_tokens"), config.vocab_size, config.hidden_size)
     }
 
+    fn head_norm(&self, weights: &Weights) -> Result<RmsNorm> {
+        self.norms().load(&weights.text().at("norm"))
+    }
+
     /// `embedding` is given where this rank already has it.
     fn head(&self, weights: &Weights, embedding: Option<&Rc<Embedding>>) -> Result<Head> {
         let config = self.config();
-        let norm = self.norms().load(&weights.text().at("norm"))?;
+        let norm = self.head_norm(weights)?;
         let own = first_matrix(weights, &["lm_head", "language_model.lm_head"]);
         let is_tied = config.tie_word_embeddings.unwrap_or(!StoredMatrix::exists(&own));
         let tied = match embedding {

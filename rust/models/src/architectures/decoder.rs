@@ -1,14 +1,14 @@
 //! Llama's layout, which most architectures share: a norm before each of two residual sublayers.
-//! The config's [`exo_checkpoint::Wiring`] says how a model departs from it.
+//! The config's [`Wiring`] says how a model departs from it.
 
-use exo_checkpoint::{Checkpoint, LayerConfig, MixerConfig, ModelConfig};
+use exo_checkpoint::{Checkpoint, LayerConfig, MixerConfig, ModelConfig, Wiring};
 use mlx_rs::Array;
 
 use super::architecture::{Architecture, Block};
 use super::sublayers;
 use crate::cache::Step;
 use crate::error::Result;
-use crate::layers::{FeedForward, Mixer, Norms, RmsNorm, Weights};
+use crate::layers::{FeedForward, Mixer, Mlp, Norms, RmsNorm, Weights};
 
 /// Gemma 3's residual stream outgrows float16, which some of its conversions use. A power of two
 /// changes no rounding, and every rank uses it, so that a pipeline may mix types.
@@ -45,7 +45,13 @@ impl<'a> Decoder<'a> {
     }
 
     /// The residual stream is kept multiplied by this. Only norms read it, and they undo that.
+    /// Dividing the stream by `residual_multiplier` saves multiplying each sublayer's result.
     fn stream_scale(&self) -> f32 {
+        self.output_scale() / self.config.wiring.residual_multiplier
+    }
+
+    /// What a sublayer's result is multiplied by, which only a norm after it can do for nothing.
+    fn output_scale(&self) -> f32 {
         if self.config.wiring.output_norms.is_some() { HEADROOM.recip() } else { 1.0 }
     }
 
@@ -65,6 +71,11 @@ impl Architecture for Decoder<'_> {
         Norms { eps: self.config.norm_eps * self.stream_scale().powi(2), ..self.inner_norms() }
     }
 
+    fn head_norm(&self, weights: &Weights) -> Result<RmsNorm> {
+        let Wiring { logits_scaling, .. } = self.config.wiring;
+        self.norms().load_scaled(&weights.text().at("norm"), logits_scaling.recip())
+    }
+
     fn block(&self, weights: &Weights, index: usize) -> Result<Box<dyn Block>> {
         let LayerConfig { mixer: Some(mixer), feed_forward: Some(feed_forward) } =
             &self.config.layers[index]
@@ -73,12 +84,14 @@ impl Architecture for Decoder<'_> {
         };
         let (layer, wiring) = (weights.layer(index), &self.config.wiring);
         let mixer_name = match mixer {
-            MixerConfig::Recurrent(_) => "linear_attn",
+            MixerConfig::Recurrent(_) => wiring.recurrent,
             _ => "self_attn",
         };
+        let is_stored = |name: &&&str| Mlp::exists(&layer.at(name));
+        let mlp_name = wiring.mlp.iter().find(is_stored).unwrap_or(&wiring.mlp[0]);
         let residual = |part: usize| -> Result<_> {
             let output_norm = wiring.output_norms.map(|names| {
-                self.inner_norms().load_scaled(&layer.at(names[part]), self.stream_scale())
+                self.inner_norms().load_scaled(&layer.at(names[part]), self.output_scale())
             });
             Ok(Residual {
                 input_norm: self.norms().load(&layer.at(wiring.input_norms[part]))?,
@@ -91,7 +104,7 @@ impl Architecture for Decoder<'_> {
         Ok(Box::new(DecoderLayer {
             embed_scale: embed_scale.transpose()?,
             mixer: sublayers::mixer(&layer.at(mixer_name), self.inner_norms(), mixer)?,
-            feed_forward: sublayers::feed_forward(&layer, "mlp", self.config, feed_forward)?,
+            feed_forward: sublayers::feed_forward(&layer, mlp_name, self.config, feed_forward)?,
             around_mixer: residual(0)?,
             around_feed_forward: residual(1)?,
         }))

@@ -25,6 +25,13 @@ impl Mlp {
         Self::named(weights, names, hidden_size, config)
     }
 
+    /// Whether there is one under this prefix, going by its down projection.
+    pub(crate) fn exists(weights: &Weights) -> bool {
+        let fused = FUSED_MLP_NAMES.map(|[_, down]| down);
+        let mut names = MLP_NAMES.map(|[_, _, down]| down).into_iter().chain(fused);
+        names.any(|down| StoredMatrix::exists(&weights.at(down)))
+    }
+
     /// For an activation that takes one operand.
     pub(crate) fn ungated(
         weights: &Weights,

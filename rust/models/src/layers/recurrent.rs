@@ -1,5 +1,8 @@
 //! Gated delta and Mamba-2 layers with their projections, split between ranks by group of heads.
 //!
+//! A group's heads share their keys and their norm, so ranks cannot divide one. If a layer has only
+//! one, each rank computes all of it, and they divide only the output projection.
+//!
 //! Checkpoints differ in where they put a head's rows; loading sorts them into one order.
 
 use std::ops::Range;
@@ -13,7 +16,7 @@ use super::norm::Norms;
 use super::weights::Weights;
 use crate::cache::Step;
 use crate::error::Result;
-use crate::load::Slice;
+use crate::load::{Slice, StoredMatrix};
 use crate::mlx::ffi;
 use crate::ops::{
     RecurrentInputs, RecurrentOp, RecurrentParams, RecurrentShape, RecurrentSpec, Rule,
@@ -27,7 +30,13 @@ pub(crate) struct Recurrent {
     /// Mamba has none.
     beta_proj: Option<Linear>,
     recurrence: Box<dyn RecurrentOp>,
-    out_proj: Linear,
+    out_proj: OutProjection,
+}
+
+struct OutProjection {
+    linear: Linear,
+    /// The columns of the recurrence's result that this rank projects, unless that is all.
+    columns: Option<Range<usize>>,
 }
 
 /// `length` rows for each group: the first group's from `start`, each next one's `stride` later.
@@ -159,7 +168,11 @@ impl Mixer for Recurrent {
         };
         let output =
             self.recurrence.forward(RecurrentInputs { channels, gates, dt, beta }, step)?;
-        self.out_proj.forward_onto(&output, residual)
+        let output = match &self.out_proj.columns {
+            Some(columns) => ffi::narrow(&output, 1, columns.clone())?,
+            None => output,
+        };
+        self.out_proj.linear.forward_onto(&output, residual)
     }
 }
 
@@ -174,7 +187,10 @@ struct GroupShard<'a> {
 
 impl<'a> GroupShard<'a> {
     fn new(weights: &'a Weights<'a>, hidden_size: usize, whole: RecurrentShape) -> Result<Self> {
-        let groups = weights.part(whole.groups, "groups of recurrent heads")?;
+        let groups = match whole.groups {
+            1 => 0..1,
+            all => weights.part(all, "groups of recurrent heads")?,
+        };
         Ok(Self { weights, hidden_size, whole, groups })
     }
 
@@ -203,15 +219,19 @@ impl<'a> GroupShard<'a> {
         Linear::load(&self.weights.at(name), [outputs, self.hidden_size], bias, split)
     }
 
-    fn out_proj(&self, bias: bool) -> Result<Linear> {
-        let columns = self.whole.group_width();
-        let split = Split::RowParallel(self.groups.start * columns..self.groups.end * columns);
-        Linear::load(
-            &self.weights.at("out_proj"),
-            [self.hidden_size, self.whole.width()],
-            bias,
-            split,
-        )
+    fn out_proj(&self, bias: bool) -> Result<OutProjection> {
+        let (weights, shape) =
+            (self.weights.at("out_proj"), [self.hidden_size, self.whole.width()]);
+        let width = self.whole.group_width();
+        let computed = self.groups.start * width..self.groups.end * width;
+        let own = match self.whole.groups {
+            1 => StoredMatrix::find(&weights, shape)?.column_part("groups of recurrent columns")?,
+            _ => computed.clone(),
+        };
+        Ok(OutProjection {
+            linear: Linear::load(&weights, shape, bias, Split::RowParallel(own.clone()))?,
+            columns: (own != computed).then_some(own),
+        })
     }
 
     /// `channels` finds the query, key and values among the convolution's channels.

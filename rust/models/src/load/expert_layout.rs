@@ -2,7 +2,7 @@
 
 use mlx_rs::Array;
 
-use super::matrix::{MLP_NAMES, MlpParts};
+use super::matrix::{FUSED_MLP_NAMES, MLP_NAMES, MlpParts};
 use super::stored::StoredMatrix;
 use super::tensors::{Slice, Tensors};
 use crate::error::Result;
@@ -37,8 +37,11 @@ pub(crate) fn find_experts<'a>(
     up_shape @ [intermediate_size, hidden_size]: [usize; 2],
     is_gated: bool,
 ) -> Result<StoredExperts<'a>> {
-    if StoredMatrix::exists(&tensors.at("experts.gate_up_proj")) {
-        return find_fused(&tensors.at("experts"), count, up_shape);
+    for place in [&tensors.at("experts"), tensors] {
+        let is_stored = |[both, _]: &[&str; 2]| StoredMatrix::exists(&place.at(both));
+        if let Some(names) = FUSED_MLP_NAMES.into_iter().find(is_stored) {
+            return find_fused(place, names, count, up_shape);
+        }
     }
     // Any of the three tells the layout, so that a missing one is reported by its own name.
     let names_at = |place: &str| {
@@ -70,11 +73,12 @@ pub(crate) fn find_experts<'a>(
 /// One tensor holds the gate rows and then the up rows; in gpt-oss's blocks they alternate.
 fn find_fused<'a>(
     tensors: &Tensors<'a>,
+    [gate_up, down]: [&str; 2],
     count: usize,
     [intermediate_size, hidden_size]: [usize; 2],
 ) -> Result<StoredExperts<'a>> {
     let find = |name, shape| StoredMatrix::find_stack(&tensors.at(name), count, shape);
-    let both = find("gate_up_proj", [2 * intermediate_size, hidden_size])?;
+    let both = find(gate_up, [2 * intermediate_size, hidden_size])?;
     let (first_up, step) =
         if tensors.has("gate_up_proj_blocks") { (1, 2) } else { (intermediate_size, 1) };
     let rows =
@@ -82,6 +86,6 @@ fn find_fused<'a>(
     Ok(MlpParts {
         gate_proj: Some(rows(0)),
         up_proj: rows(first_up),
-        down_proj: find("down_proj", [hidden_size, intermediate_size])?,
+        down_proj: find(down, [hidden_size, intermediate_size])?,
     })
 }

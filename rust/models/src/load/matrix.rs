@@ -22,7 +22,8 @@ pub(crate) const MLP_NAMES: [[&str; 3]; 3] =
     [["gate_proj", "up_proj", "down_proj"], ["w1", "w3", "w2"], ["gate_proj", "fc1", "fc2"]];
 
 /// What they call one matrix of the gate's rows and then the up projection's, and the down one.
-pub(crate) const FUSED_MLP_NAMES: [[&str; 2]; 1] = [["gate_up_proj", "down_proj"]];
+pub(crate) const FUSED_MLP_NAMES: [[&str; 2]; 2] =
+    [["gate_up_proj", "down_proj"], ["input_linear", "output_linear"]];
 
 /// Something for each projection of an MLP.
 pub(crate) struct MlpParts<T> {
