@@ -379,6 +379,33 @@ GRANITE_HYBRID = GRANITE | {
 }
 CASES["granitemoehybrid"] = Case(GRANITE_HYBRID, publish=layouts.granite, adjust=slow_decay)
 
+LFM2 = SMALL | {
+    "model_type": "lfm2",
+    "tie_word_embeddings": True,
+    "norm_eps": 1e-5,
+    "conv_L_cache": 3,
+    "conv_bias": False,
+}
+LFM2_EXPERTS = {
+    "model_type": "lfm2_moe",
+    "layer_types": ["conv", FULL],
+    "num_dense_layers": 1,
+    "num_experts": 6,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 64,
+    "norm_topk_prob": True,
+    "use_expert_bias": True,
+    "routed_scaling_factor": 1.5,
+}
+
+
+def short_taps(name, values):
+    """Keeps the product of a convolution's three inputs about as large as attention's result."""
+    return values * 0.5 if "conv.weight" in name else values
+
+
+CASES["lfm2_moe"] = Case(LFM2 | LFM2_EXPERTS, publish=layouts.lfm2_moe, adjust=short_taps)
+
 LATENT = (
     SMALL
     | DEEPSEEK_EXPERTS

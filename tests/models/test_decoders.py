@@ -7,7 +7,18 @@ import numpy as np
 import pytest
 
 import exo_rs
-from models.cases import CASES, FULL, GEMMA3, GRANITE, GRANITE_HYBRID, PHI3, SLIDING, SMALL, less_one
+from models.cases import (
+    CASES,
+    FULL,
+    GEMMA3,
+    GRANITE,
+    GRANITE_HYBRID,
+    LFM2,
+    PHI3,
+    SLIDING,
+    SMALL,
+    less_one,
+)
 from support import layouts, pictures, tiny
 
 IDS = tiny.tokens(40)
@@ -107,3 +118,11 @@ def test_granite_micro_has_positions_and_no_experts_in_either_layout(tmp_path):
     assert_gives(folder, expected)
     tiny.rewrite(folder, layouts.granite)
     assert_gives(folder, expected)
+
+
+def test_dense_lfm2_derives_the_size_of_its_mlp_and_may_have_biases(tmp_path):
+    changes = {"full_attn_idxs": [1], "num_hidden_layers": 3, "conv_bias": True, "conv_L_cache": 4}
+    changes |= {"block_dim": 64, "block_ff_dim": 100, "block_multiple_of": 32}
+    changes |= {"block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1.5}
+    folder = tiny.write(tmp_path / "model", LFM2 | changes)
+    tiny.assert_both_paths_agree(folder, IDS, tiny.FLOAT_KERNELS)

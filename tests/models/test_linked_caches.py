@@ -17,6 +17,7 @@ KINDS = [
     "gemma4-shared",
     "qwen3_5",
     "nemotron_h",
+    "lfm2_moe",
     "deepseek_v32",
     "deepseek_v4",
 ]

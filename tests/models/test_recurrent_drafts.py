@@ -17,6 +17,7 @@ LAYERS = 4
 CONFIGS = {
     "qwen3_next": {"num_hidden_layers": LAYERS},
     "nemotron_h": {"hybrid_override_pattern": "M*M-"},
+    "lfm2_moe": {"num_hidden_layers": LAYERS, "layer_types": ["conv", "full_attention"] * 2},
 }
 SPLITS = {
     "one rank": pipeline(0, LAYERS),
@@ -71,6 +72,7 @@ def wait_for_verdicts(runners, condition):
         ("qwen3_next", "draft model", "pipeline"),
         ("nemotron_h", "lookup", "pipeline"),
         ("nemotron_h", "draft model", "one rank"),
+        ("lfm2_moe", "lookup", "pipeline"),
     ],
 )
 def test_replies_and_their_next_turns_are_the_plain_ones(kind, source, split, env, tmp_path):

@@ -114,6 +114,11 @@ def granite(weights):
     return transposed_convolutions(renamed(fused, *pairs, *places))
 
 
+def lfm2_moe(weights):
+    weights = minimax(weights)
+    return {name: v.swapaxes(1, 2) if "conv.weight" in name else v for name, v in weights.items()}
+
+
 def joined_latents(weights):
     """One matrix from the latent, with each head's key rows and then its value rows."""
     joined = dict(weights)

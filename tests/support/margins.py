@@ -59,7 +59,7 @@ def clear_tokens(folder, count, margin):
 MARKERS = 6
 EMBEDDINGS = ("embed_tokens.weight", "embeddings.weight")
 ROUTERS = (".gate.weight", ".router.weight", ".router.proj.weight", ".router.layer.weight")
-ROUTER_BIASES = ("e_score_correction_bias", "router_bias", ".router.bias")
+ROUTER_BIASES = ("e_score_correction_bias", "router_bias", ".router.bias", "expert_bias")
 #: The projections whose output is added to the hidden state.
 OUTPUTS = ("o_proj", "out_proj", "wo_b", "down_proj", "fc2", "output_linear")
 

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::layers::{
     AttentionConfig, CompressedConfig, LatentConfig, LayerConfig, MixerConfig, RecurrentConfig,
+    ShortConvConfig,
 };
 
 /// Tokens that a sliding cache keeps beyond its window, so that it can be cut back by as many.
@@ -123,7 +124,7 @@ impl CacheStorage {
 pub enum CacheSplit {
     /// Every rank keeps all of it.
     Replicated,
-    /// Ranks divide this many KV heads, or groups of recurrent heads.
+    /// Ranks divide this many KV heads, or groups of recurrent heads or of channels.
     Sharded { units: usize },
 }
 
@@ -136,6 +137,7 @@ impl LayerConfig {
             Some(MixerConfig::Recurrent(recurrent)) if recurrent.num_groups > 1 => {
                 CacheSplit::Sharded { units: recurrent.num_groups }
             }
+            Some(MixerConfig::ShortConv(conv)) => CacheSplit::Sharded { units: conv.num_groups },
             _ => CacheSplit::Replicated,
         }
     }
@@ -152,6 +154,7 @@ impl LayerConfig {
             Some(MixerConfig::Latent(latent)) => latent.cache_costs(format.storage),
             Some(MixerConfig::Compressed(compressed)) => compressed.cache_costs(format.storage),
             Some(MixerConfig::Recurrent(recurrent)) => recurrent.cache_costs(format.storage, units),
+            Some(MixerConfig::ShortConv(conv)) => conv.cache_costs(format.storage, units),
         }
     }
 }
@@ -224,6 +227,18 @@ impl CompressedConfig {
         costs.windowed_bytes_per_token = (recent_values * value_bytes) as u64;
         costs.window = reach + REWIND_TOKENS + block + chunk;
         costs
+    }
+}
+
+impl ShortConvConfig {
+    /// Of a rank that holds `num_groups` of the groups. Either back end keeps the inputs as arrays.
+    pub fn cache_costs(&self, storage: CacheStorage, num_groups: usize) -> CacheCosts {
+        let value_bytes = match storage {
+            CacheStorage::Arrays { value_bytes } => value_bytes,
+            CacheStorage::Paged => size_of::<f32>(),
+        };
+        let rows = self.kernel - 1 + MAX_UNSETTLED_TOKENS;
+        CacheCosts::of_recurrent(rows * num_groups * self.group_channels * value_bytes)
     }
 }
 

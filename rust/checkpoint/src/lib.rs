@@ -44,7 +44,8 @@ pub use layers::{
     Activation, AttentionConfig, AttentionNames, CompressedConfig, FeedForwardConfig,
     IndexerConfig, LatentConfig, LatentIndexer, LayerConfig, LongRopeScaling, MixerConfig,
     MlpConfig, MoeConfig, MoeLayout, MoePaths, OutputGate, QkNorm, QueryScaling, RecurrentConfig,
-    RecurrentRule, RopeConfig, RopeScaling, RouterConfig, ScoringFunc, YarnScaling,
+    RecurrentRule, RopeConfig, RopeScaling, RouterConfig, ScoringFunc, ShortConvConfig,
+    YarnScaling,
 };
 pub use model::{ModelConfig, yarn_context};
 pub use refusals::{

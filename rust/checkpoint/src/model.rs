@@ -167,6 +167,7 @@ impl ModelConfig {
             MixerConfig::Compressed(compressed) => compressed.o_groups,
             MixerConfig::Recurrent(recurrent) if recurrent.num_groups == 1 => recurrent.num_heads,
             MixerConfig::Recurrent(recurrent) => recurrent.num_groups,
+            MixerConfig::ShortConv(conv) => conv.num_groups,
         };
         self.layers.iter().filter_map(|layer| layer.mixer.as_ref()).map(units).min().unwrap_or(1)
     }

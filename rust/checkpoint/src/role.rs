@@ -34,7 +34,7 @@ impl Role {
                 "embed" | "embed_tokens" | "embeddings" | "wte" | "tok_embeddings" => {
                     Self::Embedding
                 }
-                "norm" | "norm_f" | "ln_f" => Self::FinalNorm,
+                "norm" | "norm_f" | "ln_f" | "embedding_norm" => Self::FinalNorm,
                 "head" | "lm_head" => Self::Head,
                 _ => continue,
             };

@@ -7,7 +7,9 @@ pub struct Wiring {
     pub input_norms: [&'static str; 2],
     /// Norms of those two parts' results.
     pub output_norms: Option<[&'static str; 2]>,
-    /// A mixer that is a recurrence. Attention is always `self_attn`.
+    /// Within the model.
+    pub final_norm: &'static str,
+    /// A mixer that is a recurrence or a convolution. Attention is always `self_attn`.
     pub recurrent: &'static str,
     /// A dense feed-forward part, under the first of these that the checkpoint has.
     pub mlp: &'static [&'static str],
@@ -24,6 +26,7 @@ impl Wiring {
     pub const LLAMA: Self = Self {
         input_norms: ["input_layernorm", "post_attention_layernorm"],
         output_norms: None,
+        final_norm: "norm",
         recurrent: "linear_attn",
         mlp: &["mlp"],
         norm_offset: 0.0,

@@ -33,7 +33,7 @@ fn config(model_type: &str, changes: Value) -> Value {
             "linear_value_head_dim": 12, "linear_conv_kernel_dim": 4,
             "hybrid_override_pattern": "M*-E", "n_groups": 2, "mamba_num_heads": 4,
             "ssm_state_size": 8, "mamba_head_dim": 16, "conv_kernel": 4,
-            "mamba_n_heads": 16, "mamba_d_state": 8, "mamba_d_conv": 4,
+            "mamba_n_heads": 16, "mamba_d_state": 8, "mamba_d_conv": 4, "conv_L_cache": 3,
         }),
         json!({"layer_types": (model_type == "gemma4").then_some([sliding, full, sliding, full])}),
         changes,

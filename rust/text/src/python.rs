@@ -29,6 +29,14 @@ pub fn scalar(value: &Value) -> String {
     }
 }
 
+/// An object's entries as keyword arguments. Only a scalar at the top is spelled as Python's.
+pub fn keywords(arguments: &Value) -> String {
+    let write = |(key, value): (&String, &Value)| {
+        format!("{key}={}", if value.is_string() { json(value) } else { scalar(value) })
+    };
+    arguments.as_object().into_iter().flatten().map(write).collect::<Vec<_>>().join(", ")
+}
+
 /// `repr(number)`. Rust switches to an exponent at the same sizes, but neither signs nor pads it.
 pub fn float(number: f64) -> String {
     let text = format!("{number:?}");

@@ -8,6 +8,7 @@ mod gemma4;
 mod glm4_moe;
 mod gpt_oss;
 mod granite;
+mod lfm2;
 mod llama;
 mod minimax_m2;
 mod mistral3;
@@ -41,6 +42,8 @@ const TABLE: &[Architecture] = &[
     decoder("granitemoehybrid", granite::parse_hybrid),
     decoder("kimi_k2", deepseek_v3::parse),
     decoder("kimi_k25", deepseek_v3::parse),
+    decoder("lfm2", lfm2::parse),
+    decoder("lfm2_moe", lfm2::parse_moe),
     decoder("llama", llama::parse),
     decoder("minimax_m2", minimax_m2::parse),
     decoder("ministral3", mistral3::parse_ministral).completed_by(mistral3::complete_ministral),

@@ -6,6 +6,7 @@ pub(crate) mod feed_forward;
 pub(crate) mod latent;
 pub(crate) mod recurrent;
 pub(crate) mod rope;
+mod short_conv;
 
 pub use attention::{AttentionConfig, AttentionNames, OutputGate, QkNorm, QueryScaling};
 pub use feed_forward::{
@@ -15,6 +16,7 @@ pub use feed_forward::{
 pub use latent::{CompressedConfig, IndexerConfig, LatentConfig, LatentIndexer};
 pub use recurrent::{RecurrentConfig, RecurrentRule};
 pub use rope::{LongRopeScaling, RopeConfig, RopeScaling, YarnScaling};
+pub use short_conv::ShortConvConfig;
 
 /// The unit at which a pipeline is cut. Only Nemotron-H has layers that lack one of the two parts.
 #[derive(Clone, Debug, PartialEq)]
@@ -38,4 +40,5 @@ pub enum MixerConfig {
     Latent(LatentConfig),
     Compressed(CompressedConfig),
     Recurrent(RecurrentConfig),
+    ShortConv(ShortConvConfig),
 }

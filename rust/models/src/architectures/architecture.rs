@@ -24,7 +24,7 @@ pub(crate) trait Architecture {
 
     /// What an embedding model has in place of a head.
     fn final_norm(&self, weights: &Weights) -> Result<Option<FinalNorm>> {
-        Ok(Some(self.norms().load(&weights.text().at("norm"))?.into()))
+        Ok(Some(self.norms().load(&weights.text().at(self.config().wiring.final_norm))?.into()))
     }
 
     fn embedding(&self, weights: &Weights) -> Result<Embedding> {

@@ -72,8 +72,8 @@ impl Architecture for Decoder<'_> {
     }
 
     fn head_norm(&self, weights: &Weights) -> Result<RmsNorm> {
-        let Wiring { logits_scaling, .. } = self.config.wiring;
-        self.norms().load_scaled(&weights.text().at("norm"), logits_scaling.recip())
+        let Wiring { final_norm, logits_scaling, .. } = self.config.wiring;
+        self.norms().load_scaled(&weights.text().at(final_norm), logits_scaling.recip())
     }
 
     fn block(&self, weights: &Weights, index: usize) -> Result<Box<dyn Block>> {
@@ -84,7 +84,7 @@ impl Architecture for Decoder<'_> {
         };
         let (layer, wiring) = (weights.layer(index), &self.config.wiring);
         let mixer_name = match mixer {
-            MixerConfig::Recurrent(_) => wiring.recurrent,
+            MixerConfig::Recurrent(_) | MixerConfig::ShortConv(_) => wiring.recurrent,
             _ => "self_attn",
         };
         let is_stored = |name: &&&str| Mlp::exists(&layer.at(name));

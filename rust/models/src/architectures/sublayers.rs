@@ -7,7 +7,7 @@ use exo_checkpoint::{
 use crate::error::Result;
 use crate::layers::{
     Experts, FeedForward, LatentAttention, Mixer, Mlp, Moe, Norms, Recurrent, Router,
-    RouterOptions, SelfAttention, SharedExpert, Weights,
+    RouterOptions, SelfAttention, SharedExpert, ShortConv, Weights,
 };
 
 /// `weights` is the mixer's own prefix.
@@ -22,6 +22,9 @@ pub(super) fn mixer(
             Box::new(LatentAttention::load(weights, norms.hidden_size, config)?)
         }
         MixerConfig::Recurrent(config) => Box::new(Recurrent::load(weights, norms, config)?),
+        MixerConfig::ShortConv(config) => {
+            Box::new(ShortConv::load(weights, norms.hidden_size, config)?)
+        }
         MixerConfig::Bidirectional(_) | MixerConfig::Compressed(_) => {
             unreachable!("its own family loads {config:?}")
         }

@@ -17,6 +17,7 @@ mod recurrent;
 mod rope;
 mod router;
 mod self_attention;
+mod short_conv;
 mod weights;
 
 pub(crate) use compressed_attention::CompressedAttention;
@@ -33,4 +34,5 @@ pub(crate) use norm::{LayerNorm, Norms, RmsNorm};
 pub(crate) use recurrent::Recurrent;
 pub(crate) use router::{Router, RouterOptions};
 pub(crate) use self_attention::SelfAttention;
+pub(crate) use short_conv::ShortConv;
 pub(crate) use weights::{LoadContext, Weights};

@@ -120,6 +120,10 @@ pub(crate) trait Ops {
         Box::new(mlx::MlxRecurrent::new(tensors, spec, self.metal_kernels()))
     }
 
+    fn short_conv(&self, tensors: &Tensors, spec: ShortConvSpec) -> Box<dyn ShortConvOp> {
+        Box::new(mlx::MlxShortConv::new(tensors, spec))
+    }
+
     /// `matrix` is `[logits, streams * hidden_size]`, and `bias` has a value for each logit.
     fn hyper_connection(
         &self,

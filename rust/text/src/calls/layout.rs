@@ -25,6 +25,8 @@ pub enum Notation {
     Tagged,
     /// The same, but in order of name and with commas between them.
     Listed,
+    /// As Python's keyword arguments. Strings are quoted and escaped, as in JSON.
+    Keywords,
 }
 
 impl CallFormat {
@@ -42,7 +44,7 @@ impl CallFormat {
             Self::Gemma | Self::MistralNamed => bare(Some("")),
             // Harmony's closing marker is a stop token.
             Self::Llama | Self::Harmony => bare(None),
-            Self::Nemotron | Self::Mistral => between("[", ", ", "]"),
+            Self::Nemotron | Self::Mistral | Self::Pythonic => between("[", ", ", "]"),
             Self::Kimi | Self::DeepSeekV31 => between("", "", ""),
             Self::MiniMax | Self::DeepSeekV32 | Self::DeepSeekV4 => between("\n", "\n", "\n"),
         }
@@ -56,6 +58,7 @@ impl CallFormat {
             Self::Json => (format!("<tool_call>\n{}", object("arguments")), "}\n</tool_call>"),
             Self::Nemotron | Self::Mistral => (object("arguments"), "}"),
             Self::MistralNamed => (format!("[TOOL_CALLS]{name}[ARGS]"), ""),
+            Self::Pythonic => (format!("{name}("), ")"),
             Self::Llama => (object("parameters"), "}"),
             Self::Xml => (format!("<tool_call>\n<function={name}>\n"), "</function>\n</tool_call>"),
             Self::Glm => (format!("<tool_call>{name}"), "</tool_call>"),
@@ -89,6 +92,7 @@ impl CallFormat {
         match self {
             Xml | Glm | MiniMax | DeepSeekV32 | DeepSeekV4 => Notation::Tagged,
             Gemma => Notation::Listed,
+            Pythonic => Notation::Keywords,
             Json | Nemotron | Mistral | MistralNamed | Llama | Kimi | DeepSeekV31 | Harmony => {
                 Notation::Json
             }
@@ -105,6 +109,8 @@ impl CallFormat {
                 format!("<｜DSML｜parameter name=\"{key}\" string=\"{is_text}\">"),
                 "</｜DSML｜parameter>\n",
             ),
+            Self::Pythonic if is_text => (format!("{key}=\""), "\""),
+            Self::Pythonic => (format!("{key}="), ""),
             _ if is_text => (format!("{}:<|\"|>", gemma_key(key)), "<|\"|>"),
             _ => (format!("{}:", gemma_key(key)), ""),
         }
@@ -140,8 +146,11 @@ impl CallFormat {
     }
 
     fn write_arguments(self, arguments: &Value) -> String {
-        assert!(self.notation() == Notation::Json, "the templates of {self:?} write its calls");
-        python::json(arguments)
+        match self.notation() {
+            Notation::Json => python::json(arguments),
+            Notation::Keywords => python::keywords(arguments),
+            _ => unreachable!("the templates of {self:?} write its calls"),
+        }
     }
 
     fn write_call(self, name: &str, arguments: &str) -> String {

@@ -4,6 +4,7 @@ mod cursor;
 mod json;
 mod layout;
 mod parser;
+mod pythonic;
 mod reader;
 mod schema;
 mod tagged;
@@ -36,6 +37,8 @@ pub enum CallFormat {
     Mistral,
     /// Mistral Small 3.2, Ministral 3 and later, which write `NAME[ARGS]` and no list.
     MistralNamed,
+    /// LFM2's list of calls in Python's notation.
+    Pythonic,
     Llama,
     /// gpt-oss, whose calls are messages; see `reply::harmony`.
     Harmony,
@@ -43,7 +46,7 @@ pub enum CallFormat {
 
 impl CallFormat {
     /// The formats that a template is tested for, the least distinctive last.
-    pub const DETECTABLE: [Self; 12] = [
+    pub const DETECTABLE: [Self; 13] = [
         Self::Json,
         Self::Xml,
         Self::Glm,
@@ -55,6 +58,7 @@ impl CallFormat {
         Self::DeepSeekV4,
         Self::Nemotron,
         Self::Mistral,
+        Self::Pythonic,
         Self::Llama,
     ];
 
@@ -72,6 +76,7 @@ impl CallFormat {
             Self::DeepSeekV4 => &["<｜DSML｜tool_calls>"],
             Self::Nemotron => &["<TOOLCALL>"],
             Self::Mistral | Self::MistralNamed => &["[TOOL_CALLS]"],
+            Self::Pythonic => &["<|tool_call_start|>"],
             Self::Llama => &["<|python_tag|>"],
             Self::Harmony => &[],
         }
@@ -87,6 +92,7 @@ impl CallFormat {
             Self::DeepSeekV32 => "</｜DSML｜function_calls>",
             Self::DeepSeekV4 => "</｜DSML｜tool_calls>",
             Self::Nemotron => "</TOOLCALL>",
+            Self::Pythonic => "<|tool_call_end|>",
             Self::Harmony => "<|call|>",
             Self::Mistral | Self::MistralNamed | Self::Llama => "",
         }

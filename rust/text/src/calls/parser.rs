@@ -192,6 +192,7 @@ impl<'a> Parser<'a> {
         match self.format {
             CallFormat::Json | CallFormat::Nemotron | CallFormat::Llama => self.objects().await?,
             CallFormat::Mistral | CallFormat::MistralNamed => self.mistral().await?,
+            CallFormat::Pythonic => self.pythonic().await?,
             CallFormat::Kimi => self.kimi().await?,
             CallFormat::DeepSeekV31 => self.deepseek().await?,
             CallFormat::Gemma => self.gemma().await?,

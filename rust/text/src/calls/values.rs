@@ -1,5 +1,5 @@
-//! Reads a value in JSON or in Gemma's notation, and writes it as JSON of the type that its schema
-//! declares. A value that has that type already is written as it is read.
+//! Reads a value in JSON, Python's or Gemma's notation, and writes it as JSON of the type that its
+//! schema declares. A value that has that type already is written as it is read.
 
 use std::pin::Pin;
 
@@ -21,6 +21,8 @@ pub enum Literal {
     Json,
     /// JSON, and also bare keys, its own quotation mark and `None`.
     Gemma,
+    /// JSON, and also single quotes, `True`, `False` and `None`.
+    Python,
 }
 
 impl Literal {
@@ -125,16 +127,22 @@ impl Literal {
     }
 
     async fn sees_string(self, cursor: &mut Cursor) -> bool {
-        cursor.sees("\"").await || (self == Self::Gemma && cursor.sees(GEMMA_QUOTE).await)
+        let own_quote = match self {
+            Self::Json => "\"",
+            Self::Gemma => GEMMA_QUOTE,
+            Self::Python => "'",
+        };
+        cursor.sees("\"").await || cursor.sees(own_quote).await
     }
 
     async fn scalar(self, cursor: &mut Cursor) -> Option<Value> {
         let word = cursor.word(|it| !it.is_ascii_alphanumeric() && !"+-.".contains(it)).await?;
-        // Gemma's template writes null as Python does, and the model follows it.
-        if self == Self::Gemma && word == "None" {
-            return Some(Value::Null);
+        match (self, word.as_str()) {
+            // Gemma's template writes null as Python does, and the model follows it.
+            (Self::Gemma | Self::Python, "None") => Some(Value::Null),
+            (Self::Python, "True" | "False") => Some((word == "True").into()),
+            _ => serde_json::from_str(&word).ok(),
         }
-        serde_json::from_str(&word).ok()
     }
 }
 
@@ -143,6 +151,7 @@ pub async fn separator(cursor: &mut Cursor, closer: &str) -> Option<()> {
     (cursor.sees(closer).await || cursor.eat(",").await).then_some(())
 }
 
+/// From its opening quote.
 async fn string(cursor: &mut Cursor, writer: &mut Writer) -> Option<()> {
     if cursor.eat(GEMMA_QUOTE).await {
         while !cursor.eat_here(GEMMA_QUOTE).await {
@@ -150,10 +159,11 @@ async fn string(cursor: &mut Cursor, writer: &mut Writer) -> Option<()> {
         }
         return Some(());
     }
-    cursor.expect("\"").await?;
+    cursor.skip_space().await;
+    let quote = cursor.next().await?;
     loop {
         match cursor.next().await? {
-            '"' => return Some(()),
+            character if character == quote => return Some(()),
             '\\' => escape(cursor, writer).await?,
             character => writer.character(character),
         }
@@ -161,7 +171,7 @@ async fn string(cursor: &mut Cursor, writer: &mut Writer) -> Option<()> {
 }
 
 /// After its backslash.
-async fn escape(cursor: &mut Cursor, writer: &mut Writer) -> Option<()> {
+pub async fn escape(cursor: &mut Cursor, writer: &mut Writer) -> Option<()> {
     let character = match cursor.next().await? {
         'u' => {
             let mut units = vec![code_unit(cursor).await?];

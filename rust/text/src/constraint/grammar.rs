@@ -104,9 +104,10 @@ impl Grammar {
             let part = self.add_part(Part::Arguments { tool, schema: schema.clone() });
             return Some(format!("@{}", part_name(part)));
         }
-        let part = self.add_part(Part::Parameters { tool, schema: schema.clone() });
+        let quotes_text = notation == Notation::Keywords;
+        let part = self.add_part(Part::Parameters { tool, schema: schema.clone(), quotes_text });
         let mut parameters: Vec<_> = Tools::parameters(schema).into_iter().enumerate().collect();
-        let mut separator = "";
+        let mut separator = if notation == Notation::Keywords { ", " } else { "" };
         if notation == Notation::Listed {
             parameters.sort_by_key(|(_, parameter)| parameter.key.to_lowercase());
             separator = ",";
@@ -124,8 +125,9 @@ impl Grammar {
                 }
                 continue;
             }
-            let (open, close) = format.around_argument(parameter.key, parameter.is_text);
-            let value = if parameter.is_text {
+            let is_bare = parameter.is_text && !quotes_text;
+            let (open, close) = format.around_argument(parameter.key, is_bare);
+            let value = if is_bare {
                 self.text_value(parameter, close)
             } else {
                 format!("@{} {}", parameter_name(part, *number), literal(close))

@@ -34,10 +34,12 @@ pub enum Part {
         tool: String,
         schema: Value,
     },
-    /// Each of [`Tools::parameters`] that is not text, by [`parameter_name`].
+    /// Each of [`Tools::parameters`] that is written as JSON, by [`parameter_name`].
     Parameters {
         tool: String,
         schema: Value,
+        /// Whether that includes text.
+        quotes_text: bool,
     },
 }
 
@@ -90,9 +92,10 @@ fn compile(lark: String, parts: &[Part]) -> Result<Compiled, String> {
                 let schema = schema::for_arguments(schema).map_err(|it| in_tool(tool, it))?;
                 add(part_name(index), json(schema));
             }
-            Part::Parameters { tool, schema } => {
+            Part::Parameters { tool, schema, quotes_text } => {
                 let parameters = Tools::parameters(schema).into_iter().enumerate();
-                for (number, parameter) in parameters.filter(|(_, it)| !it.is_text) {
+                for (number, parameter) in parameters.filter(|(_, it)| *quotes_text || !it.is_text)
+                {
                     let own = schema::for_parameter(schema, parameter.schema);
                     add(parameter_name(index, number), json(own.map_err(|it| in_tool(tool, it))?));
                 }

@@ -16,7 +16,12 @@ const PROBE_RESULT: &str = "probe result";
 const PROBE_FIELD: &str = "probe_field";
 
 /// What marks a template that offers tools and writes no calls, and the format of its model's.
-const UNWRITTEN_FORMATS: [(&str, CallFormat); 1] = [(XML_TOOLS, CallFormat::Json)];
+const UNWRITTEN_FORMATS: [(&str, CallFormat); 3] = [
+    (XML_TOOLS, CallFormat::Json),
+    // LFM2, and the first templates of LFM2.5.
+    ("<|tool_list_start|>", CallFormat::Pythonic),
+    ("List of tools: [", CallFormat::Pythonic),
+];
 
 /// One message of a probe. Each holds its own `probe_text`, a call as its argument.
 #[derive(Clone, Copy, PartialEq, Eq)]

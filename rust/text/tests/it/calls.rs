@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::fixtures::*;
 
 /// One call in each format, with NAME, KEY and VALUE to fill in.
-pub const FORMATS: [&str; 13] = [
+pub const FORMATS: [&str; 14] = [
     "<tool_call>\n{\"name\": \"NAME\", \"arguments\": {\"KEY\": \"VALUE\"}}\n</tool_call>",
     "<tool_call>\n<function=NAME>\n<parameter=KEY>\nVALUE\n</parameter>\n</function>\n</tool_call>",
     "<tool_call>NAME\n<arg_key>KEY</arg_key>\n<arg_value>VALUE</arg_value>\n</tool_call>",
@@ -24,6 +24,7 @@ pub const FORMATS: [&str; 13] = [
     "[TOOL_CALLS] [{\"name\": \"NAME\", \"arguments\": {\"KEY\": \"VALUE\"}}]",
     "[TOOL_CALLS]NAME[ARGS]{\"KEY\": \"VALUE\"}",
     "<|python_tag|>{\"name\": \"NAME\", \"parameters\": {\"KEY\": \"VALUE\"}}",
+    "<|tool_call_start|>[NAME(KEY=\"VALUE\")]<|tool_call_end|>",
 ];
 const JSON: &str = FORMATS[0];
 const XML: &str = FORMATS[1];

@@ -60,3 +60,39 @@ fn smollm3_offers_tools_in_its_own_words_and_is_shown_its_calls() {
         [tool]One.<|eot|>[tool]Two.<|eot|>[assistant]";
     assert_eq!(prompt, expected);
 }
+
+fn lfm2() -> exo_text::TextModel {
+    model(&["<|tool_list_start|>{{ tools | tojson }}", PLAIN].concat())
+}
+
+#[test]
+fn lfm2_is_shown_its_calls_as_pythons_and_they_are_read_back() {
+    let arguments = json!({"code": "a\n\"b\"", "exact": true, "owner": null, "more": [{"x": 1.5}]});
+    let (model, history) = (lfm2(), called(arguments.clone()));
+    let calls = r#"[find(code="a\n\"b\"", exact=True, owner=None, more=[{"x": 1.5}]), find()]"#;
+    let turn = format!("<|tool_call_start|>{calls}<|tool_call_end|>");
+    let prompt = model.render(&history).unwrap();
+    assert!(prompt.contains(&format!("[assistant]{turn}<|eot|>[tool]One.")), "{prompt}");
+    let expected = [("find".to_owned(), arguments), ("find".to_owned(), json!({}))];
+    assert_eq!(read(&model, &history, &turn).calls, expected);
+}
+
+#[test]
+fn pythons_quotes_are_read_with_or_without_their_escapes() {
+    let model = lfm2();
+    for (calls, arguments) in [
+        (
+            r"[find(code='it\'s', more={'a': ['b', False]},)]",
+            json!({"code": "it's", "more": {"a": ["b", false]}}),
+        ),
+        ("[find(code='it's', more='')]", json!({"code": "it's", "more": ""})),
+        ("[find(code='x = [f('a', 'b')] + c')]", json!({"code": "x = [f('a', 'b')] + c"})),
+        (r#"[{"name": "find", "arguments": {"code": "x"}}]"#, json!({"code": "x"})),
+    ] {
+        let output = format!("<|tool_call_start|>{calls}<|tool_call_end|>So.");
+        let outcome = read(&model, &asking(), &output);
+        assert_eq!((outcome.calls, &*outcome.text), (vec![("find".to_owned(), arguments)], "So."));
+    }
+    let positional = "<|tool_call_start|>[find('x')]<|tool_call_end|>";
+    assert_eq!(read(&model, &asking(), positional).text, positional);
+}

@@ -18,6 +18,7 @@ mod recurrent;
 mod rope;
 mod router;
 mod sdpa;
+mod short_conv;
 mod sinkhorn;
 
 pub(super) use attention::{MlxAttention, MlxBidirectionalAttention};
@@ -33,3 +34,4 @@ pub(crate) use metal_kernels::MetalKernels;
 pub(super) use per_head::StackedPerHead;
 pub(super) use recurrent::MlxRecurrent;
 pub(super) use router::MlxRouter;
+pub(super) use short_conv::MlxShortConv;

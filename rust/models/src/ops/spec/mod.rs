@@ -11,6 +11,7 @@ mod latent;
 mod moe;
 mod recurrent;
 mod rope;
+mod short_conv;
 
 pub(crate) use attention::{AttentionOp, AttentionShape, AttentionSpec, BidirectionalAttentionOp};
 pub(crate) use compressed::{
@@ -31,6 +32,7 @@ pub(crate) use recurrent::{
     RecurrentOp, RecurrentSpec, check_unsettled, recurrent_state_shapes, unsettled_at,
 };
 pub(crate) use rope::{Rope, RopeTable};
+pub(crate) use short_conv::{ShortConvOp, ShortConvSpec};
 
 /// What each kind of cache calls the fields of its records. Linked instances must agree on them.
 pub(crate) mod fields {
