@@ -11,6 +11,7 @@ import re
 import sys
 import tempfile
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
 from unittest.mock import patch
@@ -68,17 +69,21 @@ def result_of(refusal):
 
 
 def table(folder):
-    rows = defaultdict(list)
+    texts = {
+        path.name.removesuffix("_config.json").replace("--", "/"): path.read_text()
+        for path in folder.glob("*/*_config.json")
+    }
+    models, rows = sorted(texts, key=str.lower), defaultdict(list)
     with tempfile.TemporaryDirectory() as temporary, closing(MockHub()) as hub:
         root = Path(temporary)
         settings = {"EXO_HOME": temporary, "HF_HOME": temporary, "HF_ENDPOINT": hub.url}
         others = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "EXO_"))}
-        with patch.dict(os.environ, others | settings | {"EXO_DEVICE": "cpu"}, clear=True):
-            for path in sorted(folder.glob("*/*_config.json"), key=lambda it: it.name.lower()):
-                model = path.name.removesuffix("_config.json").replace("--", "/")
-                refusal = refusal_of(model, path.read_text(), hub, root)
-                has_copy = refusal and ", such as " in refusal
-                rows[result_of(refusal)].append(model + ("†" if has_copy else ""))
+        environment = others | settings | {"EXO_DEVICE": "cpu"}
+        with patch.dict(os.environ, environment, clear=True), ThreadPoolExecutor(4) as pool:
+            refusals = [*pool.map(lambda it: refusal_of(it, texts[it], hub, root), models)]
+    for model, refusal in zip(models, refusals, strict=True):
+        has_copy = refusal and ", such as " in refusal
+        rows[result_of(refusal)].append(model + ("†" if has_copy else ""))
     lines = [f"| {result} | {', '.join(rows[result])} |\n" for result in sorted(rows)]
     return "| Result | Repositories |\n|---|---|\n" + "".join(lines)
 
