@@ -31,7 +31,6 @@ const WRAPPERS: &[&str] = &[
     "minicpm_ocr",
     "minicpmv4_6",
     "minicpmv4_7",
-    "mistral3",
     "musicflamingo",
     "nemotron_h_omni",
     "ovis2",
