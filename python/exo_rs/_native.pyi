@@ -149,7 +149,8 @@ class Model:
     @staticmethod
     def load(model: builtins.str | os.PathLike | pathlib.Path, *, threads: typing.Optional[builtins.int] = None, kernels: typing.Optional[builtins.str] = None, memory_budget: typing.Optional[builtins.int] = None, kv_bits: builtins.int = 16, draft: typing.Optional[builtins.str | os.PathLike | pathlib.Path] = None, draft_head: typing.Optional[builtins.str | os.PathLike | pathlib.Path] = None, offline: builtins.bool = False, max_concurrent_requests: builtins.int = 8) -> Model:
         r"""
-        Loads a folder, a Hub id or a short name such as "smollm2-135m", downloading if need be.
+        Loads a folder, a GGUF file, a Hub id or a short name such as "smollm2-135m", downloading if
+        need be.
         
         `threads` defaults to every core. `kernels` overrides `EXO_CPU_KERNELS`: "on", "off" or an
         instruction set. `memory_budget` bounds weights and caches together, in bytes. `kv_bits` is
@@ -950,6 +951,11 @@ def _device() -> typing.Any:
 def _files() -> tuple[pathlib.Path, pathlib.Path]:
     r"""
     The pidfile and the log folder that the environment names, which `exo` needs before its node.
+    """
+
+def _gguf_tokenizer_config(path: builtins.str | os.PathLike | pathlib.Path) -> typing.Optional[builtins.str]:
+    r"""
+    As JSON, what a GGUF model has in place of `tokenizer_config.json`. None for any other model.
     """
 
 def _libraries(mlx: builtins.str | os.PathLike | pathlib.Path, shim: builtins.str | os.PathLike | pathlib.Path) -> builtins.list[pathlib.Path]:

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use crate::embedding::EmbeddingSettings;
 use crate::error::CheckpointError;
+use crate::gguf::Gguf;
 use crate::json::{check_syntax, read_config};
 use crate::missing::{is_present, missing};
 use crate::model::ModelConfig;
@@ -25,6 +26,9 @@ pub const OPTIONAL_FILES: [&str; 4] = [
 /// The first file that is missing or cannot be parsed. A load may still find a wrong tensor or a
 /// mistake in a template. Files for which `is_verified` holds are only opened.
 pub fn check_folder(dir: &Path, is_verified: impl Fn(&str) -> bool) -> Result<(), CheckpointError> {
+    if Gguf::open(dir)?.is_some() {
+        return Ok(());
+    }
     let config = read_config(dir)?;
     let model = ModelConfig::parse(&config).map_err(|reason| CheckpointError::Unsupported {
         dir: dir.to_owned(),

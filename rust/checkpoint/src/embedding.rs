@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use crate::architectures::is_encoder;
 use crate::error::CheckpointError;
+use crate::gguf::is_gguf;
 use crate::json::parse_json;
 use crate::text_file::read_text;
 
@@ -47,6 +48,9 @@ pub struct EmbeddingSettings {
 impl EmbeddingSettings {
     /// Unset for a model that generates text.
     pub fn in_folder(dir: &Path, config: &Value) -> Result<Option<Self>, CheckpointError> {
+        if is_gguf(dir) {
+            return Ok(None);
+        }
         let [modules, pooling, input] = EMBEDDING_FILES.map(|name| read_text(&dir.join(name)));
         let files = [modules?, pooling?, input?];
         Self::parse(config, files.each_ref().map(|text| text.as_deref().map(str::as_bytes)))

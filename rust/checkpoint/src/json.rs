@@ -7,14 +7,18 @@ use serde_json::Value;
 
 use crate::architectures;
 use crate::error::CheckpointError;
+use crate::gguf::Gguf;
 use crate::text_file::read_required;
 
 /// Python's words for the floats that JSON lacks, and what stands in for them.
 const NON_FINITE: [(&[u8], &[u8]); 2] =
     [(b"NaN", b"null"), (b"Infinity", b"1.7976931348623157e308")];
 
-/// Reads a folder's `config.json`; see [`parse_config`].
+/// Reads a folder's `config.json`, or what a GGUF model has in its place; see [`parse_config`].
 pub fn read_config(dir: impl AsRef<Path>) -> Result<Value, CheckpointError> {
+    if let Some(gguf) = Gguf::open(dir.as_ref())? {
+        return Ok(gguf.layout.config);
+    }
     let path = dir.as_ref().join("config.json");
     parse_config(read_required(&path)?.as_bytes()).map_err(CheckpointError::broken(&path))
 }

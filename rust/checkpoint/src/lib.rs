@@ -1,4 +1,4 @@
-//! What a model's files say about it: its typed config, and its safetensors headers.
+//! What a model's files say about it: its typed config, and its safetensors or GGUF headers.
 //! Never touches MLX or the network.
 //!
 //! [`ModelConfig`] is the one source of what each layer is, what it caches and where a pipeline
@@ -13,6 +13,7 @@ mod draft_head;
 mod embedding;
 mod error;
 mod family;
+mod gguf;
 mod header;
 mod json;
 mod keys;
@@ -38,6 +39,10 @@ pub use draft_head::{AssistantConfig, AssistantLayer, Centroids, DraftHeadTensor
 pub use embedding::{EMBEDDING_FILES, EmbeddingSettings, Pooling};
 pub use error::{CheckpointError, REPAIR_HINT};
 pub use family::{BertConfig, Family, Gemma4Config, HyperConnectionConfig};
+pub use gguf::{
+    GGUF_SUFFIX, Gguf, GgufLayout, GgufModels, GgufPieces, GgufVocabulary, TokenKind, WordRule,
+    gguf_files, is_gguf, read_gguf_header,
+};
 pub use header::{Dtype, HeaderEntry, PREFIX_BYTES, header_length, parse_header};
 pub use json::{parse_config, parse_json, read_config, read_json};
 pub use layers::{

@@ -6,7 +6,7 @@ use crate::error::CheckpointError;
 
 /// As far down as a snapshot is in a copy of the Hub's cache.
 const MAX_NESTING: usize = 2;
-const OTHER_WEIGHTS: [&str; 5] = [".gguf", ".bin", ".pt", ".pth", ".npz"];
+const OTHER_WEIGHTS: [&str; 4] = [".bin", ".pt", ".pth", ".npz"];
 
 /// For a file that a model may lack. One that was plainly meant to be there is an error, since the
 /// model would answer differently without it.
@@ -61,7 +61,7 @@ fn other_format(dir: &Path) -> Option<String> {
     }
     let other = names.iter().find(|name| OTHER_WEIGHTS.iter().any(|end| name.ends_with(end)))?;
     Some(format!(
-        "the folder has {other} and no safetensors weights (GGUF and PyTorch files are not supported)"
+        "the folder has {other} and no safetensors or GGUF weights (PyTorch files are not supported)"
     ))
 }
 

@@ -1,4 +1,4 @@
-//! The tensors of a model folder, as its safetensors headers describe them.
+//! The tensors of a model folder, as its safetensors or GGUF headers describe them.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -7,7 +7,10 @@ use std::ops::{Bound, Range};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use exo_gguf::Table;
+
 use crate::error::CheckpointError;
+use crate::gguf::Gguf;
 use crate::header::{Dtype, HeaderEntry, PREFIX_BYTES, header_length, parse_header};
 use crate::weight_files::{DRAFT_HEAD_FILE, WeightFiles};
 
@@ -20,6 +23,14 @@ pub struct TensorInfo {
     /// From the start of the file; within it, and exactly as long as `shape` and `dtype` imply.
     /// Not necessarily aligned.
     pub bytes: Range<u64>,
+    /// Set for a GGUF file's tensor. Its `bytes` are then of what this makes from the file.
+    repacked: Option<Arc<Table>>,
+}
+
+impl TensorInfo {
+    fn stored(path: &Arc<Path>, dtype: Dtype, shape: Vec<usize>, bytes: Range<u64>) -> Self {
+        Self { path: Arc::clone(path), dtype, shape, bytes, repacked: None }
+    }
 }
 
 /// The validated headers of a folder's weights. No file stays open.
@@ -45,7 +56,21 @@ impl Checkpoint {
     /// pipeline rank that fetched only its own; [`Self::tensor`] then fails for what it holds.
     pub fn open(dir: impl AsRef<Path>) -> Result<Self, CheckpointError> {
         let dir = dir.as_ref();
-        Self::of_files(dir, WeightFiles::in_folder(dir)?.or_missing(dir)?)
+        match Gguf::open(dir)? {
+            Some(gguf) => Self::of_gguf(dir, &gguf),
+            None => Self::of_files(dir, WeightFiles::in_folder(dir)?.or_missing(dir)?),
+        }
+    }
+
+    fn of_gguf(dir: &Path, gguf: &Gguf) -> Result<Self, CheckpointError> {
+        let mut checkpoint = Self::of_files(dir, WeightFiles::default())?;
+        for (path, entry, table) in gguf.tables() {
+            let HeaderEntry { name, dtype, shape, bytes } = entry.clone();
+            let repacked = Some(Arc::new(table.clone()));
+            let info = TensorInfo { path: path.into(), dtype, shape, bytes, repacked };
+            checkpoint.tensors.insert(name, info);
+        }
+        Ok(checkpoint)
     }
 
     /// The tensors in [`DRAFT_HEAD_FILE`], if the folder has that. Their names may be the model's.
@@ -85,7 +110,7 @@ impl Checkpoint {
     pub fn in_memory(entries: Vec<HeaderEntry>, data: Vec<u8>) -> Self {
         let path: Arc<Path> = Path::new("memory").into();
         let tensors = entries.into_iter().map(|HeaderEntry { name, dtype, shape, bytes }| {
-            (name, TensorInfo { path: Arc::clone(&path), dtype, shape, bytes })
+            (name, TensorInfo::stored(&path, dtype, shape, bytes))
         });
         Self {
             dir: path.to_path_buf(),
@@ -98,9 +123,10 @@ impl Checkpoint {
     }
 
     pub fn file_of(&self, tensor: &TensorInfo) -> io::Result<Box<dyn TensorFile>> {
-        Ok(match &self.memory {
-            Some(data) => Box::new(Cursor::new(Arc::clone(data))),
-            None => Box::new(File::open(&tensor.path)?),
+        Ok(match (&self.memory, &tensor.repacked) {
+            (Some(data), _) => Box::new(Cursor::new(Arc::clone(data))),
+            (None, Some(table)) => Box::new(table.open(&tensor.path)?),
+            (None, None) => Box::new(File::open(&tensor.path)?),
         })
     }
 
@@ -121,7 +147,7 @@ impl Checkpoint {
                     }
                 }
             }
-            self.tensors.insert(name, TensorInfo { path: Arc::clone(path), dtype, shape, bytes });
+            self.tensors.insert(name, TensorInfo::stored(path, dtype, shape, bytes));
         }
         Ok(())
     }

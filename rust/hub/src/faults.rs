@@ -5,12 +5,12 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use exo_checkpoint::check_folder;
+use exo_checkpoint::{check_folder, gguf_files};
 use exo_types::{ModelCard, ModelId};
 
-use crate::Hub;
 use crate::layouts::{self, holds_model_files};
 use crate::manifest::{Manifest, file_size, names_in};
+use crate::{Hub, gguf};
 
 /// The last check of a folder, which holds until one of its files changes.
 pub(crate) struct Checked {
@@ -55,7 +55,10 @@ impl Hub {
                         None
                     }
                     Ok(model) if parts.contains(&model) || self.job(&model).is_some() => None,
-                    Ok(model) => self.fault(&model),
+                    Ok(model) => match &gguf::tagged_models(&dir, &model)[..] {
+                        [] => self.fault(&model),
+                        tagged => tagged.iter().find_map(|model| self.fault(model)),
+                    },
                     Err(error) => holds_model_files(&dir).then(|| format!("rename it: {error}")),
                 };
                 reasons.extend(reason.map(|reason| (dir, reason)));
@@ -111,7 +114,8 @@ fn is_download(dir: &Path) -> bool {
 fn fingerprint(dir: &Path) -> u64 {
     let mut hasher = DefaultHasher::new();
     let pooling = dir.join("1_Pooling/config.json");
-    for path in names_in(dir).map(|name| dir.join(name)).chain([dir.to_owned(), pooling]) {
+    let files = names_in(dir).map(|name| dir.join(name)).chain(gguf_files(dir).unwrap_or_default());
+    for path in files.chain([dir.to_owned(), pooling]) {
         let facts = path.metadata().ok().map(|it| (it.len(), it.ctime(), it.ctime_nsec()));
         (path, facts).hash(&mut hasher);
     }

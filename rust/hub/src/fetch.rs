@@ -4,6 +4,7 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use exo_checkpoint::is_gguf;
 use exo_types::{ModelCard, ModelId};
 
 use crate::{
@@ -36,7 +37,8 @@ pub fn fetch_part_blocking(
 }
 
 impl Hub {
-    /// The folder for a Hub id, a short name or a path, after downloading it if need be.
+    /// The folder for a Hub id, a short name or a path, after downloading it if need be. For a GGUF
+    /// model, it may be a file.
     ///
     /// While it downloads, `on_progress` runs on this thread ten times a second. `Break` stops
     /// with [`ErrorKind::Cancelled`] and keeps what has arrived. Not to be called from async code.
@@ -48,12 +50,16 @@ impl Hub {
         let in_home =
             name.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
         let path = in_home.unwrap_or_else(|| name.into());
+        if is_gguf(&path) {
+            return Ok(path);
+        }
         let cards = self.all_cards(&[]);
         let model = match self.identify(name, &cards) {
             Ok(model) if !path.join("config.json").exists() => model,
             _ if path.is_dir() => return Ok(path),
             _ if is_clearly_path(&path) => {
-                return Err(HubError::not_found(format!("{} is not a folder", path.display())));
+                let message = format!("{} is not a folder or a GGUF file", path.display());
+                return Err(HubError::not_found(message));
             }
             other => other?,
         };

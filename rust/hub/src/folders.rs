@@ -8,8 +8,8 @@ use std::time::SystemTime;
 use exo_checkpoint::{Checkpoint, DRAFT_HEAD_FILE, TokenizerFormat, WeightFiles};
 use exo_types::ModelId;
 
-use crate::manifest::{Manifest, file_size, is_support_name, names_in};
-use crate::{ErrorKind, HubError, Need, Result, layouts};
+use crate::manifest::{Manifest, file_size, is_support_name, is_weights_name, names_in};
+use crate::{ErrorKind, HubError, Need, Result, gguf, layouts};
 
 /// Stands for a tokenizer in any format.
 const TOKENIZER: &str = "tokenizer.json";
@@ -27,6 +27,7 @@ pub struct Folders {
 /// A model's folder.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Located {
+    /// For one of several GGUF models in a folder, one of its files. That is always read-only.
     pub dir: PathBuf,
     pub read_only: bool,
 }
@@ -101,7 +102,17 @@ impl Folders {
     pub fn models(&self) -> BTreeSet<ModelId> {
         let entries =
             self.roots().flat_map(layouts::in_root).chain(layouts::in_cache(&self.hf_cache));
-        entries.filter_map(|(_, model)| model.ok()).collect()
+        let models: BTreeSet<_> = entries.filter_map(|(_, model)| model.ok()).collect();
+        models.into_iter().flat_map(|model| self.with_tags(model)).collect()
+    }
+
+    /// The ids that it takes to name everything in the model's folders.
+    fn with_tags(&self, model: ModelId) -> Vec<ModelId> {
+        let folders = self.existing(&model);
+        let tagged: Vec<_> =
+            folders.iter().map(|it| gguf::tagged_models(&it.dir, &model)).collect();
+        let is_named = tagged.is_empty() || tagged.iter().any(Vec::is_empty);
+        tagged.into_iter().flatten().chain(is_named.then_some(model)).collect()
     }
 
     pub(crate) fn roots(&self) -> impl Iterator<Item = &Path> {
@@ -139,15 +150,20 @@ impl Folders {
         let own = |root: &PathBuf| layouts::own_folder(root, model);
         let read_only = self.read_only.iter().filter_map(own).map(|dir| (dir, true));
         let writable = self.writable.iter().filter_map(own).map(|dir| (dir, false));
-        let cached = layouts::snapshots(&self.hf_cache, model).into_iter();
-        let foreign = self.roots().flat_map(|root| layouts::foreign_folders(root, model));
-        let folders = read_only.chain(writable).chain(cached.chain(foreign).map(|dir| (dir, true)));
+        let others: Vec<PathBuf> = if let Some(tag) = model.tag() {
+            let shared = self.existing(&model.without_tag());
+            shared.iter().filter_map(|folder| gguf::tagged_file(&folder.dir, tag)).collect()
+        } else {
+            let foreign = self.roots().flat_map(|root| layouts::foreign_folders(root, model));
+            layouts::snapshots(&self.hf_cache, model).into_iter().chain(foreign).collect()
+        };
+        let folders = read_only.chain(writable).chain(others.into_iter().map(|dir| (dir, true)));
         folders.map(|(dir, read_only)| Located { dir, read_only }).collect()
     }
 
     /// A folder that can describe the model, though it may lack a tokenizer.
     pub(crate) fn with_all_weights(&self, model: &ModelId) -> Option<PathBuf> {
-        let essential = |name: &String| name == "config.json" || name.ends_with(".safetensors");
+        let essential = |name: &String| name == "config.json" || is_weights_name(name);
         let mut dirs = self.existing(model).into_iter().map(|folder| folder.dir);
         dirs.find(|dir| !missing_files(dir, &Need::All).iter().any(essential))
     }
@@ -220,13 +236,17 @@ pub(crate) fn missing_files(dir: &Path, need: &Need) -> Vec<String> {
 
 /// Whether `dir` has a whole set of weights that can be read, whatever its manifest lists.
 pub(crate) fn has_usable_weights(dir: &Path) -> bool {
-    let lacks_weights = missing_essentials(dir).iter().any(|name| name.ends_with(".safetensors"));
+    let lacks_weights = missing_essentials(dir).iter().any(|name| is_weights_name(name));
     !lacks_weights && Checkpoint::open(dir).is_ok()
 }
 
 /// What any model needs, and any small file that a download left unfinished.
 fn missing_essentials(dir: &Path) -> Vec<String> {
-    let absent = |name: &str| file_size(&dir.join(name)).is_none();
+    let absent = |name: &str| gguf::file_of(dir, name).and_then(|it| file_size(&it)).is_none();
+    let shards = gguf::shard_names(dir);
+    if !shards.is_empty() {
+        return shards.into_iter().filter(|name| absent(name)).collect();
+    }
     let weights = WeightFiles::in_folder(dir).unwrap_or_default().files;
     let names: Vec<String> = names_in(dir).collect();
     let unfinished = names.iter().filter_map(|name| name.strip_suffix(".partial"));

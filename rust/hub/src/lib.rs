@@ -10,6 +10,7 @@ mod error;
 mod faults;
 mod fetch;
 mod folders;
+mod gguf;
 mod hash;
 mod layouts;
 mod manifest;

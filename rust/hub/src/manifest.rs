@@ -3,12 +3,14 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use exo_checkpoint::{DRAFT_HEAD_FILE, INDEX_FILE, WeightFiles, check_no_adapter};
+use exo_checkpoint::{
+    DRAFT_HEAD_FILE, GGUF_SUFFIX, GgufModels, INDEX_FILE, WeightFiles, check_no_adapter,
+};
 use exo_types::ModelId;
 use serde::{Deserialize, Serialize};
 
 use crate::hash::FileHash;
-use crate::{HubError, Result};
+use crate::{HubError, Result, gguf};
 
 /// Kept in the model's folder, where it pins the revision across restarts.
 pub(crate) const MANIFEST_FILE: &str = ".exo-manifest.json";
@@ -60,6 +62,9 @@ pub(crate) struct FileEntry {
     pub name: String,
     pub size: u64,
     pub hash: Option<FileHash>,
+    /// The repository's subfolder that has this GGUF file. Here it lies beside the manifest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub remote_folder: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -72,6 +77,12 @@ struct Stored {
 impl FileEntry {
     pub fn is_weights(&self) -> bool {
         is_weights_name(&self.name)
+    }
+
+    /// From the model's folder in its repository.
+    pub fn remote_path(&self) -> String {
+        let folder = self.remote_folder.as_ref();
+        folder.map_or_else(|| self.name.clone(), |folder| format!("{folder}/{}", self.name))
     }
 
     /// Whether nothing that is known tells the two apart.
@@ -101,15 +112,23 @@ impl Manifest {
         index: Option<&[u8]>,
     ) -> Result<Self, String> {
         check_no_adapter(listing.iter().map(|file| file.name.as_str()))?;
-        let weights = WeightFiles::choose(listing.iter().map(|file| file.name.as_str()), index)
-            .map_err(|reason| format!("its {INDEX_FILE} is broken: {reason}"))?;
+        let names = listing.iter().map(|file| file.name.as_str());
+        let gguf = GgufModels::unless_safetensors(names.clone());
+        let is_gguf = gguf.count() > 0;
+        let weights = if is_gguf {
+            WeightFiles { files: gguf.choose(None)?.into_iter().collect(), ..Default::default() }
+        } else {
+            WeightFiles::choose(names, index)
+                .map_err(|reason| format!("its {INDEX_FILE} is broken: {reason}"))?
+        };
         if let Some(absent) =
             weights.files.iter().find(|name| !listing.iter().any(|file| file.name == **name))
         {
             return Err(format!("it lacks {absent}"));
         }
         listing.retain(|FileEntry { name, .. }| {
-            is_support_name(name) || weights.files.contains(name) || name == DRAFT_HEAD_FILE
+            weights.files.contains(name)
+                || !is_gguf && (is_support_name(name) || name == DRAFT_HEAD_FILE)
         });
         listing.sort_by(|a, b| a.name.cmp(&b.name));
         listing.dedup_by(|a, b| a.name == b.name);
@@ -137,6 +156,7 @@ impl Manifest {
         let mut seen = BTreeSet::new();
         for file in &self.files {
             if !is_model_file(&file.name)
+                || file.remote_folder.as_deref().is_some_and(|folder| !is_plain_name(folder))
                 || file.size > MAX_FILE_BYTES
                 || !seen.insert(file.name.to_lowercase())
             {
@@ -145,8 +165,11 @@ impl Manifest {
         }
         if !self.files.iter().any(FileEntry::is_weights) {
             return Err(
-                "it has no safetensors weights (GGUF and PyTorch files are not supported)".into()
+                "it has no safetensors or GGUF weights (PyTorch files are not supported)".into()
             );
+        }
+        if self.is_gguf() {
+            return Ok(());
         }
         self.file("config.json").map(drop).ok_or_else(|| "it has no config.json".into())
     }
@@ -172,12 +195,18 @@ impl Manifest {
         {
             return Ok(stored);
         }
-        let listing = model_files_in(dir).filter_map(|name| {
-            Some(FileEntry { size: file_size(&dir.join(&name))?, name, hash: None })
+        let listing = model_files_in(dir).chain(gguf::shard_names(dir)).filter_map(|name| {
+            let size = file_size(&gguf::file_of(dir, &name)?)?;
+            Some(FileEntry { name, size, hash: None, remote_folder: None })
         });
         let index = std::fs::read(dir.join(INDEX_FILE)).ok();
         Self::select(None, listing.collect(), index.as_deref())
             .map_err(|reason| HubError::invalid(format!("cannot use {}: {reason}", dir.display())))
+    }
+
+    /// Its files are then the model's shards, in order.
+    pub fn is_gguf(&self) -> bool {
+        self.files.iter().all(|file| file.name.ends_with(GGUF_SUFFIX))
     }
 
     pub fn file(&self, name: &str) -> Option<&FileEntry> {
@@ -218,8 +247,8 @@ pub(crate) fn is_model_file(name: &str) -> bool {
     is_weights_name(name) || is_support_name(name)
 }
 
-fn is_weights_name(name: &str) -> bool {
-    is_plain_name(name) && name.ends_with(".safetensors")
+pub(crate) fn is_weights_name(name: &str) -> bool {
+    is_plain_name(name) && (name.ends_with(".safetensors") || name.ends_with(GGUF_SUFFIX))
 }
 
 pub(crate) fn is_support_name(path: &str) -> bool {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use exo_checkpoint::{Checkpoint, Role};
+use exo_checkpoint::{Checkpoint, Role, gguf_files};
 
 use crate::error::Result;
 
@@ -20,6 +20,10 @@ pub fn files_of_rank(
     layers: &Range<usize>,
     num_layers: usize,
 ) -> Result<BTreeSet<PathBuf>> {
+    let shards = gguf_files(folder)?;
+    if !shards.is_empty() {
+        return Ok(shards.into_iter().collect());
+    }
     let is_used = |name| match Role::of(name) {
         Role::Layer(layer) => layers.contains(&layer),
         Role::Embedding | Role::Vision => layers.start == 0,

@@ -46,7 +46,8 @@ struct Model {
 #[gen_stub_pymethods]
 #[pymethods]
 impl Model {
-    /// Loads a folder, a Hub id or a short name such as "smollm2-135m", downloading if need be.
+    /// Loads a folder, a GGUF file, a Hub id or a short name such as "smollm2-135m", downloading if
+    /// need be.
     ///
     /// `threads` defaults to every core. `kernels` overrides `EXO_CPU_KERNELS`: "on", "off" or an
     /// instruction set. `memory_budget` bounds weights and caches together, in bytes. `kv_bits` is

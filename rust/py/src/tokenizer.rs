@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use exo_text::TextModel;
 use pyo3::prelude::*;
-use pyo3_stub_gen::derive::{gen_stub_pyclass, gen_stub_pymethods};
+use pyo3_stub_gen::derive::{gen_stub_pyclass, gen_stub_pyfunction, gen_stub_pymethods};
 use serde_json::Value;
 
 use crate::error::{Error, Kind};
@@ -87,6 +87,14 @@ impl Tokenizer {
     }
 }
 
+/// As JSON, what a GGUF model has in place of `tokenizer_config.json`. None for any other model.
+#[gen_stub_pyfunction]
+#[pyfunction]
+fn _gguf_tokenizer_config(py: Python<'_>, path: PathBuf) -> PyResult<Option<String>> {
+    let config = py.detach(|| exo_text::gguf_tokenizer_config(&path));
+    Ok(config.map_err(|cause| Kind::Unavailable.raise(cause))?.map(|it| it.to_string()))
+}
+
 /// Renders templates and compiles grammars for the process that started this one, then exits.
 #[pyfunction]
 fn _run_sandbox(py: Python<'_>) {
@@ -107,5 +115,6 @@ fn set_sandbox_command(py: Python<'_>) -> PyResult<()> {
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     set_sandbox_command(module.py())?;
     add_private(module, wrap_pyfunction!(_run_sandbox, module)?)?;
+    add_private(module, wrap_pyfunction!(_gguf_tokenizer_config, module)?)?;
     module.add_class::<Tokenizer>()
 }

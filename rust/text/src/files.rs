@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
-use exo_checkpoint::{CheckpointError, REPAIR_HINT, parse_json, read_template, read_text};
+use exo_checkpoint::{CheckpointError, Gguf, REPAIR_HINT, parse_json, read_template, read_text};
 use exo_types::sampling::{Sampling, SamplingTable};
 use serde_json::{Map, Value};
 
@@ -60,6 +60,13 @@ pub fn read_json(path: &Path) -> Result<Value, TextError> {
     }
 }
 
+/// What a GGUF model has in place of `tokenizer_config.json`. Unset for any other model.
+pub fn gguf_tokenizer_config(path: &Path) -> Result<Option<Value>, TextError> {
+    let settings = |gguf: Gguf| gguf.vocabulary().map(|vocabulary| vocabulary.settings);
+    let settings = Gguf::open(path).and_then(|gguf| gguf.map(settings).transpose());
+    settings.map_err(|error| TextError::of_checkpoint(path, error))
+}
+
 pub struct TemplateSource {
     pub path: PathBuf,
     pub text: String,
@@ -73,10 +80,16 @@ pub struct ModelFiles {
     pub tokenizer: Value,
     /// `bos_token` and its like, as templates see them.
     pub special_tokens: Map<String, Value>,
+    /// If set, everything comes from there, and no file beside it is read.
+    pub gguf: Option<Gguf>,
 }
 
 impl ModelFiles {
     pub fn read(dir: &Path) -> Result<Self, TextError> {
+        let fault = |error| TextError::of_checkpoint(dir, error);
+        if let Some(gguf) = Gguf::open(dir).map_err(fault)? {
+            return Self::of_gguf(dir, gguf).map_err(fault);
+        }
         let tokenizer = read_json(&dir.join("tokenizer_config.json"))?;
         let legacy = read_json(&dir.join("special_tokens_map.json"))?;
         let special_tokens = [&legacy, &tokenizer["extra_special_tokens"], &tokenizer]
@@ -95,7 +108,17 @@ impl ModelFiles {
             generation: read_json(&dir.join("generation_config.json"))?,
             tokenizer,
             special_tokens,
+            gguf: None,
         })
+    }
+
+    fn of_gguf(dir: &Path, gguf: Gguf) -> Result<Self, CheckpointError> {
+        let (tokenizer, generation) = gguf.vocabulary().map(|it| (it.settings, it.generation))?;
+        let mut special_tokens = tokenizer.as_object().cloned().unwrap_or_default();
+        special_tokens.retain(|_, token| token.is_string());
+        let config = gguf.layout.config.clone();
+        let (dir, gguf) = (dir.to_owned(), Some(gguf));
+        Ok(Self { dir, config, generation, tokenizer, special_tokens, gguf })
     }
 
     pub fn model_type(&self) -> Option<&str> {
@@ -165,6 +188,9 @@ impl ModelFiles {
 
     /// The chat template called `name`; a model with only one calls it `default`.
     pub fn template(&self, name: &str) -> Result<Option<TemplateSource>, TextError> {
+        if let Some(gguf) = &self.gguf {
+            return embedded_template(&self.tokenizer, gguf.files[0].clone(), name);
+        }
         let path = match name {
             "default" => self.dir.join("chat_template.jinja"),
             _ => self.dir.join(format!("additional_chat_templates/{name}.jinja")),

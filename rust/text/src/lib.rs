@@ -35,7 +35,7 @@ pub use crate::constraint::{GrammarMatcher, MASK_GRACE, Mask, TokenSet};
 pub use crate::embedding::EmbeddingText;
 use crate::encoder::untokenizable;
 use crate::files::ModelFiles;
-pub use crate::files::TextError;
+pub use crate::files::{TextError, gguf_tokenizer_config};
 use crate::images::ImageTokenizer;
 use crate::infill::Infill;
 use crate::prompt::ChatFormats;

@@ -91,8 +91,9 @@ const MAX_PART_BYTES: usize = 96;
 const MAX_FOLDER_BYTES: usize = 240;
 
 /// `OWNER/NAME` or `NAME`, by the Hub's rules, and then perhaps `@REVISION` or
-/// `@REVISION/SUBFOLDER`, as in the Hub's `hf://` paths. It is safe in a URL, and its folder name
-/// is always one ordinary path component that no other id shares.
+/// `@REVISION/SUBFOLDER`, as in the Hub's `hf://` paths. With an owner, a last `:TAG` chooses among
+/// a repository's GGUF files. It is safe in a URL, and its folder name is always one ordinary path
+/// component that no other id shares.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct ModelId(Arc<str>);
@@ -108,11 +109,15 @@ pub struct InvalidModelId {
 
 impl ModelId {
     pub fn new(id: &str) -> Result<Self, InvalidModelId> {
-        let (repo, place) = id.split_once('@').map_or((id, None), |(repo, at)| (repo, Some(at)));
+        let (path, tag) = split(id, ':');
+        let (repo, place) = split(path, '@');
         let fault = if repo.matches('/').count() > 1 {
             Some("it has more than one '/'; a subfolder is written OWNER/NAME@main/SUBFOLDER")
+        } else if tag.is_some() && !repo.contains('/') {
+            Some("a tag needs an owner, as in OWNER/NAME:Q4_K_M")
         } else {
-            let mut parts = [repo].into_iter().chain(place).flat_map(|half| half.split('/'));
+            let halves = [repo].into_iter().chain(place);
+            let mut parts = halves.flat_map(|half| half.split('/')).chain(tag);
             let is_too_long = id.len() + id.matches('/').count() > MAX_FOLDER_BYTES;
             parts.find_map(fault_in_part).or(is_too_long.then_some("it is too long"))
         };
@@ -126,12 +131,16 @@ impl ModelId {
 
     /// The inverse of [`Self::folder_name`].
     pub fn from_folder_name(folder: &str) -> Result<Self, InvalidModelId> {
-        Self::new(&folder.replace("--", "/"))
+        if folder.contains(':') {
+            let id = folder.chars().take(2 * MAX_PART_BYTES).collect();
+            return Err(InvalidModelId { id, reason: "a folder has '+' before its tag" });
+        }
+        Self::new(&folder.replace("--", "/").replace('+', ":"))
     }
 
-    /// `OWNER--NAME`.
+    /// `OWNER--NAME`, or `OWNER--NAME+TAG`, since not every file system takes a colon.
     pub fn folder_name(&self) -> String {
-        self.0.replace('/', "--")
+        self.0.replace('/', "--").replace(':', "+")
     }
 
     /// What follows the first slash.
@@ -141,18 +150,35 @@ impl ModelId {
 
     /// The Hub's id of the repository.
     pub fn repo(&self) -> &str {
-        self.0.split_once('@').map_or(&self.0, |(repo, _)| repo)
+        split(self.path(), '@').0
     }
 
     /// A branch, a tag or a commit, if the id names one.
     pub fn revision(&self) -> Option<&str> {
-        self.0.split_once('@')?.1.split('/').next()
+        self.path().split_once('@')?.1.split('/').next()
     }
 
     /// Where in the repository the model is, if not at its top.
     pub fn subfolder(&self) -> Option<&str> {
-        Some(self.0.split_once('@')?.1.split_once('/')?.1)
+        Some(self.path().split_once('@')?.1.split_once('/')?.1)
     }
+
+    /// Which of the GGUF files there it is.
+    pub fn tag(&self) -> Option<&str> {
+        split(&self.0, ':').1
+    }
+
+    pub fn without_tag(&self) -> Self {
+        Self(self.path().into())
+    }
+
+    fn path(&self) -> &str {
+        split(&self.0, ':').0
+    }
+}
+
+fn split(text: &str, mark: char) -> (&str, Option<&str>) {
+    text.split_once(mark).map_or((text, None), |(start, rest)| (start, Some(rest)))
 }
 
 fn fault_in_part(part: &str) -> Option<&'static str> {

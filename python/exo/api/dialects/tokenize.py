@@ -167,12 +167,11 @@ async def detokenize(body: DetokenizeRequest, node: ThisNode) -> Response:
     return _Detokenize(_model(node, body.model), body.tokens)
 
 
-def _read_info(node: Node, model_id: str) -> JsonObject:
-    found = download_of(json.loads(node.state_json()), node.id, model_id)
-    if found is None or found[0] != "DownloadCompleted":
-        message = f"{model_id} is not downloaded on this node; ask one of the nodes that run it"
-        raise ApiError.of_kind("model_not_found", message, "model")
-    folder = found[1]["modelDirectory"]
+def _read_config(folder: str, model_id: str) -> JsonObject:
+    """`tokenizer_config.json`, with the chat template wherever that is kept."""
+    if text := _native._gguf_tokenizer_config(folder):
+        config = dict(json.loads(text))
+        return config | {"chat_template": config["chat_template"].get("default")}
     path = Path(folder, "tokenizer_config.json")
     try:
         config = dict(json.loads(path.read_bytes()))
@@ -181,7 +180,16 @@ def _read_info(node: Node, model_id: str) -> JsonObject:
     except (OSError, ValueError, TypeError) as cause:
         message = f"cannot read {path.name} of {model_id}: {cause}"
         raise ApiError.of_kind("unavailable", message, None) from None
-    info = {"tokenizer_class": config.get("tokenizer_class"), "chat_template": template}
+    return config | {"chat_template": template}
+
+
+def _read_info(node: Node, model_id: str) -> JsonObject:
+    found = download_of(json.loads(node.state_json()), node.id, model_id)
+    if found is None or found[0] != "DownloadCompleted":
+        message = f"{model_id} is not downloaded on this node; ask one of the nodes that run it"
+        raise ApiError.of_kind("model_not_found", message, "model")
+    config = _read_config(found[1]["modelDirectory"], model_id)
+    info = {name: config.get(name) for name in ("tokenizer_class", "chat_template")}
     for name in SPECIAL_TOKENS:
         token = config.get(name)
         info[name] = token.get("content") if isinstance(token, dict) else token

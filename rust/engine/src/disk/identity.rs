@@ -65,7 +65,9 @@ impl RankFiles {
     pub(crate) fn before_load(spec: &LoadSpec<'_>) -> Option<Self> {
         let settings = spec.settings.disk_cache.clone()?;
         let tower_folder = spec.settings.tower_dir.clone();
-        let folders = [Some(spec.folder), tower_folder.as_deref()].into_iter().flatten();
+        // A GGUF model may be given as one of its files.
+        let folder = spec.folder.parent().filter(|_| spec.folder.is_file()).unwrap_or(spec.folder);
+        let folders = [Some(folder), tower_folder.as_deref()].into_iter().flatten();
         let entries = folders.filter_map(|folder| fs::read_dir(folder).ok()).flatten().flatten();
         let stamps = entries.filter_map(|it| Some((it.path(), Stamp::of(&it.path()).ok()?)));
         let storage = if matches!(spec.backend, Backend::Mlx { .. }) { "arrays" } else { "pages" };

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use exo_checkpoint::{
     Checkpoint, DRAFT_HEAD_FILE, EMBEDDING_FILES, EmbeddingSettings, HeaderEntry, architecture,
-    parse_config, read_config, read_header,
+    parse_config, read_config, read_header, read_json,
 };
 use exo_types::{ModelCard, ModelId, ModelProfile};
 
@@ -41,7 +41,10 @@ impl Hub {
         let known = self.all_cards(custom);
         let from_config = |model: &ModelId| {
             let holding = self.folders().holding(model)?;
-            let config = read_config(&holding.folder.dir).ok()?;
+            // A GGUF download that lacks a shard is described by the config that it began with.
+            let begun = || read_json(holding.folder.dir.join("config.json")).ok();
+            let config = read_config(&holding.folder.dir).ok();
+            let config = config.or_else(|| begun().filter(|_| !holding.complete))?;
             let embedding =
                 EmbeddingSettings::in_folder(&holding.folder.dir, &config).ok().flatten();
             // Other programs fill the Hugging Face cache too, with classifiers among other things.
@@ -251,6 +254,9 @@ impl Hub {
         };
         let config = parse_config(&remote.documents["config.json"])
             .map_err(|reason| broken("config.json", reason))?;
+        if let Some(tensors) = &remote.gguf_tensors {
+            return derive::card_with_profile(model, &config, None, tensors, &[]);
+        }
         let candidate = Candidate::new(model, &config, &remote.manifest)?;
         derive::card_from_config(model, &config, None, 0)?;
         let files = EMBEDDING_FILES.map(|name| remote.documents.get(name).map(Vec::as_slice));

@@ -30,7 +30,12 @@ pub(super) fn resolve<'a>(name: &str, ids: &'a BTreeSet<ModelId>) -> Result<Opti
             fits(id) && wanted.iter().all(|word| own.any(|other| other == *word))
         },
     ];
-    let mut matches = rules.iter().map(|rule| ids.iter().filter(|id| rule(id)).collect::<Vec<_>>());
+    // Nor must a folder of GGUF files, so those are tried last.
+    let among = |is_tagged: bool| {
+        let ids = move || ids.iter().filter(move |id| id.tag().is_some() == is_tagged);
+        rules.iter().map(move |rule| ids().filter(|id| rule(id)).collect::<Vec<_>>())
+    };
+    let mut matches = among(false).chain(among(true));
     match matches.find(|found| !found.is_empty()).unwrap_or_default()[..] {
         [] => Ok(None),
         [id] => Ok(Some(id)),

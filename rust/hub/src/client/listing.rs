@@ -3,7 +3,7 @@
 //! Mirrors serve only parts of the Hub's API, so each question has several routes. Whichever
 //! answers, the files are those of one commit, with every hash that the server tells.
 
-use exo_checkpoint::is_adapter_file;
+use exo_checkpoint::{GGUF_SUFFIX, is_adapter_file};
 use exo_types::ModelId;
 use reqwest::header::{self, HeaderMap};
 use reqwest::{Response, Url};
@@ -13,7 +13,7 @@ use super::{Client, METADATA_TIMEOUT, text};
 use crate::hash::FileHash;
 use crate::manifest::{DEFAULT_REVISION, FileEntry, SUPPORT_FOLDERS, is_model_file};
 use crate::retry::RetryPolicy;
-use crate::{ErrorKind, HubError, Result};
+use crate::{ErrorKind, HubError, Result, gguf};
 
 /// A page of the Hub's holds a thousand entries.
 const MAX_PAGES: usize = 1000;
@@ -173,7 +173,12 @@ impl Lister<'_> {
     async fn folders(&self, commit: &str) -> Result<Vec<TreeEntry>> {
         let top: Vec<&str> = [commit].into_iter().chain(self.model.subfolder()).collect();
         let mut entries = self.tree(&top, None).await?;
-        for folder in SUPPORT_FOLDERS {
+        let tag = self.model.tag().map(str::to_ascii_lowercase);
+        let has_tag = |name: &&str| tag.as_ref().is_some_and(|it| name.to_lowercase().contains(it));
+        let inner = entries.iter().filter(|entry| entry.r#type == "directory");
+        let tagged = inner.filter_map(|entry| self.name_of(&entry.path)).filter(has_tag);
+        let tagged: Vec<String> = tagged.map(str::to_owned).collect();
+        for folder in tagged.iter().map(String::as_str).chain(SUPPORT_FOLDERS) {
             let is_it = |entry: &TreeEntry| self.name_of(&entry.path) == Some(folder);
             if entries.iter().any(is_it) {
                 entries.extend(self.tree(&[&top[..], &[folder]].concat(), None).await?);
@@ -211,12 +216,36 @@ impl Lister<'_> {
     }
 
     async fn files(&self, commit: &str, entries: Vec<TreeEntry>) -> Result<Vec<FileEntry>> {
+        let paths: Vec<_> = entries.iter().filter_map(|entry| self.name_of(&entry.path)).collect();
+        if let Some(shards) = gguf::choose_remote(self.model, &paths)? {
+            return self.gguf_files(commit, entries, &shards).await;
+        }
         let mut files = Vec::new();
+        let entries = entries.into_iter().filter(|entry| !entry.path.ends_with(GGUF_SUFFIX));
         for entry in entries {
             let is_telling = |name: &&str| is_model_file(name) || is_adapter_file(name);
             let name = self.name_of(&entry.path).filter(is_telling);
             if let Some(name) = name.filter(|_| entry.r#type == "file") {
                 files.push(self.file(commit, name.to_owned(), entry).await?);
+            }
+        }
+        Ok(files)
+    }
+
+    async fn gguf_files(
+        &self,
+        commit: &str,
+        entries: Vec<TreeEntry>,
+        shards: &[String],
+    ) -> Result<Vec<FileEntry>> {
+        let mut files = Vec::new();
+        for entry in entries {
+            if let Some(path) = shards.iter().find(|it| self.name_of(&entry.path) == Some(it)) {
+                let mut file = self.file(commit, path.clone(), entry).await?;
+                if let Some((folder, name)) = path.split_once('/') {
+                    (file.remote_folder, file.name) = (Some(folder.to_owned()), name.to_owned());
+                }
+                files.push(file);
             }
         }
         Ok(files)
@@ -229,7 +258,7 @@ impl Lister<'_> {
             .map_or((entry.oid, entry.size), |lfs| (Some(lfs.oid), lfs.size.or(entry.size)));
         let hash = oid.as_deref().and_then(FileHash::parse);
         if let (Some(size), Some(_)) = (size, &hash) {
-            return Ok(FileEntry { name, size, hash });
+            return Ok(FileEntry { name, size, hash, remote_folder: None });
         }
         let answer = self.head(&self.client.direct, commit, &name).await?;
         let hash = hash.or_else(|| FileHash::parse(of_file(&answer, "x-linked-etag", "etag")?));
@@ -245,7 +274,7 @@ impl Lister<'_> {
             let model = self.model;
             tracing::warn!("the Hub gives no hash for {name} of {model}; only its size is checked");
         }
-        Ok(FileEntry { name, size, hash })
+        Ok(FileEntry { name, size, hash, remote_folder: None })
     }
 
     async fn head(&self, http: &reqwest::Client, revision: &str, name: &str) -> Result<Response> {

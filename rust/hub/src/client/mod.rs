@@ -105,7 +105,7 @@ impl Client {
         bytes: Range<u64>,
     ) -> Result<Body, Failure> {
         let what = format!("{} of {model}", file.name);
-        let mut request = self.http.get(self.file_url(model, revision, &file.name));
+        let mut request = self.http.get(self.file_url(model, revision, &file.remote_path()));
         if bytes.end < file.size {
             request =
                 request.header(header::RANGE, format!("bytes={}-{}", bytes.start, bytes.end - 1));

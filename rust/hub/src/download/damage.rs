@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::path::Path;
 
-use exo_checkpoint::{CheckpointError, read_header, read_json, read_text};
+use exo_checkpoint::{CheckpointError, read_gguf_header, read_header, read_json, read_text};
 
 use crate::blocking;
 use crate::hash::Hasher;
@@ -67,6 +67,7 @@ pub(super) fn unreadable(path: &Path) -> Option<Damage> {
             return Some(Damage::Unreadable("it is empty".into()));
         }
         "safetensors" => read_header(path).err()?,
+        "gguf" => read_gguf_header(path).err()?,
         "json" => read_json(path).err()?,
         "jinja" | "txt" => read_text(path).err()?,
         _ => return None,

@@ -113,7 +113,7 @@ impl Session<'_> {
         let (weights, small): (Vec<_>, Vec<_>) =
             plan.manifest.files.iter().partition(|file| file.is_weights());
         self.obtain_all(plan, small).await?;
-        if *need != Need::Part {
+        if *need != Need::Part && !plan.manifest.is_gguf() {
             self.vet(plan, &weights).await?;
             let dir = plan.dir.clone();
             blocking(move || TokenizerFormat::in_folder(&dir)).await?;

@@ -91,7 +91,7 @@ fn may_be_of_value(path: &Path) -> bool {
     if path.ends_with(MANIFEST_FILE) || !path.exists() {
         return false;
     }
-    let is_weights = path.extension().is_some_and(|extension| extension == "safetensors");
+    let is_weights = path.extension().is_some_and(|it| it == "safetensors" || it == "gguf");
     !(is_weights && unreadable(path).is_some())
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use exo_checkpoint::{EMBEDDING_FILES, INDEX_FILE};
+use exo_checkpoint::{EMBEDDING_FILES, HeaderEntry, INDEX_FILE};
 use exo_types::ModelId;
 
 use super::Session;
@@ -15,7 +15,7 @@ use super::source::{PeerFailures, Source};
 use crate::client::Listing;
 use crate::manifest::{FileEntry, MANIFEST_FILE, Manifest, file_size};
 use crate::retry::RetryPolicy;
-use crate::{Hub, HubError, Result};
+use crate::{Hub, HubError, Result, gguf};
 
 /// A model's revision on the Hub, as it was a moment ago.
 pub(crate) struct Remote {
@@ -23,6 +23,8 @@ pub(crate) struct Remote {
     pub manifest: Manifest,
     /// `config.json` and, of the index and an embedding model's settings, those that there are.
     pub documents: BTreeMap<&'static str, Vec<u8>>,
+    /// Set for a GGUF model, whose headers have been checked already.
+    pub gguf_tensors: Option<Vec<HeaderEntry>>,
 }
 
 impl Hub {
@@ -45,7 +47,14 @@ impl Hub {
             documents.get(INDEX_FILE).map(Vec::as_slice),
         )
         .map_err(|reason| HubError::invalid(format!("cannot use {model}: {reason}")))?;
-        let remote = Arc::new(Remote { revision, manifest, documents });
+        let mut gguf_tensors = None;
+        if manifest.is_gguf() {
+            let layout = gguf::remote_layout(client, model, &revision, &manifest, policy).await?;
+            // It describes the download until that is whole.
+            documents.insert("config.json", layout.config.to_string().into_bytes());
+            gguf_tensors = Some(layout.tensors().cloned().collect());
+        }
+        let remote = Arc::new(Remote { revision, manifest, documents, gguf_tensors });
         self.0.remotes.insert(model.clone(), remote.clone());
         Ok(remote)
     }

@@ -12,7 +12,7 @@ use super::damage::{Condition, Damage, condition, is_template, unreadable};
 use crate::folders::has_usable_weights;
 use crate::manifest::{FileEntry, Manifest, partial_path};
 use crate::retry::RetryPolicy;
-use crate::{ErrorKind, Hub, HubError, Located, Need, Result, blocking};
+use crate::{ErrorKind, Hub, HubError, Located, Need, Result, blocking, gguf};
 
 /// What [`Hub::pull`] found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,7 +41,7 @@ impl Faults {
     /// Names the first damaged file in the error that kept it from being replaced.
     fn explain(&self, dir: &Path, error: HubError) -> HubError {
         let Some(DamagedFile { name, damage }) = self.damaged.first() else { return error };
-        let fault = damage.describe(&dir.join(name));
+        let fault = damage.describe(&gguf::file_of(dir, name).unwrap_or_else(|| dir.to_owned()));
         HubError::new(error.kind(), format!("{fault}. It was not repaired: {error}"))
     }
 }
@@ -204,10 +204,13 @@ async fn find_unreadable(dir: PathBuf) -> Faults {
         let weights = WeightFiles::in_folder(&dir).unwrap_or_default().files;
         let tokenizer = TokenizerFormat::in_folder(&dir).map_or(&[][..], TokenizerFormat::files);
         let small = ["config.json", INDEX_FILE].iter().chain(tokenizer).chain(&OPTIONAL_FILES);
-        let names = small.map(|name| name.to_string()).chain(weights);
-        let check =
-            |name: String| Some(DamagedFile { damage: unreadable(&dir.join(&name))?, name });
-        names.filter_map(check).collect()
+        let mut names = gguf::shard_names(&dir);
+        if names.is_empty() {
+            names.extend(small.map(|name| name.to_string()).chain(weights));
+        }
+        let damage = |name: &str| unreadable(&gguf::file_of(&dir, name)?);
+        let check = |name: String| Some(DamagedFile { damage: damage(&name)?, name });
+        names.into_iter().filter_map(check).collect()
     });
     Faults { damaged: damaged.await, absent: Vec::new(), is_of_copied_folder: true }
 }

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use tokio::sync::mpsc::Sender;
 use super::{ClaimState, DATA_FRAME, KEEP_ALIVE_PERIOD, Question, REPLY_FRAME, Reply, Request};
 use crate::hash::Hasher;
 use crate::manifest::{FileEntry, MANIFEST_FILE, Manifest, file_size, is_model_file, partial_path};
-use crate::{Hub, Located, blocking};
+use crate::{Hub, Located, blocking, gguf};
 
 const MAX_REQUEST_BYTES: usize = 4096;
 const CHUNK_BYTES: u64 = 512 << 10;
@@ -113,13 +113,14 @@ impl Hub {
         let (hub, id, wanted) = (self.clone(), model.clone(), file.clone());
         let whole = blocking(move || {
             let dirs = hub.folders().existing(&id).into_iter().map(|folder| folder.dir);
+            let path_in = |dir: &Path| gguf::file_of(dir, &wanted.name);
             let mut dirs =
-                dirs.filter(|dir| file_size(&dir.join(&wanted.name)) == Some(wanted.size));
+                dirs.filter(|dir| path_in(dir).and_then(|it| file_size(&it)) == Some(wanted.size));
             let differs = |own: &FileEntry| own.size == wanted.size && !own.may_equal(&wanted);
             let dir = dirs.find(|dir| {
                 Manifest::stored(dir).is_none_or(|own| !own.file(&wanted.name).is_some_and(differs))
             });
-            dir.map(|dir| dir.join(&wanted.name))
+            path_in(&dir?)
         });
         if let Some(path) = whole.await {
             return (ClaimState::Has, Some(path));

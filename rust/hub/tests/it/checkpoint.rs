@@ -90,7 +90,8 @@ fn broken_files_are_named_with_the_reason() {
             &["model.safetensors", reason],
         );
     }
-    assert_says(Checkpoint::open(folder(&files(&[("model.gguf", b"")]))), &["no safetensors"]);
+    assert_says(Checkpoint::open(folder(&files(&[("model.bin", b"")]))), &["no safetensors"]);
+    assert_says(Checkpoint::open(folder(&files(&[("a.gguf", b"")]))), &["a.gguf", "it is empty"]);
     let twice = files(&[("a.safetensors", &whole), ("b.safetensors", &whole)]);
     assert_says(Checkpoint::open(folder(&twice)), &["b.safetensors", "tensor w is also in"]);
     let outside = json!({"weight_map": {"w": "../other.safetensors"}}).to_string();

@@ -1,5 +1,7 @@
-//! Loads a tokenizer from `tokenizer.json`, from Kimi's `tiktoken.model` or from a bare vocabulary.
+//! Loads a tokenizer from `tokenizer.json`, from Kimi's `tiktoken.model`, from a bare vocabulary
+//! or from a GGUF file.
 
+mod gguf;
 mod vocab_files;
 
 use std::path::Path;
@@ -30,6 +32,12 @@ type Derive<T> = fn(&Tokenizer) -> tokenizers::Result<T>;
 
 /// The tokenizer, and what `derive` makes of it.
 pub fn load<T>(model: &ModelFiles, derive: Derive<T>) -> Result<(Tokenizer, T), TextError> {
+    if let Some(file) = &model.gguf {
+        let path = &file.files[0];
+        let vocabulary = file.vocabulary().map_err(|it| TextError::of_checkpoint(path, it))?;
+        let tokenizer = gguf::tokenizer(&vocabulary).map_err(|it| TextError::damaged(path, it))?;
+        return complete(tokenizer, &[], path, derive);
+    }
     let format = TokenizerFormat::in_folder(&model.dir)
         .map_err(|error| TextError::of_checkpoint(&model.dir, error))?;
     let path = model.dir.join(format.files()[0]);

@@ -16,12 +16,12 @@ use tokenizers::{AddedToken, Tokenizer};
 use super::split_into_words;
 use crate::files::{self, ModelFiles, TextError};
 
-const QWEN2_WORDS: &str = concat!(
+pub(super) const QWEN2_WORDS: &str = concat!(
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}",
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
 /// Combining marks count as letters.
-const QWEN3_5_WORDS: &str = concat!(
+pub(super) const QWEN3_5_WORDS: &str = concat!(
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}",
     r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );

@@ -29,6 +29,19 @@ fn an_id_may_name_a_revision_and_a_subfolder() {
 }
 
 #[test]
+fn an_id_may_end_in_a_tag() {
+    let id = ModelId::new("a/b@v1/c:Q4_K_M").unwrap();
+    assert_eq!((id.repo(), id.revision(), id.subfolder()), ("a/b", Some("v1"), Some("c")));
+    assert_eq!((id.tag(), id.without_tag().as_str()), (Some("Q4_K_M"), "a/b@v1/c"));
+    assert_eq!(id.folder_name(), "a--b@v1--c+Q4_K_M");
+    assert_eq!(ModelId::from_folder_name(&id.folder_name()), Ok(id));
+    assert!(ModelId::from_folder_name("a--b:Q4").is_err());
+    for id in ["a/b:", "b:Q4", "a/b:c:d", "a/b:../c", "a/b:c/d", "a/b:c@v1", "a/b+c"] {
+        assert!(ModelId::new(id).is_err(), "{id:?}");
+    }
+}
+
+#[test]
 fn paths_are_not_model_ids() {
     let long = "a".repeat(97);
     let ids = ["", ".", "..", "../a", "a/..", "/a", "a/", "a/b/c", "a\\b", "~/a", "C:a", "a b"];
