@@ -33,6 +33,7 @@ impl LayerConfig {
 
 /// The part of a layer in which a token reads other tokens.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "configs are `Copy`, and a layer has only one")]
 pub enum MixerConfig {
     Attention(AttentionConfig),
     /// An encoder's attention, which has no cache.
