@@ -35,7 +35,7 @@ fn config(model_type: &str, changes: Value) -> Value {
             "ssm_state_size": 8, "mamba_head_dim": 16, "conv_kernel": 4,
             "mamba_n_heads": 16, "mamba_d_state": 8, "mamba_d_conv": 4, "conv_L_cache": 3,
         }),
-        json!({"layer_types": (model_type == "gemma4").then_some([sliding, full, sliding, full])}),
+        json!({"layer_types": model_type.starts_with("gemma4").then_some([sliding, full, sliding, full])}),
         changes,
     ];
     Value::Object(parts.iter().flat_map(|part| part.as_object().unwrap().clone()).collect())

@@ -58,6 +58,13 @@ pub(super) fn parse(keys: Keys, num_layers: usize) -> Result<Stack> {
     parse_with(keys, keys.read()?, num_layers)
 }
 
+/// The 12B model, which has no inputs for each layer, and need not say so.
+pub(super) fn parse_unified(keys: Keys, num_layers: usize) -> Result<Stack> {
+    let mut config: Config = keys.read()?;
+    config.hidden_size_per_layer_input.get_or_insert(0);
+    parse_with(keys, config, num_layers)
+}
+
 /// An assistant's layers. They all read caches of another model, which their configs do not name.
 pub(crate) fn parse_assistant(keys: Keys, num_layers: usize) -> Result<Stack> {
     parse_with(keys, Config { num_kv_shared_layers: 0, ..keys.read()? }, num_layers)

@@ -34,6 +34,7 @@ const TABLE: &[Architecture] = &[
     decoder("deepseek_v4", deepseek_v4::parse),
     decoder("gemma3", gemma3::parse).completed_by(gemma3::complete),
     decoder("gemma4", gemma4::parse),
+    decoder("gemma4_unified", gemma4::parse_unified),
     decoder("glm4_moe", glm4_moe::parse),
     decoder("glm4_moe_lite", deepseek_v3::parse_glm_lite),
     decoder("glm_moe_dsa", deepseek_v3::parse_glm_dsa),
