@@ -290,6 +290,19 @@ CASES |= {
         publish=layouts.nemotron_h,
         adjust=slow_decay,
     ),
+    "nemotron_h-latent": Case(
+        NEMOTRON_H
+        | DEEPSEEK_EXPERTS
+        | {
+            "num_hidden_layers": 3,
+            "hybrid_override_pattern": "M*E",
+            "n_shared_experts": 1,
+            "moe_latent_size": 32,
+            "mlp_bias": True,
+        },
+        publish=layouts.nemotron_h,
+        adjust=slow_decay,
+    ),
 }
 
 CASES["mixtral"] = Case(

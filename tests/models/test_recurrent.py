@@ -53,7 +53,7 @@ def test_mamba_with_biases_bounded_steps_and_odd_sizes_agrees(tmp_path):
         ("nemotron_h", {"hybrid_override_pattern": "M-"}, "must list 4 layers, not 2"),
         ("nemotron_h", {"hybrid_override_pattern": "M-?E"}, "layer 2 is of an unknown kind"),
         ("nemotron_h", {"time_step_limit": [2, 1]}, "time_step_limit must be in ascending"),
-        ("nemotron_h", {"moe_latent_size": 32}, "moe_latent_size is not supported"),
+        ("nemotron_h", {"moe_latent_size": 32}, "no tensor .*fc2_latent_proj"),
         (
             "nemotron_h",
             dict.fromkeys(["mamba_num_heads", "mamba_head_dim", "n_groups"], 1 << 28),

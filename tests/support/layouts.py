@@ -97,7 +97,7 @@ def gated_delta(weights):
 
 
 def nemotron_h(weights):
-    weights = renamed(separate_experts(weights), ("fc1", "up_proj"), ("fc2", "down_proj"))
+    weights = renamed(separate_experts(weights), ("fc1.", "up_proj."), ("fc2.", "down_proj."))
     return transposed_convolutions(weights)
 
 

@@ -61,7 +61,7 @@ EMBEDDINGS = ("embed_tokens.weight", "embeddings.weight")
 ROUTERS = (".gate.weight", ".router.weight", ".router.proj.weight", ".router.layer.weight")
 ROUTER_BIASES = ("e_score_correction_bias", "router_bias", ".router.bias", "expert_bias")
 #: The projections whose output is added to the hidden state.
-OUTPUTS = ("o_proj", "out_proj", "wo_b", "down_proj", "fc2", "output_linear")
+OUTPUTS = ("o_proj", "out_proj", "wo_b", "down_proj", "fc2", "fc2_latent_proj", "output_linear")
 
 
 def steer(weights, top_k):

@@ -128,6 +128,21 @@ fn a_size_that_no_layer_uses_is_not_checked() {
 }
 
 #[test]
+fn a_list_of_layers_stands_for_their_number() {
+    let changes = json!({
+        "hybrid_override_pattern": null, "layers_block_type": ["mamba", "moe", "attention"],
+        "moe_latent_size": 128,
+    });
+    let mut ultra = config("nemotron_h", changes);
+    let read = |config: &Value| ModelConfig::parse(&parse_config(config.to_string().as_bytes())?);
+    assert_eq!(read(&ultra).unwrap_err(), "layers_block_type must list 4 layers, not 3");
+    ultra.as_object_mut().unwrap().remove("num_hidden_layers");
+    let model = read(&ultra).unwrap();
+    assert_eq!(model.layers.len(), 3);
+    assert_eq!(model.moe(1).unwrap().layout, MoeLayout::Latent { size: 128, bias: false });
+}
+
+#[test]
 fn each_architecture_has_its_own_rule_for_windows() {
     let window = Some(100);
     assert_eq!(windows(&parse("mistral", json!({}))), [window; 4]);

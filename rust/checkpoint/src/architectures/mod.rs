@@ -51,7 +51,7 @@ const TABLE: &[Architecture] = &[
     decoder("mistral", llama::parse_mistral),
     decoder("mistral3", llama::parse_mistral).completed_by(mistral3::complete_wrapper),
     decoder("mixtral", mixtral::parse),
-    decoder("nemotron_h", nemotron_h::parse),
+    decoder("nemotron_h", nemotron_h::parse).completed_by(nemotron_h::complete),
     decoder("phi3", phi3::parse),
     decoder("qwen2", qwen::parse_2),
     decoder("qwen3", qwen::parse_3),

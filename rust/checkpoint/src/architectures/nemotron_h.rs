@@ -1,7 +1,7 @@
 //! Nemotron-H: each layer is Mamba-2, attention without positions, or a feed-forward layer alone.
 
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::stack::Stack;
 use crate::family::Family;
@@ -53,9 +53,6 @@ pub(super) fn parse(keys: Keys, num_layers: usize) -> Result<Stack> {
     let config: Config = keys.read()?;
     require("mlp_hidden_act", &config.mlp_hidden_act, "relu2")?;
     require("mamba_hidden_act", &config.mamba_hidden_act, "silu")?;
-    if config.moe_latent_size.is_some() {
-        return Err("moe_latent_size is not supported".into());
-    }
     let kinds = config.layer_kinds(num_layers)?;
     let mamba = MixerConfig::Recurrent(config.mamba()?);
     let mixer = |mixer| LayerConfig { mixer: Some(mixer), feed_forward: None };
@@ -79,6 +76,13 @@ pub(super) fn parse(keys: Keys, num_layers: usize) -> Result<Stack> {
     };
     let stack = Stack::new(Family::NemotronH, norm_eps, num_layers, layer_of_kind)?;
     Ok(Stack { draft_layer: draft_layer(&stack.layers), ..stack })
+}
+
+/// Nemotron 3 Ultra lists its layers, and does not count them.
+pub(super) fn complete(config: &mut Map<String, Value>) {
+    if let Some(count) = config.get("layers_block_type").and_then(Value::as_array).map(Vec::len) {
+        config.entry("num_hidden_layers").or_insert(count.into());
+    }
 }
 
 /// The head is an attention layer and then a feed-forward one, each like the model's last.
@@ -137,6 +141,10 @@ impl Config {
             shared_expert = Some(self.mlp(size.get("moe_shared_expert_intermediate_size")?));
         }
         let expert = MlpConfig { bias: false, ..self.mlp(size) };
-        Ok(MoeConfig { layout: MoeLayout::Deepseek, router, expert, shared_expert })
+        let layout = match self.moe_latent_size {
+            Some(size) => MoeLayout::Latent { size: size.get(), bias: self.mlp_bias },
+            None => MoeLayout::Deepseek,
+        };
+        Ok(MoeConfig { layout, router, expert, shared_expert })
     }
 }

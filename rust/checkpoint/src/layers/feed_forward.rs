@@ -74,6 +74,9 @@ pub enum MoeLayout {
     Deepseek,
     /// As `Deepseek`, but a `hashed` layer looks a token's experts up in `gate.tid2eid`.
     DeepseekV4 { hashed: bool },
+    /// As `Deepseek`, but the routed experts work on `size` values, between `fc1_latent_proj` and
+    /// `fc2_latent_proj`. `bias` is for those two.
+    Latent { size: usize, bias: bool },
     /// `router`, which has a bias.
     GptOss,
     /// `gate` and `e_score_correction_bias`, under `block_sparse_moe`.

@@ -77,7 +77,9 @@ impl<'a> MoeNames<'a> {
             MoeLayout::DeepseekV4 { hashed: false } if block.has("gate.bias") => {
                 options.correction_bias = Some(block.path("gate.bias"));
             }
-            MoeLayout::Deepseek | MoeLayout::DeepseekV4 { hashed: false } => {
+            MoeLayout::Deepseek
+            | MoeLayout::DeepseekV4 { hashed: false }
+            | MoeLayout::Latent { .. } => {
                 options.correction_bias = Some(block.path("gate.e_score_correction_bias"));
             }
             MoeLayout::GptOss => {

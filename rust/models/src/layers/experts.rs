@@ -1,10 +1,10 @@
 //! Routed experts. Each is split between ranks along its intermediate size, with one sum for the
 //! layer.
 
-use exo_checkpoint::{MlpConfig, MoeConfig};
+use exo_checkpoint::{MlpConfig, MoeConfig, MoeLayout};
 use mlx_rs::Array;
 
-use super::linear::{AllReduce, Linear};
+use super::linear::{AllReduce, Linear, Split};
 use super::mlp::{Mlp, activation_of};
 use super::weights::Weights;
 use crate::error::Result;
@@ -13,8 +13,28 @@ use crate::ops::{Activation, ActivationOp, ExpertsOp, TopK};
 
 pub(crate) struct Experts {
     routed: Box<dyn ExpertsOp>,
+    latent: Option<LatentProjections>,
     shared: Option<SharedExpert>,
     all_reduce: AllReduce,
+}
+
+/// Into and out of the narrower space in which Nemotron's routed experts work.
+struct LatentProjections {
+    fc1: Linear,
+    /// Every rank applies all of it to its own term, so that the layer still needs only one sum.
+    fc2: Linear,
+}
+
+impl LatentProjections {
+    fn load(weights: &Weights, hidden_size: usize, size: usize, bias: bool) -> Result<Self> {
+        let (fc1, fc2) = (weights.at("fc1_latent_proj"), weights.at("fc2_latent_proj"));
+        // This split leaves the bias to the first rank.
+        let whole = Split::RowParallel(0..size).find(&fc2, [hidden_size, size], bias)?;
+        Ok(Self {
+            fc1: Linear::load(&fc1, [size, hidden_size], bias, Split::Replicated)?,
+            fc2: Linear::from_op(fc2.ops.linear(&fc2, whole.read()?)?),
+        })
+    }
 }
 
 /// An expert that every token goes to.
@@ -49,8 +69,14 @@ impl Experts {
         let MlpConfig { intermediate_size, bias, .. } = config.expert;
         let activation = activation_of(config.expert);
         let count = config.router.num_experts;
+        let (width, latent) = match config.layout {
+            MoeLayout::Latent { size, bias } => {
+                (size, Some(LatentProjections::load(weights, hidden_size, size, bias)?))
+            }
+            _ => (hidden_size, None),
+        };
         let MlpParts { gate_proj, up_proj, down_proj } =
-            find_experts(weights, count, [intermediate_size, hidden_size], activation.is_gated())?;
+            find_experts(weights, count, [intermediate_size, width], activation.is_gated())?;
         if bias {
             for stored in gate_proj.iter().chain([&up_proj, &down_proj]).flatten() {
                 stored.require_bias()?;
@@ -69,7 +95,7 @@ impl Experts {
             },
         };
         let routed = weights.ops.experts(weights, &shards, activation)?;
-        Ok(Self { routed, shared: None, all_reduce: AllReduce::new(weights) })
+        Ok(Self { routed, latent, shared: None, all_reduce: AllReduce::new(weights) })
     }
 
     pub(crate) fn with_shared(self, shared: SharedExpert) -> Self {
@@ -85,8 +111,16 @@ impl Experts {
     ) -> Result<Array> {
         self.all_reduce.sum(residual, |residual| {
             let shared = self.shared.as_ref().map(|shared| shared.partial(input)).transpose()?;
-            let addends: Vec<_> = shared.iter().chain(residual).collect();
-            self.routed.forward(input, top_k, &addends)
+            let Some(LatentProjections { fc1, fc2 }) = &self.latent else {
+                let addends: Vec<_> = shared.iter().chain(residual).collect();
+                return self.routed.forward(input, top_k, &addends);
+            };
+            let routed = self.routed.forward(&fc1.forward(input)?, top_k, &[])?;
+            let output = fc2.forward_onto(&routed, shared.as_ref())?;
+            Ok(match residual {
+                Some(residual) => output.add(residual)?,
+                None => output,
+            })
         })
     }
 }
