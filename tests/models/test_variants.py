@@ -3,8 +3,8 @@
 import mlx.core as mx
 import pytest
 
-from models.cases import GEMMA4, SCALED_KEYS, multimodal, text_of
-from support import layouts, tiny
+from models.cases import GEMMA4, QWEN3_MOE, SCALED_KEYS, multimodal, text_of
+from support import layouts, margins, tiny
 from support.equivalence import assert_all_agree
 from support.runners import pipeline, tensor
 
@@ -34,3 +34,32 @@ def test_gemma4_unified_takes_text(kernels, tmp_path):
     tiny.rewrite(folder, lambda weights: with_unused(layouts.multimodal_names(weights), *others))
     tiny.assert_close(tiny.logits(folder, kernels, IDS), expected, LIMITS[kernels])
     assert_all_agree(folder, kernels, tmp_path, [pipeline(0, 1, 2), tensor(1, 1)], brief=True)
+
+
+def qwen3_vl_moe(folder, size, **options):
+    """Returns the folder in the publisher's layout, with clear tokens and mlx-lm's logits."""
+    rope = {"rope_type": "default", "mrope_section": [4, 2, 2]}
+    text = QWEN3_MOE | {"moe_intermediate_size": size, "rope_scaling": rope}
+    tiny.write(folder, multimodal("qwen3_vl_moe", text), **options)
+    ids = margins.clear_tokens(folder, 12, margins.ROUNDED_INPUTS)
+    expected = tiny.reference_logits(folder, ids)
+    tiny.rewrite(folder, lambda it: layouts.multimodal_names(layouts.transposed_experts(it)))
+    return folder, ids, expected
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype"),
+    [(32, "float32"), (64, "float32"), (40, "bfloat16")],
+    ids=["square-gate-up", "square-down", "bfloat16"],
+)
+def test_qwen3_vls_transposed_experts_agree(size, dtype, tmp_path):
+    folder, ids, expected = qwen3_vl_moe(tmp_path / "model", size, dtype=dtype)
+    for kernels, limit in LIMITS.items():
+        limit = limit if dtype == "float32" else tiny.DENSE_BFLOAT16
+        tiny.assert_close(tiny.logits(folder, kernels, ids), expected, limit)
+
+
+@both_paths
+def test_tensor_ranks_divide_transposed_experts(kernels, tmp_path):
+    folder, _, _ = qwen3_vl_moe(tmp_path / "model", 40)
+    assert_all_agree(folder, kernels, tmp_path, [tensor(1, 1)], brief=True)

@@ -117,6 +117,8 @@ LATENT = {
     "v_head_dim": 16,
     "first_k_dense_replace": 3,
 }
+#: A token takes them all, so that no rounding can change the choice.
+EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 DEPTH = {"num_hidden_layers": 2, "num_attention_heads": 2}
 FAMILIES = {
     "idefics3": Family(
@@ -132,6 +134,7 @@ FAMILIES = {
         "<image>",
     ),
     "qwen3_vl": qwen("qwen3_vl", rope(4, 2, 2), taps=[0, 1]),
+    "qwen3_vl_moe": qwen("qwen3_vl_moe", EXPERTS | rope(4, 2, 2), taps=[0, 1]),
     "qwen3_5": qwen("qwen3_5", DELTA | rope(2, 1, 1, partial_rotary_factor=0.5), taps=[]),
     "gemma4_small": gemma({"hidden_size_per_layer_input": 16}, {"use_clipped_linears": True}),
     "gemma4_large": gemma(

@@ -43,6 +43,12 @@ def fused_experts(weights):
     return fused
 
 
+def transposed_experts(weights):
+    """As `fused_experts`, with each matrix's inputs before its outputs."""
+    fused = fused_experts(weights)
+    return {name: v.swapaxes(1, 2) if ".experts." in name else v for name, v in fused.items()}
+
+
 def minimax(weights):
     pairs = ("gate_proj", "w1"), ("down_proj", "w2"), ("up_proj", "w3")
     return renamed(separate_experts(weights), *pairs)

@@ -60,6 +60,7 @@ const TABLE: &[Architecture] = &[
     decoder("qwen3_moe", qwen::parse_3),
     decoder("qwen3_next", qwen3_next::parse),
     decoder("qwen3_vl", qwen::parse_3),
+    decoder("qwen3_vl_moe", qwen::parse_3),
     encoder("roberta", bert::parse_roberta),
     decoder("smollm3", smollm3::parse),
     decoder("step3p5", step3p5::parse),

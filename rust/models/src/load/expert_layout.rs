@@ -77,7 +77,19 @@ fn find_fused<'a>(
     count: usize,
     [intermediate_size, hidden_size]: [usize; 2],
 ) -> Result<StoredExperts<'a>> {
-    let find = |name, shape| StoredMatrix::find_stack(&tensors.at(name), count, shape);
+    // Qwen3-VL has its inputs first. One of the two matrices may be square, but not both. gpt-oss's
+    // floats have such shapes too, but with biases, and with rows that alternate.
+    let has_shape = |name, shape: [usize; 3]| tensors.info(name).is_ok_and(|it| it.shape == shape);
+    let is_transposed = has_shape(gate_up, [count, hidden_size, 2 * intermediate_size])
+        && has_shape(down, [count, intermediate_size, hidden_size])
+        && !tensors.has("gate_up_proj_bias");
+    let find = |name, shape| {
+        if is_transposed {
+            StoredMatrix::find_transposed_stack(&tensors.at(name), count, shape)
+        } else {
+            StoredMatrix::find_stack(&tensors.at(name), count, shape)
+        }
+    };
     let both = find(gate_up, [2 * intermediate_size, hidden_size])?;
     let (first_up, step) =
         if tensors.has("gate_up_proj_blocks") { (1, 2) } else { (intermediate_size, 1) };

@@ -4,6 +4,7 @@ mod expert_layout;
 mod matrix;
 mod stored;
 mod tensors;
+mod transposed;
 mod unread;
 
 pub(crate) use expert_layout::{ExpertsShard, find_experts};

@@ -8,6 +8,7 @@ use mlx_rs::{Array, Dtype};
 
 use super::matrix::{LinearWeights, Matrix};
 use super::tensors::{Slice, Tensors, float_type};
+use super::transposed::copy_transposed;
 use crate::error::{Error, Result};
 use crate::mlx::ffi::{self, Quantized};
 
@@ -43,6 +44,8 @@ struct Table<'a> {
     /// In values of `dtype`.
     row_length: usize,
     first_row: usize,
+    /// Whether the tensor is a stack of floats whose last two axes are swapped.
+    is_transposed: bool,
 }
 
 /// One matrix, whose tensors have been checked and not yet read.
@@ -111,7 +114,7 @@ impl<'a> Finder<'a, '_> {
     fn table(&self, suffix: &str, row: &[usize], dtype: Dtype) -> Result<Table<'a>> {
         let info = self.tensors.root().shaped(&self.name(suffix), &[self.leading, row].concat())?;
         let row_length = row.iter().product::<usize>() * info.dtype.size() / ffi::size_of(dtype);
-        Ok(Table { info, dtype, row_length, first_row: 0 })
+        Ok(Table { info, dtype, row_length, first_row: 0, is_transposed: false })
     }
 
     fn floats(&self, suffix: &str, row: &[usize]) -> Result<Table<'a>> {
@@ -237,6 +240,23 @@ impl<'a> StoredMatrix<'a> {
         Ok((0..count).map(|entry| first.rows(entry * shape[0], 1, shape[0])).collect())
     }
 
+    /// As [`Self::find_stack`], for floats that are stored as `[count, inputs, outputs]`.
+    pub(crate) fn find_transposed_stack(
+        tensors: &Tensors<'a>,
+        count: usize,
+        shape @ [outputs, inputs]: [usize; 2],
+    ) -> Result<Vec<Self>> {
+        let finder = Finder { tensors, leading: &[count, inputs] };
+        let stored = finder.find([inputs, outputs])?;
+        if stored.quantization.is_some() || stored.bias.is_some() {
+            let fault = "is transposed, and so can be neither quantised nor have a bias";
+            return Err(finder.fault("", fault.into()));
+        }
+        let values = Table { row_length: inputs, is_transposed: true, ..stored.values };
+        let first = Self { shape, values, ..stored };
+        Ok((0..count).map(|entry| first.rows(entry * outputs, 1, outputs)).collect())
+    }
+
     /// The matrix of `count` rows that lie `step` apart, from `first` on.
     pub(crate) fn rows(&self, first: usize, step: usize, count: usize) -> Self {
         let skip = |table: Table<'a>| Table {
@@ -347,7 +367,13 @@ impl<'a> StoredMatrix<'a> {
         let array = all[0].tensors.device().weight_from(&kept, dtype, |bytes| {
             let each = bytes.len() / all.len();
             for (stored, bytes) in all.iter().zip(bytes.chunks_exact_mut(each)) {
-                let Table { info, first_row, .. } = table(stored).expect("all are stored alike");
+                let Table { info, first_row, is_transposed, .. } =
+                    table(stored).expect("all are stored alike");
+                if is_transposed {
+                    assert_eq!(stored.row_step, 1, "a transposed matrix has adjacent rows");
+                    copy_transposed(&stored.tensors, info, first_row, [&rows, &columns], bytes)?;
+                    continue;
+                }
                 let runs = rows.ranges.iter().cloned().flatten().flat_map(|row| {
                     let start = (first_row + row * stored.row_step) * row_length;
                     let byte = move |column| (start + entries(column)) * size;

@@ -26,7 +26,7 @@ impl Family {
             _ if !config["vision_config"].is_object() => None,
             "gemma4" => Some(Self::Gemma4),
             "idefics3" => Some(Self::Idefics3),
-            "qwen3_vl" | "qwen3_5" | "qwen3_5_moe" => Some(Self::Qwen),
+            "qwen3_vl" | "qwen3_vl_moe" | "qwen3_5" | "qwen3_5_moe" => Some(Self::Qwen),
             _ => None,
         }
     }
