@@ -98,7 +98,9 @@ def test_a_quantised_joined_matrix_is_not_rounded_again(mode, tmp_path):
         ("deepseek_v32", {"index_head_dim": 4}, "index_head_dim must be at least"),
         ("deepseek_v32", {"index_topk": 0}, "index_topk must be between"),
         ("deepseek_v32", {"q_lora_rank": None}, "q_lora_rank is missing"),
-        ("glm_moe_dsa", {"indexer_types": ["full", "shared"]}, "share an indexer"),
+        ("glm_moe_dsa", {"indexer_types": ["shared", "full"]}, "first layer has no earlier one"),
+        ("glm_moe_dsa", {"indexer_types": ["full", "half"]}, '"half" is not supported'),
+        ("glm_moe_dsa", {"index_topk_pattern": "F"}, "has no entry for layer 1"),
     ],
 )
 def test_a_bad_config_is_explained(tmp_path, name, changes, message):

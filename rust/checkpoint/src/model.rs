@@ -133,14 +133,12 @@ impl ModelConfig {
     }
 
     /// The layers at which a later pipeline rank may start, ascending. A layer that reads
-    /// another's cache must be on its rank.
+    /// another's cache, or reuses its indexer's choice, must be on its rank.
     pub fn cuts(&self) -> Vec<usize> {
         let mut cuts = Vec::new();
         let mut earliest_source = usize::MAX;
         for (index, layer) in self.layers.iter().enumerate().skip(1).rev() {
-            if let Some(MixerConfig::Attention(attention)) = &layer.mixer
-                && let Some(source) = attention.kv_source_layer
-            {
+            if let Some(source) = layer.source_layer() {
                 earliest_source = earliest_source.min(source);
             }
             if earliest_source >= index {

@@ -232,6 +232,28 @@ fn no_cut_parts_a_cache_from_its_readers() {
 }
 
 #[test]
+fn layers_that_share_an_indexer_stay_with_it_and_cache_no_key_for_it() {
+    let words = ["full", "full", "shared", "shared", "full", "shared"];
+    let spellings = [
+        json!({"indexer_types": words, "index_topk_pattern": "FFFFFF", "index_topk_freq": 2}),
+        json!({"index_topk_pattern": "FFSSFS", "index_topk_freq": 2}),
+        json!({"index_topk_pattern": words}),
+        json!({"index_topk_freq": 3}),
+    ];
+    for mut changes in spellings {
+        changes["num_hidden_layers"] = 6.into();
+        let model = parse("glm_moe_dsa", changes);
+        assert_eq!(model.cuts(), [1, 4]);
+        let values = |layer| costs(&model, layer, HALF).bytes_per_token / 2;
+        assert_eq!([values(1), values(2)], [512 + 16 + 32, 512 + 16]);
+        assert_eq!(model.draft_layer.unwrap().mixer, model.layers[0].mixer);
+    }
+    let glm_5_2 =
+        json!({"num_hidden_layers": 14, "index_topk_freq": 4, "index_skip_topk_offset": 3});
+    assert_eq!(parse("glm_moe_dsa", glm_5_2).cuts(), [1, 2, 6, 10]);
+}
+
+#[test]
 fn the_least_divisible_layer_limits_a_tensor_split() {
     let fewer_global = json!({"attention_k_eq_v": true, "num_global_key_value_heads": 2});
     let cases = [

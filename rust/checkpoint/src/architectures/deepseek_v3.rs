@@ -2,14 +2,16 @@
 //! layers. They are Kimi K2 and GLM-4.7-Flash and, with an indexer, DeepSeek V3.2 and GLM-5.
 
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::stack::Stack;
 use crate::family::Family;
-use crate::keys::{Keys, Result, Size, missing, require};
+use crate::keys::{Keys, PerLayer, Result, Size, missing, require};
 use crate::layers::feed_forward::DeepseekMlpKeys;
 use crate::layers::rope::RopeKeys;
 use crate::layers::{
-    IndexerConfig, LatentConfig, LatentIndexer, LayerConfig, MixerConfig, RopeConfig,
+    IndexerConfig, IndexerSharing, LatentConfig, LatentIndexer, LayerConfig, MixerConfig,
+    RopeConfig,
 };
 
 /// Of the latents' norms, whatever `rms_norm_eps` says. Only GLM-4.7-Flash differs.
@@ -33,12 +35,38 @@ struct Config {
     indexer_rope_interleave: Option<bool>,
 }
 
-/// GLM-5's two ways of saying that layers share an indexer.
+/// GLM-5's three ways of saying which layers have an indexer. The first that is given wins.
 #[derive(Deserialize)]
 struct SharedIndexerKeys {
-    #[serde(default)]
-    indexer_types: Vec<String>,
-    index_topk_freq: Option<i32>,
+    indexer_types: PerLayer<String>,
+    /// A string with a letter for each layer, or a list like `indexer_types`.
+    index_topk_pattern: Option<Value>,
+    /// After the first `index_skip_topk_offset` layers, the last of every so many has one.
+    index_topk_freq: Option<usize>,
+    index_skip_topk_offset: Option<usize>,
+}
+
+impl SharedIndexerKeys {
+    fn has_indexer(&self, layer: usize) -> Result<bool> {
+        let listed = self.indexer_types.get("indexer_types", layer)?;
+        let (key, kind) = match (listed, &self.index_topk_pattern) {
+            (Some(kind), _) => ("indexer_types", Some(kind.as_str())),
+            (None, Some(Value::String(letters))) => {
+                ("index_topk_pattern", letters.get(layer..=layer))
+            }
+            (None, Some(list)) => ("index_topk_pattern", list[layer].as_str()),
+            (None, None) => {
+                let since = (layer + 1).saturating_sub(self.index_skip_topk_offset.unwrap_or(2));
+                return Ok(since.is_multiple_of(self.index_topk_freq.unwrap_or(1).max(1)));
+            }
+        };
+        match kind {
+            Some("full" | "F") => Ok(true),
+            Some("shared" | "S") => Ok(false),
+            Some(kind) => Err(format!("{key}: {kind:?} is not supported")),
+            None => Err(format!("{key} has no entry for layer {layer}")),
+        }
+    }
 }
 
 pub(super) fn parse(keys: Keys, num_layers: usize) -> Result<Stack> {
@@ -62,15 +90,28 @@ pub(super) fn parse_glm_lite(keys: Keys, num_layers: usize) -> Result<Stack> {
 
 pub(super) fn parse_glm_dsa(keys: Keys, num_layers: usize) -> Result<Stack> {
     let sharing: SharedIndexerKeys = keys.read()?;
-    if sharing.indexer_types.iter().any(|kind| kind != "full")
-        || sharing.index_topk_freq.is_some_and(|every| every > 1)
-    {
-        return Err("layers that share an indexer are not supported".into());
-    }
+    let has_indexer =
+        (0..num_layers).map(|layer| sharing.has_indexer(layer)).collect::<Result<Vec<_>>>()?;
     let config: Config = keys.read()?;
     let interleaved = config.indexer_rope_interleave.unwrap_or(true);
     let attention = config.indexed_attention(keys, interleaved)?;
-    config.stack(keys, num_layers, GLM_NORM_EPS, attention)
+    // The draft layer stays as it is, since a head has an indexer of its own.
+    let mut stack = config.stack(keys, num_layers, GLM_NORM_EPS, attention)?;
+    for (index, layer) in stack.layers.iter_mut().enumerate() {
+        let source_layer = (0..=index)
+            .rfind(|&earlier| has_indexer[earlier])
+            .ok_or("the first layer has no earlier one whose indexer it could share")?;
+        let (indexer, indexer_sharing) = if source_layer < index {
+            (None, IndexerSharing::Reuses { source_layer })
+        } else if has_indexer.get(index + 1) == Some(&false) {
+            (attention.indexer, IndexerSharing::Shares)
+        } else {
+            (attention.indexer, IndexerSharing::None)
+        };
+        layer.mixer =
+            Some(MixerConfig::Latent(LatentConfig { indexer, indexer_sharing, ..attention }));
+    }
+    Ok(stack)
 }
 
 impl Config {
@@ -91,6 +132,7 @@ impl Config {
             attention_bias: self.attention_bias,
             rope: rope.rope(qk_rope_head_dim, self.rope_interleave.unwrap_or(true))?,
             indexer: None,
+            indexer_sharing: IndexerSharing::None,
         })
     }
 

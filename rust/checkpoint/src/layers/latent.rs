@@ -22,6 +22,19 @@ pub struct LatentConfig {
     pub attention_bias: bool,
     pub rope: RopeConfig,
     pub indexer: Option<LatentIndexer>,
+    pub indexer_sharing: IndexerSharing,
+}
+
+/// GLM-5.2 runs an indexer in only some layers, and those in between attend to the same tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum IndexerSharing {
+    None,
+    /// The next layers reuse what this one's indexer chooses.
+    Shares,
+    /// It has no indexer of its own.
+    Reuses {
+        source_layer: usize,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -13,7 +13,7 @@ pub use feed_forward::{
     Activation, FeedForwardConfig, MlpConfig, MoeConfig, MoeLayout, MoePaths, RouterConfig,
     ScoringFunc,
 };
-pub use latent::{CompressedConfig, IndexerConfig, LatentConfig, LatentIndexer};
+pub use latent::{CompressedConfig, IndexerConfig, IndexerSharing, LatentConfig, LatentIndexer};
 pub use recurrent::{RecurrentConfig, RecurrentRule};
 pub use rope::{LongRopeScaling, RopeConfig, RopeScaling, YarnScaling};
 pub use short_conv::ShortConvConfig;
@@ -28,6 +28,18 @@ pub struct LayerConfig {
 impl LayerConfig {
     pub(crate) fn new(mixer: MixerConfig, feed_forward: FeedForwardConfig) -> Self {
         Self { mixer: Some(mixer), feed_forward: Some(feed_forward) }
+    }
+
+    /// The earlier layer whose cache or indexer this one uses.
+    pub(crate) fn source_layer(&self) -> Option<usize> {
+        match self.mixer? {
+            MixerConfig::Attention(attention) => attention.kv_source_layer,
+            MixerConfig::Latent(LatentConfig {
+                indexer_sharing: IndexerSharing::Reuses { source_layer },
+                ..
+            }) => Some(source_layer),
+            _ => None,
+        }
     }
 }
 

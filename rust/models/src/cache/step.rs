@@ -14,6 +14,9 @@ pub struct Step<'a> {
     pub(crate) tokens: Array,
     /// `[rows, layers * width]`: Gemma's inputs for each layer, from this rank's first on.
     pub(crate) per_layer_inputs: Option<Array>,
+    /// `[rows, top_k]` of `u32` in the bits of floats: on our kernels, the positions that the last
+    /// shared indexer chose, if it left any out. A row with fewer tokens fills only its start.
+    pub(crate) shared_top_k: Option<Array>,
     pub(crate) segments: Vec<Segment<'a>>,
     /// See [`Self::push_reading`].
     pub(super) is_reading: bool,
@@ -36,6 +39,7 @@ impl<'a> Step<'a> {
         Self {
             tokens,
             per_layer_inputs: None,
+            shared_top_k: None,
             segments: Vec::new(),
             is_reading: false,
             groups: None,

@@ -1,7 +1,7 @@
 //! DeepSeek's multi-head latent attention with its projections, split between ranks by head.
 //! Every rank keeps the whole cache.
 
-use exo_checkpoint::{IndexerConfig, LatentConfig};
+use exo_checkpoint::{IndexerConfig, IndexerSharing, LatentConfig};
 use mlx_rs::Array;
 
 use super::heads::Heads;
@@ -10,7 +10,7 @@ use super::mixer::Mixer;
 use super::norm::RmsNorm;
 use super::weights::Weights;
 use crate::cache::Step;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::load::StoredMatrix;
 use crate::ops::{Indexer, LatentAttentionOp, LatentInputs, LatentShape, LatentSpec, PerHeadShard};
 
@@ -43,6 +43,13 @@ impl LatentAttention {
         config: &LatentConfig,
     ) -> Result<Self> {
         let LatentConfig { q_lora_rank, attention_bias: bias, .. } = *config;
+        if let IndexerSharing::Reuses { source_layer } = config.indexer_sharing
+            && source_layer < weights.loader.layers.start
+        {
+            let fault =
+                format!("the layers that share layer {source_layer}'s indexer must be on its rank");
+            return Err(Error::Split(fault));
+        }
         let shape = LatentShape {
             heads: config.num_heads,
             kv_lora_rank: config.kv_lora_rank,
@@ -52,6 +59,7 @@ impl LatentAttention {
             scale: config.scale,
             epsilon: config.norm_eps,
             indexer: config.indexer.map(|indexer| indexer_of(indexer.config)),
+            indexer_sharing: config.indexer_sharing,
         };
         assert!(shape.indexer.is_none() || q_lora_rank.is_some(), "an indexer reads the q latent");
         let heads = Heads::shard(weights, shape.heads, "attention heads")?;

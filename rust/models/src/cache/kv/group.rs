@@ -1,5 +1,6 @@
 //! The sequences of a step that one set of operations serves: one that is alone, or a batch.
 
+use std::cell::RefCell;
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -27,12 +28,22 @@ pub(crate) struct Group {
     pub(crate) segment: Option<usize>,
     /// For a layer to keep its own masks in, by window and by whether images look ahead.
     pub(crate) bands: Memo<(Option<usize>, bool), Array>,
+    /// What the last shared indexer chose, if it left any keys out.
+    pub(crate) shared_top_k: RefCell<Option<SharedTopK>>,
     storage: Storage,
     /// Of each sequence's rows in the step.
     positions: Vec<Range<usize>>,
     masks: Memo<(ListShape, Range<usize>), Array>,
     head_masks: Memo<(ListShape, usize), Array>,
     write_indices: Memo<ListShape, [Array; 2]>,
+}
+
+/// The keys that an indexer chose for each block of a group's queries.
+#[derive(Clone)]
+pub(crate) struct SharedTopK {
+    pub(crate) block_rows: usize,
+    /// `[sequences, queries, 1, top_k]`, or unset for a block that keeps all of its keys.
+    pub(crate) by_block: Vec<Option<Array>>,
 }
 
 enum Storage {
@@ -81,6 +92,7 @@ impl Group {
             tokens,
             segment: None,
             bands: Memo::default(),
+            shared_top_k: RefCell::default(),
             storage,
             positions,
             masks: Memo::default(),

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use exo_checkpoint::IndexerSharing;
 use exo_kernels::{Cpu, LatentPages, Rotation, Visible};
 use mlx_rs::{Array, Dtype};
 
@@ -83,9 +84,18 @@ impl LatentAttentionOp for CpuLatentAttention {
         let (table, indexer_table) = (self.rope.table(step), self.indexer_rope.table(step));
         let LatentInputs { queries, compressed_kv, indexer_keys, indexer_inputs } = inputs;
         let optional = indexer_keys.iter().chain(indexer_inputs.iter().flatten());
-        let arrays: Vec<_> = [queries, compressed_kv].into_iter().chain(optional).collect();
-        let width = layer.shape.heads * layer.shape.v_head_dim;
-        ffi::single_kernel(&arrays, [step.rows(), width], move |inputs, output| {
+        let LatentShape { heads, v_head_dim, indexer, indexer_sharing, .. } = layer.shape;
+        let is_reusing = matches!(indexer_sharing, IndexerSharing::Reuses { .. });
+        let reused = step.shared_top_k.as_ref().filter(|_| is_reusing);
+        let arrays: Vec<_> =
+            [queries, compressed_kv].into_iter().chain(optional).chain(reused).collect();
+        let reused_top_k = reused.map(|chosen| ffi::matrix_shape(chosen)[1]);
+        let is_sharing = indexer_sharing == IndexerSharing::Shares && indexer_inputs.is_some();
+        let shared_top_k = indexer.filter(|_| is_sharing).map(|indexer| indexer.top_k);
+        let width = heads * v_head_dim;
+        let widths = [width].into_iter().chain(shared_top_k);
+        let shapes: Vec<_> = widths.map(|width| [step.rows(), width]).collect();
+        let mut outputs = ffi::kernel(&arrays, &shapes, move |inputs, outputs| {
             let pass = LatentPass {
                 layer: &layer,
                 inputs,
@@ -102,17 +112,45 @@ impl LatentAttentionOp for CpuLatentAttention {
                 let pages: &LatentState = pages;
                 seen.extend((1..=rows.len()).map(|count| (pages, before + count)));
             }
-            let blocks = seen.chunks(BLOCK_ROWS).zip(output.chunks_mut(BLOCK_ROWS * width));
-            for (first, (seen, output)) in (0..).step_by(BLOCK_ROWS).zip(blocks) {
-                pass.attend(first..first + seen.len(), seen, output);
+            for (first, seen) in (0..).step_by(BLOCK_ROWS).zip(seen.chunks(BLOCK_ROWS)) {
+                let rows = first..first + seen.len();
+                let of_rows = |width: usize| rows.start * width..rows.end * width;
+                let chosen = match reused_top_k {
+                    Some(top_k) => Some(unpack_positions(&inputs[2][of_rows(top_k)], top_k, seen)),
+                    None => pass.top_k_tokens(rows.clone(), seen),
+                };
+                if let Some((top_k, chosen)) = shared_top_k.zip(chosen.as_deref()) {
+                    pack_positions(chosen, top_k, &mut outputs[1][of_rows(top_k)]);
+                }
+                pass.attend(rows.clone(), seen, chosen, &mut outputs[0][of_rows(width)]);
             }
-        })
+        })?;
+        if is_sharing {
+            step.shared_top_k = outputs.pop();
+        }
+        Ok(outputs.remove(0))
     }
+}
+
+/// Writes rows of [`Step::shared_top_k`].
+fn pack_positions(chosen: &[Vec<u32>], top_k: usize, packed: &mut [f32]) {
+    packed.fill(0.0);
+    for (positions, row) in chosen.iter().zip(packed.chunks_exact_mut(top_k)) {
+        for (&position, bits) in positions.iter().zip(row) {
+            *bits = f32::from_bits(position);
+        }
+    }
+}
+
+/// The inverse of [`pack_positions`]. `seen` is as for [`LatentPass::attend`].
+fn unpack_positions(packed: &[f32], top_k: usize, seen: &[(&LatentState, usize)]) -> Vec<Vec<u32>> {
+    let rows = packed.chunks_exact(top_k).zip(seen);
+    rows.map(|(row, (_, count))| row.iter().take(*count).map(|it| it.to_bits()).collect()).collect()
 }
 
 struct LatentPass<'a> {
     layer: &'a LatentLayer,
-    /// The fields of [`LatentInputs`] that are set, in order.
+    /// The fields of [`LatentInputs`] that are set, in order, and then any choice that is reused.
     inputs: &'a [&'a [f32]],
     rotation: Option<Rotation<'a>>,
     indexer_rotation: Option<Rotation<'a>>,
@@ -159,7 +197,13 @@ impl LatentPass<'_> {
     }
 
     /// `seen` has each row's pages, and how many of their tokens come no later than it.
-    fn attend(&self, rows: Range<usize>, seen: &[(&LatentState, usize)], output: &mut [f32]) {
+    fn attend(
+        &self,
+        rows: Range<usize>,
+        seen: &[(&LatentState, usize)],
+        chosen: Option<Vec<Vec<u32>>>,
+        output: &mut [f32],
+    ) {
         let LatentLayer { cpu, shape, embed_q, unembed_out, .. } = self.layer;
         let LatentShape { heads, kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim, scale, .. } =
             *shape;
@@ -173,7 +217,6 @@ impl LatentPass<'_> {
             q_nope.extend_from_slice(&query[..qk_nope_head_dim]);
             Rotation::copy(self.rotation, row, &query[qk_nope_head_dim..shape.qk_head_dim()], q_pe);
         }
-        let chosen = self.top_k_tokens(rows, seen);
         let visible = seen.iter().enumerate().map(|(row, (pages, count))| match &chosen {
             Some(chosen) => Visible::Chosen(&pages.tokens, &chosen[row]),
             None => Visible::First(&pages.tokens, *count),

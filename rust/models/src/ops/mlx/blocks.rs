@@ -69,23 +69,42 @@ pub(super) fn masked(scores: Array, visible: &Array) -> Result<Array> {
 /// `queries` is `[sequences, rows, heads, width]`, and `weights` is `[sequences, rows, 1, heads]`.
 pub(super) fn top_k_keys(
     top_k: usize,
-    [queries, weights]: [&Array; 2],
-    Keys { vectors, mask }: Keys,
+    operands: [&Array; 2],
+    keys: Keys,
     index_key: usize,
 ) -> Result<Keys> {
+    let chosen = top_k_indices(top_k, operands, &keys, index_key)?;
+    take_keys(keys, &chosen, index_key)
+}
+
+/// `[sequences, rows, 1, top_k]`: which keys [`top_k_keys`] takes.
+pub(super) fn top_k_indices(
+    top_k: usize,
+    [queries, weights]: [&Array; 2],
+    Keys { vectors, mask }: &Keys,
+    index_key: usize,
+) -> Result<Array> {
     let count = vectors.dim(2) as usize;
-    let index_keys = ffi::narrow(&vectors, 3, index_key..vectors.dim(3) as usize)?;
+    let index_keys = ffi::narrow(vectors, 3, index_key..vectors.dim(3) as usize)?;
     let products = queries.matmul(index_keys.swap_axes(2, 3)?)?.as_dtype(Dtype::Float32)?;
     let mut scores = weights.matmul(ops::maximum(products, Array::from_f32(0.0))?)?;
-    if let Some(mask) = &mask {
+    if let Some(mask) = mask {
         scores = masked(scores, mask)?;
     }
     let order = ops::argpartition_axis(scores, dim(count - top_k), 3)?;
-    let chosen = ffi::narrow(&order, 3, count - top_k..count)?;
-    let vectors = ffi::narrow(&vectors, 3, 0..index_key)?;
+    ffi::narrow(&order, 3, count - top_k..count)
+}
+
+/// The first `width` values of each query's `chosen` keys.
+pub(super) fn take_keys(
+    Keys { vectors, mask }: Keys,
+    chosen: &Array,
+    width: usize,
+) -> Result<Keys> {
+    let vectors = ffi::narrow(&vectors, 3, 0..width)?;
     Ok(Keys {
         vectors: vectors.take_along_axis(chosen.swap_axes(2, 3)?, 2)?,
-        mask: mask.map(|mask| mask.take_along_axis(&chosen, 3)).transpose()?,
+        mask: mask.map(|mask| mask.take_along_axis(chosen, 3)).transpose()?,
     })
 }
 

@@ -6,14 +6,15 @@
 use std::ops::Range;
 use std::rc::Rc;
 
+use exo_checkpoint::IndexerSharing;
 use mlx_rs::{Array, Dtype, fast, ops};
 
-use super::blocks::{block_size, by_row, in_blocks, scores, top_k_keys};
+use super::blocks::{block_size, by_row, in_blocks, scores, take_keys, top_k_indices};
 use super::per_head::StackedPerHead;
 use super::sdpa::{Causal, score_budget};
 use crate::cache::{
-    ArrayKv, Cache, CacheCodec, CacheSpan, Group, ListKey, ListShape, RecordReader, RecordWriter,
-    Step,
+    ArrayKv, Cache, CacheCodec, CacheSpan, Group, Keys, ListKey, ListShape, RecordReader,
+    RecordWriter, SharedTopK, Step,
 };
 use crate::error::Result;
 use crate::load::{Matrix, Tensors};
@@ -113,8 +114,12 @@ impl MlxLatentAttention {
             }
             _ => None,
         };
-        let is_alone = group.segment.is_some();
-        if is_alone && indexer_inputs.is_none() && is_expanding_cheaper(shape, group.width, end) {
+        let reused = match shape.indexer_sharing {
+            IndexerSharing::Reuses { .. } => group.shared_top_k.borrow().clone(),
+            _ => None,
+        };
+        let is_sparse = indexer_inputs.is_some() || reused.is_some();
+        if group.segment.is_some() && !is_sparse && is_expanding_cheaper(shape, group.width, end) {
             let queries = ops::concatenate(&[q_nope, q_pe], -1)?;
             let cached = group.read(&self.cache, &(0..group.width))?;
             return by_row(&self.attend_to_keys(&queries, &cached[0])?);
@@ -124,10 +129,23 @@ impl MlxLatentAttention {
         let queries = ops::concatenate(&[absorbed, q_pe], -1)?.multiply(&self.scale)?;
         let heads = shape.heads.max(shape.indexer.map_or(0, |indexer| indexer.heads));
         let most_rows = BLOCK_ROWS.div_ceil(group.sequences());
-        let size = block_size(group.sequences() * heads * end, most_rows);
-        let latents = in_blocks(&group.by_sequence(&queries)?, 1, size, |queries, block| {
-            self.attend_to_latents(&queries, indexer_inputs.as_ref(), group, block)
+        let block_rows = match &reused {
+            Some(reused) => reused.block_rows,
+            None => block_size(group.sequences() * heads * end, most_rows),
+        };
+        let mut by_block = Vec::new();
+        let latents = in_blocks(&group.by_sequence(&queries)?, 1, block_rows, |queries, block| {
+            let keys = group.keys(&self.cache, &block)?.expect("a query sees its own token");
+            let chosen = match &reused {
+                Some(reused) => reused.by_block[block.start / block_rows].clone(),
+                None => self.choose(indexer_inputs.as_ref(), &keys, block)?,
+            };
+            by_block.push(chosen.clone());
+            self.attend_to_latents(&queries, keys, chosen)
         })?;
+        if is_sparse && shape.indexer_sharing == IndexerSharing::Shares {
+            group.shared_top_k.replace(Some(SharedTopK { block_rows, by_block }));
+        }
         let latents = latents.reshape(&[1, sequences * width, dim(shape.heads), -1])?;
         by_row(&self.unembed_out.project(&latents.swap_axes(1, 2)?)?)
     }
@@ -156,22 +174,37 @@ impl MlxLatentAttention {
         })
     }
 
-    /// `[sequences, rows, heads, kv_lora_rank]` for the rows `block` of each sequence.
+    /// Which of `keys` the rows `block` of each sequence keep, unless they keep all.
+    fn choose(
+        &self,
+        indexer_inputs: Option<&[Array; 2]>,
+        keys: &Keys,
+        block: Range<usize>,
+    ) -> Result<Option<Array>> {
+        let shape = &self.shape;
+        let indexer = shape.indexer.filter(|it| keys.vectors.shape()[TOKENS] as usize > it.top_k);
+        let Some((indexer, [queries, weights])) = indexer.zip(indexer_inputs) else {
+            return Ok(None);
+        };
+        let operands = [&narrow(queries, 1, block.clone())?, &narrow(weights, 1, block)?];
+        let chosen = top_k_indices(indexer.top_k, operands, keys, shape.kv_width())?;
+        // As a view, it would keep the order of all keys in memory for the later layers.
+        let is_kept = shape.indexer_sharing == IndexerSharing::Shares;
+        Ok(Some(if is_kept { chosen.contiguous()? } else { chosen }))
+    }
+
+    /// `[sequences, rows, heads, kv_lora_rank]`.
     fn attend_to_latents(
         &self,
         queries: &Array,
-        indexer_inputs: Option<&[Array; 2]>,
-        group: &Group,
-        block: Range<usize>,
+        keys: Keys,
+        chosen: Option<Array>,
     ) -> Result<Array> {
         let shape = &self.shape;
-        let mut keys = group.keys(&self.cache, &block)?.expect("a query sees its own token");
-        if let Some((indexer, [queries, weights])) = shape.indexer.zip(indexer_inputs)
-            && keys.vectors.shape()[TOKENS] as usize > indexer.top_k
-        {
-            let operands = [&narrow(queries, 1, block.clone())?, &narrow(weights, 1, block)?];
-            keys = top_k_keys(indexer.top_k, operands, keys, shape.kv_width())?;
-        }
+        let keys = match chosen {
+            Some(chosen) => take_keys(keys, &chosen, shape.kv_width())?,
+            None => keys,
+        };
         let weights = ops::softmax_axis(scores(queries, &keys)?, -1, true)?;
         Ok(weights.matmul(narrow(&keys.vectors, WIDTH, 0..shape.kv_lora_rank)?)?)
     }

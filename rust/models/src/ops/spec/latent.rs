@@ -6,6 +6,7 @@
 
 use std::rc::Rc;
 
+use exo_checkpoint::IndexerSharing;
 use exo_kernels::Indexer;
 use mlx_rs::Array;
 
@@ -29,6 +30,8 @@ pub(crate) struct LatentShape {
     /// Of the latents' norms.
     pub(crate) epsilon: f32,
     pub(crate) indexer: Option<Indexer>,
+    /// A back end hands the choice from layer to layer in the step, in a form of its own.
+    pub(crate) indexer_sharing: IndexerSharing,
 }
 
 impl LatentShape {
