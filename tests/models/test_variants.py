@@ -1,9 +1,14 @@
 """Models that differ from one in `cases.py` only in their names, their keys or their files."""
 
+import json
+
 import mlx.core as mx
 import pytest
 
+from models import towers
+
 from models.cases import GEMMA4, QWEN3_MOE, SCALED_KEYS, multimodal, text_of
+from models.test_towers import TOLERANCES, error_of
 from support import layouts, margins, tiny
 from support.equivalence import assert_all_agree
 from support.runners import pipeline, tensor
@@ -63,3 +68,19 @@ def test_qwen3_vls_transposed_experts_agree(size, dtype, tmp_path):
 def test_tensor_ranks_divide_transposed_experts(kernels, tmp_path):
     folder, _, _ = qwen3_vl_moe(tmp_path / "model", 40)
     assert_all_agree(folder, kernels, tmp_path, [tensor(1, 1)], brief=True)
+
+
+def test_a_tower_is_read_from_the_subfolder_that_the_index_names(tmp_path):
+    folder, sidecar = towers.write(tmp_path / "model", "qwen3_5"), "optiq/optiq_vision.safetensors"
+    (folder / "optiq").mkdir()
+    places = {}
+
+    def move_tower(weights):
+        tower = {name: weights.pop(name) for name in list(weights) if ".visual." in name}
+        mx.save_safetensors(str(folder / sidecar), tower)
+        places.update(dict.fromkeys(weights, "model.safetensors") | dict.fromkeys(tower, sidecar))
+        return weights
+
+    tiny.rewrite(folder, move_tower)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    assert error_of(folder, "qwen3_5", "on") < TOLERANCES["on"]

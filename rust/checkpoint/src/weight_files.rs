@@ -8,6 +8,7 @@ use serde_json::Value;
 use crate::error::CheckpointError;
 use crate::json::parse_json;
 use crate::missing::missing;
+use crate::role::Role;
 use crate::text_file::read_required;
 
 pub const INDEX_FILE: &str = "model.safetensors.index.json";
@@ -33,8 +34,12 @@ impl WeightFiles {
             .collect();
         let index_path = dir.join(INDEX_FILE);
         let index = index_path.exists().then(|| read_required(&index_path)).transpose()?;
-        Self::choose(names.iter().map(String::as_str), index.as_deref().map(str::as_bytes))
-            .map_err(CheckpointError::broken(&index_path))
+        let index = index.map(|text| parse_index(text.as_bytes())).transpose();
+        let index = index.map_err(CheckpointError::broken(&index_path))?.unwrap_or_default();
+        let nested: BTreeSet<String> =
+            index.values().filter(|file| file.contains('/')).cloned().collect();
+        let nested = nested.iter().filter(|file| dir.join(file).exists());
+        Ok(Self::among(names.iter().chain(nested).map(String::as_str), index))
     }
 
     /// Fails if there are none.
@@ -48,35 +53,54 @@ impl WeightFiles {
         names: impl IntoIterator<Item = &'a str>,
         index: Option<&[u8]>,
     ) -> Result<Self, String> {
+        Ok(Self::among(names, index.map(parse_index).transpose()?.unwrap_or_default()))
+    }
+
+    fn among<'a>(
+        names: impl IntoIterator<Item = &'a str>,
+        mut index: BTreeMap<String, String>,
+    ) -> Self {
         let present: BTreeSet<&str> =
             names.into_iter().filter(|name| name.ends_with(SUFFIX)).collect();
         let by_name = Self { files: choose_by_name(&present), index: BTreeMap::new() };
-        let Some(index) = index.map(parse_index).transpose()? else { return Ok(by_name) };
+        // OptiQ keeps its vision tower in a subfolder, which many downloaders leave out.
+        index.retain(|tensor, file| !is_sidecar(tensor, file) || present.contains(file.as_str()));
         let files: BTreeSet<String> = index.values().cloned().collect();
+        let mut own = index.iter().filter(|(tensor, file)| !is_sidecar(tensor, file));
         // Converters often copy the original's index along, which then names none of their files.
         let stale =
-            !by_name.files.is_empty() && !files.iter().any(|file| present.contains(file.as_str()));
-        Ok(if stale || files.is_empty() { by_name } else { Self { files, index } })
+            !by_name.files.is_empty() && !own.any(|(_, file)| present.contains(file.as_str()));
+        if stale || files.is_empty() { by_name } else { Self { files, index } }
     }
+}
+
+/// Whether a tensor is in a subfolder, and the language model can do without it.
+fn is_sidecar(tensor: &str, file: &str) -> bool {
+    let is_essential = || {
+        matches!(Role::of(tensor), Role::Embedding | Role::Layer(_) | Role::FinalNorm | Role::Head)
+    };
+    file.contains('/') && !is_essential()
+}
+
+/// Whether this names a safetensors file inside the index's folder.
+fn is_inside(file: &str) -> bool {
+    let mut folders = file.split('/').rev().skip(1);
+    file.ends_with(SUFFIX)
+        && !file.contains(['\\', '\0'])
+        && folders.all(|folder| !folder.is_empty() && !folder.starts_with('.'))
 }
 
 fn parse_index(text: &[u8]) -> Result<BTreeMap<String, String>, String> {
     let Some(Value::Object(map)) = parse_json(text)?.get_mut("weight_map").map(Value::take) else {
         return Err("it has no weight_map".into());
     };
-    // OptiQ keeps a vision tower in a subfolder, which the language model does not need.
-    let is_in_subfolder = |file: &Value| {
-        let folder = file.as_str().and_then(|file| Some(file.split_once('/')?.0));
-        folder.is_some_and(|folder| !folder.is_empty() && !folder.starts_with('.'))
-    };
     map.into_iter()
-        .filter(|(_, file)| !is_in_subfolder(file))
         .map(|(tensor, file)| match file {
-            Value::String(file) if file.ends_with(SUFFIX) && !file.contains(['/', '\\', '\0']) => {
+            Value::String(file) if is_inside(&file) => {
                 Ok((tensor, file))
             }
             _ => Err(format!(
-                "tensor {tensor} is in {file}, which is not a safetensors file beside the index"
+                "tensor {tensor} is in {file}, which is not a safetensors file in the model's folder"
             )),
         })
         .collect()

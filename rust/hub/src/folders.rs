@@ -222,7 +222,10 @@ pub(crate) fn missing_files(dir: &Path, need: &Need) -> Vec<String> {
                 || missing_essentials(dir).is_empty() && Checkpoint::open(dir).is_ok();
             let lacks_head =
                 *need == Need::DraftHead && absent.iter().any(|it| it == DRAFT_HEAD_FILE);
-            if absent.is_empty() || (!lacks_head && stands_alone()) { Vec::new() } else { absent }
+            // A model loads without a tower that is in a subfolder, but its download is not done.
+            let lacks_sidecar = absent.iter().any(|it| it.contains('/') && !is_support_name(it));
+            let is_whole = absent.is_empty() || (!lacks_head && !lacks_sidecar && stands_alone());
+            if is_whole { Vec::new() } else { absent }
         }
         None => missing_essentials(dir),
     };

@@ -239,7 +239,8 @@ fn model_files_in(dir: &Path) -> impl Iterator<Item = String> {
     let nested = SUPPORT_FOLDERS
         .iter()
         .flat_map(|folder| names_in(&dir.join(folder)).map(move |name| format!("{folder}/{name}")));
-    names_in(dir).chain(nested).filter(|name| is_model_file(name))
+    let weights = WeightFiles::in_folder(dir).unwrap_or_default().files;
+    names_in(dir).chain(nested).chain(weights).filter(|name| is_model_file(name))
 }
 
 /// The only names that are ever fetched, written or shown to a peer. None can leave its folder.
@@ -248,7 +249,9 @@ pub(crate) fn is_model_file(name: &str) -> bool {
 }
 
 pub(crate) fn is_weights_name(name: &str) -> bool {
-    is_plain_name(name) && (name.ends_with(".safetensors") || name.ends_with(GGUF_SUFFIX))
+    // An index may place weights one folder down.
+    (name.splitn(2, '/').all(is_plain_name) && name.ends_with(".safetensors"))
+        || (is_plain_name(name) && name.ends_with(GGUF_SUFFIX))
 }
 
 pub(crate) fn is_support_name(path: &str) -> bool {

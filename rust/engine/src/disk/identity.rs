@@ -50,6 +50,11 @@ impl Stamp {
     }
 }
 
+/// Empty for anything but a folder that can be read.
+fn paths_in(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
 /// A rank's model files as they were before it loaded them.
 pub(crate) struct RankFiles {
     pub(super) settings: DiskCacheSettings,
@@ -68,8 +73,13 @@ impl RankFiles {
         // A GGUF model may be given as one of its files.
         let folder = spec.folder.parent().filter(|_| spec.folder.is_file()).unwrap_or(spec.folder);
         let folders = [Some(folder), tower_folder.as_deref()].into_iter().flatten();
-        let entries = folders.filter_map(|folder| fs::read_dir(folder).ok()).flatten().flatten();
-        let stamps = entries.filter_map(|it| Some((it.path(), Stamp::of(&it.path()).ok()?)));
+        let mut paths: Vec<PathBuf> = folders.flat_map(paths_in).collect();
+        // An index may place weights one folder down.
+        if spec.folder.is_dir() {
+            let nested: Vec<PathBuf> = paths.iter().flat_map(|path| paths_in(path)).collect();
+            paths.extend(nested);
+        }
+        let stamps = paths.iter().filter_map(|path| Some((path.clone(), Stamp::of(path).ok()?)));
         let storage = if matches!(spec.backend, Backend::Mlx { .. }) { "arrays" } else { "pages" };
         let bits = if spec.settings.kv_8bit { 8 } else { 16 };
         // Another release may compute other values from the same weights.

@@ -45,12 +45,27 @@ fn shards_are_found_with_a_good_index_a_stale_one_or_none() {
 }
 
 #[test]
-fn tensors_that_the_index_places_in_a_subfolder_are_left_out() {
+fn only_a_tower_may_be_absent_from_the_subfolder_that_the_index_names() {
     let mut model = sharded(0);
     let mut index = parse_json(&model[INDEX]).unwrap();
     index["weight_map"]["vision_tower.weight"] = "optiq/optiq_vision.safetensors".into();
     model.insert(INDEX.into(), index.to_string().into());
     assert_eq!(Checkpoint::open(folder(&model)).unwrap().names().count(), 7);
+
+    let tower = safetensors(&[("vision_tower.weight", 4)], 0);
+    model.insert("optiq/optiq_vision.safetensors".into(), tower);
+    assert!(Checkpoint::open(folder(&model)).unwrap().tensor("vision_tower.weight").is_ok());
+
+    index["weight_map"]["model.layers.9.weight"] = "more/a.safetensors".into();
+    model.insert(INDEX.into(), index.to_string().into());
+    let checkpoint = Checkpoint::open(folder(&model)).unwrap();
+    assert_says(checkpoint.tensor("model.layers.9.weight"), &["more/a.safetensors"]);
+
+    for path in ["a/../../b.safetensors", "/b.safetensors", "a//b.safetensors"] {
+        index["weight_map"]["vision_tower.weight"] = path.into();
+        model.insert(INDEX.into(), index.to_string().into());
+        assert_says(Checkpoint::open(folder(&model)), &[INDEX, path]);
+    }
 }
 
 #[test]

@@ -81,6 +81,31 @@ async fn a_cluster_fetches_each_file_once() {
 }
 
 #[tokio::test]
+async fn weights_that_the_index_places_in_a_subfolder_come_from_the_hub_or_a_peer() {
+    const TOWER: &str = "optiq/optiq_vision.safetensors";
+    let mut repository = sharded(0);
+    let mut index: Value = serde_json::from_slice(&repository[INDEX]).unwrap();
+    index["weight_map"]["vision_tower.weight"] = TOWER.into();
+    repository.insert(INDEX.into(), index.to_string().into());
+    repository.insert(TOWER.into(), safetensors(&[("vision_tower.weight", 4)], 0));
+    let tower_of = async |machine: &Machine| {
+        let path = machine.download().await.unwrap().join(TOWER);
+        assert_eq!(std::fs::read(&path).unwrap(), repository[TOWER]);
+        path
+    };
+
+    let hub = MockHub::start(&repository).await;
+    let online = Machine::online(&hub.url);
+    std::fs::remove_file(tower_of(&online).await).unwrap();
+    tower_of(&online).await;
+
+    let [copied, other] = [Machine::offline(), Machine::offline()];
+    write(&copied.path("models").join(FOLDER), &repository);
+    connect([&copied, &other], 0);
+    tower_of(&other).await;
+}
+
+#[tokio::test]
 async fn a_latecomer_keeps_the_clusters_revision() {
     let hub = MockHub::start(&sharded(0)).await;
     let (first, second) = (Machine::online(&hub.url), Machine::online(&hub.url));
