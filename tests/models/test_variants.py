@@ -7,7 +7,7 @@ import pytest
 
 from models import towers
 
-from models.cases import GEMMA4, QWEN3_MOE, SCALED_KEYS, multimodal, text_of
+from models.cases import CASES, GEMMA4, QWEN3_MOE, SCALED_KEYS, multimodal, text_of
 from models.test_towers import TOLERANCES, error_of
 from support import layouts, margins, tiny
 from support.equivalence import assert_all_agree
@@ -84,3 +84,29 @@ def test_a_tower_is_read_from_the_subfolder_that_the_index_names(tmp_path):
     tiny.rewrite(folder, move_tower)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
     assert error_of(folder, "qwen3_5", "on") < TOLERANCES["on"]
+
+
+def converted_step(weights):
+    return {f"language_model.{name}": value for name, value in weights.items()}
+
+
+def published_step(weights):
+    """With the first of its layers for multi-token prediction."""
+    return with_unused(layouts.step3p5(weights), "model.layers.3.eh_proj.weight")
+
+
+@pytest.mark.parametrize(
+    ("kernels", "layout"), [("on", published_step), ("off", converted_step)], ids=["on", "off"]
+)
+def test_step3p7_takes_text_as_step3p5_does(kernels, layout, tmp_path):
+    folder = CASES["step3p5"].write(tmp_path / "model")
+    ids = margins.clear_tokens(folder, len(IDS), margins.FLOAT16_CACHE)
+    expected = tiny.reference_logits(folder, ids)
+    text = json.loads((folder / "config.json").read_text())
+    config = {"model_type": "step3p7", "text_config": text, "vision_config": {"width": 4}}
+    (folder / "config.json").write_text(json.dumps(config))
+    tower = "vision_model.transformer.resblocks.0.ln_1.weight", "vit_large_projector.weight"
+    tiny.rewrite(folder, lambda weights: with_unused(layout(weights), *tower))
+    for path, limit in LIMITS.items():
+        tiny.assert_close(tiny.logits(folder, path, ids), expected, limit)
+    assert_all_agree(folder, kernels, tmp_path, [pipeline(0, 1, 3), tensor(1, 1)], brief=True)
