@@ -184,6 +184,33 @@ CASES = {
         },
         publish=layouts.step3p5,
     ),
+    "mimo_v2_flash": Case(
+        SMALL
+        | DEEPSEEK_EXPERTS
+        | {
+            "model_type": "mimo_v2_flash",
+            "layernorm_epsilon": 0.01,
+            "hybrid_layer_pattern": [0, 1],
+            "sliding_window_size": 24,
+            "head_dim": 48,
+            "v_head_dim": 32,
+            "swa_num_attention_heads": 4,
+            "swa_num_key_value_heads": 4,
+            "swa_head_dim": 48,
+            "swa_v_head_dim": 32,
+            "swa_rope_theta": 90.0,
+            "partial_rotary_factor": 0.334,
+            "attention_value_scale": 0.707,
+            "add_swa_attention_sink_bias": True,
+            "add_full_attention_sink_bias": False,
+            "moe_layer_freq": [0, 1],
+            "n_shared_experts": None,
+            "routed_scaling_factor": None,
+            "topk_method": "noaux_tc",
+            "scoring_func": "sigmoid",
+        },
+        publish=layouts.separate_experts,
+    ),
     "gemma4-moe": Case(
         multimodal(
             "gemma4",

@@ -1,12 +1,13 @@
-"""Models that differ from one in `cases.py` only in their names, their keys or their files."""
+"""Models that differ from one in `cases.py` only in their names, keys, files or cache."""
 
 import json
+from dataclasses import replace
 
 import mlx.core as mx
 import pytest
 
+import exo_rs
 from models import towers
-
 from models.cases import CASES, GEMMA4, QWEN3_MOE, SCALED_KEYS, multimodal, text_of
 from models.test_towers import TOLERANCES, error_of
 from support import layouts, margins, tiny
@@ -110,3 +111,14 @@ def test_step3p7_takes_text_as_step3p5_does(kernels, layout, tmp_path):
     for path, limit in LIMITS.items():
         tiny.assert_close(tiny.logits(folder, path, ids), expected, limit)
     assert_all_agree(folder, kernels, tmp_path, [pipeline(0, 1, 3), tensor(1, 1)], brief=True)
+
+
+@both_paths
+def test_values_narrower_than_keys_are_cached_in_8_bits(kernels, tmp_path):
+    case = CASES["mimo_v2_flash"]
+    widths = {"head_dim": 64, "swa_head_dim": 64, "partial_rotary_factor": 0.25}
+    folder = replace(case, config=case.config | widths).write_steered(tmp_path / "model")
+    compact = exo_rs.Model.load(folder, kernels=kernels, kv_bits=8).logits(IDS)
+    wide = tiny.logits(folder, kernels, IDS)
+    assert tiny.relative_error(compact, wide) > 0
+    tiny.assert_close(compact, wide, tiny.ROUNDING_KERNELS)

@@ -163,7 +163,8 @@ impl AttentionConfig {
     /// How many values of an 8-bit cache share a scale on MLX's operations. Unset if the heads
     /// allow no such groups, in which case neither back end caches in 8 bits.
     pub fn kv_8bit_group_size(&self) -> Option<usize> {
-        [64, 32].into_iter().find(|&group| self.head_dim.is_multiple_of(group))
+        let widths = [self.head_dim, self.v_head_dim()];
+        [64, 32].into_iter().find(|&group| widths.iter().all(|width| width.is_multiple_of(group)))
     }
 
     /// Of a rank that holds `num_kv_heads` of the KV heads.
@@ -180,7 +181,7 @@ impl AttentionConfig {
             // Each group has a scale and a bias.
             (Some(group), CacheStorage::Arrays { .. }) => 8 + (2 * full_bits).div_ceil(group),
         };
-        let bytes = (num_kv_heads * 2 * self.head_dim * bits / 8) as u64;
+        let bytes = (num_kv_heads * (self.head_dim + self.v_head_dim()) * bits / 8) as u64;
         CacheCosts::of_attention(bytes, self.sliding_window, format.storage.block())
     }
 }

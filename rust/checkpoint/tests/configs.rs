@@ -36,6 +36,14 @@ fn config(model_type: &str, changes: Value) -> Value {
             "mamba_n_heads": 16, "mamba_d_state": 8, "mamba_d_conv": 4, "conv_L_cache": 3,
         }),
         json!({"layer_types": model_type.starts_with("gemma4").then_some([sliding, full, sliding, full])}),
+        match model_type {
+            "mimo_v2_flash" => json!({
+                "hybrid_layer_pattern": [0, 1, 1, 0], "moe_layer_freq": [0, 1, 1, 1],
+                "swa_num_attention_heads": 8, "swa_num_key_value_heads": 8, "swa_head_dim": 64,
+                "swa_v_head_dim": 32, "swa_rope_theta": 1e4, "sliding_window_size": 100,
+            }),
+            _ => json!({}),
+        },
         changes,
     ];
     Value::Object(parts.iter().flat_map(|part| part.as_object().unwrap().clone()).collect())

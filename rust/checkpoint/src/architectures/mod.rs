@@ -10,6 +10,7 @@ mod gpt_oss;
 mod granite;
 mod lfm2;
 mod llama;
+mod mimo_v2_flash;
 mod minimax_m2;
 mod mistral3;
 mod mixtral;
@@ -46,6 +47,7 @@ const TABLE: &[Architecture] = &[
     decoder("lfm2", lfm2::parse),
     decoder("lfm2_moe", lfm2::parse_moe),
     decoder("llama", llama::parse),
+    decoder("mimo_v2_flash", mimo_v2_flash::parse),
     decoder("minimax_m2", minimax_m2::parse),
     decoder("ministral3", mistral3::parse_ministral).completed_by(mistral3::complete_ministral),
     decoder("mistral", llama::parse_mistral),

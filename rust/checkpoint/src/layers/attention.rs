@@ -11,6 +11,10 @@ pub struct AttentionConfig {
     /// Divides `num_heads`.
     pub num_kv_heads: usize,
     pub head_dim: usize,
+    /// Of values, where it may differ from `head_dim`.
+    pub v_head_dim: Option<usize>,
+    /// Multiplies the values.
+    pub value_scale: Option<f32>,
     pub scale: f32,
     /// How many tokens a query sees, its own included.
     pub sliding_window: Option<usize>,
@@ -97,6 +101,8 @@ impl AttentionConfig {
             num_heads,
             num_kv_heads,
             head_dim,
+            v_head_dim: None,
+            value_scale: None,
             scale: (head_dim as f32).sqrt().recip(),
             sliding_window: None,
             rope: None,
@@ -111,6 +117,10 @@ impl AttentionConfig {
             kv_source_layer: None,
             names: &AttentionNames::LLAMA,
         })
+    }
+
+    pub fn v_head_dim(&self) -> usize {
+        self.v_head_dim.unwrap_or(self.head_dim)
     }
 
     /// As [`Self::new`], from Llama's keys.

@@ -20,6 +20,7 @@ pub(crate) struct SelfAttention {
     k_proj: Linear,
     v_proj: Linear,
     qk_norm: Option<QkNorm>,
+    value_scale: Option<Array>,
     query_scaling: Option<QueryScaling>,
     attention: Box<dyn AttentionOp>,
     gate: Option<(Linear, Box<dyn ActivationOp>)>,
@@ -60,8 +61,10 @@ impl SelfAttention {
                 (project("q_proj", q_heads, head_dim)?, Some(project("g_proj", q_heads, 1)?))
             }
         };
+        let sinks =
+            if weights.has("attention_sink_bias") { "attention_sink_bias" } else { "sinks" };
         let read_sinks =
-            || weights.floats("sinks", &[shape.heads], Some(&Slice::new(0, q_heads.part.clone())));
+            || weights.floats(sinks, &[shape.heads], Some(&Slice::new(0, q_heads.part.clone())));
         let spec = AttentionSpec {
             shape: AttentionShape { heads: q_heads.count(), kv_heads: kv_heads.count(), ..shape },
             kv_heads: kv_heads.part.clone(),
@@ -71,6 +74,7 @@ impl SelfAttention {
         };
         let load_norm =
             |kind| QkNorm::load(weights, kind, config.names.norms, norms, heads, head_dim);
+        let scalar = |value| weights.like_activations(&Array::from_f32(value));
         let sigmoid = || weights.ops.activation(weights, Activation::SigmoidGate);
         Ok(Self {
             q_proj,
@@ -78,6 +82,7 @@ impl SelfAttention {
             v_proj: project_qkv("v_proj", kv_heads, v_head_dim, query_rows + key_rows)?,
             qk_norm: config.qk_norm.map(load_norm).transpose()?,
             query_scaling: config.query_scaling,
+            value_scale: config.value_scale.map(scalar).transpose()?,
             attention: weights.ops.attention(weights, spec)?,
             gate: gate.map(|gate| (gate, sigmoid())),
             o_proj: q_heads.row_parallel(
@@ -94,6 +99,10 @@ impl SelfAttention {
         let [queries, keys] = match &self.qk_norm {
             Some(norm) => norm.forward(&queries, &keys)?,
             None => [queries, keys],
+        };
+        let values = match &self.value_scale {
+            Some(scale) => values.multiply(scale)?,
+            None => values,
         };
         self.attention.forward(&self.scaled(queries, step)?, Some([&keys, &values]), step)
     }

@@ -41,7 +41,7 @@ impl CallFormat {
         let bare = |separator| Block { lead: String::new(), separator, trail: String::new() };
         match self {
             Self::Json | Self::Xml | Self::Glm => bare(Some("\n")),
-            Self::Gemma | Self::MistralNamed => bare(Some("")),
+            Self::Gemma | Self::Mimo | Self::MistralNamed => bare(Some("")),
             // Harmony's closing marker is a stop token.
             Self::Llama | Self::Harmony => bare(None),
             Self::Nemotron | Self::Mistral | Self::Pythonic => between("[", ", ", "]"),
@@ -60,7 +60,9 @@ impl CallFormat {
             Self::MistralNamed => (format!("[TOOL_CALLS]{name}[ARGS]"), ""),
             Self::Pythonic => (format!("{name}("), ")"),
             Self::Llama => (object("parameters"), "}"),
-            Self::Xml => (format!("<tool_call>\n<function={name}>\n"), "</function>\n</tool_call>"),
+            Self::Xml | Self::Mimo => {
+                (format!("<tool_call>\n<function={name}>\n"), "</function>\n</tool_call>")
+            }
             Self::Glm => (format!("<tool_call>{name}"), "</tool_call>"),
             Self::MiniMax => (format!("<invoke name=\"{name}\">\n"), "</invoke>"),
             Self::Gemma => (format!("<|tool_call>call:{name}{{"), "}<tool_call|>"),
@@ -90,7 +92,7 @@ impl CallFormat {
     pub fn notation(self) -> Notation {
         use CallFormat::*;
         match self {
-            Xml | Glm | MiniMax | DeepSeekV32 | DeepSeekV4 => Notation::Tagged,
+            Xml | Mimo | Glm | MiniMax | DeepSeekV32 | DeepSeekV4 => Notation::Tagged,
             Gemma => Notation::Listed,
             Pythonic => Notation::Keywords,
             Json | Nemotron | Mistral | MistralNamed | Llama | Kimi | DeepSeekV31 | Harmony => {
@@ -103,6 +105,7 @@ impl CallFormat {
     pub fn around_argument(self, key: &str, is_text: bool) -> (String, &'static str) {
         match self {
             Self::Xml => (format!("<parameter={key}>\n"), "\n</parameter>\n"),
+            Self::Mimo => (format!("<parameter={key}>"), "</parameter>\n"),
             Self::Glm => (format!("<arg_key>{key}</arg_key><arg_value>"), "</arg_value>"),
             Self::MiniMax => (format!("<parameter name=\"{key}\">"), "</parameter>\n"),
             Self::DeepSeekV32 | Self::DeepSeekV4 => (

@@ -25,6 +25,8 @@ pub enum CallFormat {
     Json,
     /// Qwen3-Coder, Qwen3.5, Nemotron 3, Step.
     Xml,
+    /// The same, but a value is not on lines of its own, and so keeps a line break at either end.
+    Mimo,
     Glm,
     MiniMax,
     Gemma,
@@ -46,8 +48,10 @@ pub enum CallFormat {
 
 impl CallFormat {
     /// The formats that a template is tested for, the least distinctive last.
-    pub const DETECTABLE: [Self; 13] = [
+    pub const DETECTABLE: [Self; 14] = [
         Self::Json,
+        // Before `Xml`, whose parser reads its calls too.
+        Self::Mimo,
         Self::Xml,
         Self::Glm,
         Self::MiniMax,
@@ -67,7 +71,7 @@ impl CallFormat {
         match self {
             Self::Json | Self::Glm => &["<tool_call>"],
             // Qwen3-Coder often leaves out the outer tag.
-            Self::Xml => &["<tool_call>", "<function="],
+            Self::Xml | Self::Mimo => &["<tool_call>", "<function="],
             Self::MiniMax => &["<minimax:tool_call>"],
             Self::Gemma => &["<|tool_call>"],
             Self::Kimi => &["<|tool_calls_section_begin|>"],
@@ -84,7 +88,7 @@ impl CallFormat {
 
     fn closer(self) -> &'static str {
         match self {
-            Self::Json | Self::Xml | Self::Glm => "</tool_call>",
+            Self::Json | Self::Xml | Self::Mimo | Self::Glm => "</tool_call>",
             Self::MiniMax => "</minimax:tool_call>",
             Self::Gemma => "<tool_call|>",
             Self::Kimi => "<|tool_calls_section_end|>",

@@ -197,6 +197,7 @@ impl<'a> Parser<'a> {
             CallFormat::DeepSeekV31 => self.deepseek().await?,
             CallFormat::Gemma => self.gemma().await?,
             CallFormat::Xml => self.tagged(&tagged::XML).await?,
+            CallFormat::Mimo => self.tagged(&tagged::MIMO).await?,
             CallFormat::MiniMax => self.tagged(&tagged::MINIMAX).await?,
             CallFormat::DeepSeekV32 | CallFormat::DeepSeekV4 => self.tagged(&tagged::DSML).await?,
             CallFormat::Glm => self.glm().await?,

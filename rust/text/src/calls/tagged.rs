@@ -19,6 +19,7 @@ pub(super) const XML: Tags = Tags {
     parameter: ["<parameter=", "</parameter>"],
     padded: true,
 };
+pub(super) const MIMO: Tags = Tags { padded: false, ..XML };
 pub(super) const MINIMAX: Tags = Tags {
     call: ["<invoke name=", "</invoke>"],
     parameter: ["<parameter name=", "</parameter>"],

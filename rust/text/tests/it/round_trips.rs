@@ -19,13 +19,15 @@ const GEMMA: &str = "{% macro gemma(v) %}\
     {% else %}{{ v | tojson }}{% endif %}{% endmacro %}";
 
 /// How each format writes the call of a function `f`. `EACH` and `END` enclose an argument `k: v`.
-const CALLS: [&str; 15] = [
+const CALLS: [&str; 16] = [
     "<tool_call>\n{{ {'name': f.name, 'arguments': f.arguments} | tojson }}\n</tool_call>",
     "<tool_call>\n<function={{ f.name }}>\nEACH<parameter={{ k }}>\n{{ bare(v) }}\n</parameter>\n\
      END</function>\n</tool_call>",
     // Some templates of this format spell a boolean as Python does.
     "<tool_call>\n<function={{ f.name }}>\nEACH<parameter={{ k }}>\n\
      {{ 'True' if v is true else bare(v) }}\n</parameter>\nEND</function>\n</tool_call>",
+    "<tool_call>\n<function={{ f.name }}>\nEACH<parameter={{ k }}>{{ bare(v) }}</parameter>\n\
+     END</function>\n</tool_call>",
     "<tool_call>{{ f.name }}EACH<arg_key>{{ k }}</arg_key><arg_value>{{ bare(v) }}</arg_value>\
      END</tool_call>",
     "<minimax:tool_call>\n<invoke name=\"{{ f.name }}\">\n\
@@ -67,10 +69,11 @@ fn template(call: &str) -> String {
 
 #[test]
 fn a_template_has_its_own_calls_read_back() {
-    let arguments =
-        json!({"code": "007", "count": 7, "flag": true, "more": {"list": ["a\n\"b\"", 1.5]}});
+    let arguments = json!({"code": "007", "count": 7, "flag": true,
+                           "more": {"list": ["a\n\"b\"", 1.5]}, "text": "\nline\n"});
     let properties = json!({"code": {"type": "string"}, "count": {"type": "integer"},
-                            "flag": {"type": "boolean"}, "more": {"type": "object"}});
+                            "flag": {"type": "boolean"}, "more": {"type": "object"},
+                            "text": {"type": "string"}});
     let call = json!({"id": "1", "function": {"name": "find", "arguments": arguments}});
     let history = chat(json!([
         {"role": "user", "content": "QUESTION"},

@@ -28,7 +28,7 @@ impl From<&AttentionConfig> for AttentionShape {
             heads: config.num_heads,
             kv_heads: config.num_kv_heads,
             head_dim: config.head_dim,
-            v_head_dim: config.head_dim,
+            v_head_dim: config.v_head_dim(),
             scale: config.scale,
             window: config.sliding_window,
         }
