@@ -483,6 +483,27 @@ CASES |= {
         rounding=SENSITIVE,
         publish=layouts.deepseek,
     ),
+    "mistral4": Case(
+        {
+            "model_type": "mistral3",
+            "text_config": LATENT
+            | ONE_GROUP
+            | {
+                "model_type": "mistral4",
+                "vocab_size": tiny.VOCABULARY,
+                "first_k_dense_replace": 0,
+                "rope_parameters": YARN["rope_scaling"]
+                | {
+                    "rope_theta": 90.0,
+                    "factor": 2.0,
+                    "original_max_position_embeddings": 32,
+                    "llama_4_scaling_beta": 0.1,
+                },
+            },
+        },
+        rounding=SENSITIVE,
+        publish=lambda weights: layouts.joined_latents(layouts.fused_experts(weights)),
+    ),
     "glm4_moe_lite": Case(
         LATENT
         | ONE_GROUP

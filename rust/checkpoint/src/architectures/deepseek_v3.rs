@@ -114,6 +114,11 @@ pub(super) fn parse_glm_dsa(keys: Keys, num_layers: usize) -> Result<Stack> {
     Ok(stack)
 }
 
+/// For an architecture that has only this attention in common with V3.
+pub(super) fn attention(keys: Keys) -> Result<LatentConfig> {
+    keys.read::<Config>()?.attention(keys)
+}
+
 impl Config {
     fn attention(&self, keys: Keys) -> Result<LatentConfig> {
         let rope = RopeKeys::read(keys)?;
@@ -131,6 +136,7 @@ impl Config {
             norm_eps: LATENT_NORM_EPS,
             attention_bias: self.attention_bias,
             rope: rope.rope(qk_rope_head_dim, self.rope_interleave.unwrap_or(true))?,
+            query_scaling: None,
             indexer: None,
             indexer_sharing: IndexerSharing::None,
         })

@@ -17,17 +17,22 @@ struct ScalingKeys {
 
 pub(super) fn parse_ministral(keys: Keys, num_layers: usize) -> Result<Stack> {
     let mut stack = llama::parse_mistral(keys, num_layers)?;
-    let section = keys.section("rope_scaling").or(keys.section("rope_parameters"));
-    let scaling: ScalingKeys = section.unwrap_or(Keys(&Value::Null)).read()?;
-    let Some(beta) = scaling.llama_4_scaling_beta else { return Ok(stack) };
-    let period =
-        scaling.original_max_position_embeddings.get("original_max_position_embeddings")?;
+    let scaling = query_scaling(keys)?;
     for layer in &mut stack.layers {
         if let Some(MixerConfig::Attention(attention)) = &mut layer.mixer {
-            attention.query_scaling = Some(QueryScaling { beta, period });
+            attention.query_scaling = scaling;
         }
     }
     Ok(stack)
+}
+
+pub(super) fn query_scaling(keys: Keys) -> Result<Option<QueryScaling>> {
+    let section = keys.section("rope_scaling").or(keys.section("rope_parameters"));
+    let scaling: ScalingKeys = section.unwrap_or(Keys(&Value::Null)).read()?;
+    let Some(beta) = scaling.llama_4_scaling_beta else { return Ok(None) };
+    let period =
+        scaling.original_max_position_embeddings.get("original_max_position_embeddings")?;
+    Ok(Some(QueryScaling { beta, period }))
 }
 
 pub(super) fn complete_ministral(config: &mut Map<String, Value>) {

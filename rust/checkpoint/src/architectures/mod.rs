@@ -13,6 +13,7 @@ mod llama;
 mod mimo_v2_flash;
 mod minimax_m2;
 mod mistral3;
+mod mistral4;
 mod mixtral;
 mod nemotron_h;
 mod phi3;
@@ -52,6 +53,7 @@ const TABLE: &[Architecture] = &[
     decoder("ministral3", mistral3::parse_ministral).completed_by(mistral3::complete_ministral),
     decoder("mistral", llama::parse_mistral),
     decoder("mistral3", llama::parse_mistral).completed_by(mistral3::complete_wrapper),
+    decoder("mistral4", mistral4::parse),
     decoder("mixtral", mixtral::parse),
     decoder("nemotron_h", nemotron_h::parse).completed_by(nemotron_h::complete),
     decoder("phi3", phi3::parse),

@@ -2,6 +2,7 @@
 
 use serde::Deserialize;
 
+use super::attention::QueryScaling;
 use super::rope::RopeConfig;
 use crate::keys::{Keys, Result, Size};
 
@@ -21,6 +22,7 @@ pub struct LatentConfig {
     pub norm_eps: f32,
     pub attention_bias: bool,
     pub rope: RopeConfig,
+    pub query_scaling: Option<QueryScaling>,
     pub indexer: Option<LatentIndexer>,
     pub indexer_sharing: IndexerSharing,
 }

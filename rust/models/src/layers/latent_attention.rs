@@ -1,13 +1,14 @@
 //! DeepSeek's multi-head latent attention with its projections, split between ranks by head.
 //! Every rank keeps the whole cache.
 
-use exo_checkpoint::{IndexerConfig, IndexerSharing, LatentConfig};
+use exo_checkpoint::{IndexerConfig, IndexerSharing, LatentConfig, QueryScaling};
 use mlx_rs::Array;
 
 use super::heads::Heads;
 use super::linear::{Linear, Split};
 use super::mixer::Mixer;
 use super::norm::RmsNorm;
+use super::query_scaling::scaled;
 use super::weights::Weights;
 use crate::cache::Step;
 use crate::error::{Error, Result};
@@ -18,6 +19,7 @@ pub(crate) struct LatentAttention {
     /// `q_proj`, or `q_a_proj` onto the queries' latent.
     q_proj: Linear,
     q_from_latent: Option<QueryLora>,
+    query_scaling: Option<QueryScaling>,
     kv_a_proj: Linear,
     attention: Box<dyn LatentAttentionOp>,
     o_proj: Linear,
@@ -109,6 +111,7 @@ impl LatentAttention {
         Ok(Self {
             q_proj,
             q_from_latent,
+            query_scaling: config.query_scaling,
             kv_a_proj: from_hidden("kv_a_proj_with_mqa", shape.kv_width())?,
             attention: weights.ops.latent_attention(weights, spec)?,
             o_proj: heads.row_parallel(
@@ -194,6 +197,7 @@ impl Mixer for LatentAttention {
                 }
             }
         }
+        inputs.queries = scaled(inputs.queries, self.query_scaling, step)?;
         self.o_proj.forward_onto(&self.attention.forward(&inputs, step)?, residual)
     }
 }

@@ -13,6 +13,7 @@ mod mixer;
 mod mlp;
 mod norm;
 mod qk_norm;
+mod query_scaling;
 mod recurrent;
 mod rope;
 mod router;

@@ -8,11 +8,11 @@ use super::linear::{Linear, Split};
 use super::mixer::Mixer;
 use super::norm::Norms;
 use super::qk_norm::QkNorm;
+use super::query_scaling::scaled;
 use super::weights::Weights;
 use crate::cache::Step;
 use crate::error::Result;
 use crate::load::Slice;
-use crate::mlx::ffi;
 use crate::ops::{Activation, ActivationOp, AttentionOp, AttentionShape, AttentionSpec};
 
 pub(crate) struct SelfAttention {
@@ -104,16 +104,11 @@ impl SelfAttention {
             Some(scale) => values.multiply(scale)?,
             None => values,
         };
-        self.attention.forward(&self.scaled(queries, step)?, Some([&keys, &values]), step)
-    }
-
-    /// A rotation commutes with the scaling. Within the first period it adds nothing to the graph.
-    fn scaled(&self, queries: Array, step: &Step) -> Result<Array> {
-        let applies = |scaling: &QueryScaling| step.positions().any(|at| at >= scaling.period);
-        let Some(scaling) = self.query_scaling.filter(applies) else { return Ok(queries) };
-        let factors: Vec<_> = step.positions().map(|at| scaling.factor(at)).collect();
-        let factors = Array::from_slice(&factors, &ffi::dims([factors.len(), 1]));
-        Ok(queries.multiply(factors.as_dtype(queries.dtype())?)?)
+        self.attention.forward(
+            &scaled(queries, self.query_scaling, step)?,
+            Some([&keys, &values]),
+            step,
+        )
     }
 }
 
