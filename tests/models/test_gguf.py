@@ -8,7 +8,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 import exo_rs
-from models.cases import CASES, QWEN3_5, SHARED_EXPERT, SMALL, Case, multimodal
+from models.cases import CASES, GEMMA3, QWEN3_5, SHARED_EXPERT, SMALL, Case, multimodal
 from support import gguf_files, tiny
 from support.equivalence import BRIEF_PROMPTS, assert_same, requests
 from support.runners import Runners, pipeline, tensor
@@ -45,6 +45,10 @@ ARCHITECTURES = {
     "qwen3moe": changed("qwen3_moe", mlp_only_layers=[]),
     "qwen35": changed("qwen3_5", **multimodal("qwen3_5", DELTA | {"linear_num_value_heads": 6})),
     "qwen35moe": changed("qwen3_5_moe", **multimodal("qwen3_5_moe", DELTA | SHARED_EXPERT)),
+    "gemma3": replace(
+        CASES["gemma3"], config=GEMMA3 | {"query_pre_attn_scalar": 16, "sliding_window": 8}
+    ),
+    "mixtral": CASES["mixtral"],
     "gpt-oss": changed("gpt_oss", sliding_window=8),
     **{
         name: CASES[name]

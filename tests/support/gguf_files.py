@@ -14,10 +14,12 @@ from support import tiny
 
 ARCHITECTURES = {
     "deepseek_v3": "deepseek2",
+    "gemma3_text": "gemma3",
     "glm4_moe": "glm4moe",
     "gpt_oss": "gpt-oss",
     "kimi_k2": "deepseek2",
     "minimax_m2": "minimax-m2",
+    "mixtral": "llama",
 }
 #: Tried in order on each of mlx-lm's names.
 RENAMES = [
@@ -27,6 +29,8 @@ RENAMES = [
     (r"^norm", "output_norm"),
     (r"^lm_head", "output"),
     (r"input_layernorm", "attn_norm"),
+    (r"pre_feedforward_layernorm", "ffn_norm"),
+    (r"post_feedforward_layernorm", "post_ffw_norm"),
     (r"block_sparse_moe", "mlp"),
     (r"mlp\..*e_score_correction_bias", "exp_probs_b.bias"),
     (r"mlp\.(gate|router)\.", "ffn_gate_inp."),
@@ -62,7 +66,9 @@ KEYS = {
     "attention.q_lora_rank": ["q_lora_rank"],
     "attention.kv_lora_rank": ["kv_lora_rank"],
     "attention.sliding_window": ["sliding_window"],
+    "attention.sliding_window_pattern": ["sliding_window_pattern"],
     "rope.freq_base": ["rope_theta"],
+    "rope.freq_base_swa": ["rope_local_base_freq"],
     "rope.scaling.type": ["rope_type", "type"],
     "rope.scaling.factor": ["factor"],
     "rope.scaling.original_context_length": ["original_max_position_embeddings"],
@@ -187,7 +193,7 @@ def tokenizer_keys(folder, pre="gpt-2", rows=tiny.VOCABULARY):
 def _renamed(name, architecture):
     for pattern, replacement in RENAMES:
         name = re.sub(pattern, replacement, name, count=1)
-    has_own_name = architecture in ("glm4moe", "gpt-oss", "qwen35", "qwen35moe")
+    has_own_name = architecture in ("gemma3", "glm4moe", "gpt-oss", "qwen35", "qwen35moe")
     return name.replace("post_attention_layer", "post_attention_" if has_own_name else "ffn_")
 
 
@@ -201,6 +207,8 @@ def _transposed(values, outer, inner, axis=0):
 def _rearranged(name, values, architecture, config):
     if architecture == "llama" and re.search(r"attn_[qk]\.", name):
         return _transposed(values, (len(values) // config["head_dim"], 2), 1)
+    if architecture == "gemma3" and name.endswith("norm.weight"):
+        return values + 1
     if name.endswith("ffn_gate_inp_shexp.weight"):
         return values[0]
     if not re.search(r"ssm_(?!norm)|attn_(qkv|gate)", name):

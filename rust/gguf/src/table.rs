@@ -44,6 +44,8 @@ pub enum Part {
     Cast(Half),
     /// The logarithms of negated F32 values.
     LogOfNegated,
+    /// F32 values, less one.
+    LessOne,
     /// [`TensorType::bits`] for each weight, packed from the least significant.
     Codes,
     /// One for each group, such that a weight is `code * scale + bias`.
@@ -126,7 +128,7 @@ impl Table {
         let kind = self.tensor.kind;
         let groups = kind.block_weights() / GROUP;
         match self.part {
-            Part::Stored | Part::LogOfNegated => kind.block_bytes(),
+            Part::Stored | Part::LogOfNegated | Part::LessOne => kind.block_bytes(),
             Part::Cast(_) => 2,
             Part::Codes => kind.block_weights() * kind.bits().expect("a quantised type") / 8,
             Part::Scales(_) | Part::Biases(_) => 2 * groups,
@@ -177,6 +179,10 @@ impl Table {
     fn floats(&self, values: impl Iterator<Item = f32>, output: &mut [u8]) -> bool {
         match self.part {
             Part::Cast(half) => write_halves(half, values, output),
+            Part::LessOne => values.zip(output.as_chunks_mut().0).all(|(value, bytes)| {
+                *bytes = (value - 1.0).to_le_bytes();
+                value.is_finite()
+            }),
             _ => values.zip(output.as_chunks_mut().0).all(|(value, bytes)| {
                 *bytes = (-value).ln().to_le_bytes();
                 value <= 0.0

@@ -19,26 +19,27 @@ pub(super) struct Architecture {
     pub(super) half: Half,
     /// A layer's tensors that it does not name as the others do.
     pub(super) names: &'static [(&'static str, &'static str)],
+    /// Whether our layers add one to each norm's weight, which the converter has done already.
+    pub(super) adds_one: bool,
 }
 
-const TABLE: [Architecture; 12] = [
+const TABLE: [Architecture; 13] = [
     row("deepseek2", deepseek2, Half::Bf16),
+    Architecture {
+        names: &[
+            ("ffn_norm", "pre_feedforward_layernorm"),
+            ("post_ffw_norm", "post_feedforward_layernorm"),
+        ],
+        adds_one: true,
+        ..row("gemma3", gemma3, Half::Bf16)
+    },
     row("glm4moe", glm4_moe, Half::Bf16),
     Architecture {
         names: &[("ffn_gate_inp", "mlp.router"), ("attn_sinks.weight", "self_attn.sinks")],
         ..row("gpt-oss", gpt_oss, Half::Bf16)
     },
-    row("llama", llama, Half::F16),
-    Architecture {
-        names: &[
-            ("ffn_gate_inp", "block_sparse_moe.gate"),
-            ("exp_probs_b.bias", "block_sparse_moe.e_score_correction_bias"),
-            ("ffn_gate_exps", "block_sparse_moe.switch_mlp.gate_proj"),
-            ("ffn_up_exps", "block_sparse_moe.switch_mlp.up_proj"),
-            ("ffn_down_exps", "block_sparse_moe.switch_mlp.down_proj"),
-        ],
-        ..row("minimax-m2", minimax_m2, Half::Bf16)
-    },
+    Architecture { names: MIXTRAL_NAMES, ..row("llama", llama, Half::F16) },
+    Architecture { names: MIXTRAL_NAMES, ..row("minimax-m2", minimax_m2, Half::Bf16) },
     row("qwen2", qwen2, Half::F16),
     row("qwen3", qwen3, Half::F16),
     Architecture { names: QWEN3_5_NAMES, ..row("qwen35", qwen3_5, Half::Bf16) },
@@ -47,6 +48,14 @@ const TABLE: [Architecture; 12] = [
     // Text has the same position on all three of their axes.
     row("qwen3vl", qwen3, Half::Bf16),
     row("qwen3vlmoe", qwen3, Half::Bf16),
+];
+
+const MIXTRAL_NAMES: &[(&str, &str)] = &[
+    ("ffn_gate_inp", "block_sparse_moe.gate"),
+    ("exp_probs_b.bias", "block_sparse_moe.e_score_correction_bias"),
+    ("ffn_gate_exps", "block_sparse_moe.switch_mlp.gate_proj"),
+    ("ffn_up_exps", "block_sparse_moe.switch_mlp.up_proj"),
+    ("ffn_down_exps", "block_sparse_moe.switch_mlp.down_proj"),
 ];
 
 const QWEN3_5_NAMES: &[(&str, &str)] = &[
@@ -70,7 +79,7 @@ const fn row(
     config: fn(Section, Value) -> Result<Value>,
     half: Half,
 ) -> Architecture {
-    Architecture { name, config, half, names: &[] }
+    Architecture { name, config, half, names: &[], adds_one: false }
 }
 
 pub(super) fn find(name: &str) -> Result<Architecture> {
@@ -94,9 +103,32 @@ fn with_partly_rotated_heads(keys: Section, config: Value) -> Result<Value> {
 }
 
 fn llama(keys: Section, config: Value) -> Result<Value> {
-    keys.require("expert_count", 0.0)?;
-    // The converter reorders queries and keys so that neighbours rotate together.
-    with_heads(keys, merged(config, json!({"model_type": "llama", "rope_traditional": true})))
+    let experts = keys.optional_size("expert_count")?;
+    let own = json!({
+        "model_type": if experts.is_some() { "mixtral" } else { "llama" },
+        "num_local_experts": experts,
+        "num_experts_per_tok": keys.optional_size("expert_used_count")?,
+        // The converter reorders queries and keys so that neighbours rotate together.
+        "rope_traditional": true,
+    });
+    with_heads(keys, merged(config, own))
+}
+
+fn gemma3(keys: Section, config: Value) -> Result<Value> {
+    // No key has this. The 27B model, known by its layers, differs from the others.
+    let scalar = match keys.size("block_count")? {
+        62 => keys.size("embedding_length")? / keys.size("attention.head_count")?,
+        _ => head_dim(keys)?,
+    };
+    let own = json!({
+        "model_type": "gemma3_text",
+        "query_pre_attn_scalar": scalar,
+        "sliding_window": keys.size("attention.sliding_window")?,
+        "sliding_window_pattern": keys.optional_size("attention.sliding_window_pattern")?,
+        "rope_local_base_freq": keys.number("rope.freq_base_swa")?,
+        "final_logit_softcapping": keys.number("final_logit_softcapping")?.filter(|cap| *cap != 0.0),
+    });
+    with_heads(keys, merged(config, own))
 }
 
 fn qwen2(keys: Section, config: Value) -> Result<Value> {

@@ -103,10 +103,18 @@ impl<'a> Translator<'a> {
             };
             // A router decides near ties, and a convolution is computed in float32.
             let keeps_type = matches!(role, "ffn_gate_inp.weight" | "ssm_conv1d.weight");
+            let restored = match role {
+                "ssm_a" => Some(Part::LogOfNegated),
+                _ if self.architecture.adds_one && name.ends_with("norm.weight") => {
+                    Some(Part::LessOne)
+                }
+                _ => None,
+            };
             let (part, dtype) = match self.half.filter(|_| matrix.is_some() && !keeps_type) {
                 Some(half) if dtype_of(half) != stored => (Part::Cast(half), dtype_of(half)),
-                _ if role != "ssm_a" => (Part::Stored, stored),
-                _ if stored == Dtype::F32 => (Part::LogOfNegated, stored),
+                _ if restored.is_none() || stored == Dtype::F32 => {
+                    (restored.unwrap_or(Part::Stored), stored)
+                }
                 _ => return Err(format!("tensor {} must be F32", tensor.name)),
             };
             return Ok(vec![table(name, part, dtype, [1, 1])]);
