@@ -9,7 +9,7 @@ os.environ.setdefault("EXO_DEVICE", "cpu")
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
 pytest.register_assert_rewrite("support")
 
-from support import minilm, models, pictures  # noqa: E402
+from support import minilm, models, msmarco, pictures  # noqa: E402
 from support.hub import MockHub  # noqa: E402
 from support.nodes import Cluster  # noqa: E402
 from support.scripted import COMMAND as SCRIPTED_COMMAND  # noqa: E402
@@ -35,6 +35,11 @@ def model_dir(tmp_path_factory):
 @pytest.fixture(scope="session")
 def minilm_dir(tmp_path_factory):
     return _downloaded(minilm.MODEL, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def msmarco_dir(tmp_path_factory):
+    return _downloaded(msmarco.MODEL, tmp_path_factory)
 
 
 @pytest.fixture(scope="session")

@@ -192,6 +192,14 @@ class Model:
         An embedding model's vector for each text, of length 1: float32 `[texts, dimensions]`,
         which `numpy.asarray` accepts. A text past `context_length` is refused unless `truncate`.
         """
+    def rerank(self, query: builtins.str, documents: typing.Sequence[builtins.str], *, top_n: typing.Optional[builtins.int] = None, instruction: typing.Optional[builtins.str] = None, truncate: builtins.bool = True, max_tokens_per_doc: typing.Optional[builtins.int] = None, raw_scores: builtins.bool = False) -> builtins.list[tuple[builtins.int, builtins.float]]:
+        r"""
+        A reranker's `(index, score)` for each document, or for the best `top_n`, with the most
+        relevant to the query first. A score is from 0 to 1, or a logit with `raw_scores`.
+        
+        `instruction` says what relevance means, to a model whose prompt has a place for that.
+        A pair that is too long is cut, or refused without `truncate`.
+        """
     def render(self, messages: typing.Any, *, tools: typing.Optional[typing.Any] = None, enable_thinking: typing.Optional[builtins.bool] = None, reasoning_effort: typing.Optional[builtins.str] = None, **options: typing.Any) -> builtins.str:
         r"""
         The text of the prompt that `chat` would make.
@@ -391,8 +399,8 @@ class Node:
     def load(self, model: builtins.str, *, task: typing.Optional[builtins.str] = None) -> typing.Coroutine[typing.Any, typing.Any, builtins.str]:
         r"""
         Waits until a downloaded model is ready, placing it as a request would, and returns the
-        instance's id. With a `task`, "TextGeneration" or "TextEmbedding", a model that was not made
-        for it is refused.
+        instance's id. With a `task`, "TextGeneration", "TextEmbedding" or "TextRanking", a model
+        that was not made for it is refused.
         """
     def unload(self, model: builtins.str) -> typing.Coroutine[typing.Any, typing.Any, builtins.list[builtins.str]]:
         r"""

@@ -59,6 +59,16 @@ class Embed(TypedDict):
     require_special_tokens: NotRequired[bool]
 
 
+class Rerank(TypedDict):
+    query: str
+    documents: Sequence[str]
+    instruction: NotRequired[str | None]
+    truncate: NotRequired[bool]
+    max_tokens_per_doc: NotRequired[int | None]
+    max_tokens_per_pair: NotRequired[int | None]
+    raw_scores: NotRequired[bool]
+
+
 class ChatPrompt(TypedDict):
     chat: Chat
 
@@ -84,7 +94,11 @@ class EmbedPrompt(TypedDict):
     embed: Embed
 
 
-Prompt = ChatPrompt | TextPrompt | TokensPrompt | InfillPrompt | EmbedPrompt
+class RerankPrompt(TypedDict):
+    rerank: Rerank
+
+
+Prompt = ChatPrompt | TextPrompt | TokensPrompt | InfillPrompt | EmbedPrompt | RerankPrompt
 
 
 class RegexGrammar(TypedDict):
@@ -190,6 +204,12 @@ class Embedding(TypedDict):
     values: list[float]
 
 
+class Score(TypedDict):
+    type: Literal["score"]
+    index: int
+    score: float
+
+
 class ToolCall(TypedDict):
     id: str | None
     name: str
@@ -222,7 +242,7 @@ class Finished(TypedDict):
 
 
 #: What a `Generation` yields.
-Event = Started | PrefillProgress | PromptTokens | Token | Embedding | Finished
+Event = Started | PrefillProgress | PromptTokens | Token | Embedding | Score | Finished
 
 
 class Failed(TypedDict):

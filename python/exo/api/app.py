@@ -15,6 +15,7 @@ from exo.api.dialects import (
     embeddings,
     ollama,
     ollama_models,
+    rerank,
     responses,
     tokenize,
 )
@@ -40,7 +41,7 @@ def create_app(
     app.state.metrics = Metrics()
     errors.install(app)
     openapi.install(app, needs_key=bool(api_key))
-    dialects = (chat, completions, responses, embeddings, claude, tokenize)
+    dialects = (chat, completions, responses, embeddings, rerank, claude, tokenize)
     for module in (*dialects, cluster, instances, models, images, traces):
         app.include_router(module.router)
     for router in (ollama.router, ollama_models.router, embeddings.ollama_router):

@@ -106,7 +106,7 @@ _SHAPE_BY_PREFIX: list[tuple[str | tuple[str, ...], ErrorShape]] = [
     ("/v1/messages", claude_error),
     (("/v1/chat/", "/v1/completions", "/v1/responses", "/v1/models"), openai_error),
     (("/v1/embeddings", "/v1/images", "/bench/", "/ollama/v1/"), openai_error),
-    (("/tokenize", "/detokenize"), openai_error),
+    (("/tokenize", "/detokenize", "/rerank", "/v1/rerank", "/v2/rerank"), openai_error),
     (("/ollama/", "/api/"), ollama_error),
 ]
 

@@ -188,7 +188,7 @@ class Tally:
             if not self.generating:
                 self.generating = True
                 self._metrics.first_token.add(time.monotonic() - self._began)
-        elif event["type"] == "embedding":
+        elif event["type"] == "embedding" or event["type"] == "score":
             self.generating = True
         elif event["type"] == "finished":
             self._metrics.add_reply(event)

@@ -45,6 +45,7 @@ ROUTES = {
     "GET /v1/responses/{response_id}/input_items": Route("List a response's input", _LOOKUP),
     "POST /v1/responses/input_tokens": Route("Count a response's input tokens", _RUN),
     "POST /v1/embeddings": Route("Embed texts", _RUN),
+    "POST /v1/rerank": Route("Rank documents by their relevance to a query", _RUN),
     "POST /tokenize": Route("Tokenize a text or a conversation", _RUN),
     "POST /detokenize": Route("Decode token ids", _RUN),
     "GET /tokenizer_info": Route("Describe a model's tokenizer", _LOOKUP),

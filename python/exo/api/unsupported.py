@@ -114,6 +114,20 @@ EMBEDDINGS: NeutralValues = {
     "embd_normalize": (2,),
 }
 
+RERANK: NeutralValues = {
+    # Cohere
+    "rank_fields": (["text"],),
+    "max_chunks_per_doc": (0, 1),
+    # Jina
+    "return_embeddings": (False,),
+    "max_doc_length": (),
+    # vLLM
+    "truncation_side": ("right",),
+    "max_tokens_per_query": (0,),
+    "chat_template_kwargs": (),
+    "mm_processor_kwargs": (),
+}
+
 OLLAMA: NeutralValues = {"template": (), "_debug_render_only": (False,)}
 
 TOKENIZE: NeutralValues = RENDERING | {"parse_special": (True,)}

@@ -79,6 +79,9 @@ def _require_chat(model_id: str, tasks: list[str]) -> None:
     if "TextEmbedding" in tasks and "TextGeneration" not in tasks:
         remedy = "`exo pull` downloads it, and POST /v1/embeddings uses it"
         raise CliError(f"{model_id} is an embedding model, and cannot chat; {remedy}")
+    if "TextRanking" in tasks and "TextGeneration" not in tasks:
+        remedy = "`exo pull` downloads it, and POST /v1/rerank uses it"
+        raise CliError(f"{model_id} is a reranker, and cannot chat; {remedy}")
 
 
 def _obtain(client: Client, name: str) -> None:

@@ -1,4 +1,4 @@
-//! How a model makes one vector of a text, as the files of sentence-transformers say.
+//! How a model makes one vector or one score of a text, as the files of sentence-transformers say.
 
 use std::path::Path;
 
@@ -8,12 +8,14 @@ use crate::architectures::is_encoder;
 use crate::error::CheckpointError;
 use crate::gguf::is_gguf;
 use crate::json::parse_json;
+use crate::scorer::{LOGIT_SCORE, Scorer};
 use crate::text_file::read_text;
 
 const MODULES: &str = "modules.json";
 const POOLING: &str = "1_Pooling/config.json";
 const INPUT: &str = "sentence_bert_config.json";
-pub const EMBEDDING_FILES: [&str; 3] = [MODULES, POOLING, INPUT];
+pub const EMBEDDING_FILES: [&str; 4] = [MODULES, POOLING, INPUT, LOGIT_SCORE];
+const KNOWN_MODULES: [&str; 4] = ["Transformer", "Pooling", "Normalize", "LogitScore"];
 
 /// How the rows of a text's last hidden state become one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,41 +45,66 @@ pub struct EmbeddingSettings {
     /// The longest input that the model is meant for, where it says.
     pub max_tokens: Option<usize>,
     pub lowercase: bool,
+    /// Set for a reranker, whose result is a score.
+    pub scorer: Option<Scorer>,
 }
 
 impl EmbeddingSettings {
+    /// With nothing but the pooling.
+    pub fn new(pooling: Pooling) -> Self {
+        Self { pooling, max_tokens: None, lowercase: false, scorer: None }
+    }
+
     /// Unset for a model that generates text.
     pub fn in_folder(dir: &Path, config: &Value) -> Result<Option<Self>, CheckpointError> {
         if is_gguf(dir) {
             return Ok(None);
         }
-        let [modules, pooling, input] = EMBEDDING_FILES.map(|name| read_text(&dir.join(name)));
-        let files = [modules?, pooling?, input?];
+        let mut files = EMBEDDING_FILES.map(|_| None);
+        for (text, name) in files.iter_mut().zip(EMBEDDING_FILES) {
+            *text = read_text(&dir.join(name))?;
+        }
         Self::parse(config, files.each_ref().map(|text| text.as_deref().map(str::as_bytes)))
             .map_err(|reason| CheckpointError::Unsupported { dir: dir.to_owned(), reason })
     }
 
     /// `files` has the contents of those of [`EMBEDDING_FILES`] that exist.
-    pub fn parse(config: &Value, files: [Option<&[u8]>; 3]) -> Result<Option<Self>, String> {
+    pub fn parse(
+        config: &Value,
+        files: [Option<&[u8]>; EMBEDDING_FILES.len()],
+    ) -> Result<Option<Self>, String> {
         let parse = |name: &str, text: Option<&[u8]>| match text {
             Some(text) => parse_json(text).map_err(|reason| format!("{name} is broken: {reason}")),
             None => Ok(Value::Null),
         };
-        let [modules, pooling, input] = files;
+        let [modules, pooling, input, logit_score] = files;
         let modules = parse(MODULES, modules)?;
         let pooling = parse(POOLING, pooling)?;
         let input = parse(INPUT, input)?;
-        if modules.is_null() && pooling.is_null() && !is_encoder(config) {
+        let logit_score = parse(LOGIT_SCORE, logit_score)?;
+        let listed = modules.as_array().map_or(&[][..], Vec::as_slice);
+        let is_known = |kind: &&str| KNOWN_MODULES.contains(kind);
+        if let Some(kind) = listed.iter().map(kind_of).find(|kind| !is_known(kind)) {
+            return Err(format!("{MODULES} has a {kind:.100} module, which is not supported"));
+        }
+        let has = |kind| listed.iter().any(|module| kind_of(module) == kind);
+        let scorer = if has("LogitScore") || !logit_score.is_null() {
+            Some(Scorer::of_logit_score(config, &logit_score)?)
+        } else if has("Pooling") || !pooling.is_null() {
+            // An embedding model may keep the class of the model that it was trained from.
+            None
+        } else if is_encoder(config) || !modules.is_null() {
+            Scorer::of_classifier(config)?
+        } else {
+            // Only the modules tell a reranker from a reward model.
+            None
+        };
+        if scorer.is_none() && modules.is_null() && pooling.is_null() && !is_encoder(config) {
             return Ok(None);
         }
-        for module in modules.as_array().into_iter().flatten() {
-            let kind = module["type"].as_str().and_then(|path| path.rsplit('.').next());
-            if !matches!(kind, Some("Transformer" | "Pooling" | "Normalize")) {
-                let kind = kind.unwrap_or("nameless");
-                return Err(format!("{MODULES} has a {kind:.100} module, which is not supported"));
-            }
-        }
         let pooling = match (pooling.is_null(), is_encoder(config)) {
+            (_, true) if scorer.is_some() => Pooling::First,
+            (_, false) if scorer.is_some() => Pooling::Last,
             (false, _) => pooling_in(&pooling)?,
             // Conversions often lose the folder. Only this row of a decoder has seen the text.
             (true, false) => Pooling::Last,
@@ -89,8 +116,14 @@ impl EmbeddingSettings {
             pooling,
             max_tokens: max_tokens.and_then(|limit| limit.try_into().ok()),
             lowercase: input["do_lower_case"] == true,
+            scorer,
         }))
     }
+}
+
+/// The last part of the name of a module's class.
+fn kind_of(module: &Value) -> &str {
+    module["type"].as_str().and_then(|path| path.rsplit('.').next()).unwrap_or("nameless")
 }
 
 fn pooling_in(file: &Value) -> Result<Pooling, String> {

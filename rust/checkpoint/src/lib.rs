@@ -22,6 +22,7 @@ mod missing;
 mod model;
 mod refusals;
 mod role;
+mod scorer;
 mod tensors;
 mod text_file;
 mod tokenizer_files;
@@ -58,6 +59,7 @@ pub use refusals::{
     check_nothing_lacks, check_nothing_strays, check_purpose, is_adapter_file, is_spare,
 };
 pub use role::{Role, is_routed_expert};
+pub use scorer::Scorer;
 pub use tensors::{Checkpoint, TensorFile, TensorInfo, read_header};
 pub use text_file::{read_template, read_text};
 pub use tokenizer_files::TokenizerFormat;

@@ -113,9 +113,9 @@ fn is_download(dir: &Path) -> bool {
 /// The time of a file's last change covers its permissions too.
 fn fingerprint(dir: &Path) -> u64 {
     let mut hasher = DefaultHasher::new();
-    let pooling = dir.join("1_Pooling/config.json");
+    let nested = exo_checkpoint::EMBEDDING_FILES.map(|name| dir.join(name));
     let files = names_in(dir).map(|name| dir.join(name)).chain(gguf_files(dir).unwrap_or_default());
-    for path in files.chain([dir.to_owned(), pooling]) {
+    for path in files.chain([dir.to_owned()]).chain(nested) {
         let facts = path.metadata().ok().map(|it| (it.len(), it.ctime(), it.ctime_nsec()));
         (path, facts).hash(&mut hasher);
     }

@@ -46,8 +46,8 @@ const SUPPORT_FILES: [(&str, &[&str]); 6] = [
     ("tiktoken", &[""]),
 ];
 /// The folders in which a model keeps such files, besides its top level.
-pub(crate) const SUPPORT_FOLDERS: [&str; 3] =
-    ["additional_chat_templates", "1_Pooling", "encoding"];
+pub(crate) const SUPPORT_FOLDERS: [&str; 4] =
+    ["additional_chat_templates", "1_Pooling", "1_LogitScore", "encoding"];
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Manifest {

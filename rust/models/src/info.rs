@@ -18,7 +18,7 @@ pub struct ModelInfo {
     pub cache: CacheCosts,
     /// Of the activations.
     pub dtype: Dtype,
-    /// Set for a model that makes vectors rather than text. It has no head.
+    /// Set for a model that makes vectors or scores rather than text. It has no head.
     pub embeds: Option<EmbeddingSettings>,
     /// Whether tokens see later ones, so that a sequence must go through in one step.
     pub is_encoder: bool,

@@ -5,13 +5,13 @@ use std::path::Path;
 use std::rc::Rc;
 
 use exo_checkpoint::{
-    CacheFormat, Checkpoint, CheckpointError, EmbeddingSettings, ModelConfig, Role, architecture,
-    check_nothing_strays, check_purpose, read_config,
+    CacheFormat, Checkpoint, CheckpointError, EmbeddingSettings, ModelConfig, Role, Scorer,
+    architecture, check_nothing_strays, check_purpose, read_config,
 };
 use mlx_rs::{Array, Dtype};
 use serde_json::Value;
 
-use crate::architectures::{self, Block, FinalNorm, Head};
+use crate::architectures::{self, Block, FinalNorm, Head, Readout};
 use crate::cache::{Batcher, Cache, CacheCodecs, CacheCosts, CacheSpan, Step};
 use crate::error::{Error, Result};
 use crate::info::ModelInfo;
@@ -40,6 +40,7 @@ pub struct Model {
     blocks: Vec<Box<dyn Block>>,
     pub(crate) head: Option<Rc<Head>>,
     final_norm: Option<FinalNorm>,
+    readout: Vec<Readout>,
     codecs: CacheCodecs,
     batcher: Rc<Batcher>,
     partition: Option<Partition>,
@@ -96,7 +97,7 @@ impl Model {
             )));
         }
         if embeds.is_some() && (layers.len() < num_layers || shard.partition.is_some()) {
-            return Err(Error::Split("an embedding model runs on one node".into()));
+            return Err(Error::Split("an embedding model or a reranker runs on one node".into()));
         }
         check_nothing_strays(config, &checkpoint.names().collect::<Vec<_>>())
             .map_err(CheckpointError::unsupported(checkpoint.dir()))?;
@@ -115,7 +116,17 @@ impl Model {
         // The largest tensors come first, since each is briefly held twice as it is repacked.
         let has_head = layers.end == num_layers && weights.is_first_rank() && embeds.is_none();
         let head = has_head.then(|| architecture.head(weights, embedding.as_ref())).transpose()?;
-        let final_norm = if embeds.is_some() { architecture.final_norm(weights)? } else { None };
+        let (final_norm, readout) = match embeds.map(|settings| settings.scorer) {
+            None => (None, Vec::new()),
+            Some(None) => (architecture.final_norm(weights)?, Vec::new()),
+            Some(Some(Scorer::Classifier)) => {
+                (architecture.final_norm(weights)?, architecture.classifier(weights)?)
+            }
+            Some(Some(Scorer::NextToken { yes, no })) => {
+                let head = architecture.head(weights, embedding.as_ref())?;
+                (None, vec![Readout::NextToken { head, yes, no }])
+            }
+        };
         mlx_rs::memory::clear_cache()?;
 
         let mut blocks = Vec::new();
@@ -158,6 +169,7 @@ impl Model {
             blocks,
             head: head.map(Rc::new),
             final_norm,
+            readout,
             codecs: context.loader.caches.take().codecs,
             batcher,
             partition: shard.partition,
@@ -260,6 +272,17 @@ impl Model {
             Some(norm) => norm.forward(&hidden),
             None => Ok(hidden),
         }
+    }
+
+    /// Whether [`Self::read_out`] changes anything.
+    pub fn has_readout(&self) -> bool {
+        !self.readout.is_empty()
+    }
+
+    /// From `[texts, hidden_size]` of pooled hidden states to each text's vector or score.
+    pub fn read_out(&self, pooled: &Array) -> Result<Array> {
+        let pooled = pooled.as_dtype(self.info.dtype)?;
+        self.readout.iter().try_fold(pooled, |input, stage| stage.forward(&input))
     }
 
     /// `[rows.len(), vocab_size]` for the given rows of `hidden`, which ascend.

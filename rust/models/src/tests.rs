@@ -146,8 +146,7 @@ impl TinyModel {
 
     fn load(&self, ops: Box<dyn Ops>) -> Model {
         let config = self.config();
-        let pooled =
-            EmbeddingSettings { pooling: Pooling::Mean, max_tokens: None, lowercase: false };
+        let pooled = EmbeddingSettings::new(Pooling::Mean);
         let embeds = config.is_encoder().then_some(pooled);
         let (checkpoint, target) = (self.checkpoint(&config), (Device::Cpu, ops));
         Model::build(&config, checkpoint, embeds, target, Shard::default(), &mut |_, _| ()).unwrap()

@@ -9,7 +9,7 @@ use std::time::Duration;
 use exo_engine::LocalEngine;
 use exo_hub::{Dirs, DownloadProgress, Hub, HubConfig};
 use exo_types::generation::{
-    Embed, EmbedInput, GenerationEvent, GenerationRequest, MAX_COUNTED_TOKENS, Prompt,
+    Embed, EmbedInput, GenerationEvent, GenerationRequest, MAX_COUNTED_TOKENS, Prompt, Rerank,
 };
 use exo_types::runner::EngineSettings;
 use exo_types::{ModelCard, ModelId};
@@ -218,6 +218,52 @@ impl Model {
             _ => None,
         })??;
         matrix(py, &values, (count, values.len() / count))
+    }
+
+    /// A reranker's `(index, score)` for each document, or for the best `top_n`, with the most
+    /// relevant to the query first. A score is from 0 to 1, or a logit with `raw_scores`.
+    ///
+    /// `instruction` says what relevance means, to a model whose prompt has a place for that.
+    /// A pair that is too long is cut, or refused without `truncate`.
+    #[pyo3(signature = (query, documents, *, top_n=None, instruction=None, truncate=true, max_tokens_per_doc=None, raw_scores=false))]
+    #[expect(clippy::too_many_arguments, reason = "they are Python's keyword arguments")]
+    fn rerank(
+        &self,
+        py: Python<'_>,
+        query: String,
+        documents: Vec<String>,
+        top_n: Option<usize>,
+        instruction: Option<String>,
+        truncate: bool,
+        max_tokens_per_doc: Option<u32>,
+        raw_scores: bool,
+    ) -> PyResult<Vec<(u32, f64)>> {
+        let prompt = Prompt::Rerank(Rerank {
+            query,
+            documents,
+            instruction,
+            truncate,
+            max_tokens_per_doc,
+            max_tokens_per_pair: None,
+            raw_scores,
+        });
+        let (engine, request) =
+            (Arc::clone(&self.engine), GenerationRequest::new(&self.name, prompt));
+        let generation = blocking(py, move || engine.generate(&request))?.map_err(Error::from)?;
+        let mut scores = Vec::new();
+        let mut scores: Vec<(u32, f64)> =
+            interruptible(py, move |period| match generation.next(period)? {
+                GenerationEvent::Failed(error) => Some(Err(Error::from(error))),
+                GenerationEvent::Finished(_) => Some(Ok(std::mem::take(&mut scores))),
+                GenerationEvent::Score { index, score } => {
+                    scores.push((index, score));
+                    None
+                }
+                _ => None,
+            })??;
+        scores.sort_by(|(_, a), (_, b)| b.total_cmp(a));
+        scores.truncate(top_n.filter(|&count| count > 0).unwrap_or(usize::MAX));
+        Ok(scores)
     }
 
     /// The text of the prompt that `chat` would make.

@@ -70,7 +70,8 @@ impl Reply {
             match event {
                 GenerationEvent::Started { .. }
                 | GenerationEvent::PrefillProgress { .. }
-                | GenerationEvent::Embedding(_) => None,
+                | GenerationEvent::Embedding(_)
+                | GenerationEvent::Score { .. } => None,
                 GenerationEvent::PromptTokens { tokens, .. } => {
                     self.prompt_tokens.lock().extend(tokens);
                     None

@@ -114,8 +114,7 @@ impl Trial {
         shard: Shard,
         phases: &[Phase],
     ) -> Result<Outputs> {
-        let pooled =
-            EmbeddingSettings { pooling: Pooling::Mean, max_tokens: None, lowercase: false };
+        let pooled = EmbeddingSettings::new(Pooling::Mean);
         let embeds = is_encoder(config).then_some(pooled);
         let model = Model::from_checkpoint(
             config.clone(),

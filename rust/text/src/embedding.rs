@@ -15,7 +15,7 @@ const FIRST_TRY_BYTES: usize = 64 << 10;
 const MAX_TOKENIZED_BYTES: usize = 1 << 20;
 
 pub struct EmbeddingText {
-    tokenizer: Tokenizer,
+    pub(crate) tokenizer: Tokenizer,
     lowercase: bool,
     /// The tokens that the tokenizer puts around every text.
     special_tokens: Vec<u32>,
@@ -85,7 +85,7 @@ impl EmbeddingText {
     }
 
     /// Tokenizes enough of a text to pass `limit`, and says what share of it that was.
-    fn start_of(&self, text: &str, limit: usize) -> tokenizers::Result<(Encoding, f64)> {
+    pub(crate) fn start_of(&self, text: &str, limit: usize) -> tokenizers::Result<(Encoding, f64)> {
         let mut bytes = FIRST_TRY_BYTES;
         loop {
             let start = &text[..text.floor_char_boundary(bytes)];

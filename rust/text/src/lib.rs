@@ -18,6 +18,7 @@ mod prepare;
 mod prompt;
 mod python;
 mod reply;
+mod rerank;
 mod sandbox;
 mod tokenizer;
 mod vocabulary;
@@ -41,6 +42,7 @@ use crate::infill::Infill;
 use crate::prompt::ChatFormats;
 use crate::reply::Syntax;
 pub use crate::reply::{Delta, Reply, Tail};
+pub use crate::rerank::{Pair, PairText};
 pub use crate::sandbox::{serve_sandbox, set_sandbox_command};
 use crate::vocabulary::Vocabulary;
 

@@ -1,5 +1,6 @@
 //! Turns each kind of prompt into tokens.
 
+use exo_types::ModelTask;
 use exo_types::generation::{GenerationError, GenerationRequest, Prompt};
 use exo_vision::Images;
 
@@ -67,8 +68,8 @@ impl TextModel {
                 stop_tokens.extend(&infill.stop_tokens);
                 self.plain(tokens)
             }
-            Prompt::Embed(_) => {
-                return Err(GenerationError::invalid("model", "this is not an embedding model"));
+            Prompt::Embed(_) | Prompt::Rerank(_) => {
+                return Err(prompt.not_for("this", ModelTask::TextGeneration));
             }
         };
         let field = if prepared.syntax.is_some() { "messages" } else { "prompt" };

@@ -118,6 +118,11 @@ impl ModelCard {
         self.tasks.contains(&ModelTask::TextEmbedding)
     }
 
+    /// Whether it makes one result of a whole text, on one node: a vector or a score.
+    pub fn pools(&self) -> bool {
+        self.embeds() || self.tasks.contains(&ModelTask::TextRanking)
+    }
+
     /// The repository of the vision tower, if that is not the model's own.
     pub fn tower_repo(&self) -> Option<ModelId> {
         ModelId::new(&self.vision.as_ref()?.weights_repo).ok().filter(|repo| *repo != self.model_id)
@@ -130,7 +135,7 @@ impl ModelCard {
 
     /// Models that make images are the ones that cannot.
     pub fn can_run(&self) -> bool {
-        self.embeds() || self.tasks.contains(&ModelTask::TextGeneration)
+        self.pools() || self.tasks.contains(&ModelTask::TextGeneration)
     }
 
     /// The checkpoint's profile, or else an estimate from this card's figures.
@@ -160,6 +165,7 @@ impl ModelCard {
 pub enum ModelTask {
     TextGeneration,
     TextEmbedding,
+    TextRanking,
     TextToImage,
     ImageToImage,
 }

@@ -116,7 +116,7 @@ impl ModelProfile {
         };
         let units = card.num_key_value_heads.unwrap_or(1);
         // Gemma 4's later layers may read the caches of earlier ones; only its config says which.
-        let cuts = (card.embeds() || card.base_model.starts_with("Gemma 4")).then(Vec::new);
+        let cuts = (card.pools() || card.base_model.starts_with("Gemma 4")).then(Vec::new);
         Self {
             layers: (0..count).map(layer).collect(),
             cuts,

@@ -80,7 +80,8 @@ async def ps(node: ThisNode) -> JsonObject:
 async def show(body: Named, node: ThisNode) -> JsonObject:
     card = await node.resolve_model(body.chosen())
     family = card["family"] or "unknown"
-    embeds = "TextEmbedding" in card["tasks"]
+    pooling = {"TextEmbedding": "embedding", "TextRanking": "reranking"}
+    jobs = [pooling[task] for task in card["tasks"] if task in pooling]
     extras = [name for name in ("vision", "thinking") if name in card["capabilities"]]
     return {
         "modelfile": f"FROM {card['modelId']}",
@@ -93,7 +94,7 @@ async def show(body: Named, node: ThisNode) -> JsonObject:
             f"{family}.block_count": card["nLayers"],
             f"{family}.embedding_length": card["hiddenSize"],
         },
-        "capabilities": ["embedding"] if embeds else ["completion", "tools", *extras],
+        "capabilities": jobs or ["completion", "tools", *extras],
     }
 
 

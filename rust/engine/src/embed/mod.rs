@@ -1,21 +1,23 @@
-//! Embeddings: a model on one rank makes a vector of each input, and samples no tokens.
+//! Embeddings and reranking: a model on one rank makes a vector or a score of each input, and
+//! samples no tokens.
 
 mod pool;
 mod preprocessor;
 mod queue;
 
 use std::collections::HashMap;
+use std::marker::PhantomData;
 use std::ops::ControlFlow;
 
-use exo_models::{Cache, Model, ModelInfo, Pooling};
-use exo_text::EmbeddingText;
+use exo_models::{Cache, EmbeddingSettings, Model, ModelInfo, Pooling};
+use exo_text::{EmbeddingText, PairText};
 use exo_types::generation::{
     Embedding, ErrorKind, Finish, FinishReason, GenerationError, GenerationEvent, Stats, Usage,
 };
 use exo_types::runner::{EngineSettings, RequestId};
 
-use self::pool::Pool;
-use self::preprocessor::{Batch, InputPreprocessor};
+use self::pool::{Pool, unit_vector};
+use self::preprocessor::{Batch, InputPreprocessor, InputText, Inputs, Output};
 use self::queue::{Chunk, Queue};
 use crate::budget::BudgetChange;
 use crate::error::{Error, Result};
@@ -26,13 +28,16 @@ use crate::protocol::{longest_context, usable_context};
 use crate::ring::Ring;
 use crate::service::{Activity, EventLoop, MAX_WAITING, Service};
 
-pub(crate) struct EmbedderWeights {
+pub(crate) type Embedder = Pooler<EmbeddingText>;
+pub(crate) type Reranker = Pooler<PairText>;
+
+pub(crate) struct PoolerWeights<T> {
     model: Model,
-    text: EmbeddingText,
+    text: T,
     memory: MemoryPlan,
 }
 
-pub(crate) struct Embedder {
+pub(crate) struct Pooler<T> {
     model: Model,
     pooling: Pooling,
     queue: Queue,
@@ -43,43 +48,46 @@ pub(crate) struct Embedder {
     memory: MemoryPlan,
     /// The longest input that the memory allows.
     context_length: usize,
+    text: PhantomData<T>,
 }
 
 struct OpenReply {
     sink: EventSink,
-    dimensions: usize,
+    output: Output,
+    /// See [`Inputs::second_texts`].
+    second_texts: Vec<usize>,
     num_inputs: usize,
     prompt_tokens: u32,
     longest_input: usize,
 }
 
-impl Service for Embedder {
-    const MODEL_KIND: &'static str = preprocessor::MODEL_KIND;
+impl<T: InputText> Service for Pooler<T> {
+    const MODEL_KIND: &'static str = T::TASK.model_kind();
 
-    type Loaded = EmbedderWeights;
+    type Loaded = PoolerWeights<T>;
     type Command = Batch;
-    type Preprocessor = InputPreprocessor;
+    type Preprocessor = InputPreprocessor<T>;
 
-    fn load(spec: LoadSpec<'_>) -> Result<(EmbedderWeights, ModelInfo)> {
+    fn load(spec: LoadSpec<'_>) -> Result<(PoolerWeights<T>, ModelInfo)> {
         if matches!(spec.draft_model, DraftModel::Required(_)) {
             return Err(Error::Draft(format!("{} takes no draft model", Self::MODEL_KIND)));
         }
         let (model, text) = spec.model_and_tokenizer(|folder| {
-            let lowercase = Model::embedding_settings(folder)?.is_some_and(|it| it.lowercase);
-            Ok(EmbeddingText::load(folder, lowercase)?)
+            let settings = Model::embedding_settings(folder)?;
+            T::load(folder, &settings.unwrap_or(EmbeddingSettings::new(Pooling::Last)))
         })?;
         let info = model.info().clone();
         let memory = MemoryPlan::new(&spec, &info, None);
         memory.reclaim()?;
-        Ok((EmbedderWeights { model, text, memory }, info))
+        Ok((PoolerWeights { model, text, memory }, info))
     }
 
     fn start(
-        EmbedderWeights { model, text, memory }: EmbedderWeights,
+        PoolerWeights { model, text, memory }: PoolerWeights<T>,
         ring: Option<Ring>,
         _: &EngineSettings,
         event_loop: &EventLoop<Self>,
-    ) -> Result<(Self, InputPreprocessor)> {
+    ) -> Result<(Self, InputPreprocessor<T>)> {
         if ring.is_some() {
             let reason = format!("{} runs on one node", Self::MODEL_KIND);
             return Err(exo_models::Error::Split(reason).into());
@@ -88,15 +96,9 @@ impl Service for Embedder {
         let capacity = memory.allocate().capacity;
         let queue = Queue::new(capacity.prefill_chunk, !info.is_encoder);
         let context_length = usable_context(&[capacity], info.context_length)?;
-        let preprocessor = InputPreprocessor {
-            text,
-            vocab_size: info.vocab_size,
-            hidden_size: info.hidden_size,
-            context_length,
-            model_limit: info.context_length,
-        };
-        let pooling = info.embeds.as_ref().expect("this service is for embedding models").pooling;
-        let embedder = Self {
+        let preprocessor = InputPreprocessor::new(text, info, context_length);
+        let pooling = info.embeds.as_ref().expect("this service is for models that pool").pooling;
+        let pooler = Self {
             model,
             pooling,
             queue,
@@ -105,8 +107,9 @@ impl Service for Embedder {
             progress: event_loop.progress.clone(),
             memory,
             context_length,
+            text: PhantomData,
         };
-        Ok((embedder, preprocessor))
+        Ok((pooler, preprocessor))
     }
 
     fn warm_up(&mut self, event_loop: &EventLoop<Self>) -> Result<()> {
@@ -114,11 +117,13 @@ impl Service for Embedder {
         event_loop.run_until_idle(self)
     }
 
-    fn handle(&mut self, Batch { id, inputs, num_done, dimensions, sink }: Batch) -> Result<()> {
+    fn handle(&mut self, Batch { id, inputs, num_done, sink }: Batch) -> Result<()> {
+        let Inputs { tokens: inputs, second_texts, output } = inputs;
         let prompt_tokens = inputs.iter().map(Vec::len).sum::<usize>() as u32;
         let longest_input = inputs.iter().map(Vec::len).max().unwrap_or(0);
         let num_inputs = inputs.len();
-        let mut reply = OpenReply { sink, dimensions, num_inputs, prompt_tokens, longest_input };
+        let mut reply =
+            OpenReply { sink, output, second_texts, num_inputs, prompt_tokens, longest_input };
         if self.replies.len() >= MAX_WAITING {
             let message = format!("this model already has {MAX_WAITING} requests; try again later");
             reply.fail(GenerationError::new(ErrorKind::Overloaded, message));
@@ -166,18 +171,26 @@ impl Service for Embedder {
         let mut states: Vec<_> = chunks.iter().map(|chunk| self.state_for(chunk)).collect();
         let sequences = chunks.iter().zip(&mut states);
         let sequences = sequences.map(|(chunk, (cache, _))| (&chunk.tokens[..], cache)).collect();
-        let hidden = executor::last_hidden_states(&self.model, sequences)?;
+        let token_types = chunks.iter().flat_map(|chunk| self.token_types(chunk)).collect();
+        let hidden = executor::last_hidden_states(&self.model, sequences, token_types)?;
 
         let num_rows: usize = chunks.iter().map(|chunk| chunk.tokens.len()).sum();
         let mut rows = hidden.chunks_exact(hidden.len() / num_rows);
+        let (mut finished, mut pooled) = (Vec::new(), Vec::new());
         for (chunk, (cache, mut pool)) in chunks.into_iter().zip(states) {
             for row in rows.by_ref().take(chunk.tokens.len()) {
                 pool.add(row);
             }
-            if !chunk.is_last {
+            if chunk.is_last {
+                finished.push(chunk);
+                pooled.push(pool.finish());
+            } else {
                 self.unfinished = Some((cache, pool));
-            } else if let Some(reply) = self.replies.get_mut(&chunk.id)
-                && reply.send_vector(chunk.index, pool).is_break()
+            }
+        }
+        for (chunk, values) in finished.iter().zip(executor::read_out(&self.model, pooled)?) {
+            if let Some(reply) = self.replies.get_mut(&chunk.id)
+                && reply.send(chunk.index, &values).is_break()
             {
                 self.cancel(chunk.id);
             }
@@ -193,7 +206,14 @@ impl Service for Embedder {
     }
 }
 
-impl Embedder {
+impl<T> Pooler<T> {
+    /// Only an encoder has a second type, and its inputs are never divided.
+    fn token_types(&self, chunk: &Chunk) -> impl Iterator<Item = u32> + use<T> {
+        let reply = self.replies.get(&chunk.id);
+        let second_text = reply.and_then(|reply| reply.second_texts.get(chunk.index).copied());
+        (0..chunk.tokens.len()).map(move |at| u32::from(second_text.is_some_and(|it| at >= it)))
+    }
+
     fn state_for(&mut self, chunk: &Chunk) -> (Cache, Pool) {
         if chunk.is_first {
             (Cache::default(), Pool::new(self.pooling))
@@ -210,14 +230,26 @@ impl OpenReply {
         self.finish_if_done(num_done)
     }
 
-    fn send_vector(&mut self, index: usize, pool: Pool) -> ControlFlow<()> {
-        let Some(values) = pool.unit_vector(self.dimensions) else {
+    fn send(&mut self, input: usize, values: &[f32]) -> ControlFlow<()> {
+        if !values.iter().all(|value| value.is_finite()) {
             let message = "the model's output is not a number; its weights may be corrupt";
             self.fail(GenerationError::new(ErrorKind::Internal, message));
             return ControlFlow::Break(());
+        }
+        let (index, logit) = (input as u32, f64::from(values[0]));
+        let event = match self.output {
+            Output::UnitVector { dimensions } => {
+                let values = unit_vector(&values[..dimensions]);
+                GenerationEvent::Embedding(Embedding { index, values })
+            }
+            // In 32 bits, the best documents would all get 1.
+            Output::Probability => {
+                GenerationEvent::Score { index, score: (1.0 + (-logit).exp()).recip() }
+            }
+            Output::Logit => GenerationEvent::Score { index, score: logit },
         };
-        (self.sink)(GenerationEvent::Embedding(Embedding { index: index as u32, values }))?;
-        self.finish_if_done(index + 1)
+        (self.sink)(event)?;
+        self.finish_if_done(input + 1)
     }
 
     fn finish_if_done(&mut self, num_done: usize) -> ControlFlow<()> {

@@ -35,11 +35,19 @@ impl Pool {
         }
     }
 
-    /// The first `dimensions` values, scaled to length 1. Unset if they are not numbers.
-    pub(super) fn unit_vector(mut self, dimensions: usize) -> Option<Vec<f32>> {
-        self.values.truncate(dimensions);
-        let length = self.values.iter().map(|value| value * value).sum::<f64>().sqrt();
-        let scaled = self.values.iter().map(|value| (value / length.max(1e-30)) as f32);
-        length.is_finite().then(|| scaled.collect())
+    pub(super) fn finish(self) -> Vec<f32> {
+        let rows = self.rows as f64;
+        let divisor = match self.kind {
+            Pooling::First | Pooling::Last | Pooling::Max => 1.0,
+            Pooling::Mean => rows,
+            Pooling::WeightedMean => rows * (rows + 1.0) / 2.0,
+        };
+        self.values.iter().map(|value| (value / divisor) as f32).collect()
     }
+}
+
+/// The values, scaled to length 1.
+pub(super) fn unit_vector(values: &[f32]) -> Vec<f32> {
+    let length = values.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
+    values.iter().map(|&value| (f64::from(value) / length.max(1e-30)) as f32).collect()
 }

@@ -8,7 +8,7 @@ use exo_types::generation::{ErrorKind, GenerationError};
 use exo_types::runner::EngineSettings;
 
 use crate::budget::NodeBudget;
-use crate::embed::Embedder;
+use crate::embed::{Embedder, Reranker};
 use crate::error::{Error, Result};
 use crate::executor::{DraftModel, LoadSpec};
 use crate::generate::Leader;
@@ -48,6 +48,7 @@ pub(super) struct Started {
 /// A new kind of work gets its branch here.
 pub(super) fn start(setup: &Setup<'_>) -> Result<Started> {
     match Model::embedding_settings(setup.folder) {
+        Ok(Some(settings)) if settings.scorer.is_some() => start_service::<Reranker>(setup),
         Ok(Some(_)) => start_service::<Embedder>(setup),
         // Loading the model says best what is wrong with a folder.
         Ok(None) | Err(_) => start_service::<Leader>(setup),

@@ -14,7 +14,7 @@ mod step_input;
 
 pub(crate) use self::decoder::{Executor, Import, PendingStep};
 pub(crate) use self::drafter::Drafter;
-pub(crate) use self::embedding::last_hidden_states;
+pub(crate) use self::embedding::{last_hidden_states, read_out};
 pub(crate) use self::hidden_states::{HiddenStates, IncomingStates};
 pub(crate) use self::image_encoder::{EncoderProgress, ImageEncoder, ImageFeatures};
 pub(crate) use self::load::{DraftModel, LoadSpec};

@@ -65,7 +65,10 @@ pub(crate) fn card_from_config(
         card.capabilities = vec!["text".into(), "vision".into()];
     }
     if let Some(settings) = embedding {
-        card.tasks = vec![ModelTask::TextEmbedding];
+        card.tasks = vec![match settings.scorer {
+            Some(_) => ModelTask::TextRanking,
+            None => ModelTask::TextEmbedding,
+        }];
         card.supports_tensor = false;
         let limit = settings.max_tokens.and_then(|limit| limit.try_into().ok());
         card.context_length = card.context_length.min(limit.unwrap_or(u32::MAX));
@@ -98,7 +101,7 @@ pub(super) fn card_with_profile(
         None => ModelProfile::estimate(&card),
     };
     set_weights(&mut profile, config.as_ref(), tensors);
-    if let Some(config) = config.filter(|it| it.takes_draft_head() && !card.embeds()) {
+    if let Some(config) = config.filter(|it| it.takes_draft_head() && !card.pools()) {
         set_draft_head(&mut profile, &config, tensors, head_file);
     }
     card.profile = Some(Arc::new(profile));
@@ -120,7 +123,7 @@ fn cache_format(tensors: &[HeaderEntry]) -> CacheFormat {
 /// A profile without the sizes of the weights.
 fn cache_profile(card: &ModelCard, config: &ModelConfig, tensors: &[HeaderEntry]) -> ModelProfile {
     let format = cache_format(tensors);
-    let cuts = if card.embeds() {
+    let cuts = if card.pools() {
         Some(Vec::new())
     } else {
         Some(config.cuts()).filter(|cuts| cuts.len() + 1 < config.layers.len())

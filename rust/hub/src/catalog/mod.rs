@@ -51,7 +51,7 @@ impl Hub {
             let is_of_use = config["architectures"][0].as_str().is_none_or(|name| {
                 name.ends_with("ForCausalLM")
                     || name.ends_with("ForConditionalGeneration")
-                    || name.ends_with("Model") && embedding.is_some()
+                    || embedding.is_some_and(|it| name.ends_with("Model") || it.scorer.is_some())
             });
             let bytes = holding.total.max(holding.downloaded);
             let card = derive::card_from_config(model, &config, embedding, bytes);

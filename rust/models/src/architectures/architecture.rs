@@ -5,6 +5,7 @@ use std::rc::Rc;
 use exo_checkpoint::ModelConfig;
 use mlx_rs::Array;
 
+use super::readout::Readout;
 use crate::cache::Step;
 use crate::error::Result;
 use crate::layers::{Embedding, HyperConnection, Linear, Norms, RmsNorm, Weights};
@@ -25,6 +26,12 @@ pub(crate) trait Architecture {
     /// What an embedding model has in place of a head.
     fn final_norm(&self, weights: &Weights) -> Result<Option<FinalNorm>> {
         Ok(Some(self.norms().load(&weights.text().at(self.config().wiring.final_norm))?.into()))
+    }
+
+    /// A reranker's head for sequence classification, which has one label.
+    fn classifier(&self, weights: &Weights) -> Result<Vec<Readout>> {
+        let score = first_matrix(weights, &["score", "language_model.score"]);
+        Ok(vec![Readout::Linear(Linear::replicated(&score, [1, self.config().hidden_size])?)])
     }
 
     fn embedding(&self, weights: &Weights) -> Result<Embedding> {

@@ -6,6 +6,7 @@ use exo_checkpoint::{
 use mlx_rs::Array;
 
 use super::architecture::{Architecture, Block, FinalNorm};
+use super::readout::Readout;
 use crate::cache::Step;
 use crate::error::Result;
 use crate::layers::{Embedding, LayerNorm, Linear, Mlp, Split, Weights};
@@ -38,6 +39,7 @@ impl<'a> Bert<'a> {
             positions: table("position_embeddings", self.bert.max_position_embeddings)?,
             first_position: self.bert.first_position,
             token_types: table("token_type_embeddings", self.bert.type_vocab_size)?,
+            last_type: self.bert.type_vocab_size as u32 - 1,
             norm: self.norm(weights)?,
         })
     }
@@ -55,6 +57,18 @@ impl Architecture for Bert<'_> {
 
     fn final_norm(&self, _: &Weights) -> Result<Option<FinalNorm>> {
         Ok(None)
+    }
+
+    fn classifier(&self, weights: &Weights) -> Result<Vec<Readout>> {
+        let (dense, output) = match self.config.model_type {
+            "bert" => (weights.at(self.prefix).at("pooler.dense"), weights.at("classifier")),
+            _ => (weights.at("classifier.dense"), weights.at("classifier.out_proj")),
+        };
+        let width = self.config.hidden_size;
+        let linear = |weights, outputs| {
+            Linear::load(weights, [outputs, width], true, Split::Replicated).map(Readout::Linear)
+        };
+        Ok(vec![linear(&dense, width)?, Readout::Tanh, linear(&output, 1)?])
     }
 
     fn block(&self, weights: &Weights, index: usize) -> Result<Box<dyn Block>> {
@@ -95,8 +109,9 @@ impl Architecture for Bert<'_> {
 struct BertEmbeddings {
     positions: Embedding,
     first_position: usize,
-    /// A lone text is all of the first type.
     token_types: Embedding,
+    /// Some models have one type for both texts of a pair.
+    last_type: u32,
     norm: LayerNorm,
 }
 
@@ -105,8 +120,13 @@ impl BertEmbeddings {
         let rows: Vec<_> = step.positions().map(|at| (at + self.first_position) as u32).collect();
         let positions =
             self.positions.forward(&Array::from_slice(&rows, &[ffi::dim(rows.len())]))?;
-        let token_type = self.token_types.forward(&Array::from_slice(&[0u32], &[1]))?;
-        self.norm.forward(&words.add(token_type)?.add(positions)?)
+        let types: Vec<_> = match &step.token_types {
+            Some(types) => types.iter().map(|&kind| kind.min(self.last_type)).collect(),
+            None => vec![0],
+        };
+        let types =
+            self.token_types.forward(&Array::from_slice(&types, &[ffi::dim(types.len())]))?;
+        self.norm.forward(&words.add(types)?.add(positions)?)
     }
 }
 

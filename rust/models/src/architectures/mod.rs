@@ -11,6 +11,7 @@ mod draft_layer;
 mod gemma4;
 pub(crate) mod mtp;
 mod nemotron_h;
+mod readout;
 mod sublayers;
 
 use exo_checkpoint::{Checkpoint, Family, ModelConfig};
@@ -24,6 +25,7 @@ pub use self::draft_layer::Prediction;
 pub(crate) use self::gemma4::Assistant;
 use self::gemma4::Gemma;
 use self::nemotron_h::NemotronH;
+pub(crate) use self::readout::Readout;
 
 pub(crate) fn build<'a>(
     config: &'a ModelConfig,

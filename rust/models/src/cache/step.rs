@@ -17,6 +17,8 @@ pub struct Step<'a> {
     /// `[rows, top_k]` of `u32` in the bits of floats: on our kernels, the positions that the last
     /// shared indexer chose, if it left any out. A row with fewer tokens fills only its start.
     pub(crate) shared_top_k: Option<Array>,
+    /// For each row, which text of a pair it is in. Unset, all are in the first.
+    pub(crate) token_types: Option<Vec<u32>>,
     pub(crate) segments: Vec<Segment<'a>>,
     /// See [`Self::push_reading`].
     pub(super) is_reading: bool,
@@ -40,10 +42,17 @@ impl<'a> Step<'a> {
             tokens,
             per_layer_inputs: None,
             shared_top_k: None,
+            token_types: None,
             segments: Vec::new(),
             is_reading: false,
             groups: None,
         }
+    }
+
+    /// For a cross-encoder: 0 for each row of a query, and 1 for each of a document.
+    pub fn set_token_types(&mut self, types: Vec<u32>) {
+        assert_eq!(types.len(), self.tokens.size(), "a type for each row");
+        self.token_types = types.contains(&1).then_some(types);
     }
 
     /// Gives the next `count` rows to the sequence that owns `cache`.

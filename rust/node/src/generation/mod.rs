@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use exo_types::generation::{
-    ErrorKind, Finish, GenerationError, GenerationEvent, GenerationRequest, Prompt,
+    ErrorKind, Finish, GenerationError, GenerationEvent, GenerationRequest,
 };
 use exo_types::{CommandId, InstanceId, ModelTask};
 use tokio::sync::mpsc;
@@ -207,11 +207,7 @@ impl Generator {
         client: &mpsc::Sender<GenerationEvent>,
     ) -> Result<Finish, GenerationError> {
         request.validate()?;
-        let task = match request.prompt {
-            Prompt::Embed(_) => ModelTask::TextEmbedding,
-            _ => ModelTask::TextGeneration,
-        };
-        let mut router = self.router(&request.model, Some(task)).await?;
+        let mut router = self.router(&request.model, Some(request.prompt.task())).await?;
         request.model = router.card.model_id.to_string();
         request.normalize(Some(&router.card));
         request.sampling.seed.get_or_insert_with(rand::random);

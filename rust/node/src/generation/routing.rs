@@ -193,14 +193,15 @@ impl<'a> Router<'a> {
 
 /// Without a `task`, any that exo runs will do.
 fn check_task(card: &ModelCard, task: Option<ModelTask>) -> Result<(), GenerationError> {
-    let fault = match task {
-        Some(task) if card.tasks.contains(&task) && card.can_run() => return Ok(()),
-        None if card.can_run() => return Ok(()),
-        Some(ModelTask::TextGeneration) => "does not generate text",
-        Some(ModelTask::TextEmbedding) => "is not an embedding model",
-        _ => "cannot be loaded for that task",
-    };
-    Err(GenerationError::invalid("model", format!("{} {fault}", card.model_id)))
+    let model = card.model_id.as_str();
+    match (task, card.tasks.first()) {
+        _ if card.can_run() && task.is_none_or(|task| card.tasks.contains(&task)) => Ok(()),
+        (Some(asked), Some(made_for)) => Err(made_for.refusal(model, asked)),
+        _ => Err(GenerationError::invalid(
+            "model",
+            format!("{model} cannot be loaded for that task"),
+        )),
+    }
 }
 
 fn only_prefills(machine: &Machine, id: &InstanceId) -> bool {

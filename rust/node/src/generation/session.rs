@@ -152,6 +152,7 @@ impl Session<'_> {
                     GenerationEvent::Embedding(ref vector) => {
                         self.request.resume.push(vector.index)
                     }
+                    GenerationEvent::Score { index, .. } => self.request.resume.push(index),
                     GenerationEvent::PrefillProgress { .. } => {}
                 }
                 // If the client has gone, `Generator` is about to drop this session.

@@ -72,7 +72,9 @@ impl Suspects {
             GenerationEvent::Started { .. }
             | GenerationEvent::PrefillProgress { .. }
             | GenerationEvent::PromptTokens { .. } => {}
-            GenerationEvent::Token(_) | GenerationEvent::Embedding(_) => {
+            GenerationEvent::Token(_)
+            | GenerationEvent::Embedding(_)
+            | GenerationEvent::Score { .. } => {
                 if let Some(permit) = self.requests.lock().get_mut(&id) {
                     *permit = None;
                 }

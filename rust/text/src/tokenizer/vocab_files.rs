@@ -264,7 +264,12 @@ impl Settings {
         let pieces: Vec<_> =
             [piece(before), Some("$A"), piece(after)].into_iter().flatten().collect();
         let mut template = TemplateProcessing::builder();
-        template.try_single(pieces)?.special_tokens(specials);
+        let pair = match (self.class, &pieces[..]) {
+            (Class::Bert, [_, _, _]) => "cls_token $A sep_token $B:1 sep_token:1",
+            (Class::Roberta, [_, _, _]) => "cls_token $A sep_token sep_token $B sep_token",
+            _ => "$A $B:1",
+        };
+        template.try_pair(pair)?.try_single(pieces)?.special_tokens(specials);
         tokenizer.with_post_processor(Some(template.build()?));
         Ok(tokenizer)
     }

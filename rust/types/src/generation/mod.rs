@@ -5,6 +5,7 @@ pub(crate) mod error;
 pub(crate) mod lenient;
 mod normalize;
 mod size;
+mod task;
 mod tool_result;
 mod validate;
 
@@ -82,7 +83,7 @@ pub struct GenerationRequest {
     pub speculate: bool,
     /// Tokens of this reply that the client already has. The runner replays them without
     /// emitting them and carries on, which with the same seed gives the same text. For
-    /// embeddings, the indices of the vectors that it has.
+    /// embeddings and reranking, the indices of the results that it has.
     #[serde(default)]
     pub resume: Vec<u32>,
     /// Asks only for the prompt's length, which may exceed the context. The reply is `Started` and
@@ -109,6 +110,8 @@ pub enum Prompt {
     },
     /// Answered with a vector for each input. The request's other settings do not apply.
     Embed(Embed),
+    /// Answered with a score for each document. The request's other settings do not apply.
+    Rerank(Rerank),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -140,6 +143,24 @@ pub enum EmbedInput {
     Text(String),
     /// Taken as they stand, with no special tokens added.
     Tokens(Vec<u32>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rerank {
+    pub query: String,
+    pub documents: Vec<String>,
+    /// What relevance means, for a model whose prompt has a place for that.
+    pub instruction: Option<String>,
+    /// Whether a pair past its limit is cut, rather than refused.
+    #[serde(default = "yes")]
+    pub truncate: bool,
+    /// Only this much of each document is read, whatever `truncate` is.
+    pub max_tokens_per_doc: Option<u32>,
+    /// Lowers the model's limit for a query with one document.
+    pub max_tokens_per_pair: Option<u32>,
+    /// Asks for logits, rather than their sigmoids.
+    #[serde(default)]
+    pub raw_scores: bool,
 }
 
 /// A conversation in OpenAI's form, which is also what chat templates expect.
@@ -235,6 +256,11 @@ pub enum GenerationEvent {
     },
     Token(Token),
     Embedding(Embedding),
+    /// How relevant one document is. They come in the documents' order.
+    Score {
+        index: u32,
+        score: f64,
+    },
     Finished(Finish),
     Failed(GenerationError),
 }

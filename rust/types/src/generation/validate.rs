@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::{
     Chat, Embed, GenerationError, GenerationRequest, Grammar, MAX_EMBEDDING_INPUTS, MAX_JSON_DEPTH,
     MAX_MESSAGES, MAX_SCHEMA_BYTES, MAX_STOP_STRING_BYTES, MAX_STOP_STRINGS, MAX_STOP_TOKEN_IDS,
-    MAX_TOOLS, MAX_TOP_LOGPROBS, Prompt, ToolChoice,
+    MAX_TOOLS, MAX_TOP_LOGPROBS, Prompt, Rerank, ToolChoice,
 };
 
 type Checked = Result<(), GenerationError>;
@@ -15,6 +15,7 @@ impl GenerationRequest {
         match &self.prompt {
             Prompt::Chat(chat) => check_chat(chat)?,
             Prompt::Embed(embed) => check_embed(embed)?,
+            Prompt::Rerank(rerank) => check_rerank(rerank)?,
             Prompt::Text(_) | Prompt::Tokens(_) | Prompt::Infill { .. } => {}
         }
         if let Some(schema) = &self.json_schema {
@@ -69,6 +70,18 @@ fn check_embed(embed: &Embed) -> Checked {
     if count == 0 || count > MAX_EMBEDDING_INPUTS {
         let message = format!("there must be 1 to {MAX_EMBEDDING_INPUTS} inputs, not {count}");
         return refuse("input", message);
+    }
+    Ok(())
+}
+
+fn check_rerank(rerank: &Rerank) -> Checked {
+    let count = rerank.documents.len();
+    if count == 0 || count > MAX_EMBEDDING_INPUTS {
+        let message = format!("there must be 1 to {MAX_EMBEDDING_INPUTS} documents, not {count}");
+        return refuse("documents", message);
+    }
+    if rerank.max_tokens_per_doc == Some(0) {
+        return refuse("max_tokens_per_doc", "max_tokens_per_doc must be at least 1");
     }
     Ok(())
 }

@@ -95,7 +95,7 @@ function modelRow(model, cluster) {
   const { id, estimate } = model;
   const isOpen = page.open === id;
   const traits = model.capabilities.filter((/** @type {string} */ it) =>
-    /^(thinking|vision|code|embedding)$/.test(it),
+    /^(thinking|vision|code|embedding|reranking)$/.test(it),
   );
   const facts = joined(
     bytes(model.storage_size_megabytes * 2 ** 20),
