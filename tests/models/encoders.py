@@ -69,7 +69,9 @@ RERANKERS = {
         classifier("roberta", ROBERTA),
     ),
 }
-EMBEDDERS = {}
+EMBEDDERS = {
+    "xlm-roberta": (SIZES | {"model_type": "xlm-roberta", "type_vocab_size": 1}, ROBERTA),
+}
 
 
 def seeded(name, shape):

@@ -5,6 +5,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use crate::architectures::is_encoder;
+use crate::dense::{DENSE_CONFIGS, DENSE_FOLDERS, DENSE_WEIGHTS, DenseConfig};
 use crate::error::CheckpointError;
 use crate::gguf::is_gguf;
 use crate::json::parse_json;
@@ -14,8 +15,9 @@ use crate::text_file::read_text;
 const MODULES: &str = "modules.json";
 const POOLING: &str = "1_Pooling/config.json";
 const INPUT: &str = "sentence_bert_config.json";
-pub const EMBEDDING_FILES: [&str; 4] = [MODULES, POOLING, INPUT, LOGIT_SCORE];
-const KNOWN_MODULES: [&str; 4] = ["Transformer", "Pooling", "Normalize", "LogitScore"];
+pub const EMBEDDING_FILES: [&str; 6] =
+    [MODULES, POOLING, INPUT, LOGIT_SCORE, DENSE_CONFIGS[0], DENSE_CONFIGS[1]];
+const KNOWN_MODULES: [&str; 5] = ["Transformer", "Pooling", "Dense", "Normalize", "LogitScore"];
 
 /// How the rows of a text's last hidden state become one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,18 +26,19 @@ pub enum Pooling {
     Last,
     Max,
     Mean,
+    /// The sum over the square root of the number of rows.
+    MeanSqrtLen,
     /// Row *n* counts *n* times.
     WeightedMean,
 }
 
-/// By the value of `pooling_mode`, and by the older flag. Vectors are given length 1 in the end,
-/// so it does not matter what a sum is divided by.
+/// By the value of `pooling_mode`, and by the older flag.
 const POOLINGS: [(&str, &str, Pooling); 6] = [
     ("cls", "pooling_mode_cls_token", Pooling::First),
     ("lasttoken", "pooling_mode_lasttoken", Pooling::Last),
     ("max", "pooling_mode_max_tokens", Pooling::Max),
     ("mean", "pooling_mode_mean_tokens", Pooling::Mean),
-    ("mean_sqrt_len_tokens", "pooling_mode_mean_sqrt_len_tokens", Pooling::Mean),
+    ("mean_sqrt_len_tokens", "pooling_mode_mean_sqrt_len_tokens", Pooling::MeanSqrtLen),
     ("weightedmean", "pooling_mode_weightedmean_tokens", Pooling::WeightedMean),
 ];
 
@@ -45,6 +48,8 @@ pub struct EmbeddingSettings {
     /// The longest input that the model is meant for, where it says.
     pub max_tokens: Option<usize>,
     pub lowercase: bool,
+    /// The modules that follow the pooling, in order.
+    pub dense: [Option<DenseConfig>; DENSE_FOLDERS.len()],
     /// Set for a reranker, whose result is a score.
     pub scorer: Option<Scorer>,
 }
@@ -52,7 +57,18 @@ pub struct EmbeddingSettings {
 impl EmbeddingSettings {
     /// With nothing but the pooling.
     pub fn new(pooling: Pooling) -> Self {
-        Self { pooling, max_tokens: None, lowercase: false, scorer: None }
+        Self {
+            pooling,
+            max_tokens: None,
+            lowercase: false,
+            dense: Default::default(),
+            scorer: None,
+        }
+    }
+
+    /// Of a whole vector.
+    pub fn dimensions(&self, hidden_size: usize) -> usize {
+        self.dense.iter().flatten().next_back().map_or(hidden_size, |dense| dense.out_features)
     }
 
     /// Unset for a model that generates text.
@@ -64,8 +80,17 @@ impl EmbeddingSettings {
         for (text, name) in files.iter_mut().zip(EMBEDDING_FILES) {
             *text = read_text(&dir.join(name))?;
         }
-        Self::parse(config, files.each_ref().map(|text| text.as_deref().map(str::as_bytes)))
-            .map_err(|reason| CheckpointError::Unsupported { dir: dir.to_owned(), reason })
+        let unsupported = |reason| CheckpointError::Unsupported { dir: dir.to_owned(), reason };
+        let files = files.each_ref().map(|text| text.as_deref().map(str::as_bytes));
+        let settings = Self::parse(config, files).map_err(unsupported)?;
+        for dense in settings.iter().flat_map(|settings| settings.dense).flatten() {
+            let file = format!("{}/{DENSE_WEIGHTS}", dense.folder);
+            if !dir.join(&file).is_file() {
+                let reason = format!("{file} is missing (PyTorch files are not supported)");
+                return Err(unsupported(reason));
+            }
+        }
+        Ok(settings)
     }
 
     /// `files` has the contents of those of [`EMBEDDING_FILES`] that exist.
@@ -77,7 +102,7 @@ impl EmbeddingSettings {
             Some(text) => parse_json(text).map_err(|reason| format!("{name} is broken: {reason}")),
             None => Ok(Value::Null),
         };
-        let [modules, pooling, input, logit_score] = files;
+        let [modules, pooling, input, logit_score, dense_files @ ..] = files;
         let modules = parse(MODULES, modules)?;
         let pooling = parse(POOLING, pooling)?;
         let input = parse(INPUT, input)?;
@@ -86,6 +111,11 @@ impl EmbeddingSettings {
         let is_known = |kind: &&str| KNOWN_MODULES.contains(kind);
         if let Some(kind) = listed.iter().map(kind_of).find(|kind| !is_known(kind)) {
             return Err(format!("{MODULES} has a {kind:.100} module, which is not supported"));
+        }
+        let mut dense = [None; DENSE_FOLDERS.len()];
+        for at in 0..count_dense(listed)? {
+            let file = parse(DENSE_CONFIGS[at], dense_files[at])?;
+            dense[at] = Some(DenseConfig::parse(DENSE_FOLDERS[at], &file)?);
         }
         let has = |kind| listed.iter().any(|module| kind_of(module) == kind);
         let scorer = if has("LogitScore") || !logit_score.is_null() {
@@ -116,9 +146,28 @@ impl EmbeddingSettings {
             pooling,
             max_tokens: max_tokens.and_then(|limit| limit.try_into().ok()),
             lowercase: input["do_lower_case"] == true,
+            dense,
             scorer,
         }))
     }
+}
+
+/// Dense modules must come straight after the pooling, each in its usual folder.
+fn count_dense(modules: &[Value]) -> Result<usize, String> {
+    let is_dense = |module: &Value| kind_of(module) == "Dense";
+    let after_pooling = modules.iter().skip_while(|module| kind_of(module) != "Pooling").skip(1);
+    let in_place = after_pooling
+        .zip(DENSE_FOLDERS)
+        .take_while(|(module, folder)| is_dense(module) && module["path"] == *folder)
+        .count();
+    if in_place < modules.iter().filter(|module| is_dense(module)).count() {
+        return Err(format!(
+            "{MODULES} has a Dense module that is not supported; only {} are, straight after the \
+             pooling",
+            DENSE_FOLDERS.join(" and ")
+        ));
+    }
+    Ok(in_place)
 }
 
 /// The last part of the name of a module's class.

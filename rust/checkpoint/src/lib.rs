@@ -9,6 +9,7 @@
 mod architectures;
 mod cache;
 mod check;
+mod dense;
 mod draft_head;
 mod embedding;
 mod error;
@@ -36,6 +37,7 @@ pub use cache::{
     REWIND_TOKENS,
 };
 pub use check::{OPTIONAL_FILES, check_folder};
+pub use dense::{DENSE_FOLDERS, DENSE_WEIGHTS, DenseConfig};
 pub use draft_head::{AssistantConfig, AssistantLayer, Centroids, DraftHeadTensors};
 pub use embedding::{EMBEDDING_FILES, EmbeddingSettings, Pooling};
 pub use error::{CheckpointError, REPAIR_HINT};

@@ -106,6 +106,16 @@ impl Checkpoint {
         Ok(checkpoint)
     }
 
+    /// Adds the tensors of a file in a subfolder, each under the name `FOLDER.TENSOR`.
+    pub fn add_module(&mut self, folder: &str, file: &str) -> Result<(), CheckpointError> {
+        let path: Arc<Path> = self.dir.join(folder).join(file).into();
+        for HeaderEntry { name, dtype, shape, bytes } in read_header(&path)? {
+            let info = TensorInfo::stored(&path, dtype, shape, bytes);
+            self.tensors.insert(format!("{folder}.{name}"), info);
+        }
+        Ok(())
+    }
+
     /// The `bytes` of each entry are a range of `data`.
     pub fn in_memory(entries: Vec<HeaderEntry>, data: Vec<u8>) -> Self {
         let path: Arc<Path> = Path::new("memory").into();

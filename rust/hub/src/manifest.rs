@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use exo_checkpoint::{
-    DRAFT_HEAD_FILE, GGUF_SUFFIX, GgufModels, INDEX_FILE, WeightFiles, check_no_adapter,
+    DENSE_FOLDERS, DENSE_WEIGHTS, DRAFT_HEAD_FILE, GGUF_SUFFIX, GgufModels, INDEX_FILE,
+    WeightFiles, check_no_adapter,
 };
 use exo_types::ModelId;
 use serde::{Deserialize, Serialize};
@@ -46,8 +47,14 @@ const SUPPORT_FILES: [(&str, &[&str]); 6] = [
     ("tiktoken", &[""]),
 ];
 /// The folders in which a model keeps such files, besides its top level.
-pub(crate) const SUPPORT_FOLDERS: [&str; 4] =
-    ["additional_chat_templates", "1_Pooling", "1_LogitScore", "encoding"];
+pub(crate) const SUPPORT_FOLDERS: [&str; 6] = [
+    "additional_chat_templates",
+    "1_Pooling",
+    "1_LogitScore",
+    DENSE_FOLDERS[0],
+    DENSE_FOLDERS[1],
+    "encoding",
+];
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Manifest {
@@ -256,6 +263,8 @@ pub(crate) fn is_weights_name(name: &str) -> bool {
 
 pub(crate) fn is_support_name(path: &str) -> bool {
     let name = match path.split_once('/') {
+        // A few megabytes, which are fetched with the settings that name them.
+        Some((folder, DENSE_WEIGHTS)) => return DENSE_FOLDERS.contains(&folder),
         Some((folder, name)) if SUPPORT_FOLDERS.contains(&folder) => name,
         _ => path,
     };

@@ -62,7 +62,10 @@ impl Model {
         architecture(&config).map_err(Error::Config)?;
         check_purpose(folder, &config)?;
         let embeds = EmbeddingSettings::in_folder(folder, &config)?;
-        let checkpoint = Checkpoint::open(folder)?;
+        let mut checkpoint = Checkpoint::open(folder)?;
+        for dense in embeds.iter().flat_map(|settings| settings.dense).flatten() {
+            checkpoint.add_module(dense.folder, exo_checkpoint::DENSE_WEIGHTS)?;
+        }
         Self::from_checkpoint(config, checkpoint, embeds, backend, shard, &mut progress)
     }
 
@@ -116,13 +119,16 @@ impl Model {
         // The largest tensors come first, since each is briefly held twice as it is repacked.
         let has_head = layers.end == num_layers && weights.is_first_rank() && embeds.is_none();
         let head = has_head.then(|| architecture.head(weights, embedding.as_ref())).transpose()?;
-        let (final_norm, readout) = match embeds.map(|settings| settings.scorer) {
+        let (final_norm, readout) = match embeds.map(|settings| (settings.scorer, settings.dense)) {
             None => (None, Vec::new()),
-            Some(None) => (architecture.final_norm(weights)?, Vec::new()),
-            Some(Some(Scorer::Classifier)) => {
+            Some((None, dense)) => {
+                let readout = Readout::dense(weights, config.hidden_size, dense.iter().flatten())?;
+                (architecture.final_norm(weights)?, readout)
+            }
+            Some((Some(Scorer::Classifier), _)) => {
                 (architecture.final_norm(weights)?, architecture.classifier(weights)?)
             }
-            Some(Some(Scorer::NextToken { yes, no })) => {
+            Some((Some(Scorer::NextToken { yes, no }), _)) => {
                 let head = architecture.head(weights, embedding.as_ref())?;
                 (None, vec![Readout::NextToken { head, yes, no }])
             }

@@ -29,7 +29,7 @@ impl Pool {
                         *value
                     }
                 }
-                Pooling::Mean => *value + new,
+                Pooling::Mean | Pooling::MeanSqrtLen => *value + new,
                 Pooling::WeightedMean => *value + new * self.rows as f64,
             };
         }
@@ -40,6 +40,7 @@ impl Pool {
         let divisor = match self.kind {
             Pooling::First | Pooling::Last | Pooling::Max => 1.0,
             Pooling::Mean => rows,
+            Pooling::MeanSqrtLen => rows.sqrt(),
             Pooling::WeightedMean => rows * (rows + 1.0) / 2.0,
         };
         self.values.iter().map(|value| (value / divisor) as f32).collect()

@@ -64,7 +64,7 @@ impl<T> InputPreprocessor<T> {
     pub(super) fn new(text: T, info: &ModelInfo, context_length: usize) -> Self {
         let limits = Limits {
             vocab_size: info.vocab_size,
-            dimensions: info.hidden_size,
+            dimensions: info.embeds.map_or(info.hidden_size, |it| it.dimensions(info.hidden_size)),
             model_limit: info.context_length,
         };
         Self { text, limits, context_length }

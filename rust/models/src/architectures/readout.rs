@@ -1,10 +1,11 @@
 //! What turns a text's pooled hidden state into a model's result.
 
+use exo_checkpoint::DenseConfig;
 use mlx_rs::{Array, Dtype, ops};
 
 use super::architecture::Head;
 use crate::error::Result;
-use crate::layers::Linear;
+use crate::layers::{Linear, Split, Weights};
 use crate::mlx::ffi;
 
 /// One stage, from `[texts, inputs]` to `[texts, outputs]`.
@@ -20,6 +21,22 @@ pub(crate) enum Readout {
 }
 
 impl Readout {
+    /// The stages of sentence-transformers' Dense modules.
+    pub(crate) fn dense<'a>(
+        weights: &Weights,
+        hidden_size: usize,
+        modules: impl Iterator<Item = &'a DenseConfig>,
+    ) -> Result<Vec<Self>> {
+        let (mut stages, mut inputs) = (Vec::new(), hidden_size);
+        for &DenseConfig { folder, out_features, bias, tanh } in modules {
+            let (linear, shape) = (weights.at(folder).at("linear"), [out_features, inputs]);
+            stages.push(Self::Linear(Linear::load(&linear, shape, bias, Split::Replicated)?));
+            stages.extend(tanh.then_some(Self::Tanh));
+            inputs = out_features;
+        }
+        Ok(stages)
+    }
+
     pub(crate) fn forward(&self, input: &Array) -> Result<Array> {
         match self {
             Self::Linear(linear) => linear.forward(input),
