@@ -58,6 +58,9 @@ def classifier(prefix, shapes):
 ROBERTA = like_bert(
     ["self.query", "self.key", "self.value", "output.dense"], "attention.output.LayerNorm"
 ) | {"embeddings.token_type_embeddings.weight": (1, WIDTH)}
+MPNET = like_bert(["attn.q", "attn.k", "attn.v", "attn.o"], "attention.LayerNorm") | {
+    "encoder.relative_attention_bias.weight": (32, HEADS)
+}
 
 #: The config and the tensors' shapes of each model.
 RERANKERS = {
@@ -68,9 +71,16 @@ RERANKERS = {
         | {"architectures": ["XLMRobertaForSequenceClassification"]},
         classifier("roberta", ROBERTA),
     ),
+    "mpnet-reranker": (
+        SIZES
+        | ONE_LABEL
+        | {"model_type": "mpnet", "architectures": ["MPNetForSequenceClassification"]},
+        classifier("mpnet", MPNET),
+    ),
 }
 EMBEDDERS = {
     "xlm-roberta": (SIZES | {"model_type": "xlm-roberta", "type_vocab_size": 1}, ROBERTA),
+    "mpnet": (SIZES | {"model_type": "mpnet"}, MPNET),
 }
 
 

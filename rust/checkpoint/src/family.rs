@@ -17,6 +17,7 @@ pub enum Family {
     Gemma4(Gemma4Config),
     DeepseekV4(HyperConnectionConfig),
     Bert(BertConfig),
+    Mpnet(MpnetConfig),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -42,4 +43,16 @@ pub struct BertConfig {
     /// The row that a text starts at.
     pub first_position: usize,
     pub type_vocab_size: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MpnetConfig {
+    /// As in [`BertConfig`].
+    pub max_position_embeddings: usize,
+    pub first_position: usize,
+}
+
+impl MpnetConfig {
+    /// The ranges of distance that have a bias each. transformers uses no other number.
+    pub const BUCKETS: usize = 32;
 }

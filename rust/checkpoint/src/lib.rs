@@ -41,7 +41,7 @@ pub use dense::{DENSE_FOLDERS, DENSE_WEIGHTS, DenseConfig};
 pub use draft_head::{AssistantConfig, AssistantLayer, Centroids, DraftHeadTensors};
 pub use embedding::{EMBEDDING_FILES, EmbeddingSettings, Pooling};
 pub use error::{CheckpointError, REPAIR_HINT};
-pub use family::{BertConfig, Family, Gemma4Config, HyperConnectionConfig};
+pub use family::{BertConfig, Family, Gemma4Config, HyperConnectionConfig, MpnetConfig};
 pub use gguf::{
     GGUF_SUFFIX, Gguf, GgufLayout, GgufModels, GgufPieces, GgufVocabulary, TokenKind, WordRule,
     gguf_files, is_gguf, read_gguf_header,

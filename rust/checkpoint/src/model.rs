@@ -77,6 +77,7 @@ impl ModelConfig {
         assert_eq!(layers.len(), num_layers, "an architecture describes each layer once");
         let context_length = match family {
             Family::Bert(bert) => bert.max_position_embeddings - bert.first_position,
+            Family::Mpnet(mpnet) => mpnet.max_position_embeddings - mpnet.first_position,
             _ => {
                 let stated = common.max_position_embeddings.map_or(DEFAULT_CONTEXT, Size::get);
                 stated.max(yarn_context(config).unwrap_or(0))

@@ -36,7 +36,7 @@ pub(super) fn parse_roberta(keys: Keys, num_layers: usize) -> Result<Stack> {
     stack(keys, num_layers, usize::from(pad_token_id) + 1)
 }
 
-fn stack(keys: Keys, num_layers: usize, first_position: usize) -> Result<Stack> {
+pub(super) fn stack(keys: Keys, num_layers: usize, first_position: usize) -> Result<Stack> {
     let config: Config = keys.read()?;
     require("position_embedding_type", &config.position_embedding_type, "absolute")?;
     if config.is_decoder {

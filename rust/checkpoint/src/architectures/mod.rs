@@ -15,6 +15,7 @@ mod minimax_m2;
 mod mistral3;
 mod mistral4;
 mod mixtral;
+mod mpnet;
 mod nemotron_h;
 mod phi3;
 mod qwen;
@@ -55,6 +56,7 @@ const TABLE: &[Architecture] = &[
     decoder("mistral3", llama::parse_mistral).completed_by(mistral3::complete_wrapper),
     decoder("mistral4", mistral4::parse),
     decoder("mixtral", mixtral::parse),
+    encoder("mpnet", mpnet::parse),
     decoder("nemotron_h", nemotron_h::parse).completed_by(nemotron_h::complete),
     decoder("phi3", phi3::parse),
     decoder("qwen2", qwen::parse_2),

@@ -8,7 +8,9 @@ mod bert;
 mod decoder;
 mod deepseek_v4;
 mod draft_layer;
+mod encoder;
 mod gemma4;
+mod mpnet;
 pub(crate) mod mtp;
 mod nemotron_h;
 mod readout;
@@ -24,6 +26,7 @@ pub(crate) use self::draft_layer::DraftLayer;
 pub use self::draft_layer::Prediction;
 pub(crate) use self::gemma4::Assistant;
 use self::gemma4::Gemma;
+use self::mpnet::Mpnet;
 use self::nemotron_h::NemotronH;
 pub(crate) use self::readout::Readout;
 
@@ -38,6 +41,7 @@ pub(crate) fn build<'a>(
         Family::NemotronH => Box::new(NemotronH(config)),
         Family::Gemma4(gemma) => Box::new(Gemma::new(config, gemma)),
         Family::DeepseekV4(hyper) => Box::new(DeepseekV4::new(config, hyper)),
-        Family::Bert(bert) => Box::new(Bert::new(config, bert, checkpoint)),
+        Family::Bert(bert) => Box::new(Bert { config, bert }),
+        Family::Mpnet(mpnet) => Box::new(Mpnet::new(config, mpnet)),
     }
 }

@@ -97,7 +97,17 @@ pub(crate) trait Ops {
         shape: AttentionShape,
         _stored: Dtype,
     ) -> Box<dyn BidirectionalAttentionOp> {
-        Box::new(mlx::MlxBidirectionalAttention(shape))
+        Box::new(mlx::MlxBidirectionalAttention { shape, bias: None })
+    }
+
+    /// Bidirectional attention that adds `bias` to its scores. That is `[1, heads or 1, queries,
+    /// keys]` for the longest sequence, in the type of the activations.
+    fn biased_attention(
+        &self,
+        shape: AttentionShape,
+        bias: Array,
+    ) -> Box<dyn BidirectionalAttentionOp> {
+        Box::new(mlx::MlxBidirectionalAttention { shape, bias: Some(bias) })
     }
 
     fn latent_attention(

@@ -113,7 +113,11 @@ impl AttentionOp for MlxAttention {
     }
 }
 
-pub(crate) struct MlxBidirectionalAttention(pub(crate) AttentionShape);
+pub(crate) struct MlxBidirectionalAttention {
+    pub(crate) shape: AttentionShape,
+    /// See [`crate::ops::Ops::biased_attention`].
+    pub(crate) bias: Option<Array>,
+}
 
 impl MlxBidirectionalAttention {
     fn sequence(
@@ -122,7 +126,7 @@ impl MlxBidirectionalAttention {
         rows: &Range<usize>,
         rope: Option<&RopeTable>,
     ) -> Result<Array> {
-        let AttentionShape { heads, kv_heads, scale, .. } = self.0;
+        let AttentionShape { heads, kv_heads, scale, .. } = self.shape;
         let split_heads = |input, heads| by_head(&ffi::narrow(input, 0, rows.clone())?, heads);
         let rotate = |heads: Array| match rope {
             Some(table) => table.apply(&heads, rows.start),
@@ -132,8 +136,13 @@ impl MlxBidirectionalAttention {
         let keys = rotate(split_heads(keys, kv_heads)?)?;
         let values = split_heads(values, kv_heads)?;
         let size = block_size(heads * rows.len(), rows.len());
-        by_row(&in_blocks(&queries, 2, size, |queries, _| {
-            Ok(fast::scaled_dot_product_attention(queries, &keys, &values, scale, None, None)?)
+        by_row(&in_blocks(&queries, 2, size, |queries, block| {
+            let of_block = |bias| ffi::narrow(&ffi::narrow(bias, 2, block)?, 3, 0..rows.len());
+            let bias = self.bias.as_ref().map(of_block).transpose()?;
+            // A fused kernel may need its mask's rows aligned.
+            let bias = bias.map(|bias| bias.contiguous()).transpose()?;
+            let mask = bias.as_ref().map(fast::ScaledDotProductAttentionMask::Array);
+            Ok(fast::scaled_dot_product_attention(queries, &keys, &values, scale, mask, None)?)
         })?)
     }
 }

@@ -96,6 +96,12 @@ pub(crate) trait BidirectionalAttentionOp {
         rope: Option<&RopeTable>,
     ) -> Result<Array>;
 
+    /// For a step whose sequences are whole texts.
+    fn forward_step(&self, inputs: [&Array; 3], step: &Step, rope: Option<&Rope>) -> Result<Array> {
+        let texts: Vec<_> = step.segments.iter().map(|segment| segment.rows.clone()).collect();
+        self.forward(inputs, &texts, rope.map(|rope| rope.table(step)).as_ref())
+    }
+
     /// For rows that are all one sequence, such as an image's patches.
     fn forward_one(&self, inputs: [&Array; 3], rope: Option<&RopeTable>) -> Result<Array> {
         let rows = 0..inputs[0].dim(0) as usize;
