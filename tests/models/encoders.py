@@ -61,6 +61,16 @@ ROBERTA = like_bert(
 MPNET = like_bert(["attn.q", "attn.k", "attn.v", "attn.o"], "attention.LayerNorm") | {
     "encoder.relative_attention_bias.weight": (32, HEADS)
 }
+NOMIC_LAYER = with_biases({"norm1": (WIDTH,), "norm2": (WIDTH,)}) | {
+    "attn.Wqkv.weight": (3 * WIDTH, WIDTH),
+    "attn.out_proj.weight": (WIDTH, WIDTH),
+    "mlp.fc11.weight": (INNER, WIDTH),
+    "mlp.fc12.weight": (INNER, WIDTH),
+    "mlp.fc2.weight": (WIDTH, INNER),
+}
+NOMIC = each_layer("encoder.layers", NOMIC_LAYER) | with_biases({"emb_ln": (WIDTH,)})
+NOMIC["embeddings.word_embeddings.weight"] = (VOCABULARY, WIDTH)
+NOMIC["embeddings.token_type_embeddings.weight"] = (2, WIDTH)
 
 #: The config and the tensors' shapes of each model.
 RERANKERS = {
@@ -81,6 +91,7 @@ RERANKERS = {
 EMBEDDERS = {
     "xlm-roberta": (SIZES | {"model_type": "xlm-roberta", "type_vocab_size": 1}, ROBERTA),
     "mpnet": (SIZES | {"model_type": "mpnet"}, MPNET),
+    "nomic": (SIZES | {"model_type": "nomic_bert"}, NOMIC),
 }
 
 

@@ -18,6 +18,9 @@ pub enum Family {
     DeepseekV4(HyperConnectionConfig),
     Bert(BertConfig),
     Mpnet(MpnetConfig),
+    NomicBert {
+        type_vocab_size: usize,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

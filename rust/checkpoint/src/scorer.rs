@@ -8,6 +8,9 @@ use crate::keys::{Keys, Result};
 
 pub(crate) const LOGIT_SCORE: &str = "1_LogitScore/config.json";
 
+/// The encoders whose heads for sequence classification are known.
+const CROSS_ENCODERS: [&str; 4] = ["bert", "mpnet", "roberta", "xlm-roberta"];
+
 /// Where the logit of a pair's relevance comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scorer {
@@ -29,6 +32,9 @@ impl Scorer {
         let class = config["architectures"][0].as_str().unwrap_or_default();
         if !class.ends_with("ForSequenceClassification") {
             return Ok(None);
+        }
+        if is_encoder(config) && !CROSS_ENCODERS.iter().any(|name| config["model_type"] == *name) {
+            return Err(format!("it is a classifier ({class:.100}) that is not supported"));
         }
         let named = config["id2label"].as_object().map(|labels| labels.len() as u64);
         // transformers leaves its default out of a config.

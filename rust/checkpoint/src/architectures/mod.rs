@@ -17,6 +17,7 @@ mod mistral4;
 mod mixtral;
 mod mpnet;
 mod nemotron_h;
+mod nomic_bert;
 mod phi3;
 mod qwen;
 mod qwen3_next;
@@ -58,6 +59,7 @@ const TABLE: &[Architecture] = &[
     decoder("mixtral", mixtral::parse),
     encoder("mpnet", mpnet::parse),
     decoder("nemotron_h", nemotron_h::parse).completed_by(nemotron_h::complete),
+    encoder("nomic_bert", nomic_bert::parse).completed_by(nomic_bert::complete),
     decoder("phi3", phi3::parse),
     decoder("qwen2", qwen::parse_2),
     decoder("qwen3", qwen::parse_3),

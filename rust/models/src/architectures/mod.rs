@@ -13,6 +13,7 @@ mod gemma4;
 mod mpnet;
 pub(crate) mod mtp;
 mod nemotron_h;
+mod nomic_bert;
 mod readout;
 mod sublayers;
 
@@ -28,6 +29,7 @@ pub(crate) use self::gemma4::Assistant;
 use self::gemma4::Gemma;
 use self::mpnet::Mpnet;
 use self::nemotron_h::NemotronH;
+use self::nomic_bert::NomicBert;
 pub(crate) use self::readout::Readout;
 
 pub(crate) fn build<'a>(
@@ -43,5 +45,6 @@ pub(crate) fn build<'a>(
         Family::DeepseekV4(hyper) => Box::new(DeepseekV4::new(config, hyper)),
         Family::Bert(bert) => Box::new(Bert { config, bert }),
         Family::Mpnet(mpnet) => Box::new(Mpnet::new(config, mpnet)),
+        Family::NomicBert { type_vocab_size } => Box::new(NomicBert { config, type_vocab_size }),
     }
 }

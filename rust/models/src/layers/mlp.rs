@@ -44,7 +44,7 @@ impl Mlp {
     }
 
     /// A gate with the up projection's name is the first half of that matrix.
-    fn named(
+    pub(crate) fn named(
         weights: &Weights,
         [gate, up, down]: [&str; 3],
         hidden_size: usize,
