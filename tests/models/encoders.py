@@ -71,6 +71,29 @@ NOMIC_LAYER = with_biases({"norm1": (WIDTH,), "norm2": (WIDTH,)}) | {
 NOMIC = each_layer("encoder.layers", NOMIC_LAYER) | with_biases({"emb_ln": (WIDTH,)})
 NOMIC["embeddings.word_embeddings.weight"] = (VOCABULARY, WIDTH)
 NOMIC["embeddings.token_type_embeddings.weight"] = (2, WIDTH)
+GEMMA_NORMS = ["input", "post_attention", "pre_feedforward", "post_feedforward"]
+GEMMA_LAYER = {f"{name}_layernorm.weight": (WIDTH,) for name in GEMMA_NORMS} | {
+    "self_attn.q_proj.weight": (HEADS * 32, WIDTH),
+    "self_attn.k_proj.weight": (32, WIDTH),
+    "self_attn.v_proj.weight": (32, WIDTH),
+    "self_attn.o_proj.weight": (WIDTH, HEADS * 32),
+    "self_attn.q_norm.weight": (32,),
+    "self_attn.k_norm.weight": (32,),
+    "mlp.gate_proj.weight": (INNER, WIDTH),
+    "mlp.up_proj.weight": (INNER, WIDTH),
+    "mlp.down_proj.weight": (WIDTH, INNER),
+}
+GEMMA = each_layer("layers", GEMMA_LAYER)
+GEMMA |= {"embed_tokens.weight": (VOCABULARY, WIDTH), "norm.weight": (WIDTH,)}
+GEMMA_KEYS = {
+    "model_type": "gemma3_text",
+    "architectures": ["Gemma3TextModel"],
+    "use_bidirectional_attention": True,
+    "head_dim": 32,
+    "num_key_value_heads": 1,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 24,
+}
 
 #: The config and the tensors' shapes of each model.
 RERANKERS = {
@@ -92,6 +115,7 @@ EMBEDDERS = {
     "xlm-roberta": (SIZES | {"model_type": "xlm-roberta", "type_vocab_size": 1}, ROBERTA),
     "mpnet": (SIZES | {"model_type": "mpnet"}, MPNET),
     "nomic": (SIZES | {"model_type": "nomic_bert"}, NOMIC),
+    "embeddinggemma": (SIZES | GEMMA_KEYS, GEMMA),
 }
 
 

@@ -53,9 +53,6 @@ pub(super) fn parse(keys: Keys, num_layers: usize) -> Result<Stack> {
     if config.attn_logit_softcapping.is_some() {
         return Err("attn_logit_softcapping is not supported".into());
     }
-    if config.use_bidirectional_attention {
-        return Err("use_bidirectional_attention is not supported".into());
-    }
     let scalar = config.query_pre_attn_scalar.unwrap_or(256.0);
     if scalar <= 0.0 {
         return Err(format!("query_pre_attn_scalar must be positive, not {scalar}"));
@@ -81,8 +78,14 @@ pub(super) fn parse(keys: Keys, num_layers: usize) -> Result<Stack> {
         rope: Some(full_rope.or_theta(1e6).rope(heads.head_dim, false)?),
         ..heads
     };
+    // EmbeddingGemma's window lies half on each side of a token.
+    let window = windows.sliding_window.get("sliding_window")?;
+    let (mixer, window): (fn(_) -> _, _) = match config.use_bidirectional_attention {
+        true => (MixerConfig::Bidirectional, window / 2 + 1),
+        false => (MixerConfig::Attention, window),
+    };
     let sliding = AttentionConfig {
-        sliding_window: Some(windows.sliding_window.get("sliding_window")?),
+        sliding_window: Some(window),
         rope: Some(sliding_rope.rope(heads.head_dim, false)?),
         ..heads
     };
@@ -94,7 +97,7 @@ pub(super) fn parse(keys: Keys, num_layers: usize) -> Result<Stack> {
     let norm_eps = config.rms_norm_eps.unwrap_or(1e-6);
     let stack = Stack::new(Family::Decoder, norm_eps, num_layers, |layer| {
         let slides = windows.is_sliding(layer)?.unwrap_or(!(layer + 1).is_multiple_of(pattern));
-        Ok(LayerConfig::new(MixerConfig::Attention(if slides { sliding } else { full }), mlp))
+        Ok(LayerConfig::new(mixer(if slides { sliding } else { full }), mlp))
     })?;
     let wiring = Wiring {
         input_norms: ["input_layernorm", "pre_feedforward_layernorm"],

@@ -128,7 +128,11 @@ const fn encoder(model_type: &'static str, parse: Parse) -> Architecture {
 
 /// Whether the model's tokens see later ones too, so that it cannot generate.
 pub fn is_encoder(config: &Value) -> bool {
-    find(config).is_ok_and(|architecture| architecture.is_encoder)
+    // EmbeddingGemma has the type of the language model that it was made from.
+    find(config).is_ok_and(|architecture| {
+        architecture.is_encoder
+            || architecture.model_type == "gemma3" && config["use_bidirectional_attention"] == true
+    })
 }
 
 /// The entry of [`ARCHITECTURES`] for a config from [`crate::parse_config`], or why there is none.

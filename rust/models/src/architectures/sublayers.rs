@@ -25,7 +25,10 @@ pub(super) fn mixer(
         MixerConfig::ShortConv(config) => {
             Box::new(ShortConv::load(weights, norms.hidden_size, config)?)
         }
-        MixerConfig::Bidirectional(_) | MixerConfig::Compressed(_) => {
+        MixerConfig::Bidirectional(config) => {
+            Box::new(SelfAttention::bidirectional(weights, norms, config)?)
+        }
+        MixerConfig::Compressed(_) => {
             unreachable!("its own family loads {config:?}")
         }
     })

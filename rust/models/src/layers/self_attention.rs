@@ -1,7 +1,9 @@
 //! Grouped-query attention with its projections, split between ranks by head.
 
+use std::rc::Rc;
+
 use exo_checkpoint::{AttentionConfig, OutputGate, QueryScaling};
-use mlx_rs::Array;
+use mlx_rs::{Array, Dtype};
 
 use super::heads::Heads;
 use super::linear::{Linear, Split};
@@ -13,7 +15,10 @@ use super::weights::Weights;
 use crate::cache::Step;
 use crate::error::Result;
 use crate::load::Slice;
-use crate::ops::{Activation, ActivationOp, AttentionOp, AttentionShape, AttentionSpec};
+use crate::ops::{
+    Activation, ActivationOp, AttentionOp, AttentionShape, AttentionSpec, BidirectionalAttentionOp,
+    Rope,
+};
 
 pub(crate) struct SelfAttention {
     q_proj: Linear,
@@ -29,6 +34,28 @@ pub(crate) struct SelfAttention {
 
 impl SelfAttention {
     pub(crate) fn load(weights: &Weights, norms: Norms, config: &AttentionConfig) -> Result<Self> {
+        Self::with_op(weights, norms, config, |spec| weights.ops.attention(weights, spec))
+    }
+
+    /// For a decoder that has been retrained as an encoder.
+    pub(crate) fn bidirectional(
+        weights: &Weights,
+        norms: Norms,
+        config: &AttentionConfig,
+    ) -> Result<Self> {
+        Self::with_op(weights, norms, config, |AttentionSpec { shape, rope, .. }| {
+            // The weights may be quantised, so this assumes the finest type.
+            let op = weights.ops.bidirectional_attention(shape, Dtype::Float32);
+            Ok(Box::new(WholeTexts { op, rope }))
+        })
+    }
+
+    fn with_op(
+        weights: &Weights,
+        norms: Norms,
+        config: &AttentionConfig,
+        make_op: impl FnOnce(AttentionSpec) -> Result<Box<dyn AttentionOp>>,
+    ) -> Result<Self> {
         assert!(
             !config.k_eq_v && config.kv_source_layer.is_none(),
             "only Gemma's attention has these"
@@ -83,7 +110,7 @@ impl SelfAttention {
             qk_norm: config.qk_norm.map(load_norm).transpose()?,
             query_scaling: config.query_scaling,
             value_scale: config.value_scale.map(scalar).transpose()?,
-            attention: weights.ops.attention(weights, spec)?,
+            attention: make_op(spec)?,
             gate: gate.map(|gate| (gate, sigmoid())),
             o_proj: q_heads.row_parallel(
                 &weights.at(config.names.output),
@@ -109,6 +136,19 @@ impl SelfAttention {
             Some([&keys, &values]),
             step,
         )
+    }
+}
+
+/// Bidirectional attention in the place of the causal one. It keeps no cache.
+struct WholeTexts {
+    op: Box<dyn BidirectionalAttentionOp>,
+    rope: Option<Rc<Rope>>,
+}
+
+impl AttentionOp for WholeTexts {
+    fn forward(&self, queries: &Array, new: Option<[&Array; 2]>, step: &mut Step) -> Result<Array> {
+        let [keys, values] = new.expect("an encoder's layer has its own keys and values");
+        self.op.forward_step([queries, keys, values], step, self.rope.as_deref())
     }
 }
 

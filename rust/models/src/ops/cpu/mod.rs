@@ -113,6 +113,10 @@ impl Ops for CpuOps {
         shape: AttentionShape,
         stored: Dtype,
     ) -> Box<dyn BidirectionalAttentionOp> {
+        // The kernel has no window.
+        if shape.window.is_some() {
+            return Box::new(super::mlx::MlxBidirectionalAttention { shape, bias: None });
+        }
         Box::new(CpuBidirectionalAttention {
             cpu: self.0.cpu(),
             shape,

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use mlx_rs::{Array, Dtype, fast, ops};
 
-use super::blocks::{block_size, by_head, by_row, in_blocks};
+use super::blocks::{block_size, by_head, by_row, column, in_blocks};
 use super::kv_codec::ArrayKvCodec;
 use super::products;
 use super::sdpa::{Causal, score_budget};
@@ -120,6 +120,20 @@ pub(crate) struct MlxBidirectionalAttention {
 }
 
 impl MlxBidirectionalAttention {
+    /// For some queries of a sequence. No model has both a bias and a window.
+    fn mask(&self, queries: Range<usize>, length: usize) -> Result<Option<Array>> {
+        if let Some(bias) = &self.bias {
+            let part = ffi::narrow(&ffi::narrow(bias, 2, queries)?, 3, 0..length)?;
+            // A fused kernel may need its mask's rows aligned.
+            return Ok(Some(part.contiguous()?));
+        }
+        let Some(window) = self.shape.window.filter(|&window| window < length) else {
+            return Ok(None);
+        };
+        let distance = column(queries).subtract(column(0..length).transpose()?)?.abs()?;
+        Ok(Some(distance.lt(Array::from_int(ffi::dim(window)))?))
+    }
+
     fn sequence(
         &self,
         [queries, keys, values]: [&Array; 3],
@@ -137,11 +151,8 @@ impl MlxBidirectionalAttention {
         let values = split_heads(values, kv_heads)?;
         let size = block_size(heads * rows.len(), rows.len());
         by_row(&in_blocks(&queries, 2, size, |queries, block| {
-            let of_block = |bias| ffi::narrow(&ffi::narrow(bias, 2, block)?, 3, 0..rows.len());
-            let bias = self.bias.as_ref().map(of_block).transpose()?;
-            // A fused kernel may need its mask's rows aligned.
-            let bias = bias.map(|bias| bias.contiguous()).transpose()?;
-            let mask = bias.as_ref().map(fast::ScaledDotProductAttentionMask::Array);
+            let mask = self.mask(block, rows.len())?;
+            let mask = mask.as_ref().map(fast::ScaledDotProductAttentionMask::Array);
             Ok(fast::scaled_dot_product_attention(queries, &keys, &values, scale, mask, None)?)
         })?)
     }

@@ -86,7 +86,8 @@ pub(crate) trait AttentionOp {
     fn forward(&self, queries: &Array, new: Option<[&Array; 2]>, step: &mut Step) -> Result<Array>;
 }
 
-/// An encoder's: every row of a sequence sees all the others, and nothing is cached.
+/// An encoder's: every row of a sequence sees all the others, or with a window those that are less
+/// than that far away on either side. Nothing is cached.
 pub(crate) trait BidirectionalAttentionOp {
     /// Takes `[queries, keys, values]` and the rows of each sequence, which together are all.
     fn forward(
