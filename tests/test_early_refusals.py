@@ -143,5 +143,5 @@ def test_a_node_refuses_to_add_place_pull_or_list_such_a_model(cluster, hub, tmp
 def test_the_docs_have_the_result_for_every_published_config():
     """`python -m models.real_configs` rewrites the table."""
     results = real_configs.table(shared.REAL_CONFIGS)
-    assert results.count("/") > 90
+    assert results.count("/") == len([*shared.REAL_CONFIGS.glob("*/*_config.json")]) >= 88
     assert real_configs.TABLE.search(real_configs.PAGE.read_text())[0] == results
