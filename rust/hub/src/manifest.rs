@@ -256,8 +256,9 @@ pub(crate) fn is_model_file(name: &str) -> bool {
 }
 
 pub(crate) fn is_weights_name(name: &str) -> bool {
-    // An index may place weights one folder down.
-    (name.splitn(2, '/').all(is_plain_name) && name.ends_with(".safetensors"))
+    // An index may place weights one folder down. A Dense module's count as a small file.
+    let is_safetensors = name.splitn(2, '/').all(is_plain_name) && name.ends_with(".safetensors");
+    (is_safetensors && !is_support_name(name))
         || (is_plain_name(name) && name.ends_with(GGUF_SUFFIX))
 }
 
