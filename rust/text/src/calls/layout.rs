@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::elements::NAMESPACE;
 use super::{CallFormat, Tools};
 use crate::python;
 
@@ -41,7 +42,9 @@ impl CallFormat {
         let bare = |separator| Block { lead: String::new(), separator, trail: String::new() };
         match self {
             Self::Json | Self::Xml | Self::Glm => bare(Some("\n")),
-            Self::Gemma | Self::Mimo | Self::MistralNamed => bare(Some("")),
+            Self::Gemma | Self::Mimo | Self::MistralNamed | Self::Llama4Json => bare(Some("")),
+            Self::Llama4 => Block { lead: "[".into(), separator: Some(", "), trail: "]".into() },
+            Self::MiniMaxM3 => between("\n", "\n", "\n"),
             // Harmony's closing marker is a stop token.
             Self::Llama | Self::Harmony => bare(None),
             Self::Nemotron | Self::Mistral | Self::Pythonic => between("[", ", ", "]"),
@@ -58,13 +61,16 @@ impl CallFormat {
             Self::Json => (format!("<tool_call>\n{}", object("arguments")), "}\n</tool_call>"),
             Self::Nemotron | Self::Mistral => (object("arguments"), "}"),
             Self::MistralNamed => (format!("[TOOL_CALLS]{name}[ARGS]"), ""),
-            Self::Pythonic => (format!("{name}("), ")"),
-            Self::Llama => (object("parameters"), "}"),
+            Self::Pythonic | Self::Llama4 => (format!("{name}("), ")"),
+            Self::Llama | Self::Llama4Json => (object("parameters"), "}"),
             Self::Xml | Self::Mimo => {
                 (format!("<tool_call>\n<function={name}>\n"), "</function>\n</tool_call>")
             }
             Self::Glm => (format!("<tool_call>{name}"), "</tool_call>"),
             Self::MiniMax => (format!("<invoke name=\"{name}\">\n"), "</invoke>"),
+            Self::MiniMaxM3 => {
+                (format!("{NAMESPACE}<invoke name=\"{name}\">"), "]<]minimax[>[</invoke>")
+            }
             Self::Gemma => (format!("<|tool_call>call:{name}{{"), "}<tool_call|>"),
             Self::Kimi => (
                 format!(
@@ -94,7 +100,9 @@ impl CallFormat {
         match self {
             Xml | Mimo | Glm | MiniMax | DeepSeekV32 | DeepSeekV4 => Notation::Tagged,
             Gemma => Notation::Listed,
-            Pythonic => Notation::Keywords,
+            MiniMaxM3 => Notation::Tagged,
+            Pythonic | Llama4 => Notation::Keywords,
+            Llama4Json => Notation::Json,
             Json | Nemotron | Mistral | MistralNamed | Llama | Kimi | DeepSeekV31 | Harmony => {
                 Notation::Json
             }
@@ -102,8 +110,11 @@ impl CallFormat {
     }
 
     /// What comes before and after one value, which is bare text if `is_text` and otherwise JSON.
-    pub fn around_argument(self, key: &str, is_text: bool) -> (String, &'static str) {
-        match self {
+    pub fn around_argument(self, key: &str, is_text: bool) -> (String, String) {
+        let (open, close) = match self {
+            Self::MiniMaxM3 => {
+                return (format!("{NAMESPACE}<{key}>"), format!("{NAMESPACE}</{key}>"));
+            }
             Self::Xml => (format!("<parameter={key}>\n"), "\n</parameter>\n"),
             Self::Mimo => (format!("<parameter={key}>"), "</parameter>\n"),
             Self::Glm => (format!("<arg_key>{key}</arg_key><arg_value>"), "</arg_value>"),
@@ -112,11 +123,12 @@ impl CallFormat {
                 format!("<｜DSML｜parameter name=\"{key}\" string=\"{is_text}\">"),
                 "</｜DSML｜parameter>\n",
             ),
-            Self::Pythonic if is_text => (format!("{key}=\""), "\""),
-            Self::Pythonic => (format!("{key}="), ""),
+            Self::Pythonic | Self::Llama4 if is_text => (format!("{key}=\""), "\""),
+            Self::Pythonic | Self::Llama4 => (format!("{key}="), ""),
             _ if is_text => (format!("{}:<|\"|>", gemma_key(key)), "<|\"|>"),
             _ => (format!("{}:", gemma_key(key)), ""),
-        }
+        };
+        (open, close.to_owned())
     }
 
     /// Whether a call to this tool is read back as one. Most formats escape nothing.
@@ -132,8 +144,9 @@ impl CallFormat {
     /// The same for a parameter's name, in a format whose arguments are not JSON.
     pub fn can_write_key(self, key: &str) -> bool {
         let (open, close) = self.around_argument(key, true);
-        let text = self.write_call("tool", &[&open, "text", close].concat());
-        let (_, calls) = self.extract(&text, &Tools::new(&[]), true);
+        let text = self.write_call("tool", &[&open, "text", &close].concat());
+        let tools = Tools::new(&[json!({"function": {"name": "tool"}})]);
+        let (_, calls) = self.extract(&text, &tools, true);
         calls.first().is_some_and(|call| call.arguments == python::json(&json!({key: "text"})))
     }
 

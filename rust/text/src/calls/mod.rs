@@ -1,6 +1,7 @@
 //! The formats in which models write tool calls, and their parsers.
 
 mod cursor;
+mod elements;
 mod json;
 mod layout;
 mod parser;
@@ -29,6 +30,8 @@ pub enum CallFormat {
     Mimo,
     Glm,
     MiniMax,
+    /// An element for each argument, and for each of its fields and items.
+    MiniMaxM3,
     Gemma,
     Kimi,
     DeepSeekV31,
@@ -42,19 +45,24 @@ pub enum CallFormat {
     /// LFM2's list of calls in Python's notation.
     Pythonic,
     Llama,
+    /// Llama 4's list of calls in Python's notation, which needs no marker.
+    Llama4,
+    /// The objects that its first template asks for. The two share a parser.
+    Llama4Json,
     /// gpt-oss, whose calls are messages; see `reply::harmony`.
     Harmony,
 }
 
 impl CallFormat {
     /// The formats that a template is tested for, the least distinctive last.
-    pub const DETECTABLE: [Self; 14] = [
+    pub const DETECTABLE: [Self; 17] = [
         Self::Json,
         // Before `Xml`, whose parser reads its calls too.
         Self::Mimo,
         Self::Xml,
         Self::Glm,
         Self::MiniMax,
+        Self::MiniMaxM3,
         Self::Gemma,
         Self::Kimi,
         Self::DeepSeekV31,
@@ -64,6 +72,8 @@ impl CallFormat {
         Self::Mistral,
         Self::Pythonic,
         Self::Llama,
+        Self::Llama4,
+        Self::Llama4Json,
     ];
 
     /// The markers that start a block of calls.
@@ -73,6 +83,7 @@ impl CallFormat {
             // Qwen3-Coder often leaves out the outer tag.
             Self::Xml | Self::Mimo => &["<tool_call>", "<function="],
             Self::MiniMax => &["<minimax:tool_call>"],
+            Self::MiniMaxM3 => &["]<]minimax[>[<tool_call>"],
             Self::Gemma => &["<|tool_call>"],
             Self::Kimi => &["<|tool_calls_section_begin|>"],
             Self::DeepSeekV31 => &["<｜tool▁calls▁begin｜>"],
@@ -82,6 +93,7 @@ impl CallFormat {
             Self::Mistral | Self::MistralNamed => &["[TOOL_CALLS]"],
             Self::Pythonic => &["<|tool_call_start|>"],
             Self::Llama => &["<|python_tag|>"],
+            Self::Llama4 | Self::Llama4Json => &["<|python_start|>", "<|python_end|>"],
             Self::Harmony => &[],
         }
     }
@@ -90,6 +102,7 @@ impl CallFormat {
         match self {
             Self::Json | Self::Xml | Self::Mimo | Self::Glm => "</tool_call>",
             Self::MiniMax => "</minimax:tool_call>",
+            Self::MiniMaxM3 => "]<]minimax[>[</tool_call>",
             Self::Gemma => "<tool_call|>",
             Self::Kimi => "<|tool_calls_section_end|>",
             Self::DeepSeekV31 => "<｜tool▁calls▁end｜>",
@@ -99,12 +112,26 @@ impl CallFormat {
             Self::Pythonic => "<|tool_call_end|>",
             Self::Harmony => "<|call|>",
             Self::Mistral | Self::MistralNamed | Self::Llama => "",
+            Self::Llama4 | Self::Llama4Json => "<|python_end|>",
         }
     }
 
-    /// Whether a reply that is just a JSON object may be a call.
-    pub fn is_bare_json(self) -> bool {
-        self == Self::Llama
+    /// The characters with which a reply may start a call that has no marker.
+    pub fn bare_openers(self) -> &'static [char] {
+        match self {
+            Self::Llama => &['{'],
+            Self::Llama4 | Self::Llama4Json => &['[', '{'],
+            _ => &[],
+        }
+    }
+
+    /// Bare calls are too little to know a format by, so its template must have this header too.
+    pub fn header(self) -> Option<&'static str> {
+        match self {
+            Self::Llama => Some("<|start_header_id|>"),
+            Self::Llama4 | Self::Llama4Json => Some("<|header_start|>"),
+            _ => None,
+        }
     }
 
     /// Tokens with which the model hands the turn to a tool or the user.
@@ -113,6 +140,7 @@ impl CallFormat {
             Self::Glm => &["<|observation|>", "<|user|>"],
             Self::Gemma => &["<|tool_response>"],
             Self::Llama => &["<|eom_id|>"],
+            Self::Llama4 | Self::Llama4Json => &["<|eom|>"],
             Self::Harmony => &["<|call|>", "<|return|>"],
             _ => &[],
         }

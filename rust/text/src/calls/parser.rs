@@ -50,7 +50,8 @@ impl<'a> Parser<'a> {
     /// Text with blocks of calls in it.
     pub(super) async fn reply(mut self) {
         let mut broken = 0;
-        if self.format.is_bare_json() && self.cursor.sees("{").await {
+        let bare = self.format.bare_openers();
+        if !bare.is_empty() && self.cursor.peek().await.is_some_and(|it| bare.contains(&it)) {
             broken += usize::from(!self.try_block().await);
         }
         loop {
@@ -98,7 +99,8 @@ impl<'a> Parser<'a> {
     /// A tool that was not offered is still a call, so that the client can tell the model so. But
     /// where calls have no marker, only the name tells one from an answer in JSON.
     pub(super) fn begin(&mut self, id: Option<&str>, name: &str) -> Option<()> {
-        if !self.tools.offers(name) && (self.format.is_bare_json() || !is_name(name)) {
+        let is_bare = !self.format.bare_openers().is_empty();
+        if !self.tools.offers(name) && (is_bare || !is_name(name)) {
             return None;
         }
         let writer = Writer::for_call(Target {
@@ -193,6 +195,8 @@ impl<'a> Parser<'a> {
             CallFormat::Json | CallFormat::Nemotron | CallFormat::Llama => self.objects().await?,
             CallFormat::Mistral | CallFormat::MistralNamed => self.mistral().await?,
             CallFormat::Pythonic => self.pythonic().await?,
+            CallFormat::Llama4 | CallFormat::Llama4Json => self.llama4().await?,
+            CallFormat::MiniMaxM3 => self.elements().await?,
             CallFormat::Kimi => self.kimi().await?,
             CallFormat::DeepSeekV31 => self.deepseek().await?,
             CallFormat::Gemma => self.gemma().await?,

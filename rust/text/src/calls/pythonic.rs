@@ -15,7 +15,7 @@ impl Parser<'_> {
         }
         is_list.then_some(())?;
         loop {
-            let name = self.cursor.word(|it| it == '(').await?;
+            let name = self.cursor.word(|it| matches!(it, '(' | ']' | '\n')).await?;
             self.begin(None, &name)?;
             self.cursor.expect("(").await?;
             while !self.cursor.eat(")").await {
@@ -28,6 +28,12 @@ impl Parser<'_> {
             }
             self.complete();
         }
+    }
+
+    /// Either notation, with or without markers. The first template puts both before the calls.
+    pub(super) async fn llama4(&mut self) -> Option<()> {
+        self.cursor.eat("<|python_end|>").await;
+        self.pythonic().await
     }
 
     async fn keyword_argument(&mut self) -> Option<()> {

@@ -95,7 +95,9 @@ impl Parser<'_> {
             cursor.eat_here("\n").await;
         }
         let may_be_text = marked != Marked::Json && schema.may_be("string");
-        if may_be_text && (marked == Marked::String || !tags.sees_json(cursor, &schema).await) {
+        if may_be_text
+            && (marked == Marked::String || !sees_json(cursor, &schema, tags.parameter[1]).await)
+        {
             writer.open('"', '"');
             while !tags.eat_value_end(cursor).await {
                 writer.character(cursor.next().await?);
@@ -136,22 +138,6 @@ impl Parser<'_> {
 }
 
 impl Tags {
-    /// Looks ahead for as long as the value may be JSON of a type other than string.
-    async fn sees_json(&self, cursor: &mut Cursor, schema: &Schema<'_>) -> bool {
-        let kinds: &[&str] = match cursor.peek().await {
-            None | Some('"') => &[],
-            Some('{') => &["object"],
-            Some('[') => &["array"],
-            Some(_) => &["null", "boolean", "number", "integer"],
-        };
-        let start = cursor.position();
-        let is_json = kinds.iter().any(|kind| schema.may_be(kind))
-            && Literal::Json.whole(cursor).await.is_some()
-            && cursor.sees(self.parameter[1]).await;
-        cursor.rewind(start);
-        is_json
-    }
-
     /// A value may itself contain its closing tag. The real one is followed by another parameter,
     /// by the end of the call, or by nothing.
     async fn eat_value_end(&self, cursor: &mut Cursor) -> bool {
@@ -170,6 +156,22 @@ impl Tags {
     }
 }
 
-fn unquoted(text: &str) -> &str {
+/// Looks ahead for as long as the value may be JSON of a type other than string, up to `end`.
+pub(super) async fn sees_json(cursor: &mut Cursor, schema: &Schema<'_>, end: &str) -> bool {
+    let kinds: &[&str] = match cursor.peek().await {
+        None | Some('"') => &[],
+        Some('{') => &["object"],
+        Some('[') => &["array"],
+        Some(_) => &["null", "boolean", "number", "integer"],
+    };
+    let start = cursor.position();
+    let is_json = kinds.iter().any(|kind| schema.may_be(kind))
+        && Literal::Json.whole(cursor).await.is_some()
+        && cursor.sees(end).await;
+    cursor.rewind(start);
+    is_json
+}
+
+pub(super) fn unquoted(text: &str) -> &str {
     text.trim().trim_matches(['"', '\''])
 }

@@ -12,7 +12,7 @@ use super::writer::Writer;
 /// Gemma's quotation mark, between which nothing is escaped.
 const GEMMA_QUOTE: &str = "<|\"|>";
 /// serde_json parses 128 levels, which leaves room for the arguments' object.
-const MAX_DEPTH: usize = 120;
+pub const MAX_DEPTH: usize = 120;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Literal {

@@ -128,9 +128,9 @@ impl Grammar {
             let is_bare = parameter.is_text && !quotes_text;
             let (open, close) = format.around_argument(parameter.key, is_bare);
             let value = if is_bare {
-                self.text_value(parameter, close)
+                self.text_value(parameter, &close)
             } else {
-                format!("@{} {}", parameter_name(part, *number), literal(close))
+                format!("@{} {}", parameter_name(part, *number), literal(&close))
             };
             let list = |before: &str, skipped: &str| {
                 let given = format!("{} {value} {begun}", literal(&[before, &open].concat()));

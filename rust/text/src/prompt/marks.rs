@@ -15,8 +15,8 @@ pub static PROMPT_END: LazyLock<String> = LazyLock::new(secret);
 pub static HIDDEN: LazyLock<String> = LazyLock::new(secret);
 
 /// Templates look for these in what the assistant said, and then drop text or refuse it.
-const REASONING_TAGS: [&str; 5] =
-    ["<think>", "</think>", "<|channel>", "<channel|>", "<|channel|>"];
+const REASONING_TAGS: [&str; 7] =
+    ["<think>", "</think>", "<mm:think>", "</mm:think>", "<|channel>", "<channel|>", "<|channel|>"];
 
 fn secret() -> String {
     format!("x{:016x}x", RandomState::new().hash_one(0))

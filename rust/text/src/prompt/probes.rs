@@ -16,11 +16,12 @@ const PROBE_RESULT: &str = "probe result";
 const PROBE_FIELD: &str = "probe_field";
 
 /// What marks a template that offers tools and writes no calls, and the format of its model's.
-const UNWRITTEN_FORMATS: [(&str, CallFormat); 3] = [
+const UNWRITTEN_FORMATS: [(&str, CallFormat); 4] = [
     (XML_TOOLS, CallFormat::Json),
     // LFM2, and the first templates of LFM2.5.
     ("<|tool_list_start|>", CallFormat::Pythonic),
     ("List of tools: [", CallFormat::Pythonic),
+    ("<|header_start|>", CallFormat::Llama4),
 ];
 
 /// One message of a probe. Each holds its own `probe_text`, a call as its argument.
@@ -44,7 +45,7 @@ impl Template {
             self.wants_thinking_parts = self.writes_reasoning();
         }
         self.abilities.no_think_command = source.contains("/no_think") && self.ignores_thinking();
-        self.learn_calls(source.contains("<|start_header_id|>"));
+        self.learn_calls(source);
         if self.abilities.calls.is_none() {
             self.learn_calls_in_content(source);
         }
@@ -146,14 +147,16 @@ impl Template {
     }
 
     /// The template's format is the one whose parser reads back a call that the template wrote.
-    fn learn_calls(&mut self, has_llama_headers: bool) {
+    fn learn_calls(&mut self, source: &str) {
         let formats = match self.reasoning {
             Markers::HARMONY => &[CallFormat::Harmony][..],
             _ => &CallFormat::DETECTABLE,
         };
         for arguments_as_text in [false, true] {
             self.abilities.arguments_as_text = arguments_as_text;
-            for &format in formats.iter().filter(|f| has_llama_headers || !f.is_bare_json()) {
+            for &format in
+                formats.iter().filter(|f| f.header().is_none_or(|it| source.contains(it)))
+            {
                 let Some(text) = self.round_trip(format, 1) else { continue };
                 // Mistral's two formats share a parser, but a grammar must write the right one.
                 let is_named = format == CallFormat::Mistral && text.contains("[ARGS]");
@@ -192,9 +195,12 @@ impl Template {
                 let (_, calls) = format.extract(text, &tools, false);
                 calls.iter().any(|call| call.name == PROBE_TOOL && call.arguments == arguments)
             };
+            let parses_from =
+                |opener: char| turn.match_indices(opener).any(|(at, _)| parses(&turn[at..]));
             match format {
                 CallFormat::Harmony => turn.contains(&format!("value {index}")),
-                CallFormat::Llama => turn.match_indices('{').any(|(at, _)| parses(&turn[at..])),
+                CallFormat::Llama | CallFormat::Llama4Json => parses_from('{'),
+                CallFormat::Llama4 => parses_from('['),
                 _ => parses(turn),
             }
         };

@@ -36,7 +36,8 @@ fn leading_reasoning(answer: &Message, markers: Markers) -> usize {
         return close.map_or(content.len() - rest.len(), |at| at + markers.close.len());
     }
     // Where the prompt opened the reasoning, a server that does not parse it returns only its end.
-    let Some(at) = close.filter(|_| markers == Markers::THINK) else { return 0 };
+    let may_be_opened = [Markers::THINK, Markers::MINIMAX].contains(&markers);
+    let Some(at) = close.filter(|_| may_be_opened) else { return 0 };
     let before = &content[..at];
     let is_mention = before.ends_with([' ', '`', '\'', '"', '('])
         || before.contains(markers.open)

@@ -52,6 +52,8 @@ impl Template {
             Markers::HARMONY
         } else if text.contains("<|channel>") {
             Markers::GEMMA
+        } else if text.contains(Markers::MINIMAX.open) {
+            Markers::MINIMAX
         } else if text.contains(Markers::MISTRAL.open) {
             Markers::MISTRAL
         } else {
@@ -114,6 +116,9 @@ impl Template {
         if let Some(thinking) = conversation.thinking {
             variables["enable_thinking"] = thinking.into();
             variables["thinking"] = thinking.into();
+            if self.reasoning == Markers::MINIMAX && variables["thinking_mode"].is_null() {
+                variables["thinking_mode"] = if thinking { "enabled" } else { "disabled" }.into();
+            }
         }
         if let Some(asked) = &conversation.effort
             && !conversation.kwargs.contains_key("reasoning_effort")

@@ -49,6 +49,7 @@ pub struct Markers {
 
 impl Markers {
     pub const THINK: Self = Self { open: "<think>", close: "</think>" };
+    pub const MINIMAX: Self = Self { open: "<mm:think>", close: "</mm:think>" };
     pub const MISTRAL: Self = Self { open: "[THINK]", close: "[/THINK]" };
     pub const GEMMA: Self = Self { open: "<|channel>thought", close: "<channel|>" };
     pub const HARMONY: Self =

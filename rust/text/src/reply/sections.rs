@@ -151,7 +151,10 @@ impl Sections {
             self.section = Section::Lead { in_reasoning: lead == reasoning.open };
             self.after_marker = true;
             self.held.clear();
-        } else if lead == "{" && calls.is_bare_json() && !tools.is_empty() && !self.in_reasoning() {
+        } else if lead.starts_with(calls.bare_openers())
+            && !tools.is_empty()
+            && !self.in_reasoning()
+        {
             self.start_calls(delta);
         } else if self.held.len() > MAX_LEAD_BYTES
             || !markers.iter().any(|marker| marker.starts_with(lead))

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::fixtures::*;
 
 /// One call in each format, with NAME, KEY and VALUE to fill in.
-pub const FORMATS: [&str; 14] = [
+pub const FORMATS: [&str; 16] = [
     "<tool_call>\n{\"name\": \"NAME\", \"arguments\": {\"KEY\": \"VALUE\"}}\n</tool_call>",
     "<tool_call>\n<function=NAME>\n<parameter=KEY>\nVALUE\n</parameter>\n</function>\n</tool_call>",
     "<tool_call>NAME\n<arg_key>KEY</arg_key>\n<arg_value>VALUE</arg_value>\n</tool_call>",
@@ -25,6 +25,9 @@ pub const FORMATS: [&str; 14] = [
     "[TOOL_CALLS]NAME[ARGS]{\"KEY\": \"VALUE\"}",
     "<|python_tag|>{\"name\": \"NAME\", \"parameters\": {\"KEY\": \"VALUE\"}}",
     "<|tool_call_start|>[NAME(KEY=\"VALUE\")]<|tool_call_end|>",
+    "<|python_start|>[NAME(KEY=\"VALUE\")]<|python_end|>",
+    "]<]minimax[>[<tool_call>\n]<]minimax[>[<invoke name=\"NAME\">]<]minimax[>[<KEY>VALUE\
+     ]<]minimax[>[</KEY>]<]minimax[>[</invoke>\n]<]minimax[>[</tool_call>",
 ];
 const JSON: &str = FORMATS[0];
 const XML: &str = FORMATS[1];
@@ -40,7 +43,8 @@ pub fn template(format: &str) -> String {
         fill(format, "{{ c.function.name }}", "{{ '' }}key", "{{ c.function.arguments.key }}")
             .replace("{{{", "{{ '{' }}{{");
     format!(
-        "{{# <|start_header_id|> #}}{{{{ tools | tojson }}}}{{% for m in messages %}}{{{{ m.content }}}}\
+        "{{# <|start_header_id|> <|header_start|> #}}{{{{ tools | tojson }}}}\
+         {{% for m in messages %}}{{{{ m.content }}}}\
          {{% for c in m.tool_calls %}}{call}{{% endfor %}}{{% endfor %}}"
     )
 }

@@ -40,8 +40,14 @@ pub fn accepts(model: &TextModel, request: &GenerationRequest, text: &str) -> bo
 }
 
 /// The markers that end free text, as tokens that a random writer can hit.
-pub const ENDS: [&str; 5] =
-    ["</parameter>", "</arg_value>", "</｜DSML｜parameter>", "<|\"|>", "<|end|><|start|>assistant"];
+pub const ENDS: [&str; 6] = [
+    "</parameter>",
+    "</arg_value>",
+    "</｜DSML｜parameter>",
+    "<|\"|>",
+    "<|end|><|start|>assistant",
+    "]<]minimax[>[</text>",
+];
 
 fn babble(matcher: &mut GrammarMatcher, seed: u64) -> Vec<u32> {
     babble_up_to(5000, matcher, seed).unwrap().expect("the reply does not end")

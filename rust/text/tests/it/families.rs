@@ -13,7 +13,7 @@ const MINISTRAL: &str = "{{ tools | tojson if tools }}{% for m in messages %}\
     [TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}\
     {% endfor %}|{% endfor %}";
 
-fn asking() -> Chat {
+pub fn asking() -> Chat {
     with_tool(question(), json!({"code": {"type": "string"}}))
 }
 
@@ -39,7 +39,7 @@ fn a_required_call_has_the_form_that_mistrals_template_writes() {
 }
 
 /// A turn with two calls, and their results.
-fn called(arguments: serde_json::Value) -> Chat {
+pub fn called(arguments: serde_json::Value) -> Chat {
     let call = |id, given| json!({"id": id, "function": {"name": "find", "arguments": given}});
     let history = chat(json!([
         {"role": "user", "content": "Well?"},

@@ -7,6 +7,8 @@ mod fuzz;
 mod histories;
 mod infill;
 mod limits;
+mod llama4;
+mod minimax_m3;
 mod prompts;
 mod replies;
 mod round_trips;
