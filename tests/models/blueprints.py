@@ -38,6 +38,8 @@ def keep_all(config):
         changes |= {key: count for key in TOP_K if key in config}
     if "n_group" in config:
         changes["topk_group"] = config["n_group"]
+    if "index_topk_blocks" in config:
+        changes["index_topk_blocks"] = 4096
     return changes | ({"index_topk": 4096} if "index_topk" in config else {})
 
 
@@ -113,12 +115,14 @@ def blueprints():
     in_blocks = {"head_dim": 16, "num_attention_heads": 8}
     # Every size of group divides these.
     wide = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128}
+    small_blocks = {"index_block_size": 6, "index_topk_blocks": 3}
     gemma_heads = {"head_dim": 256, "global_head_dim": 512, "num_attention_heads": 2}
     return [
         from_mlx_lm("attention", Case(LLAMA | biases)),
         from_mlx_lm("QK norm", CASES["qwen3"], HEADS_128),
         from_mlx_lm("sliding window", Case(TWO_LAYERS | sliding, adjust=SHARP), tokens=540),
         from_mlx_lm("attention in blocks", Case(ONE_LAYER | in_blocks, adjust=SHARP), tokens=660),
+        from_mlx_lm("chunked attention", CASES["llama4"], HEADS_64 | {"num_local_experts": 1}),
         from_mlx_lm("experts", CASES["qwen3_moe"], HEADS_64 | wide | {"num_experts": 4}),
         from_mlx_lm("grouped routing", CASES["glm4_moe"], HEADS_64),
         from_mlx_lm("whole QK norm", CASES["minimax_m2"], HEADS_64),
@@ -131,6 +135,7 @@ def blueprints():
         from_mlx_lm("short convolution", CASES["lfm2_moe"], {"hidden_size": 128, "head_dim": 32}),
         from_mlx_lm("latent attention", CASES["deepseek_v3"], LATENT_HEADS),
         from_mlx_lm("sparse attention", CASES["deepseek_v32"], CASES["deepseek_v32"].served),
+        from_mlx_lm("block-sparse attention", CASES["minimax_m3"], HEADS_64 | small_blocks),
         compressed(),
         encoder(),
         tower("SigLIP tower", "idefics3"),

@@ -390,6 +390,43 @@ def less_one(name, values):
 
 CASES["gemma3"] = Case(multimodal("gemma3", GEMMA3), adjust=less_one)
 
+CASES["mimo"] = Case(SMALL | {"model_type": "mimo"})
+
+#: mlx-lm needs four layers, of which the last has no positions.
+LLAMA4 = SMALL | {
+    "num_hidden_layers": 4,
+    "attention_bias": False,
+    "attention_chunk_size": 19,
+    "floor_scale": 16,
+    "attn_scale": 0.3,
+    "use_qk_norm": True,
+    "rope_scaling": None,
+    "interleave_moe_layer_step": 2,
+    "intermediate_size": 64,
+    "intermediate_size_mlp": 96,
+    "num_local_experts": 5,
+    "num_experts_per_tok": 1,
+}
+CASES["llama4"] = Case(multimodal("llama4", LLAMA4), publish=layouts.llama4)
+
+#: It leaves blocks out from token 48 on. The checks with coarse rounding stop before that.
+MINIMAX_M3 = SMALL | {
+    "layer_types": [FULL, "minimax_m3_sparse"],
+    "index_n_heads": 2,
+    "index_head_dim": 32,
+    "index_block_size": 12,
+    "index_topk_blocks": 4,
+    "mlp_layer_types": ["dense", "sparse"],
+    "dense_intermediate_size": 128,
+    "shared_intermediate_size": 96,
+    "num_local_experts": 5,
+    "num_experts_per_tok": 2,
+    "swiglu_limit": 1.5,
+}
+CASES["minimax_m3"] = Case(
+    multimodal("minimax_m3_vl", MINIMAX_M3), publish=layouts.minimax_m3, adjust=less_one
+)
+
 GRANITE = SMALL | {
     "model_type": "granite",
     "tie_word_embeddings": True,

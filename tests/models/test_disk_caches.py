@@ -17,7 +17,7 @@ from support.runners import pipeline, tensor
 
 both_paths = pytest.mark.parametrize("env", [ON, OFF], ids=["kernels", "MLX"])
 #: These can be cut anywhere. The others have windows or recurrent layers.
-WITHOUT_STATES = ("qwen3", "deepseek_v32")
+WITHOUT_STATES = ("qwen3", "minimax_m3", "deepseek_v32")
 SYSTEM = [*tiny.tokens(1030, seed=1), tiny.END]
 PROMPT = [*SYSTEM, *tiny.tokens(70, seed=2)]
 

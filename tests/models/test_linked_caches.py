@@ -18,6 +18,8 @@ KINDS = [
     "qwen3_5",
     "nemotron_h",
     "lfm2_moe",
+    "llama4",
+    "minimax_m3",
     "deepseek_v32",
     "deepseek_v4",
 ]

@@ -54,6 +54,16 @@ def minimax(weights):
     return renamed(separate_experts(weights), *pairs)
 
 
+def llama4(weights):
+    return transposed_experts(renamed(weights, (".experts.", ".switch_mlp.")))
+
+
+def minimax_m3(weights):
+    """Only the routed experts have numbered names."""
+    routed = {name: value for name, value in weights.items() if ".switch_mlp." in name}
+    return {name: weights[name] for name in weights.keys() - routed.keys()} | minimax(routed)
+
+
 def step3p5(weights):
     shifted = {name: value - 1 if "norm" in name else value for name, value in weights.items()}
     pairs = ("mlp.switch_mlp.", "moe."), ("mlp.gate.", "moe."), ("mlp.share_", "share_")

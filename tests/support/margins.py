@@ -27,7 +27,8 @@ def narrowest(model, ids):
     with mock.patch.object(mx, "argpartition", wraps=mx.argpartition) as spy:
         model(mx.array([ids]))
     gaps = [_gaps(*call.args, **call.kwargs) for call in spy.call_args_list]
-    return np.reshape(gaps, (len(gaps), len(ids)))
+    # An indexer of blocks makes a choice for each of its heads.
+    return np.concatenate([[], *gaps]).reshape(-1, len(ids))
 
 
 def _gaps(scores, kth, axis):

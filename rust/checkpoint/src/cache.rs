@@ -182,7 +182,9 @@ impl AttentionConfig {
             (Some(group), CacheStorage::Arrays { .. }) => 8 + (2 * full_bits).div_ceil(group),
         };
         let bytes = (num_kv_heads * (self.head_dim + self.v_head_dim()) * bits / 8) as u64;
-        CacheCosts::of_attention(bytes, self.sliding_window, format.storage.block())
+        // Every rank keeps the index keys, and never in 8 bits.
+        let index_bytes = self.block_indexer.map_or(0, |it| it.head_dim * full_bits / 8) as u64;
+        CacheCosts::of_attention(bytes + index_bytes, self.sliding_window, format.storage.block())
     }
 }
 

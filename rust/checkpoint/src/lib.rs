@@ -49,11 +49,11 @@ pub use gguf::{
 pub use header::{Dtype, HeaderEntry, PREFIX_BYTES, header_length, parse_header};
 pub use json::{parse_config, parse_json, read_config, read_json};
 pub use layers::{
-    Activation, AttentionConfig, AttentionNames, CompressedConfig, FeedForwardConfig,
-    IndexerConfig, IndexerSharing, LatentConfig, LatentIndexer, LayerConfig, LongRopeScaling,
-    MixerConfig, MlpConfig, MoeConfig, MoeLayout, MoePaths, OutputGate, QkNorm, QueryScaling,
-    RecurrentConfig, RecurrentRule, RopeConfig, RopeScaling, RouterConfig, ScoringFunc,
-    ShortConvConfig, YarnScaling,
+    Activation, AttentionConfig, AttentionNames, BlockIndexerConfig, CompressedConfig,
+    FeedForwardConfig, IndexerConfig, IndexerSharing, LatentConfig, LatentIndexer, LayerConfig,
+    LongRopeScaling, MixerConfig, MlpConfig, MoeConfig, MoeLayout, MoePaths, OutputGate, QkNorm,
+    QueryScaling, RecurrentConfig, RecurrentRule, RopeConfig, RopeScaling, RouterConfig,
+    ScoringFunc, ShortConvConfig, YarnScaling,
 };
 pub use model::{ModelConfig, yarn_context};
 pub use refusals::{

@@ -42,6 +42,11 @@ fn config(model_type: &str, changes: Value) -> Value {
                 "swa_num_attention_heads": 8, "swa_num_key_value_heads": 8, "swa_head_dim": 64,
                 "swa_v_head_dim": 32, "swa_rope_theta": 1e4, "sliding_window_size": 100,
             }),
+            "llama4" => json!({"num_experts_per_tok": 1, "attention_chunk_size": 100}),
+            "minimax_m3" => json!({
+                "layer_types": "minimax_m3_sparse", "index_block_size": 16, "index_topk_blocks": 4,
+                "index_n_heads": 4, "index_local_blocks": 1,
+            }),
             _ => json!({}),
         },
         changes,
@@ -118,6 +123,10 @@ fn a_refusal_names_the_key() {
         ("gemma4", json!({"num_kv_shared_layers": 3}), "num_kv_shared_layers leaves"),
         ("deepseek_v32", json!({"q_lora_rank": null}), "q_lora_rank is missing"),
         ("deepseek_v4", json!({"compress_ratios": null}), "compress_ratios is missing"),
+        ("llama4", json!({"num_experts_per_tok": 2}), "num_experts_per_tok must be 1"),
+        ("minimax_m3", json!({"index_n_heads": 2}), "sparse_num_index_heads must equal"),
+        ("minimax_m3", json!({"index_local_blocks": 5}), "sparse_topk_blocks must be at least"),
+        ("minimax_m3", json!({"attention_output_gate": true}), "attention_output_gate true"),
         ("nemotron_h", json!({"conv_kernel": 1}), "conv_kernel must be at least 2"),
         ("step3p5", json!({"moe_layers_enum": "1,two"}), "moe_layers_enum: invalid digit"),
     ];

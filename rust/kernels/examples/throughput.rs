@@ -80,6 +80,8 @@ fn shape(heads: usize, width: usize) -> Attention<'static> {
         v_head_dim: width,
         scale: 0.1,
         window: None,
+        is_chunked: false,
+        blocks: None,
         sinks: None,
         lookahead: None,
         rotation: None,

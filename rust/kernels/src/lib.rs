@@ -19,7 +19,7 @@ mod routing;
 mod simd;
 mod soft_cap;
 
-pub use attention::{Attention, KvPages, Rotation, Sequence};
+pub use attention::{Attention, BlockIndexer, ChosenBlocks, KvPages, Rotation, Sequence};
 pub use elementwise::Activation;
 pub use experts::{Mlp, Projection};
 pub use gathered::RowPages;

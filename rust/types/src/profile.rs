@@ -81,6 +81,9 @@ pub struct LayerProfile {
     pub fixed_cache_bytes: u64,
     /// Whether every tensor rank keeps the whole cache, as with latent attention.
     pub is_cache_replicated: bool,
+    /// Of `kv_bytes_per_token`, what every tensor rank keeps even so, such as an indexer's keys.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub replicated_bytes_per_token: u64,
 }
 
 fn is_zero<T: Default + PartialEq>(count: &T) -> bool {

@@ -32,7 +32,7 @@ pub(super) fn query_scaling(keys: Keys) -> Result<Option<QueryScaling>> {
     let Some(beta) = scaling.llama_4_scaling_beta else { return Ok(None) };
     let period =
         scaling.original_max_position_embeddings.get("original_max_position_embeddings")?;
-    Ok(Some(QueryScaling { beta, period }))
+    Ok(Some(QueryScaling { beta, period, first: 0 }))
 }
 
 pub(super) fn complete_ministral(config: &mut Map<String, Value>) {

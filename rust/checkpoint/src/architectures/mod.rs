@@ -10,8 +10,10 @@ mod gpt_oss;
 mod granite;
 mod lfm2;
 mod llama;
+mod llama4;
 mod mimo_v2_flash;
 mod minimax_m2;
+mod minimax_m3;
 mod mistral3;
 mod mistral4;
 mod mixtral;
@@ -50,8 +52,12 @@ const TABLE: &[Architecture] = &[
     decoder("lfm2", lfm2::parse),
     decoder("lfm2_moe", lfm2::parse_moe),
     decoder("llama", llama::parse),
+    decoder("llama4", llama4::parse),
+    decoder("mimo", qwen::parse_2),
     decoder("mimo_v2_flash", mimo_v2_flash::parse),
     decoder("minimax_m2", minimax_m2::parse),
+    decoder("minimax_m3", minimax_m3::parse),
+    decoder("minimax_m3_vl", minimax_m3::parse),
     decoder("ministral3", mistral3::parse_ministral).completed_by(mistral3::complete_ministral),
     decoder("mistral", llama::parse_mistral),
     decoder("mistral3", llama::parse_mistral).completed_by(mistral3::complete_wrapper),

@@ -18,6 +18,11 @@ pub struct AttentionConfig {
     pub scale: f32,
     /// How many tokens a query sees, its own included.
     pub sliding_window: Option<usize>,
+    /// Whether the window does not slide: the sequence is cut into chunks of that size, and a query
+    /// sees only its own.
+    pub is_chunked: bool,
+    /// Only without a window.
+    pub block_indexer: Option<BlockIndexerConfig>,
     pub rope: Option<RopeConfig>,
     pub query_scaling: Option<QueryScaling>,
     pub qkv_bias: bool,
@@ -50,17 +55,32 @@ impl AttentionNames {
         Self { qkv: None, output: "o_proj", norms: ["q_norm", "k_norm"] };
 }
 
+/// Chooses the blocks of keys that a query attends to. Each KV head has an index query, all share
+/// one index key for each token, and a block's score is that of its best key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BlockIndexerConfig {
+    /// Of index queries and keys, which rotate as attention's own do.
+    pub head_dim: usize,
+    /// In tokens.
+    pub block_size: usize,
+    pub top_k: usize,
+    /// So many of the `top_k` are the query's own block and those just before it. Not 0.
+    pub local_blocks: usize,
+}
+
 /// Keeps attention sharp in a long context, by scaling up the later tokens' queries.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct QueryScaling {
     pub beta: f32,
     /// The factor rises once in this many tokens. Not 0.
     pub period: usize,
+    /// The number that the first token counts as.
+    pub first: usize,
 }
 
 impl QueryScaling {
     pub fn factor(&self, position: usize) -> f32 {
-        1.0 + self.beta * ((position / self.period) as f32).ln_1p()
+        1.0 + self.beta * (((self.first + position) / self.period) as f32).ln_1p()
     }
 }
 
@@ -68,6 +88,8 @@ impl QueryScaling {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum QkNorm {
     PerHead,
+    /// Per head, and with no tensors.
+    Unweighted,
     /// Over all heads at once.
     Joint,
 }
@@ -105,6 +127,8 @@ impl AttentionConfig {
             value_scale: None,
             scale: (head_dim as f32).sqrt().recip(),
             sliding_window: None,
+            is_chunked: false,
+            block_indexer: None,
             rope: None,
             query_scaling: None,
             qkv_bias: false,

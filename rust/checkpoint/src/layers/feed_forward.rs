@@ -79,6 +79,8 @@ pub enum MoeLayout {
     Latent { size: usize, bias: bool },
     /// `router`, which has a bias.
     GptOss,
+    /// `router` and `shared_expert`. A token has one expert, whose weight multiplies its input.
+    Llama4,
     /// `gate` and `e_score_correction_bias`, under `block_sparse_moe`.
     MiniMax,
     /// `gate` with `router_bias`, and `share_expert`.

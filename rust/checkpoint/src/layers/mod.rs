@@ -8,7 +8,9 @@ pub(crate) mod recurrent;
 pub(crate) mod rope;
 mod short_conv;
 
-pub use attention::{AttentionConfig, AttentionNames, OutputGate, QkNorm, QueryScaling};
+pub use attention::{
+    AttentionConfig, AttentionNames, BlockIndexerConfig, OutputGate, QkNorm, QueryScaling,
+};
 pub use feed_forward::{
     Activation, FeedForwardConfig, MlpConfig, MoeConfig, MoeLayout, MoePaths, RouterConfig,
     ScoringFunc,

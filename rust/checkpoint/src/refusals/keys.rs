@@ -22,7 +22,7 @@ const OWN_KEYS: &[(&[&str], &str, Agrees)] = &[
     (ANY, "use_bidirectional_attention", |value, model| {
         *value != true || model.is_encoder() || model.model_type.starts_with("gemma4")
     }),
-    (&["qwen2"], "rope_traditional", |value, model| {
+    (&["qwen2", "mimo"], "rope_traditional", |value, model| {
         *value != true || attentions(model).all(|it| it.rope.is_some_and(|rope| rope.interleaved))
     }),
     (&["gpt_oss"], "swiglu_alpha", |value, _| is_near(value, 1.702)),

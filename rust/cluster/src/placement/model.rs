@@ -151,7 +151,8 @@ impl Model {
         if layer.is_cache_replicated || self.replicates_every_cache {
             (0, bytes)
         } else {
-            (bytes, 0)
+            let replicated = layer.replicated_bytes_per_token.saturating_mul(u64::from(context));
+            (bytes.saturating_sub(replicated), replicated.min(bytes))
         }
     }
 

@@ -145,6 +145,9 @@ fn layer_cache(layer: &LayerConfig, format: CacheFormat) -> LayerProfile {
         is_cache_replicated: layer.cache_split() == CacheSplit::Replicated,
         ..LayerProfile::default()
     };
+    if !profile.is_cache_replicated {
+        profile.replicated_bytes_per_token = layer.cache_costs(format, |_| 0).bytes_per_token;
+    }
     if costs.bytes_per_token == 0 && costs.windowed_bytes_per_token > 0 {
         profile.kv_bytes_per_token = costs.windowed_bytes_per_token;
         profile.window = Some(saturate(costs.window));

@@ -237,6 +237,20 @@ fn recurrent_layers_have_a_fixed_state() {
 }
 
 #[test]
+fn index_keys_are_counted_on_every_tensor_rank() {
+    let minimax = json!({
+        "model_type": "minimax_m3", "num_local_experts": 4, "num_experts_per_tok": 2,
+        "sparse_attention_config": {
+            "sparse_attention_freq": [0, 1, 1, 1], "sparse_num_index_heads": 2,
+            "sparse_index_dim": 8, "sparse_block_size": 128, "sparse_topk_blocks": 16,
+        },
+    });
+    let profile = profile_of(minimax, &EMBEDDING);
+    assert_eq!(of_layers(&profile, |it| it.kv_bytes_per_token), [128, 144, 144, 144]);
+    assert_eq!(of_layers(&profile, |it| it.replicated_bytes_per_token), [0, 16, 16, 16]);
+}
+
+#[test]
 fn a_shared_cache_is_counted_once_and_limits_the_cuts() {
     let types = ["full_attention", "sliding_attention", "full_attention", "sliding_attention"];
     let gemma = json!({

@@ -58,8 +58,8 @@ impl Cpu {
         sequences: &[Range<usize>],
         output: &mut [f32],
     ) {
-        let Attention { heads, kv_heads, window, lookahead, sinks, .. } = *attention;
-        assert!(window.is_none() && lookahead.is_none() && sinks.is_none());
+        let Attention { heads, kv_heads, window, blocks, lookahead, sinks, .. } = *attention;
+        assert!(window.is_none() && blocks.is_none() && lookahead.is_none() && sinks.is_none());
         assert!(sequences.windows(2).all(|pair| pair[0].end <= pair[1].start));
         let layout = match self.rounded_layout(weights) {
             rounded @ (Layout::Int16 | Layout::Bf16Pairs) if weights != Float::F32 => rounded,

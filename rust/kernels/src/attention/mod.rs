@@ -1,11 +1,13 @@
 //! Attention over paged keys and values, with rotary positions applied on the way in.
 
 mod bidirectional;
+mod blocks;
 mod pages;
 mod scan;
 
 use std::ops::Range;
 
+pub use self::blocks::{BlockIndexer, ChosenBlocks};
 use self::pages::Append;
 pub use self::pages::KvPages;
 pub(crate) use self::pages::PageVector;
@@ -26,6 +28,10 @@ pub struct Attention<'a> {
     pub scale: f32,
     /// How many tokens a query sees, its own included.
     pub window: Option<usize>,
+    /// Whether the window starts at a multiple of its size, rather than sliding.
+    pub is_chunked: bool,
+    /// Set if a query sees only some blocks of its keys.
+    pub blocks: Option<ChosenBlocks<'a>>,
     /// For each row of the batch, how many later rows of its sequence it sees too. A row sees at
     /// least as far as the one before it. Unset means none, which is causal attention.
     pub lookahead: Option<&'a [usize]>,

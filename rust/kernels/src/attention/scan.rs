@@ -16,7 +16,7 @@ use crate::simd::{Kernel, LANES, Simd};
 pub(super) const MAX_QUERIES: usize = 6;
 
 /// Vectors in a row of a page's scores.
-const SCORES: usize = PAGE / LANES;
+pub(super) const SCORES: usize = PAGE / LANES;
 
 /// The running maximum before any score. It is finite, so that differences are never NaN.
 pub(super) const NO_SCORE: f32 = -1e30;
@@ -85,7 +85,11 @@ impl Scan<'_> {
         let group = self.attention.heads / self.attention.kv_heads;
         let member = (self.members.start + slot).min(self.members.end - 1);
         let end = pages.tokens - rows.len() + member / group + 1;
-        let start = self.attention.window.map_or(0, |window| end.saturating_sub(window));
+        let start = match self.attention.window {
+            None => 0,
+            Some(chunk) if self.attention.is_chunked => (end - 1) / chunk * chunk,
+            Some(window) => end.saturating_sub(window),
+        };
         let row = rows.start + member / group;
         let lookahead = self.attention.lookahead.map_or(0, |lookahead| lookahead[row]);
         Query { row, head: self.kv_head * group + member % group, visible: start..end + lookahead }
@@ -117,14 +121,22 @@ impl Scan<'_> {
         let first_page = members[0].visible.start / PAGE;
         let next_head = self.sequence.pages.heads.get(self.kv_head + 1);
         let afterwards = next_head.and_then(|pages| pages.page(first_page));
-        for index in first_page..end.div_ceil(PAGE) {
+        let (blocks, kv_head) = (self.attention.blocks, self.kv_head);
+        let seen_from = |page: usize| match blocks {
+            None => Some(page),
+            Some(it) => members.iter().filter_map(|one| it.next_page(one.row, kv_head, page)).min(),
+        };
+        let mut upcoming = seen_from(first_page);
+        while let Some(index) = upcoming.filter(|&index| index < end.div_ceil(PAGE)) {
+            upcoming = seen_from(index + 1);
             let page = pages.page(index).expect("a page in the window is kept");
             let (stored, scales) = page.split_at(self.attention.stored_halves::<T>());
             let scales: Option<&Scales> =
                 bytemuck::cast_slice(scales).first().filter(|_| T::SCALED);
             let (keys, values) =
                 bytemuck::cast_slice::<_, T>(stored).split_at(self.attention.key_vectors());
-            let next = bytemuck::cast_slice(pages.page(index + 1).or(afterwards).unwrap_or(page));
+            let next = upcoming.and_then(|index| pages.page(index));
+            let next = bytemuck::cast_slice(next.or(afterwards).unwrap_or(page));
             let (next_keys, next_values) = next.split_at(keys.len());
             let mut scores = [[[0.0; LANES]; SCORES]; N];
             simd.run(Accumulate {
@@ -136,6 +148,9 @@ impl Scan<'_> {
             for slot in 0..N {
                 rescale(simd, &mut scores[slot], scales, 0);
                 mask(scores[slot].as_flattened_mut(), index * PAGE, &members[slot].visible);
+                if let Some(blocks) = blocks {
+                    blocks.mask(members[slot].row, kv_head, index, scores[slot].as_flattened_mut());
+                }
                 softmaxes[slot].add(
                     simd,
                     &mut scores[slot],
@@ -226,13 +241,13 @@ impl Softmax {
 }
 
 /// `sums += factors * matrix`, which is both the product with the keys and that with the values.
-struct Accumulate<'a, T, const N: usize> {
-    factors: [&'a [f32]; N],
+pub(super) struct Accumulate<'a, T, const N: usize> {
+    pub(super) factors: [&'a [f32]; N],
     /// Has a row for each factor, as wide as a row of `sums`.
-    matrix: &'a [T],
+    pub(super) matrix: &'a [T],
     /// The same part of the next page, to prefetch.
-    next: &'a [T],
-    sums: &'a mut [Lanes],
+    pub(super) next: &'a [T],
+    pub(super) sums: &'a mut [Lanes],
 }
 
 impl<T: PageVector, const N: usize> Kernel for Accumulate<'_, T, N> {

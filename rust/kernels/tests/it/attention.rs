@@ -42,6 +42,8 @@ impl Case {
                 v_head_dim,
                 scale: 0.9,
                 window,
+                is_chunked: false,
+                blocks: None,
                 lookahead: None,
                 sinks: None,
                 rotation: None,

@@ -33,6 +33,8 @@ fn cases() -> Vec<Case> {
                 v_head_dim,
                 scale: 0.9,
                 window: None,
+                is_chunked: false,
+                blocks: None,
                 lookahead: None,
                 sinks: None,
                 rotation: (pairs > 0).then_some(Rotation { pairs, interleaved: false, table }),

@@ -89,6 +89,10 @@ impl<'a> MoeNames<'a> {
                 names.router = block.at("router");
                 options.requires_bias = true;
             }
+            MoeLayout::Llama4 => {
+                names.router = block.at("router");
+                names.shared_expert = block.at("shared_expert");
+            }
             MoeLayout::MiniMax => {
                 options.correction_bias = Some(block.path("e_score_correction_bias"));
                 options.float32_logits = true;
@@ -137,7 +141,7 @@ pub(super) fn moe(
         router = router.with_hash_table(&names.router, "tid2eid", model.vocab_size)?;
     }
     let mut experts = Experts::load(&names.experts, hidden_size, config)?;
-    if let Some(shared) = config.shared_expert {
+    if let Some(shared) = config.shared_expert.filter(|_| !experts.has_shared()) {
         let mut shared = SharedExpert::load(&names.shared_expert, hidden_size, shared)?;
         if config.layout == MoeLayout::Qwen {
             shared = shared.with_gate(&names.experts.at("shared_expert_gate"), hidden_size)?;

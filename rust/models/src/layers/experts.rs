@@ -2,19 +2,21 @@
 //! layer.
 
 use exo_checkpoint::{MlpConfig, MoeConfig, MoeLayout};
-use mlx_rs::Array;
+use mlx_rs::{Array, ops};
 
 use super::linear::{AllReduce, Linear, Split};
 use super::mlp::{Mlp, activation_of};
 use super::weights::Weights;
 use crate::error::Result;
-use crate::load::{ExpertsShard, MlpParts, Slice, find_experts};
+use crate::load::{ExpertsShard, LinearShard, MlpParts, Slice, StoredMatrix, find_experts};
 use crate::ops::{Activation, ActivationOp, ExpertsOp, TopK};
 
 pub(crate) struct Experts {
     routed: Box<dyn ExpertsOp>,
     latent: Option<LatentProjections>,
     shared: Option<SharedExpert>,
+    /// Whether a token's one weight multiplies its expert's input, rather than the output.
+    weighs_input: bool,
     all_reduce: AllReduce,
 }
 
@@ -75,14 +77,30 @@ impl Experts {
             }
             _ => (hidden_size, None),
         };
-        let MlpParts { gate_proj, up_proj, down_proj } =
-            find_experts(weights, count, [intermediate_size, width], activation.is_gated())?;
+        // Some conversions stack the shared expert after the routed ones.
+        let is_shared_stacked = config.shared_expert == Some(config.expert)
+            && (weights.info("switch_mlp.down_proj.weight"))
+                .is_ok_and(|stack| stack.shape.first() == Some(&(count + 1)));
+        let stacked = count + usize::from(is_shared_stacked);
+        let MlpParts { mut gate_proj, mut up_proj, mut down_proj } =
+            find_experts(weights, stacked, [intermediate_size, width], activation.is_gated())?;
         if bias {
             for stored in gate_proj.iter().chain([&up_proj, &down_proj]).flatten() {
                 stored.require_bias()?;
             }
         }
         let part = down_proj[0].column_part("groups of an expert's columns")?;
+        let mut shared = None;
+        if is_shared_stacked {
+            let slice = |axis| Slice::new(axis, part.clone());
+            let shards = MlpParts {
+                gate_proj: gate_proj.as_mut().map(|stack| take_last(stack, slice(0), true)),
+                up_proj: take_last(&mut up_proj, slice(0), true),
+                down_proj: take_last(&mut down_proj, slice(1), weights.is_first_rank()),
+            };
+            let mlp = Mlp::from_shards(weights, &shards, activation)?;
+            shared = Some(SharedExpert { mlp, gate: None });
+        }
         let column_parallel =
             |stored| ExpertsShard { stored, slice: Slice::new(0, part.clone()), with_biases: true };
         let shards = MlpParts {
@@ -95,7 +113,13 @@ impl Experts {
             },
         };
         let routed = weights.ops.experts(weights, &shards, activation)?;
-        Ok(Self { routed, latent, shared: None, all_reduce: AllReduce::new(weights) })
+        let weighs_input = config.layout == MoeLayout::Llama4;
+        Ok(Self { routed, latent, shared, weighs_input, all_reduce: AllReduce::new(weights) })
+    }
+
+    /// Whether the shared expert has been found among the routed ones.
+    pub(crate) fn has_shared(&self) -> bool {
+        self.shared.is_some()
     }
 
     pub(crate) fn with_shared(self, shared: SharedExpert) -> Self {
@@ -113,7 +137,13 @@ impl Experts {
             let shared = self.shared.as_ref().map(|shared| shared.partial(input)).transpose()?;
             let Some(LatentProjections { fc1, fc2 }) = &self.latent else {
                 let addends: Vec<_> = shared.iter().chain(residual).collect();
-                return self.routed.forward(input, top_k, &addends);
+                if !self.weighs_input {
+                    return self.routed.forward(input, top_k, &addends);
+                }
+                let weights = top_k.weights.as_dtype(input.dtype())?;
+                let unit =
+                    TopK { experts: top_k.experts.clone(), weights: ops::ones_like(&weights)? };
+                return self.routed.forward(&input.multiply(weights)?, &unit, &addends);
             };
             let routed = self.routed.forward(&fc1.forward(input)?, top_k, &[])?;
             let output = fc2.forward_onto(&routed, shared.as_ref())?;
@@ -123,4 +153,13 @@ impl Experts {
             })
         })
     }
+}
+
+fn take_last<'a>(
+    stack: &mut Vec<StoredMatrix<'a>>,
+    slice: Slice,
+    with_bias: bool,
+) -> LinearShard<'a> {
+    let stored = stack.pop().expect("the stack has one more than the routed experts");
+    LinearShard { stored, slice: Some(slice), with_bias }
 }

@@ -6,7 +6,7 @@ use mlx_rs::Array;
 use super::linear::{AllReduce, Split};
 use super::weights::Weights;
 use crate::error::Result;
-use crate::load::{FUSED_MLP_NAMES, MLP_NAMES, MlpParts, StoredMatrix};
+use crate::load::{FUSED_MLP_NAMES, LinearShard, MLP_NAMES, MlpParts, StoredMatrix};
 use crate::ops::{Activation, MlpOp};
 
 pub(crate) struct Mlp {
@@ -65,7 +65,15 @@ impl Mlp {
             up_proj: column_parallel(up, first_up)?,
             down_proj: Split::RowParallel(part).find(&down, down_shape, bias)?,
         };
-        let op = weights.ops.mlp(weights, &shards, activation)?;
+        Self::from_shards(weights, &shards, activation)
+    }
+
+    pub(super) fn from_shards(
+        weights: &Weights,
+        shards: &MlpParts<LinearShard>,
+        activation: Activation,
+    ) -> Result<Self> {
+        let op = weights.ops.mlp(weights, shards, activation)?;
         Ok(Self { op, all_reduce: AllReduce::new(weights) })
     }
 

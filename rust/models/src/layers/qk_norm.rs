@@ -41,6 +41,10 @@ impl QkNorm {
                 q_norm: RmsNorm::with_offset(q_norm, head_dim, eps, offset)?,
                 k_norm: RmsNorm::with_offset(k_norm, head_dim, eps, offset)?,
             },
+            (QkNormKind::Unweighted, _) => Self::Local {
+                q_norm: RmsNorm::unweighted(weights, head_dim, eps)?,
+                k_norm: RmsNorm::unweighted(weights, head_dim, eps)?,
+            },
             (QkNormKind::Joint, None) => Self::Local {
                 q_norm: RmsNorm::load(q_norm, q_heads.all * head_dim, eps)?,
                 k_norm: RmsNorm::load(k_norm, kv_heads.all * head_dim, eps)?,

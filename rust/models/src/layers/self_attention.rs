@@ -5,6 +5,7 @@ use std::rc::Rc;
 use exo_checkpoint::{AttentionConfig, OutputGate, QueryScaling};
 use mlx_rs::{Array, Dtype};
 
+use super::block_sparse::BlockSparse;
 use super::heads::Heads;
 use super::linear::{Linear, Split};
 use super::mixer::Mixer;
@@ -27,9 +28,14 @@ pub(crate) struct SelfAttention {
     qk_norm: Option<QkNorm>,
     value_scale: Option<Array>,
     query_scaling: Option<QueryScaling>,
-    attention: Box<dyn AttentionOp>,
+    attention: Attention,
     gate: Option<(Linear, Box<dyn ActivationOp>)>,
     o_proj: Linear,
+}
+
+enum Attention {
+    Dense(Box<dyn AttentionOp>),
+    BlockSparse(Box<BlockSparse>),
 }
 
 impl SelfAttention {
@@ -110,7 +116,13 @@ impl SelfAttention {
             qk_norm: config.qk_norm.map(load_norm).transpose()?,
             query_scaling: config.query_scaling,
             value_scale: config.value_scale.map(scalar).transpose()?,
-            attention: make_op(spec)?,
+            attention: match config.block_indexer {
+                None => Attention::Dense(make_op(spec)?),
+                Some(indexer) => {
+                    let sparse = BlockSparse::load(weights, norms, kv_heads, spec, indexer)?;
+                    Attention::BlockSparse(Box::new(sparse))
+                }
+            },
             gate: gate.map(|gate| (gate, sigmoid())),
             o_proj: q_heads.row_parallel(
                 &weights.at(config.names.output),
@@ -122,7 +134,12 @@ impl SelfAttention {
     }
 
     /// `[rows, heads * v_head_dim]`.
-    fn attend(&self, [queries, keys, values]: [Array; 3], step: &mut Step) -> Result<Array> {
+    fn attend(
+        &self,
+        input: &Array,
+        [queries, keys, values]: [Array; 3],
+        step: &mut Step,
+    ) -> Result<Array> {
         let [queries, keys] = match &self.qk_norm {
             Some(norm) => norm.forward(&queries, &keys)?,
             None => [queries, keys],
@@ -131,11 +148,11 @@ impl SelfAttention {
             Some(scale) => values.multiply(scale)?,
             None => values,
         };
-        self.attention.forward(
-            &scaled(queries, self.query_scaling, step)?,
-            Some([&keys, &values]),
-            step,
-        )
+        let queries = scaled(queries, self.query_scaling, step)?;
+        match &self.attention {
+            Attention::Dense(op) => op.forward(&queries, Some([&keys, &values]), step),
+            Attention::BlockSparse(it) => it.forward(input, [&queries, &keys, &values], step),
+        }
     }
 }
 
@@ -161,10 +178,12 @@ impl Mixer for SelfAttention {
     ) -> Result<Array> {
         let Self { q_proj, k_proj, v_proj, .. } = self;
         let attended = match &self.gate {
-            None => self.attend(Linear::forward_all([q_proj, k_proj, v_proj], input)?, step)?,
+            None => {
+                self.attend(input, Linear::forward_all([q_proj, k_proj, v_proj], input)?, step)?
+            }
             Some((gate, sigmoid)) => {
                 let [qkv @ .., gates] = Linear::forward_all([q_proj, k_proj, v_proj, gate], input)?;
-                sigmoid.forward(&gates, &self.attend(qkv, step)?)?
+                sigmoid.forward(&gates, &self.attend(input, qkv, step)?)?
             }
         };
         self.o_proj.forward_onto(&attended, residual)

@@ -37,7 +37,7 @@ pub(crate) fn find_experts<'a>(
     up_shape @ [intermediate_size, hidden_size]: [usize; 2],
     is_gated: bool,
 ) -> Result<StoredExperts<'a>> {
-    for place in [&tensors.at("experts"), tensors] {
+    for place in [&tensors.at("experts"), &tensors.at("switch_mlp"), tensors] {
         let is_stored = |[both, _]: &[&str; 2]| StoredMatrix::exists(&place.at(both));
         if let Some(names) = FUSED_MLP_NAMES.into_iter().find(is_stored) {
             return find_fused(place, names, count, up_shape);

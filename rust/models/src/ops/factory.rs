@@ -91,6 +91,14 @@ pub(crate) trait Ops {
         Ok(Box::new(mlx::MlxAttention::new(tensors, spec)?))
     }
 
+    fn block_sparse_attention(
+        &self,
+        tensors: &Tensors,
+        spec: BlockSparseSpec,
+    ) -> Result<Box<dyn BlockSparseAttentionOp>> {
+        Ok(Box::new(mlx::MlxBlockSparseAttention::new(tensors, spec)?))
+    }
+
     /// The layer's weights have the type `_stored`, so they were trained to bear that rounding.
     fn bidirectional_attention(
         &self,

@@ -155,6 +155,8 @@ fn any_steps_give_the_rows_of_the_kept_tokens_alone() {
             "gated delta",
             "Mamba-2",
             "sliding window",
+            "chunked attention",
+            "block-sparse attention",
             "shared KV",
             "sparse attention",
             "compressed attention",

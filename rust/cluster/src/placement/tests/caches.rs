@@ -34,6 +34,8 @@ fn every_tensor_rank_keeps_all_of_a_replicated_cache() {
 
     let mixed = with_layers(|index, layer| layer.is_cache_replicated = index < 16);
     assert_eq!(reserved_cache(&place_on_four(mixed, Sharding::Tensor)), GIB / 2 + GIB / 8);
+    let indexed = with_layers(|_, layer| layer.replicated_bytes_per_token = 2048);
+    assert_eq!(reserved_cache(&place_on_four(indexed, Sharding::Tensor)), GIB / 2 + GIB / 8);
 }
 
 #[test]

@@ -244,7 +244,7 @@ impl Group {
             let by_query = |bounds: Array| bounds.reshape(&[1, -1, 1, 1]);
             let rows = ops::arange::<_, i32>(dim(columns.start), dim(columns.end), None)?;
             let mask = rows.lt(by_query(index_array(seen.clone().map(|seen| seen.end)))?)?;
-            if !matches!(shape, ListShape::Window { .. }) {
+            if !matches!(shape, ListShape::Window { .. } | ListShape::Chunked { .. }) {
                 return Ok(mask);
             }
             let starts = by_query(index_array(seen.map(|seen| seen.start)))?;

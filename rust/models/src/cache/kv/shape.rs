@@ -15,6 +15,8 @@ pub(crate) enum ListShape {
     Full,
     /// A query sees `size` tokens, its own included, and the layer needs the last `reach`.
     Window { size: usize, reach: usize },
+    /// A query sees its own chunk of `size` tokens. The list keeps what such a window would.
+    Chunked { size: usize },
     /// One row for each complete run of `ratio` tokens.
     Pooled { ratio: usize },
 }
@@ -42,6 +44,7 @@ impl ListShape {
         let end = self.length(position + 1);
         match self {
             Self::Window { size, .. } => end.saturating_sub(size)..end,
+            Self::Chunked { size } => position / size * size..end,
             _ => 0..end,
         }
     }
@@ -49,7 +52,9 @@ impl ListShape {
     /// The first row that a list of `length` rows must keep.
     pub(super) fn first_kept(self, length: usize) -> usize {
         match self {
-            Self::Window { reach, .. } => length.saturating_sub(REWIND_TOKENS + reach),
+            Self::Window { reach, .. } | Self::Chunked { size: reach } => {
+                length.saturating_sub(REWIND_TOKENS + reach)
+            }
             _ => 0,
         }
     }
@@ -60,7 +65,7 @@ impl ListShape {
         const { assert!(MAX_BATCHED_ROWS <= REWIND_TOKENS) };
         match self {
             Self::Full => capacity,
-            Self::Window { reach, .. } => {
+            Self::Window { reach, .. } | Self::Chunked { size: reach } => {
                 capacity.min((reach + REWIND_TOKENS).next_multiple_of(COLUMN_ALIGNMENT))
             }
             Self::Pooled { ratio } => capacity.div_ceil(ratio),

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use exo_kernels::{Attention, Cpu, Float, KvPages, Rotation, Sequence};
+use exo_kernels::{Attention, BlockIndexer, ChosenBlocks, Cpu, Float, KvPages, Rotation, Sequence};
 use mlx_rs::{Array, Dtype};
 
 use super::pack::shared_floats;
@@ -31,8 +31,8 @@ impl KernelState for KvPages {
 }
 
 /// Causal, with no rotation or sinks.
-fn plain_attention(shape: AttentionShape) -> Attention<'static> {
-    let AttentionShape { heads, kv_heads, head_dim, v_head_dim, scale, window } = shape;
+pub(super) fn plain_attention(shape: AttentionShape) -> Attention<'static> {
+    let AttentionShape { heads, kv_heads, head_dim, v_head_dim, scale, window, is_chunked } = shape;
     Attention {
         heads,
         kv_heads,
@@ -40,6 +40,8 @@ fn plain_attention(shape: AttentionShape) -> Attention<'static> {
         v_head_dim,
         scale,
         window,
+        is_chunked,
+        blocks: None,
         lookahead: None,
         sinks: None,
         rotation: None,
@@ -48,6 +50,20 @@ fn plain_attention(shape: AttentionShape) -> Attention<'static> {
 
 pub(super) fn rotation(table: &RopeTable) -> Rotation<'_> {
     Rotation { pairs: table.pairs, interleaved: table.interleaved, table: &table.values }
+}
+
+/// Gives the layer pages in every cache. `kv_heads` are this rank's, among those of all ranks.
+pub(super) fn declare_pages(
+    cpu: &Arc<Cpu>,
+    tensors: &Tensors,
+    shape: AttentionShape,
+    kv_heads: Range<usize>,
+    kv_8bit: bool,
+) -> StateKey<SharedState<KvPages>> {
+    // The ninth bit covers the scales.
+    let costs = shape.costs(if kv_8bit { 9 } else { 16 }, PAGE);
+    let codec = |cache| PagedKvCodec { cpu: Arc::clone(cpu), shape, kv_heads, kv_8bit, cache };
+    tensors.declare_state(&costs, codec)
 }
 
 pub(super) struct CpuAttention {
@@ -64,17 +80,20 @@ impl CpuAttention {
     pub(super) fn new(cpu: Arc<Cpu>, tensors: &Tensors, spec: AttentionSpec) -> Result<Self> {
         let AttentionSpec { shape, kv_heads, rope, sinks, bidirectional_images } = spec;
         let kv_8bit = tensors.loader.kv_8bit && shape.kv_group_size().is_some();
-        // The ninth bit covers the scales.
-        let costs = shape.costs(if kv_8bit { 9 } else { 16 }, PAGE);
-        let codec = |cache| PagedKvCodec { cpu: Arc::clone(&cpu), shape, kv_heads, kv_8bit, cache };
-        let cache = tensors.declare_state(&costs, codec);
+        let cache = declare_pages(&cpu, tensors, shape, kv_heads, kv_8bit);
         let sinks = shared_floats(sinks.as_ref())?;
         Ok(Self { cpu, shape, rope, sinks, bidirectional_images, kv_8bit, cache })
     }
-}
 
-impl AttentionOp for CpuAttention {
-    fn forward(&self, queries: &Array, new: Option<[&Array; 2]>, step: &mut Step) -> Result<Array> {
+    /// As [`AttentionOp::forward`], within the blocks that an indexer has `chosen`, if it has.
+    pub(super) fn attend(
+        &self,
+        queries: &Array,
+        new: Option<[&Array; 2]>,
+        chosen: Option<(BlockIndexer, &Array)>,
+        step: &mut Step,
+    ) -> Result<Array> {
+        let (indexer, chosen) = chosen.unzip();
         let (cpu, shape, sinks) = (Arc::clone(&self.cpu), self.shape, self.sinks.clone());
         let table = self.rope.as_ref().map(|rope| rope.table(step));
         let lookahead: Option<Vec<_>> = (self.bidirectional_images && step.has_images())
@@ -85,10 +104,13 @@ impl AttentionOp for CpuAttention {
                 pages.use_8bit();
             }
         }
-        let inputs: Vec<_> = [queries].into_iter().chain(new.into_iter().flatten()).collect();
+        let inputs = [queries].into_iter().chain(new.into_iter().flatten()).chain(chosen);
+        let inputs: Vec<_> = inputs.collect();
         let output_shape = [step.rows(), shape.heads * shape.v_head_dim];
         ffi::single_kernel(&inputs, output_shape, move |inputs, output| {
+            let (kv_heads, blocks) = (shape.kv_heads, inputs[inputs.len() - 1]);
             let attention = Attention {
+                blocks: indexer.map(|indexer| ChosenBlocks { indexer, kv_heads, blocks }),
                 lookahead: lookahead.as_deref(),
                 sinks: sinks.as_deref(),
                 rotation: table.as_ref().map(rotation),
@@ -99,7 +121,7 @@ impl AttentionOp for CpuAttention {
                 .iter_mut()
                 .map(|(rows, pages)| Sequence { rows: rows.clone(), pages })
                 .collect();
-            if let [_, keys, values] = inputs {
+            if let [_, keys, values, ..] = inputs {
                 if shape.window.is_some() {
                     for Sequence { pages, .. } in &mut sequences {
                         pages.forget_before(shape.first_kept(pages.tokens()));
@@ -109,6 +131,12 @@ impl AttentionOp for CpuAttention {
             }
             cpu.attend(&attention, inputs[0], &sequences, output);
         })
+    }
+}
+
+impl AttentionOp for CpuAttention {
+    fn forward(&self, queries: &Array, new: Option<[&Array; 2]>, step: &mut Step) -> Result<Array> {
+        self.attend(queries, new, None, step)
     }
 }
 
@@ -204,6 +232,8 @@ impl CacheCodec for PagedKvCodec {
         let precision = if self.kv_8bit { Dtype::Float32 } else { Dtype::Float16 };
         for (own, head) in self.kv_heads.clone().enumerate() {
             let fields = [KEYS, VALUES].into_iter().zip(pages.read(&shape, own, tokens.clone()));
+            // Index keys have no values.
+            let fields = fields.filter(|(_, values)| !values.is_empty());
             if !self.is_scaled(span) {
                 fields.for_each(|(field, values)| out.write(field, head, &values, precision));
                 continue;
@@ -225,7 +255,10 @@ impl CacheCodec for PagedKvCodec {
             return Ok(());
         }
         let keys = self.read(from, span, KEYS, head_dim)?;
-        let values = self.read(from, span, VALUES, v_head_dim)?;
+        let values = match v_head_dim {
+            0 => Vec::new(),
+            width => self.read(from, span, VALUES, width)?,
+        };
         let pages = &mut *cache.state(&self.cache).lock();
         if self.kv_8bit {
             pages.use_8bit();

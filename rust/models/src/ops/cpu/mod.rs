@@ -1,6 +1,7 @@
 //! Operations on our SIMD kernels, as nodes of MLX's graph, with activations in float32.
 
 mod attention;
+mod block_sparse;
 mod compressed;
 mod elementwise;
 mod hyper;
@@ -18,6 +19,7 @@ use exo_kernels::Cpu;
 use mlx_rs::{Array, Dtype};
 
 use self::attention::{CpuAttention, CpuBidirectionalAttention};
+use self::block_sparse::CpuBlockSparseAttention;
 use self::compressed::CpuCompressedAttention;
 use self::elementwise::{CpuActivation, CpuLayerNorm, CpuRmsNorm, CpuSoftCap};
 use self::hyper::CpuHyperConnection;
@@ -106,6 +108,14 @@ impl Ops for CpuOps {
 
     fn attention(&self, tensors: &Tensors, spec: AttentionSpec) -> Result<Box<dyn AttentionOp>> {
         Ok(Box::new(CpuAttention::new(self.0.cpu(), tensors, spec)?))
+    }
+
+    fn block_sparse_attention(
+        &self,
+        tensors: &Tensors,
+        spec: BlockSparseSpec,
+    ) -> Result<Box<dyn BlockSparseAttentionOp>> {
+        Ok(Box::new(CpuBlockSparseAttention::new(self.0.cpu(), tensors, spec)?))
     }
 
     fn bidirectional_attention(

@@ -11,7 +11,7 @@ use super::products;
 use super::sdpa::{Causal, score_budget};
 use crate::cache::{ArrayKv, Group, ListKey, ListShape, Rows, Step};
 use crate::error::Result;
-use crate::load::Tensors;
+use crate::load::{Matrix, Tensors};
 use crate::mlx::{Device, ffi};
 use crate::ops::spec::{
     AttentionOp, AttentionShape, AttentionSpec, BidirectionalAttentionOp, Rope, RopeTable,
@@ -36,7 +36,10 @@ impl MlxAttention {
         let float_bits: usize = if dtype == Dtype::Float32 { 32 } else { 16 };
         // A group has a scale and a bias.
         let bits = kv_group_size.map_or(float_bits, |group| 8 + (2 * float_bits).div_ceil(group));
-        let cache = tensors.declare_list(ListShape::of_window(shape.window));
+        let cache = tensors.declare_list(match shape.chunk() {
+            Some(size) => ListShape::Chunked { size },
+            None => ListShape::of_window(shape.window),
+        });
         let codec = ArrayKvCodec { shape, kv_heads, cache: cache.clone(), kv_group_size, dtype };
         tensors.declare_codec(&shape.costs(bits, ArrayKv::BLOCK), codec);
         Ok(Self {
@@ -50,14 +53,16 @@ impl MlxAttention {
         })
     }
 
-    fn group(
+    /// Appends `new` to the cache. Returns the group's queries, split into heads and rotated, and
+    /// the keys and values that any of them sees.
+    pub(super) fn operands(
         &self,
         queries: &Array,
         new: Option<[&Array; 2]>,
         group: &Group,
         step: &Step,
-    ) -> Result<Array> {
-        let AttentionShape { heads, kv_heads, scale, window, .. } = self.shape;
+    ) -> Result<(Array, [Matrix; 2])> {
+        let AttentionShape { heads, kv_heads, .. } = self.shape;
         // Only a sequence that is alone has an image among its rows.
         let with_images = group.segment.map(|at| &step.segments[at]).filter(|it| it.has_images());
         let rotated = |input: &Array, rows: &Rows, heads: usize| {
@@ -80,23 +85,47 @@ impl MlxAttention {
             }
         }
         let cached = group.read(&self.cache, &(0..group.width))?;
-        let [keys, values] = products::keys_and_values(cached, self.kv_group_size);
+        Ok((queries, products::keys_and_values(cached, self.kv_group_size)))
+    }
 
-        let lookahead: Option<Vec<_>> =
-            with_images.filter(|_| self.bidirectional_images).map(|it| it.lookahead().collect());
-        let causal = Causal {
+    /// For a step with these `queries`.
+    pub(super) fn causal(&self, queries: &Array) -> Causal<'_> {
+        Causal {
             device: self.device,
-            scale,
-            window,
+            scale: self.shape.scale,
+            window: self.shape.window,
             sinks: self.sinks.as_ref(),
-            lookahead: lookahead.as_deref(),
-            max_scores: score_budget(&queries),
-            bands: Some(&group.bands),
-        };
-        if group.segment.is_some() {
-            return by_row(&causal.attend(&queries, [&keys, &values])?);
+            lookahead: None,
+            max_scores: score_budget(queries),
+            bands: None,
         }
-        let mask = group.mask_by_head(&self.cache, heads)?;
+    }
+
+    /// Takes what [`Self::operands`] gave, and returns `[sequences * width, heads * v_head_dim]`.
+    pub(super) fn attend(
+        &self,
+        (queries, [keys, values]): (Array, [Matrix; 2]),
+        group: &Group,
+        step: &Step,
+    ) -> Result<Array> {
+        let alone = group.segment.map(|at| &step.segments[at]);
+        let looking_ahead = alone.filter(|it| self.bidirectional_images && it.has_images());
+        let lookahead: Option<Vec<_>> = looking_ahead.map(|it| it.lookahead().collect());
+        let causal = Causal {
+            lookahead: lookahead.as_deref(),
+            bands: Some(&group.bands),
+            ..self.causal(&queries)
+        };
+        if let Some(segment) = alone {
+            let kv = [&keys, &values];
+            return by_row(&match self.shape.chunk() {
+                Some(size) => {
+                    causal.attend_in_chunks(&queries, kv, segment.position % size, size)?
+                }
+                None => causal.attend(&queries, kv)?,
+            });
+        }
+        let mask = group.mask_by_head(&self.cache, self.shape.heads)?;
         // With one row each, the queries are `[sequences, heads, 1, head_dim]` as they are.
         let queries = if group.width == 1 {
             queries
@@ -109,7 +138,9 @@ impl MlxAttention {
 
 impl AttentionOp for MlxAttention {
     fn forward(&self, queries: &Array, new: Option<[&Array; 2]>, step: &mut Step) -> Result<Array> {
-        step.by_group(&self.cache, |group, step| self.group(queries, new, group, step))
+        step.by_group(&self.cache, |group, step| {
+            self.attend(self.operands(queries, new, group, step)?, group, step)
+        })
     }
 }
 

@@ -1,6 +1,7 @@
 //! Every operation in MLX's own terms, in the checkpoint's own type.
 
 mod attention;
+mod block_sparse;
 mod blocks;
 mod compressed;
 mod elementwise;
@@ -22,6 +23,7 @@ mod short_conv;
 mod sinkhorn;
 
 pub(super) use attention::{MlxAttention, MlxBidirectionalAttention};
+pub(super) use block_sparse::MlxBlockSparseAttention;
 pub(crate) use blocks::MAX_BLOCK_SCORES;
 pub(super) use compressed::MlxCompressedAttention;
 pub(super) use elementwise::{MlxActivation, MlxLayerNorm, MlxRmsNorm, MlxSoftCap};

@@ -62,7 +62,10 @@ pub(super) fn narrow(matrix: &Matrix, axis: usize, range: Range<usize>) -> Resul
     map_parts(matrix, |part| ffi::narrow(part, axis, range.clone()))
 }
 
-fn map_parts(matrix: &Matrix, change: impl Fn(&Array) -> Result<Array>) -> Result<Matrix> {
+pub(super) fn map_parts(
+    matrix: &Matrix,
+    change: impl Fn(&Array) -> Result<Array>,
+) -> Result<Matrix> {
     Ok(match matrix {
         Matrix::Dense(array) => Matrix::Dense(change(array)?),
         Matrix::Quantized(parts) => Matrix::Quantized(Quantized {

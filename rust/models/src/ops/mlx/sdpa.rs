@@ -96,6 +96,27 @@ impl Causal<'_> {
         })
     }
 
+    /// As [`Self::attend`], where a query sees only its own chunk. The keys begin with a chunk, and
+    /// `first` of them come before the queries.
+    pub(super) fn attend_in_chunks(
+        self,
+        queries: &Array,
+        kv: [&Matrix; 2],
+        first: usize,
+        chunk: usize,
+    ) -> Result<Array> {
+        let (tokens, mut outputs) = (size(kv[0], TOKENS), Vec::new());
+        for start in (0..tokens).step_by(chunk) {
+            let seen = start..tokens.min(start + chunk);
+            let queries = narrow(queries, TOKENS, start.max(first) - first..seen.end - first)?;
+            let [keys, values] = kv.map(|it| products::narrow(it, TOKENS, seen.clone()));
+            // Like a full window, a chunk may begin inside its buffer.
+            let causal = Causal { window: Some(seen.len()), bands: None, ..self };
+            outputs.push(causal.attend(&queries, [&keys?, &values?])?);
+        }
+        Ok(ops::concatenate(&outputs, dim(TOKENS))?)
+    }
+
     /// For a batch, whose `mask` says all about what a query sees.
     pub(super) fn attend_masked(
         self,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use exo_checkpoint::AttentionConfig;
+use exo_checkpoint::{AttentionConfig, BlockIndexerConfig};
 use mlx_rs::Array;
 
 use super::rope::{Rope, RopeTable};
@@ -20,6 +20,8 @@ pub(crate) struct AttentionShape {
     pub(crate) scale: f32,
     /// How many tokens a query sees, its own included.
     pub(crate) window: Option<usize>,
+    /// Whether the window starts at a multiple of its size, rather than sliding.
+    pub(crate) is_chunked: bool,
 }
 
 impl From<&AttentionConfig> for AttentionShape {
@@ -31,6 +33,7 @@ impl From<&AttentionConfig> for AttentionShape {
             v_head_dim: config.v_head_dim(),
             scale: config.scale,
             window: config.sliding_window,
+            is_chunked: config.is_chunked,
         }
     }
 }
@@ -39,17 +42,25 @@ impl AttentionShape {
     /// With the usual scale, and no window.
     pub(crate) fn new(heads: usize, head_dim: usize) -> Self {
         let scale = (head_dim as f32).sqrt().recip();
-        Self { heads, kv_heads: heads, head_dim, v_head_dim: head_dim, scale, window: None }
+        Self {
+            heads,
+            kv_heads: heads,
+            head_dim,
+            v_head_dim: head_dim,
+            scale,
+            window: None,
+            is_chunked: false,
+        }
     }
 
-    /// The first position that the query at `position` sees.
-    pub(in crate::ops) fn first_visible(&self, position: usize) -> usize {
-        self.window.map_or(0, |window| (position + 1).saturating_sub(window))
+    /// The size of a chunk, if a query sees only its own.
+    pub(in crate::ops) fn chunk(&self) -> Option<usize> {
+        self.window.filter(|_| self.is_chunked)
     }
 
     /// The first position that a cache of `position` tokens must keep.
     pub(in crate::ops) fn first_kept(&self, position: usize) -> usize {
-        self.first_visible(position.saturating_sub(REWIND_TOKENS))
+        self.window.map_or(0, |window| (position + 1).saturating_sub(REWIND_TOKENS + window))
     }
 
     /// How many values share a scale in MLX's 8-bit cache. Heads that no group divides stay
@@ -84,6 +95,29 @@ pub(crate) trait AttentionOp {
     /// A layer that shares an earlier one's cache gives none. Its `queries` must then depend on
     /// that layer's result, which is what makes them be evaluated later.
     fn forward(&self, queries: &Array, new: Option<[&Array; 2]>, step: &mut Step) -> Result<Array>;
+}
+
+pub(crate) struct BlockSparseSpec {
+    /// Without a window or sinks.
+    pub(crate) attention: AttentionSpec,
+    pub(crate) indexer: BlockIndexerConfig,
+}
+
+impl BlockSparseSpec {
+    /// What the index keys are called in a transfer, within their layer.
+    pub(in crate::ops) const INDEX_KEYS: &str = "index_keys";
+
+    /// Of the index queries and keys: a head for each KV head, and no values.
+    pub(in crate::ops) fn index_shape(&self) -> AttentionShape {
+        let heads = AttentionShape::new(self.attention.shape.kv_heads, self.indexer.head_dim);
+        AttentionShape { kv_heads: 1, v_head_dim: 0, ..heads }
+    }
+}
+
+/// As [`AttentionOp`], but each KV head's queries see only the blocks that an indexer chooses.
+pub(crate) trait BlockSparseAttentionOp {
+    /// Takes `[queries, keys, values]`, and the indexer's `[queries, keys]`. None is rotated yet.
+    fn forward(&self, inputs: [&Array; 3], index: [&Array; 2], step: &mut Step) -> Result<Array>;
 }
 
 /// An encoder's: every row of a sequence sees all the others, or with a window those that are less

@@ -13,7 +13,10 @@ mod recurrent;
 mod rope;
 mod short_conv;
 
-pub(crate) use attention::{AttentionOp, AttentionShape, AttentionSpec, BidirectionalAttentionOp};
+pub(crate) use attention::{
+    AttentionOp, AttentionShape, AttentionSpec, BidirectionalAttentionOp, BlockSparseAttentionOp,
+    BlockSparseSpec,
+};
 pub(crate) use compressed::{
     CompressedAttentionOp, CompressedInputs, CompressedShape, CompressedSpec, Compressor,
 };
