@@ -56,6 +56,8 @@ class Case:
 CASES = [
     *(Case("1.7B-4bit", kind) for kind in ("prefill", "decode", "streams")),
     *(Case("135M-4bit", kind) for kind in ("prefill", "decode")),
+    # Both read the same file.
+    *(Case("1.7B-Q4_K_M", kind, ("llama.cpp",)) for kind in ("prefill", "decode", "memory")),
     # OpenVINO reads no bfloat16 from a GGUF file.
     Case("1.7B-bf16", "prefill", ("llama.cpp", "PyTorch")),
     Case("1.7B-bf16", "decode", ("llama.cpp",)),
@@ -106,7 +108,8 @@ def time_exo(options, node, case):
 
 def share_of_bandwidth(options, case, rate):
     """Measured after each sample, since a shared machine's bandwidth drifts."""
-    size = sum(file.stat().st_size for file in case.folder(options).glob("*.safetensors"))
+    files = case.folder(options).iterdir()
+    size = sum(file.stat().st_size for file in files if file.suffix in (".safetensors", ".gguf"))
     return size * rate / machine_limits(options.threads)["bandwidth"]
 
 

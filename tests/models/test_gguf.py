@@ -23,7 +23,7 @@ WIDE = SMALL | {
 }
 #: MLX's CPU back end sums quantised products in the activations' type.
 FLOAT16_MLX = 0.01
-#: What two more bits leave of the difference between the two scales of 32 weights.
+#: On MLX's operations, what two more bits leave of the difference between 32 weights' two scales.
 REGRIDDED = {Type.Q2_K: 0.2, Type.Q3_K: 0.12, Type.Q6_K: 0.015}
 TYPES = ["F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "IQ4_XS", "MXFP4"]
 TYPES += ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
@@ -64,7 +64,7 @@ def test_each_type_gives_the_logits_of_its_weights(kind, tmp_path):
     expected, own = tiny.reference_logits(folder, IDS), REGRIDDED.get(kind, 0)
     on_mlx = tiny.DENSE_BFLOAT16 if kind == Type.BF16 else FLOAT16_MLX
     tiny.assert_close(tiny.logits(path, "off", IDS), expected, max(own, on_mlx))
-    tiny.assert_close(tiny.logits(path, "on", IDS), expected, max(own, tiny.ROUNDING_KERNELS))
+    tiny.assert_close(tiny.logits(path, "on", IDS), expected, tiny.ROUNDING_KERNELS)
 
 
 @pytest.mark.parametrize("case", ARCHITECTURES.values(), ids=ARCHITECTURES)

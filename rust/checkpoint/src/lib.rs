@@ -41,10 +41,11 @@ pub use dense::{DENSE_FOLDERS, DENSE_WEIGHTS, DenseConfig};
 pub use draft_head::{AssistantConfig, AssistantLayer, Centroids, DraftHeadTensors};
 pub use embedding::{EMBEDDING_FILES, EmbeddingSettings, Pooling};
 pub use error::{CheckpointError, REPAIR_HINT};
+pub use exo_gguf::TensorType as GgufType;
 pub use family::{BertConfig, Family, Gemma4Config, HyperConnectionConfig, MpnetConfig};
 pub use gguf::{
-    GGUF_SUFFIX, Gguf, GgufLayout, GgufModels, GgufPieces, GgufVocabulary, TokenKind, WordRule,
-    gguf_files, is_gguf, read_gguf_header,
+    GGUF_SUFFIX, Gguf, GgufLayout, GgufModels, GgufPieces, GgufVocabulary, NestedTensors,
+    TokenKind, WordRule, gguf_files, is_gguf, read_gguf_header,
 };
 pub use header::{Dtype, HeaderEntry, PREFIX_BYTES, header_length, parse_header};
 pub use json::{parse_config, parse_json, read_config, read_json};

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use exo_gguf::Table;
 
 use crate::error::CheckpointError;
-use crate::gguf::Gguf;
+use crate::gguf::{Gguf, NestedTensors, nested_tensors};
 use crate::header::{Dtype, HeaderEntry, PREFIX_BYTES, header_length, parse_header};
 use crate::weight_files::{DRAFT_HEAD_FILE, WeightFiles};
 
@@ -28,6 +28,18 @@ pub struct TensorInfo {
 }
 
 impl TensorInfo {
+    fn of_gguf(path: &Path, entry: HeaderEntry, table: &Table) -> Self {
+        let stored = Self::stored(&path.into(), entry.dtype, entry.shape, entry.bytes);
+        Self { repacked: Some(Arc::new(table.clone())), ..stored }
+    }
+
+    /// Set for the codes of a GGUF file's K-quant.
+    pub fn nested(&self) -> Option<NestedTensors<Self>> {
+        nested_tensors(self.repacked.as_ref()?, |entry, table| {
+            Self::of_gguf(&self.path, entry, table)
+        })
+    }
+
     fn stored(path: &Arc<Path>, dtype: Dtype, shape: Vec<usize>, bytes: Range<u64>) -> Self {
         Self { path: Arc::clone(path), dtype, shape, bytes, repacked: None }
     }
@@ -65,10 +77,8 @@ impl Checkpoint {
     fn of_gguf(dir: &Path, gguf: &Gguf) -> Result<Self, CheckpointError> {
         let mut checkpoint = Self::of_files(dir, WeightFiles::default())?;
         for (path, entry, table) in gguf.tables() {
-            let HeaderEntry { name, dtype, shape, bytes } = entry.clone();
-            let repacked = Some(Arc::new(table.clone()));
-            let info = TensorInfo { path: path.into(), dtype, shape, bytes, repacked };
-            checkpoint.tensors.insert(name, info);
+            let info = TensorInfo::of_gguf(path, entry.clone(), table);
+            checkpoint.tensors.insert(entry.name.clone(), info);
         }
         Ok(checkpoint)
     }

@@ -1,13 +1,13 @@
 //! One function for each type of block, which gives the block's `index`th 32 weights.
 //!
-//! Q2_K, Q3_K and Q6_K have a scale for every 16 weights, which neither compute path takes. Their
+//! Q2_K, Q3_K and Q6_K have a scale for every 16 weights, which MLX does not take. For MLX, their
 //! two halves are put on one grid with two more bits, and that alone changes a code.
 
 use std::array::from_fn;
 
 use half::f16;
 
-use crate::tensor_type::GROUP;
+use crate::tensor_type::{GROUP, TensorType};
 
 const HALF: usize = GROUP / 2;
 /// What IQ4's codes stand for. They fit in 8 bits as they are.
@@ -42,6 +42,61 @@ impl Group {
         let code = |at: usize| (f32::from(codes[at]) - old_zero) * steps[at / HALF] + new_zero;
         let codes = from_fn(|at| nearest(code(at), 2.0 * new_zero - 1.0));
         Self::symmetric(codes, 4 * zero, larger / 4.0)
+    }
+
+    /// From codes of 2 bits to codes of 4.
+    #[inline(always)]
+    fn of_affine_halves(codes: [u8; GROUP], scales: [f32; 2], offsets: [f32; 2]) -> Self {
+        let ends =
+            [offsets[0], offsets[1], offsets[0] + 3.0 * scales[0], offsets[1] + 3.0 * scales[1]];
+        // Unlike `min`, this order keeps a NaN for the caller to find.
+        let lowest = ends.into_iter().min_by(f32::total_cmp).expect("four ends");
+        let highest = ends.into_iter().max_by(f32::total_cmp).expect("four ends");
+        let scale = (highest - lowest) / 15.0;
+        let inverse = if scale == 0.0 { 0.0 } else { scale.recip() };
+        let value = |at: usize| f32::from(codes[at]) * scales[at / HALF] + offsets[at / HALF];
+        Self::affine(from_fn(|at| nearest((value(at) - lowest) * inverse, 15.0)), scale, lowest)
+    }
+}
+
+/// A group of a block of 256 weights, as the file has it.
+pub(crate) struct Nested {
+    pub(crate) codes: [u8; GROUP],
+    /// The block's scale and offset, in float16.
+    floats: [u8; 4],
+    /// For each half, the integers that multiply those two. A signed one is stored from zero up.
+    multiples: [[u8; 2]; 2],
+}
+
+impl Nested {
+    #[inline(always)]
+    fn new(codes: [u8; GROUP], given: &[u8], multiples: [[u8; 2]; 2]) -> Self {
+        let mut floats = [0; 4];
+        floats[..given.len()].copy_from_slice(given);
+        Self { codes, floats, multiples }
+    }
+
+    /// As [`crate::Part::NestedFactors`] has them. False if a float is not finite.
+    #[inline(always)]
+    pub(crate) fn write_factors(&self, bytes: &mut [u8; 8]) -> bool {
+        bytes[..4].copy_from_slice(&self.floats);
+        bytes[4..].copy_from_slice(self.multiples.as_flattened());
+        self.floats.as_chunks().0.iter().all(|&float| f16::from_le_bytes(float).is_finite())
+    }
+
+    /// With one scale and one offset, as MLX takes it.
+    #[inline(always)]
+    pub(crate) fn flattened(self, kind: TensorType) -> Group {
+        let Self { codes, floats, multiples } = self;
+        let scales = |zero: f32| multiples.map(|it| float(&floats, 0) * (f32::from(it[0]) - zero));
+        let offsets = || multiples.map(|it| -float(&floats, 2) * f32::from(it[1]));
+        match kind {
+            TensorType::Q2_K => Group::of_affine_halves(codes, scales(0.0), offsets()),
+            TensorType::Q3_K => Group::of_symmetric_halves(codes, 4, scales(32.0)),
+            TensorType::Q6_K => Group::of_symmetric_halves(codes, 32, scales(128.0)),
+            TensorType::IQ4_XS => of_levels(codes, scales(32.0)[0]),
+            _ => Group::affine(codes, scales(0.0)[0], offsets()[0]),
+        }
     }
 }
 
@@ -109,78 +164,67 @@ pub(crate) fn q8_0(block: &[u8], _: usize) -> Group {
 }
 
 #[inline(always)]
-pub(crate) fn q2_k(block: &[u8], index: usize) -> Group {
-    let factors = [block[2 * index], block[2 * index + 1]];
-    let scales = factors.map(|both| float(block, 80) * f32::from(both & 15));
-    let offsets = factors.map(|both| -float(block, 82) * f32::from(both >> 4));
-    let ends = [offsets[0], offsets[1], offsets[0] + 3.0 * scales[0], offsets[1] + 3.0 * scales[1]];
-    // Unlike `min`, this order keeps a NaN for the caller to find.
-    let lowest = ends.into_iter().min_by(f32::total_cmp).expect("four ends");
-    let highest = ends.into_iter().max_by(f32::total_cmp).expect("four ends");
-    let scale = (highest - lowest) / 15.0;
-    let inverse = if scale == 0.0 { 0.0 } else { scale.recip() };
-    let codes = plane(&block[16..], 2, index);
-    let value = |at: usize| f32::from(codes[at]) * scales[at / HALF] + offsets[at / HALF];
-    Group::affine(from_fn(|at| nearest((value(at) - lowest) * inverse, 15.0)), scale, lowest)
+pub(crate) fn q2_k(block: &[u8], index: usize) -> Nested {
+    let multiples = [0, 1].map(|half| block[2 * index + half]).map(|both| [both & 15, both >> 4]);
+    Nested::new(plane(&block[16..], 2, index), &block[80..84], multiples)
 }
 
 #[inline(always)]
-pub(crate) fn q3_k(block: &[u8], index: usize) -> Group {
-    let scale = |half: usize| {
+pub(crate) fn q3_k(block: &[u8], index: usize) -> Nested {
+    let multiple = |half: usize| {
         let low = (block[96 + half % 8] >> (half / 8 * 4)) & 15;
         let high = (block[104 + half % 4] >> (half / 4 * 2)) & 3;
-        float(block, 108) * (f32::from(low | (high << 4)) - 32.0)
+        [low | (high << 4), 0]
     };
     let codes = joined(plane(&block[32..], 2, index), 2, plane(block, 1, index));
-    Group::of_symmetric_halves(codes, 4, [scale(2 * index), scale(2 * index + 1)])
+    Nested::new(codes, &block[108..110], [multiple(2 * index), multiple(2 * index + 1)])
 }
 
 /// Q4_K and Q5_K start alike: two floats, and 6-bit multiples of each for every group.
 #[inline(always)]
-fn with_six_bit_factors(block: &[u8], index: usize, codes: [u8; GROUP]) -> Group {
-    let factor = |which: usize| {
+fn with_six_bit_factors(block: &[u8], index: usize, codes: [u8; GROUP]) -> Nested {
+    let multiple = |which: usize| {
         let first = block[4 + 4 * which + index % 4];
         let low = (block[12 + index % 4] >> (4 * which)) & 15;
-        f32::from(if index < 4 { first & 63 } else { low | (first >> 6 << 4) })
+        if index < 4 { first & 63 } else { low | (first >> 6 << 4) }
     };
-    Group::affine(codes, float(block, 0) * factor(0), -float(block, 2) * factor(1))
+    Nested::new(codes, &block[..4], [[multiple(0), multiple(1)]; 2])
 }
 
 #[inline(always)]
-pub(crate) fn q4_k(block: &[u8], index: usize) -> Group {
+pub(crate) fn q4_k(block: &[u8], index: usize) -> Nested {
     with_six_bit_factors(block, index, plane(&block[16..], 4, index))
 }
 
 #[inline(always)]
-pub(crate) fn q5_k(block: &[u8], index: usize) -> Group {
+pub(crate) fn q5_k(block: &[u8], index: usize) -> Nested {
     let codes = joined(plane(&block[48..], 4, index), 4, plane(&block[16..], 1, index));
     with_six_bit_factors(block, index, codes)
 }
 
 #[inline(always)]
-pub(crate) fn q6_k(block: &[u8], index: usize) -> Group {
+pub(crate) fn q6_k(block: &[u8], index: usize) -> Nested {
     // Of each four groups, the first shares its bytes with the third.
     let low_plane = index / 4 * 4 + [0, 2, 1, 3][index % 4];
     let codes = joined(plane(block, 4, low_plane), 4, plane(&block[128..], 2, index));
-    let scale = |half: usize| float(block, 208) * f32::from(block[192 + half].cast_signed());
-    Group::of_symmetric_halves(codes, 32, [scale(2 * index), scale(2 * index + 1)])
+    let multiples = [0, 1].map(|half| [block[192 + 2 * index + half] ^ 0x80, 0]);
+    Nested::new(codes, &block[208..210], multiples)
 }
 
 #[inline(always)]
-fn of_levels(bytes: &[u8], scale: f32) -> Group {
+fn of_levels(codes: [u8; GROUP], scale: f32) -> Group {
     let level = |code: u8| IQ4_LEVELS[usize::from(code)].cast_unsigned() ^ 0x80;
-    Group::symmetric(nibbles(bytes).map(level), 128, scale)
+    Group::symmetric(codes.map(level), 128, scale)
 }
 
 #[inline(always)]
 pub(crate) fn iq4_nl(block: &[u8], _: usize) -> Group {
-    of_levels(&block[2..], float(block, 0))
+    of_levels(nibbles(&block[2..]), float(block, 0))
 }
 
 #[inline(always)]
-pub(crate) fn iq4_xs(block: &[u8], index: usize) -> Group {
+pub(crate) fn iq4_xs(block: &[u8], index: usize) -> Nested {
     let low = (block[4 + index / 2] >> (index % 2 * 4)) & 15;
     let high = (block[2 + index / 4] >> (index % 4 * 2)) & 3;
-    let scale = float(block, 0) * (f32::from(low | (high << 4)) - 32.0);
-    of_levels(&block[8 + index * HALF..], scale)
+    Nested::new(nibbles(&block[8 + index * HALF..]), &block[..2], [[low | (high << 4), 0]; 2])
 }

@@ -8,7 +8,7 @@ use std::thread;
 
 use half::{bf16, f16};
 
-use crate::blocks::{self, Group};
+use crate::blocks::{self, Group, Nested};
 use crate::header::Tensor;
 use crate::tensor_type::{GROUP, TensorType};
 
@@ -53,6 +53,11 @@ pub enum Part {
     Biases(Half),
     /// MXFP4's scales, a byte for each group.
     Exponents,
+    /// As `Codes`, but the file's own, of [`TensorType::nested_bits`].
+    NestedCodes,
+    /// Eight bytes for each group of those: its block's scale and offset in float16, and for each
+    /// half of the group the two integers that multiply them. A signed one is stored from zero up.
+    NestedFactors,
 }
 
 /// Heads that a file lists member by member, and that are wanted group by group. Sizes are in
@@ -133,6 +138,8 @@ impl Table {
             Part::Codes => kind.block_weights() * kind.bits().expect("a quantised type") / 8,
             Part::Scales(_) | Part::Biases(_) => 2 * groups,
             Part::Exponents => groups,
+            Part::NestedCodes => 4 * groups * kind.nested_bits().expect("a nested type"),
+            Part::NestedFactors => 8 * groups,
         }
     }
 
@@ -165,13 +172,13 @@ impl Table {
             TensorType::Q5_0 => self.affine::<5>(source, output, blocks::q5_0),
             TensorType::Q5_1 => self.affine::<5>(source, output, blocks::q5_1),
             TensorType::Q8_0 => self.affine::<8>(source, output, blocks::q8_0),
-            TensorType::Q2_K => self.affine::<4>(source, output, blocks::q2_k),
-            TensorType::Q3_K => self.affine::<5>(source, output, blocks::q3_k),
-            TensorType::Q4_K => self.affine::<4>(source, output, blocks::q4_k),
-            TensorType::Q5_K => self.affine::<5>(source, output, blocks::q5_k),
-            TensorType::Q6_K => self.affine::<8>(source, output, blocks::q6_k),
+            TensorType::Q2_K => self.nested::<2, 4>(source, output, blocks::q2_k),
+            TensorType::Q3_K => self.nested::<3, 5>(source, output, blocks::q3_k),
+            TensorType::Q4_K => self.nested::<4, 4>(source, output, blocks::q4_k),
+            TensorType::Q5_K => self.nested::<5, 5>(source, output, blocks::q5_k),
+            TensorType::Q6_K => self.nested::<6, 8>(source, output, blocks::q6_k),
             TensorType::IQ4_NL => self.affine::<8>(source, output, blocks::iq4_nl),
-            TensorType::IQ4_XS => self.affine::<8>(source, output, blocks::iq4_xs),
+            TensorType::IQ4_XS => self.nested::<4, 8>(source, output, blocks::iq4_xs),
             TensorType::MXFP4 => self.mxfp4(source, output),
         }
     }
@@ -190,6 +197,41 @@ impl Table {
         }
     }
 
+    /// Each group's block, and its number in that.
+    #[inline(always)]
+    fn places<'a>(&self, source: &'a [u8]) -> impl Iterator<Item = (&'a [u8], usize)> + use<'a> {
+        let groups = self.tensor.kind.block_weights() / GROUP;
+        let blocks = source.chunks_exact(self.tensor.kind.block_bytes());
+        blocks.flat_map(move |block| (0..groups).map(move |index| (block, index)))
+    }
+
+    /// Codes have `BITS` in the file, and `FLAT_BITS` for MLX.
+    fn nested<const BITS: usize, const FLAT_BITS: usize>(
+        &self,
+        source: &[u8],
+        output: &mut [u8],
+        group: impl Fn(&[u8], usize) -> Nested,
+    ) -> bool {
+        let (places, kind) = (self.places(source), self.tensor.kind);
+        match self.part {
+            Part::NestedCodes => {
+                for ((block, index), bytes) in places.zip(output.chunks_exact_mut(4 * BITS)) {
+                    pack::<BITS>(&group(block, index).codes, bytes);
+                }
+                true
+            }
+            Part::NestedFactors => places
+                .zip(output.as_chunks_mut().0)
+                .all(|((block, index), bytes)| group(block, index).write_factors(bytes)),
+            _ => self.affine::<FLAT_BITS>(
+                source,
+                output,
+                #[inline(always)]
+                |block, index| group(block, index).flattened(kind),
+            ),
+        }
+    }
+
     /// Each part has a loop of its own, so that the compiler drops the work for the other two.
     fn affine<const BITS: usize>(
         &self,
@@ -197,9 +239,7 @@ impl Table {
         output: &mut [u8],
         group: impl Fn(&[u8], usize) -> Group,
     ) -> bool {
-        let groups = self.tensor.kind.block_weights() / GROUP;
-        let blocks = source.chunks_exact(self.tensor.kind.block_bytes());
-        let places = blocks.flat_map(|block| (0..groups).map(move |index| (block, index)));
+        let places = self.places(source);
         match self.part {
             Part::Scales(half) => {
                 write_halves(half, places.map(|(block, index)| group(block, index).scale), output)

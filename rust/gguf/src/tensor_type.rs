@@ -96,7 +96,19 @@ impl TensorType {
         }
     }
 
-    /// Of a repacked code. Unset for floats.
+    /// Of a code in the file, for the types whose scales are integers under a float.
+    pub fn nested_bits(self) -> Option<usize> {
+        match self {
+            Q2_K => Some(2),
+            Q3_K => Some(3),
+            Q4_K | IQ4_XS => Some(4),
+            Q5_K => Some(5),
+            Q6_K => Some(6),
+            _ => None,
+        }
+    }
+
+    /// Of a code that is repacked for MLX. Unset for floats.
     pub fn bits(self) -> Option<usize> {
         match self {
             F32 | F16 | BF16 => None,

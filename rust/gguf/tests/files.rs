@@ -114,6 +114,9 @@ fn a_scale_that_is_no_number_is_an_error() {
         };
         let error = read(kind, &vec![0xff; kind.block_bytes()], part, 0).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::InvalidData, "{kind:?}");
+        if kind.nested_bits().is_some() {
+            assert!(read(kind, &vec![0xff; kind.block_bytes()], Part::NestedFactors, 0).is_err());
+        }
     }
 }
 

@@ -3,7 +3,8 @@
 use std::time::Instant;
 
 use exo_kernels::{
-    Arena, Attention, Cpu, Float, FormatError, Isa, KvPages, Matrix, Product, Sequence, Source,
+    Arena, Attention, Cpu, Float, FormatError, Isa, KvPages, Matrix, Nested, Product, Sequence,
+    Source,
 };
 
 /// Weights for each case, so that no cache holds them.
@@ -24,8 +25,23 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         (32, 1536, 384),
     ];
     for (bits, rows, columns) in cases {
-        products(&cpu, bits, rows, columns)?;
+        let (codes, scales) =
+            (&vec![0x3c; rows * columns * bits / 8], &vec![0x3c; rows * columns / 32]);
+        let source = match bits {
+            16 => Source::Dense { float: Float::Bf16, values: codes },
+            32 => Source::Dense { float: Float::F32, values: codes },
+            _ => Source::Affine {
+                bits,
+                group: 64,
+                codes,
+                float: Float::Bf16,
+                scales,
+                biases: scales,
+            },
+        };
+        products(&cpu, &format!("{bits} bits"), source, [rows, columns])?;
     }
+    gguf_products(&cpu)?;
     attention(&cpu);
     encoder_attention(&cpu);
     Ok(())
@@ -41,22 +57,38 @@ fn fastest(runs: usize, mut work: impl FnMut(usize)) -> f64 {
     (0..runs).map(time).fold(f64::INFINITY, f64::min)
 }
 
-fn products(cpu: &Cpu, bits: usize, rows: usize, columns: usize) -> Result<(), FormatError> {
-    let (codes, scales) =
-        (&vec![0x3c; rows * columns * bits / 8], &vec![0x3c; rows * columns / 32]);
-    let source = match bits {
-        16 => Source::Dense { float: Float::Bf16, values: codes },
-        32 => Source::Dense { float: Float::F32, values: codes },
-        _ => Source::Affine { bits, group: 64, codes, float: Float::Bf16, scales, biases: scales },
-    };
+fn gguf_products(cpu: &Cpu) -> Result<(), FormatError> {
+    let shape @ [rows, columns] = [8192, 2048];
+    let bytes = vec![0x3c; rows * columns];
+    let bits_each = |bits: usize| &bytes[..rows * columns * bits / 8];
+    for (name, bits) in [("Q4_0", 4), ("Q8_0", 8)] {
+        let (codes, scales) = (bits_each(bits), &bytes[..rows * columns / 16]);
+        let source =
+            Source::Affine { bits, group: 32, codes, float: Float::F16, scales, biases: scales };
+        products(cpu, name, source, shape)?;
+    }
+    for (kind, bits) in [(Nested::Q2K, 2), (Nested::Q4K, 4), (Nested::Q6K, 6), (Nested::Iq4Xs, 4)] {
+        let source = Source::Nested { kind, codes: bits_each(bits), factors: bits_each(2) };
+        products(cpu, &format!("{kind:?}"), source, shape)?;
+    }
+    Ok(())
+}
+
+fn products(
+    cpu: &Cpu,
+    name: &str,
+    source: Source,
+    [rows, columns]: [usize; 2],
+) -> Result<(), FormatError> {
+    let bytes = cpu.pack(&mut Arena::default(), rows, columns, source)?.bytes();
     let arena = &mut Arena::default();
-    let matrices = (0..BYTES / codes.len())
+    let matrices = (0..BYTES / bytes)
         .map(|_| cpu.pack(arena, rows, columns, source))
         .collect::<Result<Vec<_>, _>>()?;
-    print!("{bits:2} bits, {rows:4} by {columns:4}:");
+    print!("{name:>7}, {rows:4} by {columns:4}:");
     for count in [1, 2, 4, 8, 256] {
         let (input, mut output) = (vec![0.5; count * columns], vec![0.0; count * rows]);
-        let per_run = if count > 8 { 1 } else { (8usize << 20).div_ceil(codes.len()) };
+        let per_run = if count > 8 { 1 } else { (8usize << 20).div_ceil(bytes) };
         let runs: Vec<&[Matrix]> = matrices.chunks_exact(per_run).collect();
         let seconds = fastest(if count > 8 { 12 } else { 60 }, |run| {
             for matrix in runs[run % runs.len()] {
@@ -65,7 +97,7 @@ fn products(cpu: &Cpu, bits: usize, rows: usize, columns: usize) -> Result<(), F
         });
         let rate = per_run as f64 / seconds / 1e9;
         match count {
-            ..=8 => print!("  {count} rows {:4.1} GB/s", rate * matrices[0].bytes() as f64),
+            ..=8 => print!("  {count} rows {:4.1} GB/s", rate * bytes as f64),
             _ => println!("  {count} rows {:4.0} GMAC/s", rate * (count * rows * columns) as f64),
         }
     }

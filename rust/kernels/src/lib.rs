@@ -27,7 +27,7 @@ pub use isa::{Isa, IsaError};
 pub use latent::{Indexer, LatentAttention, LatentPages, Visible};
 pub use matmul::Product;
 pub use matmul::tiles::{TileShape, Tiles};
-pub use matrix::{Float, FormatError, Matrix, Source};
+pub use matrix::{Float, FormatError, Matrix, Nested, Source};
 pub use memory::Arena;
 pub use recurrent::{
     RecurrentInputs, RecurrentParams, RecurrentSequence, RecurrentShape, RecurrentState, Rule,

@@ -8,6 +8,7 @@ mod config;
 mod files;
 mod metadata;
 mod names;
+mod nested;
 mod tables;
 mod vocabulary;
 
@@ -21,6 +22,8 @@ use serde_json::{Value, json};
 pub use self::files::{gguf_files, is_gguf, read_gguf_header};
 use self::metadata::Section;
 pub use self::names::{GGUF_SUFFIX, GgufModels};
+pub use self::nested::NestedTensors;
+pub(crate) use self::nested::nested_tensors;
 use self::tables::{Translator, in_layer};
 pub use self::vocabulary::{GgufPieces, GgufVocabulary, TokenKind, WordRule};
 use crate::error::CheckpointError;

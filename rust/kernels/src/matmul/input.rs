@@ -10,7 +10,7 @@ use half::bf16;
 
 use crate::Cpu;
 use crate::matrix::codes::QUADS;
-use crate::matrix::{BLOCK, Code, Layout, PAIRS, SPAN, int16};
+use crate::matrix::{BLOCK, Code, Groups, Layout, PAIRS, SPAN, int16};
 use crate::pool::Disjoint;
 use crate::simd::{Kernel, LANES, Line, ROUNDER, Simd, prefetch_to_write};
 
@@ -52,6 +52,7 @@ impl Encoding {
         match layout {
             Layout::Bf16Pairs => Self::Bf16,
             Layout::Int16 => Self::Int16,
+            Layout::Grouped(Groups { code: Code::Nested(_), .. }) => Self::Bytes(1),
             Layout::Grouped(groups) if groups.code != Code::Mxfp8 => Self::Bytes(groups.blocks),
             Layout::Grouped(_) | Layout::Dense(_) => Self::F32,
         }

@@ -28,7 +28,9 @@ impl Streams {
         let first = panels.next().expect("a task has a panel");
         let pitch =
             panels.next().map_or(0, |second| (second.addr() - first.addr()) / size_of::<Line>());
-        Self { first: first.wrapping_add(span_lines), pitch, shift, span_lines }
+        // One span of a group of 32 columns is too little to cover the latency.
+        let distance = span_lines * MIN_DISTANCE.div_ceil(span_lines);
+        Self { first: first.wrapping_add(distance), pitch, shift, span_lines }
     }
 
     /// For the span that begins at line `start` of the task's panel number `index`.

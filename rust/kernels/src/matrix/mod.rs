@@ -8,14 +8,17 @@
 //! - Dense floats as integers: for each 64 columns, the 32 rows' scales and then pairs (see [`int16`]).
 //! - Quantised: for each group of columns, the codes of each 32 columns (see [`codes`]), then the
 //!   32 rows' scales, then their biases.
+//! - GGUF's K-quants: see [`nested`].
 
 pub(crate) mod codes;
 pub(crate) mod int16;
+pub(crate) mod nested;
 mod pack;
 mod transient;
 
 use half::{bf16, f16};
 
+pub use self::nested::Nested;
 pub(crate) use self::transient::Transient;
 use crate::memory::Lines;
 use crate::simd::{LANES, Line};
@@ -84,6 +87,13 @@ pub enum Source<'a> {
         codes: &'a [u8],
         scales: &'a [u8],
     },
+    /// Eight bytes of `factors` go with each 32 codes: a scale and an offset in float16, and then,
+    /// for each 16 codes, the unsigned integers that multiply those two.
+    Nested {
+        kind: Nested,
+        codes: &'a [u8],
+        factors: &'a [u8],
+    },
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -111,7 +121,7 @@ pub(crate) enum Layout {
 pub(crate) struct Groups {
     pub(crate) code: Code,
     /// Blocks of 32 columns in a group: 1 or 2. A longer group repeats its scale, because
-    /// inputs are rounded group by group and would lose precision.
+    /// inputs are rounded group by group and would lose precision. Nested groups have up to 8.
     pub(crate) blocks: usize,
     pub(crate) float: Float,
 }
@@ -124,6 +134,7 @@ pub(crate) enum Code {
     /// Has a second scale, for the block's last 16 columns, where `Affine` has its bias.
     Nvfp4,
     Mxfp8,
+    Nested(Nested),
 }
 
 impl Code {
@@ -132,7 +143,18 @@ impl Code {
             Self::Affine(bits) => bits,
             Self::Mxfp4 | Self::Nvfp4 => 4,
             Self::Mxfp8 => 8,
+            Self::Nested(kind) => kind.shape().bits,
         }
+    }
+
+    /// Whether the codes are unpacked into bytes that use all 8 bits.
+    pub(crate) fn is_wide(self) -> bool {
+        matches!(self, Self::Affine(8) | Self::Nested(Nested::Iq4Xs))
+    }
+
+    /// Whether each half of a block has its own scale.
+    pub(crate) fn is_halved(self) -> bool {
+        self == Self::Nvfp4 || matches!(self, Self::Nested(kind) if kind.shape().parts == 2)
     }
 }
 
@@ -147,6 +169,9 @@ impl Groups {
     }
 
     pub(crate) fn lines(self) -> usize {
+        if let Code::Nested(kind) = self.code {
+            return kind.shape().table_lines(self.blocks) + self.code_lines();
+        }
         let tables = if matches!(self.code, Code::Affine(_) | Code::Nvfp4) { 2 } else { 1 };
         self.code_lines() + tables * self.scale_lines()
     }
@@ -229,7 +254,10 @@ impl Matrix {
             Layout::Grouped(groups) => {
                 let group_values = values.chunks_mut(groups.blocks * BLOCK);
                 for (lines, values) in panel.chunks(groups.lines()).zip(group_values) {
-                    read_group(groups, lines, row, values);
+                    match groups.code {
+                        Code::Nested(kind) => nested::read_group(kind, lines, row, values),
+                        _ => read_group(groups, lines, row, values),
+                    }
                 }
             }
         }
@@ -263,6 +291,7 @@ fn read_group(groups: Groups, lines: &[Line], row: usize, values: &mut [f32]) {
                 Code::Mxfp4 => codes::e2m1(code) * table(0),
                 Code::Nvfp4 => codes::e2m1(code) * table(column / 16),
                 Code::Mxfp8 => codes::e4m3(code) * table(0),
+                Code::Nested(_) => unreachable!("its tables come first"),
             };
         }
     }

@@ -4,7 +4,7 @@ use half::{bf16, f16};
 
 use super::{
     BLOCK, Code, Float, FormatError, Groups, Layout, Matrix, PANEL_ROWS, SPAN, Source, TILES,
-    codes, int16,
+    codes, int16, nested,
 };
 use crate::simd::{Kernel, LANES, Line, Simd};
 use crate::{Arena, Cpu};
@@ -95,13 +95,20 @@ impl<'a> Source<'a> {
             Self::Mxfp4 { scales, .. } => (Code::Mxfp4, 32, Float::Bf16, scales, 1),
             Self::Nvfp4 { scales, .. } => (Code::Nvfp4, 16, Float::Bf16, scales, 1),
             Self::Mxfp8 { scales, .. } => (Code::Mxfp8, 32, Float::Bf16, scales, 1),
+            Self::Nested { kind, factors, .. } => {
+                (Code::Nested(kind), BLOCK, Float::F16, factors, size_of::<nested::Record>())
+            }
         };
         if !columns.is_multiple_of(group.max(BLOCK)) {
             return Err(FormatError::Columns { columns, group: group.max(BLOCK) });
         }
         expect("codes", self.values(), rows * columns * code.bits() / 8)?;
         expect("scales", scales, rows * columns / group * scale_bytes)?;
-        let blocks = if group % (2 * BLOCK) == 0 { 2 } else { 1 };
+        let blocks = match code {
+            Code::Nested(_) => nested::blocks_per_group(scales.as_chunks().0, columns),
+            _ if group % (2 * BLOCK) == 0 => 2,
+            _ => 1,
+        };
         Ok(Layout::Grouped(Groups { code, blocks, float }))
     }
 
@@ -111,7 +118,8 @@ impl<'a> Source<'a> {
             Self::Affine { codes, .. }
             | Self::Mxfp4 { codes, .. }
             | Self::Nvfp4 { codes, .. }
-            | Self::Mxfp8 { codes, .. } => codes,
+            | Self::Mxfp8 { codes, .. }
+            | Self::Nested { codes, .. } => codes,
         }
     }
 }
@@ -192,14 +200,22 @@ impl Row<'_> {
     fn pack_groups<const BITS: usize>(&self, groups: Groups, panel: &mut [Line]) {
         for (index, lines) in panel.chunks_exact_mut(groups.lines()).enumerate() {
             let first = self.row * self.columns + index * groups.blocks * BLOCK;
-            let (blocks, tables) = lines.split_at_mut(groups.code_lines());
+            let blocks = if let Source::Nested { kind, factors, .. } = self.source {
+                let (tables, blocks) = lines.split_at_mut(kind.shape().table_lines(groups.blocks));
+                let records = &factors.as_chunks().0[first / BLOCK..][..groups.blocks];
+                kind.shape().write_tables(records, self.row % PANEL_ROWS, tables);
+                blocks
+            } else {
+                let (blocks, tables) = lines.split_at_mut(groups.code_lines());
+                self.pack_scales(first, bytemuck::cast_slice_mut(tables));
+                blocks
+            };
             for (block, lines) in blocks.chunks_exact_mut(BITS * TILES).enumerate() {
                 let packed = &self.source.values()[(first + block * BLOCK) * BITS / 8..];
                 for (word, value) in codes::arrange::<BITS>(packed).into_iter().enumerate() {
                     self.put_word(lines, word, value);
                 }
             }
-            self.pack_scales(first, bytemuck::cast_slice_mut(tables));
         }
     }
 
@@ -210,7 +226,7 @@ impl Row<'_> {
             tables[entry * bytes.len()..][..bytes.len()].copy_from_slice(bytes);
         };
         match self.source {
-            Source::Dense { .. } => {}
+            Source::Dense { .. } | Source::Nested { .. } => {}
             Source::Affine { group, float, scales, biases, .. } => {
                 let at = first / group * float.bytes();
                 put(0, &scales[at..at + float.bytes()]);

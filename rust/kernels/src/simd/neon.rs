@@ -169,6 +169,7 @@ impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
             }
         }
         fn total(dots: Dots) -> Floats { each!(i => vcvtq_f32_s32(dots[i])) }
+        fn to_floats(a: Words) -> Floats { each!(i => vcvtq_f32_s32(vreinterpretq_s32_u32(a[i]))) }
 
         fn prefetch(line: *const Line) {
             asm!("prfm pldl1keep, [{0}]", in(reg) line, options(readonly, nostack, preserves_flags))

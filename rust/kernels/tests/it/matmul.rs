@@ -1,4 +1,4 @@
-use exo_kernels::{Arena, Cpu, Float, FormatError, Isa, Matrix, Product, Source};
+use exo_kernels::{Arena, Cpu, Float, FormatError, Isa, Matrix, Nested, Product, Source};
 use half::{bf16, f16};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
@@ -9,10 +9,16 @@ use crate::{assert_close, cpus, cpus_and_tiles, random};
 #[derive(Clone, Copy, Debug)]
 enum Format {
     Dense(Float),
-    Affine { bits: usize, group: usize, float: Float },
+    Affine {
+        bits: usize,
+        group: usize,
+        float: Float,
+    },
     Mxfp4,
     Nvfp4,
     Mxfp8,
+    /// With the same floats for so many columns.
+    Nested(Nested, usize),
 }
 
 fn formats() -> Vec<Format> {
@@ -21,7 +27,44 @@ fn formats() -> Vec<Format> {
         formats.push(Format::Dense(float));
         formats.extend([2, 3, 4, 5, 6, 8].map(|bits| Format::Affine { bits, group, float }));
     }
+    let kinds = [Nested::Q2K, Nested::Q3K, Nested::Q4K, Nested::Q5K, Nested::Q6K, Nested::Iq4Xs];
+    for (kind, cut) in kinds.into_iter().zip([32, 64, 32, 128, 64, 32]) {
+        formats.extend([256, cut].map(|group| Format::Nested(kind, group)));
+    }
     formats
+}
+
+/// The factors of each block, and then the weights.
+fn nested(rng: &mut StdRng, kind: Nested, group: usize, codes: &[u8]) -> (Vec<u8>, Vec<f64>) {
+    const LEVELS: [i8; 16] =
+        [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+    let (most, most_offset, is_halved, spread) = match kind {
+        Nested::Q2K => (15, 15, true, 45.0),
+        Nested::Q3K => (63, 0, true, 128.0),
+        Nested::Q4K | Nested::Q5K => (63, 63, false, 2000.0),
+        Nested::Q6K => (255, 0, true, 4096.0),
+        Nested::Iq4Xs => (63, 0, false, 4096.0),
+    };
+    let (mut factors, mut values) = (Vec::new(), Vec::new());
+    for codes in codes.chunks(group) {
+        let (scale_bytes, scale) = floats(rng, Float::F16, 1, 1.0 / spread);
+        let (offset_bytes, offset) = floats(rng, Float::F16, 1, 1.0 / 64.0);
+        for codes in codes.chunks(32) {
+            let mut pair = || [rng.gen_range(0..=most), rng.gen_range(0..=most_offset)];
+            let pairs: [[u8; 2]; 2] = if is_halved { [pair(), pair()] } else { [pair(); 2] };
+            factors.extend([&scale_bytes, &offset_bytes, pairs.as_flattened()].concat());
+            values.extend(codes.iter().enumerate().map(|(at, &code)| {
+                let ([s, o], value) = (pairs[at / 16].map(f64::from), f64::from(code));
+                match kind {
+                    Nested::Q3K => scale[0] * (s - 32.0) * (value - 4.0),
+                    Nested::Q6K => scale[0] * (s - 128.0) * (value - 32.0),
+                    Nested::Iq4Xs => scale[0] * (s - 32.0) * f64::from(LEVELS[usize::from(code)]),
+                    _ => scale[0] * s * value - offset[0] * o,
+                }
+            }));
+        }
+    }
+    (factors, values)
 }
 
 /// Random weights in MLX's form, and the values that they stand for.
@@ -74,6 +117,11 @@ impl Weights {
             Format::Affine { bits, .. } => bits,
             Format::Mxfp4 | Format::Nvfp4 => 4,
             Format::Mxfp8 => 8,
+            Format::Nested(Nested::Q2K, _) => 2,
+            Format::Nested(Nested::Q3K, _) => 3,
+            Format::Nested(Nested::Q4K | Nested::Iq4Xs, _) => 4,
+            Format::Nested(Nested::Q5K, _) => 5,
+            Format::Nested(Nested::Q6K, _) => 6,
         };
         // The first row is all ones, the worst case for sums that could saturate.
         let codes: Vec<u8> = (0..count * bits / 8)
@@ -86,6 +134,16 @@ impl Weights {
                 })
                 .sum::<u8>()
         };
+        if let Format::Nested(kind, group) = format {
+            let (factors, values) =
+                nested(rng, kind, group, &(0..count).map(code).collect::<Vec<_>>());
+            return Self {
+                format,
+                shape: (rows, columns),
+                parts: [codes, factors, vec![]],
+                values,
+            };
+        }
         let mut bytes = |group: usize, range: std::ops::Range<u8>| {
             (0..count / group).map(|_| rng.gen_range(range.clone())).collect::<Vec<_>>()
         };
@@ -146,6 +204,7 @@ impl Weights {
             Format::Mxfp4 => Source::Mxfp4 { codes, scales },
             Format::Nvfp4 => Source::Nvfp4 { codes, scales },
             Format::Mxfp8 => Source::Mxfp8 { codes, scales },
+            Format::Nested(kind, _) => Source::Nested { kind, codes, factors: scales },
         };
         cpu.pack(&mut Arena::default(), self.shape.0, self.shape.1, source).unwrap()
     }
@@ -212,6 +271,19 @@ fn every_format_matches_the_plain_product_at_odd_sizes() {
                 );
             }
         }
+    }
+}
+
+#[test]
+fn k_quants_take_as_many_bytes_as_in_their_file() {
+    let (rng, cpu) = (&mut StdRng::seed_from_u64(9), Cpu::new(Isa::best(), 1));
+    let sizes = [(Nested::Q2K, 84), (Nested::Q3K, 110), (Nested::Q4K, 144), (Nested::Q5K, 176)];
+    // IQ4_XS has 136, and its 48 bits of integers are padded to two words.
+    for (kind, bytes) in sizes.into_iter().chain([(Nested::Q6K, 210), (Nested::Iq4Xs, 138)]) {
+        let weights = Weights::new(rng, Format::Nested(kind, 256), 32, 512);
+        let (matrix, input) = (weights.pack(&cpu), exact_inputs(rng, 2, 512));
+        assert_eq!(matrix.bytes(), 32 * 2 * bytes, "{kind:?}");
+        assert_close(&multiply(&cpu, &matrix, &input), &weights.times(&input), 3e-5, "two groups");
     }
 }
 

@@ -19,7 +19,8 @@ pub(crate) struct LoadContext {
 }
 
 impl LoadContext {
-    pub(crate) fn new(loader: Loader, ops: Box<dyn Ops>) -> Self {
+    pub(crate) fn new(mut loader: Loader, ops: Box<dyn Ops>) -> Self {
+        loader.takes_nested = ops.takes_nested();
         Self { loader, ops, ropes: RopeCache::default() }
     }
 

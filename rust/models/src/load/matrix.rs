@@ -1,5 +1,9 @@
 //! Weights that have been read, in the checkpoint's own format.
 
+use std::ffi::CStr;
+
+use exo_checkpoint::GgufType;
+use exo_kernels::Nested;
 use mlx_rs::Array;
 
 use crate::error::Result;
@@ -10,6 +14,17 @@ pub(crate) enum Matrix {
     Dense(Array),
     Quantized(Quantized),
 }
+
+/// The modes of GGUF's K-quants, which only our kernels take. Such a matrix has no biases, and two
+/// words of factors where another has a scale.
+pub(crate) const NESTED_MODES: [(GgufType, &CStr, Nested); 6] = [
+    (GgufType::Q2_K, c"q2_k", Nested::Q2K),
+    (GgufType::Q3_K, c"q3_k", Nested::Q3K),
+    (GgufType::Q4_K, c"q4_k", Nested::Q4K),
+    (GgufType::Q5_K, c"q5_k", Nested::Q5K),
+    (GgufType::Q6_K, c"q6_k", Nested::Q6K),
+    (GgufType::IQ4_XS, c"iq4_xs", Nested::Iq4Xs),
+];
 
 pub(crate) struct LinearWeights {
     pub(crate) matrix: Matrix,

@@ -8,6 +8,8 @@ mod transposed;
 mod unread;
 
 pub(crate) use expert_layout::{ExpertsShard, find_experts};
-pub(crate) use matrix::{FUSED_MLP_NAMES, LinearWeights, MLP_NAMES, Matrix, MlpParts};
+pub(crate) use matrix::{
+    FUSED_MLP_NAMES, LinearWeights, MLP_NAMES, Matrix, MlpParts, NESTED_MODES,
+};
 pub(crate) use stored::{LinearShard, StoredMatrix};
 pub(crate) use tensors::{Loader, Slice, Tensors, float_type};

@@ -6,7 +6,7 @@ use std::ops::Range;
 use exo_checkpoint::{Dtype as StoredType, FOREIGN_FORMATS, TensorInfo};
 use mlx_rs::{Array, Dtype};
 
-use super::matrix::{LinearWeights, Matrix};
+use super::matrix::{LinearWeights, Matrix, NESTED_MODES};
 use super::tensors::{Slice, Tensors, float_type};
 use super::transposed::copy_transposed;
 use crate::error::{Error, Result};
@@ -293,8 +293,31 @@ impl<'a> StoredMatrix<'a> {
         self.quantization.map_or(1, |quantization| quantization.group.max(32))
     }
 
-    /// `slice` of the matrix, as MLX's operations take it.
+    /// `slice` of the matrix, as the back end takes it.
     pub(crate) fn read(&self, slice: Option<&Slice>) -> Result<Matrix> {
+        let takes_nested = self.tensors.loader.takes_nested;
+        let Some(nested) = self.values.info.nested().filter(|_| takes_nested) else {
+            return self.read_for_mlx(slice);
+        };
+        let found = NESTED_MODES.into_iter().find(|(kind, ..)| *kind == nested.kind);
+        let ((_, mode, _), bits) = found.zip(nested.kind.nested_bits()).expect("a K-quant");
+        let [codes, factors] = [&nested.codes, &nested.factors].map(|info| Table {
+            info,
+            row_length: info.shape[info.shape.len() - 1],
+            ..self.values
+        });
+        let stored = StoredMatrix {
+            quantization: Some(Quantization { mode, group: 32, bits }),
+            values: codes,
+            scales: Some(factors),
+            biases: None,
+            ..self.clone()
+        };
+        StoredMatrix::read_all(&[stored], &[], slice)
+    }
+
+    /// The same, as MLX's operations take it.
+    pub(crate) fn read_for_mlx(&self, slice: Option<&Slice>) -> Result<Matrix> {
         Self::read_all(std::slice::from_ref(self), &[], slice)
     }
 

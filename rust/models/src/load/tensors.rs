@@ -39,6 +39,8 @@ pub(crate) struct Loader {
     pub(crate) dtype: Dtype,
     pub(crate) partition: Option<Partition>,
     pub(crate) kv_8bit: bool,
+    /// Whether the back end takes the [`super::NESTED_MODES`].
+    pub(crate) takes_nested: bool,
     /// This rank's.
     pub(crate) layers: Range<usize>,
     pub(crate) caches: RefCell<CacheRegistry>,
@@ -64,6 +66,7 @@ impl Loader {
             dtype,
             partition: None,
             kv_8bit: false,
+            takes_nested: false,
             layers: 0..0,
             caches: RefCell::default(),
             bytes: Cell::default(),

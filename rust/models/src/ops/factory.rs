@@ -25,6 +25,11 @@ pub(crate) trait Ops {
         CacheStorage::Arrays { value_bytes: ffi::size_of(dtype) }
     }
 
+    /// Whether projections and embeddings take GGUF's K-quants as their file has them.
+    fn takes_nested(&self) -> bool {
+        false
+    }
+
     fn metal_kernels(&self) -> Option<&MetalKernels> {
         None
     }

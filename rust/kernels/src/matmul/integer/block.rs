@@ -18,7 +18,8 @@ pub(in crate::matmul) struct Factors {
     pub(super) biases: Sums,
 }
 
-/// No code exceeds `LARGEST`. If `HALVED`, each half of a block has its own [`Factors`].
+/// No code exceeds `LARGEST`. If `HALVED`, each half of a block has its own [`Factors`], and
+/// `LARGEST` must be at least 31, so that a carry ends each half.
 #[derive(Clone, Copy)]
 pub(super) struct Class<const LARGEST: u32, const HALVED: bool>;
 

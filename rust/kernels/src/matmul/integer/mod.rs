@@ -4,6 +4,7 @@
 mod block;
 #[cfg(all(target_arch = "aarch64", target_os = "linux"))]
 mod i8mm;
+mod nested;
 mod packed;
 
 use self::block::{BlockKernel, Class, Quads};
@@ -14,7 +15,7 @@ use super::prefetch::Ahead;
 use super::task::{STREAMED_ROWS, Sums, Task, add_all, for_each_span};
 use crate::Cpu;
 use crate::matrix::codes::QUADS;
-use crate::matrix::{Code, Groups, TILES};
+use crate::matrix::{Code, Groups, Nested, TILES};
 use crate::simd::{Kernel, LANES, Line, Simd};
 
 /// A block's codes as bytes, `[tile][quad]`.
@@ -39,24 +40,36 @@ pub(super) struct Strip<'a> {
 
 pub(super) fn accumulate(cpu: &Cpu, groups: Groups, task: Task) {
     if task.rows.len() <= STREAMED_ROWS {
-        return run_for_code!(cpu, groups.code, Streamed { groups, task });
+        return match groups.code {
+            Code::Nested(kind) => nested::stream(cpu, kind, groups, task),
+            code => run_for_code!(cpu, code, Streamed { groups, task }),
+        };
     }
-    let has_one_scale = groups.code != Code::Nvfp4;
+    let has_one_scale = !groups.code.is_halved();
     if let Some(tiles) = cpu.tiles.filter(|_| has_one_scale) {
         return (tiles.bytes)(cpu, groups, task);
     }
     #[cfg(all(target_arch = "aarch64", target_os = "linux"))]
     if cpu.isa == crate::Isa::NeonI8mm && has_one_scale {
         // SAFETY: `Cpu::new` checked that the machine has `i8mm`.
-        let add = |strip: Strip| unsafe { i8mm::add(strip, groups.code == Code::Affine(8)) };
+        let add = |strip: Strip| unsafe { i8mm::add(strip, groups.code.is_wide()) };
         return for_each_group(cpu, groups, task, add);
     }
     for_each_group(cpu, groups, task, |strip| match groups.code {
-        Code::Affine(..=4) => cpu.run(Vectors(Class::<15, false>, strip)),
-        Code::Affine(5) | Code::Mxfp4 => cpu.run(Vectors(Class::<31, false>, strip)),
-        Code::Nvfp4 => cpu.run(Vectors(Class::<31, true>, strip)),
+        Code::Affine(..=4) | Code::Nested(Nested::Q4K) => {
+            cpu.run(Vectors(Class::<15, false>, strip))
+        }
+        Code::Affine(5) | Code::Mxfp4 | Code::Nested(Nested::Q5K) => {
+            cpu.run(Vectors(Class::<31, false>, strip))
+        }
+        Code::Nvfp4 | Code::Nested(Nested::Q2K | Nested::Q3K) => {
+            cpu.run(Vectors(Class::<31, true>, strip))
+        }
         Code::Affine(6) => cpu.run(Vectors(Class::<63, false>, strip)),
-        Code::Affine(_) | Code::Mxfp8 => cpu.run(Vectors(Class::<255, false>, strip)),
+        Code::Nested(Nested::Q6K) => cpu.run(Vectors(Class::<63, true>, strip)),
+        Code::Affine(_) | Code::Mxfp8 | Code::Nested(Nested::Iq4Xs) => {
+            cpu.run(Vectors(Class::<255, false>, strip))
+        }
     });
 }
 
@@ -65,6 +78,9 @@ pub(super) fn for_each_group(cpu: &Cpu, groups: Groups, task: Task, mut add: imp
         blocks: [[[[0; LANES]; QUADS]; TILES]; 2],
         factors: [Factors::default(); 2],
     };
+    if let Code::Nested(kind) = groups.code {
+        return nested::for_each_block(cpu, (kind, groups), task, weights, add);
+    }
     for_each_span!(task, groups.lines(), |group, lines, sums| {
         run_for_code!(cpu, groups.code, Unpack { groups, lines, weights });
         let blocks = [0, groups.blocks - 1]

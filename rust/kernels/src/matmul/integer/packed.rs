@@ -1,15 +1,17 @@
 //! Reads a group's codes and scales from the form in which a matrix stores them.
 
-use super::Unpacked;
 use super::block::{BlockKernel, Class, Factors, Quads};
+use super::{ByteBlock, Unpacked};
 use crate::matmul::task::{Task, add_few, for_each_span, load_table};
 use crate::matrix::codes::{self, E2M1_BYTES, E2M1_ZERO, Place};
+use crate::matrix::nested::IQ4_BYTES;
 use crate::matrix::{Groups, TILES};
 use crate::simd::{Kernel, Line, Simd};
 
 pub(super) const AFFINE: u8 = 0;
 pub(super) const MXFP4: u8 = 1;
 pub(super) const NVFP4: u8 = 2;
+pub(super) const IQ4: u8 = 3;
 
 /// Runs a kernel whose type takes a code's bits and kind.
 macro_rules! run_for_code {
@@ -25,7 +27,7 @@ macro_rules! run_for_code {
             Code::Affine(8) => $cpu.run($kernel::<8, AFFINE> $fields),
             Code::Mxfp4 => $cpu.run($kernel::<4, MXFP4> $fields),
             Code::Nvfp4 => $cpu.run($kernel::<4, NVFP4> $fields),
-            code @ (Code::Affine(_) | Code::Mxfp8) => unreachable!("{code:?} is not integers"),
+            code => unreachable!("{code:?} has other kernels"),
         }
     }};
 }
@@ -33,7 +35,7 @@ pub(super) use run_for_code;
 
 /// One block's lines.
 #[derive(Clone, Copy)]
-struct Packed<'a, const BITS: usize, const KIND: u8>(&'a [Line]);
+pub(super) struct Packed<'a, const BITS: usize, const KIND: u8>(pub(super) &'a [Line]);
 
 impl<const BITS: usize, const KIND: u8> Packed<'_, BITS, KIND> {
     #[inline(always)]
@@ -46,6 +48,15 @@ impl<const BITS: usize, const KIND: u8> Packed<'_, BITS, KIND> {
         };
         simd.mask(moved, place.mask << place.low_bit)
     }
+
+    #[inline(always)]
+    pub(super) fn unpack<S: Simd>(self, simd: S, block: &mut ByteBlock) {
+        for (tile, quads) in block.iter_mut().enumerate() {
+            for (quad, line) in quads.iter_mut().enumerate() {
+                *line = simd.words(self.quad(simd, quad, tile));
+            }
+        }
+    }
 }
 
 impl<const BITS: usize, const KIND: u8> Quads for Packed<'_, BITS, KIND> {
@@ -56,7 +67,11 @@ impl<const BITS: usize, const KIND: u8> Quads for Packed<'_, BITS, KIND> {
         if let Some(high) = high {
             bytes = simd.or(bytes, self.plane(simd, tile, high));
         }
-        if KIND == AFFINE { bytes } else { simd.lookup(&E2M1_BYTES, bytes) }
+        match KIND {
+            AFFINE => bytes,
+            IQ4 => simd.lookup(&IQ4_BYTES, bytes),
+            _ => simd.lookup(&E2M1_BYTES, bytes),
+        }
     }
 }
 
@@ -159,11 +174,7 @@ impl<const BITS: usize, const KIND: u8> Kernel for Unpack<'_, BITS, KIND> {
         let (codes, tables) = lines.split_at(groups.blocks * BITS * TILES);
         read_factors::<S, BITS, KIND>(simd, groups, tables, &mut weights.factors);
         for (codes, block) in codes.chunks_exact(BITS * TILES).zip(&mut weights.blocks) {
-            for (tile, quads) in block.iter_mut().enumerate() {
-                for (quad, line) in quads.iter_mut().enumerate() {
-                    *line = simd.words(Packed::<BITS, KIND>(codes).quad(simd, quad, tile));
-                }
-            }
+            Packed::<BITS, KIND>(codes).unpack(simd, block);
         }
     }
 }

@@ -7,7 +7,7 @@ use crate::matmul::input::Block;
 use crate::matmul::integer::{Factors, Strip, add_block_result, for_each_group};
 use crate::matmul::task::{Sums, Task};
 use crate::matrix::codes::QUADS;
-use crate::matrix::{BLOCK, Code, Groups, TILES};
+use crate::matrix::{BLOCK, Groups, TILES};
 use crate::simd::{Aligned, Kernel, LANES, Line, Simd};
 
 const LINE: usize = size_of::<Line>();
@@ -24,7 +24,7 @@ pub(super) fn accumulate<T: Tiles>(cpu: &Cpu, groups: Groups, task: Task) {
     // SAFETY: the caller of `use_tiles` vouched for the instructions, and tasks do not nest.
     let tiles = &mut unsafe { T::configure(shapes) };
     let Aligned(dots) = &mut Aligned([[[[0; LANES]; TILES]; TILE_ROWS]; 2]);
-    let is_wide = groups.code == Code::Affine(8);
+    let is_wide = groups.code.is_wide();
     for_each_group(cpu, groups, task, |strip| cpu.run(Group { tiles, dots, strip, is_wide }));
 }
 

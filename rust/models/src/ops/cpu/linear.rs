@@ -131,8 +131,10 @@ pub(super) struct PackedPerHead {
 impl PackedPerHead {
     pub(super) fn new(packer: &Packer, shard: &PerHeadShard) -> Result<Self> {
         let pack = |stored: &StoredMatrix| {
-            let matrix = match stored.read(None)? {
-                matrix if !shard.transposed => matrix,
+            if !shard.transposed {
+                return packer.matrix(&stored.tensors, stored.read(None)?);
+            }
+            let matrix = match stored.read_for_mlx(None)? {
                 Matrix::Dense(matrix) => Matrix::Dense(matrix.transpose()?),
                 // Our kernels need groups along the inputs, and quantising again would lose more.
                 Matrix::Quantized(matrix) => {

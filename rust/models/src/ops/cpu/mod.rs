@@ -50,6 +50,10 @@ impl Ops for CpuOps {
         CacheStorage::Paged
     }
 
+    fn takes_nested(&self) -> bool {
+        true
+    }
+
     fn linear(&self, tensors: &Tensors, weights: LinearWeights) -> Result<Box<dyn LinearOp>> {
         Ok(Box::new(CpuLinear::new(&self.0, tensors, weights)?))
     }

@@ -7,7 +7,7 @@ use exo_kernels::{Arena, Cpu, Float, Matrix as PackedMatrix, Projection, Source}
 use mlx_rs::{Array, Dtype};
 
 use crate::error::Result;
-use crate::load::{LinearWeights, Matrix, Tensors};
+use crate::load::{LinearWeights, Matrix, NESTED_MODES, Tensors};
 use crate::mlx::ffi::{self, Quantized};
 
 pub(super) struct Packer {
@@ -56,7 +56,17 @@ impl Packer {
                 let biases = matrix.biases.as_ref().map(to_bytes).transpose()?;
                 let scales = &to_bytes(&matrix.scales)?;
                 let float = float(matrix.scales.dtype());
+                let nested = NESTED_MODES.into_iter().find(|(_, mode, _)| *mode == matrix.mode);
                 ffi::with_bytes(&matrix.codes, |codes| {
+                    if let Some((.., kind)) = nested {
+                        let source = Source::Nested { kind, codes, factors: scales };
+                        let packed = pack([rows, groups / 2 * group], source)?;
+                        // It is smaller than the tables that were counted as they were read.
+                        let counted = &tensors.loader.bytes;
+                        let read = (codes.len() + scales.len()) as u64;
+                        counted.set(counted.get() - read + packed.bytes() as u64);
+                        return Ok(packed);
+                    }
                     let source = match (&biases, bits, group) {
                         (Some(biases), ..) => {
                             Source::Affine { bits, group, codes, float, scales, biases }
