@@ -55,6 +55,8 @@ def test_a_byte_level_tokenizer_and_its_template_equal_the_publishers(model_dir,
         ("gpt-2", ["aB", "'", "S", "1234"]),
         ("smollm", ["aB", "'", "S", "1", "2", "3", "4"]),
         ("llama-bpe", ["aB", "'S", "123", "4"]),
+        ("dbrx", ["aB", "'S", "123", "4"]),
+        ("refact", ["aB", "'", "S", "1", "2", "3", "4"]),
         ("qwen2", ["aB", "'S", "1", "2", "3", "4"]),
         ("qwen35", ["aB", "'S", "1", "2", "3", "4"]),
         ("gpt-4o", ["a", "B'S", "123", "4"]),
@@ -101,6 +103,43 @@ def test_a_sentencepiece_tokenizer_equals_the_librarys(tmp_path):
     assert ours.stop_tokens == [theirs.eos_id()]
 
 
+def listed(tmp_path, model, tokens, general=None, **keys):
+    """A tokenizer from its tokens' types, and a function that gives a text's tokens."""
+    keys |= {"model": model, "tokens": list(tokens), "token_type": list(tokens.values())}
+    keys = {f"tokenizer.ggml.{key}": keys[key] for key in keys} | (general or {})
+    made = tokenizer_with(keys, tmp_path)
+    return made, lambda text: [
+        list(tokens)[it] for it in made.encode(text, add_special_tokens=True)
+    ]
+
+
+def test_word_pieces_are_lowercased_unless_the_file_says_otherwise(tmp_path):
+    tokens = dict.fromkeys(["[UNK]", "[CLS]", "[SEP]"], 3)
+    tokens |= dict.fromkeys(["▁cafe", "▁Café", "▁s", "s", "▁!"], 1)
+    ids = {"unknown_token_id": 0, "cls_token_id": 1, "seperator_token_id": 2}
+    _, cut = listed(tmp_path, "bert", tokens, **ids)
+    assert cut("Cafés s! x") == ["[CLS]", "▁cafe", "s", "▁s", "▁!", "[UNK]", "[SEP]"]
+    _, cut = listed(tmp_path, "bert", tokens, **ids, **{"normalizer.lowercase": False})
+    assert cut("Cafés") == ["[CLS]", "▁Café", "s", "[SEP]"]
+
+
+def test_gemma4_goes_by_its_merges_and_stops_for_a_tools_result(tmp_path):
+    tokens = {"<eos>": 3, "<bos>": 3, "<turn|>": 3, "<|tool_response>": 4, "<0x21>": 6}
+    tokens |= dict.fromkeys(["▁", "a", "b", "▁a", "ab"], 1)
+    made, cut = listed(tmp_path, "gemma4", tokens, merges=["a b", "▁ a"], bos_token_id=1)
+    assert cut("a ab a!") == ["<bos>", "a", "▁", "ab", "▁a", "<0x21>"]
+    assert made.decode(made.encode(" ab!")) == " ab!"
+    assert made.stop_tokens == [0, 2, 3]
+
+
+def test_phi3_drops_the_white_space_after_its_markers(tmp_path):
+    tokens = {"<unk>": 2, "<s>": 3, "</s>": 3, "<|user|>": 3, "<0x0A>": 6, "▁": 1, "a": 1, "▁a": 1}
+    _, cut = listed(tmp_path, "llama", tokens)
+    assert cut("<|user|>\na") == ["<s>", "<|user|>", "▁", "<0x0A>", "a"]
+    _, cut = listed(tmp_path, "llama", tokens, {"general.name": "Phi 3.5 Mini"})
+    assert cut("<|user|>\na") == ["<s>", "<|user|>", "▁a"]
+
+
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
     """As Unsloth lays one out, where LM Studio would keep it, with the first file of each tag."""
@@ -110,7 +149,9 @@ def repository(tmp_path_factory):
     files = {
         "Q8_0": gguf_files.write(folder, repo / "Q8_0/tiny-Q8_0.gguf", Type.Q8_0, shards=2),
         "UD-Q4_0": gguf_files.write(folder, repo / "tiny-UD-Q4_0.gguf", Type.Q5_1),
-        "Q4_0": gguf_files.write(folder, repo / "tiny-Q4_0.gguf", Type.Q4_0),
+        "Q4_0": gguf_files.write(
+            folder, repo / "tiny-Q4_0.gguf", Type.Q4_0, keys={"general.file_type": 2}
+        ),
     }
     gguf_files.write(folder, repo / "tiny-F32.gguf", keys={"tokenizer.ggml.pre": "viking"})
     (repo / "mmproj-F32.gguf").write_bytes(b"GGUF")
@@ -146,6 +187,9 @@ def test_a_folder_of_files_is_served_in_place_and_copied_to_a_peer(cluster, repo
         wait_for(lambda node=node: model in downloaded(node), "the copy")
         info = node.get("/tokenizer_info", model=model)
         assert (info["chat_template"], info["eos_token"]) == (tiny.TEMPLATE, "<end>")
+    details = {it["name"]: it["details"] for it in holder.get("/api/tags")["models"]}
+    assert {details[f"{REPO}:{tag}"]["format"] for tag in files} == {"gguf"}
+    assert details[f"{REPO}:Q4_0"]["quantization_level"] == "Q4_0"
     refused = holder.http.delete(f"/download/{holder.id}/{REPO}:Q4_0")
     assert refused.status_code == 400 and "only reads" in refused.text
 

@@ -8,8 +8,22 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 import exo_rs
-from models.cases import CASES, GEMMA3, QWEN3_5, SHARED_EXPERT, SMALL, Case, multimodal
+from models.cases import (
+    CASES,
+    GEMMA3,
+    GRANITE,
+    LFM2,
+    QWEN3_5,
+    QWEN3_MOE,
+    SHARED_EXPERT,
+    SMALL,
+    Case,
+    multimodal,
+)
+from models.test_disk_caches import PROMPT, cached
+from models.test_linked_caches import request
 from support import gguf_files, tiny
+from support.disk import DiskRunners
 from support.equivalence import BRIEF_PROMPTS, assert_same, requests
 from support.runners import Runners, pipeline, tensor
 
@@ -32,6 +46,11 @@ LLAMA = SMALL | {"model_type": "llama"}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 64}
 #: A quantised row has whole groups for each head.
 DELTA = QWEN3_5 | {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+DENSE_LFM2 = {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}
+DENSE_LFM2 |= {"block_dim": 64, "block_ff_dim": 96}
+DENSE_LFM2 |= {"block_multiple_of": 32, "block_ffn_dim_multiplier": 1.0}
+UNCHANGED = ["qwen3", "qwen3_vl", "glm4_moe", "minimax_m2", "deepseek_v3", "kimi_k2", "smollm3"]
+UNCHANGED += ["gemma4-moe", "gemma4-shared", "ministral3", "granitemoehybrid", "lfm2_moe"]
 
 
 def changed(name, **changes):
@@ -50,10 +69,11 @@ ARCHITECTURES = {
     ),
     "mixtral": CASES["mixtral"],
     "gpt-oss": changed("gpt_oss", sliding_window=8),
-    **{
-        name: CASES[name]
-        for name in ("qwen3", "qwen3_vl", "glm4_moe", "minimax_m2", "deepseek_v3", "kimi_k2")
-    },
+    "qwen3vlmoe": Case(multimodal("qwen3_vl_moe", QWEN3_MOE | {"mlp_only_layers": []})),
+    "granite": Case(GRANITE),
+    "lfm2": replace(CASES["lfm2_moe"], config=LFM2 | DENSE_LFM2),
+    "phi3": changed("phi3", sliding_window=None),
+    **{name: CASES[name] for name in UNCHANGED},
 }
 
 
@@ -91,6 +111,57 @@ def test_mixed_types_keep_activations_in_float16_on_mlx(tmp_path):
     found = tiny.logits(gguf_files.write(folder, tmp_path / "model.gguf", mixed), "off", IDS)
     assert np.array_equal(mx.array(found).astype(mx.float16).astype(mx.float32), found)
     tiny.assert_close(found, tiny.reference_logits(folder, IDS), REGRIDDED[Type.Q6_K])
+
+
+def test_k_quants_of_experts_are_exact_on_the_kernels(tmp_path):
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "num_hidden_layers": 1}
+    folder = changed("qwen3_moe", mlp_only_layers=[], **sizes).write_steered(tmp_path / "model")
+    kinds = {"gate_proj": Type.Q2_K, "up_proj": Type.IQ4_XS, "down_proj": Type.Q3_K}
+    path = gguf_files.write(
+        folder, tmp_path / "model.gguf", lambda name: kinds.get(name.split(".")[-2], Type.F32)
+    )
+    expected = tiny.reference_logits(folder, IDS)
+    tiny.assert_close(tiny.logits(path, "on", IDS), expected, tiny.ROUNDING_KERNELS)
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        # As in GLM-4.7-Flash.
+        ("kimi_k2", {"deepseek2.expert_gating_func": None}),
+        # As in DeepSeek-R1-0528-Qwen3-8B.
+        ("ministral3", {"mistral3.rope.scaling.yarn_attn_factor": 0.878}),
+        # As in Granite 4.0 Micro.
+        ("granite", {"granite.attention.head_count_kv": [2, 2], "granite.ssm.group_count": 1}),
+    ],
+)
+def test_keys_that_real_files_have_or_lack_change_nothing(name, keys, tmp_path):
+    folder = ARCHITECTURES[name].write(tmp_path / "model")
+    path = gguf_files.write(folder, tmp_path / "model.gguf", keys=keys)
+    assert np.abs(tiny.logits(path, "off", IDS) - tiny.reference_logits(folder, IDS)).max() < 1e-3
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen35", "qwen35moe", "mixtral"])
+def test_projections_that_the_converter_joined_give_the_same_logits(name, tmp_path):
+    found = []
+    for fuses in (False, True):
+        folder = ARCHITECTURES[name].write(tmp_path / str(fuses))
+        path = gguf_files.write(folder, tmp_path / f"{fuses}.gguf", Type.Q8_0, fuses=fuses)
+        found.append(tiny.logits(path, "on", IDS))
+    assert np.array_equal(*found)
+
+
+def test_a_prefix_on_disk_is_found_for_the_same_file_only(tmp_path):
+    folder = tiny.write(tmp_path / "model", WIDE)
+    path = gguf_files.write(folder, tmp_path / "models/a.gguf", mixed, shards=2)
+    other = gguf_files.write(folder, tmp_path / "models/b.gguf", Type.Q8_0)
+    disk, replies = tmp_path / "disk", []
+    for model in (path, path, other):
+        with DiskRunners(model, pipeline(0, 2), [disk]) as runners:
+            replies.append(runners.run(request(PROMPT))[0])
+            runners.wait_until_saved(len(PROMPT) - 1)
+    assert list(map(cached, replies)) == [0, len(PROMPT) - 1, 0]
+    assert_same(replies[1:2], replies[:1])
 
 
 def test_shards_load_by_any_of_them_or_by_their_folder(tmp_path):
@@ -132,6 +203,9 @@ REFUSALS = {
     "llama.embedding_length must be a count": {"keys": {"llama.embedding_length": "64"}},
     "llama.rope.dimension_count is 8": {"keys": {"llama.rope.dimension_count": 8}},
     "type longrope is not supported": {"keys": {"llama.rope.scaling.type": "longrope"}},
+    "a count for each layer": {"keys": {"llama.attention.head_count_kv": [2]}},
+    "do not fit its other settings": {"tensors": {"rope_factors_long.weight": ROW}},
+    "does not divide into attn_q": {"tensors": {"blk.0.attn_qkv.bias": ROW}},
     "is past its 1 layers": {"keys": {"llama.block_count": 1}},
     "pre-tokenizer, viking": {"keys": {"tokenizer.ggml.pre": "viking"}},
     "does not join two of its tokens": {"keys": {"tokenizer.ggml.merges": ["a b"]}},

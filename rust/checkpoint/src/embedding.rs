@@ -74,7 +74,7 @@ impl EmbeddingSettings {
     /// Unset for a model that generates text.
     pub fn in_folder(dir: &Path, config: &Value) -> Result<Option<Self>, CheckpointError> {
         if is_gguf(dir) {
-            return Ok(None);
+            return Ok(Self::of_gguf(config));
         }
         let mut files = EMBEDDING_FILES.map(|_| None);
         for (text, name) in files.iter_mut().zip(EMBEDDING_FILES) {
@@ -91,6 +91,17 @@ impl EmbeddingSettings {
             }
         }
         Ok(settings)
+    }
+
+    /// From the config of a [`crate::GgufLayout`].
+    pub fn of_gguf(config: &Value) -> Option<Self> {
+        let own = &config["gguf"];
+        let pooling = pooling_in(own).ok().or(is_encoder(config).then_some(Pooling::Mean))?;
+        let dense = std::array::from_fn(|at| {
+            let out_features = own["dense"][at].as_u64()?.try_into().ok()?;
+            Some(DenseConfig { folder: DENSE_FOLDERS[at], out_features, bias: false, tanh: false })
+        });
+        Some(Self { dense, ..Self::new(pooling) })
     }
 
     /// `files` has the contents of those of [`EMBEDDING_FILES`] that exist.

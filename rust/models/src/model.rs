@@ -64,7 +64,10 @@ impl Model {
         let embeds = EmbeddingSettings::in_folder(folder, &config)?;
         let mut checkpoint = Checkpoint::open(folder)?;
         for dense in embeds.iter().flat_map(|settings| settings.dense).flatten() {
-            checkpoint.add_module(dense.folder, exo_checkpoint::DENSE_WEIGHTS)?;
+            // A GGUF file has them among its own tensors.
+            if !exo_checkpoint::is_gguf(folder) {
+                checkpoint.add_module(dense.folder, exo_checkpoint::DENSE_WEIGHTS)?;
+            }
         }
         Self::from_checkpoint(config, checkpoint, embeds, backend, shard, &mut progress)
     }

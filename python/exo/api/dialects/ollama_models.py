@@ -36,12 +36,13 @@ class PullRequest(Named):
 
 
 def _details(card: JsonObject) -> JsonObject:
+    level = card["quantization"]
     return {
-        "format": "safetensors",
+        "format": "gguf" if level.startswith("GGUF") else "safetensors",
         "family": card["family"],
         "families": [card["family"]] if card["family"] else [],
         "parameter_size": "",
-        "quantization_level": card["quantization"],
+        "quantization_level": level.removeprefix("GGUF").strip(),
     }
 
 

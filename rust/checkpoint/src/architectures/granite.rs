@@ -43,6 +43,8 @@ struct HybridConfig {
     attention_bias: bool,
     /// Anything but `"rope"` means no positions.
     position_embedding_type: Option<String>,
+    #[serde(default)]
+    rope_traditional: bool,
     intermediate_size: Size,
     shared_intermediate_size: SizeIfUsed,
     #[serde(default)]
@@ -78,8 +80,9 @@ pub(super) fn parse_hybrid(keys: Keys, num_layers: usize) -> Result<Stack> {
     require("normalization_function", &config.normalization_function, "rmsnorm")?;
     let heads = AttentionConfig::read(keys)?;
     let rotates = config.position_embedding_type.as_deref() == Some("rope");
+    let rope = || RopeKeys::read(keys)?.rope(heads.head_dim, config.rope_traditional);
     let attention = MixerConfig::Attention(AttentionConfig {
-        rope: rotates.then(|| RopeKeys::read(keys)?.rope(heads.head_dim, false)).transpose()?,
+        rope: rotates.then(rope).transpose()?,
         qkv_bias: config.attention_bias,
         output_bias: config.attention_bias,
         ..heads

@@ -23,6 +23,8 @@ struct Config {
     no_rope_layer_interval: Option<Size>,
     #[serde(default)]
     use_sliding_window: bool,
+    #[serde(default)]
+    rope_traditional: bool,
 }
 
 pub(super) fn parse(keys: Keys, num_layers: usize) -> Result<Stack> {
@@ -30,7 +32,7 @@ pub(super) fn parse(keys: Keys, num_layers: usize) -> Result<Stack> {
     require("hidden_act", &config.hidden_act, "silu")?;
     let windows: WindowKeys = keys.read()?;
     let heads = AttentionConfig::read(keys)?;
-    let rope = RopeKeys::read(keys)?.or_theta(2e6).rope(heads.head_dim, false)?;
+    let rope = RopeKeys::read(keys)?.or_theta(2e6).rope(heads.head_dim, config.rope_traditional)?;
     let mlp = MlpConfig { bias: config.mlp_bias, ..MlpConfig::new(config.intermediate_size.get()) };
     let interval = config.no_rope_layer_interval.map_or(4, Size::get);
     Stack::new(Family::Decoder, config.rms_norm_eps.unwrap_or(1e-6), num_layers, |layer| {

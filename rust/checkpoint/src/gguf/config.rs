@@ -1,7 +1,5 @@
 //! The `config.json` that a GGUF file's keys stand for.
 
-use std::f64::consts::TAU;
-
 use serde_json::{Value, json};
 
 use super::metadata::Section;
@@ -19,23 +17,62 @@ const NEUTRAL: [(&str, f64); 6] = [
     ("rope.scaling.yarn_ext_factor", 1.0),
 ];
 
-/// What every architecture has. The vocabulary's size and the head are left to the caller.
-pub(super) fn common(keys: Section) -> Result<Value> {
-    if keys.optional_size("pooling_type")?.is_some() {
-        return Err("it is an embedding or reranking model, which only runs as safetensors".into());
-    }
-    NEUTRAL.iter().try_for_each(|&(key, value)| keys.require(key, value))?;
-    let eps = "attention.layer_norm_rms_epsilon";
+/// By `general.file_type`, for the files whose tensors can all be read.
+const FILE_TYPES: [(u8, &str); 21] = [
+    (0, "F32"),
+    (1, "F16"),
+    (2, "Q4_0"),
+    (3, "Q4_1"),
+    (7, "Q8_0"),
+    (8, "Q5_0"),
+    (9, "Q5_1"),
+    (10, "Q2_K"),
+    (11, "Q3_K_S"),
+    (12, "Q3_K_M"),
+    (13, "Q3_K_L"),
+    (14, "Q4_K_S"),
+    (15, "Q4_K_M"),
+    (16, "Q5_K_S"),
+    (17, "Q5_K_M"),
+    (18, "Q6_K"),
+    (21, "Q2_K_S"),
+    (25, "IQ4_NL"),
+    (30, "IQ4_XS"),
+    (32, "BF16"),
+    (38, "MXFP4_MOE"),
+];
+
+/// What every architecture has. The vocabulary's size and the head are left to the caller. Under
+/// `gguf` is what a folder would say in other files.
+pub(super) fn common(keys: Section, reads: &[&str]) -> Result<Value> {
+    let pooling = match keys.optional_size("pooling_type")? {
+        None => None,
+        Some(kind @ 1..=3) if reads.contains(&"pooling_type") => {
+            Some(["mean", "cls", "lasttoken"][kind - 1])
+        }
+        Some(_) => {
+            return Err(
+                "it is an embedding or reranking model that only runs as safetensors".into()
+            );
+        }
+    };
+    let mut unread = NEUTRAL.iter().filter(|(key, _)| !reads.contains(key));
+    unread.try_for_each(|&(key, value)| keys.require(key, value))?;
+    let file_type = Section { prefix: "general", ..keys }.number("file_type")?;
+    let file_type = FILE_TYPES.iter().find(|(number, _)| file_type == Some((*number).into()));
+    let eps_key = "attention.layer_norm_rms_epsilon";
+    let eps = keys.number(eps_key)?.or(keys.number("attention.layer_norm_epsilon")?);
     Ok(json!({
         "num_hidden_layers": layer_count(keys)?,
         "hidden_size": keys.size("embedding_length")?,
-        "intermediate_size": keys.optional_size("feed_forward_length")?,
+        "intermediate_size": keys.first_size("feed_forward_length")?,
         "num_attention_heads": keys.size("attention.head_count")?,
-        "num_key_value_heads": keys.optional_size("attention.head_count_kv")?,
+        "num_key_value_heads": keys.first_size("attention.head_count_kv")?,
         "max_position_embeddings": keys.size("context_length")?,
-        "rms_norm_eps": keys.required(eps, keys.number(eps)?)?,
+        "rms_norm_eps": keys.required(eps_key, eps)?,
         "rope_theta": theta(keys)?,
         "rope_scaling": rope_scaling(keys)?,
+        "gguf": {"file_type": file_type.map(|(_, name)| name), "pooling_mode": pooling},
     }))
 }
 
@@ -60,7 +97,7 @@ pub(super) fn merged(mut config: Value, more: Value) -> Value {
     config
 }
 
-fn theta(keys: Section) -> Result<f64> {
+pub(super) fn theta(keys: Section) -> Result<f64> {
     Ok(keys.number("rope.freq_base")?.unwrap_or(DEFAULT_THETA))
 }
 
@@ -76,36 +113,14 @@ fn rope_scaling(keys: Section) -> Result<Value> {
                 keys.optional_size("rope.scaling.original_context_length")?,
             "beta_fast": keys.number("rope.scaling.yarn_beta_fast")?,
             "beta_slow": keys.number("rope.scaling.yarn_beta_slow")?,
-            "attention_factor": keys.number("rope.scaling.yarn_attn_factor")?,
+            // The converter also writes `attn_factor` here, such as the 0.88 of DeepSeek's
+            // Qwen3, which transformers and llama.cpp ignore.
+            "attention_factor":
+                keys.number("rope.scaling.yarn_attn_factor")?.filter(|factor| *factor >= 1.0),
             "truncate": keys.flag("rope.scaling.yarn_truncate")?,
         }),
         (Some(other), _) => {
             return Err(format!("RoPE scaling of type {other:.100} is not supported"));
         }
     })
-}
-
-/// A file has only the result of Llama 3's scaling: a divisor for each pair's frequency. This finds
-/// the settings that give those.
-pub(super) fn llama3_scaling(keys: Section, divisors: &[f32]) -> Result<Value> {
-    let (low, high) = (1.0, 4.0);
-    let factor = f64::from(divisors.last().copied().unwrap_or(1.0));
-    let theta = theta(keys)?;
-    let fits = |context: &f64| {
-        divisors.iter().enumerate().all(|(pair, &given)| {
-            let turns = context / (TAU * theta.powf(pair as f64 / divisors.len() as f64));
-            let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
-            (f64::from(given) * (kept + (1.0 - kept) / factor) - 1.0).abs() < 1e-4
-        })
-    };
-    let is_alone = rope_scaling(keys)?.is_null() && 2 * divisors.len() == head_dim(keys)?;
-    let context = (4..=24).map(|power| f64::from(1 << power)).find(fits).filter(|_| is_alone);
-    let context = context.ok_or("rope_freqs.weight holds another RoPE scaling than Llama 3's")?;
-    Ok(json!({
-        "rope_type": "llama3",
-        "factor": factor,
-        "original_max_position_embeddings": context,
-        "low_freq_factor": low,
-        "high_freq_factor": high,
-    }))
 }

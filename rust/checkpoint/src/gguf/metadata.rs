@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use exo_gguf::{List, Value};
 
 use crate::keys::{MAX_SIZE, Result, missing};
+use crate::model::MAX_LAYERS;
 
 /// The keys that start with one prefix, such as an architecture's name.
 #[derive(Clone, Copy)]
@@ -78,6 +79,30 @@ impl<'a> Section<'a> {
 
     pub(super) fn size(self, key: &str) -> Result<usize> {
         self.required(key, self.optional_size(key)?)
+    }
+
+    pub(super) fn is_list(self, key: &str) -> bool {
+        matches!(self.all.get(&self.name(key)), Some(Value::List(_)))
+    }
+
+    /// From a list of counts or flags, or from one count for all layers.
+    pub(super) fn per_layer(self, key: &str) -> Result<Vec<usize>> {
+        let layers = self.size("block_count")?.min(MAX_LAYERS);
+        if !self.is_list(key) {
+            return Ok(vec![self.size(key)?; layers]);
+        }
+        let is_count = |it: &f64| it.fract() == 0.0 && (0.0..=MAX_SIZE as f64).contains(it);
+        let listed = self.numbers(key)?.filter(|it| it.len() == layers && it.iter().all(is_count));
+        let fault = || format!("{} must have a count for each layer", self.name(key));
+        Ok(listed.ok_or_else(fault)?.into_iter().map(|count| count as usize).collect())
+    }
+
+    /// As [`Self::optional_size`], or that of the first layer that has one.
+    pub(super) fn first_size(self, key: &str) -> Result<Option<usize>> {
+        if !self.is_list(key) {
+            return self.optional_size(key);
+        }
+        Ok(self.per_layer(key)?.into_iter().find(|size| *size > 0))
     }
 
     /// Refuses any other value of a setting of which one is implemented.

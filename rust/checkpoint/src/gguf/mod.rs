@@ -6,9 +6,11 @@
 mod architectures;
 mod config;
 mod files;
+mod fused;
 mod metadata;
 mod names;
 mod nested;
+mod rope;
 mod tables;
 mod vocabulary;
 
@@ -19,31 +21,31 @@ use std::path::{Path, PathBuf};
 use exo_gguf::{Header, Part, Table, Tensor, TensorType};
 use serde_json::{Value, json};
 
+use self::architectures::Architecture;
 pub use self::files::{gguf_files, is_gguf, read_gguf_header};
 use self::metadata::Section;
 pub use self::names::{GGUF_SUFFIX, GgufModels};
 pub use self::nested::NestedTensors;
 pub(crate) use self::nested::nested_tensors;
-use self::tables::{Translator, in_layer};
+use self::tables::{Translator, in_layer, layers_with};
 pub use self::vocabulary::{GgufPieces, GgufVocabulary, TokenKind, WordRule};
 use crate::error::CheckpointError;
 use crate::header::HeaderEntry;
 use crate::keys::Result;
 use crate::model::ModelConfig;
 
-const ROPE_DIVISORS: &str = "rope_freqs.weight";
 /// A divisor for each pair of the widest head.
 const MAX_ROPE_BYTES: u64 = 4096;
 
 /// What the headers of a model's shards say. The model can run, unless a tensor is wrong.
 pub struct GgufLayout {
-    /// As from [`crate::parse_config`]. Only [`Gguf::open`] adds Llama 3's RoPE scaling, which is
-    /// in no header.
+    /// As from [`crate::parse_config`]. Only [`Gguf::open`] adds the RoPE scaling that is in
+    /// tensors, such as Llama 3's.
     pub config: Value,
     metadata: BTreeMap<String, exo_gguf::Value>,
     /// Each with the number of its shard.
     tables: Vec<(usize, HeaderEntry, Table)>,
-    rope_divisors: Option<(usize, Tensor)>,
+    rope_divisors: BTreeMap<String, (usize, Tensor)>,
 }
 
 impl GgufLayout {
@@ -59,15 +61,16 @@ impl GgufLayout {
         let metadata = metadata.unwrap_or_default();
         let keys = model_keys(&metadata)?;
         let architecture = architectures::find(keys.prefix)?;
-        let config = (architecture.config)(keys, config::common(keys)?)?;
-        let config = config::merged(config, implied_keys(&metadata, &tensors)?);
+        let tensors = unfused(keys, &architecture, tensors)?;
+        let config = (architecture.config)(keys, config::common(keys, architecture.reads)?)?;
+        let config = config::merged(config, implied_keys(&metadata, &architecture, &tensors)?);
         ModelConfig::parse(&config)?;
-        vocabulary::word_rule(vocabulary::tokenizer_keys(&metadata))?;
+        vocabulary::scheme(vocabulary::tokenizer_keys(&metadata))?;
 
-        let kinds = tensors.iter().map(|(_, tensor)| tensor.kind);
-        let translator = Translator::new(keys, &architecture, kinds);
+        let translator = Translator::new(keys, &architecture, &tensors);
         let (layers, blocks) = (config::layer_count(keys)?, keys.size("block_count")?);
-        let (mut tables, mut rope_divisors, mut names) = (Vec::new(), None, BTreeSet::new());
+        let (mut tables, mut rope_divisors, mut names) =
+            (Vec::new(), BTreeMap::new(), BTreeSet::new());
         for (shard, tensor) in tensors {
             match in_layer(&tensor.name) {
                 Some((layer, _)) if layer >= blocks => {
@@ -75,7 +78,9 @@ impl GgufLayout {
                 }
                 // A multi-token prediction head changes no reply.
                 Some((layer, _)) if layer >= layers => {}
-                None if tensor.name == ROPE_DIVISORS => rope_divisors = Some((shard, tensor)),
+                None if rope::DIVISOR_TENSORS.contains(&tensor.name.as_str()) => {
+                    rope_divisors.insert(tensor.name.clone(), (shard, tensor));
+                }
                 _ => {
                     for (entry, table) in translator.tables(&tensor)? {
                         if !names.insert(entry.name.clone()) {
@@ -107,22 +112,37 @@ fn model_keys(all: &BTreeMap<String, exo_gguf::Value>) -> Result<Section<'_>> {
     Ok(Section { all, prefix: general.required("architecture", general.text("architecture")?)? })
 }
 
-/// What GGUF leaves to the tensors to say.
+fn unfused(
+    keys: Section,
+    architecture: &Architecture,
+    tensors: Vec<(usize, Tensor)>,
+) -> Result<Vec<(usize, Tensor)>> {
+    let attending = layers_with(&tensors, "attn_output.weight");
+    // Qwen3.5 has that name for its recurrent layers.
+    let keeps_qkv =
+        !architecture.reorders_heads && architecture.names.iter().any(|it| it.0 == "attn_qkv");
+    let mut all = Vec::new();
+    for (shard, tensor) in tensors {
+        let attends = in_layer(&tensor.name).is_some_and(|(layer, _)| attending.contains(&layer));
+        let parts = fused::parts(keys, tensor, attends && !keeps_qkv)?;
+        all.extend(parts.into_iter().map(|part| (shard, part)));
+    }
+    Ok(all)
+}
+
+/// What GGUF leaves to the tensors and the vocabulary to say.
 fn implied_keys(
     all: &BTreeMap<String, exo_gguf::Value>,
+    architecture: &Architecture,
     tensors: &[(usize, Tensor)],
 ) -> Result<Value> {
-    let has = |name: &str| tensors.iter().any(|(_, tensor)| tensor.name == name);
+    let count = |role: &str| layers_with(tensors, role).len();
     let tokenizer = vocabulary::tokenizer_keys(all);
-    let mut keys = json!({
+    let keys = json!({
         "vocab_size": tokenizer.required("tokens", tokenizer.list("tokens")?)?.count,
-        "tie_word_embeddings": !has("output.weight"),
+        "tie_word_embeddings": !tensors.iter().any(|(_, tensor)| tensor.name == "output.weight"),
     });
-    if model_keys(all)?.prefix == "glm4moe" {
-        keys["use_qk_norm"] = has("blk.0.attn_q_norm.weight").into();
-        keys["attention_bias"] = has("blk.0.attn_q.bias").into();
-    }
-    Ok(keys)
+    Ok(config::merged(keys, (architecture.by_tensors)(&count)?))
 }
 
 /// Renaming can hide that a file is a shard, or mix two series.
@@ -161,12 +181,12 @@ impl Gguf {
         let unsupported = |reason| CheckpointError::Unsupported { dir: first.clone(), reason };
         let headers = files.iter().map(|file| read_gguf_header(file)).collect::<Result<_, _>>()?;
         let mut layout = GgufLayout::new(headers).map_err(unsupported)?;
-        if let Some((shard, tensor)) = layout.rope_divisors.take() {
-            let divisors = read_divisors(&files[shard], tensor)?;
-            let keys = model_keys(&layout.metadata).map_err(unsupported)?;
-            layout.config["rope_scaling"] =
-                config::llama3_scaling(keys, &divisors).map_err(unsupported)?;
+        let mut divisors = BTreeMap::new();
+        for (name, (shard, tensor)) in std::mem::take(&mut layout.rope_divisors) {
+            divisors.insert(name, read_divisors(&files[shard], tensor)?);
         }
+        let keys = model_keys(&layout.metadata).map_err(unsupported)?;
+        rope::add_scaling(keys, &divisors, &mut layout.config).map_err(unsupported)?;
         Ok(Some(Self { files, layout }))
     }
 
@@ -183,7 +203,7 @@ impl Gguf {
 
 fn read_divisors(path: &Path, tensor: Tensor) -> Result<Vec<f32>, CheckpointError> {
     if tensor.kind != TensorType::F32 || tensor.bytes.end - tensor.bytes.start > MAX_ROPE_BYTES {
-        return Err(CheckpointError::broken(path)(format!("{ROPE_DIVISORS} is no short F32 list")));
+        return Err(CheckpointError::broken(path)(format!("{} is no short F32 list", tensor.name)));
     }
     let mut bytes = Vec::new();
     let reader = Table { tensor, part: Part::Stored, order: None }.open(path);

@@ -1,20 +1,19 @@
 //! A GGUF file's tensors under the names, shapes and types of a conversion for MLX.
 
+use std::collections::BTreeSet;
+
 use exo_gguf::{GROUP, Half, HeadOrder, Part, Table, Tensor, TensorType};
 
-use super::architectures::Architecture;
+use super::architectures::{Architecture, Names};
 use super::metadata::Section;
 use crate::header::{Dtype, HeaderEntry};
 use crate::keys::Result;
 
-const ENDS: [(&str, &str); 3] = [
-    ("token_embd.weight", "model.embed_tokens.weight"),
-    ("output_norm.weight", "model.norm.weight"),
-    ("output.weight", "lm_head.weight"),
-];
+const ENDS: Names =
+    &[("token_embd", "model.embed_tokens"), ("output_norm", "model.norm"), ("output", "lm_head")];
 
-/// What follows a layer's number. A `.weight` or `.bias` after it is kept.
-const IN_LAYER: [(&str, &str); 28] = [
+/// What follows a layer's number.
+const IN_LAYER: Names = &[
     ("attn_norm", "input_layernorm"),
     ("attn_q", "self_attn.q_proj"),
     ("attn_k", "self_attn.k_proj"),
@@ -51,27 +50,44 @@ pub(super) fn in_layer(name: &str) -> Option<(usize, &str)> {
     Some((number.parse().ok()?, rest))
 }
 
+pub(super) fn layers_with(tensors: &[(usize, Tensor)], role: &str) -> BTreeSet<usize> {
+    let in_layers = tensors.iter().filter_map(|(_, tensor)| in_layer(&tensor.name));
+    in_layers.filter(|(_, own)| *own == role).map(|(layer, _)| layer).collect()
+}
+
+fn is_outside_layers(name: &str) -> bool {
+    ["token_", "position_", "per_layer_", "dense_"].iter().any(|start| name.starts_with(start))
+}
+
 pub(super) struct Translator<'a> {
     keys: Section<'a>,
     architecture: &'a Architecture,
     /// MLX's operations widen a product of two types, so all matrices get this one. Unset for a
     /// model in float32.
     half: Option<Half>,
+    /// The layers whose experts have one tensor for their gate and up projections.
+    fused_experts: BTreeSet<usize>,
 }
 
 impl<'a> Translator<'a> {
     pub(super) fn new(
         keys: Section<'a>,
         architecture: &'a Architecture,
-        kinds: impl Iterator<Item = TensorType> + Clone,
+        tensors: &[(usize, Tensor)],
     ) -> Self {
+        let kinds = tensors.iter().map(|(_, tensor)| tensor.kind);
         let mut narrow = kinds.filter(|kind| *kind != TensorType::F32);
         let half = match narrow.clone().next() {
             None => None,
             Some(_) if narrow.all(|kind| kind == TensorType::BF16) => Some(Half::Bf16),
             Some(_) => Some(architecture.half),
         };
-        Self { keys, architecture, half }
+        Self {
+            keys,
+            architecture,
+            half,
+            fused_experts: layers_with(tensors, "ffn_gate_up_exps.weight"),
+        }
     }
 
     /// Each entry's `bytes` count from the start of its table.
@@ -81,8 +97,10 @@ impl<'a> Translator<'a> {
         let role = in_layer(&tensor.name).map_or("", |(_, role)| role);
         let order = self.head_order(role, tensor)?;
         let mut shape = tensor.shape.clone();
+        let is_convolution = matches!(role, "ssm_conv1d.weight" | "shortconv.conv.weight");
         match role {
-            "ssm_conv1d.weight" => shape.push(1),
+            _ if is_convolution => shape.push(1),
+            "ssm_a" | "ssm_d" | "ssm_norm.weight" => shape = vec![shape.iter().product()],
             "ffn_gate_inp_shexp.weight" if shape.len() == 1 => shape.insert(0, 1),
             _ => {}
         }
@@ -102,7 +120,7 @@ impl<'a> Translator<'a> {
                 _ => Dtype::BF16,
             };
             // A router decides near ties, and a convolution is computed in float32.
-            let keeps_type = matches!(role, "ffn_gate_inp.weight" | "ssm_conv1d.weight");
+            let keeps_type = role == "ffn_gate_inp.weight" || is_convolution;
             let restored = match role {
                 "ssm_a" => Some(Part::LogOfNegated),
                 _ if self.architecture.adds_one && name.ends_with("norm.weight") => {
@@ -119,9 +137,7 @@ impl<'a> Translator<'a> {
             };
             return Ok(vec![table(name, part, dtype, [1, 1])]);
         };
-        let (Some(matrix), Some(half)) =
-            (matrix.filter(|_| role != "ssm_conv1d.weight"), self.half)
-        else {
+        let (Some(matrix), Some(half)) = (matrix.filter(|_| !is_convolution), self.half) else {
             return Err(format!("tensor {} cannot be quantised", tensor.name));
         };
         let of_groups =
@@ -137,20 +153,42 @@ impl<'a> Translator<'a> {
     }
 
     fn name(&self, given: &str) -> Option<String> {
-        let Some((layer, role)) = in_layer(given) else {
-            return ENDS.iter().find(|(known, _)| *known == given).map(|(_, name)| (*name).into());
+        if !in_layer(given).is_some_and(|(layer, _)| self.fused_experts.contains(&layer)) {
+            return self.listed_name(given);
+        }
+        // As transformers names such experts.
+        let name = match given.split_once("ffn_gate_up_exps") {
+            Some((layer, end)) => self
+                .listed_name(&format!("{layer}ffn_up_exps{end}"))?
+                .replace("up_proj", "gate_up_proj"),
+            None => self.listed_name(given)?,
         };
-        self.architecture.names.iter().chain(&IN_LAYER).find_map(|(known, name)| {
+        Some(name.replace("switch_mlp", "experts"))
+    }
+
+    fn listed_name(&self, given: &str) -> Option<String> {
+        let (prefix, role, usual) = match in_layer(given) {
+            Some((layer, role)) => {
+                (format!("{}.{layer}.", self.architecture.layers), role, IN_LAYER)
+            }
+            None => (String::new(), given, ENDS),
+        };
+        let own = self.architecture.names.iter();
+        let own = own.filter(|(known, _)| is_outside_layers(known) == prefix.is_empty());
+        own.chain(usual).find_map(|(known, name)| {
             let end =
                 role.strip_prefix(known).filter(|end| ["", ".weight", ".bias"].contains(end))?;
-            Some(format!("model.layers.{layer}.{name}{end}"))
+            Some(format!("{prefix}{name}{end}"))
         })
     }
 
     /// The converter lists the first value head of every key head, then the second, and so on.
     fn head_order(&self, role: &str, tensor: &Tensor) -> Result<Option<HeadOrder>> {
+        if !self.architecture.reorders_heads {
+            return Ok(None);
+        }
         let keys = self.keys;
-        let Some(groups) = keys.optional_size("ssm.group_count")? else { return Ok(None) };
+        let groups = keys.size("ssm.group_count")?;
         let heads = keys.size("ssm.time_step_rank")?;
         let head_dim = keys.size("ssm.inner_size")? / heads;
         let row: usize = tensor.shape[1..].iter().product();

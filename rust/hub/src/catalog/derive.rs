@@ -48,6 +48,10 @@ pub(crate) fn card_from_config(
     );
     let model_type = config["model_type"].as_str().unwrap_or_default();
     card.is_custom = true;
+    if config["gguf"].is_object() {
+        let file_type = config["gguf"]["file_type"].as_str().unwrap_or_default();
+        card.quantization = format!("GGUF {file_type}").trim_end().to_owned();
+    }
     card.num_key_value_heads = count(config, &["num_key_value_heads", "num_attention_groups"]);
     card.context_length = count(config, &["max_position_embeddings"]).unwrap_or(0);
     extend_context(&mut card, config);

@@ -255,7 +255,8 @@ impl Hub {
         let config = parse_config(&remote.documents["config.json"])
             .map_err(|reason| broken("config.json", reason))?;
         if let Some(tensors) = &remote.gguf_tensors {
-            return derive::card_with_profile(model, &config, None, tensors, &[]);
+            let embedding = EmbeddingSettings::of_gguf(&config);
+            return derive::card_with_profile(model, &config, embedding, tensors, &[]);
         }
         let candidate = Candidate::new(model, &config, &remote.manifest)?;
         derive::card_from_config(model, &config, None, 0)?;

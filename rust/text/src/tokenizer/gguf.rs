@@ -7,7 +7,9 @@ use tokenizers::decoders::byte_fallback::ByteFallback;
 use tokenizers::decoders::sequence::Sequence as Decoders;
 use tokenizers::decoders::strip::Strip;
 use tokenizers::models::bpe::{BPE, Merges, Vocab};
-use tokenizers::normalizers::{NFC, Prepend, Replace, Sequence as Normalizers};
+use tokenizers::models::wordpiece::WordPiece;
+use tokenizers::normalizers::{BertNormalizer, NFC, Prepend, Replace, Sequence as Normalizers};
+use tokenizers::pre_tokenizers::bert::BertPreTokenizer;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::pre_tokenizers::sequence::Sequence;
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
@@ -45,26 +47,55 @@ const DEEPSEEK_CUTS: [&str; 3] = [
 ];
 /// SentencePiece's space.
 const SPACE: &str = "\u{2581}";
+/// Phi-3's added tokens that leave the white space after them.
+const KEEP_SPACES: [&str; 3] = ["<unk>", "<s>", "<|endoftext|>"];
 /// Trying every cut of a token takes time by the square of its length. No real one is so long.
 const MAX_MERGED_BYTES: usize = 128;
 
 pub(super) fn tokenizer(vocabulary: &GgufVocabulary) -> Result<Tokenizer> {
+    let pieces = &vocabulary.pieces;
+    let strips = matches!(pieces, GgufPieces::SentencePiece { strips_after_added: true, .. });
     let mut ids = Vocab::default();
     let mut added = Vec::new();
     for ((name, kind), id) in vocabulary.tokens.iter().zip(0..) {
-        if *kind == TokenKind::Unused || name.is_empty() || ids.contains_key(name.as_ref()) {
+        let name = match (pieces, name.strip_prefix(SPACE)) {
+            (GgufPieces::WordPiece { .. }, Some(word)) => word.to_owned(),
+            (GgufPieces::WordPiece { .. }, None) if *kind == TokenKind::Learned => {
+                format!("##{name}")
+            }
+            _ => name.to_string(),
+        };
+        if *kind == TokenKind::Unused || name.is_empty() || ids.contains_key(&name) {
             continue;
         }
-        ids.insert(name.to_string(), id);
         if !matches!(kind, TokenKind::Learned | TokenKind::Byte) {
-            added
-                .push(AddedToken::from(name.as_ref(), *kind != TokenKind::Added).normalized(false));
+            let token = AddedToken::from(&name, *kind != TokenKind::Added).normalized(false);
+            added.push(token.rstrip(strips && !KEEP_SPACES.contains(&name.as_str())));
         }
+        ids.insert(name, id);
     }
-    let mut tokenizer = match &vocabulary.pieces {
-        GgufPieces::ByteLevel { words, merges } => byte_level(ids, merges, *words)?,
-        GgufPieces::SentencePiece { scores, prefix_space } => {
-            sentencepiece(ids, vocabulary, scores, *prefix_space)?
+    let unknown = vocabulary.settings["unk_token"].as_str().filter(|it| ids.contains_key(*it));
+    let mut tokenizer = match pieces {
+        GgufPieces::ByteLevel { words, merges } => {
+            let merges = listed_merges(&ids, merges)?;
+            byte_level(ids, merges, *words)?
+        }
+        GgufPieces::SentencePiece { scores, prefix_space, .. } => {
+            let merges = merges_by_score(&ids, vocabulary, scores);
+            spaced(ids, merges, unknown, *prefix_space)?
+        }
+        GgufPieces::SpacedMerges { merges } => {
+            let merges = listed_merges(&ids, merges)?;
+            spaced(ids, merges, unknown, false)?
+        }
+        &GgufPieces::WordPiece { lowercases, strips_accents } => {
+            let unknown = unknown.ok_or("it has no token for unknown words")?.to_owned();
+            let mut tokenizer =
+                Tokenizer::new(WordPiece::builder().vocab(ids).unk_token(unknown).build()?);
+            let normalizer = BertNormalizer::new(true, true, strips_accents, lowercases);
+            tokenizer.with_normalizer(Some(normalizer))?;
+            tokenizer.with_pre_tokenizer(Some(BertPreTokenizer));
+            tokenizer
         }
     };
     tokenizer.add_tokens(added)?;
@@ -84,7 +115,7 @@ pub(super) fn tokenizer(vocabulary: &GgufVocabulary) -> Result<Tokenizer> {
     Ok(tokenizer)
 }
 
-fn byte_level(ids: Vocab, merges: &[Cow<str>], words: WordRule) -> Result<Tokenizer> {
+fn listed_merges(ids: &Vocab, merges: &[Cow<str>]) -> Result<Merges> {
     let merge = |line: &Cow<str>| {
         let is_known = |(left, right): &(&str, &str)| {
             [*left, *right, &format!("{left}{right}")].iter().all(|name| ids.contains_key(*name))
@@ -95,9 +126,13 @@ fn byte_level(ids: Vocab, merges: &[Cow<str>], words: WordRule) -> Result<Tokeni
             .ok_or_else(|| format!("its merge \"{line:.100}\" does not join two of its tokens"))?;
         Ok((left.to_owned(), right.to_owned()))
     };
-    let merges = merges.iter().map(merge).collect::<Result<Merges>>()?;
+    merges.iter().map(merge).collect()
+}
+
+fn byte_level(ids: Vocab, merges: Merges, words: WordRule) -> Result<Tokenizer> {
     // A vocabulary that comes from tiktoken takes a word that is a token as it is.
     let (patterns, is_tiktoken): (&[&str], bool) = match words {
+        WordRule::Cl100k => (&[LLAMA3_WORDS], false),
         WordRule::DeepSeekV3 => (&DEEPSEEK_CUTS, false),
         WordRule::Gpt2 => (&[GPT2_WORDS], false),
         WordRule::Gpt4o => (&[GPT4O_WORDS], false),
@@ -126,28 +161,29 @@ fn byte_level(ids: Vocab, merges: &[Cow<str>], words: WordRule) -> Result<Tokeni
 }
 
 /// Every way to cut a token into two others is a merge, ranked by that token's score.
-fn sentencepiece(
-    ids: Vocab,
-    vocabulary: &GgufVocabulary,
-    scores: &[f64],
-    prefix_space: bool,
-) -> Result<Tokenizer> {
-    let named = |wanted| {
-        let tokens = vocabulary.tokens.iter().zip(scores);
-        tokens.filter(move |((_, kind), _)| *kind == wanted).map(|((name, _), score)| (name, score))
-    };
-    let mut ranked: Vec<_> = named(TokenKind::Learned).collect();
-    ranked.retain(|(name, _)| name.len() <= MAX_MERGED_BYTES);
+fn merges_by_score(ids: &Vocab, vocabulary: &GgufVocabulary, scores: &[f64]) -> Merges {
+    let mut ranked: Vec<_> = vocabulary.tokens.iter().zip(scores).collect();
+    ranked
+        .retain(|((name, kind), _)| *kind == TokenKind::Learned && name.len() <= MAX_MERGED_BYTES);
     ranked.sort_by(|(_, left), (_, right)| right.total_cmp(left));
-    let merges = ranked
+    ranked
         .into_iter()
-        .flat_map(|(name, _)| name.char_indices().skip(1).map(|(cut, _)| name.split_at(cut)))
+        .flat_map(|((name, _), _)| name.char_indices().skip(1).map(|(cut, _)| name.split_at(cut)))
         .filter(|(left, right)| ids.contains_key(*left) && ids.contains_key(*right))
         .map(|(left, right)| (left.to_owned(), right.to_owned()))
-        .collect();
+        .collect()
+}
+
+/// With SentencePiece's spaces and tokens for bytes.
+fn spaced(
+    ids: Vocab,
+    merges: Merges,
+    unknown: Option<&str>,
+    prefix_space: bool,
+) -> Result<Tokenizer> {
     let mut model = BPE::builder().vocab_and_merges(ids, merges).byte_fallback(true);
-    if let Some((unknown, _)) = named(TokenKind::Unknown).next() {
-        model = model.unk_token(unknown.to_string());
+    if let Some(unknown) = unknown {
+        model = model.unk_token(unknown.to_owned());
     }
     let mut tokenizer = Tokenizer::new(model.build()?);
     let mut normalizers = vec![Replace::new(" ", SPACE)?.into()];

@@ -1,5 +1,9 @@
 //! What each of GGUF's architectures is in ours: its config keys, and its own tensor names.
 
+mod encoders;
+mod gemma;
+mod hybrids;
+
 use exo_gguf::Half;
 use serde_json::{Value, json};
 
@@ -10,47 +14,78 @@ use crate::keys::Result;
 /// `expert_gating_func`'s number for a sigmoid.
 const SIGMOID: f64 = 2.0;
 
+/// GGUF's names and ours, both without any layer's prefix. A `.weight` or `.bias` after one is kept.
+pub(super) type Names = &'static [(&'static str, &'static str)];
+/// How many layers have a tensor of this name.
+pub(super) type Count<'a> = &'a dyn Fn(&str) -> usize;
+
+#[derive(Clone, Copy)]
 pub(super) struct Architecture {
     name: &'static str,
     /// Adds to the config that all architectures share.
     pub(super) config: fn(Section, Value) -> Result<Value>,
+    /// The config's keys that a file leaves to its tensors to say.
+    pub(super) by_tensors: fn(Count) -> Result<Value>,
+    /// Keys that it honours, and that are refused for the others.
+    pub(super) reads: &'static [&'static str],
     /// Of a quantised model's scales, and so of its activations on MLX's operations. Float16 holds
     /// a file's scales exactly, but only some families are known to stay within its range.
     pub(super) half: Half,
-    /// A layer's tensors that it does not name as the others do.
-    pub(super) names: &'static [(&'static str, &'static str)],
+    /// What precedes a layer's number in our names.
+    pub(super) layers: &'static str,
+    /// The tensors that it does not name as the others do.
+    pub(super) names: Names,
     /// Whether our layers add one to each norm's weight, which the converter has done already.
     pub(super) adds_one: bool,
+    /// Whether the converter has changed the order of the recurrent layers' value heads.
+    pub(super) reorders_heads: bool,
 }
 
-const TABLE: [Architecture; 13] = [
-    row("deepseek2", deepseek2, Half::Bf16),
-    Architecture {
-        names: &[
-            ("ffn_norm", "pre_feedforward_layernorm"),
-            ("post_ffw_norm", "post_feedforward_layernorm"),
-        ],
-        adds_one: true,
-        ..row("gemma3", gemma3, Half::Bf16)
-    },
-    row("glm4moe", glm4_moe, Half::Bf16),
+const TABLE: &[Architecture] = &[
+    encoders::BERT,
+    Architecture { by_tensors: routes_by_sigmoid, ..row("deepseek2", deepseek2, Half::Bf16) },
+    gemma::EMBEDDING_GEMMA,
+    gemma::GEMMA3,
+    gemma::GEMMA4,
+    Architecture { by_tensors: glm4_attention, ..row("glm4moe", glm4_moe, Half::Bf16) },
     Architecture {
         names: &[("ffn_gate_inp", "mlp.router"), ("attn_sinks.weight", "self_attn.sinks")],
         ..row("gpt-oss", gpt_oss, Half::Bf16)
     },
+    hybrids::GRANITE,
+    hybrids::GRANITE_HYBRID,
+    hybrids::LFM2,
+    hybrids::LFM2_MOE,
     Architecture { names: MIXTRAL_NAMES, ..row("llama", llama, Half::F16) },
     Architecture { names: MIXTRAL_NAMES, ..row("minimax-m2", minimax_m2, Half::Bf16) },
+    Architecture {
+        reads: &["attention.temperature_scale"],
+        ..row("mistral3", mistral3, Half::Bf16)
+    },
+    encoders::NOMIC_BERT,
+    Architecture {
+        names: &[("attn_qkv", "self_attn.qkv_proj"), ("ffn_up", "mlp.gate_up_proj")],
+        reads: &["rope.scaling.attn_factor"],
+        ..row("phi3", phi3, Half::Bf16)
+    },
     row("qwen2", qwen2, Half::F16),
-    row("qwen3", qwen3, Half::F16),
-    Architecture { names: QWEN3_5_NAMES, ..row("qwen35", qwen3_5, Half::Bf16) },
-    Architecture { names: QWEN3_5_NAMES, ..row("qwen35moe", qwen3_5, Half::Bf16) },
+    Architecture { reads: &["pooling_type"], ..row("qwen3", qwen3, Half::F16) },
+    QWEN3_5,
+    Architecture { name: "qwen35moe", ..QWEN3_5 },
     row("qwen3moe", qwen3, Half::F16),
     // Text has the same position on all three of their axes.
     row("qwen3vl", qwen3, Half::Bf16),
     row("qwen3vlmoe", qwen3, Half::Bf16),
+    row("smollm3", smollm3, Half::Bf16),
 ];
 
-const MIXTRAL_NAMES: &[(&str, &str)] = &[
+const QWEN3_5: Architecture = Architecture {
+    names: QWEN3_5_NAMES,
+    reorders_heads: true,
+    ..row("qwen35", qwen3_5, Half::Bf16)
+};
+
+const MIXTRAL_NAMES: Names = &[
     ("ffn_gate_inp", "block_sparse_moe.gate"),
     ("exp_probs_b.bias", "block_sparse_moe.e_score_correction_bias"),
     ("ffn_gate_exps", "block_sparse_moe.switch_mlp.gate_proj"),
@@ -58,7 +93,7 @@ const MIXTRAL_NAMES: &[(&str, &str)] = &[
     ("ffn_down_exps", "block_sparse_moe.switch_mlp.down_proj"),
 ];
 
-const QWEN3_5_NAMES: &[(&str, &str)] = &[
+const QWEN3_5_NAMES: Names = &[
     ("attn_qkv", "linear_attn.in_proj_qkv"),
     ("attn_gate", "linear_attn.in_proj_z"),
     ("ssm_alpha", "linear_attn.in_proj_a"),
@@ -79,12 +114,22 @@ const fn row(
     config: fn(Section, Value) -> Result<Value>,
     half: Half,
 ) -> Architecture {
-    Architecture { name, config, half, names: &[], adds_one: false }
+    Architecture {
+        name,
+        config,
+        by_tensors: |_| Ok(Value::Null),
+        reads: &[],
+        half,
+        layers: "model.layers",
+        names: &[],
+        adds_one: false,
+        reorders_heads: false,
+    }
 }
 
 pub(super) fn find(name: &str) -> Result<Architecture> {
-    TABLE.into_iter().find(|row| row.name == name).ok_or_else(|| {
-        let known = TABLE.map(|row| row.name).join(", ");
+    TABLE.iter().copied().find(|row| row.name == name).ok_or_else(|| {
+        let known = TABLE.iter().map(|row| row.name).collect::<Vec<_>>().join(", ");
         format!("the GGUF architecture {name:.100} is not supported; these are: {known}")
     })
 }
@@ -114,21 +159,34 @@ fn llama(keys: Section, config: Value) -> Result<Value> {
     with_heads(keys, merged(config, own))
 }
 
-fn gemma3(keys: Section, config: Value) -> Result<Value> {
-    // No key has this. The 27B model, known by its layers, differs from the others.
-    let scalar = match keys.size("block_count")? {
-        62 => keys.size("embedding_length")? / keys.size("attention.head_count")?,
-        _ => head_dim(keys)?,
-    };
+/// Ministral 3, and newer conversions of Mistral Small 3.
+fn mistral3(keys: Section, mut config: Value) -> Result<Value> {
+    keys.require("expert_count", 0.0)?;
+    let growth = "attention.temperature_scale";
+    if config["rope_scaling"]["rope_type"] == "yarn" {
+        let scaling = &mut config["rope_scaling"];
+        scaling["mscale_all_dim"] = json!(keys.number("rope.scaling.yarn_log_multiplier")?);
+        scaling["llama_4_scaling_beta"] = json!(keys.number(growth)?);
+    } else {
+        keys.require(growth, 0.0)?;
+    }
+    Ok(merged(llama(keys, config)?, json!({"model_type": "ministral3"})))
+}
+
+fn smollm3(keys: Section, config: Value) -> Result<Value> {
+    let key = "attention.rope_pattern";
     let own = json!({
-        "model_type": "gemma3_text",
-        "query_pre_attn_scalar": scalar,
-        "sliding_window": keys.size("attention.sliding_window")?,
-        "sliding_window_pattern": keys.optional_size("attention.sliding_window_pattern")?,
-        "rope_local_base_freq": keys.number("rope.freq_base_swa")?,
-        "final_logit_softcapping": keys.number("final_logit_softcapping")?.filter(|cap| *cap != 0.0),
+        "model_type": "smollm3",
+        "rope_traditional": true,
+        "no_rope_layers": keys.is_list(key).then(|| keys.per_layer(key)).transpose()?,
     });
     with_heads(keys, merged(config, own))
+}
+
+fn phi3(keys: Section, config: Value) -> Result<Value> {
+    let window = keys.optional_size("attention.sliding_window")?;
+    let own = json!({"model_type": "phi3", "sliding_window": window});
+    with_partly_rotated_heads(keys, merged(config, own))
 }
 
 fn qwen2(keys: Section, config: Value) -> Result<Value> {
@@ -218,9 +276,24 @@ fn glm4_moe(keys: Section, config: Value) -> Result<Value> {
     with_partly_rotated_heads(keys, config)
 }
 
-/// DeepSeek V3 and Kimi K2. V2 has the same name, and routes by a softmax.
+fn glm4_attention(count: Count) -> Result<Value> {
+    Ok(json!({
+        "use_qk_norm": count("attn_q_norm.weight") > 0,
+        "attention_bias": count("attn_q.bias") > 0,
+    }))
+}
+
+/// DeepSeek V2 has the same name. Not every file has a key for the router's function, but only a
+/// sigmoid comes with these biases.
+fn routes_by_sigmoid(count: Count) -> Result<Value> {
+    if count("ffn_gate_inp.weight") > count("exp_probs_b.bias") {
+        return Err("its experts are routed as DeepSeek V2's are, which is not supported".into());
+    }
+    Ok(Value::Null)
+}
+
+/// DeepSeek V3, Kimi K2 and GLM-4.7-Flash.
 fn deepseek2(keys: Section, mut config: Value) -> Result<Value> {
-    keys.required("expert_gating_func", keys.number("expert_gating_func")?)?;
     if let Some(tenth) = keys.number("rope.scaling.yarn_log_multiplier")?
         && config["rope_scaling"].is_object()
     {
