@@ -49,12 +49,12 @@ def test_all_that_was_said_reaches_the_prompt(
     assert SIMPLIFIED not in caplog.text
 
 
-@pytest.mark.parametrize("model_type", ["deepseek_v32", "deepseek_v4"])
+@pytest.mark.parametrize("model_type", ["deepseek_v32", "deepseek_v4", "deepseek_v41"])
 def test_deepseek_takes_them_too_and_says_that_its_script_is_missing(
     tmp_path: Path, model_type: str, caplog: pytest.LogCaptureFixture
 ) -> None:
     check_histories(templates.load(tmp_path, None, model_type=model_type))
-    wait_for(lambda: f"{tmp_path}/encoding/encoding_ds" in caplog.text, "the warning")
+    wait_for(lambda: f"{tmp_path}/encoding/encoding" in caplog.text, "the warning")
 
 
 def test_a_chat_that_is_still_refused_is_simplified(

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from mlx.utils import tree_flatten
 
-from models import deepseek_v4, towers
+from models import deepseek_v4, deepseek_v41, towers
 from models.cases import CASES, FULL, SLIDING, SMALL, TOP_K, Case, scale, text_of
 from support import tiny
 
@@ -40,7 +40,7 @@ def keep_all(config):
         changes["topk_group"] = config["n_group"]
     if "index_topk_blocks" in config:
         changes["index_topk_blocks"] = 4096
-    return changes | ({"index_topk": 4096} if "index_topk" in config else {})
+    return changes | {key: 4096 for key in ("index_topk", "candidate_topk_blocks") if key in config}
 
 
 def tensor(name, shape, adjust=None, kind="floats"):
@@ -80,6 +80,14 @@ def compressed():
     }
     # Past one run of the longest pooling.
     return blueprint("compressed attention", deepseek_v4.CONFIG, tensors, tokens=140)
+
+
+def shared_pools():
+    # With a class for every token, Engram needs no tokenizer.
+    config = deepseek_v41.CONFIG | {"engram_compressed_vocab_size": tiny.VOCABULARY}
+    shapes = deepseek_v41.shapes().items()
+    tensors = {name: tensor(name, shape, deepseek_v41.adjust) for name, shape in shapes}
+    return blueprint("shared pools and Engram", config, tensors)
 
 
 def encoder():
@@ -137,6 +145,7 @@ def blueprints():
         from_mlx_lm("sparse attention", CASES["deepseek_v32"], CASES["deepseek_v32"].served),
         from_mlx_lm("block-sparse attention", CASES["minimax_m3"], HEADS_64 | small_blocks),
         compressed(),
+        shared_pools(),
         encoder(),
         tower("SigLIP tower", "idefics3"),
         tower("Qwen tower", "qwen3_vl"),

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from models import deepseek_v4
+from models import deepseek_v4, deepseek_v41
 from models.cases import CASES
 from support import tiny
 from support.equivalence import assert_same, logprobs
@@ -22,6 +22,7 @@ KINDS = [
     "minimax_m3",
     "deepseek_v32",
     "deepseek_v4",
+    "deepseek_v41",
 ]
 MIN_LINKED = 20
 HISTORY = tiny.tokens(101, seed=1)
@@ -39,6 +40,8 @@ def write(kind, folder):
     """The model, a whole instance's split, and a pipeline's."""
     if kind == "deepseek_v4":
         folder, cut = deepseek_v4.write(folder), 1
+    elif kind == "deepseek_v41":
+        folder, cut = deepseek_v41.write(folder), deepseek_v41.CUT
     else:
         folder, cut = CASES[kind].write(folder), CASES[kind].cut
         tiny.reconfigure(folder, CASES[kind].served)
@@ -75,7 +78,8 @@ def test_the_reply_is_the_unlinked_one_and_only_what_is_missing_is_sent(kind, wa
         assert not any("does not fit" in file.read_text() for file in decoder.logs)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+# DeepSeek V4.1 attends with MLX's operations, whose order of sums depends on a step's rows.
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "deepseek_v41"])
 def test_between_kernels_not_a_bit_changes_even_past_a_window(kind, tmp_path):
     folder, whole, stages = write(kind, tmp_path / "model")
     prompts = [*PROMPTS, [*PROMPTS[1], *tiny.tokens(300, seed=3)]]

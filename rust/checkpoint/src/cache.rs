@@ -66,6 +66,16 @@ impl CacheCosts {
         }
     }
 
+    /// Of the ids of the last `reach` tokens.
+    pub fn of_tokens(reach: usize) -> Self {
+        Self {
+            fixed_bytes: ((reach + REWIND_TOKENS) * size_of::<u32>()) as u64,
+            rewind: Some(REWIND_TOKENS),
+            max_unsettled: Some(REWIND_TOKENS),
+            ..Self::default()
+        }
+    }
+
     pub fn bytes(&self, tokens: usize) -> u64 {
         let tokens = tokens.next_multiple_of(self.block.max(1));
         let windowed = self.windowed_bytes_per_token * tokens.min(self.window) as u64;
@@ -202,6 +212,13 @@ impl LatentConfig {
 
 impl CompressedConfig {
     pub fn cache_costs(&self, storage: CacheStorage) -> CacheCosts {
+        // Shared pools have no kernel.
+        let storage = match (storage, self.pool_sharing) {
+            (CacheStorage::Paged, Some(_)) => {
+                CacheStorage::Arrays { value_bytes: size_of::<f32>() }
+            }
+            _ => storage,
+        };
         // Our kernels keep this cache in float32, and trim it within a step.
         let (value_bytes, chunk) = match storage {
             CacheStorage::Paged => (size_of::<f32>(), 0),
@@ -216,19 +233,27 @@ impl CompressedConfig {
         };
         let mut recent_values = self.head_dim;
         let mut reach = self.sliding_window;
-        if let Some(ratio) = self.compress_ratio {
+        let source_layer = self.pool_sharing.and_then(|sharing| sharing.source_layer);
+        if let Some(ratio) = self.compress_ratio.filter(|_| source_layer.is_none()) {
             let entry_values = self.head_dim + self.indexer.map_or(0, |indexer| indexer.head_dim);
             let entry_bytes = entry_values * value_bytes;
             costs.bytes_per_token = entry_bytes.div_ceil(ratio) as u64;
             // The pool grows by a block of entries, not of tokens.
             costs.fixed_bytes = (block * entry_bytes) as u64;
             // A recent token also keeps values and scores for each entry that will cover it.
-            let runs = if self.indexer.is_some() { 2 } else { 1 };
-            recent_values += 2 * runs * entry_values;
+            let runs = if self.indexer.is_some() && self.pool_sharing.is_none() { 2 } else { 1 };
+            recent_values += match self.pool_sharing {
+                None => 2 * runs * entry_values,
+                // The indexer's key is made from the entry, and a run of one needs no scores.
+                Some(_) => ratio.min(2) * self.head_dim,
+            };
             reach = reach.max(runs * ratio);
         }
         costs.windowed_bytes_per_token = (recent_values * value_bytes) as u64;
         costs.window = reach + REWIND_TOKENS + block + chunk;
+        if let Some(engram) = self.engram {
+            costs.add(&CacheCosts::of_tokens(engram.max_ngram_size));
+        }
         costs
     }
 }

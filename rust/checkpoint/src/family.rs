@@ -16,6 +16,7 @@ pub enum Family {
     NemotronH,
     Gemma4(Gemma4Config),
     DeepseekV4(HyperConnectionConfig),
+    DeepseekV41(HyperConnectionConfig),
     Bert(BertConfig),
     Mpnet(MpnetConfig),
     NomicBert {

@@ -56,14 +56,15 @@ pub use layers::{
     QueryScaling, RecurrentConfig, RecurrentRule, RopeConfig, RopeScaling, RouterConfig,
     ScoringFunc, ShortConvConfig, YarnScaling,
 };
+pub use layers::{CandidateBlocks, EngramConfig, PoolSharing};
 pub use model::{ModelConfig, yarn_context};
 pub use refusals::{
     FOREIGN_FORMATS, LayerTensor, TensorTypes, check_formats, check_job, check_no_adapter,
     check_nothing_lacks, check_nothing_strays, check_purpose, is_adapter_file, is_spare,
 };
-pub use role::{Role, is_routed_expert};
+pub use role::{Role, is_left_on_disk, is_routed_expert};
 pub use scorer::Scorer;
-pub use tensors::{Checkpoint, TensorFile, TensorInfo, read_header};
+pub use tensors::{Checkpoint, TensorData, TensorFile, TensorInfo, read_header};
 pub use text_file::{read_template, read_text};
 pub use tokenizer_files::TokenizerFormat;
 pub use vision::{

@@ -110,6 +110,11 @@ impl ModelConfig {
         self.layers.iter().any(|layer| matches!(layer.mixer, Some(MixerConfig::Bidirectional(_))))
     }
 
+    pub fn has_engram(&self) -> bool {
+        let mut mixers = self.layers.iter().flat_map(|layer| &layer.mixer);
+        mixers.any(|mixer| matches!(mixer, MixerConfig::Compressed(it) if it.engram.is_some()))
+    }
+
     /// A layer's experts, if it has any.
     pub fn moe(&self, layer: usize) -> Option<&MoeConfig> {
         match (&self.layers[layer].feed_forward, &self.family) {

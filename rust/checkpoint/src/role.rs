@@ -49,3 +49,8 @@ pub fn is_routed_expert(tensor: &str) -> bool {
     tensor.split('.').any(|part| matches!(part, "experts" | "switch_mlp" | "moe"))
         || stacks.iter().any(|stack| tensor.contains(stack))
 }
+
+/// Whether a layer's tensor is never loaded, since each step reads a few of its rows from the file.
+pub fn is_left_on_disk(tensor: &str) -> bool {
+    tensor.contains(".engram.embed.")
+}

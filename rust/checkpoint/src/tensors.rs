@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Cursor, Read, Seek};
 use std::ops::{Bound, Range};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -62,6 +63,28 @@ pub struct Checkpoint {
 pub trait TensorFile: Read + Seek {}
 
 impl<T: Read + Seek> TensorFile for T {}
+
+/// One tensor's bytes, which several threads can read at once. It keeps its file open.
+pub struct TensorData {
+    source: DataSource,
+    start: u64,
+}
+
+enum DataSource {
+    File(File),
+    Memory(Arc<[u8]>),
+}
+
+impl TensorData {
+    /// Fills `bytes` from `offset` on. They are within the tensor.
+    pub fn read_at(&self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
+        let start = self.start + offset;
+        match &self.source {
+            DataSource::File(file) => file.read_exact_at(bytes, start),
+            DataSource::Memory(data) => (&data[start as usize..]).read_exact(bytes),
+        }
+    }
+}
 
 impl Checkpoint {
     /// Reads one file or several shards, with or without an index. A shard may be absent, as on a
@@ -148,6 +171,16 @@ impl Checkpoint {
             (None, Some(table)) => Box::new(table.open(&tensor.path)?),
             (None, None) => Box::new(File::open(&tensor.path)?),
         })
+    }
+
+    /// For a tensor that is stored as it is presented.
+    pub fn data_of(&self, tensor: &TensorInfo) -> io::Result<TensorData> {
+        let source = match (&self.memory, &tensor.repacked) {
+            (_, Some(_)) => return Err(io::Error::other("its rows cannot be read in place")),
+            (Some(data), None) => DataSource::Memory(Arc::clone(data)),
+            (None, None) => DataSource::File(File::open(&tensor.path)?),
+        };
+        Ok(TensorData { source, start: tensor.bytes.start })
     }
 
     fn add_shard(

@@ -47,6 +47,14 @@ fn config(model_type: &str, changes: Value) -> Value {
                 "layer_types": "minimax_m3_sparse", "index_block_size": 16, "index_topk_blocks": 4,
                 "index_n_heads": 4, "index_local_blocks": 1,
             }),
+            "deepseek_v41" => json!({
+                "compress_ratios": [0, 2, 1, 1], "kv_source_layer_ids": [1, 2],
+                "index_source_layer_ids": [1, 2, 3], "candidate_source_layer_id": 2,
+                "candidate_topk_blocks": 4, "candidate_block_size": 8, "engram_layer_ids": [1],
+                "engram_num_embeddings": [1000], "engram_max_ngram_size": 3, "engram_n_heads": 2,
+                "engram_vocab_size": 50, "engram_head_dim": 8, "engram_pad_token_id": 2,
+                "engram_compressed_vocab_size": 90,
+            }),
             _ => json!({}),
         },
         changes,
@@ -134,6 +142,28 @@ fn a_refusal_names_the_key() {
         let reason = ModelConfig::parse(&config(name, changes)).unwrap_err();
         assert!(reason.starts_with(start), "{name}: {reason}");
     }
+}
+
+#[test]
+fn deepseek_v41_flash_is_cut_at_its_pools_and_its_hashes_fill_its_tables() {
+    let rows = [384_006_168, 384_016_682];
+    let ratios = [&[0; 2][..], &[2; 18], &[1; 20], &[0; 3]].concat();
+    let published = json!({
+        "num_hidden_layers": 40, "head_dim": 512, "index_head_dim": 128, "index_topk": 512,
+        "compress_ratios": ratios, "kv_source_layer_ids": [2, 8, 14, 20],
+        "index_source_layer_ids": [2, 8, 14, 20, 24, 28, 32, 36], "candidate_source_layer_id": 20,
+        "candidate_topk_blocks": 2048, "engram_layer_ids": [1, 14], "engram_num_embeddings": rows,
+        "engram_max_ngram_size": 4, "engram_vocab_size": 16_000_000, "engram_n_heads": 8,
+    });
+    let model = parse("deepseek_v41", published);
+    assert_eq!(model.cuts(), [1, 2, 8, 14, 20]);
+    // Three pools have an entry and a key for every two tokens, and one for each.
+    assert_eq!(model.cache_costs(0..40, HALF, |units| units).bytes_per_token, 3 * 640 + 1280);
+    let hashed = model.layers.iter().filter_map(|layer| match layer.mixer {
+        Some(MixerConfig::Compressed(it)) => Some(it.engram?.moduli().iter().sum::<usize>()),
+        _ => None,
+    });
+    assert_eq!(hashed.collect::<Vec<_>>(), rows);
 }
 
 #[test]

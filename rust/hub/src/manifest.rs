@@ -266,6 +266,8 @@ pub(crate) fn is_support_name(path: &str) -> bool {
     let name = match path.split_once('/') {
         // A few megabytes, which are fetched with the settings that name them.
         Some((folder, DENSE_WEIGHTS)) => return DENSE_FOLDERS.contains(&folder),
+        // What DeepSeek V4.1 calls its encoder.
+        Some(("encoding", "encoding.py")) => return true,
         Some((folder, name)) if SUPPORT_FOLDERS.contains(&folder) => name,
         _ => path,
     };

@@ -22,4 +22,6 @@ pub struct ModelInfo {
     pub embeds: Option<EmbeddingSettings>,
     /// Whether tokens see later ones, so that a sequence must go through in one step.
     pub is_encoder: bool,
+    /// Whether a step's tokens must be known by the time that its graph is built.
+    pub hashes_tokens: bool,
 }

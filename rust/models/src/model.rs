@@ -168,6 +168,7 @@ impl Model {
             dtype,
             embeds,
             is_encoder: config.is_encoder(),
+            hashes_tokens: config.has_engram(),
         };
         let batcher = Rc::clone(&context.loader.caches.borrow().batcher);
         Ok(Self {

@@ -19,11 +19,12 @@ const MAX_HC_MULT: usize = 16;
 /// Each iteration is in every step's graph.
 const MAX_SINKHORN_ITERS: usize = 100;
 
+/// The keys that V4.1 has too.
 #[derive(Deserialize)]
-struct Config {
+pub(super) struct Config {
     hidden_act: Option<String>,
     scoring_func: Option<String>,
-    rms_norm_eps: Option<f32>,
+    pub(super) rms_norm_eps: Option<f32>,
     hc_mult: Size,
     hc_sinkhorn_iters: Size,
     hc_eps: Option<f32>,
@@ -49,45 +50,58 @@ struct Config {
 }
 
 pub(super) fn parse(keys: Keys, num_layers: usize) -> Result<Stack> {
-    let config: Config = keys.read()?;
-    require("hidden_act", &config.hidden_act, "silu")?;
-    require("scoring_func", &config.scoring_func, "sqrtsoftplus")?;
-    if !config.num_attention_heads.get().is_multiple_of(config.o_groups.get()) {
-        return Err("num_attention_heads must be a multiple of o_groups".into());
-    }
-    let iterations = config.hc_sinkhorn_iters;
-    let family = Family::DeepseekV4(HyperConnectionConfig {
-        hc_mult: config.hc_mult.at_most("hc_mult", MAX_HC_MULT)?,
-        hc_sinkhorn_iters: iterations.at_most("hc_sinkhorn_iters", MAX_SINKHORN_ITERS)?,
-        hc_eps: config.hc_eps.unwrap_or(1e-6),
-    });
+    let config = Config::read(keys)?;
+    let family = Family::DeepseekV4(config.hyper_connections()?);
+    let describe = |compress_ratio, hashed| {
+        let is_indexed = compress_ratio == Some(INDEXED_RATIO);
+        let indexer = is_indexed.then(|| IndexerConfig::read(keys)).transpose()?;
+        Ok(config.layer(config.attention(keys, compress_ratio, indexer)?, hashed))
+    };
     let stack = Stack::new(family, config.rms_norm_eps.unwrap_or(1e-6), num_layers, |layer| {
-        let compress_ratio = match config.compress_ratios.get("compress_ratios", layer)? {
-            None => return Err(missing("compress_ratios")),
-            Some(0) => None,
-            Some(&ratio) => Some(usize::from(ratio)),
-        };
-        config.layer(keys, compress_ratio, layer < config.num_hash_layers.unwrap_or(3))
+        describe(config.compress_ratio(layer)?, layer < config.num_hash_layers.unwrap_or(3))
     })?;
-    Ok(Stack { draft_layer: config.layer(keys, None, false).ok(), ..stack })
+    Ok(Stack { draft_layer: describe(None, false).ok(), ..stack })
 }
 
 impl Config {
-    fn layer(
+    pub(super) fn read(keys: Keys) -> Result<Self> {
+        let config: Self = keys.read()?;
+        require("hidden_act", &config.hidden_act, "silu")?;
+        require("scoring_func", &config.scoring_func, "sqrtsoftplus")?;
+        if !config.num_attention_heads.get().is_multiple_of(config.o_groups.get()) {
+            return Err("num_attention_heads must be a multiple of o_groups".into());
+        }
+        Ok(config)
+    }
+
+    pub(super) fn hyper_connections(&self) -> Result<HyperConnectionConfig> {
+        let iterations = self.hc_sinkhorn_iters;
+        Ok(HyperConnectionConfig {
+            hc_mult: self.hc_mult.at_most("hc_mult", MAX_HC_MULT)?,
+            hc_sinkhorn_iters: iterations.at_most("hc_sinkhorn_iters", MAX_SINKHORN_ITERS)?,
+            hc_eps: self.hc_eps.unwrap_or(1e-6),
+        })
+    }
+
+    pub(super) fn compress_ratio(&self, layer: usize) -> Result<Option<usize>> {
+        match self.compress_ratios.get("compress_ratios", layer)? {
+            None => Err(missing("compress_ratios")),
+            Some(0) => Ok(None),
+            Some(&ratio) => Ok(Some(usize::from(ratio))),
+        }
+    }
+
+    pub(super) fn layer(&self, attention: CompressedConfig, hashed: bool) -> LayerConfig {
+        let experts = FeedForwardConfig::Moe(self.moe(hashed));
+        LayerConfig::new(MixerConfig::Compressed(attention), experts)
+    }
+
+    pub(super) fn attention(
         &self,
         keys: Keys,
         compress_ratio: Option<usize>,
-        hashed: bool,
-    ) -> Result<LayerConfig> {
-        let attention = MixerConfig::Compressed(self.attention(keys, compress_ratio)?);
-        Ok(LayerConfig::new(attention, FeedForwardConfig::Moe(self.moe(hashed))))
-    }
-
-    fn attention(&self, keys: Keys, compress_ratio: Option<usize>) -> Result<CompressedConfig> {
-        let indexer = match compress_ratio {
-            Some(INDEXED_RATIO) => Some(IndexerConfig::read(keys)?),
-            _ => None,
-        };
+        indexer: Option<IndexerConfig>,
+    ) -> Result<CompressedConfig> {
         let head_dim = self.head_dim.get();
         let rope_dims = self.qk_rope_head_dim.get();
         let can_rotate = |dim: usize| dim >= rope_dims && dim.is_multiple_of(2);
@@ -114,6 +128,8 @@ impl Config {
             compress_ratio,
             indexer,
             rope: rope.rope(rope_dims, true)?,
+            pool_sharing: None,
+            engram: None,
         })
     }
 

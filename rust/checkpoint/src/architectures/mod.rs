@@ -3,6 +3,7 @@
 mod bert;
 mod deepseek_v3;
 mod deepseek_v4;
+mod deepseek_v41;
 mod gemma3;
 mod gemma4;
 mod glm4_moe;
@@ -38,6 +39,7 @@ const TABLE: &[Architecture] = &[
     decoder("deepseek_v3", deepseek_v3::parse),
     decoder("deepseek_v32", deepseek_v3::parse_v32),
     decoder("deepseek_v4", deepseek_v4::parse),
+    decoder("deepseek_v41", deepseek_v41::parse),
     decoder("gemma3", gemma3::parse).completed_by(gemma3::complete),
     decoder("gemma4", gemma4::parse),
     decoder("gemma4_unified", gemma4::parse_unified),

@@ -3,6 +3,7 @@
 use serde::Deserialize;
 
 use super::attention::QueryScaling;
+use super::engram::EngramConfig;
 use super::rope::RopeConfig;
 use crate::keys::{Keys, Result, Size};
 
@@ -84,8 +85,31 @@ pub struct CompressedConfig {
     pub sliding_window: usize,
     /// Tokens in a run; unset in a layer without a pool.
     pub compress_ratio: Option<usize>,
-    /// With an indexer, a query sees only the best entries, and each covers the run before too.
+    /// With an indexer, a query sees only the best entries. Unless pools are shared, each then
+    /// covers the run before too.
     pub indexer: Option<IndexerConfig>,
     /// Of the end of a head.
     pub rope: RopeConfig,
+    /// Set in every layer of V4.1.
+    pub pool_sharing: Option<PoolSharing>,
+    /// Changes the layer's input first.
+    pub engram: Option<EngramConfig>,
+}
+
+/// In DeepSeek V4.1 a pool serves the layers after its own. Those that have no indexer attend to the
+/// entries that the last one chose.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PoolSharing {
+    /// The earlier layer whose pool this one reads.
+    pub source_layer: Option<usize>,
+    pub candidates: Option<CandidateBlocks>,
+}
+
+/// One indexer chooses `count` blocks of `size` entries, and the later ones choose within those.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CandidateBlocks {
+    pub count: usize,
+    pub size: usize,
+    /// Whether this layer's indexer is that one.
+    pub is_source: bool,
 }

@@ -2,6 +2,7 @@
 //! that several architectures share. Counts of heads are those of all ranks together.
 
 pub(crate) mod attention;
+mod engram;
 pub(crate) mod feed_forward;
 pub(crate) mod latent;
 pub(crate) mod recurrent;
@@ -11,10 +12,12 @@ mod short_conv;
 pub use attention::{
     AttentionConfig, AttentionNames, BlockIndexerConfig, OutputGate, QkNorm, QueryScaling,
 };
+pub use engram::EngramConfig;
 pub use feed_forward::{
     Activation, FeedForwardConfig, MlpConfig, MoeConfig, MoeLayout, MoePaths, RouterConfig,
     ScoringFunc,
 };
+pub use latent::{CandidateBlocks, PoolSharing};
 pub use latent::{CompressedConfig, IndexerConfig, IndexerSharing, LatentConfig, LatentIndexer};
 pub use recurrent::{RecurrentConfig, RecurrentRule};
 pub use rope::{LongRopeScaling, RopeConfig, RopeScaling, YarnScaling};
@@ -40,6 +43,7 @@ impl LayerConfig {
                 indexer_sharing: IndexerSharing::Reuses { source_layer },
                 ..
             }) => Some(source_layer),
+            MixerConfig::Compressed(compressed) => compressed.pool_sharing?.source_layer,
             _ => None,
         }
     }

@@ -13,6 +13,7 @@ use crate::model::ModelConfig;
 type Agrees = fn(&Value, &ModelConfig) -> bool;
 
 const ANY: &[&str] = &[];
+const COMPRESSED: &[&str] = &["deepseek_v4", "deepseek_v41"];
 const GATED: &[&str] = &["qwen3_next", "qwen3_5", "qwen3_5_moe"];
 const LATENT: &[&str] = &["deepseek_v32", "glm4_moe_lite", "glm_moe_dsa"];
 
@@ -30,8 +31,9 @@ const OWN_KEYS: &[(&[&str], &str, Agrees)] = &[
     (LATENT, "mlp_layer_types", |value, model| {
         per_layer(value, model).all(|(layer, kind)| (kind == "dense") == model.moe(layer).is_none())
     }),
-    (&["deepseek_v4"], "norm_topk_prob", |value, _| *value != false),
-    (&["deepseek_v4"], "n_shared_experts", is_one),
+    (COMPRESSED, "norm_topk_prob", |value, _| *value != false),
+    (COMPRESSED, "n_shared_experts", is_one),
+    (&["deepseek_v41"], "gate_temp", is_one),
     (&["step3p5"], "use_rope_layers", |value, model| {
         per_layer(value, model).all(|(_, rotates)| !is_off(rotates, model))
     }),
@@ -131,7 +133,7 @@ fn check_nested_rope(config: &Value, model: &ModelConfig) -> Result<()> {
                 && (!is_scaled || rope.scaling != RopeScaling::None)
         })
     };
-    if !ONE_ROPE.contains(&model.model_type) && model.model_type != "deepseek_v4" {
+    if !ONE_ROPE.contains(&model.model_type) && !COMPRESSED.contains(&model.model_type) {
         return Ok(());
     }
     match entries(&config["rope_parameters"]).find(|(_, it)| it.is_object() && !is_in_use(it)) {

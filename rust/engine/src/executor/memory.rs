@@ -294,6 +294,7 @@ mod tests {
             dtype: mlx_rs::Dtype::Bfloat16,
             embeds: None,
             is_encoder: false,
+            hashes_tokens: false,
         };
         MemoryPlan {
             budget,

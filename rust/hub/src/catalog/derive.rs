@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use exo_checkpoint::{
     CacheFormat, CacheSplit, CacheStorage, DraftHeadTensors, Dtype, EmbeddingSettings, HeaderEntry,
-    LayerConfig, ModelConfig, Role, architecture, is_routed_expert, yarn_context,
+    LayerConfig, ModelConfig, Role, architecture, is_left_on_disk, is_routed_expert, yarn_context,
 };
 use exo_types::{
     DraftHeadProfile, LayerProfile, ModelCard, ModelId, ModelProfile, ModelTask, Vision,
@@ -176,7 +176,7 @@ fn set_weights(profile: &mut ModelProfile, config: Option<&ModelConfig>, tensors
     let mut final_norm = 0;
     let mut head = 0;
     let mut first_rank_only = 0;
-    for tensor in tensors {
+    for tensor in tensors.iter().filter(|tensor| !is_left_on_disk(&tensor.name)) {
         let bytes = size(tensor);
         match Role::of(&tensor.name) {
             Role::Embedding => embedding += bytes,

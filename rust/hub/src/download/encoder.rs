@@ -1,5 +1,5 @@
-//! DeepSeek's encoder script, which has the passages that V3.2 and V4 were trained with. It is
-//! data, and never run. Conversions leave it out, so it comes from the publisher's repository.
+//! DeepSeek's encoder script, which has the passages that V3.2 and later were trained with. It
+//! is data, and never run. Conversions leave it out, so it comes from the publisher's repository.
 //!
 //! It is in no manifest: a model is complete without it, and runs on a prompt of exo's own.
 
@@ -99,6 +99,7 @@ fn script_name(dir: &Path) -> Option<&'static str> {
     match architecture(&read_config(dir).ok()?).ok()? {
         "deepseek_v32" => Some("encoding_dsv32.py"),
         "deepseek_v4" => Some("encoding_dsv4.py"),
+        "deepseek_v41" => Some("encoding.py"),
         _ => None,
     }
 }

@@ -21,15 +21,7 @@ pub(super) struct DeepseekV4<'a> {
 
 impl<'a> DeepseekV4<'a> {
     pub(super) fn new(config: &'a ModelConfig, hyper: HyperConnectionConfig) -> Self {
-        let HyperConnectionConfig { hc_mult, hc_sinkhorn_iters, hc_eps } = hyper;
-        let hyper = HyperShape {
-            streams: hc_mult,
-            hidden_size: config.hidden_size,
-            epsilon: config.norm_eps,
-            // The softmax is the first iteration's pass over the rows.
-            sinkhorn: Sinkhorn { size: hc_mult, passes: 2 * hc_sinkhorn_iters - 1, floor: hc_eps },
-        };
-        Self { config, hyper }
+        Self { config, hyper: hyper_shape(config, hyper) }
     }
 
     pub(super) fn layer(&self, layer: &Weights, config: &LayerConfig) -> Result<DeepseekV4Layer> {
@@ -75,16 +67,34 @@ impl Architecture for DeepseekV4<'_> {
     }
 
     fn embedding(&self, weights: &Weights) -> Result<Embedding> {
-        let table = first_matrix(&weights.text(), &["embed_tokens", "embed"]);
-        Embedding::load(&table, self.config.vocab_size, self.config.hidden_size)
+        embedding(weights, self.config)
     }
 
     fn head(&self, weights: &Weights, _: Option<&Rc<Embedding>>) -> Result<Head> {
-        let place = first_matrix(weights, &["lm_head", "language_model.lm_head", "head"]);
-        let lm_head =
-            Linear::replicated(&place, [self.config.vocab_size, self.config.hidden_size])?;
+        let lm_head = lm_head(weights, self.config)?;
         Ok(Head::new(self.final_norm_in(&weights.text())?, lm_head))
     }
+}
+
+pub(super) fn hyper_shape(config: &ModelConfig, hyper: HyperConnectionConfig) -> HyperShape {
+    let HyperConnectionConfig { hc_mult, hc_sinkhorn_iters, hc_eps } = hyper;
+    HyperShape {
+        streams: hc_mult,
+        hidden_size: config.hidden_size,
+        epsilon: config.norm_eps,
+        // The softmax is the first iteration's pass over the rows.
+        sinkhorn: Sinkhorn { size: hc_mult, passes: 2 * hc_sinkhorn_iters - 1, floor: hc_eps },
+    }
+}
+
+pub(super) fn embedding(weights: &Weights, config: &ModelConfig) -> Result<Embedding> {
+    let table = first_matrix(&weights.text(), &["embed_tokens", "embed"]);
+    Embedding::load(&table, config.vocab_size, config.hidden_size)
+}
+
+pub(super) fn lm_head(weights: &Weights, config: &ModelConfig) -> Result<Linear> {
+    let names = ["lm_head", "language_model.lm_head", "head", "language_model.head"];
+    Linear::replicated(&first_matrix(weights, &names), [config.vocab_size, config.hidden_size])
 }
 
 /// After a layer, the hidden state is all of the streams: `[rows, hc_mult * hidden_size]`.

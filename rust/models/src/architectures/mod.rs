@@ -7,6 +7,7 @@ mod architecture;
 mod bert;
 mod decoder;
 mod deepseek_v4;
+mod deepseek_v41;
 mod draft_layer;
 mod encoder;
 mod gemma4;
@@ -23,6 +24,7 @@ pub(crate) use self::architecture::{Architecture, Block, FinalNorm, Head};
 use self::bert::Bert;
 use self::decoder::Decoder;
 use self::deepseek_v4::DeepseekV4;
+use self::deepseek_v41::DeepseekV41;
 pub(crate) use self::draft_layer::DraftLayer;
 pub use self::draft_layer::Prediction;
 pub(crate) use self::gemma4::Assistant;
@@ -43,6 +45,7 @@ pub(crate) fn build<'a>(
         Family::NemotronH => Box::new(NemotronH(config)),
         Family::Gemma4(gemma) => Box::new(Gemma::new(config, gemma)),
         Family::DeepseekV4(hyper) => Box::new(DeepseekV4::new(config, hyper)),
+        Family::DeepseekV41(hyper) => Box::new(DeepseekV41::new(config, hyper)),
         Family::Bert(bert) => Box::new(Bert { config, bert }),
         Family::Mpnet(mpnet) => Box::new(Mpnet::new(config, mpnet)),
         Family::NomicBert { type_vocab_size } => Box::new(NomicBert { config, type_vocab_size }),

@@ -11,7 +11,7 @@ mod transfer;
 pub(crate) use exo_checkpoint::REWIND_TOKENS;
 pub use exo_checkpoint::{CacheCosts, MAX_PREFILL_CHUNK, MAX_UNSETTLED_TOKENS};
 pub(crate) use kv::{
-    ArrayKv, Batcher, Group, Keys, ListKey, ListShape, Rows, SharedTopK, index_array,
+    ArrayKv, Batcher, Group, Keys, ListKey, ListShape, Rows, SharedPool, SharedTopK, index_array,
 };
 pub use records::{RECORDS_VERSION, records_are_finite};
 pub(crate) use records::{RecordReader, RecordWriter};

@@ -1,8 +1,8 @@
-//! DeepSeek V4's attention with its projections. Ranks divide the groups of the output projection,
-//! and each keeps the whole cache.
+//! The attention of DeepSeek V4 and V4.1, with its projections. Ranks divide the groups of the
+//! output projection, and each keeps the whole cache.
 
 use exo_checkpoint::CompressedConfig;
-use mlx_rs::Array;
+use mlx_rs::{Array, ops};
 
 use super::heads::Heads;
 use super::latent_attention::indexer_of;
@@ -11,26 +11,30 @@ use super::norm::{Norms, RmsNorm};
 use super::rope;
 use super::weights::Weights;
 use crate::cache::Step;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::load::{Slice, StoredMatrix};
 use crate::ops::{
     CompressedAttentionOp, CompressedInputs, CompressedShape, CompressedSpec, Compressor, Indexer,
-    PerHeadShard, UnaryOp,
+    PerHeadShard, SharedPoolSpec, UnaryOp,
 };
 
 pub(crate) struct CompressedAttention {
     shape: CompressedShape,
     wq_a: NormedLinear,
-    wq_b: NormedLinear,
+    wq_b: Linear,
+    /// V4.1 has none.
+    head_norm: Option<RmsNorm>,
     wkv: NormedLinear,
-    /// For each compressor, the projections onto values and onto their scores.
-    compressor_projections: Vec<[Linear; 2]>,
+    /// For each compressor, the projections onto values and onto their scores, if any.
+    compressor_projections: Vec<Projections>,
     /// Onto the indexer's queries, and onto the weights of its heads.
     indexer: Option<[Linear; 2]>,
     attention: Box<dyn CompressedAttentionOp>,
     wo_a: Box<dyn UnaryOp>,
     wo_b: Linear,
 }
+
+type Projections = (Linear, Option<Linear>);
 
 struct NormedLinear(Linear, RmsNorm);
 
@@ -46,6 +50,12 @@ impl CompressedAttention {
             *config;
         let Norms { hidden_size, eps: epsilon, .. } = norms;
         assert!(num_heads.is_multiple_of(o_groups));
+        if let Some(source) = config.pool_sharing.and_then(|sharing| sharing.source_layer)
+            && !weights.loader.layers.contains(&source)
+        {
+            let fault = format!("the layers that read layer {source}'s pool must be on its rank");
+            return Err(Error::Split(fault));
+        }
         let heads_per_group = num_heads / o_groups;
         let groups = Heads::shard(weights, o_groups, "groups of attention heads")?;
         let heads = Heads { all: num_heads, part: groups.columns(heads_per_group) };
@@ -57,9 +67,9 @@ impl CompressedAttention {
             indexer: config.indexer.map(indexer_of),
             freqs: rope::freqs(&config.rope)?,
             epsilon,
+            sharing: config.pool_sharing,
         };
 
-        let (compressor_projections, compressors) = load_compressors(weights, hidden_size, &shape)?;
         let replicated = |name, shape| Linear::replicated(&weights.at(name), shape);
         let indexer = match shape.indexer {
             Some(Indexer { heads, head_dim, .. }) => Some([
@@ -74,20 +84,28 @@ impl CompressedAttention {
         };
         let own_heads = Slice::new(0, heads.part.clone());
         let sinks = weights.floats("attn_sink", &[heads.all], Some(&own_heads))?;
-        let spec = CompressedSpec { shape: shape.clone(), compressors, sinks };
+        let (compressor_projections, attention, head_norm) = if shape.sharing.is_some() {
+            let (projections, make_entries) =
+                load_shared_compressor(weights, norms, &shape)?.unzip();
+            let spec = SharedPoolSpec { shape: shape.clone(), make_entries, sinks };
+            (Vec::from_iter(projections), weights.ops.shared_pool_attention(weights, spec)?, None)
+        } else {
+            let (projections, compressors) = load_compressors(weights, hidden_size, &shape)?;
+            let spec = CompressedSpec { shape: shape.clone(), compressors, sinks };
+            let head_norm = RmsNorm::unweighted(weights, head_dim, epsilon)?;
+            (projections, weights.ops.compressed_attention(weights, spec)?, Some(head_norm))
+        };
         let wo_a =
             find_groups(&weights.at("wo_a"), &groups, [o_lora_rank, heads_per_group * head_dim])?;
         Ok(Self {
             shape,
             wq_a: normed("wq_a", "q_norm", q_lora_rank)?,
             wkv: normed("wkv", "kv_norm", head_dim)?,
-            wq_b: NormedLinear(
-                heads.column_parallel(&weights.at("wq_b"), q_lora_rank, head_dim, false)?,
-                RmsNorm::unweighted(weights, head_dim, epsilon)?,
-            ),
+            wq_b: heads.column_parallel(&weights.at("wq_b"), q_lora_rank, head_dim, false)?,
+            head_norm,
             compressor_projections,
             indexer,
-            attention: weights.ops.compressed_attention(weights, spec)?,
+            attention,
             wo_a: weights.ops.per_head_linear(&wo_a)?,
             wo_b: groups.row_parallel(&weights.at("wo_b"), hidden_size, o_lora_rank, false)?,
         })
@@ -97,7 +115,10 @@ impl CompressedAttention {
         let q_latent = self.wq_a.forward(input)?;
         let mut recent = vec![self.wkv.forward(input)?];
         for projections in &self.compressor_projections {
-            recent.extend(Linear::forward_all(projections.each_ref(), input)?);
+            match projections {
+                (wkv, Some(wgate)) => recent.extend(Linear::forward_all([wkv, wgate], input)?),
+                (wkv, None) => recent.push(wkv.forward(input)?),
+            }
         }
         let entries = self.shape.entries(step.positions().max().map_or(0, |last| last + 1));
         let needs_top_k = self.shape.indexer.is_some_and(|indexer| entries > indexer.top_k);
@@ -108,14 +129,17 @@ impl CompressedAttention {
             }
             _ => None,
         };
-        let queries = self.wq_b.forward(&q_latent)?;
+        let mut queries = self.wq_b.forward(&q_latent)?;
+        if let Some(norm) = &self.head_norm {
+            queries = norm.forward(&queries)?;
+        }
         let attended =
             self.attention.forward(&CompressedInputs { queries, recent, indexer_inputs }, step)?;
         self.wo_b.forward(&self.wo_a.forward(&attended)?)
     }
 }
 
-type Compressors = (Vec<[Linear; 2]>, Vec<Compressor<Array>>);
+type Compressors = (Vec<Projections>, Vec<Compressor<Array>>);
 
 /// That of the pool's entries, if the layer has a pool, and then that of the indexer's keys.
 fn load_compressors(
@@ -131,7 +155,7 @@ fn load_compressors(
         let weights = weights.at(name);
         let outputs = shape.runs() * width;
         let project = |name| Linear::replicated(&weights.at(name), [outputs, hidden_size]);
-        projections.push([project("wkv")?, project("wgate")?]);
+        projections.push((project("wkv")?, Some(project("wgate")?)));
         compressors.push(Compressor {
             width,
             columns: column..column + outputs,
@@ -141,6 +165,37 @@ fn load_compressors(
         column += 2 * outputs;
     }
     Ok((projections, compressors))
+}
+
+/// See [`SharedPoolSpec::make_entries`].
+struct EntryAndKey {
+    norm: RmsNorm,
+    wk: NormedLinear,
+}
+
+impl UnaryOp for EntryAndKey {
+    fn forward(&self, means: &Array) -> Result<Array> {
+        let entries = self.norm.forward(means)?;
+        Ok(ops::concatenate(&[&entries, &self.wk.forward(&entries)?], 1)?)
+    }
+}
+
+/// If the layer has a pool of its own.
+fn load_shared_compressor(
+    weights: &Weights,
+    Norms { hidden_size, eps, .. }: Norms,
+    shape: &CompressedShape,
+) -> Result<Option<(Projections, Box<dyn UnaryOp>)>> {
+    let Some((ratio, indexer)) = shape.own_ratio().zip(shape.indexer) else { return Ok(None) };
+    let (compressor, width) = (weights.at("compressor"), shape.head_dim);
+    let project = |name| Linear::replicated(&compressor.at(name), [width, hidden_size]);
+    let projections = (project("wkv")?, (ratio > 1).then(|| project("wgate")).transpose()?);
+    let wk = NormedLinear(
+        Linear::replicated(&weights.at("indexer.wk"), [indexer.head_dim, width])?,
+        RmsNorm::load(&weights.at("indexer.k_norm"), indexer.head_dim, eps)?,
+    );
+    let norm = RmsNorm::load(&compressor.at("norm"), width, eps)?;
+    Ok(Some((projections, Box::new(EntryAndKey { norm, wk }))))
 }
 
 /// `shape` is that of one group's matrix.

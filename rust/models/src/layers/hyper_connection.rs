@@ -1,6 +1,6 @@
 //! DeepSeek V4's residual connections, through several streams side by side.
 
-use mlx_rs::{Array, ops};
+use mlx_rs::{Array, Dtype, ops};
 
 use super::weights::Weights;
 use crate::error::Result;
@@ -8,7 +8,7 @@ use crate::mlx::ffi::{self, dim};
 use crate::ops::{HyperConnectionOp, HyperShape};
 
 pub(crate) struct HyperConnection {
-    streams: usize,
+    shape: HyperShape,
     op: Box<dyn HyperConnectionOp>,
 }
 
@@ -47,12 +47,12 @@ impl HyperConnection {
         ffi::evaluate([&matrix])?;
         let bias = ffi::to_floats(&read("base", &[logits])?)?;
         let op = weights.ops.hyper_connection(weights, shape, matrix, &bias)?;
-        Ok(Self { streams: shape.streams, op })
+        Ok(Self { shape, op })
     }
 
     /// From `[rows, hidden_size]` to a copy of it in every stream.
     pub(crate) fn expand(&self, hidden: &Array) -> Result<Array> {
-        Ok(ops::concatenate(&vec![hidden; self.streams], 1)?)
+        Ok(ops::concatenate(&vec![hidden; self.shape.streams], 1)?)
     }
 
     /// From all streams to `[rows, hidden_size]`.
@@ -69,5 +69,29 @@ impl HyperConnection {
     ) -> Result<Array> {
         let (input, logits) = self.op.read(streams)?;
         self.op.write(streams, &sublayer(&input)?, &logits)
+    }
+
+    /// As [`Self::around`], but `pre` says how much of each stream the sublayer reads. This
+    /// connection's own `pre` is given beside the streams, for the next one.
+    pub(crate) fn around_given(
+        &self,
+        streams: &Array,
+        pre: &Array,
+        sublayer: impl FnOnce(&Array) -> Result<Array>,
+    ) -> Result<(Array, Array)> {
+        let (_, logits) = self.op.read(streams)?;
+        let output = sublayer(&self.weighted_sum(streams, pre)?)?;
+        let next_pre = ops::sigmoid(ffi::narrow(&logits, 1, 0..self.shape.streams)?)?;
+        let next_pre = next_pre.add(Array::from_f32(self.shape.sinkhorn.floor))?;
+        Ok((self.op.write(streams, &output, &logits)?, next_pre))
+    }
+
+    /// `[rows, hidden_size]`, for a `pre` of `[rows or 1, streams]`.
+    pub(crate) fn weighted_sum(&self, streams: &Array, pre: &Array) -> Result<Array> {
+        let HyperShape { streams: count, hidden_size, .. } = self.shape;
+        let wide =
+            streams.as_dtype(Dtype::Float32)?.reshape(&[-1, dim(count), dim(hidden_size)])?;
+        let sum = pre.expand_dims(1)?.matmul(wide)?.squeeze_axes(&[1])?;
+        Ok(sum.as_dtype(streams.dtype())?)
     }
 }

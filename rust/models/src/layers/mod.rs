@@ -4,6 +4,7 @@
 mod block_sparse;
 mod compressed_attention;
 mod embedding;
+mod engram;
 mod experts;
 mod feed_forward;
 mod heads;
@@ -24,6 +25,7 @@ mod weights;
 
 pub(crate) use compressed_attention::CompressedAttention;
 pub(crate) use embedding::Embedding;
+pub(crate) use engram::Engram;
 pub(crate) use experts::{Experts, SharedExpert};
 pub(crate) use feed_forward::{FeedForward, Moe};
 pub(crate) use heads::Heads;

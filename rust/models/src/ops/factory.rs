@@ -139,6 +139,14 @@ pub(crate) trait Ops {
         Ok(Box::new(mlx::MlxCompressedAttention::new(tensors, spec)?))
     }
 
+    fn shared_pool_attention(
+        &self,
+        tensors: &Tensors,
+        spec: SharedPoolSpec,
+    ) -> Result<Box<dyn CompressedAttentionOp>> {
+        Ok(Box::new(mlx::MlxSharedPoolAttention::new(tensors, spec)?))
+    }
+
     fn recurrent(&self, tensors: &Tensors, spec: RecurrentSpec) -> Box<dyn RecurrentOp> {
         Box::new(mlx::MlxRecurrent::new(tensors, spec, self.metal_kernels()))
     }

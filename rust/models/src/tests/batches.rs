@@ -16,6 +16,7 @@ const STEPS: usize = 12;
 fn load(name: &str, kv_8bit: bool) -> Model {
     let mut tiny = tiny_models().into_iter().find(|model| model.name == name).expect(name);
     tiny.keep_all.remove("index_topk");
+    tiny.keep_all.remove("candidate_topk_blocks");
     let (config, shard) = (tiny.config(), Shard { kv_8bit, ..Shard::default() });
     let (checkpoint, target) = (tiny.checkpoint(&config), (Device::Cpu, Box::new(NoKernels) as _));
     let model = Model::build(&config, checkpoint, None, target, shard, &mut |_, _| ()).unwrap();
@@ -82,6 +83,7 @@ fn a_padded_batch_gives_each_sequence_what_it_gets_alone() {
             ("latent attention", false),
             ("sparse attention", false),
             ("compressed attention", false),
+            ("shared pools and Engram", false),
         ] {
             assert_batched_is_as_alone(&load(name, kv_8bit), name);
         }

@@ -160,6 +160,7 @@ fn any_steps_give_the_rows_of_the_kept_tokens_alone() {
             "shared KV",
             "sparse attention",
             "compressed attention",
+            "shared pools and Engram",
         ] {
             let model = tiny_model(name);
             run_any_steps(&model.load(kernels()), &format!("{name}, on our kernels"));

@@ -49,7 +49,9 @@ impl CallFormat {
             Self::Llama | Self::Harmony => bare(None),
             Self::Nemotron | Self::Mistral | Self::Pythonic => between("[", ", ", "]"),
             Self::Kimi | Self::DeepSeekV31 => between("", "", ""),
-            Self::MiniMax | Self::DeepSeekV32 | Self::DeepSeekV4 => between("\n", "\n", "\n"),
+            Self::MiniMax | Self::DeepSeekV32 | Self::DeepSeekV4 | Self::DeepSeekV41 => {
+                between("\n", "\n", "\n")
+            }
         }
     }
 
@@ -85,6 +87,9 @@ impl CallFormat {
             Self::DeepSeekV32 | Self::DeepSeekV4 => {
                 (format!("<｜DSML｜invoke name=\"{name}\">\n"), "</｜DSML｜invoke>")
             }
+            Self::DeepSeekV41 => {
+                (format!("<｜DSML｜ invoke name=\"{name}\">\n"), "</｜DSML｜ invoke>")
+            }
             Self::Harmony => (
                 format!("<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>"),
                 "",
@@ -98,7 +103,7 @@ impl CallFormat {
     pub fn notation(self) -> Notation {
         use CallFormat::*;
         match self {
-            Xml | Mimo | Glm | MiniMax | DeepSeekV32 | DeepSeekV4 => Notation::Tagged,
+            Xml | Mimo | Glm | MiniMax | DeepSeekV32 | DeepSeekV4 | DeepSeekV41 => Notation::Tagged,
             Gemma => Notation::Listed,
             MiniMaxM3 => Notation::Tagged,
             Pythonic | Llama4 => Notation::Keywords,
@@ -122,6 +127,10 @@ impl CallFormat {
             Self::DeepSeekV32 | Self::DeepSeekV4 => (
                 format!("<｜DSML｜parameter name=\"{key}\" string=\"{is_text}\">"),
                 "</｜DSML｜parameter>\n",
+            ),
+            Self::DeepSeekV41 => (
+                format!("<｜DSML｜ parameter name=\"{key}\" string=\"{is_text}\">"),
+                "</｜DSML｜ parameter>\n",
             ),
             Self::Pythonic | Self::Llama4 if is_text => (format!("{key}=\""), "\""),
             Self::Pythonic | Self::Llama4 => (format!("{key}="), ""),

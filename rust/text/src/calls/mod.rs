@@ -37,6 +37,8 @@ pub enum CallFormat {
     DeepSeekV31,
     DeepSeekV32,
     DeepSeekV4,
+    /// The same, but with a space before the name of each tag.
+    DeepSeekV41,
     /// Llama-Nemotron and Nemotron Nano v2.
     Nemotron,
     Mistral,
@@ -55,7 +57,7 @@ pub enum CallFormat {
 
 impl CallFormat {
     /// The formats that a template is tested for, the least distinctive last.
-    pub const DETECTABLE: [Self; 17] = [
+    pub const DETECTABLE: [Self; 18] = [
         Self::Json,
         // Before `Xml`, whose parser reads its calls too.
         Self::Mimo,
@@ -68,6 +70,7 @@ impl CallFormat {
         Self::DeepSeekV31,
         Self::DeepSeekV32,
         Self::DeepSeekV4,
+        Self::DeepSeekV41,
         Self::Nemotron,
         Self::Mistral,
         Self::Pythonic,
@@ -89,6 +92,7 @@ impl CallFormat {
             Self::DeepSeekV31 => &["<｜tool▁calls▁begin｜>"],
             Self::DeepSeekV32 => &["<｜DSML｜function_calls>"],
             Self::DeepSeekV4 => &["<｜DSML｜tool_calls>"],
+            Self::DeepSeekV41 => &["<｜DSML｜ calls>"],
             Self::Nemotron => &["<TOOLCALL>"],
             Self::Mistral | Self::MistralNamed => &["[TOOL_CALLS]"],
             Self::Pythonic => &["<|tool_call_start|>"],
@@ -108,6 +112,7 @@ impl CallFormat {
             Self::DeepSeekV31 => "<｜tool▁calls▁end｜>",
             Self::DeepSeekV32 => "</｜DSML｜function_calls>",
             Self::DeepSeekV4 => "</｜DSML｜tool_calls>",
+            Self::DeepSeekV41 => "</｜DSML｜ calls>",
             Self::Nemotron => "</TOOLCALL>",
             Self::Pythonic => "<|tool_call_end|>",
             Self::Harmony => "<|call|>",

@@ -204,6 +204,7 @@ impl<'a> Parser<'a> {
             CallFormat::Mimo => self.tagged(&tagged::MIMO).await?,
             CallFormat::MiniMax => self.tagged(&tagged::MINIMAX).await?,
             CallFormat::DeepSeekV32 | CallFormat::DeepSeekV4 => self.tagged(&tagged::DSML).await?,
+            CallFormat::DeepSeekV41 => self.tagged(&tagged::SPACED_DSML).await?,
             CallFormat::Glm => self.glm().await?,
             CallFormat::Harmony => return None,
         }

@@ -30,6 +30,11 @@ pub(super) const DSML: Tags = Tags {
     parameter: ["<｜DSML｜parameter name=", "</｜DSML｜parameter>"],
     padded: false,
 };
+pub(super) const SPACED_DSML: Tags = Tags {
+    call: ["<｜DSML｜ invoke name=", "</｜DSML｜ invoke>"],
+    parameter: ["<｜DSML｜ parameter name=", "</｜DSML｜ parameter>"],
+    padded: false,
+};
 const GLM: Tags = Tags {
     call: ["<tool_call>", "</tool_call>"],
     parameter: ["<arg_key>", "</arg_value>"],

@@ -1,4 +1,4 @@
-//! The prompts of DeepSeek V3.2 and V4, which are published as Python code, not as templates.
+//! The prompts of DeepSeek V3.2, V4 and V4.1, which are published as Python code, not templates.
 
 use super::abilities::Abilities;
 use super::adapt;
@@ -12,11 +12,14 @@ pub const BOS: &str = "<｜begin▁of▁sentence｜>";
 pub const EOS: &str = "<｜end▁of▁sentence｜>";
 pub const USER: &str = "<｜User｜>";
 const ASSISTANT: &str = "<｜Assistant｜>";
+/// Only V4.1 has it.
+const SYSTEM: &str = "<｜System｜>";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum DeepSeek {
     V32,
     V4,
+    V41,
 }
 
 impl DeepSeek {
@@ -24,6 +27,7 @@ impl DeepSeek {
         match model_type {
             "deepseek_v32" => Some(Self::V32),
             "deepseek_v4" => Some(Self::V4),
+            "deepseek_v41" => Some(Self::V41),
             _ => None,
         }
     }
@@ -32,11 +36,12 @@ impl DeepSeek {
         match self {
             Self::V32 => CallFormat::DeepSeekV32,
             Self::V4 => CallFormat::DeepSeekV4,
+            Self::V41 => CallFormat::DeepSeekV41,
         }
     }
 
     pub fn abilities(self) -> Abilities {
-        Abilities { later_system: false, ..Abilities::all(self.call_format()) }
+        Abilities { later_system: self == Self::V41, ..Abilities::all(self.call_format()) }
     }
 
     pub fn render(
@@ -47,7 +52,7 @@ impl DeepSeek {
     ) -> String {
         adapt::sort_results(&mut conversation.messages);
         let thinking = conversation.thinking != Some(false);
-        let mut out = preamble(&conversation, thinking, passages);
+        let mut out = self.preamble(&conversation, thinking, passages);
         let messages = &conversation.messages;
         let last_question = messages.iter().rposition(|message| self.is_question(message.role));
         let keeps_all =
@@ -58,13 +63,14 @@ impl DeepSeek {
                 out.push_str("\n</function_results>");
             }
             match message.role {
-                Role::System => {}
+                Role::System if index == 0 => {}
+                Role::System => out.extend([SYSTEM, &message.content]),
                 Role::User | Role::Tool => self.write_input(message, previous, &mut out),
                 Role::Assistant => {
                     let reasoning = message.reasoning.as_deref().unwrap_or_default();
                     let is_current = last_question.is_none_or(|last| index > last);
                     let survives = !conversation.tools.is_empty()
-                        && (self == Self::V4 || !reasoning.is_empty());
+                        && (self != Self::V32 || !reasoning.is_empty());
                     out.push_str(self.turn_start(previous));
                     if thinking && (is_current || survives || keeps_all) {
                         out.extend(["<think>", reasoning]);
@@ -84,9 +90,10 @@ impl DeepSeek {
         out + self.turn_start(previous) + if thinking { "<think>" } else { "</think>" }
     }
 
-    /// V4 counts a tool's result as part of a user turn; V3.2 as part of the assistant's.
+    /// Whether a reply to it begins a new turn. V3.2 counts a tool's result as part of the
+    /// assistant's.
     fn is_question(self, role: Role) -> bool {
-        role == Role::User || (role == Role::Tool && self == Self::V4)
+        role != Role::Assistant && (role != Role::Tool || self != Self::V32)
     }
 
     fn turn_start(self, previous: Role) -> &'static str {
@@ -95,8 +102,8 @@ impl DeepSeek {
 
     fn write_input(self, message: &Message, previous: Role, out: &mut String) {
         let (before, [open, close]) = match (self, message.role, previous) {
-            (Self::V4, role, _) => (
-                if self.is_question(previous) { "\n\n" } else { USER },
+            (Self::V4 | Self::V41, role, _) => (
+                if matches!(previous, Role::User | Role::Tool) { "\n\n" } else { USER },
                 if role == Role::Tool { ["<tool_result>", "</tool_result>"] } else { ["", ""] },
             ),
             (Self::V32, Role::Tool, _) => (
@@ -114,32 +121,54 @@ impl DeepSeek {
     fn write_answer(self, message: &Message, out: &mut String) {
         match self {
             Self::V32 => out.push_str(&message.content),
-            Self::V4 => out.push_str(without_reasoning(&message.content)),
+            Self::V4 | Self::V41 => out.push_str(without_reasoning(&message.content)),
         }
         if !message.calls.is_empty() {
-            let block = if self == Self::V4 { "tool_calls" } else { "function_calls" };
-            let calls: String = message.calls.iter().map(invocation).collect();
-            out.push_str(&format!("\n\n<｜DSML｜{block}>\n{calls}</｜DSML｜{block}>"));
+            let format = self.call_format();
+            let block = format.layout();
+            let calls: Vec<_> = message.calls.iter().map(|call| invocation(format, call)).collect();
+            out.extend(["\n\n", &block.lead, &calls.join("\n"), &block.trail]);
         }
         out.push_str(EOS);
     }
+
+    fn preamble(self, conversation: &Conversation, thinking: bool, passages: &Passages) -> String {
+        let mut out = BOS.to_owned();
+        let effort = conversation.effort.as_deref().filter(|_| thinking);
+        let system = conversation.messages.first().filter(|first| first.role == Role::System);
+        let mut needs_passages = !conversation.tools.is_empty();
+        if self != Self::V41 {
+            out.extend(effort.and_then(|effort| passages.efforts.get(effort)).map(String::as_str));
+            needs_passages |= matches!(effort, Some("high" | "max"));
+        } else if thinking {
+            out.extend([SYSTEM, &numbered_effort(effort)]);
+        } else if system.is_some() || !conversation.tools.is_empty() {
+            out.push_str(SYSTEM);
+        }
+        if needs_passages {
+            passages.warn_if_missing();
+        }
+        out.extend(system.map(|system| system.content.as_str()));
+        if !conversation.tools.is_empty() {
+            let schemas = conversation.tools.iter().map(|tool| python::json(&tool["function"]));
+            let [before, after] = &passages.tools;
+            out.extend(["\n\n", before, &schemas.collect::<Vec<_>>().join("\n"), after]);
+        }
+        out
+    }
 }
 
-fn preamble(conversation: &Conversation, thinking: bool, passages: &Passages) -> String {
-    let mut out = BOS.to_owned();
-    let effort = conversation.effort.as_deref().filter(|_| thinking);
-    out.extend(effort.and_then(|effort| passages.efforts.get(effort)).map(String::as_str));
-    if !conversation.tools.is_empty() || matches!(effort, Some("high" | "max")) {
-        passages.warn_if_missing();
-    }
-    let system = conversation.messages.first().filter(|first| first.role == Role::System);
-    out.extend(system.map(|system| system.content.as_str()));
-    if !conversation.tools.is_empty() {
-        let schemas = conversation.tools.iter().map(|tool| python::json(&tool["function"]));
-        let [before, after] = &passages.tools;
-        out.extend(["\n\n", before, &schemas.collect::<Vec<_>>().join("\n"), after]);
-    }
-    out
+/// V4.1 is told a number whenever it thinks. Its publisher names three, and defaults to the middle.
+fn numbered_effort(effort: Option<&str>) -> String {
+    let number = match effort {
+        Some("minimal" | "low") => 50,
+        Some("xhigh" | "max") => 100,
+        _ => 75,
+    };
+    format!(
+        "Reasoning Effort: {number} (range 1-100, the higher the value, the more thorough the \
+         reasoning)\n\n"
+    )
 }
 
 /// Some clients send earlier reasoning back inside the answer.
@@ -147,14 +176,13 @@ fn without_reasoning(answer: &str) -> &str {
     answer.split_once("</think>").map_or(answer, |(_, answer)| answer.trim_start_matches('\n'))
 }
 
-fn invocation(call: &Call) -> String {
+fn invocation(format: CallFormat, call: &Call) -> String {
     let parameters = call.arguments.as_object().into_iter().flatten().map(|(key, value)| {
         let text = value.as_str().map_or_else(|| python::json(value), str::to_owned);
-        let is_string = value.is_string();
-        format!(
-            "<｜DSML｜parameter name=\"{key}\" string=\"{is_string}\">{text}</｜DSML｜parameter>"
-        )
+        let (open, close) = format.around_argument(key, value.is_string());
+        [&open, &text, close.trim_end()].concat()
     });
     let parameters = parameters.collect::<Vec<_>>().join("\n");
-    format!("<｜DSML｜invoke name=\"{}\">\n{parameters}\n</｜DSML｜invoke>\n", call.name)
+    let (open, close) = format.around_call(&call.name);
+    format!("{open}{parameters}\n{close}")
 }

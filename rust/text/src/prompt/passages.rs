@@ -1,4 +1,4 @@
-//! The fixed passages that DeepSeek V3.2 and V4 were trained with. They are DeepSeek's text, so
+//! The fixed passages that DeepSeek V3.2 and later were trained with. They are DeepSeek's text, so
 //! they are taken from the model's folder: from its template, or else from its encoder script.
 
 use std::collections::HashMap;
@@ -15,6 +15,12 @@ use crate::python;
 
 const EFFORTS: [&str; 2] = ["high", "max"];
 const SCHEMAS: &str = "{tool_schemas}";
+/// The fields of V4.1's passage, and the constants that fill them.
+const TAG_NAMES: [(&str, &str); 3] = [
+    ("{tc_block_name}", "tool_calls_block_name"),
+    ("{tool_call_tag_name}", "tool_call_tag_name"),
+    ("{tool_parameter_tag_name}", "tool_parameter_tag_name"),
+];
 
 pub struct Passages {
     /// What comes before and after the tools' schemas.
@@ -30,7 +36,11 @@ impl Passages {
         if let Some(passages) = template.and_then(Self::from_template) {
             return passages;
         }
-        let name = if version == DeepSeek::V4 { "encoding_dsv4.py" } else { "encoding_dsv32.py" };
+        let name = match version {
+            DeepSeek::V32 => "encoding_dsv32.py",
+            DeepSeek::V4 => "encoding_dsv4.py",
+            DeepSeek::V41 => "encoding.py",
+        };
         for folder in [files.dir.join("encoding"), files.dir.clone()] {
             let script = files::read(&folder.join(name)).ok().flatten();
             if let Some(passages) = script.as_deref().and_then(Self::from_script) {
@@ -74,11 +84,16 @@ impl Passages {
     /// Reads the script's string constants. It is never run.
     fn from_script(script: &str) -> Option<Self> {
         let constant = |name| string_at(assigned(script, name)?);
-        let passage = constant("TOOLS_TEMPLATE")
+        let mut passage = constant("TOOLS_TEMPLATE")
             .or_else(|| constant("TOOLS_SYSTEM_TEMPLATE"))?
             .replace("{dsml_token}", DSML)
             .replace("{thinking_start_token}", "<think>")
             .replace("{thinking_end_token}", "</think>");
+        for (field, name) in TAG_NAMES {
+            if passage.contains(field) {
+                passage = passage.replace(field, &constant(name)?);
+            }
+        }
         // V4's first release has one constant, and later ones have a dictionary.
         let opening = |effort: &'static str| {
             let text = match assigned(script, "REASONING_EFFORT_PROMPTS") {
@@ -96,9 +111,10 @@ impl Passages {
         let format = version.call_format();
         let block = format.layout();
         let (open, close) = format.around_call("TOOL_NAME");
+        let (key, end) = format.around_argument("KEY", true);
         let after = format!(
             "\n\nTo call one, write this, with a parameter line for each argument:\n\
-             {}<{DSML}parameter name=\"KEY\" string=\"true\">VALUE</{DSML}parameter>\n{}\n\
+             {}{key}VALUE{end}{}\n\
              A value that is not text goes in as JSON, marked string=\"false\". \
              Several invoke elements make several calls.\n",
             block.lead + &open,

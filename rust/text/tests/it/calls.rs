@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::fixtures::*;
 
 /// One call in each format, with NAME, KEY and VALUE to fill in.
-pub const FORMATS: [&str; 16] = [
+pub const FORMATS: [&str; 17] = [
     "<tool_call>\n{\"name\": \"NAME\", \"arguments\": {\"KEY\": \"VALUE\"}}\n</tool_call>",
     "<tool_call>\n<function=NAME>\n<parameter=KEY>\nVALUE\n</parameter>\n</function>\n</tool_call>",
     "<tool_call>NAME\n<arg_key>KEY</arg_key>\n<arg_value>VALUE</arg_value>\n</tool_call>",
@@ -28,6 +28,8 @@ pub const FORMATS: [&str; 16] = [
     "<|python_start|>[NAME(KEY=\"VALUE\")]<|python_end|>",
     "]<]minimax[>[<tool_call>\n]<]minimax[>[<invoke name=\"NAME\">]<]minimax[>[<KEY>VALUE\
      ]<]minimax[>[</KEY>]<]minimax[>[</invoke>\n]<]minimax[>[</tool_call>",
+    "<｜DSML｜ calls>\n<｜DSML｜ invoke name=\"NAME\">\n<｜DSML｜ parameter name=\"KEY\" \
+     string=\"true\">VALUE</｜DSML｜ parameter>\n</｜DSML｜ invoke>\n</｜DSML｜ calls>",
 ];
 const JSON: &str = FORMATS[0];
 const XML: &str = FORMATS[1];

@@ -40,10 +40,11 @@ pub fn accepts(model: &TextModel, request: &GenerationRequest, text: &str) -> bo
 }
 
 /// The markers that end free text, as tokens that a random writer can hit.
-pub const ENDS: [&str; 6] = [
+pub const ENDS: [&str; 7] = [
     "</parameter>",
     "</arg_value>",
     "</｜DSML｜parameter>",
+    "</｜DSML｜ parameter>",
     "<|\"|>",
     "<|end|><|start|>assistant",
     "]<]minimax[>[</text>",

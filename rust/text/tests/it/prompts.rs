@@ -238,13 +238,64 @@ fn deepseeks_passages_come_from_its_own_files() {
 }
 
 #[test]
+fn deepseek_v41_has_a_system_token_a_numbered_effort_and_spaced_tags() {
+    let model = deepseek("deepseek_v41");
+    let render = |chat: &Chat| model.render(chat).unwrap().replace("<｜begin▁of▁sentence｜>", "");
+    let opening = |number| {
+        format!(
+            "<｜System｜>Reasoning Effort: {number} (range 1-100, the higher the value, the more \
+             thorough the reasoning)\n\n"
+        )
+    };
+    let history = chat(json!([
+        {"role": "system", "content": "S"},
+        {"role": "user", "content": "Q"},
+        {"role": "assistant", "content": "A", "reasoning_content": "R"},
+        {"role": "system", "content": "T"},
+    ]));
+    let turns =
+        "S<｜User｜>Q<｜Assistant｜></think>A<｜end▁of▁sentence｜><｜System｜>T<｜Assistant｜>";
+    for (effort, number) in [(None, 75), (Some("low"), 50), (Some("high"), 75), (Some("max"), 100)]
+    {
+        let asked = Chat { reasoning_effort: effort.map(Into::into), ..history.clone() };
+        assert_eq!(render(&asked), format!("{}{turns}<think>", opening(number)));
+    }
+    let without_thinking = |chat| Chat { enable_thinking: Some(false), ..chat };
+    assert_eq!(render(&without_thinking(history)), format!("<｜System｜>{turns}</think>"));
+    assert_eq!(
+        render(&without_thinking(chat(two_calls()))),
+        "<｜User｜>Q<｜Assistant｜></think>\n\n<｜DSML｜ calls>\n<｜DSML｜ invoke name=\"find\">\n\
+         <｜DSML｜ parameter name=\"code\" string=\"false\">1</｜DSML｜ parameter>\n</｜DSML｜ invoke>\n\
+         <｜DSML｜ invoke name=\"find\">\n\
+         <｜DSML｜ parameter name=\"code\" string=\"true\">x</｜DSML｜ parameter>\n</｜DSML｜ invoke>\n\
+         </｜DSML｜ calls><｜end▁of▁sentence｜><｜User｜><tool_result>one</tool_result>\n\n\
+         <tool_result>{\"rows\": 2}</tool_result><｜Assistant｜></think>"
+    );
+}
+
+#[test]
+fn deepseek_v41s_passage_takes_the_names_of_its_tags_from_its_script() {
+    let script = "tool_calls_block_name: str = ' calls'\ntool_call_tag_name: str = ' invoke'\n\
+        TOOLS_TEMPLATE = '{dsml_token}{tc_block_name},{tool_call_tag_name}: {tool_schemas}'\n";
+    let model = load(&[
+        ("tokenizer.json", &byte_tokenizer(&[]).to_string()),
+        ("config.json", r#"{"model_type": "deepseek_v41"}"#),
+        ("encoding/encoding.py", script),
+    ]);
+    let tools = vec![json!({"name": "f"})];
+    let prompt = model.unwrap().render(&Chat { tools, enable_thinking: Some(false), ..question() });
+    let preamble = "<｜System｜>\n\n｜DSML｜ calls, invoke: {\"name\": \"f\"}<｜User｜>";
+    assert!(prompt.unwrap().contains(preamble));
+}
+
+#[test]
 fn deepseek_keeps_earlier_reasoning_only_with_tools() {
     let history = chat(json!([
         {"role": "user", "content": "Q"},
         {"role": "assistant", "content": "A", "reasoning_content": "R"},
         {"role": "user", "content": "Q"},
     ]));
-    for model in ["deepseek_v32", "deepseek_v4"].map(deepseek) {
+    for model in ["deepseek_v32", "deepseek_v4", "deepseek_v41"].map(deepseek) {
         assert!(model.render(&history).unwrap().contains("<｜Assistant｜></think>A"));
         let prompt = model.render(&with_tool(history.clone(), json!({}))).unwrap();
         assert!(prompt.contains("<｜Assistant｜><think>R</think>A"));

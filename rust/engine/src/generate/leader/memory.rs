@@ -109,7 +109,7 @@ pub(super) fn limits(
     Limits {
         max_running: settings.max_concurrent_requests.max(1),
         pipeline_stages: ring.map_or(1, Ring::pipeline_stages),
-        lookahead: executor.is_mlx_backend(),
+        lookahead: executor.is_mlx_backend() && !executor.info().hashes_tokens,
         has_draft_model,
         draft_tokens: settings.draft_tokens,
         prefill_chunk: prefill_chunk(&capacities),

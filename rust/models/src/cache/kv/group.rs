@@ -30,6 +30,8 @@ pub(crate) struct Group {
     pub(crate) bands: Memo<(Option<usize>, bool), Array>,
     /// What the last shared indexer chose, if it left any keys out.
     pub(crate) shared_top_k: RefCell<Option<SharedTopK>>,
+    /// The last pool that a layer has offered to those after it.
+    pub(crate) shared_pool: RefCell<Option<SharedPool>>,
     storage: Storage,
     /// Of each sequence's rows in the step.
     positions: Vec<Range<usize>>,
@@ -44,6 +46,16 @@ pub(crate) struct SharedTopK {
     pub(crate) block_rows: usize,
     /// `[sequences, queries, 1, top_k]`, or unset for a block that keeps all of its keys.
     pub(crate) by_block: Vec<Option<Array>>,
+}
+
+#[derive(Clone)]
+pub(crate) struct SharedPool {
+    pub(crate) list: ListKey,
+    /// The entries that the last indexer chose, if it left any out, and whether the query sees
+    /// each. Both are `[sequences, queries, 1, top_k]`.
+    pub(crate) chosen: Option<[Array; 2]>,
+    /// `[sequences, queries, 1, blocks]`: the blocks of entries that later indexers choose within.
+    pub(crate) candidates: Option<Array>,
 }
 
 enum Storage {
@@ -93,6 +105,7 @@ impl Group {
             segment: None,
             bands: Memo::default(),
             shared_top_k: RefCell::default(),
+            shared_pool: RefCell::default(),
             storage,
             positions,
             masks: Memo::default(),
@@ -200,6 +213,16 @@ impl Group {
             _ => Some(self.mask(key, block)?),
         };
         Ok(Some(Keys { vectors, mask }))
+    }
+
+    /// `[sequences, width, 1, 1]`: where the rows end that each query sees of a list. Padding sees
+    /// none.
+    pub(crate) fn visible_ends(&self, key: &ListKey) -> Result<Array> {
+        let ends = self.positions.iter().flat_map(|positions| {
+            let seen = positions.clone().map(|at| key.shape.visible(at).end);
+            seen.chain(std::iter::repeat(0)).take(self.width)
+        });
+        Ok(index_array(ends).reshape(&dims([self.sequences(), self.width, 1, 1]))?)
     }
 
     /// `[count, width]` of a list with one buffer and one head, by sequence and number.

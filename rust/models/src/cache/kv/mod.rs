@@ -21,7 +21,7 @@ mod tests;
 use mlx_rs::Array;
 
 pub(crate) use self::batcher::{Batcher, ListKey};
-pub(crate) use self::group::{Group, Keys, SharedTopK};
+pub(crate) use self::group::{Group, Keys, SharedPool, SharedTopK};
 pub(super) use self::grouping::Groups;
 pub(crate) use self::list::ArrayKv;
 pub(crate) use self::rows::Rows;

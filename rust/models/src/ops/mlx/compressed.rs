@@ -18,28 +18,28 @@ use crate::ops::spec::{
 };
 
 /// A long prompt attends in blocks of at most this many rows, as each sees only its own window.
-const BLOCK_ROWS: usize = 128;
+pub(super) const BLOCK_ROWS: usize = 128;
 
 /// The last axis of `[entries, runs, tokens, width]`, and of queries and keys.
 const WIDTH: usize = 3;
 
 pub(crate) struct MlxCompressedAttention {
-    shape: CompressedShape,
+    pub(super) shape: CompressedShape,
     compressors: Vec<Compressor<Array>>,
     /// For a head and then for an indexer's head, infinite for the pairs that do not rotate.
     freqs: Vec<Array>,
     /// `[heads, 1]`.
     sinks: Array,
     scale: Array,
-    lists: Lists,
+    pub(super) lists: Lists,
 }
 
 /// Each is one buffer, so that every step evaluates all of it and leaves no graph behind.
 #[derive(Clone)]
-struct Lists {
-    recent: ListKey,
+pub(super) struct Lists {
+    pub(super) recent: ListKey,
     /// An entry, then the indexer's key for it.
-    pool: Option<ListKey>,
+    pub(super) pool: Option<ListKey>,
 }
 
 impl CompressedAttentionOp for MlxCompressedAttention {
@@ -68,7 +68,7 @@ impl MlxCompressedAttention {
         let window = ListShape::Window { size: shape.window, reach: shape.reach() };
         let lists = Lists {
             recent: tensors.declare_list(window),
-            pool: shape.ratio.map(|ratio| tensors.declare_list(ListShape::Pooled { ratio })),
+            pool: shape.own_ratio().map(|ratio| tensors.declare_list(ListShape::Pooled { ratio })),
         };
         let codec =
             ArrayCompressedCodec { shape: shape.clone(), dtype, exports, lists: lists.clone() };
@@ -78,18 +78,40 @@ impl MlxCompressedAttention {
     }
 
     /// Rotates as for positions that are `stride` times those that `offsets` begin.
-    fn rotate(&self, kind: usize, heads: &Array, offsets: &Array, stride: f32) -> Result<Array> {
+    pub(super) fn rotate(
+        &self,
+        kind: usize,
+        heads: &Array,
+        offsets: &Array,
+        stride: f32,
+    ) -> Result<Array> {
         let freqs = Some(&self.freqs[kind]);
         Ok(fast::rope_dynamic(heads, heads.dim(3), true, None, stride, offsets, freqs)?)
     }
 
+    /// From the step's rows to the group's rotated `[sequences, width, heads, _]`.
+    pub(super) fn rotated(
+        &self,
+        kind: usize,
+        input: &Array,
+        heads: usize,
+        group: &Group,
+    ) -> Result<Array> {
+        let heads = group.queries.split_heads(input, heads)?;
+        group.by_sequence(&self.rotate(kind, &heads, &group.queries.offsets, 1.0)?)
+    }
+
+    /// The inverse, for the output. The values were rotated as keys, and turning back leaves only
+    /// their relative positions.
+    pub(super) fn turned_back(&self, output: &Array, group: &Group) -> Result<Array> {
+        let rows = &group.queries;
+        rows.join_heads(&self.rotate(0, &group.by_query(output)?, &rows.offsets, -1.0)?)
+    }
+
     fn group(&self, inputs: &CompressedInputs, group: &Group) -> Result<Array> {
-        self.append(inputs, group)?;
+        self.append(&inputs.recent, group, |ratio, entries| self.compress(group, ratio, entries))?;
         let (shape, rows) = (&self.shape, &group.queries);
-        let rotated = |kind, input, heads| {
-            let heads = rows.split_heads(input, heads)?;
-            group.by_sequence(&self.rotate(kind, &heads, &rows.offsets, 1.0)?)
-        };
+        let rotated = |kind, input, heads| self.rotated(kind, input, heads, group);
         let queries = rotated(0, &inputs.queries, shape.heads)?.multiply(&self.scale)?;
         let num_entries = shape.entries(group.end());
         let indexer_inputs = match (shape.indexer, &inputs.indexer_inputs) {
@@ -107,14 +129,19 @@ impl MlxCompressedAttention {
             keys.extend(self.entries(indexer_inputs.as_ref(), group, block)?);
             self.attend(&queries, &keys)
         })?;
-        // The values were rotated as keys. Turning back leaves only their relative positions.
-        rows.join_heads(&self.rotate(0, &group.by_query(&output)?, &rows.offsets, -1.0)?)
+        self.turned_back(&output, group)
     }
 
-    /// Adds the step's rows of `recent`, and the entries that they complete.
-    fn append(&self, inputs: &CompressedInputs, group: &Group) -> Result<()> {
+    /// Adds the step's rows of `recent`, and the entries that they complete. `compress` makes
+    /// those, as [`Self::compress`] does.
+    pub(super) fn append(
+        &self,
+        recent: &[Array],
+        group: &Group,
+        compress: impl FnOnce(usize, &[(usize, usize)]) -> Result<Array>,
+    ) -> Result<()> {
         let rows = &group.tokens;
-        let parts = inputs.recent.iter().map(|part| rows.split_heads(part, 1));
+        let parts = recent.iter().map(|part| rows.split_heads(part, 1));
         let mut parts = parts.collect::<Result<Vec<_>>>()?;
         parts[0] = self.rotate(0, &parts[0], &rows.offsets, 1.0)?;
         group.append(&self.lists.recent, &[ops::concatenate(&parts, -1)?])?;
@@ -126,7 +153,7 @@ impl MlxCompressedAttention {
         if completed.is_empty() {
             return group.append(pool, &[]);
         }
-        let mut entries = self.compress(group, ratio, &completed)?;
+        let mut entries = compress(ratio, &completed)?;
         if group.segment.is_some() {
             entries = entries.reshape(&[1, 1, dim(completed.len()), -1])?;
         }
@@ -195,7 +222,7 @@ impl MlxCompressedAttention {
 
     /// Takes and gives `[sequences, rows, heads, width]`. The keys are the values too, and one
     /// softmax spans all of them and the sinks.
-    fn attend(&self, queries: &Array, keys: &[Keys]) -> Result<Array> {
+    pub(super) fn attend(&self, queries: &Array, keys: &[Keys]) -> Result<Array> {
         let mut all = keys.iter().map(|keys| scores(queries, keys)).collect::<Result<Vec<_>>>()?;
         let by_query = [queries.dim(0), queries.dim(1), queries.dim(2), 1];
         all.push(ops::broadcast_to(&self.sinks, &by_query)?);

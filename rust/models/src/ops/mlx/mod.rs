@@ -19,6 +19,7 @@ mod recurrent;
 mod rope;
 mod router;
 mod sdpa;
+mod shared_pool;
 mod short_conv;
 mod sinkhorn;
 
@@ -36,4 +37,5 @@ pub(crate) use metal_kernels::MetalKernels;
 pub(super) use per_head::StackedPerHead;
 pub(super) use recurrent::MlxRecurrent;
 pub(super) use router::MlxRouter;
+pub(super) use shared_pool::MlxSharedPoolAttention;
 pub(super) use short_conv::MlxShortConv;

@@ -3,12 +3,16 @@
 //!
 //! A cache has two lists. `recent` has a row for each of the latest tokens: its vector, then its
 //! inputs to each [`Compressor`]. The pool grows by an entry whenever a run is complete.
+//!
+//! In V4.1 only some layers have a pool, and later ones read it; see [`SharedPoolSpec`].
 
 use std::ops::Range;
 
+use exo_checkpoint::PoolSharing;
 use exo_kernels::Indexer;
 use mlx_rs::Array;
 
+use super::dense::UnaryOp;
 use crate::cache::{CacheCosts, CacheSpan, REWIND_TOKENS, Step};
 use crate::error::Result;
 
@@ -19,17 +23,23 @@ pub(crate) struct CompressedShape {
     pub(crate) window: usize,
     /// Tokens in a run; unset in a layer without a pool.
     pub(crate) ratio: Option<usize>,
-    /// With an indexer, a query sees only the best entries, and each covers the run before too.
+    /// With an indexer, a query sees only the best entries.
     pub(crate) indexer: Option<Indexer>,
     /// Of the interleaved pairs at the end of a head, which are the ones that rotate.
     pub(crate) freqs: Vec<f32>,
     pub(crate) epsilon: f32,
+    pub(crate) sharing: Option<PoolSharing>,
 }
 
 impl CompressedShape {
     /// How many runs an entry covers. With two, each half of a token's input is for one of them.
     pub(crate) fn runs(&self) -> usize {
-        1 + usize::from(self.indexer.is_some())
+        1 + usize::from(self.indexer.is_some() && self.sharing.is_none())
+    }
+
+    /// The ratio, if the pool is this layer's own.
+    pub(crate) fn own_ratio(&self) -> Option<usize> {
+        self.ratio.filter(|_| self.sharing.is_none_or(|sharing| sharing.source_layer.is_none()))
     }
 
     /// In the pool after so many tokens.
@@ -43,7 +53,7 @@ impl CompressedShape {
 
     /// The most rows of `recent` that a token needs, its own included.
     pub(in crate::ops) fn reach(&self) -> usize {
-        self.window.max(self.runs() * self.ratio.unwrap_or(0))
+        self.window.max(self.runs() * self.own_ratio().unwrap_or(0))
     }
 
     pub(in crate::ops) fn first_kept(&self, position: usize) -> usize {
@@ -60,7 +70,12 @@ impl CompressedShape {
     }
 
     pub(in crate::ops) fn recent_width(&self) -> usize {
-        self.head_dim + self.ratio.map_or(0, |_| 2 * self.runs() * self.entry_width())
+        self.head_dim
+            + match (self.own_ratio(), self.sharing) {
+                (None, _) => 0,
+                (Some(_), None) => 2 * self.runs() * self.entry_width(),
+                (Some(ratio), Some(_)) => ratio.min(2) * self.head_dim,
+            }
     }
 
     /// The rows of `recent`, and those of the pool, that a span of a transfer carries.
@@ -78,11 +93,11 @@ impl CompressedShape {
     ) -> CacheCosts {
         let entry_bytes = self.entry_width() * value_bytes;
         CacheCosts {
-            bytes_per_token: self.ratio.map_or(0, |ratio| entry_bytes.div_ceil(ratio)) as u64,
+            bytes_per_token: self.own_ratio().map_or(0, |ratio| entry_bytes.div_ceil(ratio)) as u64,
             windowed_bytes_per_token: (self.recent_width() * value_bytes) as u64,
             window: self.reach() + REWIND_TOKENS + block + kept_chunk,
             // The pool grows by a block of entries, not of tokens.
-            fixed_bytes: self.ratio.map_or(0, |_| block * entry_bytes) as u64,
+            fixed_bytes: self.own_ratio().map_or(0, |_| block * entry_bytes) as u64,
             block,
             rewind: Some(REWIND_TOKENS),
             max_unsettled: Some(REWIND_TOKENS),
@@ -105,6 +120,16 @@ pub(crate) struct CompressedSpec {
     pub(crate) shape: CompressedShape,
     /// For the entries, then for the indexer's keys.
     pub(crate) compressors: Vec<Compressor<Array>>,
+    /// `[heads]`.
+    pub(crate) sinks: Array,
+}
+
+/// In a layer that has a pool, a row of `recent` is the token's vector, its values, and their scores
+/// unless a run has only one token. Each dimension of a run's mean is a softmax over its tokens.
+pub(crate) struct SharedPoolSpec {
+    pub(crate) shape: CompressedShape,
+    /// From such means to entries with the indexer's keys for them, all not yet rotated.
+    pub(crate) make_entries: Option<Box<dyn UnaryOp>>,
     /// `[heads]`.
     pub(crate) sinks: Array,
 }

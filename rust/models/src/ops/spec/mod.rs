@@ -19,6 +19,7 @@ pub(crate) use attention::{
 };
 pub(crate) use compressed::{
     CompressedAttentionOp, CompressedInputs, CompressedShape, CompressedSpec, Compressor,
+    SharedPoolSpec,
 };
 pub(crate) use dense::{ActivationOp, EmbeddingOp, LinearOp, MlpOp, PerHeadShard, UnaryOp};
 // These only describe, so both back ends take them.
