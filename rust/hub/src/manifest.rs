@@ -42,8 +42,8 @@ const SUPPORT_FILES: [(&str, &[&str]); 6] = [
     ("txt", &["merges", "vocab"]),
     ("jinja", &[""]),
     ("model", &[""]),
-    // DeepSeek's encoder holds the fixed passages of its prompts. It is read, and never run.
-    ("py", &["encoding_dsv"]),
+    // These encoders hold the fixed passages of their prompts. They are read, and never run.
+    ("py", &["encoding_dsv", "encoding_k3"]),
     ("tiktoken", &[""]),
 ];
 /// The folders in which a model keeps such files, besides its top level.

@@ -99,7 +99,10 @@ impl TextModel {
     fn context(&self, chat: &Chat) -> Result<Vec<u32>, GenerationError> {
         self.check_ids("context", &chat.context)?;
         let end = chat.context.iter().rposition(|id| !self.stop_tokens.contains(id));
-        let context = &chat.context[..end.map_or(0, |last| last + 1)];
+        let mut context = &chat.context[..end.map_or(0, |last| last + 1)];
+        if let Some(closing) = self.chat.after_answer() {
+            context = context.strip_suffix(&self.encode(closing, false)?[..]).unwrap_or(context);
+        }
         match &self.image_tokenizer {
             Ok(it) if !context.is_empty() => it.without_images(&self.encoder(usize::MAX), context),
             _ => Ok(context.to_vec()),

@@ -22,6 +22,7 @@ mod rerank;
 mod sandbox;
 mod tokenizer;
 mod vocabulary;
+mod xtml;
 
 use std::path::Path;
 use std::sync::Arc;

@@ -55,14 +55,14 @@ async fn an_unknown_architecture_is_refused_before_any_weights_are_asked_for() {
 }
 
 #[tokio::test]
-async fn deepseeks_encoder_is_fetched_without_its_tests() {
+async fn an_encoder_is_fetched_without_its_tests() {
     let mut repository = sharded(0);
-    let names = ["encoding/encoding_dsv32.py", "encoding/test_encoding_dsv32.py"];
+    let names = ["encoding/encoding_dsv32.py", "encoding/test_encoding_dsv32.py", "encoding_k3.py"];
     repository.extend(names.map(|name| (name.to_owned(), b"pass".to_vec())));
     let hub = MockHub::start(&repository).await;
     let machine = Machine::online(&hub.url);
     let dir = machine.download().await.unwrap();
-    assert_eq!(names.map(|name| dir.join(name).exists()), [true, false]);
+    assert_eq!(names.map(|name| dir.join(name).exists()), [true, false, true]);
 }
 
 #[tokio::test]

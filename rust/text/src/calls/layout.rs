@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::elements::NAMESPACE;
 use super::{CallFormat, Tools};
-use crate::python;
+use crate::{python, xtml};
 
 /// What leaves room for the rest of a Harmony header.
 const MAX_HARMONY_NAME_BYTES: usize = 128;
@@ -48,6 +48,12 @@ impl CallFormat {
             // Harmony's closing marker is a stop token.
             Self::Llama | Self::Harmony => bare(None),
             Self::Nemotron | Self::Mistral | Self::Pythonic => between("[", ", ", "]"),
+            // Its calls follow an empty answer.
+            Self::Xtml => Block {
+                lead: format!("{}{opener}", xtml::CLOSE_RESPONSE),
+                separator: Some(""),
+                trail: format!("{closer}{}", xtml::CLOSE_MESSAGE),
+            },
             Self::Kimi | Self::DeepSeekV31 => between("", "", ""),
             Self::MiniMax | Self::DeepSeekV32 | Self::DeepSeekV4 | Self::DeepSeekV41 => {
                 between("\n", "\n", "\n")
@@ -55,7 +61,7 @@ impl CallFormat {
         }
     }
 
-    /// What comes before and after the arguments of one call. Kimi's opening holds
+    /// What comes before and after the arguments of one call. Kimi's openings hold
     /// [`Self::CALL_NUMBER`].
     pub fn around_call(self, name: &str) -> (String, &'static str) {
         let object = |key: &str| format!("{{\"name\": {}, \"{key}\": ", Value::from(name));
@@ -81,6 +87,10 @@ impl CallFormat {
                 ),
                 "<|tool_call_end|>",
             ),
+            Self::Xtml => (
+                xtml::open("call", &[("tool", name), ("index", Self::CALL_NUMBER)]),
+                "<|close|>call<|sep|>",
+            ),
             Self::DeepSeekV31 => {
                 (format!("<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>"), "<｜tool▁call▁end｜>")
             }
@@ -97,13 +107,17 @@ impl CallFormat {
         }
     }
 
-    /// Stands for the call's place among all of the conversation's calls.
+    /// Stands for the call's place among the conversation's calls, or in XTML the turn's.
     pub const CALL_NUMBER: &str = "<NUMBER>";
+    /// Stands in XTML for the type of a value that is JSON.
+    pub const VALUE_TYPE: &str = "<TYPE>";
 
     pub fn notation(self) -> Notation {
         use CallFormat::*;
         match self {
-            Xml | Mimo | Glm | MiniMax | DeepSeekV32 | DeepSeekV4 | DeepSeekV41 => Notation::Tagged,
+            Xml | Mimo | Glm | MiniMax | Xtml | DeepSeekV32 | DeepSeekV4 | DeepSeekV41 => {
+                Notation::Tagged
+            }
             Gemma => Notation::Listed,
             MiniMaxM3 => Notation::Tagged,
             Pythonic | Llama4 => Notation::Keywords,
@@ -132,6 +146,13 @@ impl CallFormat {
                 format!("<｜DSML｜ parameter name=\"{key}\" string=\"{is_text}\">"),
                 "</｜DSML｜ parameter>\n",
             ),
+            Self::Xtml => {
+                let kind = if is_text { "string" } else { Self::VALUE_TYPE };
+                (
+                    xtml::open("argument", &[("key", key), ("type", kind)]),
+                    "<|close|>argument<|sep|>",
+                )
+            }
             Self::Pythonic | Self::Llama4 if is_text => (format!("{key}=\""), "\""),
             Self::Pythonic | Self::Llama4 => (format!("{key}="), ""),
             _ if is_text => (format!("{}:<|\"|>", gemma_key(key)), "<|\"|>"),

@@ -198,6 +198,7 @@ impl<'a> Parser<'a> {
             CallFormat::Llama4 | CallFormat::Llama4Json => self.llama4().await?,
             CallFormat::MiniMaxM3 => self.elements().await?,
             CallFormat::Kimi => self.kimi().await?,
+            CallFormat::Xtml => self.xtml().await?,
             CallFormat::DeepSeekV31 => self.deepseek().await?,
             CallFormat::Gemma => self.gemma().await?,
             CallFormat::Xml => self.tagged(&tagged::XML).await?,

@@ -6,6 +6,7 @@ use super::cursor::Cursor;
 use super::parser::Parser;
 use super::schema::Schema;
 use super::values::Literal;
+use crate::xtml::attribute;
 
 pub(super) struct Tags {
     call: [&'static str; 2],
@@ -40,8 +41,13 @@ const GLM: Tags = Tags {
     parameter: ["<arg_key>", "</arg_value>"],
     padded: false,
 };
+const XTML: Tags = Tags {
+    call: ["<|open|>call", "<|close|>call<|sep|>"],
+    parameter: ["<|open|>argument", "<|close|>argument<|sep|>"],
+    padded: false,
+};
 
-/// What the format says of a value's type. Only DSML says anything.
+/// What the format says of a value's type. Only DSML and XTML say anything.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Marked {
     String,
@@ -89,6 +95,35 @@ impl Parser<'_> {
             self.argument(&GLM, key.trim(), Marked::Neither).await?;
         }
         Some(())
+    }
+
+    /// A call has an element for each argument, or one that holds them all as JSON.
+    pub(super) async fn xtml(&mut self) -> Option<()> {
+        loop {
+            self.cursor.expect(XTML.call[0]).await?;
+            let name = attribute(&self.cursor.until("<|sep|>").await?, "tool")?;
+            self.begin(None, &name)?;
+            if self.cursor.eat("<|open|>json").await {
+                self.cursor.until("<|sep|>").await?;
+                self.arguments(Literal::Json).await?;
+                self.cursor.expect("<|close|>json<|sep|>").await?;
+            } else {
+                while self.cursor.eat(XTML.parameter[0]).await {
+                    let tag = self.cursor.until("<|sep|>").await?;
+                    let marked = match attribute(&tag, "type").as_deref() {
+                        None => Marked::Neither,
+                        Some("string") => Marked::String,
+                        Some(_) => Marked::Json,
+                    };
+                    self.argument(&XTML, &attribute(&tag, "key")?, marked).await?;
+                }
+            }
+            self.cursor.expect(XTML.call[1]).await?;
+            if !self.cursor.sees(XTML.call[0]).await {
+                return Some(());
+            }
+            self.complete();
+        }
     }
 
     /// A value and its closing tag.

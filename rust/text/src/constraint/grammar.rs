@@ -23,7 +23,8 @@ pub struct Grammar {
 
 impl Grammar {
     pub fn in_reasoning(&mut self, markers: Markers) {
-        let gap = if markers == Markers::HARMONY { "" } else { r"/\n{1,2}/?" };
+        let gap =
+            if matches!(markers, Markers::HARMONY | Markers::XTML) { "" } else { r"/\n{1,2}/?" };
         self.reasoning = format!("{} {gap}", self.text_until(markers.close));
     }
 
@@ -34,9 +35,11 @@ impl Grammar {
         self.reasoning = format!("({open} {})?", self.reasoning);
     }
 
-    pub fn allow_answer(&mut self, lead: &str, answer: Part) {
+    /// The model may stop without writing the `trail`.
+    pub fn allow_answer(&mut self, lead: &str, answer: Part, trail: Option<&str>) {
         let name = part_name(self.add_part(answer));
-        self.answers.push(format!("{} @{name}", literal(lead)));
+        let trail = trail.map(|trail| format!(" {}?", literal(trail))).unwrap_or_default();
+        self.answers.push(format!("{} @{name}{trail}", literal(lead)));
     }
 
     /// Allows a call to any tool, or to the `only` one, and `several` in a row if the model knows
@@ -133,7 +136,8 @@ impl Grammar {
                 format!("@{} {}", parameter_name(part, *number), literal(&close))
             };
             let list = |before: &str, skipped: &str| {
-                let given = format!("{} {value} {begun}", literal(&[before, &open].concat()));
+                let given =
+                    format!("{} {value} {begun}", value_opening(format, before, &open, is_bare));
                 if parameter.required { given } else { format!("{given} | {skipped}") }
             };
             let as_first = list("", &fresh);
@@ -175,8 +179,19 @@ impl Grammar {
 /// `before`, then the text that opens a call.
 fn call_opening(format: CallFormat, before: &str, open: &str) -> String {
     match open.rsplit_once(CallFormat::CALL_NUMBER) {
-        Some((head, tail)) if format == CallFormat::Kimi => {
+        Some((head, tail)) if matches!(format, CallFormat::Kimi | CallFormat::Xtml) => {
             format!("{} /[0-9]{{1,5}}/ {}", literal(&[before, head].concat()), literal(tail))
+        }
+        _ => literal(&[before, open].concat()),
+    }
+}
+
+/// `before`, then the text that opens a value.
+fn value_opening(format: CallFormat, before: &str, open: &str, is_bare: bool) -> String {
+    match open.rsplit_once(CallFormat::VALUE_TYPE) {
+        Some((head, tail)) if format == CallFormat::Xtml && !is_bare => {
+            let head = literal(&[before, head].concat());
+            format!("{head} /null|boolean|number|array|object/ {}", literal(tail))
         }
         _ => literal(&[before, open].concat()),
     }

@@ -70,7 +70,7 @@ impl GrammarCompiler {
         if let Some(answer) = answer {
             let is_harmony = chat.is_some_and(|(_, syntax)| syntax.reasoning == Markers::HARMONY);
             let lead = if is_harmony { "<|channel|>final<|message|>" } else { "" };
-            grammar.allow_answer(lead, answer);
+            grammar.allow_answer(lead, answer, chat.and(model.chat.after_answer()));
         }
         let task = grammar.finish().ok_or_else(|| {
             refuse(format!("the schemas are larger than the limit of {MAX_SCHEMA_BYTES} bytes"))

@@ -158,6 +158,7 @@ impl<'a> Draft<'a> {
             Format::DeepSeek(encoding, passages) => {
                 encoding.render(conversation, passages, open_turn)
             }
+            Format::KimiK3(encoding) => encoding.render(conversation, open_turn)?,
             Format::Template(template) => template.render(&conversation, open_turn)?,
         };
         Ok(Written { text, images })

@@ -8,6 +8,7 @@ mod deepseek;
 mod draft;
 mod efforts;
 mod jinja;
+mod kimi;
 mod marks;
 mod options;
 mod pair;
@@ -31,6 +32,7 @@ pub use self::attachments::{Attachment, OMITTED_IMAGE};
 use self::deepseek::{DSML, DeepSeek};
 pub use self::draft::Draft;
 pub use self::jinja::{compile_here, render_here};
+use self::kimi::KimiK3;
 pub use self::pair::PairTemplate;
 use self::passages::Passages;
 use self::template::Template;
@@ -38,6 +40,7 @@ pub use self::truncation::{Truncated, truncate};
 use crate::calls::CallFormat;
 use crate::files::{ModelFiles, TextError};
 use crate::reply::Markers;
+use crate::xtml;
 
 /// A base model has no format, and a few models have a second one for chats with tools.
 pub struct ChatFormats {
@@ -49,10 +52,15 @@ pub struct ChatFormats {
 enum Format {
     Template(Box<Template>),
     DeepSeek(DeepSeek, Passages),
+    KimiK3(KimiK3),
 }
 
 impl ChatFormats {
     pub fn load(files: &ModelFiles, has_token: impl Fn(&str) -> bool) -> Result<Self, TextError> {
+        if xtml::TOKENS.into_iter().all(&has_token) {
+            let default = Some(Format::KimiK3(KimiK3::load(files)));
+            return Ok(Self { default, with_tools: None, warned_of_tools: Once::new() });
+        }
         let source = files.template("default")?;
         // V3.2-Exp has V3.2's architecture, but V3.1's vocabulary and template.
         let encoding = files.model_type().and_then(DeepSeek::for_model_type);
@@ -90,6 +98,7 @@ impl ChatFormats {
                     template.check_probes()?;
                 }
                 Format::DeepSeek(..) => endings.push(deepseek::EOS.to_owned()),
+                Format::KimiK3(_) => endings.push(xtml::END_OF_MESSAGE.to_owned()),
             }
             let handovers = format.calls().turn_endings();
             endings.extend(handovers.iter().map(|&ending| ending.to_owned()));
@@ -101,6 +110,11 @@ impl ChatFormats {
     pub fn separator(&self) -> Option<&'static str> {
         // It also closes gpt-oss's reasoning, and some templates write it after the answer.
         self.default.as_ref().filter(|it| it.markers() == Markers::HARMONY).map(|_| "<|end|>")
+    }
+
+    /// What the model writes between an answer's last word and its stop token.
+    pub fn after_answer(&self) -> Option<&'static str> {
+        matches!(self.default, Some(Format::KimiK3(_))).then_some(xtml::AFTER_ANSWER)
     }
 
     /// `placeholder` is what the template writes for an image, or else why the model takes none.
@@ -129,6 +143,7 @@ impl Format {
         match self {
             Self::Template(template) => template.abilities,
             Self::DeepSeek(encoding, _) => encoding.abilities(),
+            Self::KimiK3(_) => KimiK3::abilities(),
         }
     }
 
@@ -136,6 +151,7 @@ impl Format {
         match self {
             Self::Template(template) => template.reasoning,
             Self::DeepSeek(..) => Markers::THINK,
+            Self::KimiK3(_) => Markers::XTML,
         }
     }
 

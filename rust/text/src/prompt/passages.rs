@@ -160,7 +160,7 @@ fn string_at(source: &str) -> Option<String> {
 }
 
 /// Appends a plain Python literal's value to `text`, and returns the source after it.
-fn read_literal<'a>(source: &'a str, text: &mut String) -> Option<&'a str> {
+pub(super) fn read_literal<'a>(source: &'a str, text: &mut String) -> Option<&'a str> {
     let source = source.trim_start();
     let quote = ["\"\"\"", "'''", "\"", "'"].into_iter().find(|q| source.starts_with(q))?;
     let mut rest = source[quote.len()..].chars();

@@ -6,6 +6,7 @@
 mod harmony;
 mod scanner;
 mod sections;
+mod xtml;
 
 use std::sync::Arc;
 
@@ -14,6 +15,7 @@ use exo_types::generation::{ToolCall, ToolCallDelta};
 use self::harmony::Harmony;
 use self::scanner::Scanner;
 use self::sections::Sections;
+use self::xtml::Xtml;
 use crate::Prepared;
 use crate::calls::{CallFormat, Tools};
 use crate::vocabulary::Vocabulary;
@@ -54,6 +56,10 @@ impl Markers {
     pub const GEMMA: Self = Self { open: "<|channel>thought", close: "<channel|>" };
     pub const HARMONY: Self =
         Self { open: "<|channel|>analysis<|message|>", close: "<|end|><|start|>assistant" };
+    pub const XTML: Self = Self {
+        open: "<|open|>think<|sep|>",
+        close: "<|close|>think<|sep|><|open|>response<|sep|>",
+    };
 }
 
 /// Where the prompt leaves the model.
@@ -81,6 +87,7 @@ enum Parser {
     Plain,
     Sections(Sections),
     Harmony(Harmony),
+    Xtml(Xtml),
 }
 
 /// The reader of one reply. It is a function of the tokens pushed, so replaying them on another
@@ -120,6 +127,7 @@ impl Reply {
             Some(syntax) if syntax.calls == CallFormat::Harmony => {
                 Parser::Harmony(Harmony::new(syntax))
             }
+            Some(syntax) if syntax.reasoning == Markers::XTML => Parser::Xtml(Xtml::new(syntax)),
             Some(syntax) => Parser::Sections(Sections::new(syntax)),
         };
         Self {
@@ -184,6 +192,7 @@ impl Reply {
         let tool_calls = match std::mem::replace(&mut self.parser, Parser::Plain) {
             Parser::Plain => Vec::new(),
             Parser::Sections(parser) => parser.finish(ended, &mut delta),
+            Parser::Xtml(parser) => parser.finish(ended, &mut delta),
             Parser::Harmony(parser) => parser.finish(&mut delta),
         };
         let Delta { text, reasoning, tool_calls: call_deltas, .. } = delta;
@@ -201,6 +210,7 @@ impl Reply {
         match &self.parser {
             Parser::Plain => false,
             Parser::Sections(parser) => parser.in_reasoning(),
+            Parser::Xtml(parser) => parser.in_reasoning(),
             Parser::Harmony(parser) => parser.in_reasoning(),
         }
     }
@@ -209,6 +219,7 @@ impl Reply {
         match &mut self.parser {
             Parser::Plain => delta.text.push_str(text),
             Parser::Sections(parser) => text.chars().for_each(|c| parser.push(c, delta)),
+            Parser::Xtml(parser) => text.chars().for_each(|c| parser.push(c, delta)),
             Parser::Harmony(parser) => text.chars().for_each(|c| parser.push(c, delta)),
         }
     }

@@ -6,6 +6,7 @@ mod fixtures;
 mod fuzz;
 mod histories;
 mod infill;
+mod kimi_k3;
 mod limits;
 mod llama4;
 mod minimax_m3;
