@@ -140,6 +140,7 @@ def blueprints():
         from_mlx_lm("shared KV", CASES["gemma4-shared"]),
         from_mlx_lm("gated delta", CASES["qwen3_next"], HEADS_64),
         from_mlx_lm("Mamba-2", CASES["nemotron_h"], HEADS_64),
+        from_mlx_lm("Kimi delta", CASES["kimi_k3"], LATENT_HEADS),
         from_mlx_lm("short convolution", CASES["lfm2_moe"], {"hidden_size": 128, "head_dim": 32}),
         from_mlx_lm("latent attention", CASES["deepseek_v3"], LATENT_HEADS),
         from_mlx_lm("sparse attention", CASES["deepseek_v32"], CASES["deepseek_v32"].served),

@@ -18,7 +18,7 @@ SMALL = {
     "tie_word_embeddings": False,
 }
 SLIDING, FULL = "sliding_attention", "full_attention"
-TOP_K = ("num_experts_per_tok", "moe_top_k", "top_k_experts")
+TOP_K = ("num_experts_per_tok", "moe_top_k", "top_k_experts", "num_experts_per_token")
 
 
 def text_of(config):
@@ -568,5 +568,63 @@ CASES |= {
         rounding=SENSITIVE,
         publish=layouts.deepseek,
         served=FEW_KEPT,
+    ),
+}
+
+KDA = {"kda_layers": [1], "num_heads": 2, "head_dim": 32, "short_conv_kernel_size": 4}
+KIMI_LINEAR = SMALL | {
+    "model_type": "kimi_linear",
+    "vocab_size": tiny.VOCABULARY,
+    "model_max_length": 2048,
+    "linear_attn_config": KDA,
+    "mla_use_nope": True,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+    "first_k_dense_replace": 1,
+    "num_experts": 6,
+    "num_experts_per_token": 3,
+    "num_shared_experts": 1,
+    "moe_intermediate_size": 64,
+    "routed_scaling_factor": 1.5,
+}
+KIMI_K3 = KIMI_LINEAR | {
+    "num_hidden_layers": 3,
+    "attn_res_block_size": 2,
+    "linear_attn_config": KDA
+    | {"kda_layers": [1, 3], "gate_lower_bound": -5.0, "use_full_rank_gate": True},
+    "q_lora_rank": 96,
+    "mla_use_output_gate": True,
+    "hidden_act": "situ",
+    "activation_situ_beta": 1.5,
+    "activation_situ_linear_beta": 2.5,
+    "routed_expert_hidden_size": 32,
+    "latent_moe_use_norm": True,
+}
+
+
+def slow_key_decay(name, values):
+    """As `slow_decay`, also where the decay has a lower bound."""
+    return values - 4 if name.endswith("dt_bias") else values
+
+
+def quiet_layers(name, values):
+    """The embedding then keeps its share of every router's input. Otherwise mlx-lm's own run in
+    bfloat16 also misses `tiny.BFLOAT16_MLX`."""
+    halved = scale(0.5, "o_proj", "routed_expert_up_proj")(name, values)
+    return scale(0.2, "res_proj")(name, halved)
+
+
+CASES |= {
+    "kimi_linear": Case(
+        KIMI_LINEAR, rounding=SENSITIVE, publish=layouts.kimi, adjust=slow_key_decay
+    ),
+    "kimi_k3": Case(
+        {"model_type": "kimi_k3", "text_config": KIMI_K3},
+        rounding=SENSITIVE,
+        publish=layouts.kimi,
+        adjust=slow_key_decay,
+        damp=quiet_layers,
     ),
 }

@@ -20,6 +20,7 @@ KINDS = [
     "lfm2_moe",
     "llama4",
     "minimax_m3",
+    "kimi_k3",
     "deepseek_v32",
     "deepseek_v4",
     "deepseek_v41",

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from models.cases import CASES
+from models.cases import CASES, KIMI_K3
 from models.test_disk_caches import both_paths, cached
 from models.test_linked_caches import request
 from support import tiny
@@ -18,6 +18,7 @@ CONFIGS = {
     "qwen3_next": {"num_hidden_layers": LAYERS},
     "nemotron_h": {"hybrid_override_pattern": "M*M-"},
     "lfm2_moe": {"num_hidden_layers": LAYERS, "layer_types": ["conv", "full_attention"] * 2},
+    "kimi_k3": {"text_config": KIMI_K3 | {"num_hidden_layers": LAYERS}},
 }
 SPLITS = {
     "one rank": pipeline(0, LAYERS),
@@ -73,6 +74,7 @@ def wait_for_verdicts(runners, condition):
         ("nemotron_h", "lookup", "pipeline"),
         ("nemotron_h", "draft model", "one rank"),
         ("lfm2_moe", "lookup", "pipeline"),
+        ("kimi_k3", "lookup", "tensor"),
     ],
 )
 def test_replies_and_their_next_turns_are_the_plain_ones(kind, source, split, env, tmp_path):

@@ -147,3 +147,28 @@ def joined_latents(weights):
 
 def deepseek(weights):
     return joined_latents(separate_experts(weights))
+
+
+def kimi(weights):
+    """Queries, keys and values apart, and experts under `block_sparse_moe`."""
+    apart = {}
+    for name, value in weights.items():
+        if ".qkv_" in name:
+            apart |= {
+                name.replace(".qkv_", f".{letter}_"): third
+                for letter, third in zip("qkv", mx.split(value, 3), strict=True)
+            }
+        elif name.endswith("A_log") and value.ndim == 1:
+            apart[name] = mx.pad(value, (0, 128 - value.size))
+        else:
+            apart[name] = value
+    weights = separate_experts(joined_latents(apart))
+    routed = {name: weights.pop(name) for name in list(weights) if ".experts." in name}
+    sparse = {name.split("experts.")[0] for name in routed}
+    weights = renamed(
+        weights | minimax(routed),
+        ("_conv.conv.", "_conv1d."),
+        ("mlp.e_score", "mlp.gate.e_score"),
+        *((mlp, mlp.replace(".mlp.", ".block_sparse_moe.")) for mlp in sparse),
+    )
+    return transposed_convolutions(weights)

@@ -63,6 +63,7 @@ ROUTERS = (".gate.weight", ".router.weight", ".router.proj.weight", ".router.lay
 ROUTER_BIASES = ("e_score_correction_bias", "router_bias", ".router.bias", "expert_bias")
 #: The projections whose output is added to the hidden state.
 OUTPUTS = ("o_proj", "out_proj", "wo_b", "down_proj", "fc2", "fc2_latent_proj", "output_linear")
+OUTPUTS += ("routed_expert_up_proj",)
 
 
 def steer(weights, top_k):

@@ -118,7 +118,8 @@ def write(
 
         def choose(path, layer):
             fits = hasattr(layer, "to_quantized") and layer.weight.shape[-1] % general[0] == 0
-            return quantization.get(path, fits)
+            # mlx-lm cannot run Kimi K3 with these quantised.
+            return quantization.get(path, fits and not path.endswith("res_proj"))
 
         general = quantization["group_size"], quantization["bits"]
         nn.quantize(

@@ -283,8 +283,9 @@ impl RecurrentConfig {
             }
         };
         let state = (self.conv_kernel - 1) * channels + stored_values * self.key_head_dim;
-        // An unsettled token keeps its channels, and each head's time step and `beta`.
-        let inputs = MAX_UNSETTLED_TOKENS * (channels + 2 * self.heads_per_group());
+        // An unsettled token keeps its channels, and each head's time steps and `beta`.
+        let of_heads = self.heads_per_group() * (self.decays_per_head() + 1);
+        let inputs = MAX_UNSETTLED_TOKENS * (channels + of_heads);
         CacheCosts::of_recurrent(num_groups * (state * size_of::<f32>() + inputs * input_bytes))
     }
 }

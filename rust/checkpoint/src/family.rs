@@ -17,6 +17,10 @@ pub enum Family {
     Gemma4(Gemma4Config),
     DeepseekV4(HyperConnectionConfig),
     DeepseekV41(HyperConnectionConfig),
+    /// A sublayer's input is a weighted mean of what each block of so many layers has added.
+    AttentionResiduals {
+        block_size: usize,
+    },
     Bert(BertConfig),
     Mpnet(MpnetConfig),
     NomicBert {

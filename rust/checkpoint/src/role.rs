@@ -35,6 +35,7 @@ impl Role {
                     Self::Embedding
                 }
                 "norm" | "norm_f" | "ln_f" | "embedding_norm" => Self::FinalNorm,
+                _ if part.starts_with("output_attn_res") => Self::FinalNorm,
                 "head" | "lm_head" => Self::Head,
                 _ => continue,
             };

@@ -37,6 +37,12 @@ fn config(model_type: &str, changes: Value) -> Value {
         }),
         json!({"layer_types": model_type.starts_with("gemma4").then_some([sliding, full, sliding, full])}),
         match model_type {
+            "kimi_k3" | "kimi_linear" => json!({
+                "num_experts": 8, "num_experts_per_token": 2, "attn_res_block_size": 2,
+                "linear_attn_config": {
+                    "kda_layers": [1, 3], "num_heads": 4, "head_dim": 32, "short_conv_kernel_size": 4,
+                },
+            }),
             "mimo_v2_flash" => json!({
                 "hybrid_layer_pattern": [0, 1, 1, 0], "moe_layer_freq": [0, 1, 1, 1],
                 "swa_num_attention_heads": 8, "swa_num_key_value_heads": 8, "swa_head_dim": 64,

@@ -4,6 +4,7 @@ use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
 
 use crate::Cpu;
 use crate::simd::{Kernel, LANES, Simd};
+use crate::soft_cap::soft_cap;
 
 /// Fewer values than this take less time than handing them to another thread.
 const VALUES_PER_TASK: usize = 8 << 10;
@@ -30,6 +31,8 @@ pub enum Activation {
     /// `gate * sigmoid(alpha * gate) * (up + 1)`, with `gate` clamped to the limit from above and
     /// `up` on both sides.
     ShiftedSwiGlu { alpha: f32, limit: f32 },
+    /// `cap(gate) * sigmoid(gate) * cap(up)`, where a cap of `c` makes `x` into `c * tanh(x / c)`.
+    SiTu { gate_cap: f32, up_cap: Option<f32> },
 }
 
 impl Activation {
@@ -63,6 +66,13 @@ impl Activation {
                 let gate = simd.min(simd.splat(limit), gate);
                 let swish = times_sigmoid(simd, gate, simd.mul(gate, simd.splat(alpha)));
                 (swish, simd.add(clamp(simd, up, limit), simd.splat(1.0)))
+            }
+            Self::SiTu { gate_cap, up_cap } => {
+                let gate = times_sigmoid(simd, soft_cap(simd, gate, gate_cap), gate);
+                match up_cap {
+                    Some(cap) => (gate, soft_cap(simd, up, cap)),
+                    None => (gate, up),
+                }
             }
         };
         simd.mul(left, right)
@@ -192,7 +202,7 @@ impl Kernel for Gated<'_> {
 }
 
 #[inline(always)]
-fn times_sigmoid<S: Simd>(simd: S, value: S::Floats, argument: S::Floats) -> S::Floats {
+pub(crate) fn times_sigmoid<S: Simd>(simd: S, value: S::Floats, argument: S::Floats) -> S::Floats {
     let decay = simd.exp2(simd.mul(argument, simd.splat(-LOG2_E)));
     simd.div(value, simd.add(simd.splat(1.0), decay))
 }

@@ -28,11 +28,16 @@ impl Kernel for SoftCap<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let (one, rate) = (simd.splat(1.0), simd.splat(-2.0 * LOG2_E / self.cap));
         for (output, input) in self.output.chunks_mut(LANES).zip(self.input.chunks(LANES)) {
-            let decay = simd.exp2(simd.mul(simd.load_some(input), rate));
-            let tanh = simd.div(simd.sub(one, decay), simd.add(one, decay));
-            simd.store_some(output, simd.mul(tanh, simd.splat(self.cap)));
+            simd.store_some(output, soft_cap(simd, simd.load_some(input), self.cap));
         }
     }
+}
+
+#[inline(always)]
+pub(crate) fn soft_cap<S: Simd>(simd: S, values: S::Floats, cap: f32) -> S::Floats {
+    let one = simd.splat(1.0);
+    let decay = simd.exp2(simd.mul(values, simd.splat(-2.0 * LOG2_E / cap)));
+    let tanh = simd.div(simd.sub(one, decay), simd.add(one, decay));
+    simd.mul(tanh, simd.splat(cap))
 }

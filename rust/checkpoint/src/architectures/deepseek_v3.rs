@@ -11,11 +11,10 @@ use crate::layers::feed_forward::DeepseekMlpKeys;
 use crate::layers::rope::RopeKeys;
 use crate::layers::{
     IndexerConfig, IndexerSharing, LatentConfig, LatentIndexer, LayerConfig, MixerConfig,
-    RopeConfig,
 };
 
 /// Of the latents' norms, whatever `rms_norm_eps` says. Only GLM-4.7-Flash differs.
-const LATENT_NORM_EPS: f32 = 1e-6;
+pub(super) const LATENT_NORM_EPS: f32 = 1e-6;
 const DEEPSEEK_NORM_EPS: f32 = 1e-6;
 const GLM_NORM_EPS: f32 = 1e-5;
 
@@ -135,7 +134,8 @@ impl Config {
             scale: rope.mscale_all_dim()?.powi(2) / (query_dim as f32).sqrt(),
             norm_eps: LATENT_NORM_EPS,
             attention_bias: self.attention_bias,
-            rope: rope.rope(qk_rope_head_dim, self.rope_interleave.unwrap_or(true))?,
+            output_gate: false,
+            rope: Some(rope.rope(qk_rope_head_dim, self.rope_interleave.unwrap_or(true))?),
             query_scaling: None,
             indexer: None,
             indexer_sharing: IndexerSharing::None,
@@ -152,7 +152,7 @@ impl Config {
         if attention.q_lora_rank.is_none() {
             return Err(missing("q_lora_rank"));
         }
-        let rope = RopeConfig { interleaved, ..attention.rope };
+        let rope = RopeKeys::read(keys)?.rope(attention.qk_rope_head_dim, interleaved)?;
         Ok(LatentConfig { indexer: Some(LatentIndexer { config, rope }), ..attention })
     }
 

@@ -9,6 +9,7 @@ mod gemma4;
 mod glm4_moe;
 mod gpt_oss;
 mod granite;
+mod kimi_linear;
 mod lfm2;
 mod llama;
 mod llama4;
@@ -51,6 +52,8 @@ const TABLE: &[Architecture] = &[
     decoder("granitemoehybrid", granite::parse_hybrid),
     decoder("kimi_k2", deepseek_v3::parse),
     decoder("kimi_k25", deepseek_v3::parse),
+    decoder("kimi_k3", kimi_linear::parse),
+    decoder("kimi_linear", kimi_linear::parse).completed_by(kimi_linear::complete),
     decoder("lfm2", lfm2::parse),
     decoder("lfm2_moe", lfm2::parse_moe),
     decoder("llama", llama::parse),

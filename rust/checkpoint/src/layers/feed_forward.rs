@@ -36,6 +36,8 @@ pub enum Activation {
     ClampedSwiGlu { limit: f32 },
     /// `gate * sigmoid(alpha * gate) * (up + 1)`, with both clamped likewise.
     ShiftedSwiGlu { alpha: f32, limit: f32 },
+    /// `cap(gate) * sigmoid(gate) * cap(up)`, where a cap of `c` makes `x` into `c * tanh(x / c)`.
+    SiTu { gate_cap: f32, up_cap: Option<f32> },
     /// `max(x, 0)^2`, with no gate.
     ReluSquared,
     /// GELU by the error function, with no gate.
@@ -77,6 +79,10 @@ pub enum MoeLayout {
     /// As `Deepseek`, but the routed experts work on `size` values, between `fc1_latent_proj` and
     /// `fc2_latent_proj`. `bias` is for those two.
     Latent { size: usize, bias: bool },
+    /// As `Deepseek`, under `mlp` or `block_sparse_moe`. With a `latent_size`, the routed experts
+    /// work between `routed_expert_down_proj` and `routed_expert_up_proj`, and their sum may pass
+    /// through `routed_expert_norm`.
+    Kimi { latent_size: Option<usize>, has_latent_norm: bool },
     /// `router`, which has a bias.
     GptOss,
     /// `router` and `shared_expert`. A token has one expert, whose weight multiplies its input.

@@ -22,7 +22,10 @@ pub struct LatentConfig {
     /// Of the latents' norms.
     pub norm_eps: f32,
     pub attention_bias: bool,
-    pub rope: RopeConfig,
+    /// Whether `g_proj` gates each value of the heads' results, through a sigmoid.
+    pub output_gate: bool,
+    /// Unset where the shared key and its queries are not rotated.
+    pub rope: Option<RopeConfig>,
     pub query_scaling: Option<QueryScaling>,
     pub indexer: Option<LatentIndexer>,
     pub indexer_sharing: IndexerSharing,

@@ -1,4 +1,4 @@
-//! Layers whose state has one size whatever the length: the gated delta rule, and Mamba-2.
+//! Layers whose state has one size whatever the length: the delta rules, and Mamba-2.
 
 use serde_json::Value;
 
@@ -25,7 +25,18 @@ pub struct RecurrentConfig {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum RecurrentRule {
     GatedDelta,
-    Mamba2 { dt_min: f32, dt_max: f32, proj_bias: bool, conv_bias: bool },
+    /// Each dimension of a key has its own decay, whose logarithm may have a `lower_bound`. A group
+    /// has one head. The output's gate is a projection of low rank, unless `full_rank_gate`.
+    KimiDelta {
+        lower_bound: Option<f32>,
+        full_rank_gate: bool,
+    },
+    Mamba2 {
+        dt_min: f32,
+        dt_max: f32,
+        proj_bias: bool,
+        conv_bias: bool,
+    },
 }
 
 /// Mamba-2's `dt_min` and `dt_max`. A bound that is not a number is no bound.
@@ -74,5 +85,9 @@ impl RecurrentConfig {
 
     pub fn heads_per_group(&self) -> usize {
         self.num_heads / self.num_groups
+    }
+
+    pub(crate) fn decays_per_head(&self) -> usize {
+        if matches!(self.rule, RecurrentRule::KimiDelta { .. }) { self.key_head_dim } else { 1 }
     }
 }

@@ -1,10 +1,10 @@
 //! One group of heads over one sequence's rows: convolution, scan and gated norm.
 
-use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use super::scan::{Column, DecayAndBeta, Scan, TILE, TileRow};
+use super::scan::{Column, Scan, TILE, TileRow};
 use super::{RecurrentInputs, RecurrentParams, RecurrentShape, Rule};
+use crate::elementwise::times_sigmoid;
 use crate::pool::Disjoint;
 use crate::simd::{Kernel, LANES, Simd};
 
@@ -19,8 +19,8 @@ pub(super) struct GroupState {
     /// `[token][channel]`: the convolution's inputs at the last `conv_kernel - 1` settled tokens,
     /// and then at the unsettled ones.
     conv_state: Vec<f32>,
-    /// `[token][head]` of the unsettled tokens.
-    decay_and_beta: Vec<DecayAndBeta>,
+    /// As [`Scan::decay_and_beta`], of the unsettled tokens.
+    decay_and_beta: Vec<f32>,
     /// `[tile][key]`, after the settled tokens.
     ssm_state: Vec<TileRow>,
 }
@@ -34,11 +34,15 @@ impl GroupState {
         ]
     }
 
+    /// Of one token.
+    fn decays_and_betas(shape: &RecurrentShape) -> usize {
+        shape.heads_per_group * (shape.decays_per_head() + 1)
+    }
+
     pub(super) fn bytes(shape: &RecurrentShape, unsettled: usize) -> usize {
         let [conv_state, ssm_state] = Self::sizes(shape);
-        (conv_state + unsettled * shape.group_channels()) * size_of::<f32>()
-            + unsettled * shape.heads_per_group * size_of::<DecayAndBeta>()
-            + ssm_state * size_of::<TileRow>()
+        let token = shape.group_channels() + Self::decays_and_betas(shape);
+        (conv_state + unsettled * token) * size_of::<f32>() + ssm_state * size_of::<TileRow>()
     }
 
     /// For each entry of `[value][key]` in turn: its row of `ssm_state`, its vector and its lane.
@@ -107,8 +111,7 @@ impl Kernel for Advance<'_> {
     #[inline(always)]
     fn run<S: Simd>(mut self, simd: S) {
         let shape = &self.layer.shape;
-        let (channels, width, heads) =
-            (shape.group_channels(), shape.group_width(), shape.heads_per_group);
+        let (channels, width) = (shape.group_channels(), shape.group_width());
         let [conv_state, ssm_state] = GroupState::sizes(shape);
         if self.state.ssm_state.is_empty() {
             self.state.conv_state = vec![0.0; conv_state];
@@ -117,14 +120,14 @@ impl Kernel for Advance<'_> {
 
         let block = self.tokens.blocks().map(|block| block.len()).max().unwrap_or(0);
         let (mut conv_out, mut read) = (vec![0.0; block * channels], vec![0.0; block * width]);
-        let mut decay_and_beta = Vec::with_capacity(block * heads);
+        let mut decay_and_beta = Vec::with_capacity(block * GroupState::decays_and_betas(shape));
         let mut tile_copy = Vec::new();
         for tokens in self.tokens.blocks() {
             let conv_out = &mut conv_out[..tokens.len() * channels];
             decay_and_beta.clear();
             for (token, conv_out) in tokens.clone().zip(conv_out.chunks_exact_mut(channels)) {
                 self.convolve(simd, token, conv_out);
-                decay_and_beta.extend((0..heads).map(|head| self.decay_and_beta(token, head)));
+                self.add_decay_and_beta(token, &mut decay_and_beta);
             }
             for (tile, mut tile_state) in
                 self.state.ssm_state.chunks_exact_mut(shape.key_head_dim).enumerate()
@@ -170,10 +173,10 @@ impl Advance<'_> {
 
     fn save_inputs(&mut self) {
         let (shape, Tokens { settling, count, .. }) = (&self.layer.shape, self.tokens);
-        let mut decay_and_beta = Vec::with_capacity((count - settling) * shape.heads_per_group);
+        let size = (count - settling) * GroupState::decays_and_betas(shape);
+        let mut decay_and_beta = Vec::with_capacity(size);
         for token in settling..count {
-            let heads = 0..shape.heads_per_group;
-            decay_and_beta.extend(heads.map(|head| self.decay_and_beta(token, head)));
+            self.add_decay_and_beta(token, &mut decay_and_beta);
         }
         let indices = settling..count + shape.conv_kernel - 1;
         let latest: Vec<_> = indices.map(|index| self.input(index)).collect();
@@ -195,7 +198,7 @@ impl Advance<'_> {
         for values in conv_out.chunks_mut(LANES) {
             simd.store_some(values, silu(simd, simd.load_some(values)));
         }
-        if shape.rule == Rule::GatedDelta {
+        if shape.rule.is_delta() {
             let lengths = [(shape.key_head_dim as f32).sqrt().recip(), 1.0];
             for (vector, length) in conv_out.chunks_exact_mut(shape.key_head_dim).zip(lengths) {
                 let factor = length / (squares(simd, vector) + Rule::L2_NORM_EPSILON).sqrt();
@@ -204,25 +207,37 @@ impl Advance<'_> {
         }
     }
 
-    /// `head` counts within the group.
-    fn decay_and_beta(&self, token: usize, head: usize) -> DecayAndBeta {
-        let heads = self.layer.shape.heads_per_group;
+    /// Appends a row of [`Scan::decay_and_beta`].
+    fn add_decay_and_beta(&self, token: usize, out: &mut Vec<f32>) {
+        let RecurrentParams { shape, a, dt_bias, .. } = self.layer;
         let Some(row) = self.tokens.row(token) else {
-            return self.state.decay_and_beta[token * heads + head];
+            let size = GroupState::decays_and_betas(shape);
+            return out.extend(&self.state.decay_and_beta[token * size..][..size]);
         };
-        let head = self.group * heads + head;
-        let at = row * self.layer.shape.heads() + head;
-        let logit = self.inputs.dt[at] + self.layer.dt_bias[head];
-        let dt = logit.max(0.0) + (-logit.abs()).exp().ln_1p();
-        let (dt, beta) = match self.layer.shape.rule {
-            Rule::GatedDelta => (dt, (1.0 + (-self.inputs.beta[at]).exp()).recip()),
-            Rule::Mamba { dt_min, dt_max } => {
-                let dt = dt.clamp(dt_min, dt_max);
-                (dt, dt)
+        let sigmoid = |logit: f32| (1.0 + (-logit).exp()).recip();
+        let logit = |at: usize| self.inputs.dt[row * shape.decays() + at] + dt_bias[at];
+        let dt = |at: usize| {
+            let softplus = logit(at).max(0.0) + (-logit(at).abs()).exp().ln_1p();
+            match shape.rule {
+                Rule::Mamba { dt_min, dt_max } => softplus.clamp(dt_min, dt_max),
+                _ => softplus,
             }
         };
-        let exponent = dt * self.layer.a[head];
-        DecayAndBeta { decay: if exponent < MIN_LOG_DECAY { 0.0 } else { exponent.exp() }, beta }
+        let decay = |at: usize| {
+            let exponent = match shape.rule {
+                Rule::KimiDelta { lower_bound: Some(bound) } => bound * sigmoid(-a[at] * logit(at)),
+                _ => dt(at) * a[at],
+            };
+            if exponent < MIN_LOG_DECAY { 0.0 } else { exponent.exp() }
+        };
+        let (heads, decays) = (shape.heads_per_group, shape.decays_per_head());
+        for head in self.group * heads..(self.group + 1) * heads {
+            out.extend((head * decays..(head + 1) * decays).map(decay));
+            out.push(match shape.rule {
+                Rule::Mamba { .. } => dt(head),
+                _ => sigmoid(self.inputs.beta[row * shape.heads() + head]),
+            });
+        }
     }
 
     /// Turns what the heads have `read` into the group's part of an output row.
@@ -236,16 +251,16 @@ impl Advance<'_> {
         for ((read, values), d) in heads.zip(&d[self.group * shape.heads_per_group..]) {
             read.iter_mut().zip(values).for_each(|(read, value)| *read += d * value);
         }
-        if shape.rule != Rule::GatedDelta {
-            gate(simd, read, gates);
+        if !shape.rule.is_delta() {
+            gate(simd, shape.rule, read, gates);
         }
         let weights = norm[self.group * width..].chunks(shape.norm_width());
         for (read, weights) in read.chunks_mut(shape.norm_width()).zip(weights) {
             let factor = (squares(simd, read) / read.len() as f32 + shape.epsilon).sqrt().recip();
             read.iter_mut().zip(weights).for_each(|(read, weight)| *read *= factor * weight);
         }
-        if shape.rule == Rule::GatedDelta {
-            gate(simd, read, gates);
+        if shape.rule.is_delta() {
+            gate(simd, shape.rule, read, gates);
         }
         // SAFETY: sequences have different rows, and each group of a sequence has one task.
         unsafe { self.output.slice(start..start + width) }.copy_from_slice(read);
@@ -254,13 +269,15 @@ impl Advance<'_> {
 
 #[inline(always)]
 fn silu<S: Simd>(simd: S, x: S::Floats) -> S::Floats {
-    simd.div(x, simd.add(simd.splat(1.0), simd.exp2(simd.mul(x, simd.splat(-LOG2_E)))))
+    times_sigmoid(simd, x, x)
 }
 
 #[inline(always)]
-fn gate<S: Simd>(simd: S, values: &mut [f32], gates: &[f32]) {
+fn gate<S: Simd>(simd: S, rule: Rule, values: &mut [f32], gates: &[f32]) {
     for (values, gates) in values.chunks_mut(LANES).zip(gates.chunks(LANES)) {
-        let gated = simd.mul(simd.load_some(values), silu(simd, simd.load_some(gates)));
+        let gates = simd.load_some(gates);
+        let factors = if rule.is_kimi_delta() { simd.splat(1.0) } else { gates };
+        let gated = simd.mul(simd.load_some(values), times_sigmoid(simd, factors, gates));
         simd.store_some(values, gated);
     }
 }

@@ -1,6 +1,6 @@
-//! Layers whose state is one matrix for each head: gated delta and Mamba-2.
+//! Layers whose state is one matrix for each head: gated delta, Kimi's delta and Mamba-2.
 //!
-//! Both convolve their input over the last few tokens, which gives a query and a key for each
+//! All convolve their input over the last few tokens, which gives a query and a key for each
 //! group of heads and a value for each head. At every token a head's matrix decays, gains the
 //! outer product of the key and a value, and is read with the query. A gated norm follows.
 
@@ -20,6 +20,10 @@ pub enum Rule {
     /// between the value and what it already holds for the key.
     /// Each head is normalised, then gated.
     GatedDelta,
+    /// The same, but each dimension of the key has a decay of its own, and the gate is a sigmoid.
+    /// With a `lower_bound`, a decay's logarithm is that times `sigmoid(-A * dt)`.
+    /// A group has one head.
+    KimiDelta { lower_bound: Option<f32> },
     /// The value is written in proportion to the time step, which stays within these bounds.
     /// Each group is gated, then normalised.
     Mamba { dt_min: f32, dt_max: f32 },
@@ -28,6 +32,14 @@ pub enum Rule {
 impl Rule {
     /// Added to the squared length of the delta rule's queries and keys.
     pub const L2_NORM_EPSILON: f32 = 1e-6;
+
+    pub fn is_delta(self) -> bool {
+        !matches!(self, Self::Mamba { .. })
+    }
+
+    pub fn is_kimi_delta(self) -> bool {
+        matches!(self, Self::KimiDelta { .. })
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -67,9 +79,18 @@ impl RecurrentShape {
         self.groups * self.group_channels()
     }
 
+    pub fn decays_per_head(&self) -> usize {
+        if self.rule.is_kimi_delta() { self.key_head_dim } else { 1 }
+    }
+
+    /// A token has a time step for each.
+    pub fn decays(&self) -> usize {
+        self.heads() * self.decays_per_head()
+    }
+
     /// How many outputs are normalised together.
     pub fn norm_width(&self) -> usize {
-        if self.rule == Rule::GatedDelta { self.value_head_dim } else { self.group_width() }
+        if self.rule.is_delta() { self.value_head_dim } else { self.group_width() }
     }
 }
 
@@ -80,9 +101,9 @@ pub struct RecurrentParams {
     pub conv_weight: Vec<f32>,
     /// `[channel]`.
     pub conv_bias: Vec<f32>,
-    /// `[head]`: `A = -exp(A_log)`. A token decays the state by `exp(dt * A)`.
+    /// `[head][decay]`: `A = -exp(A_log)`. A token decays the state by `exp(dt * A)`.
     pub a: Vec<f32>,
-    /// `[head]`.
+    /// `[head][decay]`.
     pub dt_bias: Vec<f32>,
     /// `[head]`: `D`, how much of a value goes straight to the output.
     pub d: Vec<f32>,
@@ -97,7 +118,7 @@ pub struct RecurrentInputs<T> {
     pub channels: T,
     /// `[row][head][dimension]`: `z`, the gates of the norm.
     pub gates: T,
-    /// `[row][head]`: time steps before their bias and softplus.
+    /// `[row][head][decay]`: time steps before their bias and softplus.
     pub dt: T,
     /// `[row][head]`: `beta` before its sigmoid. Mamba does not read it.
     pub beta: T,
@@ -161,6 +182,7 @@ impl Cpu {
         output: &mut [f32],
     ) {
         assert!(sequences.windows(2).all(|pair| pair[0].rows.end <= pair[1].rows.start));
+        assert!(layer.shape.heads_per_group == 1 || !layer.shape.rule.is_kimi_delta());
         // Groups share nothing, so each goes from convolution to norm within one core's cache.
         let mut tasks = Vec::with_capacity(sequences.len() * layer.shape.groups);
         for RecurrentSequence { rows, unsettled, state } in sequences {

@@ -73,6 +73,9 @@ fn gates_match_their_formulas_from_tiny_to_huge_inputs() {
         Activation::ShiftedSwiGlu { .. } => {
             x.min(0.5) * sigmoid(1.75 * x.min(0.5)) * (up.clamp(-0.5, 0.5) + 1.0)
         }
+        Activation::SiTu { up_cap, .. } => {
+            1.5 * (x / 1.5).tanh() * sigmoid(x) * up_cap.map_or(up, |_| 0.5 * (up / 0.5).tanh())
+        }
     };
     let kinds = [
         Activation::SwiGlu,
@@ -84,6 +87,8 @@ fn gates_match_their_formulas_from_tiny_to_huge_inputs() {
         Activation::CappedSwiGlu { limit: 0.5 },
         Activation::ClampedSwiGlu { limit: 0.5 },
         Activation::ShiftedSwiGlu { alpha: 1.75, limit: 0.5 },
+        Activation::SiTu { gate_cap: 1.5, up_cap: Some(0.5) },
+        Activation::SiTu { gate_cap: 1.5, up_cap: None },
     ];
     for (count, spread) in [(1, 1.0), (17, 1e-3), (20_001, 8.0), (99, 1e4)] {
         let gate: Vec<_> = random(rng, count).iter().map(|x| x * spread).collect();

@@ -20,7 +20,12 @@ fn cases() -> Vec<Case> {
     let rng = &mut StdRng::seed_from_u64(1);
     let mut spread = |count, by: f32| random(rng, count).iter().map(|x| x * by).collect::<Vec<_>>();
     let mut cases = Vec::new();
-    for rule in [Rule::GatedDelta, Rule::Mamba { dt_min: 0.1, dt_max: 2.0 }] {
+    for rule in [
+        Rule::GatedDelta,
+        Rule::Mamba { dt_min: 0.1, dt_max: 2.0 },
+        Rule::KimiDelta { lower_bound: None },
+        Rule::KimiDelta { lower_bound: Some(-5.0) },
+    ] {
         for [groups, heads_per_group, key_head_dim, value_head_dim, conv_kernel] in
             [[1, 1, 2, 3, 1], [3, 3, 7, 37, 2], [2, 2, 128, 128, 4], [2, 3, 20, 80, 5]]
         {
@@ -28,7 +33,7 @@ fn cases() -> Vec<Case> {
             let shape = RecurrentShape {
                 rule,
                 groups,
-                heads_per_group,
+                heads_per_group: if rule.is_kimi_delta() { 1 } else { heads_per_group },
                 key_head_dim,
                 value_head_dim,
                 conv_kernel,
@@ -38,15 +43,15 @@ fn cases() -> Vec<Case> {
                 shape,
                 conv_weight: spread(conv_kernel * shape.channels(), 1.0),
                 conv_bias: spread(shape.channels(), 1.0),
-                a: spread(shape.heads(), 4.0).iter().map(|x| -x.exp()).collect(),
-                dt_bias: spread(shape.heads(), 1.0),
+                a: spread(shape.decays(), 4.0).iter().map(|x| -x.exp()).collect(),
+                dt_bias: spread(shape.decays(), 1.0),
                 d: spread(shape.heads(), 1.0),
                 norm: spread(shape.width(), 1.0),
             };
             let inputs = RecurrentInputs {
                 channels: spread(ROWS * shape.channels(), 1.0),
                 gates: spread(ROWS * shape.width(), 3.0),
-                dt: spread(ROWS * shape.heads(), 4.0),
+                dt: spread(ROWS * shape.decays(), 4.0),
                 beta: spread(ROWS * shape.heads(), 4.0),
             };
             cases.push(Case { layer, inputs });
@@ -55,8 +60,12 @@ fn cases() -> Vec<Case> {
     cases
 }
 
+fn sigmoid(x: f64) -> f64 {
+    1.0 / (1.0 + (-x).exp())
+}
+
 fn silu(x: f64) -> f64 {
-    x / (1.0 + (-x).exp())
+    x * sigmoid(x)
 }
 
 fn dot(a: &[f64], b: &[f64]) -> f64 {
@@ -94,13 +103,14 @@ impl Case {
         let Self { layer, inputs } = self;
         let shape @ RecurrentShape { key_head_dim, value_head_dim, heads_per_group, .. } =
             layer.shape;
-        let delta = shape.rule == Rule::GatedDelta;
+        let delta = shape.rule.is_delta();
         let mut ssm_state = vec![vec![0.0; key_head_dim]; shape.width()];
         let mut output = Vec::new();
         for row in 0..ROWS {
             let conv_out: Vec<_> =
                 (0..shape.channels()).map(|at| self.convolved(row, at)).collect();
-            let gate = |at: usize| silu(inputs.gates[row * shape.width() + at].into());
+            let activation = if shape.rule.is_kimi_delta() { sigmoid } else { silu };
+            let gate = |at: usize| activation(inputs.gates[row * shape.width() + at].into());
             let mut read = Vec::new();
             for (at, entries) in ssm_state.iter_mut().enumerate() {
                 let head = at / value_head_dim;
@@ -113,14 +123,26 @@ impl Case {
                 let (query, key) =
                     (vector(0, (key_head_dim as f64).powf(-0.5)), vector(key_head_dim, 1.0));
                 let value = group[2 * key_head_dim + at % shape.group_width()];
-                let scalar = |values: &[f32]| f64::from(values[row * shape.heads() + head]);
-                let dt = (scalar(&inputs.dt) + f64::from(layer.dt_bias[head])).exp().ln_1p();
-                let dt = if delta { dt } else { dt.clamp(0.1, 2.0) };
-                entries.iter_mut().for_each(|x| *x *= (dt * f64::from(layer.a[head])).exp());
+                let logit = |at: usize| {
+                    f64::from(inputs.dt[row * shape.decays() + at]) + f64::from(layer.dt_bias[at])
+                };
+                let dt = |at: usize| {
+                    let dt = logit(at).exp().ln_1p();
+                    if delta { dt } else { dt.clamp(0.1, 2.0) }
+                };
+                for (key, entry) in entries.iter_mut().enumerate() {
+                    let at = head * shape.decays_per_head() + key % shape.decays_per_head();
+                    let a = f64::from(layer.a[at]);
+                    *entry *= f64::exp(match shape.rule {
+                        Rule::KimiDelta { lower_bound: Some(_) } => -5.0 * sigmoid(-a * logit(at)),
+                        _ => dt(at) * a,
+                    });
+                }
                 let written = if delta {
-                    (value - dot(entries, &key)) / (1.0 + (-scalar(&inputs.beta)).exp())
+                    let beta = sigmoid(inputs.beta[row * shape.heads() + head].into());
+                    (value - dot(entries, &key)) * beta
                 } else {
-                    value * dt
+                    value * dt(head)
                 };
                 entries.iter_mut().zip(&key).for_each(|(x, key)| *x += key * written);
                 let sum = dot(entries, &query) + f64::from(layer.d[head]) * value;
@@ -138,7 +160,7 @@ impl Case {
 }
 
 #[test]
-fn both_rules_match_their_formulas() {
+fn each_rule_matches_its_formula() {
     for case in cases() {
         let expected = case.reference();
         for cpu in cpus() {

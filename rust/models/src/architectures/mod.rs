@@ -4,6 +4,7 @@
 //! in `exo-checkpoint` describes each layer, and [`decoder`] builds them.
 
 mod architecture;
+mod attention_residuals;
 mod bert;
 mod decoder;
 mod deepseek_v4;
@@ -21,6 +22,7 @@ mod sublayers;
 use exo_checkpoint::{Checkpoint, Family, ModelConfig};
 
 pub(crate) use self::architecture::{Architecture, Block, FinalNorm, Head};
+use self::attention_residuals::AttentionResiduals;
 use self::bert::Bert;
 use self::decoder::Decoder;
 use self::deepseek_v4::DeepseekV4;
@@ -46,6 +48,9 @@ pub(crate) fn build<'a>(
         Family::Gemma4(gemma) => Box::new(Gemma::new(config, gemma)),
         Family::DeepseekV4(hyper) => Box::new(DeepseekV4::new(config, hyper)),
         Family::DeepseekV41(hyper) => Box::new(DeepseekV41::new(config, hyper)),
+        Family::AttentionResiduals { block_size } => {
+            Box::new(AttentionResiduals { config, block_size })
+        }
         Family::Bert(bert) => Box::new(Bert { config, bert }),
         Family::Mpnet(mpnet) => Box::new(Mpnet::new(config, mpnet)),
         Family::NomicBert { type_vocab_size } => Box::new(NomicBert { config, type_vocab_size }),

@@ -6,7 +6,7 @@ use exo_checkpoint::{
 
 use crate::error::Result;
 use crate::layers::{
-    Experts, FeedForward, LatentAttention, Mixer, Mlp, Moe, Norms, Recurrent, Router,
+    Experts, FeedForward, LatentAttention, Mixer, Mlp, Moe, Norms, Recurrent, RmsNorm, Router,
     RouterOptions, SelfAttention, SharedExpert, ShortConv, Weights,
 };
 
@@ -21,7 +21,7 @@ pub(super) fn mixer(
         MixerConfig::Latent(config) => {
             Box::new(LatentAttention::load(weights, norms.hidden_size, config)?)
         }
-        MixerConfig::Recurrent(config) => Box::new(Recurrent::load(weights, norms, config)?),
+        MixerConfig::Recurrent(config) => Recurrent::load(weights, norms, config)?,
         MixerConfig::ShortConv(config) => {
             Box::new(ShortConv::load(weights, norms.hidden_size, config)?)
         }
@@ -66,7 +66,11 @@ struct MoeNames<'a> {
 
 impl<'a> MoeNames<'a> {
     fn new(layer: &Weights<'a>, name: &str, layout: MoeLayout) -> Self {
-        let block = layer.at(if layout == MoeLayout::MiniMax { "block_sparse_moe" } else { name });
+        let block = match layout {
+            MoeLayout::Kimi { .. } if layer.at(name).has("gate.weight") => layer.at(name),
+            MoeLayout::MiniMax | MoeLayout::Kimi { .. } => layer.at("block_sparse_moe"),
+            _ => layer.at(name),
+        };
         let mut names = Self {
             experts: block.clone(),
             router: block.at("gate"),
@@ -93,7 +97,11 @@ impl<'a> MoeNames<'a> {
                 names.router = block.at("router");
                 names.shared_expert = block.at("shared_expert");
             }
-            MoeLayout::MiniMax => {
+            MoeLayout::Kimi { .. } if block.has("gate.e_score_correction_bias") => {
+                options.correction_bias = Some(block.path("gate.e_score_correction_bias"));
+                options.float32_logits = true;
+            }
+            MoeLayout::MiniMax | MoeLayout::Kimi { .. } => {
                 options.correction_bias = Some(block.path("e_score_correction_bias"));
                 options.float32_logits = true;
             }
@@ -141,6 +149,10 @@ pub(super) fn moe(
         router = router.with_hash_table(&names.router, "tid2eid", model.vocab_size)?;
     }
     let mut experts = Experts::load(&names.experts, hidden_size, config)?;
+    if let MoeLayout::Kimi { latent_size: Some(size), has_latent_norm: true } = config.layout {
+        let norm = RmsNorm::load(&names.experts.at("routed_expert_norm"), size, model.norm_eps)?;
+        experts = experts.with_latent_norm(norm);
+    }
     if let Some(shared) = config.shared_expert.filter(|_| !experts.has_shared()) {
         let mut shared = SharedExpert::load(&names.shared_expert, hidden_size, shared)?;
         if config.layout == MoeLayout::Qwen {

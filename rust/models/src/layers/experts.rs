@@ -6,6 +6,7 @@ use mlx_rs::{Array, ops};
 
 use super::linear::{AllReduce, Linear, Split};
 use super::mlp::{Mlp, activation_of};
+use super::norm::RmsNorm;
 use super::weights::Weights;
 use crate::error::Result;
 use crate::load::{ExpertsShard, LinearShard, MlpParts, Slice, StoredMatrix, find_experts};
@@ -20,21 +21,23 @@ pub(crate) struct Experts {
     all_reduce: AllReduce,
 }
 
-/// Into and out of the narrower space in which Nemotron's routed experts work.
+/// Into and out of the narrower space in which Nemotron's and Kimi K3's routed experts work.
 struct LatentProjections {
     fc1: Linear,
     /// Every rank applies all of it to its own term, so that the layer still needs only one sum.
     fc2: Linear,
+    /// Of the experts' sum, which the ranks must then find before `fc2`.
+    norm: Option<RmsNorm>,
 }
 
 impl LatentProjections {
-    fn load(weights: &Weights, hidden_size: usize, size: usize, bias: bool) -> Result<Self> {
-        let (fc1, fc2) = (weights.at("fc1_latent_proj"), weights.at("fc2_latent_proj"));
+    fn load([fc1, fc2]: [Weights; 2], hidden_size: usize, size: usize, bias: bool) -> Result<Self> {
         // This split leaves the bias to the first rank.
         let whole = Split::RowParallel(0..size).find(&fc2, [hidden_size, size], bias)?;
         Ok(Self {
             fc1: Linear::load(&fc1, [size, hidden_size], bias, Split::Replicated)?,
             fc2: Linear::from_op(fc2.ops.linear(&fc2, whole.read()?)?),
+            norm: None,
         })
     }
 }
@@ -73,7 +76,13 @@ impl Experts {
         let count = config.router.num_experts;
         let (width, latent) = match config.layout {
             MoeLayout::Latent { size, bias } => {
-                (size, Some(LatentProjections::load(weights, hidden_size, size, bias)?))
+                let places = ["fc1_latent_proj", "fc2_latent_proj"].map(|name| weights.at(name));
+                (size, Some(LatentProjections::load(places, hidden_size, size, bias)?))
+            }
+            MoeLayout::Kimi { latent_size: Some(size), .. } => {
+                let places = ["routed_expert_down_proj", "routed_expert_up_proj"]
+                    .map(|name| weights.at(name));
+                (size, Some(LatentProjections::load(places, hidden_size, size, false)?))
             }
             _ => (hidden_size, None),
         };
@@ -126,6 +135,29 @@ impl Experts {
         Self { shared: Some(shared), ..self }
     }
 
+    pub(crate) fn with_latent_norm(mut self, norm: RmsNorm) -> Self {
+        self.latent.as_mut().expect("the experts work on a latent").norm = Some(norm);
+        self
+    }
+
+    /// The sums over ranks of the experts' `latent`, and of the shared expert with `residual`. They
+    /// travel side by side, so that the layer still needs only one collective.
+    fn sum_apart(
+        &self,
+        latent: Array,
+        input: &Array,
+        residual: Option<&Array>,
+    ) -> Result<(Array, Option<Array>)> {
+        let Some(shared) = &self.shared else {
+            return Ok((self.all_reduce.sum(None, |_| Ok(latent))?, residual.cloned()));
+        };
+        let both = ops::concatenate(&[&latent, &shared.partial(input)?], 1)?;
+        let both = self.all_reduce.sum(None, |_| Ok(both))?;
+        let [latent, shared]: [Array; 2] =
+            both.split_at_indices(&[latent.dim(1)], 1)?.try_into().expect("one cut");
+        Ok((latent, Some(residual.map_or(Ok(shared.clone()), |residual| shared.add(residual))?)))
+    }
+
     /// The layer's output, plus `residual`.
     pub(crate) fn forward_onto(
         &self,
@@ -133,9 +165,14 @@ impl Experts {
         top_k: &TopK,
         residual: Option<&Array>,
     ) -> Result<Array> {
+        if let Some(LatentProjections { fc1, fc2, norm: Some(norm) }) = &self.latent {
+            let routed = self.routed.forward(&fc1.forward(input)?, top_k, &[])?;
+            let (routed, rest) = self.sum_apart(routed, input, residual)?;
+            return fc2.forward_onto(&norm.forward(&routed)?, rest.as_ref());
+        }
         self.all_reduce.sum(residual, |residual| {
             let shared = self.shared.as_ref().map(|shared| shared.partial(input)).transpose()?;
-            let Some(LatentProjections { fc1, fc2 }) = &self.latent else {
+            let Some(LatentProjections { fc1, fc2, .. }) = &self.latent else {
                 let addends: Vec<_> = shared.iter().chain(residual).collect();
                 if !self.weighs_input {
                     return self.routed.forward(input, top_k, &addends);

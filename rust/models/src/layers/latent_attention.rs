@@ -13,7 +13,10 @@ use super::weights::Weights;
 use crate::cache::Step;
 use crate::error::{Error, Result};
 use crate::load::StoredMatrix;
-use crate::ops::{Indexer, LatentAttentionOp, LatentInputs, LatentShape, LatentSpec, PerHeadShard};
+use crate::ops::{
+    Activation, ActivationOp, Indexer, LatentAttentionOp, LatentInputs, LatentShape, LatentSpec,
+    PerHeadShard,
+};
 
 pub(crate) struct LatentAttention {
     /// `q_proj`, or `q_a_proj` onto the queries' latent.
@@ -22,6 +25,8 @@ pub(crate) struct LatentAttention {
     query_scaling: Option<QueryScaling>,
     kv_a_proj: Linear,
     attention: Box<dyn LatentAttentionOp>,
+    /// `g_proj`, and the sigmoid through which it gates the heads' results.
+    output_gate: Option<(Linear, Box<dyn ActivationOp>)>,
     o_proj: Linear,
 }
 
@@ -102,13 +107,22 @@ impl LatentAttention {
             shape: LatentShape { heads: heads.count(), ..shape },
             kv_norm: weights.floats("kv_a_layernorm.weight", &[shape.kv_lora_rank], None)?,
             indexer_norm,
-            rope: weights.rope(config.rope)?,
-            indexer_rope: weights
-                .rope(config.indexer.map_or(config.rope, |indexer| indexer.rope))?,
+            rope: config.rope.map(|rope| weights.rope(rope)).transpose()?,
+            indexer_rope: config.indexer.map(|indexer| weights.rope(indexer.rope)).transpose()?,
             embed_q,
             unembed_out,
         };
+        let load_gate = || -> Result<_> {
+            let g_proj = heads.column_parallel(
+                &weights.at("g_proj"),
+                hidden_size,
+                shape.v_head_dim,
+                false,
+            )?;
+            Ok((g_proj, weights.ops.activation(weights, Activation::SigmoidGate)))
+        };
         Ok(Self {
+            output_gate: config.output_gate.then(load_gate).transpose()?,
             q_proj,
             q_from_latent,
             query_scaling: config.query_scaling,
@@ -198,6 +212,10 @@ impl Mixer for LatentAttention {
             }
         }
         inputs.queries = scaled(inputs.queries, self.query_scaling, step)?;
-        self.o_proj.forward_onto(&self.attention.forward(&inputs, step)?, residual)
+        let mut output = self.attention.forward(&inputs, step)?;
+        if let Some((g_proj, sigmoid)) = &self.output_gate {
+            output = sigmoid.forward(&g_proj.forward(input)?, &output)?;
+        }
+        self.o_proj.forward_onto(&output, residual)
     }
 }

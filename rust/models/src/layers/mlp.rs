@@ -96,6 +96,7 @@ pub(super) fn activation_of(config: MlpConfig) -> Activation {
         Named::CappedSwiGlu { limit } => Activation::CappedSwiGlu { limit },
         Named::ClampedSwiGlu { limit } => Activation::ClampedSwiGlu { limit },
         Named::ShiftedSwiGlu { alpha, limit } => Activation::ShiftedSwiGlu { alpha, limit },
+        Named::SiTu { gate_cap, up_cap } => Activation::SiTu { gate_cap, up_cap },
         Named::ReluSquared => Activation::ReluSquared,
         Named::Gelu => Activation::Gelu,
         Named::GeluTanh => Activation::GeluTanh,

@@ -1,6 +1,7 @@
 //! The layers that architectures share: which tensors each has, how ranks split them, and how its
 //! operations fit together. They are given typed configs, and never know which back end computes.
 
+mod attention_residual;
 mod block_sparse;
 mod compressed_attention;
 mod embedding;
@@ -9,6 +10,7 @@ mod experts;
 mod feed_forward;
 mod heads;
 mod hyper_connection;
+mod kimi_delta;
 mod latent_attention;
 mod linear;
 mod mixer;
@@ -21,8 +23,10 @@ mod rope;
 mod router;
 mod self_attention;
 mod short_conv;
+mod taps;
 mod weights;
 
+pub(crate) use attention_residual::AttentionResidual;
 pub(crate) use compressed_attention::CompressedAttention;
 pub(crate) use embedding::Embedding;
 pub(crate) use engram::Engram;

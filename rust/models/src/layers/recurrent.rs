@@ -10,9 +10,11 @@ use std::ops::Range;
 use exo_checkpoint::{RecurrentConfig, RecurrentRule};
 use mlx_rs::Array;
 
+use super::kimi_delta::KimiDelta;
 use super::linear::{Linear, Split};
 use super::mixer::Mixer;
 use super::norm::Norms;
+use super::taps::read_taps;
 use super::weights::Weights;
 use crate::cache::Step;
 use crate::error::Result;
@@ -55,7 +57,11 @@ impl Run {
 }
 
 impl Recurrent {
-    pub(crate) fn load(weights: &Weights, norms: Norms, config: &RecurrentConfig) -> Result<Self> {
+    pub(crate) fn load(
+        weights: &Weights,
+        norms: Norms,
+        config: &RecurrentConfig,
+    ) -> Result<Box<dyn Mixer>> {
         let shape = |rule| RecurrentShape {
             rule,
             groups: config.num_groups,
@@ -65,21 +71,18 @@ impl Recurrent {
             conv_kernel: config.conv_kernel,
             epsilon: norms.eps,
         };
-        match config.rule {
-            RecurrentRule::GatedDelta => Self::gated_delta(&GroupShard::new(
-                weights,
-                norms.hidden_size,
-                shape(Rule::GatedDelta),
-            )?),
-            RecurrentRule::Mamba2 { dt_min, dt_max, proj_bias, conv_bias } => {
-                let shape = shape(Rule::Mamba { dt_min, dt_max });
-                Self::mamba(
-                    &GroupShard::new(weights, norms.hidden_size, shape)?,
-                    proj_bias,
-                    conv_bias,
-                )
+        let shard = |rule| GroupShard::new(weights, norms.hidden_size, shape(rule));
+        Ok(match config.rule {
+            RecurrentRule::GatedDelta => Box::new(Self::gated_delta(&shard(Rule::GatedDelta)?)?),
+            RecurrentRule::KimiDelta { lower_bound, full_rank_gate } => {
+                let shape = shape(Rule::KimiDelta { lower_bound });
+                Box::new(KimiDelta::load(weights, norms.hidden_size, shape, full_rank_gate)?)
             }
-        }
+            RecurrentRule::Mamba2 { dt_min, dt_max, proj_bias, conv_bias } => {
+                let shard = shard(Rule::Mamba { dt_min, dt_max })?;
+                Box::new(Self::mamba(&shard, proj_bias, conv_bias)?)
+            }
+        })
     }
 
     fn gated_delta(shard: &GroupShard) -> Result<Self> {
@@ -244,32 +247,23 @@ impl<'a> GroupShard<'a> {
         let shape = RecurrentShape { groups: self.groups.len(), ..*whole };
         let per_head =
             |name| self.floats(name, &[whole.heads()], &[Run::packed(0, whole.heads_per_group)]);
-        // The publisher's layout and MLX's differ only in where they have the axis of size one.
-        let conv_shape = match weights.info("conv1d.weight")?.shape.last() {
-            Some(1) => [whole.channels(), whole.conv_kernel, 1],
-            _ => [whole.channels(), 1, whole.conv_kernel],
-        };
-        let by_channel = self.floats("conv1d.weight", &conv_shape, channels)?;
-        let by_tap = (0..shape.conv_kernel)
-            .flat_map(|tap| by_channel[tap..].iter().step_by(shape.conv_kernel));
+        let slice = Slice { axis: 0, ranges: self.rows(channels) };
+        let taps = read_taps(&weights.at("conv1d"), whole.channels(), whole.conv_kernel, &slice)?;
         let conv_bias = if requires_conv_bias || weights.has("conv1d.bias") {
             self.floats("conv1d.bias", &[whole.channels()], channels)?
         } else {
             vec![0.0; shape.channels()]
         };
-        let (d, norm) = match shape.rule {
-            Rule::GatedDelta => {
-                let norm = weights.floats("norm.weight", &[shape.value_head_dim], None)?;
-                (vec![0.0; shape.heads()], ffi::to_floats(&norm)?.repeat(shape.heads()))
-            }
-            Rule::Mamba { .. } => {
-                let values = [Run::packed(0, whole.group_width())];
-                (per_head("D")?, self.floats("norm.weight", &[whole.width()], &values)?)
-            }
+        let (d, norm) = if shape.rule.is_delta() {
+            let norm = weights.floats("norm.weight", &[shape.value_head_dim], None)?;
+            (vec![0.0; shape.heads()], ffi::to_floats(&norm)?.repeat(shape.heads()))
+        } else {
+            let values = [Run::packed(0, whole.group_width())];
+            (per_head("D")?, self.floats("norm.weight", &[whole.width()], &values)?)
         };
         let params = RecurrentParams {
             shape,
-            conv_weight: by_tap.copied().collect(),
+            conv_weight: ffi::to_floats(&taps)?,
             conv_bias,
             a: per_head("A_log")?.iter().map(|a_log| -a_log.exp()).collect(),
             dt_bias: per_head("dt_bias")?,

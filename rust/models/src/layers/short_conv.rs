@@ -1,15 +1,15 @@
 //! A short convolution between two gates, with its projections, split between ranks by channel.
 
 use exo_checkpoint::ShortConvConfig;
-use mlx_rs::{Array, Dtype};
+use mlx_rs::Array;
 
 use super::linear::{Linear, Split};
 use super::mixer::Mixer;
+use super::taps::read_taps;
 use super::weights::Weights;
 use crate::cache::Step;
 use crate::error::Result;
 use crate::load::Slice;
-use crate::mlx::ffi;
 use crate::ops::{ShortConvOp, ShortConvSpec};
 
 pub(crate) struct ShortConv {
@@ -37,15 +37,7 @@ impl ShortConv {
         let in_proj = [third(0)?, third(1)?, third(2)?];
 
         let slice = Slice::new(0, own.clone());
-        // The publisher's layout and MLX's differ only in where they have the axis of size one.
-        let stored_shape = match weights.info("conv.weight")?.shape.last() {
-            Some(1) => [channels, kernel, 1],
-            _ => [channels, 1, kernel],
-        };
-        let by_channel = weights.floats("conv.weight", &stored_shape, Some(&slice))?;
-        let by_tap = by_channel.reshape(&[-1, ffi::dim(kernel)])?.transpose()?;
-        let weight = by_tap.as_dtype(Dtype::Float32)?.contiguous()?;
-        ffi::evaluate([&weight])?;
+        let weight = read_taps(&weights.at("conv"), channels, kernel, &slice)?;
         let read_bias = || weights.floats("conv.bias", &[channels], Some(&slice));
         let conv_bias = (bias || weights.has("conv.bias")).then(read_bias).transpose()?;
         let spec = ShortConvSpec { weight, bias: conv_bias, groups };

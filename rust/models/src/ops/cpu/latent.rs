@@ -27,8 +27,8 @@ const BLOCK_ROWS: usize = 32;
 
 pub(super) struct CpuLatentAttention {
     layer: Arc<LatentLayer>,
-    rope: Rc<Rope>,
-    indexer_rope: Rc<Rope>,
+    rope: Option<Rc<Rope>>,
+    indexer_rope: Option<Rc<Rope>>,
     cache: StateKey<SharedState<LatentState>>,
 }
 
@@ -81,7 +81,8 @@ impl LatentAttentionOp for CpuLatentAttention {
     fn forward(&self, inputs: &LatentInputs, step: &mut Step) -> Result<Array> {
         let layer = Arc::clone(&self.layer);
         let states = BatchStates::new(step, &self.cache);
-        let (table, indexer_table) = (self.rope.table(step), self.indexer_rope.table(step));
+        let [table, indexer_table] =
+            [&self.rope, &self.indexer_rope].map(|rope| rope.as_ref().map(|it| it.table(step)));
         let LatentInputs { queries, compressed_kv, indexer_keys, indexer_inputs } = inputs;
         let optional = indexer_keys.iter().chain(indexer_inputs.iter().flatten());
         let LatentShape { heads, v_head_dim, indexer, indexer_sharing, .. } = layer.shape;
@@ -99,8 +100,8 @@ impl LatentAttentionOp for CpuLatentAttention {
             let pass = LatentPass {
                 layer: &layer,
                 inputs,
-                rotation: Some(rotation(&table)),
-                indexer_rotation: Some(rotation(&indexer_table)),
+                rotation: table.as_ref().map(rotation),
+                indexer_rotation: indexer_table.as_ref().map(rotation),
             };
             let mut sequences = states.lock();
             let mut seen = Vec::new();

@@ -3,7 +3,7 @@
 use std::f32::consts::FRAC_1_SQRT_2;
 
 use mlx_rs::error::Exception;
-use mlx_rs::{Array, fast, ops};
+use mlx_rs::{Array, Dtype, fast, ops};
 
 use super::fusion::{Fusion, fused};
 use crate::error::Result;
@@ -124,6 +124,17 @@ fn activate(kind: Activation, gate: &Array, up: &Array) -> Result<Array, Excepti
             let gate = ops::minimum(gate, constant(limit)?)?;
             let swish = gate.multiply(ops::sigmoid(gate.multiply(constant(alpha)?)?)?)?;
             swish.multiply(clamped(limit)?.add(constant(1.0)?)?)
+        }
+        // In float32, as its publisher computes it.
+        Activation::SiTu { gate_cap, up_cap } => {
+            let capped = |values: &Array, cap: f32| {
+                let cap = Array::from_f32(cap);
+                ops::tanh(values.divide(&cap)?)?.multiply(&cap)
+            };
+            let wide = gate.as_dtype(Dtype::Float32)?;
+            let up = up_cap.map_or_else(|| Ok(up.clone()), |cap| capped(up, cap))?;
+            let result = capped(&wide, gate_cap)?.multiply(ops::sigmoid(&wide)?)?.multiply(up)?;
+            result.as_dtype(gate.dtype())
         }
     }
 }

@@ -14,7 +14,7 @@ use super::per_head::StackedPerHead;
 use super::sdpa::{Causal, score_budget};
 use crate::cache::{
     ArrayKv, Cache, CacheCodec, CacheSpan, Group, Keys, ListKey, ListShape, RecordReader,
-    RecordWriter, SharedTopK, Step,
+    RecordWriter, Rows, SharedTopK, Step,
 };
 use crate::error::Result;
 use crate::load::{Matrix, Tensors};
@@ -40,8 +40,8 @@ pub(crate) struct MlxLatentAttention {
     scale: Array,
     kv_norm: Array,
     indexer_norm: Option<[Array; 2]>,
-    rope: Rc<Rope>,
-    indexer_rope: Rc<Rope>,
+    rope: Option<Rc<Rope>>,
+    indexer_rope: Option<Rc<Rope>>,
     embed_q: StackedPerHead,
     unembed_out: StackedPerHead,
     device: Device,
@@ -52,6 +52,13 @@ pub(crate) struct MlxLatentAttention {
 impl LatentAttentionOp for MlxLatentAttention {
     fn forward(&self, inputs: &LatentInputs, step: &mut Step) -> Result<Array> {
         step.by_group(&self.cache, |group, _| self.group(inputs, group))
+    }
+}
+
+fn rotate(rope: &Option<Rc<Rope>>, heads: Array, rows: &Rows) -> Result<Array> {
+    match rope {
+        Some(rope) => rope.apply(&heads, rows),
+        None => Ok(heads),
     }
 }
 
@@ -88,13 +95,13 @@ impl MlxLatentAttention {
         let [latent, k_pe] =
             split(&rows.split_heads(&inputs.compressed_kv, 1)?, shape.kv_lora_rank)?;
         let mut token =
-            vec![fast::rms_norm(latent, Some(kv_norm), shape.epsilon)?, rope.apply(&k_pe, rows)?];
+            vec![fast::rms_norm(latent, Some(kv_norm), shape.epsilon)?, rotate(rope, k_pe, rows)?];
         if let Some((keys, [weight, bias])) =
             inputs.indexer_keys.as_ref().zip(indexer_norm.as_ref())
         {
             let keys = rows.split_heads(keys, 1)?;
             let keys = fast::layer_norm(keys, weight, bias, INDEXER_NORM_EPSILON)?;
-            token.push(indexer_rope.apply(&keys, rows)?);
+            token.push(rotate(indexer_rope, keys, rows)?);
         }
         group.append(&self.cache, &[ops::concatenate(&token, -1)?])
     }
@@ -105,11 +112,11 @@ impl MlxLatentAttention {
         let [sequences, width] = ffi::dims([group.sequences(), group.width]);
         let queries = rows.split_heads(&inputs.queries, shape.heads)?;
         let [q_nope, q_pe] = split(&queries, shape.qk_nope_head_dim)?;
-        let q_pe = self.rope.apply(&q_pe, rows)?;
+        let q_pe = rotate(&self.rope, q_pe, rows)?;
         let indexer_inputs = match (shape.indexer, &inputs.indexer_inputs) {
             (Some(indexer), Some([queries, weights])) if end > indexer.top_k => {
                 let queries = rows.split_heads(queries, indexer.heads)?;
-                let queries = group.by_sequence(&self.indexer_rope.apply(&queries, rows)?)?;
+                let queries = group.by_sequence(&rotate(&self.indexer_rope, queries, rows)?)?;
                 Some([queries, rows.take(weights)?.reshape(&[sequences, width, 1, -1])?])
             }
             _ => None,

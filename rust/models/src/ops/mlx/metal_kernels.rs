@@ -39,16 +39,18 @@ impl MetalKernels {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MetalKernel {
     GatedDelta,
+    KimiDelta,
     Mamba,
     Sinkhorn,
 }
 
 impl MetalKernel {
-    pub const ALL: [Self; 3] = [Self::GatedDelta, Self::Mamba, Self::Sinkhorn];
+    pub const ALL: [Self; 4] = [Self::GatedDelta, Self::KimiDelta, Self::Mamba, Self::Sinkhorn];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::GatedDelta => "gated delta",
+            Self::KimiDelta => "Kimi delta",
             Self::Mamba => "Mamba-2",
             Self::Sinkhorn => "Sinkhorn",
         }
@@ -60,11 +62,12 @@ impl MetalKernel {
     }
 
     fn check_with(self, compile: Compile) -> Result<()> {
-        let check_recurrence = |rule, value_head_dim| {
+        let check_recurrence = |rule: Rule, value_head_dim| {
+            let (groups, heads_per_group) = if rule.is_kimi_delta() { (2, 1) } else { (1, 2) };
             let shape = RecurrentShape {
                 rule,
-                groups: 1,
-                heads_per_group: 2,
+                groups,
+                heads_per_group,
                 key_head_dim: 128,
                 value_head_dim,
                 conv_kernel: 4,
@@ -74,6 +77,7 @@ impl MetalKernel {
         };
         match self {
             Self::GatedDelta => check_recurrence(Rule::GatedDelta, 128),
+            Self::KimiDelta => check_recurrence(Rule::KimiDelta { lower_bound: Some(-5.0) }, 128),
             Self::Mamba => check_recurrence(Rule::Mamba { dt_min: 0.001, dt_max: 100.0 }, 64),
             Self::Sinkhorn => {
                 let sinkhorn = Sinkhorn { size: 4, passes: 39, floor: 1e-6 };
@@ -93,6 +97,7 @@ mod tests {
         let _turn = start();
         for (kernel, old, new) in [
             (MetalKernel::GatedDelta, "(given - kv_mem)", "given"),
+            (MetalKernel::KimiDelta, "first_decay + member * SHARE", "first_decay"),
             (MetalKernel::Mamba, "&& tap > 0", "&& tap > 1"),
             (MetalKernel::Sinkhorn, "metal::exp(", "metal::exp(-"),
         ] {

@@ -16,6 +16,7 @@ mod per_head;
 mod products;
 mod recurrence;
 mod recurrent;
+mod rewindable;
 mod rope;
 mod router;
 mod sdpa;

@@ -1,4 +1,4 @@
-//! Gated delta and Mamba-2. Decoding sequences share one set of operations.
+//! The delta rules and Mamba-2. Decoding sequences share one set of operations.
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -9,17 +9,18 @@ use super::metal_kernels::MetalKernels;
 use super::recurrence::{
     ArrayParams, MetalRecurrence, StackedState, Stacks, StateArrays, Tokens, plain, split_unsettled,
 };
+use super::rewindable::Rewindable;
 use crate::cache::{
     Cache, CacheCodec, CacheCosts, CacheSpan, MAX_UNSETTLED_TOKENS, RecordReader, RecordWriter,
-    Segment, State, StateKey, Step,
+    Segment, StateKey, Step,
 };
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::load::Tensors;
 use crate::mlx::ffi;
 use crate::ops::spec::fields::{CONV_STATE, SSM_STATE};
 use crate::ops::spec::{
     RecurrentInputs, RecurrentOp, RecurrentShape, RecurrentSpec, check_unsettled,
-    recurrent_state_shapes, unsettled_at,
+    recurrent_state_shapes,
 };
 
 /// A token and seven drafts. More rows are a chunk of a prompt, which goes alone, so that the
@@ -51,27 +52,7 @@ impl Recurrence {
     }
 }
 
-#[derive(Clone, Default)]
-struct ArrayRecurrentState {
-    /// Unset before the first token.
-    arrays: Option<StackedState>,
-    /// The positions of the tokens that can be taken back, which are the last.
-    unsettled: Range<usize>,
-}
-
-impl State for ArrayRecurrentState {
-    fn fork(&self) -> Box<dyn State> {
-        Box::new(self.clone())
-    }
-
-    fn truncate(&mut self, tokens: usize) -> Result<()> {
-        if tokens == 0 {
-            *self = Self::default();
-        }
-        self.unsettled.end = self.unsettled.start + unsettled_at(self.unsettled.clone(), tokens)?;
-        Ok(())
-    }
-}
+type ArrayRecurrentState = Rewindable<StackedState>;
 
 impl MlxRecurrent {
     pub(crate) fn new(
@@ -100,12 +81,12 @@ impl MlxRecurrent {
         let (mut states, mut sequences) = (Vec::new(), Vec::new());
         for segment in &mut *segments {
             // Taken, so that MLX may reuse the memory of a state that no fork shares.
-            let state = std::mem::take(segment.state(&self.cache));
-            let replayed = unsettled_at(state.unsettled, segment.position)?;
+            let (kept, replayed) =
+                std::mem::take(segment.state(&self.cache)).at(segment.position)?;
             let rows = segment.rows.len();
             let settling = (replayed + rows).saturating_sub(segment.unsettled());
             sequences.push(Tokens { replayed, rows, settling });
-            states.push(match state.arrays {
+            states.push(match kept {
                 Some(arrays) => arrays,
                 None => StackedState::alone(StateArrays::zeros(&self.recurrence.params.shape)?),
             });
@@ -122,9 +103,7 @@ impl MlxRecurrent {
             self.recurrence.advance(inputs, &StackedState::gather(&states)?, &sequences)?;
         let states = self.stacks.add(next).into_iter().zip(&sequences);
         for (segment, (arrays, tokens)) in segments.iter_mut().zip(states) {
-            let end = segment.positions().end;
-            let unsettled = end - tokens.unsettled()..end;
-            *segment.state(&self.cache) = ArrayRecurrentState { arrays: Some(arrays), unsettled };
+            *segment.state(&self.cache) = Rewindable::after(segment, arrays, tokens.unsettled());
         }
         Ok(output)
     }
@@ -158,10 +137,8 @@ impl ArrayRecurrentCodec {
     /// The cache's state with its first `tokens` tokens, all settled.
     fn settled_at(&self, cache: &mut Cache, tokens: usize) -> Result<StateArrays> {
         let shape = &self.recurrence.params.shape;
-        let ArrayRecurrentState { arrays, unsettled } = cache.state(&self.cache).clone();
-        let arrays = arrays.ok_or_else(|| Error::Transfer("it has no tokens".into()))?;
-        let state = StackedState::gather(&[arrays])?;
-        let rows = unsettled_at(unsettled, tokens)?;
+        let (arrays, rows) = cache.state(&self.cache).to_export(tokens)?;
+        let state = StackedState::gather(std::slice::from_ref(arrays))?;
         let Some(held) = state.unsettled.filter(|_| rows > 0) else {
             return Ok(StateArrays::settled(state.conv_state, state.ssm_state));
         };
@@ -205,8 +182,7 @@ impl CacheCodec for ArrayRecurrentCodec {
         });
         let state = StateArrays::settled(conv_state?, ssm_state?);
         from.evaluate_later([&state.conv_state, &state.ssm_state]);
-        let (arrays, unsettled) = (Some(StackedState::alone(state)), span.total..span.total);
-        *cache.state(&self.cache) = ArrayRecurrentState { arrays, unsettled };
+        *cache.state(&self.cache) = Rewindable::settled(StackedState::alone(state), span.total);
         Ok(())
     }
 }

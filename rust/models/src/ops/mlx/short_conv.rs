@@ -4,15 +4,16 @@ use std::ops::Range;
 
 use mlx_rs::{Array, Dtype, ops};
 
+use super::rewindable::Rewindable;
 use crate::cache::{
     Cache, CacheCodec, CacheCosts, CacheSpan, MAX_UNSETTLED_TOKENS, RecordReader, RecordWriter,
-    State, StateKey, Step, index_array,
+    StateKey, Step, index_array,
 };
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::load::Tensors;
 use crate::mlx::ffi;
 use crate::ops::spec::fields::CONV_STATE;
-use crate::ops::spec::{ShortConvOp, ShortConvSpec, check_unsettled, unsettled_at};
+use crate::ops::spec::{ShortConvOp, ShortConvSpec, check_unsettled};
 
 pub(crate) struct MlxShortConv {
     weight: Array,
@@ -20,28 +21,8 @@ pub(crate) struct MlxShortConv {
     cache: StateKey<RecentInputs>,
 }
 
-#[derive(Clone, Default)]
-struct RecentInputs {
-    /// Those of the last `kernel - 1` settled tokens, and then of the unsettled ones. Rows past
-    /// those have been taken back. Unset before the first token.
-    rows: Option<Array>,
-    /// The positions of the tokens that can be taken back, which are the last.
-    unsettled: Range<usize>,
-}
-
-impl State for RecentInputs {
-    fn fork(&self) -> Box<dyn State> {
-        Box::new(self.clone())
-    }
-
-    fn truncate(&mut self, tokens: usize) -> Result<()> {
-        if tokens == 0 {
-            *self = Self::default();
-        }
-        self.unsettled.end = self.unsettled.start + unsettled_at(self.unsettled.clone(), tokens)?;
-        Ok(())
-    }
-}
+/// A row for each of the last `kernel - 1` settled tokens, and then for each unsettled one.
+type RecentInputs = Rewindable<Array>;
 
 impl MlxShortConv {
     pub(crate) fn new(tensors: &Tensors, spec: ShortConvSpec) -> Self {
@@ -65,8 +46,7 @@ impl ShortConvOp for MlxShortConv {
         let (mut parts, mut next_row) = (vec![input.clone()], step.rows());
         let (mut windows, mut kept) = (Vec::new(), Vec::new());
         for segment in &mut step.segments {
-            let RecentInputs { rows, unsettled } = segment.state(&self.cache).clone();
-            let replayed = unsettled_at(unsettled, segment.position)?;
+            let (rows, replayed) = segment.state(&self.cache).clone().at(segment.position)?;
             let earlier = match rows {
                 Some(rows) => rows,
                 None => ops::zeros_dtype(&ffi::dims([reach, channels]), input.dtype())?,
@@ -88,12 +68,11 @@ impl ShortConvOp for MlxShortConv {
         }
         output = output.as_dtype(input.dtype())?;
         for (segment, kept) in step.segments.iter_mut().zip(kept) {
-            let end = segment.positions().end;
-            let unsettled = end - (kept.len() - reach)..end;
+            let unsettled = kept.len() - reach;
             // A copy, and evaluated with the step, so that it keeps no prompt's rows alive.
             let rows = table.take_axis(index_array(kept), 0)?;
             output = ffi::depending(&output, [&rows])?;
-            *segment.state(&self.cache) = RecentInputs { rows: Some(rows), unsettled };
+            *segment.state(&self.cache) = Rewindable::after(segment, rows, unsettled);
         }
         Ok(output)
     }
@@ -112,10 +91,9 @@ impl CacheCodec for ShortConvCodec {
         if !span.has_recurrent_state() {
             return Ok(());
         }
-        let RecentInputs { rows, unsettled } = cache.state(&self.cache).clone();
-        let rows = rows.ok_or_else(|| Error::Transfer("it has no tokens".into()))?;
-        let ([reach, width], first) = (self.group_shape, unsettled_at(unsettled, span.total)?);
-        let latest = ffi::narrow(&rows, 0, first..first + reach)?;
+        let (rows, first) = cache.state(&self.cache).to_export(span.total)?;
+        let [reach, width] = self.group_shape;
+        let latest = ffi::narrow(rows, 0, first..first + reach)?;
         let by_group = latest.reshape(&ffi::dims([reach, self.groups.len(), width]))?;
         out.write_array(CONV_STATE, self.groups.clone(), by_group.swap_axes(0, 1)?);
         Ok(())
@@ -129,8 +107,7 @@ impl CacheCodec for ShortConvCodec {
             from.read_array(CONV_STATE, self.groups.clone(), self.group_shape, self.dtype)?;
         let rows = by_group.swap_axes(1, 2)?.reshape(&[ffi::dim(self.group_shape[0]), -1])?;
         from.evaluate_later([&rows]);
-        let unsettled = span.total..span.total;
-        *cache.state(&self.cache) = RecentInputs { rows: Some(rows), unsettled };
+        *cache.state(&self.cache) = Rewindable::settled(rows, span.total);
         Ok(())
     }
 }

@@ -61,9 +61,8 @@ pub(crate) struct LatentSpec<'a> {
     pub(crate) kv_norm: Array,
     /// The weight and the bias.
     pub(crate) indexer_norm: Option<[Array; 2]>,
-    pub(crate) rope: Rc<Rope>,
-    /// The same as `rope` if there is no indexer.
-    pub(crate) indexer_rope: Rc<Rope>,
+    pub(crate) rope: Option<Rc<Rope>>,
+    pub(crate) indexer_rope: Option<Rc<Rope>>,
     /// Absorbs the keys' matrix: turns a head's query into one that meets the latents.
     pub(crate) embed_q: PerHeadShard<'a>,
     /// Turns a latent into a head's value.

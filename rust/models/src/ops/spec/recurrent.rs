@@ -1,4 +1,4 @@
-//! Gated delta and Mamba-2: one recurrence under the two rules of [`exo_kernels::Rule`].
+//! The delta rules and Mamba-2: one recurrence under the rules of [`exo_kernels::Rule`].
 //!
 //! A recurrence cannot be run backwards, and a state for each draft token would take megabytes.
 //! So a sequence keeps one state, as of its last settled token, and the inputs of the tokens since.

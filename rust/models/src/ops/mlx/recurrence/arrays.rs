@@ -78,7 +78,7 @@ pub(crate) struct StateArrays {
 
 /// `channels`, `dt` and `beta`, from rows like those of [`StateArrays::unsettled`].
 pub(crate) fn split_unsettled(shape: &RecurrentShape, rows: &Array) -> Result<[Array; 3]> {
-    let ends = ffi::dims([shape.channels(), shape.channels() + shape.heads()]);
+    let ends = ffi::dims([shape.channels(), shape.channels() + shape.decays()]);
     Ok(rows.split_at_indices(&ends, 1)?.try_into().expect("two cuts make three parts"))
 }
 
@@ -86,7 +86,7 @@ impl StateArrays {
     /// The columns of `conv_state`, `ssm_state` and `unsettled`.
     pub(crate) fn widths(shape: &RecurrentShape) -> [usize; 3] {
         let [conv, ssm] = recurrent_state_shapes(shape).map(|[rows, columns]| rows * columns);
-        [conv, ssm, shape.channels() + 2 * shape.heads()]
+        [conv, ssm, shape.channels() + shape.decays() + shape.heads()]
     }
 
     /// Of one sequence.

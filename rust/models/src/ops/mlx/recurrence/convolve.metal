@@ -62,28 +62,37 @@ for (int at = 0; at < SHARE; at++) {
   }
 }
 
-// A head's decay and beta are found here once, rather than by every thread of the scan.
-if (is_value && lane == 0) {
-  const int head = group * GROUP_HEADS + slot - 2;
-  float dt_given, beta_given;
-  if (token < replayed) {
-    const int held = (first_held + token) * UNSETTLED_WIDTH;
-    dt_given = float(unsettled[held + CHANNELS + head]);
-    beta_given = float(unsettled[held + CHANNELS + HEADS + head]);
-  } else {
-    dt_given = float(dt[(first_row + token - replayed) * HEADS + head]);
-    beta_given = float(beta[(first_row + token - replayed) * HEADS + head]);
-  }
+// A head's decays and beta are found here once, rather than by every thread of the scan.
+if (!is_value) {
+  return;
+}
+const int head = group * GROUP_HEADS + slot - 2;
+const int first_decay = ((first_token + token) * HEADS + head) * (HEAD_DECAYS + 1);
+const int held = (first_held + token) * UNSETTLED_WIDTH + CHANNELS;
+const int row = first_row + token - replayed;
+float dt_now = 0.0f;
+for (int at = lane; at < HEAD_DECAYS; at += 32) {
+  const int column = head * HEAD_DECAYS + at;
+  const float dt_given =
+      token < replayed ? float(unsettled[held + column]) : float(dt[row * DECAYS + column]);
   if (token >= settling) {
-    next_unsettled[kept + CHANNELS + head] = static_cast<Activation>(dt_given);
-    next_unsettled[kept + CHANNELS + HEADS + head] = static_cast<Activation>(beta_given);
+    next_unsettled[kept + CHANNELS + column] = static_cast<Activation>(dt_given);
   }
-  const int at = (first_token + token) * HEADS + head;
-  const float logit = dt_given + dt_bias[head];
-  float dt_now = metal::max(logit, 0.0f) + log1p(metal::exp(-metal::abs(logit)));
+  const float logit = dt_given + dt_bias[column];
+  dt_now = metal::max(logit, 0.0f) + log1p(metal::exp(-metal::abs(logit)));
   if (!DELTA) {
     dt_now = metal::min(metal::max(dt_now, DT_MIN), DT_MAX);
   }
-  decay_and_beta[2 * at] = metal::exp(dt_now * A[head]);
-  decay_and_beta[2 * at + 1] = DELTA ? 1.0f / (1.0f + metal::exp(-beta_given)) : dt_now;
+  const float log_decay =
+      BOUNDED ? LOWER_BOUND / (1.0f + metal::exp(logit * A[column])) : dt_now * A[column];
+  decay_and_beta[first_decay + at] = metal::exp(log_decay);
+}
+if (lane == 0) {
+  const float beta_given =
+      token < replayed ? float(unsettled[held + DECAYS + head]) : float(beta[row * HEADS + head]);
+  if (token >= settling) {
+    next_unsettled[kept + CHANNELS + DECAYS + head] = static_cast<Activation>(beta_given);
+  }
+  decay_and_beta[first_decay + HEAD_DECAYS] =
+      DELTA ? 1.0f / (1.0f + metal::exp(-beta_given)) : dt_now;
 }

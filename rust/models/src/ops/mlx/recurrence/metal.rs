@@ -34,13 +34,16 @@ fn declarations(shape: &RecurrentShape, dtype: Dtype) -> String {
         Dtype::Float16 => "half",
         _ => "float",
     };
-    let (is_delta, dt_min, dt_max) = match shape.rule {
-        Rule::GatedDelta => (true, 0.0, 0.0),
-        Rule::Mamba { dt_min, dt_max } => (false, dt_min, dt_max),
+    let (lower_bound, dt_min, dt_max) = match shape.rule {
+        Rule::GatedDelta => (None, 0.0, 0.0),
+        Rule::KimiDelta { lower_bound } => (lower_bound, 0.0, 0.0),
+        Rule::Mamba { dt_min, dt_max } => (None, dt_min, dt_max),
     };
     let sizes = [
         ("HEADS", shape.heads()),
         ("GROUP_HEADS", shape.heads_per_group),
+        ("DECAYS", shape.decays()),
+        ("HEAD_DECAYS", shape.decays_per_head()),
         ("KEY_HEAD_DIM", shape.key_head_dim),
         ("VALUE_HEAD_DIM", shape.value_head_dim),
         ("GROUP_WIDTH", shape.group_width()),
@@ -58,9 +61,16 @@ fn declarations(shape: &RecurrentShape, dtype: Dtype) -> String {
         ("L2_NORM_EPSILON", Rule::L2_NORM_EPSILON),
         ("DT_MIN", dt_min),
         ("DT_MAX", dt_max),
+        ("LOWER_BOUND", lower_bound.unwrap_or(0.0)),
     ];
+    let flags = [
+        ("DELTA", shape.rule.is_delta()),
+        ("KIMI", shape.rule.is_kimi_delta()),
+        ("BOUNDED", lower_bound.is_some()),
+    ];
+    let flags = flags.map(|(name, holds)| format!("constexpr bool {name} = {holds};\n")).concat();
     let constants = constants(&sizes, &floats);
-    format!("typedef {activation} Activation;\nconstexpr bool DELTA = {is_delta};\n{constants}")
+    format!("typedef {activation} Activation;\n{flags}{constants}")
 }
 
 /// A row for each sequence, as `sequence.metal` reads it.
@@ -163,7 +173,7 @@ impl MetalRecurrence {
             ],
             outputs: &[
                 wide([tokens, shape.channels()]),
-                wide([tokens, 2 * shape.heads()]),
+                wide([tokens, shape.decays() + shape.heads()]),
                 wide([batch, conv_width]),
                 (next_unsettled, channels.dtype()),
             ],
@@ -217,13 +227,13 @@ impl MetalRecurrence {
 }
 
 pub(super) fn any_params(noise: &mut Noise, shape: &RecurrentShape) -> RecurrentParams {
-    let d_limit = if shape.rule == Rule::GatedDelta { 0.0 } else { 1.0 };
+    let d_limit = if shape.rule.is_delta() { 0.0 } else { 1.0 };
     RecurrentParams {
         shape: *shape,
         conv_weight: noise.between(-1.0, 1.0, shape.conv_kernel * shape.channels()),
         conv_bias: noise.between(-0.5, 0.5, shape.channels()),
-        a: noise.between(-0.5, 0.0, shape.heads()),
-        dt_bias: noise.between(-1.0, 1.0, shape.heads()),
+        a: noise.between(-0.5, 0.0, shape.decays()),
+        dt_bias: noise.between(-1.0, 1.0, shape.decays()),
         d: noise.between(-d_limit, d_limit, shape.heads()),
         norm: noise.between(0.5, 1.5, shape.width()),
     }
@@ -240,6 +250,6 @@ pub(super) fn any_inputs(
     rows: usize,
     dtype: Dtype,
 ) -> Result<Vec<Array>> {
-    let widths = [shape.channels(), shape.width(), shape.heads(), shape.heads()];
+    let widths = [shape.channels(), shape.width(), shape.decays(), shape.heads()];
     widths.into_iter().map(|width| Ok(noise.array([rows, width]).as_dtype(dtype)?)).collect()
 }

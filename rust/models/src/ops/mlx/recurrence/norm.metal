@@ -13,7 +13,7 @@ for (int at = 0; at < SHARE; at++) {
   if (at * 32 + lane < NORM_WIDTH) {
     const float reading = readings[start + at * 32 + lane];
     const float gate = float(gates[start + at * 32 + lane]);
-    gated[at] = reading * gate / (1.0f + metal::exp(-gate));
+    gated[at] = reading * (KIMI ? 1.0f : gate) / (1.0f + metal::exp(-gate));
     squares += DELTA ? reading * reading : gated[at] * gated[at];
   }
 }

@@ -14,6 +14,8 @@ use crate::ops::spec::{RecurrentInputs, RecurrentShape, Rule};
 
 /// Work grows with the square of this, and the number of operations with its inverse.
 const CHUNK: usize = 64;
+/// Where each dimension of a key decays on its own, memory grows with that square times the key.
+const KEY_DECAY_CHUNK: usize = 16;
 
 /// The axis of tokens in `[sequences, groups, heads, tokens, width]`.
 const TOKENS: usize = 3;
@@ -46,40 +48,48 @@ pub(crate) fn advance(
     let conv_out = conv_out.split_at_indices(&ffi::dims([key_head_dim, 2 * key_head_dim]), 1)?;
     let (mut queries, mut keys) = (by_head(&conv_out[0], 1)?, by_head(&conv_out[1], 1)?);
     let values = by_head(&conv_out[2], heads_per_group)?;
-    let dt = ops::logaddexp(dt.add(&params.dt_bias)?, Array::from_f32(0.0))?;
-    let (dt, beta) = match rule {
-        Rule::GatedDelta => {
-            queries = l2_normalize(&queries, (key_head_dim as f32).sqrt().recip())?;
-            keys = l2_normalize(&keys, 1.0)?;
-            (dt, ops::sigmoid(wide(&beta)?)?)
-        }
+    if rule.is_delta() {
+        queries = l2_normalize(&queries, (key_head_dim as f32).sqrt().recip())?;
+        keys = l2_normalize(&keys, 1.0)?;
+    }
+    let logits = dt.add(&params.dt_bias)?;
+    let softplus = || ops::logaddexp(&logits, Array::from_f32(0.0));
+    let (log_decay, beta) = match rule {
         Rule::Mamba { dt_min, dt_max } => {
-            let dt = ops::clip(&dt, (dt_min, dt_max))?;
-            (dt.clone(), dt)
+            let dt = ops::clip(&softplus()?, (dt_min, dt_max))?;
+            (dt.multiply(&params.a)?, dt)
         }
+        Rule::KimiDelta { lower_bound: Some(bound) } => {
+            let share = ops::sigmoid(logits.multiply(&params.a)?.negative()?)?;
+            (share.multiply(Array::from_f32(bound))?, ops::sigmoid(wide(&beta)?)?)
+        }
+        _ => (softplus()?.multiply(&params.a)?, ops::sigmoid(wide(&beta)?)?),
     };
-    let log_decay = by_head(&dt.multiply(&params.a)?, heads_per_group)?;
+    let log_decay = by_head(&log_decay, heads_per_group)?;
     let tokens = [&queries, &keys, &values, &log_decay, &by_head(&beta, heads_per_group)?];
 
     let split = ffi::dims([batch, groups, heads_per_group, shape.value_head_dim, key_head_dim]);
     let (mut ssm_state, mut reads) = (state.ssm_state.reshape(&split)?, Vec::new());
     // The last chunk takes every token that does not settle, since no state is made after those.
     let all_settle = sequences.iter().map(|tokens| tokens.settling).fold(longest - 1, usize::min);
-    for start in (0..=all_settle).step_by(CHUNK) {
-        let is_last = start + CHUNK > all_settle;
-        let end = if is_last { longest } else { start + CHUNK };
+    let length = if rule.is_kimi_delta() { KEY_DECAY_CHUNK } else { CHUNK };
+    for start in (0..=all_settle).step_by(length) {
+        let is_last = start + length > all_settle;
+        let end = if is_last { longest } else { start + length };
         let part = |array: &Array| ffi::narrow(array, TOKENS, start..end);
         let [queries, keys, values, log_decay, beta] = tokens.map(part);
         let chunk = [queries?, keys?, values?, log_decay?, beta?];
         let settling = if is_last { padding.settling_mask() } else { None };
-        reads.push(match settling {
+        reads.push(match settling.as_ref().map(part).transpose()? {
             None if end - start == 1 => scan_one(rule, &chunk, &mut ssm_state)?,
-            None => scan(rule, &chunk, None, &mut ssm_state)?,
-            Some(settling) => scan(rule, &chunk, Some(&part(&settling)?), &mut ssm_state)?,
+            settling if rule.is_kimi_delta() => {
+                scan_with_key_decays(&chunk, settling.as_ref(), &mut ssm_state)?
+            }
+            settling => scan(rule, &chunk, settling.as_ref(), &mut ssm_state)?,
         });
     }
     let mut read = ops::concatenate(&reads, TOKENS as i32)?;
-    if rule != Rule::GatedDelta {
+    if !rule.is_delta() {
         let d = params.d.reshape(&ffi::dims([groups, heads_per_group, 1, 1]))?;
         read = read.add(values.multiply(d)?)?;
     }
@@ -179,12 +189,47 @@ fn scan(
     Ok(read)
 }
 
+/// [`scan`] under the delta rule, where `log_decay` is as wide as a key. A decay then belongs
+/// inside each product with the keys, and cannot scale its result.
+fn scan_with_key_decays(
+    chunk: &[Array; 5],
+    settling: Option<&Array>,
+    ssm_state: &mut Array,
+) -> Result<Array> {
+    let [queries, keys, values, log_decay, beta] = chunk;
+    let (count, axis) = (keys.shape()[TOKENS] as usize, TOKENS as i32);
+    let decay = |log_decay: &Array| log_decay.cumsum(axis, false, true)?.exp();
+    let old = decay(log_decay)?;
+    // `[…, tokens, tokens, key]`: what is left, at each token, of each earlier one's key.
+    let is_later = mask(count, |row, column| column < row).expand_dims(-1)?;
+    let earlier = decay(&log_decay.expand_dims(-2)?.multiply(is_later)?)?;
+    let earlier = earlier.multiply(keys.expand_dims(-3)?)?;
+    let is_seen = mask(count, |row, column| column <= row);
+    let from_old = |vectors: &Array| vectors.multiply(&old)?.matmul(transpose(ssm_state)?);
+    let overlaps = |vectors: &Array| {
+        earlier.matmul(vectors.expand_dims(-1)?)?.squeeze_axes(&[-1])?.multiply(&is_seen)
+    };
+
+    let delta = values.subtract(from_old(keys)?)?.multiply(beta)?;
+    let written = solve(&overlaps(keys)?.multiply(beta)?, delta)?;
+    let read = from_old(queries)?.add(overlaps(queries)?.matmul(&written)?)?;
+
+    let settled = |array: &Array| settling.map_or(Ok(array.clone()), |ones| array.multiply(ones));
+    let log_decay = settled(log_decay)?;
+    let left = settled(keys)?.multiply(log_decay.cumsum(axis, true, false)?.exp()?)?;
+    let gained = transpose(&written)?.matmul(left)?;
+    *ssm_state = ssm_state.multiply(log_decay.sum_axis(axis, true)?.exp()?)?.add(gained)?;
+    Ok(read)
+}
+
 /// [`scan`] of one token, as in every decode step: the recurrence itself, in far fewer operations.
 fn scan_one(rule: Rule, chunk: &[Array; 5], ssm_state: &mut Array) -> Result<Array> {
     let [queries, keys, values, log_decay, beta] = chunk;
     let decayed = ssm_state.multiply(log_decay.exp()?)?;
     let delta = match rule {
-        Rule::GatedDelta => values.subtract(keys.matmul(transpose(&decayed)?)?)?,
+        Rule::GatedDelta | Rule::KimiDelta { .. } => {
+            values.subtract(keys.matmul(transpose(&decayed)?)?)?
+        }
         Rule::Mamba { .. } => values.clone(),
     };
     *ssm_state = decayed.add(transpose(&delta.multiply(beta)?)?.multiply(keys)?)?;
@@ -213,6 +258,7 @@ fn gated_norm(params: &ArrayParams, read: &Array, gates: &Array) -> Result<Array
     };
     match params.shape.rule {
         Rule::GatedDelta => Ok(normalize(read)?.multiply(silu(gates)?)?),
+        Rule::KimiDelta { .. } => Ok(normalize(read)?.multiply(ops::sigmoid(gates)?)?),
         Rule::Mamba { .. } => normalize(&read.multiply(silu(gates)?)?),
     }
 }

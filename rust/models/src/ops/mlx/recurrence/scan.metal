@@ -29,13 +29,14 @@ for (int token = 0; token <= tokens; token++) {
   const int start = row * CHANNELS + group_start;
   const int query = start + member * SHARE;
   const float given = conv_out[start + 2 * KEY_HEAD_DIM + value % GROUP_WIDTH];
-  const float decay = decay_and_beta[2 * (row * HEADS + head)];
+  const int first_decay = (row * HEADS + head) * (HEAD_DECAYS + 1);
+  const float decay = decay_and_beta[first_decay];
 
   float key[SHARE];
   float kv_mem = 0.0f;
   for (int at = 0; at < SHARE; at++) {
     key[at] = conv_out[query + KEY_HEAD_DIM + at];
-    entries[at] *= decay;
+    entries[at] *= KIMI ? decay_and_beta[first_decay + member * SHARE + at] : decay;
     if (DELTA) {
       kv_mem += entries[at] * key[at];
     }
@@ -44,7 +45,7 @@ for (int token = 0; token <= tokens; token++) {
     kv_mem += simd_shuffle_xor(kv_mem, ushort(distance));
   }
 
-  const float written = (given - kv_mem) * decay_and_beta[2 * (row * HEADS + head) + 1];
+  const float written = (given - kv_mem) * decay_and_beta[first_decay + HEAD_DECAYS];
   float sum = 0.0f;
   for (int at = 0; at < SHARE; at++) {
     entries[at] += written * key[at];

@@ -27,6 +27,10 @@ const MAMBA: RecurrentShape = RecurrentShape {
     conv_kernel: 3,
     ..DELTA
 };
+const KIMI: RecurrentShape =
+    RecurrentShape { rule: Rule::KimiDelta { lower_bound: None }, heads_per_group: 1, ..DELTA };
+const BOUNDED: RecurrentShape =
+    RecurrentShape { rule: Rule::KimiDelta { lower_bound: Some(-1.5) }, ..KIMI };
 
 /// The kernels as a model gets them, and what was logged meanwhile.
 fn check(
@@ -108,8 +112,12 @@ fn run_a_batch_with_drafts(
 #[test]
 fn the_metal_source_passes_its_check_and_agrees_with_the_cpu_kernels() {
     let _turn = start();
-    for (shape, dtype, tolerance) in [(DELTA, Dtype::Float32, 1e-4), (MAMBA, Dtype::Bfloat16, 4e-3)]
-    {
+    for (shape, dtype, tolerance) in [
+        (DELTA, Dtype::Float32, 1e-4),
+        (MAMBA, Dtype::Bfloat16, 4e-3),
+        (KIMI, Dtype::Bfloat16, 4e-3),
+        (BOUNDED, Dtype::Float32, 1e-4),
+    ] {
         let (metal, warnings) = check(&shape, dtype, &emulate("", ""));
         assert_eq!(warnings, "");
         let metal = metal.unwrap();
@@ -132,7 +140,7 @@ fn the_plain_form_takes_batches_and_replays_as_the_cpu_kernels_do() {
     let _turn = start();
     // Some GPUs multiply float32 matrices with a 10-bit mantissa.
     let tolerance = if ffi::metal::is_available() { 2e-2 } else { 1e-3 };
-    for (shape, most_rows) in [(DELTA, 4), (MAMBA, 4), (DELTA, 100)] {
+    for (shape, most_rows) in [(DELTA, 4), (MAMBA, 4), (DELTA, 100), (BOUNDED, 4), (KIMI, 40)] {
         let params = any_params(&mut Noise::default(), &shape);
         let arrays = ArrayParams::new(&params);
         let advance: Advance =
@@ -161,7 +169,7 @@ fn kernels_that_differ_are_dropped_with_a_warning() {
 #[test]
 fn the_real_kernels_are_kept_on_metal_and_dropped_with_a_warning_elsewhere() {
     let _turn = start();
-    for shape in [DELTA, MAMBA] {
+    for shape in [DELTA, MAMBA, BOUNDED] {
         let (metal, warnings) = check(&shape, Dtype::Bfloat16, &ffi::metal::compile);
         assert_eq!(metal.is_some(), ffi::metal::is_available(), "{warnings}");
         assert_eq!(metal.is_none(), warnings.contains("No Metal back-end"), "{warnings}");
