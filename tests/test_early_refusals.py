@@ -14,6 +14,11 @@ from support.stand_ins import WEIGHTS, tensors_of
 MODEL = "acme/Tiny"
 LLAMA = SMALL | {"model_type": "llama", "vocab_size": 8}
 FP8 = {"quantization_config": {"quant_method": "fp8"}}
+INT8 = "INT8, or other weights than E4M3 with scales"
+
+
+def declared(method, **keys):
+    return {"quantization_config": {"quant_method": method, "group_size": 128} | keys}
 
 
 @pytest.fixture
@@ -41,11 +46,18 @@ def refusal(model=MODEL):
 @pytest.mark.parametrize(
     ("stored", "changes", "named"),
     [
-        ("fp8 blocks", FP8, "FP8 with block scales"),
-        ("fp8 cast", FP8, "FP8"),
-        ("fp8", {}, "FP8 or INT8 with scales"),
-        ("nvfp4", {}, "NVFP4 with a global scale"),
-        ("awq", {}, "GPTQ or AWQ"),
+        ("fp8 cast", FP8, "FP8 without scales"),
+        ("e5m2", FP8, "FP8 in E5M2"),
+        ("int8", {}, INT8),
+        ("awq", {}, "packed integers that config.json calls neither AWQ nor GPTQ"),
+        ("awq", declared("awq", version="GEMV"), "AWQ in another packing than GEMM"),
+        ("gptq", declared("gptq", desc_act=True), "GPTQ with act-order (desc_act)"),
+        ("gptq", declared("gptq", format="marlin"), "GPTQ packed for one kernel, such as Marlin"),
+        (
+            "gptq",
+            declared("gptq", group_size=16),
+            "AWQ or GPTQ whose group_size is no multiple of 32",
+        ),
         ("bitsandbytes", {}, "bitsandbytes"),
         ("asymmetric", {}, "asymmetric compressed-tensors"),
         ("exl3", {"quantization_config": {"quant_method": "exl3"}}, "exl3"),
@@ -92,9 +104,14 @@ def test_an_adapters_repository_is_refused_with_or_without_its_base(hub, fetched
     assert "mlx_lm.fuse" in refusal() and not fetched()
 
 
-@pytest.mark.parametrize("stored", ["floats", "mlx", "int4"])
-def test_a_format_that_loads_is_fetched(hub, fetched, tmp_path, stored):
-    offer(hub, tmp_path, tensors_of(stored, 2), {"quantization_config": {"quant_method": "any"}})
+@pytest.mark.parametrize(
+    ("stored", "changes"),
+    [(stored, declared("any")) for stored in ("floats", "mlx", "int4", "fp8 blocks", "mxfp4")]
+    + [("fp8", {}), ("nvfp4", {}), ("awq", declared("awq", version="GEMM"))]
+    + [("gptq", declared("gptq", desc_act=True, static_groups=True))],
+)
+def test_a_format_that_loads_is_fetched(hub, fetched, tmp_path, stored, changes):
+    offer(hub, tmp_path, tensors_of(stored, 2), changes)
     with pytest.raises(exo_rs.ExoError):
         exo_rs.Model.load(MODEL)
     assert [path.name for path in fetched()] == [WEIGHTS]
@@ -119,24 +136,24 @@ def test_a_dequantised_copy_runs_with_the_originals_config_and_index(hub, fetche
     ],
 )
 def test_the_catalogues_copy_is_named_if_it_is_the_same_model(hub, fetched, tmp_path, model, copy):
-    offer(hub, tmp_path, tensors_of("fp8", 2), model=model)
+    offer(hub, tmp_path, tensors_of("int8", 2), model=model)
     assert refusal(model).endswith(f"of the model, such as {copy}" if copy else "of the model")
 
 
 def test_a_node_refuses_to_add_place_pull_or_list_such_a_model(cluster, hub, tmp_path):
-    header = offer(hub, tmp_path, tensors_of("nvfp4", 2))
+    header = offer(hub, tmp_path, tensors_of("int8", 2))
     stand_ins.write(tmp_path / "root" / "me--mine", json.dumps(LLAMA), tensors_of("awq", 2))
     node = cluster.start(hub=hub.url, models=tmp_path / "root")
     for route in ("/models/add", "/place_instance"):
         reply = node.http.post(route, json={"model_id": MODEL})
-        assert reply.status_code == 400 and "NVFP4 with a global scale" in reply.text
+        assert reply.status_code == 400 and INT8 in reply.text
     pulled = node.command("pull", MODEL)
-    assert pulled.returncode != 0 and "NVFP4 with a global scale" in pulled.stderr
+    assert pulled.returncode != 0 and INT8 in pulled.stderr
     assert hub.bytes_sent(WEIGHTS) <= 3 * header and not node.state()["instances"]
 
     assert not node.get("/models", status="downloaded")["data"]
     reply = node.http.post("/v1/completions", json={"model": "me/mine", "prompt": "Hi"})
-    assert reply.status_code in (400, 404) and "GPTQ or AWQ" in reply.text
+    assert reply.status_code in (400, 404) and "neither AWQ nor GPTQ" in reply.text
 
 
 @shared.needs_configs

@@ -10,15 +10,19 @@ FORMATS = {
     "fp8": {"weight": "F8_E4M3", "weight_scale": "F32", "input_scale": "F32"},
     "fp8 blocks": {"weight": "F8_E4M3", "weight_scale_inv": "F32"},
     "fp8 cast": {"weight": "F8_E4M3"},
+    "int8": {"weight": "I8", "weight_scale": "F32"},
+    "e5m2": {"weight": "F8_E5M2"},
+    "mxfp4": {"weight": "I8", "scale": "F8_E8M0"},
     "nvfp4": {"weight": "U8", "weight_scale": "F8_E4M3", "weight_scale_2": "F32"},
     "awq": {"qweight": "I32", "qzeros": "I32", "scales": "F16"},
+    "gptq": {"qweight": "I32", "qzeros": "I32", "scales": "F16", "g_idx": "I32"},
     "bitsandbytes": {"weight": "U8", "weight.absmax": "U8", "weight.quant_map": "F32"},
     "asymmetric": {"weight_packed": "I32", "weight_scale": "BF16", "weight_zero_point": "I32"},
     "exl3": {"trellis": "I16", "suh": "F16", "svh": "F16"},
 }
 WEIGHTS = "model.safetensors"
 TENSOR_BYTES = 64
-_BITS = {"F8_E4M3": 8, "BF16": 16}
+_BITS = {"F8_E4M3": 8, "F8_E5M2": 8, "F8_E8M0": 8, "BF16": 16}
 
 
 def tensors_of(format_name, layers):

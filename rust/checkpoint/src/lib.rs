@@ -14,6 +14,7 @@ mod draft_head;
 mod embedding;
 mod error;
 mod family;
+mod formats;
 mod gguf;
 mod header;
 mod json;
@@ -43,6 +44,10 @@ pub use embedding::{EMBEDDING_FILES, EmbeddingSettings, Pooling};
 pub use error::{CheckpointError, REPAIR_HINT};
 pub use exo_gguf::TensorType as GgufType;
 pub use family::{BertConfig, Family, Gemma4Config, HyperConnectionConfig, MpnetConfig};
+pub use formats::{
+    Encoding, GlobalScale, MIN_GROUP, Minifloat, Packing, QuantConfig, REQUANTIZED_GROUP,
+    affine_group, as_loaded,
+};
 pub use gguf::{
     GGUF_SUFFIX, Gguf, GgufLayout, GgufModels, GgufPieces, GgufVocabulary, NestedTensors,
     TokenKind, WordRule, gguf_files, is_gguf, read_gguf_header,

@@ -8,6 +8,7 @@ use serde_json::Value;
 use crate::architectures::{self, Stack};
 use crate::cache::{CacheCosts, CacheFormat, CacheSplit};
 use crate::family::Family;
+use crate::formats::QuantConfig;
 use crate::keys::{Keys, MAX_SIZE, Result, Size};
 use crate::layers::rope::RopeKeys;
 use crate::layers::{FeedForwardConfig, LayerConfig, MixerConfig, MoeConfig};
@@ -38,6 +39,7 @@ pub struct ModelConfig {
     pub final_logit_softcapping: Option<f32>,
     /// From `quantization_config`, for error messages. The tensors say how they are quantised.
     pub quant_method: Option<String>,
+    pub quantization: QuantConfig,
     /// The vision tower's layers whose features the first layers add to an image, one each.
     pub deepstack_visual_indexes: Vec<usize>,
     pub layers: Vec<LayerConfig>,
@@ -94,6 +96,7 @@ impl ModelConfig {
             tie_word_embeddings: common.tie_word_embeddings,
             final_logit_softcapping: common.final_logit_softcapping,
             quant_method: config["quantization_config"]["quant_method"].as_str().map(Into::into),
+            quantization: QuantConfig::parse(config),
             deepstack_visual_indexes: deepstack_visual_indexes(config),
             layers,
             draft_layer,

@@ -324,6 +324,9 @@ fn configured_cache_costs(config: &ModelConfig, layer: usize, context: &LoadCont
 /// The type of a layer's largest float tensor. Half-precision models keep some in float32.
 fn stored_type(checkpoint: &Checkpoint, layer: usize) -> Dtype {
     let floats = checkpoint.tensors().filter(|(name, _)| Role::of(name) == Role::Layer(layer));
+    // GPTQ's and AWQ's scales are float16 whatever the model's type.
+    let is_packed = |matrix: &str| checkpoint.contains(&format!("{matrix}.qweight"));
+    let floats = floats.filter(|(name, _)| !name.strip_suffix(".scales").is_some_and(is_packed));
     let floats = floats.filter_map(|(_, info)| {
         Some((info.shape.iter().product::<usize>(), float_type(info.dtype)?))
     });

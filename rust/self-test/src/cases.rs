@@ -52,6 +52,10 @@ pub fn cases() -> Vec<Case> {
     // sums those products in the input's type, and bfloat16 would lose too much.
     let latent = Trial::new(Blueprint::named("latent attention"), FOUR_BITS_WITH_FLOAT16);
     add("weights, 4-bit latent attention".into(), Work::Model(latent));
+    for (name, quantization) in [("FP8", Quantization::Fp8), ("NVFP4", Quantization::GlobalNvfp4)] {
+        let format = Format { quantization: Some(quantization), ..FOUR_BITS_WITH_FLOAT16 };
+        add(format!("weights, {name} latent attention"), Work::Model(Trial { format, ..latent }));
+    }
     let plain = Trial::new(Blueprint::named("attention"), Format::dense(Float::Bfloat16));
     add("8-bit KV cache".into(), Work::Model(Trial { kv_8bit: true, ..plain }));
 
@@ -78,6 +82,8 @@ fn formats() -> Vec<(String, Format)> {
         ("mxfp4", Format::quantized(Quantization::Mxfp4)),
         ("nvfp4", Format::quantized(Quantization::Nvfp4)),
         ("mxfp8", Format::quantized(Quantization::Mxfp8)),
+        ("NVFP4 with a global scale", Format::quantized(Quantization::GlobalNvfp4)),
+        ("FP8 with a scale for each row", Format::quantized(Quantization::Fp8)),
         ("float16", Format::dense(Float::Float16)),
         ("4-bit with float16", FOUR_BITS_WITH_FLOAT16),
     ];

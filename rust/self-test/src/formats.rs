@@ -19,10 +19,17 @@ pub(crate) enum Float {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Quantization {
-    Affine { bits: usize, group_size: usize },
+    Affine {
+        bits: usize,
+        group_size: usize,
+    },
     Mxfp4,
     Nvfp4,
     Mxfp8,
+    /// As ModelOpt writes it, with a global scale. Its products have factors.
+    GlobalNvfp4,
+    /// With a scale for each row. Its products have factors too.
+    Fp8,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -60,6 +67,9 @@ impl Format {
                 columns.is_multiple_of(quantization.group_size().max(32))
             };
             let values = match self.quantization.filter(|it| *kind == Kind::Matrix && fits(it)) {
+                Some(quantization @ (Quantization::GlobalNvfp4 | Quantization::Fp8)) => {
+                    stored.with_factors(name, shape, quantization, *deviation, noise)
+                }
                 Some(quantization) => {
                     let matrix = quantization.draw(count, *deviation, self.float, noise);
                     stored.quantized(name, shape, &matrix, quantization, self.float);
@@ -112,16 +122,16 @@ impl Quantization {
     fn bits(self) -> usize {
         match self {
             Self::Affine { bits, .. } => bits,
-            Self::Mxfp4 | Self::Nvfp4 => 4,
-            Self::Mxfp8 => 8,
+            Self::Mxfp4 | Self::Nvfp4 | Self::GlobalNvfp4 => 4,
+            Self::Mxfp8 | Self::Fp8 => 8,
         }
     }
 
     fn group_size(self) -> usize {
         match self {
             Self::Affine { group_size, .. } => group_size,
-            Self::Nvfp4 => 16,
-            Self::Mxfp4 | Self::Mxfp8 => 32,
+            Self::Nvfp4 | Self::GlobalNvfp4 => 16,
+            Self::Mxfp4 | Self::Mxfp8 | Self::Fp8 => 32,
         }
     }
 
@@ -130,11 +140,13 @@ impl Quantization {
         let codes = 0..=u8::MAX >> (8 - self.bits());
         let levels = codes.map(|code| match self {
             Self::Affine { .. } => (code, f32::from(code)),
-            Self::Mxfp4 | Self::Nvfp4 => (code, small_float(code, 2, 1)),
-            Self::Mxfp8 => (code, small_float(code, 4, 3)),
+            Self::Mxfp4 | Self::Nvfp4 | Self::GlobalNvfp4 => (code, small_float(code, 2, 1)),
+            Self::Mxfp8 | Self::Fp8 => (code, small_float(code, 4, 3)),
         });
         // A few huge weights would hide what becomes of the others.
-        levels.filter(|(_, level)| self != Self::Mxfp8 || level.abs() <= 4.0).collect()
+        levels
+            .filter(|(_, level)| !matches!(self, Self::Mxfp8 | Self::Fp8) || level.abs() <= 4.0)
+            .collect()
     }
 
     fn draw(self, count: usize, deviation: f32, float: Float, noise: &mut Noise) -> Quantized {
@@ -159,7 +171,9 @@ impl Quantization {
                     matrix.scale_codes.push((exponent + 127.0) as u8);
                     (exponent.exp2(), 0.0)
                 }
-                Self::Nvfp4 => {
+                // Its scales are by row, and its levels have a spread of about 1.
+                Self::Fp8 => (1.0, 0.0),
+                Self::Nvfp4 | Self::GlobalNvfp4 => {
                     let code =
                         (1..127).find(|&code| small_float(code, 4, 3) >= wanted).unwrap_or(126);
                     matrix.scale_codes.push(code);
@@ -245,6 +259,40 @@ impl Writer {
         } else {
             self.add(&beside("scales"), Dtype::U8, &groups, &matrix.scale_codes);
         }
+    }
+
+    /// Draws a matrix in a publisher's layout, and gives its values.
+    fn with_factors(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+        quantization: Quantization,
+        deviation: f32,
+        noise: &mut Noise,
+    ) -> Vec<f32> {
+        let (rows, columns) = (&shape[..shape.len() - 1], shape[shape.len() - 1]);
+        let (count, is_fp8) = (shape.iter().product(), quantization == Quantization::Fp8);
+        // NVFP4's scales are as large as real ones, whose products would overflow float16.
+        let (drawn, factor_shape) =
+            if is_fp8 { (1.0, rows) } else { (500.0, &rows[..rows.len() - 1]) };
+        let Quantized { codes, mut values, scale_codes, .. } =
+            quantization.draw(count, drawn, Float::Float32, noise);
+        let factor = |_| deviation / drawn * (1.0 + 0.25 * noise.standard());
+        let factors: Vec<f32> = (0..factor_shape.iter().product()).map(factor).collect();
+        for (values, factor) in values.chunks_mut(count / factors.len()).zip(&factors) {
+            values.iter_mut().for_each(|value| *value *= factor);
+        }
+        let scales = format!("{name}_scale");
+        if is_fp8 {
+            self.add(name, Dtype::F8E4M3, shape, &codes);
+            self.floats(&scales, rows, &factors, Float::Float32);
+        } else {
+            let pairs: Vec<u8> = codes.chunks(2).map(|pair| pair[1] << 4 | pair[0]).collect();
+            self.add(name, Dtype::U8, &[rows, &[columns / 2]].concat(), &pairs);
+            self.add(&scales, Dtype::F8E4M3, &[rows, &[columns / 16]].concat(), &scale_codes);
+            self.floats(&format!("{scales}_2"), factor_shape, &factors, Float::Float32);
+        }
+        values
     }
 
     /// Each token takes a run of experts that begins at its own id.

@@ -14,7 +14,9 @@ const SPARE: &[&str] = &[
     "masked_bias",
     "weight_shape",
     // For rounding activations and caches, which are more exact without.
+    "activation_scale",
     "input_scale",
+    "input_global_scale",
     "input_zero_point",
     "input_min",
     "input_max",
@@ -42,7 +44,10 @@ const SPARE: &[&str] = &[
 pub fn is_spare(model: &ModelConfig, name: &str) -> bool {
     let last = name.rsplit('.').next().unwrap_or(name);
     let is_apart = |part: &str| part == "rotary_emb" || part == "mtp" || part.starts_with("mtp_");
+    // Experts that are one parameter have their scales' names joined to its own.
+    let is_of_experts = last.ends_with("_activation_scale") || last.ends_with("_proj_input_scale");
     SPARE.contains(&last)
+        || is_of_experts
         || name.split('.').any(is_apart)
         || LayerTensor::of(name).is_some_and(|tensor| is_spare_in_layer(model, tensor))
 }

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use exo_checkpoint::{
     CacheFormat, CacheSplit, CacheStorage, DraftHeadTensors, Dtype, EmbeddingSettings, HeaderEntry,
-    LayerConfig, ModelConfig, Role, architecture, is_left_on_disk, is_routed_expert, yarn_context,
+    LayerConfig, ModelConfig, Role, architecture, as_loaded, is_left_on_disk, is_routed_expert,
+    yarn_context,
 };
 use exo_types::{
     DraftHeadProfile, LayerProfile, ModelCard, ModelId, ModelProfile, ModelTask, Vision,
@@ -104,6 +105,11 @@ pub(super) fn card_with_profile(
         Some(config) => cache_profile(&card, config, tensors),
         None => ModelProfile::estimate(&card),
     };
+    let loaded = |tensors: &[HeaderEntry]| match &config {
+        Some(config) => as_loaded(&config.quantization, tensors),
+        None => tensors.to_vec(),
+    };
+    let (tensors, head_file) = (&loaded(tensors), &loaded(head_file));
     set_weights(&mut profile, config.as_ref(), tensors);
     if let Some(config) = config.filter(|it| it.takes_draft_head() && !card.pools()) {
         set_draft_head(&mut profile, &config, tensors, head_file);

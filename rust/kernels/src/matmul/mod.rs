@@ -177,6 +177,13 @@ impl Job<'_> {
                 rows: rows.clone(),
                 sums,
             });
+            for (panel, sums) in panels.clone().zip(sums.chunks_mut(rows.len())) {
+                let Some(factors) = operand.matrix.factors.get(panel) else { break };
+                for Sums(sums) in sums {
+                    let pairs = sums.as_flattened_mut().iter_mut().zip(factors.as_flattened());
+                    pairs.for_each(|(sum, factor)| *sum *= factor);
+                }
+            }
         }
         let (firsts, ups) = sums.split_at(count);
         for (index, panel) in panels.enumerate() {

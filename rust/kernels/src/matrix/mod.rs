@@ -209,9 +209,19 @@ pub struct Matrix {
     pub(crate) layout: Layout,
     panel_lines: usize,
     lines: Lines,
+    /// For each panel, what multiplies its rows. Most matrices have none.
+    pub(crate) factors: Vec<Column>,
 }
 
 impl Matrix {
+    /// Multiplies each row by its own factor, which is applied to a product's sums.
+    pub fn with_factors(mut self, factors: &[f32]) -> Self {
+        assert_eq!(factors.len(), self.rows);
+        self.factors = vec![Column::default(); self.panels()];
+        self.factors.as_flattened_mut().as_flattened_mut()[..self.rows].copy_from_slice(factors);
+        self
+    }
+
     /// The number of outputs.
     pub fn rows(&self) -> usize {
         self.rows
@@ -238,6 +248,7 @@ impl Matrix {
     pub fn read_row(&self, row: usize, values: &mut [f32]) {
         assert!(row < self.rows && values.len() == self.columns);
         let panel = self.view().panel(row / PANEL_ROWS);
+        let factors = self.factors.get(row / PANEL_ROWS);
         let row = row % PANEL_ROWS;
         match self.layout {
             Layout::Dense(float) => read_floats(float, panel, row, values),
@@ -260,6 +271,9 @@ impl Matrix {
                     }
                 }
             }
+        }
+        if let Some(factors) = factors {
+            values.iter_mut().for_each(|value| *value *= factors.as_flattened()[row]);
         }
     }
 }

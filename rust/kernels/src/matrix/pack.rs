@@ -69,7 +69,7 @@ impl Cpu {
                 }
             }
         });
-        Ok(Matrix { rows, columns, layout, panel_lines, lines })
+        Ok(Matrix { rows, columns, layout, panel_lines, lines, factors: Vec::new() })
     }
 }
 

@@ -205,7 +205,7 @@ fn find_groups<'a>(
     shape @ [outputs, inputs]: [usize; 2],
 ) -> Result<PerHeadShard<'a>> {
     // MLX's conversions give the groups an axis of their own.
-    let all = if weights.info("weight")?.shape.len() == 3 {
+    let all = if weights.info("weight").is_ok_and(|info| info.shape.len() == 3) {
         StoredMatrix::find_stack(weights, groups.all, shape)?
     } else {
         let joined = StoredMatrix::find(weights, [groups.all * outputs, inputs])?;

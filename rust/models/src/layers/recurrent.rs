@@ -95,7 +95,8 @@ impl Recurrent {
             Run::packed(2 * groups * key_head_dim, values),
         ];
         // Qwen3-Next has two projections, each ordered by group. Qwen3.5 has four.
-        let [qkv_proj, z_proj, dt_proj, beta_proj] = if shard.weights.has("in_proj_qkvz.weight") {
+        let is_joined = StoredMatrix::exists(&shard.weights.at("in_proj_qkvz"));
+        let [qkv_proj, z_proj, dt_proj, beta_proj] = if is_joined {
             let section = |name, stride, start, length| {
                 shard.in_proj(name, groups * stride, &[Run { start, stride, length }], false)
             };

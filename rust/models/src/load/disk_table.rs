@@ -57,7 +57,7 @@ impl DiskTable {
         let like = |name, row: &Array| Rows::open(tensors, name, [count, row.size()], row.dtype());
         Ok(match StoredMatrix::find(tensors, shape)?.rows(0, 1, 1).read(None)? {
             Matrix::Dense(row) => Self { values: like("weight", &row)?, quantization: None, dtype },
-            Matrix::Quantized(Quantized { codes, scales, biases, mode, group, bits }) => {
+            Matrix::Quantized(Quantized { codes, scales, biases, mode, group, bits, .. }) => {
                 let scales = like("scales", &scales)?;
                 let biases = biases.map(|biases| like("biases", &biases)).transpose()?;
                 let quantization = Some(Quantization { scales, biases, mode, group, bits });
@@ -74,7 +74,8 @@ impl DiskTable {
         };
         let scales = scales.read(rows)?;
         let biases = biases.as_ref().map(|biases| biases.read(rows)).transpose()?;
-        let read = Quantized { codes, scales, biases, mode, group: *group, bits: *bits };
+        let read =
+            Quantized { codes, scales, biases, factors: None, mode, group: *group, bits: *bits };
         read.rows(&index_array(0..rows.len()), self.dtype)
     }
 }

@@ -2,6 +2,7 @@
 
 mod disk_table;
 mod expert_layout;
+mod foreign;
 mod matrix;
 mod stored;
 mod tensors;

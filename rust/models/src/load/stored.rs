@@ -2,10 +2,12 @@
 
 use std::ffi::CStr;
 use std::ops::Range;
+use std::rc::Rc;
 
-use exo_checkpoint::{Dtype as StoredType, FOREIGN_FORMATS, TensorInfo};
+use exo_checkpoint::{Dtype as StoredType, Encoding, FOREIGN_FORMATS, TensorInfo};
 use mlx_rs::{Array, Dtype};
 
+use super::foreign::Foreign;
 use super::matrix::{LinearWeights, Matrix, NESTED_MODES};
 use super::tensors::{Slice, Tensors, float_type};
 use super::transposed::copy_transposed;
@@ -63,6 +65,8 @@ pub(crate) struct StoredMatrix<'a> {
     biases: Option<Table<'a>>,
     /// What the projection adds to its outputs.
     bias: Option<Table<'a>>,
+    /// Set for a format that MLX lacks. `values` then says only which rows are this matrix's.
+    foreign: Option<Rc<Foreign<'a>>>,
 }
 
 /// This rank's part of a projection, not yet read.
@@ -173,9 +177,14 @@ impl<'a> Finder<'a, '_> {
         let named =
             [COMPRESSED_TENSORS, BLOCKS, BARE].into_iter().find(|names| self.has(names.values));
         let suffixes = named.unwrap_or(USUAL);
-        self.refuse_foreign(suffixes)?;
-        let (mut quantization, mut scales, mut biases) = (None, None, None);
-        let values = if self.has(suffixes.scales) {
+        let encoding = self.encoding().filter(|_| suffixes != BLOCKS);
+        self.refuse_foreign(&encoding.map_or(vec![suffixes.scales], Encoding::suffixes))?;
+        let (mut quantization, mut scales, mut biases, mut foreign) = (None, None, None, None);
+        let values = if let Some(encoding) = encoding {
+            foreign = Some(Rc::new(Foreign::find(self.tensors, encoding, self.leading, inputs)?));
+            let info = self.info(encoding.suffixes()[0])?;
+            Table { info, dtype: Dtype::Uint8, row_length: 0, first_row: 0, is_transposed: false }
+        } else if self.has(suffixes.scales) {
             let found = self.quantization(suffixes, inputs)?;
             quantization = Some(found);
             let Quantization { mode, group, bits } = found;
@@ -200,14 +209,32 @@ impl<'a> Finder<'a, '_> {
         };
         let bias = self.has(suffixes.bias).then(|| self.floats(suffixes.bias, &[])).transpose()?;
         let tensors = self.tensors.clone();
-        Ok(StoredMatrix { tensors, shape, row_step: 1, quantization, values, scales, biases, bias })
+        Ok(StoredMatrix {
+            tensors,
+            shape,
+            row_step: 1,
+            quantization,
+            values,
+            scales,
+            biases,
+            bias,
+            foreign,
+        })
+    }
+
+    fn encoding(&self) -> Option<Encoding> {
+        let checkpoint = &self.tensors.loader.checkpoint;
+        let stored = |suffix: &str| self.has(suffix).then(|| checkpoint.tensor(&self.name(suffix)));
+        Encoding::of(|suffix| Some(stored(suffix)?.ok()?.dtype))
     }
 
     /// Says so, where a missing or misshapen tensor would only puzzle.
-    fn refuse_foreign(&self, suffixes: Suffixes) -> Result<()> {
-        let is_foreign = |suffix: &&str| *suffix != suffixes.scales && self.has(suffix);
+    fn refuse_foreign(&self, own: &[&str]) -> Result<()> {
+        let is_foreign = |suffix: &&str| !own.contains(suffix) && self.has(suffix);
         let mut foreign = FOREIGN_FORMATS.into_iter().map(|(suffix, _)| suffix);
         let Some(suffix) = foreign.find(is_foreign) else { return Ok(()) };
+        // Its shard may only be absent.
+        self.info(suffix)?;
         let method = self.tensors.loader.quant_method.as_deref();
         let fault = format!(
             "belongs to a form of {} quantisation that is not supported; use an MLX or unquantised copy of the model",
@@ -240,7 +267,7 @@ impl<'a> StoredMatrix<'a> {
         Ok((0..count).map(|entry| first.rows(entry * shape[0], 1, shape[0])).collect())
     }
 
-    /// As [`Self::find_stack`], for floats that are stored as `[count, inputs, outputs]`.
+    /// As [`Self::find_stack`], for floats or FP8 that are stored as `[count, inputs, outputs]`.
     pub(crate) fn find_transposed_stack(
         tensors: &Tensors<'a>,
         count: usize,
@@ -248,12 +275,15 @@ impl<'a> StoredMatrix<'a> {
     ) -> Result<Vec<Self>> {
         let finder = Finder { tensors, leading: &[count, inputs] };
         let stored = finder.find([inputs, outputs])?;
-        if stored.quantization.is_some() || stored.bias.is_some() {
-            let fault = "is transposed, and so can be neither quantised nor have a bias";
+        let foreign = stored.foreign.as_ref().and_then(|it| it.transposed()).map(Rc::new);
+        let is_packed =
+            stored.quantization.is_some() || foreign.is_some() != stored.foreign.is_some();
+        if is_packed || stored.bias.is_some() {
+            let fault = "is transposed, and so can be neither packed nor have a bias";
             return Err(finder.fault("", fault.into()));
         }
         let values = Table { row_length: inputs, is_transposed: true, ..stored.values };
-        let first = Self { shape, values, ..stored };
+        let first = Self { shape, values, foreign, ..stored };
         Ok((0..count).map(|entry| first.rows(entry * outputs, 1, outputs)).collect())
     }
 
@@ -284,13 +314,28 @@ impl<'a> StoredMatrix<'a> {
 
     /// This rank's part of the columns, in whole groups.
     pub(crate) fn column_part(&self, what: &str) -> Result<Range<usize>> {
-        let (step, inputs) = (self.column_step(), self.shape[1]);
-        let part = self.tensors.part(inputs / step, what)?;
-        Ok(part.start * step..part.end * step)
+        let part_in = |step: usize| -> Result<_> {
+            let part = self.tensors.part(self.shape[1] / step, what)?;
+            Ok(part.start * step..part.end * step)
+        };
+        let [best, least] = self.column_steps();
+        part_in(best).or_else(|_| part_in(least))
     }
 
-    fn column_step(&self) -> usize {
-        self.quantization.map_or(1, |quantization| quantization.group.max(32))
+    /// The columns that a split should keep together, and those that it must.
+    fn column_steps(&self) -> [usize; 2] {
+        match &self.foreign {
+            Some(foreign) => foreign.column_steps(),
+            None => [self.quantization.map_or(1, |quantization| quantization.group.max(32)); 2],
+        }
+    }
+
+    /// The rows and the columns that `slice` keeps.
+    fn kept(&self, slice: Option<&Slice>) -> [Slice; 2] {
+        [0, 1].map(|axis| {
+            let cut = slice.filter(|slice| slice.axis == axis).cloned();
+            cut.unwrap_or(Slice::new(axis, 0..self.shape[axis]))
+        })
     }
 
     /// `slice` of the matrix, as the back end takes it.
@@ -332,9 +377,17 @@ impl<'a> StoredMatrix<'a> {
         first.check_alike(all)?;
         let cuts = slice.iter().filter(|slice| slice.axis == 1).flat_map(|slice| &slice.ranges);
         let mut edges = cuts.flat_map(|range| [range.start, range.end]);
-        if let Some(edge) = edges.find(|edge| !edge.is_multiple_of(first.column_step())) {
+        if let Some(edge) = edges.find(|edge| !edge.is_multiple_of(first.column_steps()[1])) {
             let fault = format!("cannot be split at column {edge}, inside a quantised group");
             return Err(first.tensors.fault("weight", fault));
+        }
+        if first.foreign.is_some() {
+            let parts = all.iter().map(|stored| {
+                assert_eq!(stored.row_step, 1, "only gpt-oss's blocks alternate their rows");
+                let foreign = stored.foreign.as_deref().expect("all are stored alike");
+                (foreign, foreign.window(stored.values.first_row, stored.kept(slice)))
+            });
+            return Foreign::read_all(&first.tensors, &parts.collect::<Vec<_>>(), leading);
         }
         let read = |table| Self::read_tables(all, leading, slice, table);
         let values = read(|stored| Some(stored.values))?.expect("every matrix has values");
@@ -351,7 +404,15 @@ impl<'a> StoredMatrix<'a> {
             biases = Some(implied);
             first.tensors.count_bytes(scales.nbytes());
         }
-        Ok(Matrix::Quantized(Quantized { codes: values, scales, biases, mode, group, bits }))
+        Ok(Matrix::Quantized(Quantized {
+            codes: values,
+            scales,
+            biases,
+            factors: None,
+            mode,
+            group,
+            bits,
+        }))
     }
 
     /// `[matrices, 1, outputs]`: the biases that go with `slice`, if there are any.
@@ -364,7 +425,11 @@ impl<'a> StoredMatrix<'a> {
     pub(crate) fn check_alike(&self, others: &[Self]) -> Result<()> {
         let format = |stored: &Self| {
             let tables = [Some(stored.values), stored.scales, stored.biases, stored.bias];
-            (stored.quantization, tables.map(|table| table.map(|table| table.dtype)))
+            (
+                stored.quantization,
+                stored.foreign.is_some(),
+                tables.map(|table| table.map(|table| table.dtype)),
+            )
         };
         others.iter().find(|other| format(other) != format(self)).map_or(Ok(()), |other| {
             Err(other
@@ -381,10 +446,7 @@ impl<'a> StoredMatrix<'a> {
     ) -> Result<Option<Array>> {
         let Some(Table { dtype, row_length, .. }) = table(&all[0]) else { return Ok(None) };
         let (shape, size) = (all[0].shape, ffi::size_of(dtype));
-        let [rows, columns] = [0, 1].map(|axis| {
-            let cut = slice.filter(|slice| slice.axis == axis).cloned();
-            cut.unwrap_or(Slice::new(axis, 0..shape[axis]))
-        });
+        let [rows, columns] = all[0].kept(slice);
         let entries = |columns: usize| columns * row_length / shape[1];
         let kept = [leading, &[rows.len(), entries(columns.len())]].concat();
         let array = all[0].tensors.device().weight_from(&kept, dtype, |bytes| {

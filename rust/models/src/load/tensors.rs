@@ -5,7 +5,9 @@ use std::fmt::Display;
 use std::io::{self, BufReader, Read};
 use std::ops::Range;
 
-use exo_checkpoint::{self as checkpoint, Checkpoint, CheckpointError, ModelConfig, TensorInfo};
+use exo_checkpoint::{
+    self as checkpoint, Checkpoint, CheckpointError, ModelConfig, QuantConfig, TensorInfo,
+};
 use mlx_rs::{Array, Dtype};
 
 use super::unread::ReadLog;
@@ -34,6 +36,7 @@ pub(crate) struct Loader {
     text_prefix: &'static str,
     /// What `config.json` calls the quantisation, for the error if we cannot read it.
     pub(crate) quant_method: Option<String>,
+    pub(crate) quantization: QuantConfig,
     pub(crate) device: Device,
     /// Of the activations.
     pub(crate) dtype: Dtype,
@@ -62,6 +65,7 @@ impl Loader {
             text_prefix: text_prefix(&checkpoint),
             checkpoint,
             quant_method: config.quant_method.clone(),
+            quantization: config.quantization.clone(),
             device,
             dtype,
             partition: None,

@@ -26,9 +26,10 @@ pub(super) fn copy_transposed(
     let mut stored = vec![0; bytes.len()];
     tensors.copy(info, runs, &mut stored)?;
     match size {
+        1 => transpose::<1>(&stored, rows.len(), bytes),
         2 => transpose::<2>(&stored, rows.len(), bytes),
         4 => transpose::<4>(&stored, rows.len(), bytes),
-        _ => unreachable!("a float has 2 or 4 bytes"),
+        _ => unreachable!("a float has 1, 2 or 4 bytes"),
     }
     Ok(())
 }

@@ -13,6 +13,9 @@ pub(crate) struct Quantized {
     pub(crate) codes: Array,
     pub(crate) scales: Array,
     pub(crate) biases: Option<Array>,
+    /// `[..., 1, rows]`: what multiplies each row besides its groups' scales. Products are computed
+    /// in the type of these.
+    pub(crate) factors: Option<Array>,
     pub(crate) mode: &'static CStr,
     pub(crate) group: usize,
     pub(crate) bits: usize,
@@ -30,6 +33,17 @@ impl Quantized {
 
     /// `input * self`, or with `self` transposed.
     pub(crate) fn product(&self, input: &Array, transposed: bool) -> Result<Array> {
+        let Some(factors) = &self.factors else { return self.plain_product(input, transposed) };
+        let widened = input.as_dtype(factors.dtype())?;
+        let output = if transposed {
+            self.plain_product(&widened, true)?.multiply(factors)?
+        } else {
+            self.plain_product(&widened.multiply(factors)?, false)?
+        };
+        Ok(output.as_dtype(input.dtype())?)
+    }
+
+    fn plain_product(&self, input: &Array, transposed: bool) -> Result<Array> {
         let ([group, bits], biases) = (self.sizes(), optional(self.biases.as_ref()));
         let (input, codes, scales) = (input.as_ptr(), self.codes.as_ptr(), self.scales.as_ptr());
         // SAFETY: the handles are live, and the biases may be null.
@@ -51,6 +65,12 @@ impl Quantized {
 
     /// Of a stack of matrices: `input * self[indices]^T`, broadcast over the leading axes.
     pub(crate) fn gather(&self, input: &Array, indices: &Array, sorted: bool) -> Result<Array> {
+        let Some(factors) = &self.factors else { return self.plain_gather(input, indices, sorted) };
+        let output = self.plain_gather(&input.as_dtype(factors.dtype())?, indices, sorted)?;
+        Ok(output.multiply(factors.take_axis(indices, 0)?)?.as_dtype(input.dtype())?)
+    }
+
+    fn plain_gather(&self, input: &Array, indices: &Array, sorted: bool) -> Result<Array> {
         let ([group, bits], biases) = (self.sizes(), optional(self.biases.as_ref()));
         let (input, codes, scales) = (input.as_ptr(), self.codes.as_ptr(), self.scales.as_ptr());
         let (indices, mode) = (indices.as_ptr(), self.mode.as_ptr());
@@ -65,6 +85,12 @@ impl Quantized {
 
     /// The rows at `indices`, as floats of type `dtype`.
     pub(crate) fn rows(&self, indices: &Array, dtype: Dtype) -> Result<Array> {
+        let Some(factors) = &self.factors else { return self.plain_rows(indices, dtype) };
+        let own = factors.reshape(&[-1, 1])?.take_axis(indices, 0)?;
+        Ok(self.plain_rows(indices, own.dtype())?.multiply(own)?.as_dtype(dtype)?)
+    }
+
+    fn plain_rows(&self, indices: &Array, dtype: Dtype) -> Result<Array> {
         let take = |array: &Array| array.take_axis(indices, 0);
         let (codes, scales) = (take(&self.codes)?, take(&self.scales)?);
         let biases = self.biases.as_ref().map(take).transpose()?;

@@ -80,7 +80,13 @@ impl Packer {
             }
         };
         let fault = |error| tensors.fault("weight", format!("cannot be loaded: {error}"));
-        packed.map(Arc::new).map_err(fault)
+        let packed = packed.map_err(fault)?;
+        Ok(Arc::new(match &matrix {
+            Matrix::Quantized(Quantized { factors: Some(factors), .. }) => {
+                packed.with_factors(&ffi::to_floats(factors)?)
+            }
+            _ => packed,
+        }))
     }
 }
 

@@ -45,6 +45,7 @@ pub(super) fn keys_and_values(parts: Vec<Array>, group: Option<usize>) -> [Matri
             codes: next(),
             scales: next(),
             biases: Some(next()),
+            factors: None,
             mode: c"affine",
             group,
             bits: KV_BITS,
@@ -72,6 +73,7 @@ pub(super) fn map_parts(
             codes: change(&parts.codes)?,
             scales: change(&parts.scales)?,
             biases: parts.biases.as_ref().map(&change).transpose()?,
+            factors: parts.factors.as_ref().map(&change).transpose()?,
             ..*parts
         }),
     })
