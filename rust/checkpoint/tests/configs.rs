@@ -196,6 +196,23 @@ fn a_list_of_layers_stands_for_their_number() {
 }
 
 #[test]
+fn only_a_wrapped_model_may_leave_its_sizes_out() {
+    let read = |config: Value| ModelConfig::parse(&parse_config(config.to_string().as_bytes())?);
+    let wrapped = |text: Value| read(json!({"model_type": "llava", "text_config": text})).unwrap();
+    let llava = wrapped(json!({"model_type": "llama", "vocab_size": 32_064}));
+    assert_eq!((llava.layers.len(), llava.hidden_size, llava.vocab_size), (32, 4096, 32_064));
+    assert_eq!(attention(&llava, 0).num_kv_heads, 32);
+
+    let pixtral = wrapped(json!({
+        "model_type": "mistral", "hidden_size": 5120, "head_dim": 128, "sliding_window": null,
+    }));
+    let AttentionConfig { num_heads, num_kv_heads, sliding_window, .. } = attention(&pixtral, 0);
+    assert_eq!((num_heads, num_kv_heads, sliding_window), (32, 8, None));
+    assert_eq!(windows(&wrapped(json!({"model_type": "mistral"}))), [Some(4096); 4]);
+    assert!(read(json!({"model_type": "llama"})).unwrap_err().ends_with("is missing"));
+}
+
+#[test]
 fn each_architecture_has_its_own_rule_for_windows() {
     let window = Some(100);
     assert_eq!(windows(&parse("mistral", json!({}))), [window; 4]);

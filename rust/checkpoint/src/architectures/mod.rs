@@ -4,6 +4,7 @@ mod bert;
 mod deepseek_v3;
 mod deepseek_v4;
 mod deepseek_v41;
+mod defaults;
 mod gemma3;
 mod gemma4;
 mod glm4_moe;
@@ -126,6 +127,9 @@ pub(crate) fn complete(config: &mut Map<String, Value>) {
         if let Some(complete) = row.and_then(|row| row.complete) {
             complete(config);
         }
+    }
+    if let Some(name) = config.get("model_type").and_then(Value::as_str).map(str::to_owned) {
+        defaults::fill_in(config, name.strip_suffix("_text").unwrap_or(&name));
     }
 }
 

@@ -186,7 +186,7 @@ fn profiles_know_ties_and_experts() {
     ];
     let experts = json!({
         "model_type": "glm4_moe", "n_routed_experts": 8, "num_experts_per_tok": 2,
-        "moe_intermediate_size": 8,
+        "moe_intermediate_size": 8, "first_k_dense_replace": 0,
     });
     let moe = profile_of(experts, &tensors);
     assert_eq!((moe.layers[0].bytes, moe.layers[0].active_bytes), (820, 220));
