@@ -189,6 +189,9 @@ def test_a_reward_model_does_not_chat(tmp_path):
     folder = write("qwen3", tmp_path)
     tiny.reconfigure(folder, {"architectures": ["Qwen2ForProcessRewardModel"]})
     assert_refused(folder, "Qwen2ForProcessRewardModel, which scores replies")
+    # Skywork's have this class, and a tied head.
+    tiny.reconfigure(folder, {"architectures": ["Qwen3ForSequenceClassification"], "num_labels": 1})
+    assert_refused(folder, "classifier (Qwen3ForSequenceClassification)", "only as a reranker")
 
 
 def test_a_tagger_embeds_only_if_sentence_transformers_made_it_an_embedder(minilm_dir, tmp_path):

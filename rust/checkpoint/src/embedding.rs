@@ -9,7 +9,7 @@ use crate::dense::{DENSE_CONFIGS, DENSE_FOLDERS, DENSE_WEIGHTS, DenseConfig};
 use crate::error::CheckpointError;
 use crate::gguf::is_gguf;
 use crate::json::parse_json;
-use crate::scorer::{LOGIT_SCORE, Scorer};
+use crate::scorer::{LOGIT_SCORE, Scorer, classifier_class};
 use crate::text_file::read_text;
 
 const MODULES: &str = "modules.json";
@@ -136,8 +136,14 @@ impl EmbeddingSettings {
             None
         } else if is_encoder(config) || !modules.is_null() {
             Scorer::of_classifier(config)?
+        } else if let Some(class) = classifier_class(config) {
+            // Only the modules tell a reranker from a reward model. With a tied head, either
+            // would load as a chat model.
+            return Err(format!(
+                "it is a classifier ({class:.100}), which runs only as a reranker that \
+                 sentence-transformers has saved, with {MODULES}"
+            ));
         } else {
-            // Only the modules tell a reranker from a reward model.
             None
         };
         if scorer.is_none() && modules.is_null() && pooling.is_null() && !is_encoder(config) {

@@ -26,13 +26,15 @@ struct LogitScoreKeys {
     false_token_id: Option<u32>,
 }
 
+/// The model's class, if it was saved for sequence classification.
+pub(crate) fn classifier_class(config: &Value) -> Option<&str> {
+    config["architectures"][0].as_str().filter(|it| it.ends_with("ForSequenceClassification"))
+}
+
 impl Scorer {
     /// Unset unless the model was saved for sequence classification.
     pub(crate) fn of_classifier(config: &Value) -> Result<Option<Self>> {
-        let class = config["architectures"][0].as_str().unwrap_or_default();
-        if !class.ends_with("ForSequenceClassification") {
-            return Ok(None);
-        }
+        let Some(class) = classifier_class(config) else { return Ok(None) };
         if is_encoder(config) && !CROSS_ENCODERS.iter().any(|name| config["model_type"] == *name) {
             return Err(format!("it is a classifier ({class:.100}) that is not supported"));
         }
