@@ -111,10 +111,8 @@ fn with_factors(keys: Keys, mut stack: Stack) -> Result<Stack> {
         factor => Err(format!("{key} must be positive, not {factor}")),
     };
     let scale = positive("attention_multiplier", factors.attention_multiplier)?;
-    for layer in &mut stack.layers {
-        if let Some(MixerConfig::Attention(attention)) = &mut layer.mixer {
-            attention.scale = scale;
-        }
+    for attention in stack.attentions_mut() {
+        attention.scale = scale;
     }
     stack.wiring = Wiring {
         embedding_multiplier: positive("embedding_multiplier", factors.embedding_multiplier)?,

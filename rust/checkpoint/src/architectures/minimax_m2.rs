@@ -2,14 +2,12 @@
 
 use serde::Deserialize;
 
+use super::mixtral;
 use super::stack::Stack;
 use crate::family::Family;
 use crate::keys::{Keys, Result, Size, require};
 use crate::layers::rope::RopeKeys;
-use crate::layers::{
-    AttentionConfig, FeedForwardConfig, LayerConfig, MixerConfig, MlpConfig, MoeConfig, MoeLayout,
-    QkNorm, RouterConfig, ScoringFunc,
-};
+use crate::layers::{AttentionConfig, LayerConfig, MixerConfig, MoeLayout, QkNorm, ScoringFunc};
 
 #[derive(Deserialize)]
 struct Config {
@@ -19,9 +17,6 @@ struct Config {
     use_qk_norm: Option<bool>,
     rms_norm_eps: Option<f32>,
     rotary_dim: Option<Size>,
-    intermediate_size: Size,
-    num_local_experts: Size,
-    num_experts_per_tok: Size,
 }
 
 pub(super) fn parse(keys: Keys, num_layers: usize) -> Result<Stack> {
@@ -37,16 +32,7 @@ pub(super) fn parse(keys: Keys, num_layers: usize) -> Result<Stack> {
         qk_norm: config.use_qk_norm.unwrap_or(true).then_some(QkNorm::Joint),
         ..heads
     });
-    let moe = FeedForwardConfig::Moe(MoeConfig {
-        layout: MoeLayout::MiniMax,
-        router: RouterConfig::new(
-            config.num_local_experts.get(),
-            config.num_experts_per_tok.get(),
-            ScoringFunc::Sigmoid,
-        ),
-        expert: MlpConfig::new(config.intermediate_size.get()),
-        shared_expert: None,
-    });
+    let moe = mixtral::experts(keys, MoeLayout::MiniMax, ScoringFunc::Sigmoid)?;
     let norm_eps = config.rms_norm_eps.unwrap_or(1e-6);
     Stack::new(Family::Decoder, norm_eps, num_layers, |_| Ok(LayerConfig::new(attention, moe)))
 }

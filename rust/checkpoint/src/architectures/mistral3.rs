@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use super::llama;
 use super::stack::Stack;
 use crate::keys::{Keys, Result, SizeIfUsed};
-use crate::layers::{MixerConfig, QueryScaling};
+use crate::layers::QueryScaling;
 
 #[derive(Deserialize)]
 struct ScalingKeys {
@@ -18,10 +18,8 @@ struct ScalingKeys {
 pub(super) fn parse_ministral(keys: Keys, num_layers: usize) -> Result<Stack> {
     let mut stack = llama::parse_mistral(keys, num_layers)?;
     let scaling = query_scaling(keys)?;
-    for layer in &mut stack.layers {
-        if let Some(MixerConfig::Attention(attention)) = &mut layer.mixer {
-            attention.query_scaling = scaling;
-        }
+    for attention in stack.attentions_mut() {
+        attention.query_scaling = scaling;
     }
     Ok(stack)
 }

@@ -25,6 +25,10 @@ struct Config {
     rms_norm_eps: Option<f32>,
     #[serde(default)]
     rope_traditional: bool,
+}
+
+#[derive(Deserialize)]
+struct ExpertKeys {
     intermediate_size: Size,
     num_local_experts: Size,
     num_experts_per_tok: Size,
@@ -36,19 +40,26 @@ pub(super) fn parse(keys: Keys, num_layers: usize) -> Result<Stack> {
     let windows: WindowKeys = keys.read()?;
     let heads = AttentionConfig::read(keys)?;
     let rope = RopeKeys::read(keys)?.or_theta(1e6).rope(heads.head_dim, config.rope_traditional)?;
-    let moe = FeedForwardConfig::Moe(MoeConfig {
-        layout: MoeLayout::At(&PATHS),
-        router: RouterConfig::new(
-            config.num_local_experts.get(),
-            config.num_experts_per_tok.get(),
-            ScoringFunc::Softmax,
-        ),
-        expert: MlpConfig::new(config.intermediate_size.get()),
-        shared_expert: None,
-    });
+    let moe = experts(keys, MoeLayout::At(&PATHS), ScoringFunc::Softmax)?;
     Stack::new(Family::Decoder, config.rms_norm_eps.unwrap_or(1e-5), num_layers, |layer| {
         let sliding_window = windows.window(layer, true)?;
         let attention = AttentionConfig { sliding_window, rope: Some(rope), ..heads };
         Ok(LayerConfig::new(MixerConfig::Attention(attention), moe))
     })
+}
+
+/// From Mixtral's keys. None of them is shared.
+pub(super) fn experts(
+    keys: Keys,
+    layout: MoeLayout,
+    scoring_func: ScoringFunc,
+) -> Result<FeedForwardConfig> {
+    let keys: ExpertKeys = keys.read()?;
+    let (num_experts, top_k) = (keys.num_local_experts.get(), keys.num_experts_per_tok.get());
+    Ok(FeedForwardConfig::Moe(MoeConfig {
+        layout,
+        router: RouterConfig::new(num_experts, top_k, scoring_func),
+        expert: MlpConfig::new(keys.intermediate_size.get()),
+        shared_expert: None,
+    }))
 }

@@ -2,7 +2,7 @@
 
 use crate::family::Family;
 use crate::keys::Result;
-use crate::layers::LayerConfig;
+use crate::layers::{AttentionConfig, LayerConfig, MixerConfig};
 use crate::wiring::Wiring;
 
 pub(crate) struct Stack {
@@ -23,6 +23,14 @@ impl Stack {
     ) -> Result<Self> {
         let layers = (0..num_layers).map(layer).collect::<Result<_>>()?;
         Ok(Self { family, wiring: Wiring::LLAMA, norm_eps, layers, draft_layer: None })
+    }
+
+    /// For an architecture that is another with changes to its attention.
+    pub(super) fn attentions_mut(&mut self) -> impl Iterator<Item = &mut AttentionConfig> {
+        self.layers.iter_mut().filter_map(|layer| match &mut layer.mixer {
+            Some(MixerConfig::Attention(attention)) => Some(attention),
+            _ => None,
+        })
     }
 
     /// For a multi-token prediction head that is one more layer like the last.
