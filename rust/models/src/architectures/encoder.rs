@@ -7,7 +7,7 @@ use exo_checkpoint::{
 };
 use mlx_rs::Array;
 
-use super::architecture::Block;
+use super::architecture::{Architecture, Block, FinalNorm};
 use super::readout::Readout;
 use crate::cache::Step;
 use crate::error::Result;
@@ -15,11 +15,64 @@ use crate::layers::{Embedding, LayerNorm, Linear, Mlp, Split, Weights};
 use crate::mlx::ffi;
 use crate::ops::{BidirectionalAttentionOp, Rope};
 
-/// The model without any head. It has one of `prefixes` if it was saved with a head for some task.
-pub(super) fn base_model<'a>(weights: &Weights<'a>, prefixes: &[&str]) -> Weights<'a> {
-    let mut places = prefixes.iter().map(|prefix| weights.at(prefix));
-    let found = places.find(|place| place.has("embeddings.word_embeddings.weight"));
-    found.unwrap_or_else(|| weights.clone())
+/// What one relative of BERT has of its own. `model` is the checkpoint without any head.
+pub(super) trait Variant {
+    /// The model has one of these if it was saved with a head for some task.
+    const PREFIXES: &[&str];
+
+    fn embeddings(&self, model: &Weights, config: &ModelConfig) -> Result<EncoderEmbeddings>;
+
+    /// Without the embeddings.
+    fn layer(&self, model: &Weights, config: &ModelConfig, index: usize) -> Result<EncoderLayer>;
+}
+
+pub(super) struct Encoder<'a, V> {
+    pub(super) config: &'a ModelConfig,
+    pub(super) variant: V,
+}
+
+impl<V: Variant> Encoder<'_, V> {
+    fn base_model<'w>(weights: &Weights<'w>) -> Weights<'w> {
+        let mut places = V::PREFIXES.iter().map(|prefix| weights.at(prefix));
+        let found = places.find(|place| place.has("embeddings.word_embeddings.weight"));
+        found.unwrap_or_else(|| weights.clone())
+    }
+}
+
+impl<V: Variant> Architecture for Encoder<'_, V> {
+    fn config(&self) -> &ModelConfig {
+        self.config
+    }
+
+    fn embedding(&self, weights: &Weights) -> Result<Embedding> {
+        table(&Self::base_model(weights), self.config, "word_embeddings", self.config.vocab_size)
+    }
+
+    fn final_norm(&self, _: &Weights) -> Result<Option<FinalNorm>> {
+        Ok(None)
+    }
+
+    /// Two projections with a tanh between them, from the first token's row to one logit.
+    fn classifier(&self, weights: &Weights) -> Result<Vec<Readout>> {
+        let [dense, output] = match self.config.model_type {
+            "bert" => [Self::base_model(weights).at("pooler.dense"), weights.at("classifier")],
+            _ => [weights.at("classifier.dense"), weights.at("classifier.out_proj")],
+        };
+        let width = self.config.hidden_size;
+        let linear = |weights: &Weights, outputs| {
+            Linear::load(weights, [outputs, width], true, Split::Replicated).map(Readout::Linear)
+        };
+        Ok(vec![linear(&dense, width)?, Readout::Tanh, linear(&output, 1)?])
+    }
+
+    fn block(&self, weights: &Weights, index: usize) -> Result<Box<dyn Block>> {
+        let model = Self::base_model(weights);
+        let embeddings = (index == 0).then(|| self.variant.embeddings(&model, self.config));
+        Ok(Box::new(EncoderLayer {
+            embeddings: embeddings.transpose()?,
+            ..self.variant.layer(&model, self.config, index)?
+        }))
+    }
 }
 
 /// `name` is that of a table under `embeddings`.
@@ -45,14 +98,6 @@ pub(super) fn sublayers(config: &ModelConfig, index: usize) -> (AttentionConfig,
         unreachable!("a layer of an encoder has bidirectional attention and an MLP")
     };
     (attention, mlp)
-}
-
-/// Two projections with a tanh between them, from the first token's row to one logit.
-pub(super) fn classifier([dense, output]: [Weights; 2], width: usize) -> Result<Vec<Readout>> {
-    let linear = |weights: &Weights, outputs| {
-        Linear::load(weights, [outputs, width], true, Split::Replicated).map(Readout::Linear)
-    };
-    Ok(vec![linear(&dense, width)?, Readout::Tanh, linear(&output, 1)?])
 }
 
 /// What is added to the words' embeddings before the first layer.

@@ -23,12 +23,12 @@ use exo_checkpoint::{Checkpoint, Family, ModelConfig};
 
 pub(crate) use self::architecture::{Architecture, Block, FinalNorm, Head};
 use self::attention_residuals::AttentionResiduals;
-use self::bert::Bert;
 use self::decoder::Decoder;
 use self::deepseek_v4::DeepseekV4;
 use self::deepseek_v41::DeepseekV41;
 pub(crate) use self::draft_layer::DraftLayer;
 pub use self::draft_layer::Prediction;
+use self::encoder::Encoder;
 pub(crate) use self::gemma4::Assistant;
 use self::gemma4::Gemma;
 use self::mpnet::Mpnet;
@@ -51,8 +51,10 @@ pub(crate) fn build<'a>(
         Family::AttentionResiduals { block_size } => {
             Box::new(AttentionResiduals { config, block_size })
         }
-        Family::Bert(bert) => Box::new(Bert { config, bert }),
-        Family::Mpnet(mpnet) => Box::new(Mpnet::new(config, mpnet)),
-        Family::NomicBert { type_vocab_size } => Box::new(NomicBert { config, type_vocab_size }),
+        Family::Bert(variant) => Box::new(Encoder { config, variant }),
+        Family::Mpnet(mpnet) => Box::new(Encoder { config, variant: Mpnet::new(mpnet) }),
+        Family::NomicBert { type_vocab_size } => {
+            Box::new(Encoder { config, variant: NomicBert { type_vocab_size } })
+        }
     }
 }

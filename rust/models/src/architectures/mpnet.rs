@@ -5,42 +5,30 @@ use std::cell::OnceCell;
 use exo_checkpoint::{ModelConfig, MpnetConfig};
 use mlx_rs::Array;
 
-use super::architecture::{Architecture, Block, FinalNorm};
-use super::encoder::{self, EncoderEmbeddings, EncoderLayer};
-use super::readout::Readout;
+use super::bert::{self, AttentionNames};
+use super::encoder::{self, EncoderEmbeddings, EncoderLayer, Variant};
 use crate::error::Result;
-use crate::layers::{Embedding, Linear, Mlp, Split, Weights};
+use crate::layers::Weights;
 use crate::mlx::ffi;
 
-const PREFIXES: &[&str] = &["mpnet"];
+const NAMES: AttentionNames =
+    AttentionNames { qkv: ["attn.q", "attn.k", "attn.v"], output: "attn.o", norm: "LayerNorm" };
 
-pub(super) struct Mpnet<'a> {
-    config: &'a ModelConfig,
+pub(super) struct Mpnet {
     mpnet: MpnetConfig,
     bias: OnceCell<Array>,
 }
 
-impl<'a> Mpnet<'a> {
-    pub(super) fn new(config: &'a ModelConfig, mpnet: MpnetConfig) -> Self {
-        Self { config, mpnet, bias: OnceCell::new() }
+impl Mpnet {
+    pub(super) fn new(mpnet: MpnetConfig) -> Self {
+        Self { mpnet, bias: OnceCell::new() }
     }
 
-    fn embeddings(&self, model: &Weights) -> Result<EncoderEmbeddings> {
-        let MpnetConfig { max_position_embeddings: rows, first_position } = self.mpnet;
-        let positions = encoder::table(model, self.config, "position_embeddings", rows)?;
-        Ok(EncoderEmbeddings {
-            positions: Some((positions, first_position)),
-            token_types: None,
-            norm: encoder::layer_norm(&model.at("embeddings.LayerNorm"), self.config)?,
-        })
-    }
-
-    /// `[1, heads, queries, keys]`, for the longest text.
-    fn bias(&self, model: &Weights, heads: usize) -> Result<Array> {
+    /// `[1, heads, queries, keys]`, for texts of up to `length` tokens.
+    fn bias(&self, model: &Weights, heads: usize, length: usize) -> Result<Array> {
         if let Some(bias) = self.bias.get() {
             return Ok(bias.clone());
         }
-        let length = self.config.context_length;
         let buckets: Vec<u32> =
             (0..length * length).map(|at| bucket(at / length, at % length)).collect();
         let buckets = Array::from_slice(&buckets, &ffi::dims([length, length]));
@@ -66,46 +54,23 @@ fn bucket(query: usize, key: usize) -> u32 {
     within_half + if key > query { HALF } else { 0 }
 }
 
-impl Architecture for Mpnet<'_> {
-    fn config(&self) -> &ModelConfig {
-        self.config
+impl Variant for Mpnet {
+    const PREFIXES: &[&str] = &["mpnet"];
+
+    fn embeddings(&self, model: &Weights, config: &ModelConfig) -> Result<EncoderEmbeddings> {
+        let MpnetConfig { max_position_embeddings: rows, first_position } = self.mpnet;
+        let positions = encoder::table(model, config, "position_embeddings", rows)?;
+        Ok(EncoderEmbeddings {
+            positions: Some((positions, first_position)),
+            token_types: None,
+            norm: encoder::layer_norm(&model.at("embeddings.LayerNorm"), config)?,
+        })
     }
 
-    fn embedding(&self, weights: &Weights) -> Result<Embedding> {
-        let model = encoder::base_model(weights, PREFIXES);
-        encoder::table(&model, self.config, "word_embeddings", self.config.vocab_size)
-    }
-
-    fn final_norm(&self, _: &Weights) -> Result<Option<FinalNorm>> {
-        Ok(None)
-    }
-
-    fn classifier(&self, weights: &Weights) -> Result<Vec<Readout>> {
-        let parts = [weights.at("classifier.dense"), weights.at("classifier.out_proj")];
-        encoder::classifier(parts, self.config.hidden_size)
-    }
-
-    fn block(&self, weights: &Weights, index: usize) -> Result<Box<dyn Block>> {
-        let (attention, mlp) = encoder::sublayers(self.config, index);
-        let model = encoder::base_model(weights, PREFIXES);
-        let layer = model.at("encoder.layer").at(index);
-        let hidden_size = self.config.hidden_size;
-        let all_heads = attention.num_heads * attention.head_dim;
-        let linear = |name, shape| {
-            Linear::load(&layer.at("attention.attn").at(name), shape, true, Split::Replicated)
-        };
-        let project = |name| linear(name, [all_heads, hidden_size]);
-        let norm = |name| encoder::layer_norm(&layer.at(name), self.config);
-        let bias = self.bias(&model, attention.num_heads)?;
-        Ok(Box::new(EncoderLayer {
-            embeddings: (index == 0).then(|| self.embeddings(&model)).transpose()?,
-            qkv_proj: [project("q")?, project("k")?, project("v")?],
-            rope: None,
-            attention: weights.ops.biased_attention((&attention).into(), bias),
-            o_proj: linear("o", [hidden_size, all_heads])?,
-            attention_norm: norm("attention.LayerNorm")?,
-            mlp: Mlp::ungated(&layer, ["intermediate.dense", "output.dense"], hidden_size, mlp)?,
-            mlp_norm: norm("output.LayerNorm")?,
-        }))
+    fn layer(&self, model: &Weights, config: &ModelConfig, index: usize) -> Result<EncoderLayer> {
+        let (attention, _) = encoder::sublayers(config, index);
+        let bias = self.bias(model, attention.num_heads, config.context_length)?;
+        let op = model.ops.biased_attention((&attention).into(), bias);
+        bert::layer(model, config, index, &NAMES, op)
     }
 }
