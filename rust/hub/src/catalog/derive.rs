@@ -10,6 +10,7 @@ use exo_checkpoint::{
 use exo_types::{
     DraftHeadProfile, LayerProfile, ModelCard, ModelId, ModelProfile, ModelTask, Vision,
 };
+use exo_vision::Family;
 use serde_json::Value;
 
 use crate::{HubError, Result};
@@ -47,7 +48,6 @@ pub(crate) fn card_from_config(
         required(&LAYER_COUNTS)? as usize,
         required(&["hidden_size"])?,
     );
-    let model_type = config["model_type"].as_str().unwrap_or_default();
     card.is_custom = true;
     if config["gguf"].is_object() {
         let file_type = config["gguf"]["file_type"].as_str().unwrap_or_default();
@@ -57,15 +57,9 @@ pub(crate) fn card_from_config(
     card.context_length = count(config, &["max_position_embeddings"]).unwrap_or(0);
     extend_context(&mut card, config);
     card.supports_tensor = architecture(config).is_ok();
-    card.vision = count(config, &["image_token_id"])
-        .filter(|_| config["vision_config"].is_object())
-        .map(|id| Vision {
-            image_token_id: id,
-            model_type: config["outer_model_type"].as_str().unwrap_or(model_type).to_owned(),
-            weights_repo: model.to_string(),
-            image_token: None,
-            processor_repo: None,
-        });
+    if embedding.is_none() {
+        card.vision = vision(model, config);
+    }
     if card.vision.is_some() {
         card.capabilities = vec!["text".into(), "vision".into()];
     }
@@ -80,6 +74,19 @@ pub(crate) fn card_from_config(
     }
     card.validate().map_err(|error| HubError::invalid(error.to_string()))?;
     Ok(card)
+}
+
+/// Set if the config describes a tower that can run.
+fn vision(model: &ModelId, config: &Value) -> Option<Vision> {
+    Family::of(config).filter(|_| config["vision_config"].is_object())?;
+    let model_type = config["outer_model_type"].as_str().or(config["model_type"].as_str())?;
+    Some(Vision {
+        image_token_id: count(config, &["image_token_id", "media_placeholder_token_id"])?,
+        model_type: model_type.to_owned(),
+        weights_repo: model.to_string(),
+        image_token: None,
+        processor_repo: None,
+    })
 }
 
 /// To the context that YaRN gives, if someone has added that to the config.
@@ -99,6 +106,11 @@ pub(super) fn card_with_profile(
     head_file: &[HeaderEntry],
 ) -> Result<ModelCard> {
     let mut card = card_from_config(model, config, embedding, tensors.iter().map(size).sum())?;
+    // Some conversions drop the tower and keep its config.
+    if !tensors.iter().any(|tensor| Role::of(&tensor.name) == Role::Vision) {
+        card.vision = None;
+        card.capabilities.retain(|capability| capability != "vision");
+    }
     // A config that cannot run still gives a card. The download or the load says what is wrong.
     let config = ModelConfig::parse(config).ok();
     let mut profile = match &config {

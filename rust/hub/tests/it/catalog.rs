@@ -162,11 +162,15 @@ async fn the_hub_gives_a_card_from_headers_alone() {
     }
 }
 
-fn profile_of(changes: Value, tensors: &[(&str, usize)]) -> ModelProfile {
+fn card_of(changes: Value, tensors: &[(&str, usize)]) -> ModelCard {
     let (machine, mut config) = (Machine::offline(), config());
     config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
     write(&machine.dir(), &single_file(&config, tensors));
-    ModelProfile::clone(&machine.hub.resolve(MODEL, &[]).unwrap().profile.unwrap())
+    machine.hub.resolve(MODEL, &[]).unwrap()
+}
+
+fn profile_of(changes: Value, tensors: &[(&str, usize)]) -> ModelProfile {
+    ModelProfile::clone(&card_of(changes, tensors).profile.unwrap())
 }
 
 const EMBEDDING: [(&str, usize); 1] = [("model.embed_tokens.weight", 50)];
@@ -286,6 +290,23 @@ async fn search_falls_back_to_the_whole_hub_and_keeps_the_query_as_text() {
         targets.len() == 2 && targets.iter().all(|target| target.contains("search=a%26author%3Db"))
     );
     assert_says(machine.hub.search("", 0).await, &["limit"]);
+}
+
+#[test]
+fn a_card_has_vision_only_with_a_tower_that_is_there_and_can_run() {
+    let sees = |outer: &str, token_key: &str, tensors: &[_]| {
+        let wrapper = json!({"model_type": outer, "text_config": config(), "vision_config": {}, token_key: 7});
+        let card = card_of(wrapper, tensors);
+        assert_eq!(card.vision.is_some(), card.capabilities.iter().any(|it| it == "vision"));
+        card.vision.is_some()
+    };
+    let with_tower = [EMBEDDING[0], ("vision_tower.patch_embed.weight", 10)];
+    assert!(sees("idefics3", "image_token_id", &with_tower));
+    assert!(sees("kimi_k25", "media_placeholder_token_id", &with_tower));
+    assert!(!sees("idefics3", "image_token_id", &EMBEDDING));
+    for text_only in ["smolvlm", "gemma4_unified", "step3p7", "lfm2_vl"] {
+        assert!(!sees(text_only, "image_token_id", &with_tower), "{text_only}");
+    }
 }
 
 #[test]
