@@ -12,7 +12,7 @@ use crate::formats::QuantConfig;
 use crate::keys::{Keys, MAX_SIZE, Result, Size};
 use crate::layers::rope::RopeKeys;
 use crate::layers::{FeedForwardConfig, LayerConfig, MixerConfig, MoeConfig};
-use crate::refusals::{check_keys, check_wrapper};
+use crate::refusals::{LayerTensor, check_keys, check_wrapper};
 use crate::vision::deepstack_visual_indexes;
 use crate::wiring::Wiring;
 
@@ -156,6 +156,14 @@ impl ModelConfig {
         }
         cuts.reverse();
         cuts
+    }
+
+    /// Whether this is a large tensor that tensor ranks do not divide. Each of them computes all
+    /// of a recurrent layer that has one group of heads.
+    pub fn is_replicated(&self, tensor: LayerTensor) -> bool {
+        let mixer = self.layers.get(tensor.layer).and_then(|layer| layer.mixer.as_ref());
+        matches!(mixer, Some(MixerConfig::Recurrent(recurrent)) if recurrent.num_groups == 1)
+            && tensor.rest.split('.').any(|part| part.starts_with("in_proj") || part == "conv1d")
     }
 
     /// Into how many parts tensor ranks can divide every layer.

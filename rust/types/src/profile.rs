@@ -69,6 +69,9 @@ pub struct LayerProfile {
     pub bytes: u64,
     /// Read for each token: less than `bytes` where only some experts are used.
     pub active_bytes: u64,
+    /// The part of both that every tensor rank holds whole.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub replicated_bytes: u64,
     pub kv_bytes_per_token: u64,
     /// For a layer with a sliding window beside a cache that keeps growing. `window` then bounds
     /// these bytes, and not `kv_bytes_per_token`.
@@ -152,6 +155,7 @@ impl ModelProfile {
         };
         let too_large = |layer: &LayerProfile| {
             layer.bytes.max(layer.active_bytes) > MAX_MODEL_BYTES
+                || layer.replicated_bytes > layer.bytes.min(layer.active_bytes)
                 || layer.kv_bytes_per_token.saturating_add(layer.windowed_bytes_per_token)
                     > MAX_KV_BYTES_PER_TOKEN
                 || layer.fixed_cache_bytes > MAX_FIXED_CACHE_BYTES

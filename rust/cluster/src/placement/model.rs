@@ -65,6 +65,8 @@ pub(super) struct Model {
     replicates_every_cache: bool,
     weights: Sums,
     active: Sums,
+    /// The part of both that tensor ranks do not divide.
+    replicated: Sums,
     bytes_per_weight: f64,
     /// For each of the contexts that a search asks about again and again.
     caches: Vec<(u32, CacheSums)>,
@@ -122,6 +124,7 @@ impl Model {
                 || card.names_a_latent_model(),
             weights: Sums::new(&profile, |layer| layer.bytes),
             active: Sums::new(&profile, |layer| layer.active_bytes),
+            replicated: Sums::new(&profile, |layer| layer.replicated_bytes),
             bytes_per_weight: bytes_per_weight(card),
             caches: Vec::new(),
             card: Arc::clone(card),
@@ -207,7 +210,14 @@ impl Model {
         let (first, last) = self.ends(share);
         let ends = u64::from(first) * embedding_bytes + u64::from(last) * head_bytes;
         let held_twice = u64::from(first && last) * tied_bytes;
-        share.portion(self.weights.of(&self.layers(share))) + ends - held_twice
+        self.held(share, &self.weights) + ends - held_twice
+    }
+
+    /// A rank's part of its layers' weights, or of their active ones.
+    fn held(&self, share: &Share, weights: &Sums) -> u64 {
+        let layers = self.layers(share);
+        let replicated = self.replicated.of(&layers);
+        share.portion(weights.of(&layers) - replicated) + replicated
     }
 
     pub fn cache(&self, share: &Share, context: u32) -> u64 {
@@ -248,7 +258,7 @@ impl Model {
 
     pub fn layer_work(&self, share: &Share) -> Work {
         let layers = self.layers(share);
-        let [bytes, active] = [&self.weights, &self.active].map(|it| share.portion(it.of(&layers)));
+        let [bytes, active] = [&self.weights, &self.active].map(|it| self.held(share, it));
         self.work(layers.len(), bytes, active)
     }
 

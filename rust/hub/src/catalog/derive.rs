@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use exo_checkpoint::{
     CacheFormat, CacheSplit, CacheStorage, DraftHeadTensors, Dtype, EmbeddingSettings, HeaderEntry,
-    LayerConfig, ModelConfig, Role, architecture, as_loaded, is_left_on_disk, is_routed_expert,
-    yarn_context,
+    LayerConfig, LayerTensor, ModelConfig, Role, architecture, as_loaded, is_left_on_disk,
+    is_routed_expert, yarn_context,
 };
 use exo_types::{
     DraftHeadProfile, LayerProfile, ModelCard, ModelId, ModelProfile, ModelTask, Vision,
@@ -206,6 +206,10 @@ fn set_weights(profile: &mut ModelProfile, config: Option<&ModelConfig>, tensors
                 // Layers past the last one are a draft head.
                 let Some(layer) = profile.layers.get_mut(index) else { continue };
                 layer.bytes += bytes;
+                let named = config.zip(LayerTensor::of(&tensor.name));
+                if named.is_some_and(|(config, tensor)| config.is_replicated(tensor)) {
+                    layer.replicated_bytes += bytes;
+                }
                 layer.active_bytes += match config.and_then(|config| config.moe(index)) {
                     Some(moe) if is_routed_expert(&tensor.name) => {
                         bytes / moe.router.num_experts as u64 * moe.router.top_k as u64

@@ -255,6 +255,24 @@ fn index_keys_are_counted_on_every_tensor_rank() {
 }
 
 #[test]
+fn mamba_with_one_group_of_heads_has_weights_that_tensor_ranks_do_not_divide() {
+    let tensors = [
+        ("model.layers.0.mamba.in_proj.weight", 400),
+        ("model.layers.0.mamba.conv1d.weight", 10),
+        ("model.layers.0.mamba.out_proj.weight", 200),
+        ("model.layers.0.shared_mlp.input_linear.weight", 100),
+    ];
+    for (groups, replicated) in [(1, 820), (2, 0)] {
+        let granite = json!({
+            "model_type": "granitemoehybrid", "mamba_n_heads": 8, "mamba_n_groups": groups,
+            "mamba_d_state": 8, "mamba_d_conv": 4,
+        });
+        let layer = profile_of(granite, &tensors).layers[0];
+        assert_eq!((layer.bytes, layer.replicated_bytes), (1420, replicated));
+    }
+}
+
+#[test]
 fn a_shared_cache_is_counted_once_and_limits_the_cuts() {
     let types = ["full_attention", "sliding_attention", "full_attention", "sliding_attention"];
     let gemma = json!({

@@ -39,6 +39,14 @@ fn every_tensor_rank_keeps_all_of_a_replicated_cache() {
 }
 
 #[test]
+fn every_tensor_rank_keeps_all_of_the_replicated_weights() {
+    let mamba = with_layers(|_, layer| layer.replicated_bytes = 32 * MIB);
+    let reserved = |sharding| place_on_four(Arc::clone(&mamba), sharding).memory_by_node[&node(0)];
+    assert_eq!(reserved(Sharding::Tensor), GIB + 7 * GIB / 4 + GIB / 4 + SCRATCH);
+    assert_eq!(reserved(Sharding::Pipeline), 2 * GIB + GIB / 4 + SCRATCH);
+}
+
+#[test]
 fn a_profile_from_an_earlier_release_still_replicates_a_latent_cache_or_a_single_kv_head() {
     let stored = r#"{"bytes": 268435456, "active_bytes": 268435456, "kv_bytes_per_token": 4096}"#;
     let layers = vec![serde_json::from_str(stored).unwrap(); 32];
