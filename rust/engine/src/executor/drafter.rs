@@ -5,7 +5,7 @@
 
 use std::path::Path;
 
-use exo_models::{Backend, Model, ModelInfo, Shard};
+use exo_models::{Backend, CacheCosts, Model, ModelInfo, Shard};
 
 use super::decoder::Executor;
 use super::image_encoder::ImageFeatures;
@@ -26,14 +26,18 @@ impl Drafter {
         let refuse = |reason: &str| {
             Error::Draft(format!("{} cannot draft for this model: {reason}", folder.display()))
         };
-        if !memory.has_room_for_draft_model(Model::stored_bytes(folder)?) {
-            return Err(refuse("there is too little memory for it"));
-        }
+        let weight_bytes = Model::stored_bytes(folder)?;
+        let check_room = |cache: &CacheCosts| {
+            let has_room = memory.has_room_for_draft_model(weight_bytes, cache);
+            if has_room { Ok(()) } else { Err(refuse("there is too little memory for it")) }
+        };
+        check_room(&CacheCosts::default())?;
         let model = Model::load(folder, backend, Shard::default(), |_, _| ())?;
         let (own, wanted) = (model.info().vocab_size, target.vocab_size);
         if own != wanted {
             return Err(refuse(&format!("it has {own} tokens, not {wanted}")));
         }
+        check_room(&model.info().cache)?;
         memory.draft_model = Some(model.info().clone());
         Ok(Self(Executor::new(model, backend)))
     }

@@ -124,9 +124,15 @@ impl MemoryPlan {
         self.model.context_length.min(RESERVED_CONTEXT)
     }
 
-    /// A draft model may take half of what would be the caches'.
-    pub(crate) fn has_room_for_draft_model(&self, weight_bytes: u64) -> bool {
-        weight_bytes <= self.for_caches().saturating_sub(self.overhead_bytes) / 2
+    /// A draft model may take half of what would be the caches'. A runner's must also fit as
+    /// placement counts it: beside the reserved context, and as at least twice its weights.
+    pub(crate) fn has_room_for_draft_model(&self, weight_bytes: u64, cache: &CacheCosts) -> bool {
+        let context = self.reserved_context();
+        let head = self.draft_head.as_ref().map_or(0, |head| head.cache.bytes(context));
+        let own = weight_bytes + cache.bytes(context).max(weight_bytes);
+        let fits = self.model.cache.bytes(context) + head + own <= self.for_caches();
+        let half = self.for_caches().saturating_sub(self.overhead_bytes) / 2;
+        weight_bytes <= half && (fits || !self.is_runner)
     }
 
     /// The prefill chunk with little memory, and with plenty.
@@ -339,6 +345,20 @@ mod tests {
         let capacity = plan.allocate().capacity;
         assert!(capacity.has_draft_head);
         assert_eq!(longest_context(&[capacity], 1 << 18), 8192);
+    }
+
+    #[test]
+    fn a_runner_has_room_for_a_draft_model_only_where_placement_has() {
+        for (bytes_per_token, reserved) in [(64 << 10, 300 + 512), (4 << 10, 300 + 300)] {
+            let cache = CacheCosts { bytes_per_token, block: 256, ..CacheCosts::default() };
+            let mut plan = plan(Device::Cpu, RESERVATION + reserved * MIB);
+            assert!(plan.has_room_for_draft_model(300 * MIB, &cache));
+            plan.budget -= 1;
+            assert!(!plan.has_room_for_draft_model(300 * MIB, &cache));
+            // One that the caller asked for may shorten the context.
+            plan.is_runner = false;
+            assert!(plan.has_room_for_draft_model(300 * MIB, &cache));
+        }
     }
 
     #[test]

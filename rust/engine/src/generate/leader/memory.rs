@@ -32,7 +32,7 @@ impl Leader {
         self.memory.budget = change.bytes;
         self.executor.unload_draft_head_if_needed(&mut self.memory);
         if let Some(draft) = &self.memory.draft_model
-            && !self.memory.has_room_for_draft_model(draft.weight_bytes)
+            && !self.memory.has_room_for_draft_model(draft.weight_bytes, &draft.cache)
         {
             tracing::warn!("the draft model is unloaded, since its memory is needed");
             self.memory.draft_model = None;
