@@ -54,6 +54,7 @@ impl CallFormat {
                 separator: Some(""),
                 trail: format!("{closer}{}", xtml::CLOSE_MESSAGE),
             },
+            Self::Phi | Self::Granite3 => between("[", ", ", "]"),
             Self::Kimi | Self::DeepSeekV31 => between("", "", ""),
             Self::MiniMax | Self::DeepSeekV32 | Self::DeepSeekV4 | Self::DeepSeekV41 => {
                 between("\n", "\n", "\n")
@@ -67,7 +68,9 @@ impl CallFormat {
         let object = |key: &str| format!("{{\"name\": {}, \"{key}\": ", Value::from(name));
         match self {
             Self::Json => (format!("<tool_call>\n{}", object("arguments")), "}\n</tool_call>"),
-            Self::Nemotron | Self::Mistral => (object("arguments"), "}"),
+            Self::Nemotron | Self::Phi | Self::Granite3 | Self::Mistral => {
+                (object("arguments"), "}")
+            }
             Self::MistralNamed => (format!("[TOOL_CALLS]{name}[ARGS]"), ""),
             Self::Pythonic | Self::Llama4 => (format!("{name}("), ")"),
             Self::Llama | Self::Llama4Json => (object("parameters"), "}"),
@@ -121,7 +124,7 @@ impl CallFormat {
             Gemma => Notation::Listed,
             MiniMaxM3 => Notation::Tagged,
             Pythonic | Llama4 => Notation::Keywords,
-            Llama4Json => Notation::Json,
+            Llama4Json | Phi | Granite3 => Notation::Json,
             Json | Nemotron | Mistral | MistralNamed | Llama | Kimi | DeepSeekV31 | Harmony => {
                 Notation::Json
             }

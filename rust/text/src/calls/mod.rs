@@ -43,6 +43,10 @@ pub enum CallFormat {
     DeepSeekV41,
     /// Llama-Nemotron and Nemotron Nano v2.
     Nemotron,
+    /// Phi-4-mini.
+    Phi,
+    /// The same, with no closing marker.
+    Granite3,
     Mistral,
     /// Mistral Small 3.2, Ministral 3 and later, which write `NAME[ARGS]` and no list.
     MistralNamed,
@@ -97,6 +101,7 @@ impl CallFormat {
             Self::DeepSeekV4 => &["<｜DSML｜tool_calls>"],
             Self::DeepSeekV41 => &["<｜DSML｜ calls>"],
             Self::Nemotron => &["<TOOLCALL>"],
+            Self::Phi | Self::Granite3 => &["<|tool_call|>"],
             Self::Mistral | Self::MistralNamed => &["[TOOL_CALLS]"],
             Self::Pythonic => &["<|tool_call_start|>"],
             Self::Llama => &["<|python_tag|>"],
@@ -118,6 +123,8 @@ impl CallFormat {
             Self::DeepSeekV4 => "</｜DSML｜tool_calls>",
             Self::DeepSeekV41 => "</｜DSML｜ calls>",
             Self::Nemotron => "</TOOLCALL>",
+            Self::Phi => "<|/tool_call|>",
+            Self::Granite3 => "",
             Self::Pythonic => "<|tool_call_end|>",
             Self::Harmony => "<|call|>",
             Self::Mistral | Self::MistralNamed | Self::Llama => "",

@@ -193,6 +193,7 @@ impl<'a> Parser<'a> {
         let opened = self.cursor.eat(self.format.openers().first()?).await;
         match self.format {
             CallFormat::Json | CallFormat::Nemotron | CallFormat::Llama => self.objects().await?,
+            CallFormat::Phi | CallFormat::Granite3 => self.objects().await?,
             CallFormat::Mistral | CallFormat::MistralNamed => self.mistral().await?,
             CallFormat::Pythonic => self.pythonic().await?,
             CallFormat::Llama4 | CallFormat::Llama4Json => self.llama4().await?,

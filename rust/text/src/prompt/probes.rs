@@ -16,12 +16,14 @@ const PROBE_RESULT: &str = "probe result";
 const PROBE_FIELD: &str = "probe_field";
 
 /// What marks a template that offers tools and writes no calls, and the format of its model's.
-const UNWRITTEN_FORMATS: [(&str, CallFormat); 4] = [
+const UNWRITTEN_FORMATS: &[(&str, CallFormat)] = &[
     (XML_TOOLS, CallFormat::Json),
     // LFM2, and the first templates of LFM2.5.
     ("<|tool_list_start|>", CallFormat::Pythonic),
     ("List of tools: [", CallFormat::Pythonic),
     ("<|header_start|>", CallFormat::Llama4),
+    ("<|/tool|>", CallFormat::Phi),
+    ("<|tool_call|> followed by a JSON list", CallFormat::Granite3),
 ];
 
 /// One message of a probe. Each holds its own `probe_text`, a call as its argument.
@@ -170,7 +172,7 @@ impl Template {
     }
 
     fn learn_calls_in_content(&mut self, source: &str) {
-        let known = UNWRITTEN_FORMATS.into_iter().find(|(mark, _)| source.contains(mark));
+        let known = UNWRITTEN_FORMATS.iter().copied().find(|(mark, _)| source.contains(mark));
         let Some((_, format)) = known else { return };
         self.calls_in_content = Some(format);
         if self.round_trip(format, 2).is_some_and(|text| text.contains(PROBE_DESCRIPTION)) {

@@ -13,6 +13,7 @@ use super::efforts::{Efforts, is_quoted};
 use super::probes::probe_text;
 use crate::calls::CallFormat;
 use crate::files::{TemplateSource, TextError};
+use crate::python;
 use crate::reply::Markers;
 use crate::sandbox::{Fault, Job, Sandbox};
 
@@ -86,7 +87,10 @@ impl Template {
             Some(format) => message.with_calls_in_content(format).to_json(as_text),
             None => message.to_json(as_text),
         };
-        let messages: Vec<_> = conversation.messages.iter().map(to_json).collect();
+        let mut messages: Vec<_> = conversation.messages.iter().map(to_json).collect();
+        if self.calls_in_content == Some(CallFormat::Phi) && !conversation.tools.is_empty() {
+            put_tools_in_system_message(&mut messages, &conversation.tools);
+        }
         let mut variables = Value::from(self.special_tokens.clone());
         variables["messages"] = messages.into();
         variables["documents"] = Value::Null;
@@ -182,6 +186,16 @@ impl Template {
         let between = text.split_once(&before).and_then(|(_, rest)| rest.split_once(&after));
         Ok(between.unwrap_or_default().0.to_owned())
     }
+}
+
+/// Phi's template takes them from there, as text. The default content is its publisher's.
+fn put_tools_in_system_message(messages: &mut Vec<Value>, tools: &[Value]) {
+    if messages.first().is_none_or(|first| first["role"] != "system") {
+        let content = "You are a helpful assistant with some tools.";
+        messages.insert(0, json!({"role": "system", "content": content}));
+    }
+    let functions: Value = tools.iter().map(|tool| tool["function"].clone()).collect();
+    messages[0]["tools"] = python::json(&functions).into();
 }
 
 /// Opens an answer's content with its reasoning, if it has any.

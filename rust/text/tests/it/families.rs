@@ -61,6 +61,43 @@ fn smollm3_offers_tools_in_its_own_words_and_is_shown_its_calls() {
     assert_eq!(prompt, expected);
 }
 
+const TWO_CALLS: &str = r#"<|tool_call|>[{"name": "find", "arguments": {"code": "x"}}, {"name": "find", "arguments": {}}]"#;
+
+/// The prompt shows the calls as `turn`, which is read back, and which a required call may be.
+fn assert_calls_as(model: &exo_text::TextModel, turn: &str) -> String {
+    let history = called(json!({"code": "x"}));
+    let prompt = model.render(&history).unwrap();
+    assert!(prompt.contains(&format!("[assistant]{turn}<|eot|>[tool]One.")), "{prompt}");
+    let expected = [("find".to_owned(), json!({"code": "x"})), ("find".to_owned(), json!({}))];
+    assert_eq!(read(model, &history, turn).calls, expected);
+    let required = request(&Chat { tool_choice: ToolChoice::Required, ..asking() }, None);
+    assert!(accepts(model, &required, turn));
+    prompt
+}
+
+#[test]
+fn phi_is_offered_tools_in_its_system_message_and_calls_them_in_a_list() {
+    let offer = "{{ '<|tool|>' + m.tools + '<|/tool|>' if 'tools' in m }}<|eot|>";
+    let model = model(&PLAIN.replace("<|eot|>", offer));
+    let prompt = assert_calls_as(&model, &format!("{TWO_CALLS}<|/tool_call|>"));
+    let start = r#"[system]You are a helpful assistant with some tools.<|tool|>[{"name": "find", "#;
+    assert!(prompt.starts_with(start), "{prompt}");
+
+    let briefed = chat(json!([
+        {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Well?"},
+    ]));
+    let plain = model.render(&briefed).unwrap();
+    assert_eq!(plain, "[system]Be brief.<|eot|>[user]Well?<|eot|>[assistant]");
+    let prompt = model.render(&with_tool(briefed, json!({}))).unwrap();
+    assert!(prompt.starts_with("[system]Be brief.<|tool|>[{"), "{prompt}");
+}
+
+#[test]
+fn granite_3_calls_tools_in_a_list_that_no_marker_closes() {
+    let offer = "Use <|tool_call|> followed by a JSON list.{{ tools | tojson }}";
+    assert_calls_as(&model(&[offer, PLAIN].concat()), TWO_CALLS);
+}
+
 fn lfm2() -> exo_text::TextModel {
     model(&["<|tool_list_start|>{{ tools | tojson }}", PLAIN].concat())
 }
