@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 from mlx.utils import tree_flatten
 
-from models import deepseek_v4, deepseek_v41, towers
-from models.cases import CASES, FULL, SLIDING, SMALL, TOP_K, Case, scale, text_of
+from models import deepseek_v4, deepseek_v41, encoders, towers
+from models.cases import CASES, FULL, GEMMA3, SLIDING, SMALL, TOP_K, Case, less_one, scale, text_of
 from support import tiny
 
 RECORDED = Path(__file__).parents[2] / "rust/self-test/blueprints.jsonl"
@@ -108,6 +108,18 @@ def encoder():
     return blueprint("encoder", config, tensors)
 
 
+def biased_encoder():
+    config = encoders.SIZES | {"model_type": "mpnet", "num_attention_heads": 1}
+    shapes = encoders.MPNET | {"encoder.relative_attention_bias.weight": (32, 1)}
+    return blueprint("biased encoder", config, {it: tensor(it, shapes[it]) for it in shapes})
+
+
+def sliding_encoder():
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 256}
+    changes = heads | {"query_pre_attn_scalar": 256, "use_bidirectional_attention": True}
+    return from_mlx_lm("sliding encoder", Case(GEMMA3, adjust=less_one), changes)
+
+
 def tower(name, family):
     shapes = towers.recorded(family)["shapes"]
     tensors = {key: tensor(key, shape, towers.adjust) for key, shape in shapes.items()}
@@ -148,6 +160,8 @@ def blueprints():
         compressed(),
         shared_pools(),
         encoder(),
+        biased_encoder(),
+        sliding_encoder(),
         tower("SigLIP tower", "idefics3"),
         tower("Qwen tower", "qwen3_vl"),
         tower("Gemma tower", "gemma4_large"),

@@ -20,6 +20,7 @@ fn a_device_that_computes_something_else_is_caught_in_every_type() {
         ("grouped routing", "routed_scaling_factor", json!(0.5), "prefill"),
         ("compressed attention", "sliding_window", json!(6), "prefill"),
         ("encoder", "num_attention_heads", json!(1), "a batch"),
+        ("sliding encoder", "sliding_window", json!(4096), "a batch"),
     ];
     for backend in [start("on"), start("off")] {
         for (name, key, value, phase) in &faults {
