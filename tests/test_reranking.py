@@ -51,6 +51,7 @@ def test_each_clients_fields(node):
     reply = rerank(node, documents=objects, top_n=1, return_documents=False, rank_fields=["text"])
     (best,) = reply["results"]
     assert best == {"index": 1, "relevance_score": pytest.approx(1, abs=1e-3)}
+    assert column(rerank(node, documents=objects), "document") == objects[::-1]
     raw = rerank(node, documents=DOCUMENTS[:2], use_activation=False, top_n=0)
     assert column(raw, "relevance_score") == pytest.approx(LOGITS[[1, 0]], abs=0.02)
     assert len(rerank(node, documents=["a", "b"], top_n=9)["results"]) == 2
@@ -69,6 +70,7 @@ def test_each_clients_fields(node):
         ({"truncate_prompt_tokens": 3}, "query", "no room"),
         ({"instruction": "Count"}, "instruction", "takes no instruction"),
         ({"rank_fields": ["title"]}, "rank_fields", "not supported"),
+        ({"relevant_spans": {"mode": "enabled"}}, "relevant_spans", "not supported"),
         ({"model": minilm.MODEL}, "model", f"is not a reranker; use one such as {MODEL}"),
     ],
 )

@@ -118,6 +118,7 @@ RERANK: NeutralValues = {
     # Cohere
     "rank_fields": (["text"],),
     "max_chunks_per_doc": (0, 1),
+    "relevant_spans": ({"mode": "disabled"},),
     # Jina
     "return_embeddings": (False,),
     "max_doc_length": (),

@@ -1,8 +1,10 @@
 """Reranking, in the shape that Cohere, Jina and vLLM share."""
 
 import uuid
+from collections.abc import Sequence
 
 from fastapi import Response
+from pydantic import ConfigDict
 from pydantic_core import to_json
 from starlette.types import Receive, Scope, Send
 
@@ -17,7 +19,9 @@ router = prompt_router("Reranking")
 
 
 class RerankDocument(Body):
-    """Any other field is the client's own, and is not ranked."""
+    """Any other field is the client's own, and is returned but not ranked."""
+
+    model_config = ConfigDict(extra="allow")
 
     text: str
 
@@ -52,11 +56,15 @@ class RerankRequest(unsupported.Screened):
 
 class _Ranking(Work):
     def __init__(
-        self, model: str, rerank: types.Rerank, top_n: int | None, return_documents: bool
+        self,
+        model: str,
+        rerank: types.Rerank,
+        top_n: int | None,
+        returned: Sequence[str | RerankDocument],
     ) -> None:
         self._request = _native._Request({"model": model, "prompt": {"rerank": rerank}})
-        returned = rerank["documents"] if return_documents else ()
-        self._documents = [Written(to_json(text)) for text in returned]
+        objects = ({"text": it} if isinstance(it, str) else dict(it) for it in returned)
+        self._documents = [Written(to_json(it, inf_nan_mode="null")) for it in objects]
         super().__init__(self._request.cost + sum(text.size for text in self._documents))
         self._model = model
         self._top_n = top_n
@@ -75,7 +83,7 @@ class _Ranking(Work):
     def _result(self, event: types.Score) -> JsonObject:
         result: JsonObject = {"index": event["index"], "relevance_score": event["score"]}
         if self._documents:
-            result["document"] = {"text": self._documents[event["index"]]}
+            result["document"] = self._documents[event["index"]]
         return result
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -114,4 +122,5 @@ async def rerank(body: RerankRequest) -> Response:
         "raw_scores": bool(body.raw_scores) or body.use_activation is False,
     }
     top_n = _if_positive(body.top_n or body.top_k)
-    return _Ranking(body.model, request, top_n, body.return_documents is not False)
+    returned = () if body.return_documents is False else body.documents
+    return _Ranking(body.model, request, top_n, returned)
