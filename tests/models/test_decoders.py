@@ -43,6 +43,17 @@ def test_longrope_takes_the_short_factors_within_the_original_context(tmp_path):
         exo_rs.Model.load(folder)
 
 
+def test_longrope_with_a_factor_keeps_its_scale_in_a_shortened_context(tmp_path):
+    """That is what transformers computes for a short sequence, with the config as published."""
+    scaling = PHI3["rope_scaling"]
+    as_long = {"rope_scaling": scaling | {"long_factor": scaling["short_factor"]}}
+    folder = tiny.write(tmp_path / "model", PHI3 | as_long)
+    expected = tiny.reference_logits(folder, IDS)
+    shortened = {"max_position_embeddings": 64, "rope_scaling": scaling | {"factor": 2048 / 64}}
+    tiny.reconfigure(folder, shortened)
+    assert_gives(folder, expected)
+
+
 def test_phi3_keeps_to_a_window_that_is_shorter_than_its_context(tmp_path):
     folder = tiny.write(tmp_path / "model", PHI3 | {"sliding_window": 8})
     found, unbounded = tiny.logits(folder, "off", IDS), tiny.reference_logits(folder, IDS)
