@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 import exo_rs
 from models import encoders
@@ -61,6 +61,24 @@ def test_the_pooled_vector_is_projected_at_its_own_scale(folder, kernels, poolin
     assert cosines(shortened, expected[:, :66]).min() > 0.99999
     with pytest.raises(exo_rs.ExoError, match="between 1 and 70"):
         model.embed(["A"], dimensions=71)
+
+
+@pytest.mark.parametrize("kernels", ["on", "off"])
+def test_embeddinggemma_for_mlx_has_its_modules_among_its_weights(tmp_path, kernels):
+    folder = encoders.write(tmp_path / "model", "embeddinggemma")
+    list_modules(folder, MODULES)
+    with pytest.raises(exo_rs.ExoError, match=r"dense\.0\.weight"):
+        exo_rs.Model.load(folder)
+
+    path, shapes = folder / "model.safetensors", {"dense.0": (256, 64), "dense.1": (64, 256)}
+    dense = {f"{name}.weight": encoders.seeded(name, shape) for name, shape in shapes.items()}
+    save_file({f"model.{name}": it for name, it in load_file(path).items()} | dense, path)
+    first, second = dense.values()
+    expected = encoders.recorded("embeddinggemma") @ first.T @ second.T
+    listed = np.array(exo_rs.Model.load(folder, kernels=kernels).embed(encoders.TEXTS))
+    assert cosines(listed, expected).min() > 0.99999
+    (folder / "modules.json").unlink()
+    assert np.array_equal(exo_rs.Model.load(folder, kernels=kernels).embed(encoders.TEXTS), listed)
 
 
 def test_the_modules_are_downloaded_with_the_model(folder, cluster, hub):

@@ -3,6 +3,7 @@
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::architectures::{architecture, is_encoder};
 use crate::keys::{Keys, Result, Size, require};
 
 /// Where the first and the second are kept.
@@ -13,7 +14,7 @@ pub const DENSE_WEIGHTS: &str = "model.safetensors";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DenseConfig {
-    /// One of [`DENSE_FOLDERS`].
+    /// One of [`DENSE_FOLDERS`], or else the name of a matrix among the model's own weights.
     pub folder: &'static str,
     pub out_features: usize,
     pub bias: bool,
@@ -33,6 +34,19 @@ struct DenseKeys {
 }
 
 impl DenseConfig {
+    /// Converting EmbeddingGemma for MLX moves its two modules into the model's own weights, and
+    /// drops their folders. Unset for any other model.
+    pub fn of_converted(config: &Value) -> Option<[Self; 2]> {
+        let is_gemma = architecture(config) == Ok("gemma3") && is_encoder(config);
+        let width = Size::deserialize(&config["hidden_size"]).ok().filter(|_| is_gemma)?.get();
+        let module = |folder, out_features| Self { folder, out_features, bias: false, tanh: false };
+        Some([module("dense.0", 4 * width), module("dense.1", width)])
+    }
+
+    pub fn has_own_file(&self) -> bool {
+        DENSE_FOLDERS.contains(&self.folder)
+    }
+
     /// `file` is the folder's `config.json`, or null.
     pub(crate) fn parse(folder: &'static str, file: &Value) -> Result<Self> {
         if file.is_null() {

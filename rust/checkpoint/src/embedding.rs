@@ -85,7 +85,7 @@ impl EmbeddingSettings {
         let settings = Self::parse(config, files).map_err(unsupported)?;
         for dense in settings.iter().flat_map(|settings| settings.dense).flatten() {
             let file = format!("{}/{DENSE_WEIGHTS}", dense.folder);
-            if !dir.join(&file).is_file() {
+            if dense.has_own_file() && !dir.join(&file).is_file() {
                 let reason = format!("{file} is missing (PyTorch files are not supported)");
                 return Err(unsupported(reason));
             }
@@ -124,9 +124,15 @@ impl EmbeddingSettings {
             return Err(format!("{MODULES} has a {kind:.100} module, which is not supported"));
         }
         let mut dense = [None; DENSE_FOLDERS.len()];
-        for at in 0..count_dense(listed)? {
+        let num_dense = count_dense(listed)?;
+        let converted = DenseConfig::of_converted(config)
+            .filter(|modules| modules.len() == num_dense && dense_files == [None; 2]);
+        for at in 0..num_dense {
             let file = parse(DENSE_CONFIGS[at], dense_files[at])?;
-            dense[at] = Some(DenseConfig::parse(DENSE_FOLDERS[at], &file)?);
+            dense[at] = Some(match converted {
+                Some(modules) => modules[at],
+                None => DenseConfig::parse(DENSE_FOLDERS[at], &file)?,
+            });
         }
         let has = |kind| listed.iter().any(|module| kind_of(module) == kind);
         let scorer = if has("LogitScore") || !logit_score.is_null() {
@@ -155,7 +161,7 @@ impl EmbeddingSettings {
             (false, _) => pooling_in(&pooling)?,
             // Conversions often lose the folder. Only this row of a decoder has seen the text.
             (true, false) => Pooling::Last,
-            (true, true) if modules.is_null() => Pooling::Mean,
+            (true, true) if modules.is_null() || converted.is_some() => Pooling::Mean,
             (true, true) => return Err(format!("{POOLING} is missing")),
         };
         let max_tokens = input["max_seq_length"].as_u64().filter(|limit| *limit > 0);

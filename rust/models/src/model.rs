@@ -61,13 +61,20 @@ impl Model {
         // Of an unknown model, that is what to say, whatever is wrong with its other files.
         architecture(&config).map_err(Error::Config)?;
         check_purpose(folder, &config)?;
-        let embeds = EmbeddingSettings::in_folder(folder, &config)?;
+        let mut embeds = EmbeddingSettings::in_folder(folder, &config)?;
         let mut checkpoint = Checkpoint::open(folder)?;
-        for dense in embeds.iter().flat_map(|settings| settings.dense).flatten() {
-            // A GGUF file has them among its own tensors.
-            if !exo_checkpoint::is_gguf(folder) {
-                checkpoint.add_module(dense.folder, exo_checkpoint::DENSE_WEIGHTS)?;
-            }
+        // A conversion's Dense modules count even if it has lost the file that lists them.
+        if let Some(settings) = embeds.as_mut().filter(|it| it.dense[0].is_none())
+            && let Some(modules) = exo_checkpoint::DenseConfig::of_converted(&config)
+            && checkpoint.contains(&format!("{}.weight", modules[0].folder))
+        {
+            settings.dense = modules.map(Some);
+        }
+        let modules = embeds.iter().flat_map(|settings| settings.dense).flatten();
+        // A GGUF file has them among its own tensors.
+        let is_gguf = exo_checkpoint::is_gguf(folder);
+        for dense in modules.filter(|dense| dense.has_own_file() && !is_gguf) {
+            checkpoint.add_module(dense.folder, exo_checkpoint::DENSE_WEIGHTS)?;
         }
         Self::from_checkpoint(config, checkpoint, embeds, backend, shard, &mut progress)
     }

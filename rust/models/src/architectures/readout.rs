@@ -28,8 +28,9 @@ impl Readout {
         modules: impl Iterator<Item = &'a DenseConfig>,
     ) -> Result<Vec<Self>> {
         let (mut stages, mut inputs) = (Vec::new(), hidden_size);
-        for &DenseConfig { folder, out_features, bias, tanh } in modules {
-            let (linear, shape) = (weights.at(folder).at("linear"), [out_features, inputs]);
+        for module @ &DenseConfig { folder, out_features, bias, tanh } in modules {
+            let (place, shape) = (weights.at(folder), [out_features, inputs]);
+            let linear = if module.has_own_file() { place.at("linear") } else { place };
             stages.push(Self::Linear(Linear::load(&linear, shape, bias, Split::Replicated)?));
             stages.extend(tanh.then_some(Self::Tanh));
             inputs = out_features;
