@@ -101,7 +101,7 @@ def test_an_adapters_repository_is_refused_with_or_without_its_base(hub, fetched
     assert f"LoRA adapter, {file}" in refusal()
     for name in (WEIGHTS, "config.json"):
         (hub.models[MODEL] / name).unlink()
-    assert "mlx_lm.fuse" in refusal() and not fetched()
+    assert f"LoRA adapter, {file}" in refusal() and not fetched()
 
 
 @pytest.mark.parametrize(

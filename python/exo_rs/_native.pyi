@@ -147,11 +147,12 @@ class Model:
     @property
     def vocab_size(self) -> builtins.int: ...
     @staticmethod
-    def load(model: builtins.str | os.PathLike | pathlib.Path, *, threads: typing.Optional[builtins.int] = None, kernels: typing.Optional[builtins.str] = None, memory_budget: typing.Optional[builtins.int] = None, kv_bits: builtins.int = 16, draft: typing.Optional[builtins.str | os.PathLike | pathlib.Path] = None, draft_head: typing.Optional[builtins.str | os.PathLike | pathlib.Path] = None, offline: builtins.bool = False, max_concurrent_requests: builtins.int = 8) -> Model:
+    def load(model: builtins.str | os.PathLike | pathlib.Path, *, adapter: typing.Optional[builtins.str | os.PathLike | pathlib.Path] = None, threads: typing.Optional[builtins.int] = None, kernels: typing.Optional[builtins.str] = None, memory_budget: typing.Optional[builtins.int] = None, kv_bits: builtins.int = 16, draft: typing.Optional[builtins.str | os.PathLike | pathlib.Path] = None, draft_head: typing.Optional[builtins.str | os.PathLike | pathlib.Path] = None, offline: builtins.bool = False, max_concurrent_requests: builtins.int = 8) -> Model:
         r"""
         Loads a folder, a GGUF file, a Hub id or a short name such as "smollm2-135m", downloading if
-        need be.
+        need be. A LoRA adapter loads with the base that it names.
         
+        `adapter` is the folder or Hub id of a LoRA adapter from PEFT or mlx-lm, to apply to `model`.
         `threads` defaults to every core. `kernels` overrides `EXO_CPU_KERNELS`: "on", "off" or an
         instruction set. `memory_budget` bounds weights and caches together, in bytes. `kv_bits` is
         16 or 8. `draft` names a small model with the same vocabulary, which drafts tokens.

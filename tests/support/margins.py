@@ -46,6 +46,10 @@ def clear_tokens(folder, count, margin):
     """Seeded tokens for which every choice of the float32 reference is won by at least `margin`."""
     model, _ = load_model(folder)
     model.set_dtype(mx.float32)
+    return clear_tokens_of(model, count, margin)
+
+
+def clear_tokens_of(model, count, margin):
     ids, generator = np.array(tiny.tokens(count)), np.random.default_rng(1)
     # A token changes no choice before it, so the clear start of the sequence only grows.
     for _ in range(20 * count):

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::path::Path;
 
+use crate::adapter::{Adapter, is_adapter_folder};
 use crate::embedding::EmbeddingSettings;
 use crate::error::CheckpointError;
 use crate::gguf::Gguf;
@@ -26,6 +27,9 @@ pub const OPTIONAL_FILES: [&str; 4] = [
 /// The first file that is missing or cannot be parsed. A load may still find a wrong tensor or a
 /// mistake in a template. Files for which `is_verified` holds are only opened.
 pub fn check_folder(dir: &Path, is_verified: impl Fn(&str) -> bool) -> Result<(), CheckpointError> {
+    if is_adapter_folder(dir) {
+        return Adapter::open(dir).map(drop);
+    }
     if Gguf::open(dir)?.is_some() {
         return Ok(());
     }

@@ -6,6 +6,7 @@
 //!
 //! An error that is a `String` is a phrase that follows the name of the file at fault.
 
+mod adapter;
 mod architectures;
 mod cache;
 mod check;
@@ -32,6 +33,10 @@ mod vision;
 mod weight_files;
 mod wiring;
 
+pub use adapter::{
+    ADAPTER_CONFIG, Adaptation, Adapter, AdapterConfig, Factor, ONLY_GENERATORS, Update,
+    adapter_file, adapter_file_in, is_adapter_file, is_adapter_folder, module_key,
+};
 pub use architectures::{ARCHITECTURES, architecture, is_encoder};
 pub use cache::{
     CacheCosts, CacheFormat, CacheSplit, CacheStorage, MAX_PREFILL_CHUNK, MAX_UNSETTLED_TOKENS,
@@ -64,8 +69,8 @@ pub use layers::{
 pub use layers::{CandidateBlocks, EngramConfig, PoolSharing};
 pub use model::{ModelConfig, yarn_context};
 pub use refusals::{
-    FOREIGN_FORMATS, LayerTensor, TensorTypes, check_formats, check_job, check_no_adapter,
-    check_nothing_lacks, check_nothing_strays, check_purpose, is_adapter_file, is_spare,
+    FOREIGN_FORMATS, LayerTensor, TensorTypes, check_formats, check_job, check_nothing_lacks,
+    check_nothing_strays, check_purpose, is_spare, unmerged,
 };
 pub use role::{Role, is_left_on_disk, is_routed_expert};
 pub use scorer::Scorer;

@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use exo_gguf::Table;
 
+use crate::adapter::Adaptation;
 use crate::error::CheckpointError;
 use crate::gguf::{Gguf, NestedTensors, nested_tensors};
 use crate::header::{Dtype, HeaderEntry, PREFIX_BYTES, header_length, parse_header};
@@ -41,7 +42,12 @@ impl TensorInfo {
         })
     }
 
-    fn stored(path: &Arc<Path>, dtype: Dtype, shape: Vec<usize>, bytes: Range<u64>) -> Self {
+    pub(crate) fn stored(
+        path: &Arc<Path>,
+        dtype: Dtype,
+        shape: Vec<usize>,
+        bytes: Range<u64>,
+    ) -> Self {
         Self { path: Arc::clone(path), dtype, shape, bytes, repacked: None }
     }
 }
@@ -57,6 +63,7 @@ pub struct Checkpoint {
     indexed: bool,
     /// The data of every tensor, for a checkpoint that has no files.
     memory: Option<Arc<[u8]>>,
+    pub(crate) adaptation: Option<Arc<Adaptation>>,
 }
 
 /// What [`TensorInfo::bytes`] counts from the start of.
@@ -121,6 +128,7 @@ impl Checkpoint {
             absent_files: Vec::new(),
             indexed: !weights.index.is_empty(),
             memory: None,
+            adaptation: None,
         };
         for file in &weights.files {
             let path: Arc<Path> = dir.join(file).into();
@@ -162,6 +170,7 @@ impl Checkpoint {
             absent_files: Vec::new(),
             indexed: false,
             memory: Some(data.into()),
+            adaptation: None,
         }
     }
 
@@ -203,6 +212,15 @@ impl Checkpoint {
             self.tensors.insert(name, TensorInfo::stored(path, dtype, shape, bytes));
         }
         Ok(())
+    }
+
+    /// Replaces a tensor, or removes it.
+    pub(crate) fn set(&mut self, name: String, tensor: Option<TensorInfo>) {
+        self.elsewhere.remove(&name);
+        match tensor {
+            Some(tensor) => self.tensors.insert(name, tensor),
+            None => self.tensors.remove(&name),
+        };
     }
 
     pub fn dir(&self) -> &Path {

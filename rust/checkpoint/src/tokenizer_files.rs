@@ -19,6 +19,18 @@ pub enum TokenizerFormat {
 impl TokenizerFormat {
     /// The first that the folder has any file of. It must then have them all.
     pub fn in_folder(dir: &Path) -> Result<Self, CheckpointError> {
+        if let Some(format) = Self::first_in(dir)? {
+            return Ok(format);
+        }
+        let path = dir.join("tokenizer.json");
+        if dir.join("tokenizer.model").exists() {
+            return Err(CheckpointError::Missing { path, clue: Some(SENTENCEPIECE.into()) });
+        }
+        Err(missing(&path))
+    }
+
+    /// As [`Self::in_folder`], for a folder that may have none.
+    pub fn first_in(dir: &Path) -> Result<Option<Self>, CheckpointError> {
         for format in [Self::Json, Self::Tiktoken, Self::Bpe, Self::WordPiece] {
             let mut absent = Vec::new();
             for path in format.files().iter().map(|name| dir.join(name)) {
@@ -27,16 +39,12 @@ impl TokenizerFormat {
                 }
             }
             match absent.first() {
-                None => return Ok(format),
+                None => return Ok(Some(format)),
                 Some(path) if absent.len() < format.files().len() => return Err(missing(path)),
                 Some(_) => {}
             }
         }
-        let path = dir.join("tokenizer.json");
-        if dir.join("tokenizer.model").exists() {
-            return Err(CheckpointError::Missing { path, clue: Some(SENTENCEPIECE.into()) });
-        }
-        Err(missing(&path))
+        Ok(None)
     }
 
     pub fn files(self) -> &'static [&'static str] {

@@ -137,7 +137,11 @@ impl Files<'_> {
         let size = self.card.storage_size.in_bytes;
         let disk = self.state.node_disk.get(node).filter(|disk| disk.total.in_bytes > 0);
         let free = disk.map_or(u64::MAX, |disk| disk.available.in_bytes);
-        match self.stored_bytes(node).map(|stored| stored.saturating_add(free)) {
+        // An adapter's status counts its base, but a node may have only the base.
+        let stored = self.stored_bytes(node, &self.card.model_id);
+        let stored =
+            stored.map(|own| own.max(self.stored_bytes(node, self.card.weights_id()).unwrap_or(0)));
+        match stored.map(|stored| stored.saturating_add(free)) {
             _ if free >= size => unlimited(kind),
             Some(bytes) if bytes >= size => unlimited(kind),
             disk_bytes => Standing { kind: Candidates::Unfailed, disk_bytes },
@@ -163,12 +167,13 @@ impl Files<'_> {
     }
 
     fn has_some(&self, node: &NodeId) -> bool {
-        self.has_all(node) || self.stored_bytes(node).is_some_and(|bytes| bytes > 0)
+        self.has_all(node)
+            || self.stored_bytes(node, &self.card.model_id).is_some_and(|bytes| bytes > 0)
     }
 
     /// Unset after a failed download, whose status does not say how far it got.
-    fn stored_bytes(&self, node: &NodeId) -> Option<u64> {
-        let Some(download) = self.state.download(node, &self.card.model_id) else { return Some(0) };
+    fn stored_bytes(&self, node: &NodeId, model: &ModelId) -> Option<u64> {
+        let Some(download) = self.state.download(node, model) else { return Some(0) };
         match &download.kind {
             DownloadKind::Pending { downloaded, .. } => Some(downloaded.in_bytes),
             DownloadKind::Ongoing { download_progress } => {

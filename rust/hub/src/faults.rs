@@ -5,12 +5,12 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use exo_checkpoint::{check_folder, gguf_files};
+use exo_checkpoint::{check_folder, gguf_files, is_adapter_folder};
 use exo_types::{ModelCard, ModelId};
 
 use crate::layouts::{self, holds_model_files};
 use crate::manifest::{Manifest, file_size, names_in};
-use crate::{Hub, gguf};
+use crate::{Hub, Located, gguf};
 
 /// The last check of a folder, which holds until one of its files changes.
 pub(crate) struct Checked {
@@ -22,6 +22,14 @@ impl Hub {
     /// What keeps this machine's copy of the model from loading, with the file at fault. Unset too
     /// if there is no copy, or only a download that has yet to finish.
     pub fn fault(&self, model: &ModelId) -> Option<String> {
+        self.own_fault(model).or_else(|| {
+            let folder = self.folders().find(model).filter(|it| is_adapter_folder(&it.dir))?;
+            self.fault_of_base(model, &folder.dir)
+        })
+    }
+
+    /// As [`Self::fault`], but not of an adapter's base.
+    pub(crate) fn own_fault(&self, model: &ModelId) -> Option<String> {
         let folder = self.folders().find(model).or_else(|| {
             let mut folders = self.folders().existing(model).into_iter();
             folders.find(|folder| !is_download(&folder.dir))
@@ -31,7 +39,10 @@ impl Hub {
 
     /// Whether this machine has the whole model, and nothing is seen to be wrong with it.
     pub fn is_downloaded(&self, model: &ModelId) -> bool {
-        self.folders().find(model).is_some_and(|folder| self.fault_of(&folder.dir).is_none())
+        self.folders().find(model).is_some_and(|Located { dir, .. }| {
+            self.fault_of(&dir).is_none()
+                && (!is_adapter_folder(&dir) || self.fault_of_base(model, &dir).is_none())
+        })
     }
 
     /// The folders in the roots that hold a model which cannot be used, each with the reason.
@@ -56,6 +67,8 @@ impl Hub {
                     }
                     Ok(model) if parts.contains(&model) || self.job(&model).is_some() => None,
                     Ok(model) => match &gguf::tagged_models(&dir, &model)[..] {
+                        // An adapter that was downloaded is followed by its base.
+                        [] if is_download(&dir) => self.own_fault(&model),
                         [] => self.fault(&model),
                         tagged => tagged.iter().find_map(|model| self.fault(model)),
                     },

@@ -4,9 +4,10 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use exo_checkpoint::is_gguf;
+use exo_checkpoint::{ADAPTER_CONFIG, Adapter, is_adapter_folder, is_gguf};
 use exo_types::{ModelCard, ModelId};
 
+use crate::adapters::named_base;
 use crate::{
     Dirs, DownloadProgress, ErrorKind, Hub, HubConfig, HubError, Need, Result, check_switches,
 };
@@ -36,6 +37,54 @@ pub fn fetch_part_blocking(
     repo.map(|repo| hub.fetch_part_blocking(&repo, patience, on_progress)).transpose()
 }
 
+/// The name of the base to fetch for the adapter that was asked for as `name` and lies in `dir`:
+/// the one `given`, or else its own. Unset if `dir` is no adapter and none is given. A base that
+/// has yet to be downloaded is refused now if the adapter does not fit it.
+pub fn find_base_blocking(
+    name: &str,
+    dir: &Path,
+    given: Option<&str>,
+    offline: bool,
+    on_progress: impl FnMut(&DownloadProgress) -> ControlFlow<()>,
+) -> Result<Option<String>> {
+    if given.is_none() && !is_adapter_folder(dir) {
+        return Ok(None);
+    }
+    let hub = Hub::new(HubConfig::from_env(&Dirs::from_env().data, offline));
+    let adapter = Adapter::open(dir)?;
+    let refuse = |reason| HubError::invalid(format!("cannot use the adapter {name}: {reason}"));
+    let base = match (given, &adapter.config.base) {
+        (Some(given), _) => given.to_owned(),
+        // Only an adapter that was given by its path may point to another path.
+        (None, Some(path)) if dir == expanded(name) && is_model_path(&expanded(path)) => {
+            path.clone()
+        }
+        (None, _) if dir == expanded(name) => {
+            named_base(&adapter.config).map_err(refuse)?.to_string()
+        }
+        (None, _) => {
+            hub.base_of(&hub.identify(name, &hub.all_cards(&[]))?, &adapter.config)?.to_string()
+        }
+    };
+    if is_model_path(&expanded(&base)) {
+        return Ok(Some(base));
+    }
+    let model = hub.identify(&base, &hub.all_cards(&[]));
+    // What the trainer called a folder must not pass for the short name of some other model.
+    if given.is_none() && !base.contains('/') && !model.as_ref().is_ok_and(|it| it.as_str() == base)
+    {
+        return Err(refuse(format!("its base, {base}, is not here; load that with `adapter=`")));
+    }
+    if let Ok(model) = model
+        && hub.folders().find(&model).is_none()
+        // The download says best what is wrong with a base.
+        && let Ok(description) = hub.block_on(&model, hub.describe_base(&model), on_progress)?
+    {
+        description.check_adapter(&adapter).map_err(refuse)?;
+    }
+    Ok(Some(base))
+}
+
 impl Hub {
     /// The folder for a Hub id, a short name or a path, after downloading it if need be. For a GGUF
     /// model, it may be a file.
@@ -47,15 +96,13 @@ impl Hub {
         name: &str,
         mut on_progress: impl FnMut(&DownloadProgress) -> ControlFlow<()>,
     ) -> Result<PathBuf> {
-        let in_home =
-            name.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
-        let path = in_home.unwrap_or_else(|| name.into());
-        if is_gguf(&path) {
+        let path = expanded(name);
+        if is_model_path(&path) {
             return Ok(path);
         }
         let cards = self.all_cards(&[]);
         let model = match self.identify(name, &cards) {
-            Ok(model) if !path.join("config.json").exists() => model,
+            Ok(model) => model,
             _ if path.is_dir() => return Ok(path),
             _ if is_clearly_path(&path) => {
                 let message = format!("{} is not a folder or a GGUF file", path.display());
@@ -138,6 +185,16 @@ impl Hub {
         runtime.shutdown_timeout(REPORT_PERIOD);
         result
     }
+}
+
+fn expanded(name: &str) -> PathBuf {
+    let in_home = name.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
+    in_home.unwrap_or_else(|| name.into())
+}
+
+/// Such a path wins over a model of the same name.
+fn is_model_path(path: &Path) -> bool {
+    is_gguf(path) || ["config.json", ADAPTER_CONFIG].iter().any(|name| path.join(name).exists())
 }
 
 fn is_clearly_path(path: &Path) -> bool {

@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use exo_checkpoint::{Checkpoint, DRAFT_HEAD_FILE, TokenizerFormat, WeightFiles};
+use exo_checkpoint::{
+    Checkpoint, DRAFT_HEAD_FILE, TokenizerFormat, WeightFiles, adapter_file_in, is_adapter_folder,
+};
 use exo_types::ModelId;
 
 use crate::manifest::{Manifest, file_size, is_support_name, is_weights_name, names_in};
@@ -246,6 +248,10 @@ pub(crate) fn has_usable_weights(dir: &Path) -> bool {
 /// What any model needs, and any small file that a download left unfinished.
 fn missing_essentials(dir: &Path) -> Vec<String> {
     let absent = |name: &str| gguf::file_of(dir, name).and_then(|it| file_size(&it)).is_none();
+    if is_adapter_folder(dir) {
+        let lack = adapter_file_in(dir).is_err().then(|| "adapter_model.safetensors".to_owned());
+        return lack.into_iter().collect();
+    }
     let shards = gguf::shard_names(dir);
     if !shards.is_empty() {
         return shards.into_iter().filter(|name| absent(name)).collect();

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use exo_checkpoint::ADAPTER_CONFIG;
 use exo_types::{InvalidModelId, ModelId};
 
 use crate::manifest::{DEFAULT_REVISION, MANIFEST_FILE, is_plain_name, names_in};
@@ -95,6 +96,7 @@ pub(crate) fn holds_model_files(dir: &Path) -> bool {
 fn is_owner(dir: &Path) -> bool {
     !name_of(dir).contains("--")
         && !dir.join("config.json").exists()
+        && !dir.join(ADAPTER_CONFIG).exists()
         && !dir.join(MANIFEST_FILE).exists()
         && subfolders(dir).next().is_some()
 }

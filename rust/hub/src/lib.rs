@@ -1,6 +1,7 @@
 //! Models on disk and how they get there: model folders, the catalogue, downloads and
 //! copies between peers. Never touches MLX or zenoh; the node supplies the link as [`Peers`].
 
+mod adapters;
 mod cache;
 mod catalog;
 mod client;
@@ -33,7 +34,7 @@ pub use config::{Dirs, HubConfig, TokenSource, check_switches, is_offline};
 pub use download::Pulled;
 pub use error::{ErrorKind, HubError, Result};
 pub use exo_types::DownloadProgress;
-pub use fetch::{fetch_blocking, fetch_part_blocking};
+pub use fetch::{fetch_blocking, fetch_part_blocking, find_base_blocking};
 pub use folders::{Folders, Holding, Located, free_bytes};
 pub use need::Need;
 pub use peers::Peers;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use exo_checkpoint::{
     DENSE_FOLDERS, DENSE_WEIGHTS, DRAFT_HEAD_FILE, GGUF_SUFFIX, GgufModels, INDEX_FILE,
-    WeightFiles, check_no_adapter,
+    WeightFiles, adapter_file, is_adapter_file, unmerged,
 };
 use exo_types::ModelId;
 use serde::{Deserialize, Serialize};
@@ -118,8 +118,8 @@ impl Manifest {
         mut listing: Vec<FileEntry>,
         index: Option<&[u8]>,
     ) -> Result<Self, String> {
-        check_no_adapter(listing.iter().map(|file| file.name.as_str()))?;
         let names = listing.iter().map(|file| file.name.as_str());
+        let adapter = adapter_file(names.clone());
         let gguf = GgufModels::unless_safetensors(names.clone());
         let is_gguf = gguf.count() > 0;
         let weights = if is_gguf {
@@ -128,6 +128,8 @@ impl Manifest {
             WeightFiles::choose(names, index)
                 .map_err(|reason| format!("its {INDEX_FILE} is broken: {reason}"))?
         };
+        let adapter =
+            adapter.map_err(|it| if weights.files.is_empty() { it } else { unmerged(&it) })?;
         if let Some(absent) =
             weights.files.iter().find(|name| !listing.iter().any(|file| file.name == **name))
         {
@@ -135,6 +137,7 @@ impl Manifest {
         }
         listing.retain(|FileEntry { name, .. }| {
             weights.files.contains(name)
+                || adapter == Some(name.as_str())
                 || !is_gguf && (is_support_name(name) || name == DRAFT_HEAD_FILE)
         });
         listing.sort_by(|a, b| a.name.cmp(&b.name));
@@ -175,7 +178,7 @@ impl Manifest {
                 "it has no safetensors or GGUF weights (PyTorch files are not supported)".into()
             );
         }
-        if self.is_gguf() {
+        if self.is_gguf() || self.is_adapter() {
             return Ok(());
         }
         self.file("config.json").map(drop).ok_or_else(|| "it has no config.json".into())
@@ -214,6 +217,17 @@ impl Manifest {
     /// Its files are then the model's shards, in order.
     pub fn is_gguf(&self) -> bool {
         self.files.iter().all(|file| file.name.ends_with(GGUF_SUFFIX))
+    }
+
+    /// Whether its only weights are an adapter's.
+    pub fn is_adapter(&self) -> bool {
+        self.files.iter().all(|file| !file.is_weights() || is_adapter_file(&file.name))
+    }
+
+    /// Not an adapter that lies beside a model's own. That comes with the small files, since the
+    /// model must not load until it can be compared with it.
+    pub fn is_own_weights(&self, file: &FileEntry) -> bool {
+        file.is_weights() && (!is_adapter_file(&file.name) || self.is_adapter())
     }
 
     pub fn file(&self, name: &str) -> Option<&FileEntry> {

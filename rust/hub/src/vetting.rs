@@ -62,7 +62,8 @@ impl Hub {
         manifest: &Manifest,
     ) -> Result<Vec<HeaderEntry>> {
         let files = manifest.files.iter();
-        let weights = files.filter(|file| file.is_weights() && file.name != DRAFT_HEAD_FILE);
+        let weights =
+            files.filter(|file| manifest.is_own_weights(file) && file.name != DRAFT_HEAD_FILE);
         let headers: Vec<_> = weights.map(|it| self.remote_header(model, revision, it)).collect();
         stream::iter(headers).buffer_unordered(PARALLEL_HEADERS).try_concat().await
     }

@@ -46,4 +46,4 @@ pub use model::{Model, Shard};
 pub use mtp_head::{MtpHead, StoredMtpHead};
 pub use ops::{Backend, MetalKernel};
 pub use vision::{Encoding, EncodingCosts, Tower};
-pub use weight_files::files_of_rank;
+pub use weight_files::{files_of_adapter, files_of_rank};

@@ -5,8 +5,9 @@ use std::path::Path;
 use std::rc::Rc;
 
 use exo_checkpoint::{
-    CacheFormat, Checkpoint, CheckpointError, EmbeddingSettings, ModelConfig, Role, Scorer,
-    architecture, check_nothing_strays, check_purpose, read_config,
+    CacheFormat, Checkpoint, CheckpointError, EmbeddingSettings, ModelConfig, ONLY_GENERATORS,
+    Role, Scorer, architecture, check_nothing_strays, check_purpose, is_adapter_folder,
+    read_config,
 };
 use mlx_rs::{Array, Dtype};
 use serde_json::Value;
@@ -16,7 +17,7 @@ use crate::cache::{Batcher, Cache, CacheCodecs, CacheCosts, CacheSpan, Step};
 use crate::error::{Error, Result};
 use crate::info::ModelInfo;
 use crate::layers::{Embedding, LoadContext};
-use crate::load::{Loader, float_type};
+use crate::load::{Loader, check_merged, float_type};
 use crate::mlx::{Device, Partition, ffi};
 use crate::ops::{AttentionOp, Backend, Ops};
 use crate::vision::image_embeddings;
@@ -46,6 +47,7 @@ pub struct Model {
     partition: Option<Partition>,
     /// How many layers, from this rank's first on, add features of their own to an image.
     deepstack_layers: usize,
+    lacks_adapted_tower: bool,
 }
 
 impl Model {
@@ -55,8 +57,23 @@ impl Model {
         folder: &Path,
         backend: &Backend,
         shard: Shard,
+        progress: impl FnMut(usize, usize),
+    ) -> Result<Self> {
+        Self::load_adapted(folder, None, backend, shard, progress)
+    }
+
+    /// As [`Self::load`], with the LoRA adapter in the folder `adapter`.
+    pub fn load_adapted(
+        folder: &Path,
+        adapter: Option<&Path>,
+        backend: &Backend,
+        shard: Shard,
         mut progress: impl FnMut(usize, usize),
     ) -> Result<Self> {
+        if is_adapter_folder(folder) {
+            let reason = "it is an adapter, and cannot be a base or a draft model".to_owned();
+            return Err(CheckpointError::unsupported(folder)(reason).into());
+        }
         let config = read_config(folder)?;
         // Of an unknown model, that is what to say, whatever is wrong with its other files.
         architecture(&config).map_err(Error::Config)?;
@@ -76,7 +93,20 @@ impl Model {
         for dense in modules.filter(|dense| dense.has_own_file() && !is_gguf) {
             checkpoint.add_module(dense.folder, exo_checkpoint::DENSE_WEIGHTS)?;
         }
-        Self::from_checkpoint(config, checkpoint, embeds, backend, shard, &mut progress)
+        let mut config = ModelConfig::parse(&config).map_err(Error::Config)?;
+        // Naming a model's own folder as its adapter says that the weights do not hold that yet.
+        if adapter.is_none_or(|adapter| adapter.canonicalize().ok() != folder.canonicalize().ok()) {
+            let layers = shard.layers.clone().unwrap_or(0..config.layers.len());
+            check_merged(&checkpoint, &config, &layers, backend.device())?;
+        }
+        if let Some(adapter) = adapter {
+            if embeds.is_some() {
+                return Err(CheckpointError::unsupported(adapter)(ONLY_GENERATORS.into()).into());
+            }
+            checkpoint = checkpoint.adapted(&config, adapter)?;
+            config = checkpoint.adaptation().map_or(config, |it| it.config.clone());
+        }
+        Self::on_backend(&config, checkpoint, embeds, backend, shard, &mut progress)
     }
 
     /// As [`Self::load`], for a config from [`exo_checkpoint::parse_config`].
@@ -89,9 +119,20 @@ impl Model {
         progress: &mut dyn FnMut(usize, usize),
     ) -> Result<Self> {
         let config = ModelConfig::parse(&config).map_err(Error::Config)?;
+        Self::on_backend(&config, checkpoint, embeds, backend, shard, progress)
+    }
+
+    fn on_backend(
+        config: &ModelConfig,
+        checkpoint: Checkpoint,
+        embeds: Option<EmbeddingSettings>,
+        backend: &Backend,
+        shard: Shard,
+        progress: &mut dyn FnMut(usize, usize),
+    ) -> Result<Self> {
         // Encoders are published in float32, and their vectors need far less.
         let target = (backend.device(), backend.ops(config.is_encoder()));
-        Self::build(&config, checkpoint, embeds, target, shard, progress)
+        Self::build(config, checkpoint, embeds, target, shard, progress)
     }
 
     pub(crate) fn build(
@@ -160,6 +201,14 @@ impl Model {
             progress(blocks.len(), layers.len());
         }
         mlx_rs::memory::clear_cache()?;
+        let adaptation = context.loader.checkpoint.adaptation();
+        if let Some(adaptation) = adaptation {
+            context.loader.read_log.borrow().check_updates(adaptation, |role| match role {
+                Role::Layer(layer) => layers.contains(&layer),
+                Role::Head | Role::FinalNorm => has_head,
+                _ => layers.start == 0,
+            })?;
+        }
 
         let max_tokens = embeds.and_then(|settings| settings.max_tokens).unwrap_or(usize::MAX);
         let experts = (0..num_layers).find_map(|layer| config.moe(layer));
@@ -191,6 +240,7 @@ impl Model {
             batcher,
             partition: shard.partition,
             deepstack_layers: config.deepstack_visual_indexes.len().saturating_sub(layers.start),
+            lacks_adapted_tower: adaptation.is_some_and(|it| it.changes_tower),
         })
     }
 
@@ -207,6 +257,11 @@ impl Model {
 
     pub fn info(&self) -> &ModelInfo {
         &self.info
+    }
+
+    /// Whether its adapter changes the vision tower too, which is not supported.
+    pub fn lacks_adapted_tower(&self) -> bool {
+        self.lacks_adapted_tower
     }
 
     pub fn has_head(&self) -> bool {
@@ -334,7 +389,8 @@ fn stored_type(checkpoint: &Checkpoint, layer: usize) -> Dtype {
     // GPTQ's and AWQ's scales are float16 whatever the model's type.
     let is_packed = |matrix: &str| checkpoint.contains(&format!("{matrix}.qweight"));
     let floats = floats.filter(|(name, _)| !name.strip_suffix(".scales").is_some_and(is_packed));
-    let floats = floats.filter_map(|(_, info)| {
+    let is_own = |name: &str| checkpoint.adaptation().is_none_or(|it| !it.replaced.contains(name));
+    let floats = floats.filter(|(name, _)| is_own(name)).filter_map(|(_, info)| {
         Some((info.shape.iter().product::<usize>(), float_type(info.dtype)?))
     });
     let largest = floats.max_by_key(|&(size, dtype)| (dtype != Dtype::Float32, size));

@@ -4,13 +4,22 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use exo_checkpoint::{Checkpoint, Role, gguf_files};
+use exo_checkpoint::{
+    ADAPTER_CONFIG, Checkpoint, CheckpointError, Role, adapter_file_in, gguf_files,
+};
 
 use crate::error::Result;
 
 const CONFIG_FILE: &str = "config.json";
 /// They decide the pixels that a vision tower sees.
 const PROCESSOR_FILES: [&str; 2] = ["preprocessor_config.json", "processor_config.json"];
+
+/// The files of an adapter, on which every rank depends.
+pub fn files_of_adapter(folder: &Path) -> Result<[PathBuf; 2]> {
+    let weights = adapter_file_in(folder).and_then(|file| file.ok_or("it has no adapter".into()));
+    let weights = weights.map_err(CheckpointError::unsupported(folder))?;
+    Ok([ADAPTER_CONFIG, weights].map(|name| folder.join(name)))
+}
 
 /// The files that a rank with these of the model's `num_layers` layers depends on. Those of all
 /// ranks together are the same however the model is split, and whichever others are present.

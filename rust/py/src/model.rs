@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use exo_engine::LocalEngine;
-use exo_hub::{Dirs, DownloadProgress, Hub, HubConfig};
+use exo_hub::{Dirs, DownloadProgress, Hub, HubConfig, HubError};
 use exo_types::generation::{
     Embed, EmbedInput, GenerationEvent, GenerationRequest, MAX_COUNTED_TOKENS, Prompt, Rerank,
 };
@@ -47,19 +47,21 @@ struct Model {
 #[pymethods]
 impl Model {
     /// Loads a folder, a GGUF file, a Hub id or a short name such as "smollm2-135m", downloading if
-    /// need be.
+    /// need be. A LoRA adapter loads with the base that it names.
     ///
+    /// `adapter` is the folder or Hub id of a LoRA adapter from PEFT or mlx-lm, to apply to `model`.
     /// `threads` defaults to every core. `kernels` overrides `EXO_CPU_KERNELS`: "on", "off" or an
     /// instruction set. `memory_budget` bounds weights and caches together, in bytes. `kv_bits` is
     /// 16 or 8. `draft` names a small model with the same vocabulary, which drafts tokens.
     /// `draft_head` is the folder of a multi-token prediction head that is published apart.
     /// Up to `max_concurrent_requests` replies share a step, and the rest wait.
     #[staticmethod]
-    #[pyo3(signature = (model, *, threads=None, kernels=None, memory_budget=None, kv_bits=16, draft=None, draft_head=None, offline=false, max_concurrent_requests=8))]
+    #[pyo3(signature = (model, *, adapter=None, threads=None, kernels=None, memory_budget=None, kv_bits=16, draft=None, draft_head=None, offline=false, max_concurrent_requests=8))]
     #[expect(clippy::too_many_arguments, reason = "they are Python's keyword arguments")]
     fn load(
         py: Python<'_>,
         model: PathBuf,
+        adapter: Option<PathBuf>,
         threads: Option<usize>,
         kernels: Option<String>,
         memory_budget: Option<u64>,
@@ -81,8 +83,9 @@ impl Model {
             );
         }
         let location = locate_mlx(py)?.map_err(|remedy| Kind::Unavailable.raise(remedy))?;
-        let name = model.to_string_lossy().into_owned();
-        let folder = fetch(py, name.clone(), offline)?;
+        let own_name = model.to_string_lossy().into_owned();
+        let adapter = adapter.map(|adapter| adapter.to_string_lossy().into_owned());
+        let Files { name, folder, adapter_dir } = Files::fetch(py, &own_name, adapter, offline)?;
         let card = py.detach(|| find_card(&name, &folder));
         let tower_dir = fetch_part(
             py,
@@ -113,6 +116,7 @@ impl Model {
             draft_model,
             tower_dir,
             draft_head_dir,
+            adapter_dir,
             kv_8bit: kv_bits == 8,
             max_concurrent_requests,
             ..EngineSettings::default()
@@ -122,7 +126,7 @@ impl Model {
         let mut engines = ENGINES.lock();
         engines.retain(|engine| engine.strong_count() > 0);
         engines.push(Arc::downgrade(&engine));
-        Ok(Self { name, card, engine })
+        Ok(Self { name: own_name, card, engine })
     }
 
     /// Starts a reply to messages in OpenAI's form. A vision model takes `image_url` parts that
@@ -396,13 +400,48 @@ fn find_card(name: &str, folder: &Path) -> Option<ModelCard> {
     hub.cards(&[]).into_iter().find(|card| is_its_folder(&card.model_id))
 }
 
+/// Where a model's weights are, and its adapter if it has one.
+struct Files {
+    /// Of the model that has the weights.
+    name: String,
+    folder: PathBuf,
+    adapter_dir: Option<PathBuf>,
+}
+
+impl Files {
+    /// An adapter comes first, since it is small and may rule its base out.
+    fn fetch(
+        py: Python<'_>,
+        model: &str,
+        adapter: Option<String>,
+        offline: bool,
+    ) -> PyResult<Self> {
+        let given_base = adapter.is_some().then(|| model.to_owned());
+        let first = adapter.unwrap_or_else(|| model.to_owned());
+        let folder = fetch(py, first.clone(), offline)?;
+        let dir = folder.clone();
+        let base = download(py, move |go_on| {
+            exo_hub::find_base_blocking(&first, &dir, given_base.as_deref(), offline, go_on)
+        })?;
+        Ok(match base.map_err(hub_error)? {
+            None => Self { name: model.to_owned(), folder, adapter_dir: None },
+            Some(name) => {
+                Self { folder: fetch(py, name.clone(), offline)?, name, adapter_dir: Some(folder) }
+            }
+        })
+    }
+}
+
 fn fetch(py: Python<'_>, name: String, offline: bool) -> PyResult<PathBuf> {
-    let folder = download(py, move |go_on| exo_hub::fetch_blocking(&name, offline, go_on))?;
-    folder.map_err(|cause| match cause.kind() {
+    download(py, move |go_on| exo_hub::fetch_blocking(&name, offline, go_on))?.map_err(hub_error)
+}
+
+fn hub_error(cause: HubError) -> PyErr {
+    match cause.kind() {
         exo_hub::ErrorKind::Invalid => Kind::InvalidRequest.raise(cause),
         exo_hub::ErrorKind::NotFound => Kind::ModelNotFound.raise(cause),
         _ => Kind::Unavailable.raise(cause),
-    })
+    }
 }
 
 /// A model runs without a part that its card keeps elsewhere, if that cannot be had.

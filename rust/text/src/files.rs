@@ -2,8 +2,12 @@
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use exo_checkpoint::{CheckpointError, Gguf, REPAIR_HINT, parse_json, read_template, read_text};
+use exo_checkpoint::{
+    Adapter, CheckpointError, Gguf, REPAIR_HINT, TokenizerFormat, parse_json, read_template,
+    read_text,
+};
 use exo_types::sampling::{Sampling, SamplingTable};
 use serde_json::{Map, Value};
 
@@ -82,6 +86,16 @@ pub struct ModelFiles {
     pub special_tokens: Map<String, Value>,
     /// If set, everything comes from there, and no file beside it is read.
     pub gguf: Option<Gguf>,
+    /// Set for a model with an adapter.
+    sources: Option<Sources>,
+}
+
+/// Whose files have each thing: the adapter's, or else the base's.
+struct Sources {
+    /// Unset for the base's, to which the adapter's settings may add tokens.
+    tokenizer: Option<Arc<ModelFiles>>,
+    templates: Arc<ModelFiles>,
+    embedding_rows: Option<usize>,
 }
 
 impl ModelFiles {
@@ -90,6 +104,37 @@ impl ModelFiles {
         if let Some(gguf) = Gguf::open(dir).map_err(fault)? {
             return Self::of_gguf(dir, gguf).map_err(fault);
         }
+        Self::of_folder(dir)
+    }
+
+    /// Those of the base in `dir`, under those that the adapter has.
+    pub fn read_adapted(dir: &Path, adapter: &Path) -> Result<Self, TextError> {
+        let fault = |error| TextError::of_checkpoint(adapter, error);
+        let (mut files, own) = (Self::read(dir)?, Arc::new(Self::of_folder(adapter)?));
+        if !own.tokenizer.is_null() {
+            files.tokenizer = own.tokenizer.clone();
+        }
+        if !own.generation.is_null() {
+            files.generation = own.generation.clone();
+        }
+        files.special_tokens.extend(own.special_tokens.clone());
+        // Half a tokenizer is an error. SentencePiece's alone is a copy of the base's.
+        let has_tokenizer = TokenizerFormat::first_in(adapter).map_err(fault)?.is_some();
+        let has_template = own.template("default")?.is_some();
+        files.sources = Some(Sources {
+            tokenizer: has_tokenizer.then(|| Arc::clone(&own)),
+            templates: if has_template { own } else { Arc::new(Self::read(dir)?) },
+            embedding_rows: Adapter::open(adapter).map_err(fault)?.vocab_size(),
+        });
+        Ok(files)
+    }
+
+    /// The files that the tokenizer is made from.
+    pub fn of_tokenizer(&self) -> &Self {
+        self.sources.as_ref().and_then(|sources| sources.tokenizer.as_deref()).unwrap_or(self)
+    }
+
+    fn of_folder(dir: &Path) -> Result<Self, TextError> {
         let tokenizer = read_json(&dir.join("tokenizer_config.json"))?;
         let legacy = read_json(&dir.join("special_tokens_map.json"))?;
         let special_tokens = [&legacy, &tokenizer["extra_special_tokens"], &tokenizer]
@@ -109,6 +154,7 @@ impl ModelFiles {
             tokenizer,
             special_tokens,
             gguf: None,
+            sources: None,
         })
     }
 
@@ -118,7 +164,7 @@ impl ModelFiles {
         special_tokens.retain(|_, token| token.is_string());
         let config = gguf.layout.config.clone();
         let (dir, gguf) = (dir.to_owned(), Some(gguf));
-        Ok(Self { dir, config, generation, tokenizer, special_tokens, gguf })
+        Ok(Self { dir, config, generation, tokenizer, special_tokens, gguf, sources: None })
     }
 
     pub fn model_type(&self) -> Option<&str> {
@@ -131,6 +177,9 @@ impl ModelFiles {
 
     /// The rows of the model's embedding, which may be padded past the tokenizer's vocabulary.
     pub fn embedding_rows(&self) -> Option<usize> {
+        if let Some(Sources { embedding_rows: Some(rows), .. }) = self.sources {
+            return Some(rows);
+        }
         let rows = self.config["text_config"]["vocab_size"].as_u64();
         rows.or(self.config["vocab_size"].as_u64())?.try_into().ok()
     }
@@ -188,6 +237,9 @@ impl ModelFiles {
 
     /// The chat template called `name`; a model with only one calls it `default`.
     pub fn template(&self, name: &str) -> Result<Option<TemplateSource>, TextError> {
+        if let Some(sources) = &self.sources {
+            return sources.templates.template(name);
+        }
         if let Some(gguf) = &self.gguf {
             return embedded_template(&self.tokenizer, gguf.files[0].clone(), name);
         }

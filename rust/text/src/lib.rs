@@ -83,8 +83,17 @@ impl Prepared {
 
 impl TextModel {
     pub fn load(dir: impl AsRef<Path>) -> Result<Self, TextError> {
-        let files = ModelFiles::read(dir.as_ref())?;
-        let (tokenizer, vocabulary) = tokenizer::load(&files, |it| Ok(Vocabulary::new(it)?))?;
+        Self::load_adapted(dir.as_ref(), None)
+    }
+
+    /// With the tokenizer, the templates and the settings that an `adapter`'s folder has.
+    pub fn load_adapted(dir: &Path, adapter: Option<&Path>) -> Result<Self, TextError> {
+        let files = match adapter {
+            Some(adapter) => ModelFiles::read_adapted(dir, adapter)?,
+            None => ModelFiles::read(dir)?,
+        };
+        let (tokenizer, vocabulary) =
+            tokenizer::load(files.of_tokenizer(), |it| Ok(Vocabulary::new(it)?))?;
         let added = tokenizer.get_added_vocabulary().get_vocab();
         let chat = ChatFormats::load(&files, |name| added.contains_key(name))?;
         let id_limit = files.embedding_rows().unwrap_or(vocabulary.size());

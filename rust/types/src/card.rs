@@ -50,6 +50,9 @@ pub struct ModelCard {
     /// The repository of a multi-token prediction head that is published apart from the model.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub draft_head_repo: Option<ModelId>,
+    /// Set if the model is a LoRA adapter. The other figures then count this base too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub adapter_base: Option<ModelId>,
     #[serde(default)]
     pub sampling_defaults: SamplingDefaults,
     /// Exact figures from the checkpoint, once they are known.
@@ -93,6 +96,7 @@ impl ModelCard {
             vision: None,
             encoder_repo: None,
             draft_head_repo: None,
+            adapter_base: None,
             sampling_defaults: SamplingDefaults::default(),
             profile: None,
         }
@@ -123,9 +127,16 @@ impl ModelCard {
         self.embeds() || self.tasks.contains(&ModelTask::TextRanking)
     }
 
+    /// The model whose files have the weights: an adapter's base, or else this one.
+    pub fn weights_id(&self) -> &ModelId {
+        self.adapter_base.as_ref().unwrap_or(&self.model_id)
+    }
+
     /// The repository of the vision tower, if that is not the model's own.
     pub fn tower_repo(&self) -> Option<ModelId> {
-        ModelId::new(&self.vision.as_ref()?.weights_repo).ok().filter(|repo| *repo != self.model_id)
+        ModelId::new(&self.vision.as_ref()?.weights_repo)
+            .ok()
+            .filter(|repo| repo != self.weights_id())
     }
 
     /// The repositories that hold only a part of this model, and are no models themselves.

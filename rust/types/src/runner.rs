@@ -122,6 +122,9 @@ pub struct EngineSettings {
     pub tower_dir: Option<PathBuf>,
     /// The same for the multi-token prediction head.
     pub draft_head_dir: Option<PathBuf>,
+    /// The folder of a LoRA adapter, of which the model is then the base.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub adapter_dir: Option<PathBuf>,
     /// Whether keys and values are cached in 8 bits rather than 16.
     #[serde(rename = "compact_kv")]
     pub kv_8bit: bool,
@@ -153,6 +156,7 @@ impl Default for EngineSettings {
             draft_model: None,
             tower_dir: None,
             draft_head_dir: None,
+            adapter_dir: None,
             kv_8bit: false,
             min_linked_tokens: 256,
             disk_cache: None,

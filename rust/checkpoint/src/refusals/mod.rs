@@ -16,21 +16,23 @@ use std::path::Path;
 
 use serde_json::Value;
 
-pub use self::adapters::{check_no_adapter, is_adapter_file};
+pub use self::adapters::unmerged;
 pub use self::formats::{FOREIGN_FORMATS, TensorTypes, check_formats};
 pub use self::jobs::check_job;
 pub(crate) use self::keys::check_keys;
 pub use self::layers::{LayerTensor, check_nothing_lacks, check_nothing_strays};
 pub use self::spare::is_spare;
 pub(crate) use self::wrappers::check_wrapper;
+use crate::adapter::adapter_file;
 use crate::error::CheckpointError;
 use crate::missing::names_in;
 
-/// [`check_no_adapter`] and [`check_job`], for a folder.
+/// [`check_job`] for a folder, which must not have an adapter that cannot be read.
 pub fn check_purpose(dir: &Path, config: &Value) -> Result<(), CheckpointError> {
     let names = names_in(dir);
     let names = || names.iter().map(String::as_str);
-    check_no_adapter(names())
-        .and_then(|()| check_job(config, names()))
+    adapter_file(names())
+        .map_err(|reason| unmerged(&reason))
+        .and_then(|_| check_job(config, names()))
         .map_err(CheckpointError::unsupported(dir))
 }

@@ -133,7 +133,8 @@ impl<'a> Pool<'a> {
             free = free.min(working_set.in_bytes);
             budget = budget.min(working_set.in_bytes.saturating_sub(committed));
         }
-        let download = state.download(id, &model.card.model_id);
+        // An adapter is small beside its base.
+        let download = state.download(id, model.card.weights_id());
         Ok(Member {
             id,
             free,

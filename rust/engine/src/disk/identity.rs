@@ -11,7 +11,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use exo_models::{Backend, RECORDS_VERSION, files_of_rank};
+use exo_models::{Backend, RECORDS_VERSION, files_of_adapter, files_of_rank};
 use exo_types::runner::DiskCacheSettings;
 
 use super::store::Store;
@@ -60,6 +60,7 @@ pub(crate) struct RankFiles {
     pub(super) settings: DiskCacheSettings,
     folder: PathBuf,
     tower_folder: Option<PathBuf>,
+    adapter_folder: Option<PathBuf>,
     layers: Option<Range<usize>>,
     cache_format: String,
     stamps: HashMap<PathBuf, Stamp>,
@@ -72,8 +73,9 @@ impl RankFiles {
         let tower_folder = spec.settings.tower_dir.clone();
         // A GGUF model may be given as one of its files.
         let folder = spec.folder.parent().filter(|_| spec.folder.is_file()).unwrap_or(spec.folder);
-        let folders = [Some(folder), tower_folder.as_deref()].into_iter().flatten();
-        let mut paths: Vec<PathBuf> = folders.flat_map(paths_in).collect();
+        let adapter_folder = spec.settings.adapter_dir.clone();
+        let folders = [Some(folder), tower_folder.as_deref(), adapter_folder.as_deref()];
+        let mut paths: Vec<PathBuf> = folders.into_iter().flatten().flat_map(paths_in).collect();
         // An index may place weights one folder down.
         if spec.folder.is_dir() {
             let nested: Vec<PathBuf> = paths.iter().flat_map(|path| paths_in(path)).collect();
@@ -91,6 +93,7 @@ impl RankFiles {
             cache_format: format!("exo {release}, records {RECORDS_VERSION}, {bits}-bit {storage}"),
             stamps: stamps.collect(),
             tower_folder,
+            adapter_folder,
         })
     }
 
@@ -101,7 +104,11 @@ impl RankFiles {
         let mut known = Store::new(self.settings.folder.join(DIGESTS_FOLDER), DIGESTS_BYTES);
         let mut digests =
             vec![(self.cache_format.clone(), blake3::hash(self.cache_format.as_bytes()).into())];
-        for path in files.map_err(io::Error::other)? {
+        let mut files = files.map_err(io::Error::other)?;
+        if let Some(folder) = &self.adapter_folder {
+            files.extend(files_of_adapter(folder).map_err(io::Error::other)?);
+        }
+        for path in files {
             let changed = || io::Error::other(format!("{} has changed", path.display()));
             let stamp = self.stamps.get(&path).ok_or_else(changed)?;
             let digest = digest_of(&path, stamp, &mut known, SystemTime::now())?;

@@ -38,7 +38,8 @@ impl LoadSpec<'_> {
 
     pub(crate) fn model(&self) -> Result<Model> {
         let shard = Shard { kv_8bit: self.settings.kv_8bit, ..self.shard.clone() };
-        Ok(Model::load(self.folder, self.backend, shard, self.on_progress)?)
+        let adapter = self.settings.adapter_dir.as_deref();
+        Ok(Model::load_adapted(self.folder, adapter, self.backend, shard, self.on_progress)?)
     }
 
     /// Runs `load_tokenizer` on another thread meanwhile. If both fail, the error is the model's.

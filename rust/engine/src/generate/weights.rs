@@ -19,9 +19,17 @@ pub(crate) struct LeaderWeights {
 impl LeaderWeights {
     pub(super) fn load(spec: &LoadSpec<'_>) -> Result<Self> {
         let files = RankFiles::before_load(spec);
-        let (model, mut text) = spec.model_and_tokenizer(|folder| Ok(TextModel::load(folder)?))?;
+        let adapter = spec.settings.adapter_dir.as_deref();
+        let (model, mut text) =
+            spec.model_and_tokenizer(|folder| Ok(TextModel::load_adapted(folder, adapter)?))?;
         let tower_dir = spec.settings.tower_dir.as_deref();
-        let tower = match Tower::load(spec.folder, tower_dir, spec.backend, model.info()) {
+        let tower = if model.lacks_adapted_tower() {
+            text.lose_tower("its adapter changes the vision tower, which is not supported");
+            Ok(None)
+        } else {
+            Tower::load(spec.folder, tower_dir, spec.backend, model.info())
+        };
+        let tower = match tower {
             // Many conversions leave the tower out, and are of use for text all the same.
             Err(error) if error.is_permanent() => {
                 text.lose_tower(&error.to_string());

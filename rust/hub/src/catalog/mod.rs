@@ -1,5 +1,6 @@
 //! Which models there are, and what is known about each before it is loaded.
 
+mod adapted;
 mod copies;
 mod derive;
 mod files;
@@ -10,20 +11,29 @@ use std::path::Path;
 use std::time::Duration;
 
 use exo_checkpoint::{
-    Checkpoint, DRAFT_HEAD_FILE, EMBEDDING_FILES, EmbeddingSettings, HeaderEntry, architecture,
-    parse_config, read_config, read_header, read_json,
+    Adapter, Checkpoint, DRAFT_HEAD_FILE, EMBEDDING_FILES, EmbeddingSettings, HeaderEntry,
+    architecture, is_adapter_folder, parse_config, read_config, read_header, read_json,
 };
 use exo_types::{ModelCard, ModelId, ModelProfile};
+use serde_json::Value;
 
 pub(crate) use copies::other_copy;
 pub use files::CardFiles;
 
+use crate::download::Remote;
 use crate::retry::RetryPolicy;
 use crate::vetting::{Candidate, refusal, types_of};
 use crate::{ErrorKind, Hub, HubError, Need, Result, SearchResult, blocking};
 
 /// For reading every header of a repository; the largest have about two hundred.
 const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// A card with a profile.
+pub(crate) struct Description {
+    card: ModelCard,
+    /// The config and the tensors that it was made from, unless a peer made it.
+    contents: Option<(Value, Vec<HeaderEntry>)>,
+}
 
 impl Hub {
     /// The catalogue: bundled cards, then `custom`, then the user's card files. The first card for
@@ -62,8 +72,16 @@ impl Hub {
             Some(card) => Some(self.with_local_context(card.clone())),
             None => from_config(&model),
         };
+        let of_adapter = |model: &ModelId| {
+            let holding = self.folders().holding(model)?;
+            let dir = Some(&holding.folder.dir).filter(|dir| is_adapter_folder(dir))?;
+            let base = card(self.base_in(model, dir).ok()?)?;
+            Some(adapted::card_over(base, model, holding.total))
+        };
         let parts: BTreeSet<_> = known.iter().flat_map(ModelCard::part_repos).collect();
-        self.folders().models().difference(&parts).cloned().filter_map(card).collect()
+        let models = self.folders().models();
+        let described = |model: &ModelId| of_adapter(model).or_else(|| card(model.clone()));
+        models.difference(&parts).filter_map(described).collect()
     }
 
     /// The user's own cards, read afresh. A warning is also logged when it first appears.
@@ -204,27 +222,24 @@ impl Hub {
         if let Some(card) = self.0.described.get(&key) {
             return Ok(Some(card));
         }
-        let checkpoint = Checkpoint::open(&dir)?;
-        let tensors = checkpoint.tensors().map(|(name, info)| HeaderEntry {
-            name: name.to_owned(),
-            dtype: info.dtype,
-            shape: info.shape.clone(),
-            bytes: info.bytes.clone(),
-        });
-        let tensors: Vec<_> = tensors.collect();
-        let config = read_config(&dir)?;
-        let embedding = EmbeddingSettings::in_folder(&dir, &config)?;
-        // A model runs without a head that is broken, and its runner says why.
-        let head_file = read_header(&dir.join(DRAFT_HEAD_FILE)).unwrap_or_default();
-        let card = derive::card_with_profile(model, &config, embedding, &tensors, &head_file)?;
+        let card = if is_adapter_folder(&dir) {
+            let Some(card) = self.describe_local_adapter(model, &dir)? else { return Ok(None) };
+            card
+        } else {
+            describe_folder(model, &dir)?.card
+        };
         self.0.described.insert(key, card.clone());
         Ok(Some(card))
     }
 
     async fn describe(&self, model: &ModelId) -> Result<ModelCard> {
         let (hub, id) = (self.clone(), model.clone());
-        match blocking(move || hub.describe_local(&id)).await? {
-            Some(card) => Ok(card),
+        if let Some(card) = blocking(move || hub.describe_local(&id)).await? {
+            return Ok(card);
+        }
+        let (hub, id) = (self.clone(), model.clone());
+        match blocking(move || hub.adapter_folder(&id).map(|dir| Adapter::open(&dir))).await {
+            Some(adapter) => in_time(model, self.describe_adapter(model, adapter?)).await,
             None => self.describe_remote(model).await,
         }
     }
@@ -237,11 +252,7 @@ impl Hub {
         }
         let card = match self.describe_by_peers(model).await {
             Some(card) => card,
-            None => {
-                tokio::time::timeout(DESCRIBE_TIMEOUT, self.describe_by_hub(model)).await.map_err(
-                    |_| HubError::unavailable(format!("the Hub took too long to describe {model}")),
-                )??
-            }
+            None => in_time(model, self.describe_by_hub(model)).await?,
         };
         self.0.described.insert(key, card.clone());
         Ok(card)
@@ -249,6 +260,13 @@ impl Hub {
 
     async fn describe_by_hub(&self, model: &ModelId) -> Result<ModelCard> {
         let remote = self.remote(model, RetryPolicy::Interactive).await?;
+        if remote.manifest.is_adapter() {
+            return self.describe_adapter(model, self.remote_adapter(model, &remote).await?).await;
+        }
+        Ok(self.describe_listed(model, &remote).await?.card)
+    }
+
+    async fn describe_listed(&self, model: &ModelId, remote: &Remote) -> Result<Description> {
         let broken = |name: &str, reason| {
             HubError::invalid(format!("{name} of {model} is broken: {reason}"))
         };
@@ -256,7 +274,8 @@ impl Hub {
             .map_err(|reason| broken("config.json", reason))?;
         if let Some(tensors) = &remote.gguf_tensors {
             let embedding = EmbeddingSettings::of_gguf(&config);
-            return derive::card_with_profile(model, &config, embedding, tensors, &[]);
+            let card = derive::card_with_profile(model, &config, embedding, tensors, &[])?;
+            return Ok(Description { card, contents: Some((config, tensors.clone())) });
         }
         let candidate = Candidate::new(model, &config, &remote.manifest)?;
         derive::card_from_config(model, &config, None, 0)?;
@@ -271,8 +290,34 @@ impl Hub {
         };
         let tensors = self.remote_tensors(model, &remote.revision, &remote.manifest).await?;
         candidate.check_tensors(self, embedding.is_none(), &types_of(&tensors))?;
-        derive::card_with_profile(model, &config, embedding, &tensors, &head_file)
+        let card = derive::card_with_profile(model, &config, embedding, &tensors, &head_file)?;
+        Ok(Description { card, contents: Some((config, tensors)) })
     }
+}
+
+async fn in_time(
+    model: &ModelId,
+    card: impl Future<Output = Result<ModelCard>>,
+) -> Result<ModelCard> {
+    let late = |_| HubError::unavailable(format!("the Hub took too long to describe {model}"));
+    tokio::time::timeout(DESCRIBE_TIMEOUT, card).await.map_err(late)?
+}
+
+fn describe_folder(model: &ModelId, dir: &Path) -> Result<Description> {
+    let checkpoint = Checkpoint::open(dir)?;
+    let tensors = checkpoint.tensors().map(|(name, info)| HeaderEntry {
+        name: name.to_owned(),
+        dtype: info.dtype,
+        shape: info.shape.clone(),
+        bytes: info.bytes.clone(),
+    });
+    let tensors: Vec<_> = tensors.collect();
+    let config = read_config(dir)?;
+    let embedding = EmbeddingSettings::in_folder(dir, &config)?;
+    // A model runs without a head that is broken, and its runner says why.
+    let head_file = read_header(&dir.join(DRAFT_HEAD_FILE)).unwrap_or_default();
+    let card = derive::card_with_profile(model, &config, embedding, &tensors, &head_file)?;
+    Ok(Description { card, contents: Some((config, tensors)) })
 }
 
 fn load_bundled(resources_dir: Option<&Path>) -> Vec<ModelCard> {

@@ -33,7 +33,7 @@ impl Hub {
         let Some(wanted) = blocking(move || hub.wanted_encoder(&owned_card, &folder)).await else {
             return;
         };
-        let model = &card.model_id;
+        let model = card.weights_id();
         let fetch = tokio::time::timeout(TIME_LIMIT, self.fetch_encoder(model, dir, &wanted));
         let timed_out = |_| Err(HubError::unavailable("it took too long"));
         if let Err(error) = fetch.await.unwrap_or_else(timed_out) {
@@ -58,7 +58,10 @@ impl Hub {
         let file = script_name(dir).filter(|_| script_in(dir).is_none())?;
         // A card that an earlier release stored with its instance names no source.
         let repo = card.encoder_repo.clone().or_else(|| {
-            self.all_cards(&[]).into_iter().find(|it| it.model_id == card.model_id)?.encoder_repo
+            self.all_cards(&[])
+                .into_iter()
+                .find(|it| it.model_id == *card.weights_id())?
+                .encoder_repo
         })?;
         Some(Wanted { repo, name: format!("{FOLDER}/{file}") })
     }

@@ -111,9 +111,11 @@ impl Session<'_> {
         // The small files come first: the index says which weights are needed, and a folder with
         // all its weights then has everything.
         let (weights, small): (Vec<_>, Vec<_>) =
-            plan.manifest.files.iter().partition(|file| file.is_weights());
+            plan.manifest.files.iter().partition(|file| plan.manifest.is_own_weights(file));
         self.obtain_all(plan, small).await?;
-        if *need != Need::Part && !plan.manifest.is_gguf() {
+        if plan.manifest.is_adapter() {
+            self.vet_adapter(plan).await?;
+        } else if *need != Need::Part && !plan.manifest.is_gguf() {
             self.vet(plan, &weights).await?;
             let dir = plan.dir.clone();
             blocking(move || TokenizerFormat::in_folder(&dir)).await?;

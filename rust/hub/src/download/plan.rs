@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use exo_checkpoint::{EMBEDDING_FILES, HeaderEntry, INDEX_FILE};
+use exo_checkpoint::{ADAPTER_CONFIG, EMBEDDING_FILES, HeaderEntry, INDEX_FILE};
 use exo_types::ModelId;
 
 use super::Session;
@@ -21,7 +21,7 @@ use crate::{Hub, HubError, Result, gguf};
 pub(crate) struct Remote {
     pub revision: String,
     pub manifest: Manifest,
-    /// `config.json` and, of the index and an embedding model's settings, those that there are.
+    /// Of the configs, the index and an embedding model's settings, those that there are.
     pub documents: BTreeMap<&'static str, Vec<u8>>,
     /// Set for a GGUF model, whose headers have been checked already.
     pub gguf_tensors: Option<Vec<HeaderEntry>>,
@@ -35,7 +35,7 @@ impl Hub {
         let client = self.client(&format!("look {model} up")).await?;
         let Listing { commit: revision, files: listing } = client.list(model, policy).await?;
         let mut documents = BTreeMap::new();
-        for name in ["config.json", INDEX_FILE].into_iter().chain(EMBEDDING_FILES) {
+        for name in ["config.json", INDEX_FILE, ADAPTER_CONFIG].into_iter().chain(EMBEDDING_FILES) {
             if let Some(file) = listing.iter().find(|file| file.name == name) {
                 documents
                     .insert(name, client.read(model, &revision, file, 0..file.size, policy).await?);

@@ -1,12 +1,15 @@
 //! The check between a download's small files and its weights.
 
-use exo_checkpoint::{EmbeddingSettings, TensorTypes, WeightFiles, read_config};
+use exo_checkpoint::{
+    ADAPTER_CONFIG, Adapter, AdapterConfig, EmbeddingSettings, TensorTypes, WeightFiles,
+    read_config, read_json,
+};
 
 use super::Session;
 use super::job::Plan;
 use crate::manifest::FileEntry;
 use crate::peers::ClaimState;
-use crate::vetting::{Candidate, types_of};
+use crate::vetting::{Candidate, refusal, types_of};
 use crate::{Result, blocking};
 
 impl Session<'_> {
@@ -45,6 +48,23 @@ impl Session<'_> {
                 Ok(())
             }
         }
+    }
+
+    /// By its config and its header. Whoever chooses its base checks that it fits.
+    pub(super) async fn vet_adapter(&self, plan: &Plan) -> Result<()> {
+        let path = plan.dir.join(ADAPTER_CONFIG);
+        let config = blocking(move || read_json(path)).await?;
+        let refuse = |reason: String| refusal(self.model, &reason);
+        AdapterConfig::parse(&config).map_err(|it| refuse(format!("{ADAPTER_CONFIG}: {it}")))?;
+        let revision = plan.manifest.revision.as_deref().filter(|_| self.hub_failure().is_none());
+        let weights: Vec<_> = plan.manifest.files.iter().filter(|it| it.is_weights()).collect();
+        if let Some(revision) = revision
+            && self.is_first_to_fetch(plan, &weights).await
+            && let Ok(tensors) = self.hub.remote_tensors(self.model, revision, &plan.manifest).await
+        {
+            blocking(move || Adapter::new(&config, tensors)).await.map_err(refuse)?;
+        }
+        Ok(())
     }
 
     /// Weights that have begun to arrive, here or on a peer, have been checked.

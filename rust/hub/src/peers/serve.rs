@@ -98,7 +98,7 @@ impl Hub {
             // Someone may still be copying files into a folder that no download has verified.
             Some(Located { dir, .. }) => Manifest::of_folder(&dir)
                 .ok()
-                .filter(|own| own.revision.is_some() || hub.fault(&model).is_none()),
+                .filter(|own| own.revision.is_some() || hub.own_fault(&model).is_none()),
             None => hub.folders().begun(&model).map(|(_, manifest)| manifest),
         })
         .await

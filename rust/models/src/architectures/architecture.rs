@@ -55,7 +55,9 @@ pub(crate) trait Architecture {
             None => Some(Rc::new(self.embedding(weights)?)),
         };
         let lm_head = match &tied {
-            Some(embedding) => embedding.tied(),
+            Some(embedding) => {
+                embedding.tied().adapted(&own, [config.vocab_size, config.hidden_size])?
+            }
             None => Linear::replicated(&own, [config.vocab_size, config.hidden_size])?,
         };
         let soft_cap = config.final_logit_softcapping.map(|cap| weights.ops.soft_cap(weights, cap));

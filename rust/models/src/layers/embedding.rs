@@ -2,6 +2,7 @@
 
 use mlx_rs::Array;
 
+use super::adapted::AdaptedEmbedding;
 use super::linear::Linear;
 use super::weights::Weights;
 use crate::error::Result;
@@ -14,7 +15,11 @@ pub(crate) struct Embedding(Box<dyn EmbeddingOp>);
 impl Embedding {
     pub(crate) fn load(weights: &Weights, rows: usize, width: usize) -> Result<Self> {
         let table = StoredMatrix::find(weights, [rows, width])?.read(None)?;
-        weights.ops.embedding(weights, table).map(Self)
+        let base = weights.ops.embedding(weights, weights.no_wider(table)?)?;
+        Ok(Self(match weights.update([rows, width])? {
+            Some(update) => Box::new(AdaptedEmbedding::load(weights, base, &update)?),
+            None => base,
+        }))
     }
 
     pub(crate) fn from_array(weights: &Weights, table: Array) -> Result<Self> {

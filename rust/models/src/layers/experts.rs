@@ -4,6 +4,7 @@
 use exo_checkpoint::{MlpConfig, MoeConfig, MoeLayout};
 use mlx_rs::{Array, ops};
 
+use super::adapted;
 use super::linear::{AllReduce, Linear, Split};
 use super::mlp::{Mlp, activation_of};
 use super::norm::RmsNorm;
@@ -36,7 +37,7 @@ impl LatentProjections {
         let whole = Split::RowParallel(0..size).find(&fc2, [hidden_size, size], bias)?;
         Ok(Self {
             fc1: Linear::load(&fc1, [size, hidden_size], bias, Split::Replicated)?,
-            fc2: Linear::from_op(fc2.ops.linear(&fc2, whole.read()?)?),
+            fc2: Linear::from_op(adapted::linear(&fc2, &whole)?),
             norm: None,
         })
     }
@@ -110,15 +111,32 @@ impl Experts {
             let mlp = Mlp::from_shards(weights, &shards, activation)?;
             shared = Some(SharedExpert { mlp, gate: None });
         }
-        let column_parallel =
-            |stored| ExpertsShard { stored, slice: Slice::new(0, part.clone()), with_biases: true };
+        // An adapter's updates have these names, however the base stores its experts.
+        let updates = |name: &str, shape| -> Result<Vec<_>> {
+            (0..count)
+                .map(|expert| weights.at("experts").at(expert).at(name).update(shape))
+                .collect()
+        };
+        let column_parallel = |name, stored| -> Result<_> {
+            let updates = updates(name, [intermediate_size, width])?;
+            Ok(ExpertsShard {
+                stored,
+                slice: Slice::new(0, part.clone()),
+                with_biases: true,
+                updates,
+            })
+        };
         let shards = MlpParts {
-            gate_proj: gate_proj.as_deref().map(column_parallel),
-            up_proj: column_parallel(&up_proj),
+            gate_proj: gate_proj
+                .as_deref()
+                .map(|it| column_parallel("gate_proj", it))
+                .transpose()?,
+            up_proj: column_parallel("up_proj", &up_proj)?,
             down_proj: ExpertsShard {
                 stored: &down_proj,
                 slice: Slice::new(1, part.clone()),
                 with_biases: weights.is_first_rank(),
+                updates: updates("down_proj", [width, intermediate_size])?,
             },
         };
         let routed = weights.ops.experts(weights, &shards, activation)?;
@@ -198,5 +216,5 @@ fn take_last<'a>(
     with_bias: bool,
 ) -> LinearShard<'a> {
     let stored = stack.pop().expect("the stack has one more than the routed experts");
-    LinearShard { stored, slice: Some(slice), with_bias }
+    LinearShard { stored, slice: Some(slice), with_bias, update: None }
 }

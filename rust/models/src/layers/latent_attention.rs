@@ -1,9 +1,12 @@
 //! DeepSeek's multi-head latent attention with its projections, split between ranks by head.
 //! Every rank keeps the whole cache.
 
-use exo_checkpoint::{IndexerConfig, IndexerSharing, LatentConfig, QueryScaling};
-use mlx_rs::Array;
+use std::ops::Range;
 
+use exo_checkpoint::{IndexerConfig, IndexerSharing, LatentConfig, QueryScaling};
+use mlx_rs::{Array, ops};
+
+use super::adapted;
 use super::heads::Heads;
 use super::linear::{Linear, Split};
 use super::mixer::Mixer;
@@ -12,7 +15,7 @@ use super::query_scaling::scaled;
 use super::weights::Weights;
 use crate::cache::Step;
 use crate::error::{Error, Result};
-use crate::load::StoredMatrix;
+use crate::load::{Loader, Slice, StoredMatrix, Tensors};
 use crate::ops::{
     Activation, ActivationOp, Indexer, LatentAttentionOp, LatentInputs, LatentShape, LatentSpec,
     PerHeadShard,
@@ -102,7 +105,15 @@ impl LatentAttention {
             }
             None => None,
         };
-        let [embed_q, unembed_out] = find_head_matrices(weights, shape, &heads)?;
+        let stored = find_head_matrices(weights, shape, &heads)?;
+        let merged = merge_head_matrices(weights, shape, &heads, &stored)?;
+        let [embed_q, unembed_out] = match &merged {
+            Some(merged) => {
+                let both = merged.root().at(weights.path("kv_b_proj"));
+                split_by_head(&both, shape, heads.count(), 0..heads.count())?
+            }
+            None => stored,
+        };
         let spec = LatentSpec {
             shape: LatentShape { heads: heads.count(), ..shape },
             kv_norm: weights.floats("kv_a_layernorm.weight", &[shape.kv_lora_rank], None)?,
@@ -177,16 +188,50 @@ fn find_head_matrices<'a>(
             stack("unembed_out", [v_head_dim, kv_lora_rank])?,
         ]);
     }
-    // The publisher has one matrix from the latent, with each head's key and then its value.
+    split_by_head(&weights.at("kv_b_proj"), shape, heads.all, heads.part.clone())
+}
+
+/// The `part` of `all` heads in the publisher's one matrix from the latent, which has each head's
+/// key and then its value.
+fn split_by_head<'a>(
+    kv_b_proj: &Tensors<'a>,
+    shape: LatentShape,
+    all: usize,
+    part: Range<usize>,
+) -> Result<[PerHeadShard<'a>; 2]> {
+    let LatentShape { kv_lora_rank, qk_nope_head_dim, v_head_dim, .. } = shape;
     let stride = qk_nope_head_dim + v_head_dim;
-    let both = StoredMatrix::find(&weights.at("kv_b_proj"), [heads.all * stride, kv_lora_rank])?;
+    let both = StoredMatrix::find(kv_b_proj, [all * stride, kv_lora_rank])?;
     let rows = |first: usize, count| {
-        heads.part.clone().map(|head| both.rows(head * stride + first, 1, count)).collect()
+        part.clone().map(|head| both.rows(head * stride + first, 1, count)).collect()
     };
     Ok([
         PerHeadShard { heads: rows(0, qk_nope_head_dim), transposed: true },
         PerHeadShard { heads: rows(qk_nope_head_dim, v_head_dim), transposed: false },
     ])
+}
+
+/// This rank's rows of `kv_b_proj` with an adapter's update, if it has one. Attention absorbs that
+/// matrix into its queries and its output, which leaves no place to add an update.
+fn merge_head_matrices(
+    weights: &Weights,
+    shape: LatentShape,
+    heads: &Heads,
+    [embed_q, unembed_out]: &[PerHeadShard; 2],
+) -> Result<Option<Loader>> {
+    let (weights, stride) = (weights.at("kv_b_proj"), shape.qk_nope_head_dim + shape.v_head_dim);
+    let Some(update) = weights.update([heads.all * stride, shape.kv_lora_rank])? else {
+        return Ok(None);
+    };
+    let mut rows = Vec::new();
+    for (keys, values) in embed_q.heads.iter().zip(&unembed_out.heads) {
+        let keys = keys.to_floats(None)?;
+        rows.push(if embed_q.transposed { keys } else { keys.transpose()? });
+        rows.push(values.to_floats(None)?);
+    }
+    let own = Slice::new(0, heads.columns(stride));
+    let merged = update.merge(&ops::concatenate(&rows, 0)?, Some(&own))?;
+    adapted::in_memory(&weights, &merged).map(Some)
 }
 
 impl Mixer for LatentAttention {

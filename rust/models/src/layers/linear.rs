@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use mlx_rs::Array;
 
+use super::adapted;
 use super::weights::Weights;
 use crate::error::Result;
 use crate::load::{LinearShard, LinearWeights, Matrix, Slice, StoredMatrix};
@@ -39,7 +40,7 @@ impl Split {
             Self::Gathered(ranges) => (Some(Slice { axis: 0, ranges }), true),
             Self::RowParallel(range) => (Some(Slice::new(1, range)), weights.is_first_rank()),
         };
-        Ok(LinearShard { stored, slice, with_bias })
+        Ok(LinearShard { stored, slice, with_bias, update: weights.update(shape)? })
     }
 }
 
@@ -91,7 +92,7 @@ impl Linear {
             _ => AllReduce::default(),
         };
         let shard = split.find(weights, shape, requires_bias)?;
-        Ok(Self { op: weights.ops.linear(weights, shard.read()?)?, all_reduce })
+        Ok(Self { op: adapted::linear(weights, &shard)?, all_reduce })
     }
 
     /// Whole on every rank, and with a bias only if the checkpoint has one.
@@ -103,6 +104,12 @@ impl Linear {
     pub(crate) fn from_arrays(weights: &Weights, matrix: &Array, bias: Array) -> Result<Self> {
         let matrix = Matrix::Dense(weights.like_activations(matrix)?);
         Ok(Self::from_op(weights.ops.linear(weights, LinearWeights { matrix, bias: Some(bias) })?))
+    }
+
+    /// For a tied head: with the update that an adapter has under `weights`, if it has one.
+    pub(crate) fn adapted(self, weights: &Weights, shape: [usize; 2]) -> Result<Self> {
+        let Some(update) = weights.update(shape)? else { return Ok(self) };
+        Ok(Self { op: adapted::with_update(weights, self.op, update.read(None)?)?, ..self })
     }
 
     pub(super) fn from_op(op: Box<dyn LinearOp>) -> Self {

@@ -3,6 +3,7 @@
 use exo_checkpoint::MlpConfig;
 use mlx_rs::Array;
 
+use super::adapted::AdaptedMlp;
 use super::linear::{AllReduce, Split};
 use super::weights::Weights;
 use crate::error::Result;
@@ -73,7 +74,11 @@ impl Mlp {
         shards: &MlpParts<LinearShard>,
         activation: Activation,
     ) -> Result<Self> {
-        let op = weights.ops.mlp(weights, shards, activation)?;
+        let op = if shards.any(|shard| shard.update.is_some()) {
+            Box::new(AdaptedMlp::load(weights, shards, activation)?)
+        } else {
+            weights.ops.mlp(weights, shards, activation)?
+        };
         Ok(Self { op, all_reduce: AllReduce::new(weights) })
     }
 

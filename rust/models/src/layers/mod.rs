@@ -1,6 +1,7 @@
 //! The layers that architectures share: which tensors each has, how ranks split them, and how its
 //! operations fit together. They are given typed configs, and never know which back end computes.
 
+mod adapted;
 mod attention_residual;
 mod block_sparse;
 mod compressed_attention;

@@ -6,6 +6,7 @@ use mlx_rs::{Array, Dtype};
 use super::linear::Split;
 use super::weights::Weights;
 use crate::error::Result;
+use crate::load::Matrix;
 use crate::mlx::ffi;
 use crate::ops::{RouterOp, RouterSpec, Routing, ScoringFunc, TopK};
 
@@ -44,8 +45,16 @@ impl Router {
             ffi::evaluate([&values])?;
             Ok(values)
         };
+        let mut projection = gate.read()?;
+        // The matrix is small, and in float32 it loses nothing of the update.
+        if let Some(update) = &gate.update {
+            let merged = update.merge(&gate.stored.to_floats(None)?, None)?;
+            ffi::evaluate([&merged])?;
+            weights.count_bytes(merged.nbytes());
+            projection.matrix = Matrix::Dense(merged);
+        }
         let spec = RouterSpec {
-            gate: gate.read()?,
+            gate: projection,
             routing,
             correction_bias: options.correction_bias.map(per_expert).transpose()?,
             expert_scales: options.expert_scales.map(per_expert).transpose()?,

@@ -2,6 +2,7 @@
 
 use mlx_rs::Array;
 
+use super::low_rank::{LowRank, StoredUpdate};
 use super::matrix::{FUSED_MLP_NAMES, MLP_NAMES, MlpParts};
 use super::stored::StoredMatrix;
 use super::tensors::{Slice, Tensors};
@@ -18,9 +19,21 @@ pub(crate) struct ExpertsShard<'a> {
     pub(crate) stored: &'a [StoredMatrix<'a>],
     pub(crate) slice: Slice,
     pub(crate) with_biases: bool,
+    /// An adapter's, for each expert.
+    pub(crate) updates: Vec<Option<StoredUpdate<'a>>>,
 }
 
 impl ExpertsShard<'_> {
+    pub(crate) fn is_adapted(&self) -> bool {
+        self.updates.iter().any(Option::is_some)
+    }
+
+    /// With an axis for the experts, in the type of the activations.
+    pub(crate) fn read_updates(&self, tensors: &Tensors) -> Result<Option<LowRank>> {
+        let updates = StoredUpdate::read_all(&self.updates, Some(&self.slice))?;
+        updates.map(|updates| updates.kept(tensors)).transpose()
+    }
+
     /// `[experts, 1, outputs]`.
     pub(crate) fn read_biases(&self) -> Result<Option<Array>> {
         if !self.with_biases {

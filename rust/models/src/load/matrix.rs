@@ -49,6 +49,10 @@ pub(crate) struct MlpParts<T> {
 }
 
 impl<T> MlpParts<T> {
+    pub(crate) fn any(&self, holds: impl Fn(&T) -> bool) -> bool {
+        self.gate_proj.iter().chain([&self.up_proj, &self.down_proj]).any(holds)
+    }
+
     /// In the order in which they are used, which is how our kernels want them in memory.
     pub(crate) fn try_map<U>(&self, convert: impl Fn(&T) -> Result<U>) -> Result<MlpParts<U>> {
         Ok(MlpParts {

@@ -8,6 +8,7 @@ use exo_checkpoint::{Dtype as StoredType, Encoding, FOREIGN_FORMATS, TensorInfo}
 use mlx_rs::{Array, Dtype};
 
 use super::foreign::Foreign;
+use super::low_rank::StoredUpdate;
 use super::matrix::{LinearWeights, Matrix, NESTED_MODES};
 use super::tensors::{Slice, Tensors, float_type};
 use super::transposed::copy_transposed;
@@ -75,6 +76,8 @@ pub(crate) struct LinearShard<'a> {
     pub(crate) slice: Option<Slice>,
     /// A bias that the checkpoint has is then used, even if `config.json` does not announce it.
     pub(crate) with_bias: bool,
+    /// An adapter's, which [`Self::read`] leaves out.
+    pub(crate) update: Option<StoredUpdate<'a>>,
 }
 
 impl LinearShard<'_> {

@@ -6,13 +6,15 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use exo_checkpoint::{Checkpoint, LayerTensor, ModelConfig, is_spare};
+use exo_checkpoint::{Adaptation, Checkpoint, LayerTensor, ModelConfig, Role, is_spare};
 
 use crate::error::{Error, Result};
 
 #[derive(Default)]
 pub(crate) struct ReadLog {
     names: HashSet<String>,
+    /// The keys of the adapter's updates.
+    updates: HashSet<String>,
     /// The prefixes that have been read from since the last check, with the layer if it is one.
     unchecked: BTreeSet<(String, Option<usize>)>,
 }
@@ -29,6 +31,33 @@ impl ReadLog {
         };
         self.unchecked.extend(part.map(|(prefix, layer)| (prefix.to_owned(), layer)));
         self.names.insert(name);
+    }
+
+    pub(super) fn note_update(&mut self, key: String) {
+        self.updates.insert(key);
+    }
+
+    /// Once a rank has loaded all its parts, which are those for which `is_loaded` holds.
+    pub(crate) fn check_updates(
+        &self,
+        adaptation: &Adaptation,
+        is_loaded: impl Fn(Role) -> bool,
+    ) -> Result<()> {
+        let is_unread = |key: &str| {
+            is_loaded(Role::of(key))
+                && !self.updates.contains(key)
+                && !is_spare(&adaptation.config, &format!("{key}.weight"))
+        };
+        match adaptation.updates.iter().find(|(key, _)| is_unread(key)) {
+            None => Ok(()),
+            Some((_, update)) => Err(Error::Tensor {
+                name: format!("{:.200}", update.down.tensor.name),
+                fault: format!(
+                    "would go unread: that part of a {} cannot be adapted",
+                    adaptation.config.model_type
+                ),
+            }),
+        }
     }
 
     /// Once `layer` has been loaded. That may have looked into another layer, which is skipped.

@@ -88,11 +88,11 @@ impl Downloads {
         Ok(downloads)
     }
 
-    /// The model's folder, as soon as it has this shard's files. The rest then follows in the
+    /// The model's folder, or its base's, as soon as it has this shard's files. The rest follows in the
     /// background if the disk has room, so that this node can take over from another. Dropping the
     /// future withdraws the need, but leaves a download that a user started running.
     pub async fn ensure(&self, shard: Shard) -> Result<PathBuf, DownloadError> {
-        let model = shard.model_card.model_id.clone();
+        let card = &shard.model_card;
         let need = match shard.kind {
             ShardKind::Pipeline if shard.world_size > 1 => {
                 Need::Layers { layers: shard.layers(), total: shard.n_layers }
@@ -100,15 +100,22 @@ impl Downloads {
             _ => Need::All,
         };
         let cancel = self.service.with_model(&shard, |model| model.cancel.clone());
-        let dir = match self.service.hub.present(&model, &need).await {
-            Some(dir) => dir,
-            None => self.service.attempt(&model, &need, &cancel).await?,
-        };
+        let dir = self.service.attempt(&card.model_id, card.weights_id(), &need, &cancel).await?;
         cancel.run_until_cancelled(self.service.add_encoder(&shard, &dir)).await;
         if need != Need::All && self.service.enabled {
             self.spawn_once(&shard, |model| &mut model.fill, Service::fill);
         }
         Ok(dir)
+    }
+
+    /// The model's own folder, if it is an adapter.
+    pub async fn ensure_adapter(&self, shard: &Shard) -> Result<Option<PathBuf>, DownloadError> {
+        if shard.model_card.adapter_base.is_none() {
+            return Ok(None);
+        }
+        let model = &shard.model_card.model_id;
+        let cancel = self.service.with_model(shard, |model| model.cancel.clone());
+        Ok(Some(self.service.attempt(model, model, &Need::All, &cancel).await?))
     }
 
     /// The folder of the vision tower, if the card keeps that in another repository.
@@ -150,10 +157,10 @@ impl Downloads {
     /// How the last [`Self::begin`] stands. A model's status cannot tell, since it shows as complete
     /// while its files are checked, and also after damage that only a hash reveals.
     pub fn pull_status(&self, model: &ModelId) -> PullStatus {
-        let progress = self.service.hub.progress(model).filter(|progress| progress.total_files > 0);
-        let fetched = progress.map(|progress| progress.downloaded.in_bytes);
         let models = self.service.models.lock();
         let Some(model) = models.get(model) else { return PullStatus::Done };
+        let progress = self.service.progress(&model.shard.model_card);
+        let fetched = progress.filter(|it| it.total_files > 0).map(|it| it.downloaded.in_bytes);
         if model.is_pulling() {
             let done_bytes = fetched.unwrap_or_else(|| model.checked_bytes.load(Relaxed));
             return PullStatus::Running { done_bytes };
@@ -179,7 +186,8 @@ impl Downloads {
         self.service.changed.notify_one();
     }
 
-    /// Stops every download of the model and removes its files, unless they are read-only.
+    /// Stops every download of the model and removes its files, unless they are read-only. An
+    /// adapter's base stays.
     pub async fn delete(&self, model: &ModelId) -> Result<(), DownloadError> {
         // Clients wait to see a deleted model turn pending, so its status stays.
         let status = self.service.statuses.borrow().get(model).cloned();
@@ -187,6 +195,10 @@ impl Downloads {
             self.service.with_model(&status.shard_metadata, |_| ());
         }
         self.cancel(model);
+        // Its adapters' downloads write to its folder too.
+        for adapter in self.service.adapters_of(model) {
+            self.cancel(&adapter);
+        }
         self.service.wait_until_idle(std::slice::from_ref(model)).await;
         let (hub, model) = (self.service.hub.clone(), model.clone());
         let deleted = blocking(move || hub.folders().delete(&model)).await;

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use exo_hub::{ErrorKind, Hub, HubError, Need, Pulled, blocking, free_bytes};
-use exo_types::{Download, ModelId, NodeId, Shard};
+use exo_types::{Download, DownloadProgress, ModelCard, ModelId, NodeId, Shard};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
@@ -84,6 +84,19 @@ impl Service {
         self.hub.progress(model).is_none()
     }
 
+    /// Of the model's own files, or else of its base's.
+    pub fn progress(&self, card: &ModelCard) -> Option<DownloadProgress> {
+        self.hub.progress(&card.model_id).or_else(|| self.hub.progress(card.adapter_base.as_ref()?))
+    }
+
+    /// Among the models that have been asked for.
+    pub fn adapters_of(&self, base: &ModelId) -> Vec<ModelId> {
+        let models = self.models.lock();
+        let cards = models.values().map(|model| &model.shard.model_card);
+        let adapters = cards.filter(|card| card.adapter_base.as_ref() == Some(base));
+        adapters.map(|card| card.model_id.clone()).collect()
+    }
+
     pub async fn wait_until_idle(&self, models: &[ModelId]) {
         let deadline = Instant::now() + STOP_TIMEOUT;
         while !models.iter().all(|model| self.is_idle(model)) && Instant::now() < deadline {
@@ -91,15 +104,19 @@ impl Service {
         }
     }
 
-    /// A download that someone waits for, whose failure stays in the status.
+    /// The folder of `files`, for which `model` waits. A failure stays in that model's status.
     pub async fn attempt(
         &self,
         model: &ModelId,
+        files: &ModelId,
         need: &Need,
         cancel: &CancellationToken,
     ) -> Result<PathBuf, HubError> {
+        if let Some(dir) = self.hub.present(files, need).await {
+            return Ok(dir);
+        }
         self.set_failure(model, None);
-        let result = match cancel.run_until_cancelled(self.download(model, need)).await {
+        let result = match cancel.run_until_cancelled(self.download(files, need)).await {
             Some(result) => result,
             None => {
                 return Err(HubError::new(
@@ -123,8 +140,13 @@ impl Service {
                 tracing::warn!("cannot get {repo}, which is a part of {model}: {error}");
             }
         }
-        let pulled = self.hub.pull(model, &Need::All, &checked_bytes).await;
-        if let Some(dir) = self.hub.present(model, &Need::All).await {
+        let mut pulled = self.hub.pull(model, &Need::All, &checked_bytes).await;
+        if let (Ok(own), Some(base)) = (pulled.clone(), &shard.model_card.adapter_base) {
+            self.changed.notify_one();
+            let of_base = self.hub.pull(base, &Need::All, &checked_bytes).await;
+            pulled = of_base.map(|of_base| if own == Pulled::Fetched { own } else { of_base });
+        }
+        if let Some(dir) = self.hub.present(shard.model_card.weights_id(), &Need::All).await {
             self.add_encoder(&shard, &dir).await;
         }
         if pulled == Ok(Pulled::Fetched) {
@@ -163,7 +185,7 @@ impl Service {
         if let Some(repo) = &card.draft_head_repo {
             has_head = self.download(repo, &Need::Part).await.inspect_err(warn).is_ok();
         }
-        if has_head && let Err(error) = self.download(&card.model_id, &Need::DraftHead).await {
+        if has_head && let Err(error) = self.download(card.weights_id(), &Need::DraftHead).await {
             warn(&error);
         }
     }
@@ -190,7 +212,7 @@ impl Service {
 
     /// Fetches what a pipeline rank did without. Its runner is unaffected if this fails.
     pub async fn fill(self: Arc<Self>, shard: Shard) {
-        let model = &shard.model_card.model_id;
+        let model = shard.model_card.weights_id();
         for failures in 0..FILL_TRIES {
             let (hub, id) = (self.hub.clone(), model.clone());
             let holding = blocking(move || hub.folders().holding(&id)).await;

@@ -79,14 +79,15 @@ impl Service {
             .borrow()
             .values()
             .filter(ongoing)
-            .any(|status| self.is_idle(status.model_id()))
+            .any(|status| self.progress(&status.shard_metadata.model_card).is_none())
     }
 
     /// True if anything changed.
     fn add_progress(&self, statuses: &mut BTreeMap<ModelId, Download>) -> bool {
         let mut changed = false;
-        for (model, status) in statuses.iter_mut().filter(|(_, status)| !status.is_complete()) {
-            let Some(mut download_progress) = self.hub.progress(model) else { continue };
+        for status in statuses.values_mut().filter(|status| !status.is_complete()) {
+            let card = &status.shard_metadata.model_card;
+            let Some(mut download_progress) = self.progress(card) else { continue };
             if download_progress.total_files == 0 {
                 download_progress.total = status.shard_metadata.model_card.storage_size;
             }
@@ -110,7 +111,7 @@ fn survey(
         |(shard, outcome): (Shard, _)| (shard.model_card.model_id.clone(), (shard, outcome));
     let models: BTreeMap<_, _> = on_disk.chain(asked).map(by_id).collect();
     let describe = |(model, (mut shard, outcome)): (ModelId, (Shard, Outcome))| {
-        let holding = hub.folders().holding(&model);
+        let holding = holding_of(hub, &shard.model_card);
         let dir = match &holding {
             Some(holding) => holding.folder.dir.clone(),
             None => hub.folders().default_root().join(model.folder_name()),
@@ -126,6 +127,21 @@ fn survey(
         (model, (shard, dir.to_string_lossy().into_owned(), kind))
     };
     models.into_iter().map(describe).collect()
+}
+
+/// An adapter is complete only with its base, whose bytes count too. Blocks.
+fn holding_of(hub: &Hub, card: &ModelCard) -> Option<Holding> {
+    let own = hub.folders().holding(&card.model_id)?;
+    let Some(base) = &card.adapter_base else { return Some(own) };
+    let Some(base) = hub.folders().holding(base) else {
+        return Some(Holding { complete: false, total: 0, ..own });
+    };
+    Some(Holding {
+        complete: own.complete && base.complete,
+        downloaded: own.downloaded + base.downloaded,
+        total: if own.total.min(base.total) == 0 { 0 } else { own.total + base.total },
+        ..own
+    })
 }
 
 fn state(card: &ModelCard, holding: Option<Holding>, failure: Option<String>) -> DownloadKind {

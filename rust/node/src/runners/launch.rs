@@ -16,7 +16,7 @@ use super::runner::Runner;
 use crate::catalog::Catalog;
 use crate::cluster::Cluster;
 use crate::config::NodeConfig;
-use crate::downloads::Downloads;
+use crate::downloads::{DownloadError, Downloads};
 
 const NO_BACKEND: &str =
     "MLX is not installed, so this node cannot run models; `uv sync --extra mlx` installs it";
@@ -43,9 +43,9 @@ impl Launcher<'_> {
         if wants_draft_head {
             self.downloads.begin_draft_head(rank.shard);
         }
-        let model_dir = self.downloads.ensure(rank.shard.clone()).await;
-        let model_dir =
-            model_dir.map_err(|error| RunnerStatus::failed(error.message, error.permanent))?;
+        let failed = |error: DownloadError| RunnerStatus::failed(error.message, error.permanent);
+        let adapter_dir = self.downloads.ensure_adapter(rank.shard).await.map_err(failed)?;
+        let model_dir = self.downloads.ensure(rank.shard.clone()).await.map_err(failed)?;
         let mut tower_dir = None;
         let mut draft_model = None;
         if rank.shard.device_rank == 0 {
@@ -79,6 +79,7 @@ impl Launcher<'_> {
         spec.settings.draft_model = draft_model;
         spec.settings.tower_dir = tower_dir;
         spec.settings.draft_head_dir = draft_head_dir;
+        spec.settings.adapter_dir = adapter_dir;
         Ok((child, spec))
     }
 

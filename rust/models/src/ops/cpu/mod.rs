@@ -1,5 +1,6 @@
 //! Operations on our SIMD kernels, as nodes of MLX's graph, with activations in float32.
 
+mod adapted_experts;
 mod attention;
 mod block_sparse;
 mod compressed;
@@ -18,6 +19,7 @@ use exo_checkpoint::CacheStorage;
 use exo_kernels::Cpu;
 use mlx_rs::{Array, Dtype};
 
+use self::adapted_experts::CpuAdaptedExperts;
 use self::attention::{CpuAttention, CpuBidirectionalAttention};
 use self::block_sparse::CpuBlockSparseAttention;
 use self::compressed::CpuCompressedAttention;
@@ -103,10 +105,13 @@ impl Ops for CpuOps {
 
     fn experts(
         &self,
-        _: &Tensors,
+        tensors: &Tensors,
         shards: &MlpParts<ExpertsShard>,
         activation: Activation,
     ) -> Result<Box<dyn ExpertsOp>> {
+        if shards.any(ExpertsShard::is_adapted) {
+            return Ok(Box::new(CpuAdaptedExperts::new(&self.0, tensors, shards, activation)?));
+        }
         Ok(Box::new(CpuExperts::new(&self.0, shards, activation)?))
     }
 

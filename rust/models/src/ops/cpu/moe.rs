@@ -78,7 +78,7 @@ impl CpuExperts {
 }
 
 /// Expert by expert, so that no more than one is in memory twice.
-fn pack_each(packer: &Packer, shard: &ExpertsShard) -> Result<Vec<Projection>> {
+pub(super) fn pack_each(packer: &Packer, shard: &ExpertsShard) -> Result<Vec<Projection>> {
     shard.stored[0].check_alike(shard.stored)?;
     let biases = shard.read_biases()?.as_ref().map(ffi::to_floats).transpose()?;
     let mut projections = Vec::new();

@@ -4,7 +4,7 @@ use mlx_rs::{Array, Dtype, ops};
 
 use super::elementwise::MlxActivation;
 use crate::error::Result;
-use crate::load::{ExpertsShard, Matrix, MlpParts, StoredMatrix, Tensors};
+use crate::load::{ExpertsShard, LowRank, Matrix, MlpParts, StoredMatrix, Tensors};
 use crate::mlx::Device;
 use crate::ops::spec::{Activation, ActivationOp, ExpertsOp, TopK};
 
@@ -23,6 +23,7 @@ struct Stack {
     matrices: Matrix,
     /// `[experts, 1, outputs]`.
     biases: Option<Array>,
+    updates: Option<LowRank>,
     device: Device,
 }
 
@@ -99,22 +100,30 @@ impl Stack {
             Some(biases) => Some(tensors.like_activations(&biases)?),
             None => None,
         };
-        Ok(Self { matrices, biases, device: tensors.device() })
+        Ok(Self {
+            matrices,
+            biases,
+            updates: shard.read_updates(tensors)?,
+            device: tensors.device(),
+        })
     }
 
     fn forward(&self, input: &Array, experts: &Array, order: RowOrder) -> Result<Array> {
         let sorted = order == RowOrder::ByExpert;
-        let output = match &self.matrices {
-            Matrix::Quantized(matrices) => matrices.gather(input, experts, sorted)?,
-            Matrix::Dense(matrices) => {
-                // On a CPU, MLX has this product in float32 only.
-                let dtype = if self.device == Device::Cpu { Dtype::Float32 } else { input.dtype() };
-                let matrices = matrices.as_dtype(dtype)?.swap_axes(1, 2)?;
-                let output =
-                    ops::gather_mm(input.as_dtype(dtype)?, matrices, None, experts, sorted)?;
-                output.as_dtype(input.dtype())?
-            }
+        let dense = |input: &Array, matrices: &Array| -> Result<Array> {
+            // On a CPU, MLX has this product in float32 only.
+            let dtype = if self.device == Device::Cpu { Dtype::Float32 } else { input.dtype() };
+            let matrices = matrices.as_dtype(dtype)?.swap_axes(1, 2)?;
+            let output = ops::gather_mm(input.as_dtype(dtype)?, matrices, None, experts, sorted)?;
+            Ok(output.as_dtype(input.dtype())?)
         };
+        let mut output = match &self.matrices {
+            Matrix::Quantized(matrices) => matrices.gather(input, experts, sorted)?,
+            Matrix::Dense(matrices) => dense(input, matrices)?,
+        };
+        if let Some(LowRank { down, up }) = &self.updates {
+            output = output.add(dense(&dense(input, down)?, up)?)?;
+        }
         let Some(biases) = &self.biases else { return Ok(output) };
         Ok(output.add(biases.take_axis(experts, 0)?)?)
     }
