@@ -65,7 +65,9 @@ impl Plan {
         let memory = needs(&self.instance);
         let describe = |rank: &Rank<'_>| {
             let share = match rank.shard.split() {
-                Split::Pipeline { layers } => format!("{} layers", layers.len()),
+                Split::Pipeline { layers } | Split::Cfg { layers } => {
+                    format!("{} layers", layers.len())
+                }
                 Split::Tensor { shares } => {
                     let (own, all) = (shares[rank.shard.device_rank], shares.iter().sum::<u32>());
                     format!("{own}/{all} of each layer")

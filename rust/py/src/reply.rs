@@ -71,6 +71,9 @@ impl Reply {
                 GenerationEvent::Started { .. }
                 | GenerationEvent::PrefillProgress { .. }
                 | GenerationEvent::Embedding(_)
+                | GenerationEvent::ImageProgress(_)
+                | GenerationEvent::ImagePreview(_)
+                | GenerationEvent::Image(_)
                 | GenerationEvent::Score { .. } => None,
                 GenerationEvent::PromptTokens { tokens, .. } => {
                     self.prompt_tokens.lock().extend(tokens);

@@ -68,7 +68,7 @@ impl TextModel {
                 stop_tokens.extend(&infill.stop_tokens);
                 self.plain(tokens)
             }
-            Prompt::Embed(_) | Prompt::Rerank(_) => {
+            Prompt::Embed(_) | Prompt::Rerank(_) | Prompt::Image(_) => {
                 return Err(prompt.not_for("this", ModelTask::TextGeneration));
             }
         };

@@ -122,6 +122,10 @@ impl ModelCard {
         self.tasks.contains(&ModelTask::TextEmbedding)
     }
 
+    pub fn makes_images(&self) -> bool {
+        self.tasks.iter().any(|it| matches!(it, ModelTask::TextToImage | ModelTask::ImageToImage))
+    }
+
     /// Whether it makes one result of a whole text, on one node: a vector or a score.
     pub fn pools(&self) -> bool {
         self.embeds() || self.tasks.contains(&ModelTask::TextRanking)

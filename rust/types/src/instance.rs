@@ -236,7 +236,8 @@ impl Shard {
             ShardKind::Tensor { tensor_shares } => Split::Tensor {
                 shares: tensor_shares.clone().unwrap_or_else(|| vec![1; self.world_size]),
             },
-            _ => Split::Pipeline { layers: self.layers() },
+            ShardKind::Pipeline => Split::Pipeline { layers: self.layers() },
+            ShardKind::Cfg { .. } => Split::Cfg { layers: self.layers() },
         }
     }
 }

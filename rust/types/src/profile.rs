@@ -47,6 +47,41 @@ pub struct ModelProfile {
     /// Such a head without its weights, if the architecture takes one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub empty_draft_head: Option<DraftHeadProfile>,
+    /// Set for an image model. Its `layers` are then the transformer's blocks, and its embedding
+    /// and head the transformer's input and output layers, which each half of a CFG split holds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image: Option<ImageProfile>,
+}
+
+/// What an image model takes beside its transformer's weights. Activations are counted in 16 bits,
+/// for one prompt and a 1024x1024 picture, with one such input if the model edits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ImageProfile {
+    /// On rank 0 only, as is the VAE.
+    pub text_encoder_bytes: u64,
+    pub vae_bytes: u64,
+    /// That go through each block: the text's, the picture's and the input's.
+    pub tokens: u32,
+    /// At the default quality.
+    pub steps: u32,
+    pub sync_steps: u32,
+    /// What one stage sends to the next in a step.
+    pub state_bytes: u64,
+    /// For each block, in a pipeline that patches.
+    pub kept_kv_bytes: u64,
+    /// While a block runs, on any rank.
+    pub block_scratch_bytes: u64,
+    /// While a text encoder or the VAE runs.
+    pub ends_scratch_bytes: u64,
+}
+
+impl ImageProfile {
+    fn is_too_large(&self) -> bool {
+        let scratch = self.block_scratch_bytes.max(self.ends_scratch_bytes).max(self.state_bytes);
+        self.text_encoder_bytes.max(self.vae_bytes).max(scratch) > MAX_MODEL_BYTES
+            || self.kept_kv_bytes > MAX_FIXED_CACHE_BYTES
+    }
 }
 
 /// The rank that samples holds all of it, if it has the room.
@@ -169,6 +204,7 @@ impl ModelProfile {
             Some("its profile's cuts must ascend and lie between layers".into())
         } else if self.layers.iter().any(too_large)
             || self.draft_head.iter().any(is_too_large_a_head)
+            || self.image.iter().any(ImageProfile::is_too_large)
             || self.embedding_bytes.max(self.head_bytes) > MAX_MODEL_BYTES
         {
             Some("its profile has sizes that no model has".into())

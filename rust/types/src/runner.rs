@@ -81,6 +81,9 @@ pub enum Split {
     Pipeline { layers: Range<usize> },
     /// Every rank's relative share of each layer, by rank.
     Tensor { shares: Vec<u32> },
+    /// This rank's blocks of an image model. The first half of the ranks are a pipeline for the
+    /// prompt, and the second half one for the negative prompt.
+    Cfg { layers: Range<usize> },
 }
 
 /// Where this rank meets its neighbours. Each rank uses two ports: the one given, for our own

@@ -33,7 +33,7 @@ impl Fingerprint {
                     blocks.add(&token.to_le_bytes());
                 }
             }
-            Prompt::Embed(_) | Prompt::Rerank(_) => {}
+            Prompt::Embed(_) | Prompt::Rerank(_) | Prompt::Image(_) => {}
         }
         blocks.end_block();
         Self(blocks.hashes)

@@ -153,7 +153,10 @@ impl Session<'_> {
                         self.request.resume.push(vector.index)
                     }
                     GenerationEvent::Score { index, .. } => self.request.resume.push(index),
-                    GenerationEvent::PrefillProgress { .. } => {}
+                    GenerationEvent::Image(ref image) => self.request.resume.push(image.index),
+                    GenerationEvent::PrefillProgress { .. }
+                    | GenerationEvent::ImageProgress(_)
+                    | GenerationEvent::ImagePreview(_) => {}
                 }
                 // If the client has gone, `Generator` is about to drop this session.
                 let _ = self.client.send(event).await;

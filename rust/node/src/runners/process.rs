@@ -21,7 +21,8 @@ use super::suspects::Crash;
 use super::tunnel::{self, Tunnel};
 use crate::traces::Traces;
 
-const MAX_MESSAGE_BYTES: u64 = 16 << 20;
+/// The largest picture takes a little over 16 MiB in base64, if it does not compress.
+const MAX_MESSAGE_BYTES: u64 = 24 << 20;
 const MAX_STDERR_LINE_BYTES: u64 = 2048;
 /// How long a runner has to exit by itself once its input is closed.
 const EXIT_LIMIT: Duration = Duration::from_millis(500);

@@ -71,9 +71,12 @@ impl Suspects {
         match event {
             GenerationEvent::Started { .. }
             | GenerationEvent::PrefillProgress { .. }
+            | GenerationEvent::ImageProgress(_)
+            | GenerationEvent::ImagePreview(_)
             | GenerationEvent::PromptTokens { .. } => {}
             GenerationEvent::Token(_)
             | GenerationEvent::Embedding(_)
+            | GenerationEvent::Image(_)
             | GenerationEvent::Score { .. } => {
                 if let Some(permit) = self.requests.lock().get_mut(&id) {
                     *permit = None;

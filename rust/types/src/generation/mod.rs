@@ -2,6 +2,7 @@
 
 pub mod body;
 pub(crate) mod error;
+mod image;
 pub(crate) mod lenient;
 mod normalize;
 mod size;
@@ -13,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 pub use self::error::{ErrorKind, GenerationError};
+pub use self::image::*;
 use crate::sampling::Sampling;
 
 pub const MAX_MESSAGES: usize = 20_000;
@@ -83,7 +85,7 @@ pub struct GenerationRequest {
     pub speculate: bool,
     /// Tokens of this reply that the client already has. The runner replays them without
     /// emitting them and carries on, which with the same seed gives the same text. For
-    /// embeddings and reranking, the indices of the results that it has.
+    /// embeddings, reranking and images, the indices of the final results that it has.
     #[serde(default)]
     pub resume: Vec<u32>,
     /// Asks only for the prompt's length, which may exceed the context. The reply is `Started` and
@@ -112,6 +114,8 @@ pub enum Prompt {
     Embed(Embed),
     /// Answered with a score for each document. The request's other settings do not apply.
     Rerank(Rerank),
+    /// Answered with pictures. Of the request's other settings, only the seed applies.
+    Image(ImagePrompt),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -261,6 +265,10 @@ pub enum GenerationEvent {
         index: u32,
         score: f64,
     },
+    ImageProgress(ImageProgress),
+    ImagePreview(ImagePreview),
+    /// A finished picture. They come in order, each after its own progress and previews.
+    Image(GeneratedImage),
     Finished(Finish),
     Failed(GenerationError),
 }

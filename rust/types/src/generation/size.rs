@@ -47,6 +47,10 @@ fn prompt_size(prompt: &Prompt) -> usize {
         Prompt::Infill { prefix, suffix } => text_size(prefix) + text_size(suffix),
         Prompt::Tokens(tokens) => tokens.len() * TOKEN_BYTES,
         Prompt::Embed(embed) => embed.inputs.iter().map(input_size).sum(),
+        Prompt::Image(image) => {
+            let texts = image.images.iter().chain([&image.prompt]).chain(&image.negative_prompt);
+            texts.map(|text| text_size(text)).sum()
+        }
         Prompt::Rerank(rerank) => {
             let texts = rerank.documents.iter().chain([&rerank.query]).chain(&rerank.instruction);
             texts.map(|text| text_size(text)).sum()

@@ -8,6 +8,7 @@ impl Prompt {
         match self {
             Self::Embed(_) => ModelTask::TextEmbedding,
             Self::Rerank(_) => ModelTask::TextRanking,
+            Self::Image(image) => image.task(),
             Self::Chat(_) | Self::Text(_) | Self::Tokens(_) | Self::Infill { .. } => {
                 ModelTask::TextGeneration
             }
@@ -42,12 +43,15 @@ impl ModelTask {
             Self::TextRanking => {
                 ("is not a reranker", "; use one such as cross-encoder/ms-marco-MiniLM-L6-v2")
             }
-            Self::TextToImage | Self::ImageToImage => ("cannot be loaded for that task", ""),
+            Self::TextToImage => ("does not make images from text alone", ""),
+            Self::ImageToImage => ("does not edit images", ""),
         };
         let own_use = match self {
             Self::TextEmbedding => ", for /v1/embeddings or Model.embed",
             Self::TextRanking => ", for /v1/rerank or Model.rerank",
-            Self::TextGeneration | Self::TextToImage | Self::ImageToImage => "",
+            Self::TextToImage => ", for /v1/images/generations",
+            Self::ImageToImage => ", for /v1/images/edits",
+            Self::TextGeneration => "",
         };
         let kind = self.model_kind();
         GenerationError::invalid("model", format!("{model} {fault}{remedy}. It is {kind}{own_use}"))

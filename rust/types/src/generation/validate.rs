@@ -16,6 +16,7 @@ impl GenerationRequest {
             Prompt::Chat(chat) => check_chat(chat)?,
             Prompt::Embed(embed) => check_embed(embed)?,
             Prompt::Rerank(rerank) => check_rerank(rerank)?,
+            Prompt::Image(image) => image.validate()?,
             Prompt::Text(_) | Prompt::Tokens(_) | Prompt::Infill { .. } => {}
         }
         if let Some(schema) = &self.json_schema {

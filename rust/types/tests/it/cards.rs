@@ -53,6 +53,7 @@ fn impossible_figures_are_named() {
     let good = card("");
     let with = |profile| ModelCard { profile: Some(Arc::new(profile)), ..good.clone() };
     let profile = || ModelProfile::estimate(&good);
+    let image = exo_types::ImageProfile { kept_kv_bytes: u64::MAX, ..Default::default() };
     let cases = [
         (ModelCard { n_layers: 0, ..good.clone() }, "n_layers"),
         (ModelCard { n_layers: usize::MAX, ..good.clone() }, "n_layers"),
@@ -63,6 +64,7 @@ fn impossible_figures_are_named() {
         (with(ModelProfile { cuts: Some(vec![2, 1]), ..profile() }), "cuts"),
         (with(ModelProfile { cuts: Some(vec![3]), ..profile() }), "cuts"),
         (with(ModelProfile { head_bytes: u64::MAX, ..profile() }), "sizes"),
+        (with(ModelProfile { image: Some(image), ..profile() }), "sizes"),
         (with(ModelProfile { tied_bytes: 1, ..profile() }), "tied"),
     ];
     for (card, cause) in cases {

@@ -220,6 +220,10 @@ impl NodeLink for Runner {
         let mut shard = Shard::default();
         match &self.spec.split {
             Split::Pipeline { layers } => shard.layers = Some(layers.clone()),
+            Split::Cfg { .. } => {
+                let reason = "only an image model has two halves for guidance".into();
+                return Err(exo_models::Error::Split(reason).into());
+            }
             Split::Tensor { shares } => {
                 if let Some(group) = ring.as_ref().and_then(|ring| ring.group) {
                     let (rank, shares) = (self.spec.rank, shares.clone());
