@@ -6,6 +6,8 @@
 //!
 //! An error that is a `String` is a phrase that follows the name of the file at fault.
 
+pub mod diffusion;
+
 mod adapter;
 mod architectures;
 mod cache;

@@ -113,6 +113,23 @@ impl Checkpoint {
         Ok(checkpoint)
     }
 
+    /// Tensors by name, each with its file and, if that is here, its entry in the header.
+    pub(crate) fn of_entries(
+        dir: &Path,
+        entries: impl Iterator<Item = (String, PathBuf, Option<HeaderEntry>)>,
+    ) -> Self {
+        let mut checkpoint = Self::of_files(dir, WeightFiles::default()).expect("no file is read");
+        for (name, path, entry) in entries {
+            if let Some(HeaderEntry { dtype, shape, bytes, .. }) = entry {
+                let info = TensorInfo::stored(&path.into(), dtype, shape, bytes);
+                checkpoint.tensors.insert(name, info);
+            } else {
+                checkpoint.elsewhere.insert(name, path);
+            }
+        }
+        checkpoint
+    }
+
     /// The tensors in [`DRAFT_HEAD_FILE`], if the folder has that. Their names may be the model's.
     pub fn open_draft_head_file(dir: &Path) -> Result<Option<Self>, CheckpointError> {
         let files = [DRAFT_HEAD_FILE.to_owned()].into();

@@ -1,0 +1,166 @@
+//! What each part of an image model takes, and which files a rank needs.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use exo_types::generation::ImageSize;
+use exo_types::{ImageProfile, LayerProfile, ModelProfile};
+
+use super::component::{Component, Layout, StoredTensor};
+use super::pipeline::Pipeline;
+use super::plan::Grid;
+use super::text_encoder::TextEncoderConfig;
+use super::transformer::TransformerConfig;
+use super::vae::VaeConfig;
+use crate::layers::FeedForwardConfig;
+
+/// The size of an activation in a profile.
+const PROFILE_VALUE_BYTES: u64 = 2;
+
+/// What a rank holds either all or none of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Part {
+    /// With any vision tower.
+    TextEncoders,
+    /// Without its encoder, unless the family edits.
+    Vae,
+    /// The transformer's layers before its blocks.
+    Input,
+    Block(usize),
+    Output,
+}
+
+// Scratch is counted in values, which take 4 bytes on our kernels and usually 2 on MLX's operations.
+impl TransformerConfig {
+    /// Of the states that pass between blocks. `tokens` are text, picture and inputs together.
+    pub fn state_values(&self, tokens: usize) -> u64 {
+        tokens as u64 * self.hidden_size as u64
+    }
+
+    /// Of the keys and values that one block keeps for one prompt, for patched steps.
+    pub fn kept_kv_values(&self, tokens: usize) -> u64 {
+        2 * self.state_values(tokens)
+    }
+
+    /// An estimate for one block, whose attention never holds all its scores.
+    pub fn scratch_values(&self, tokens: usize) -> u64 {
+        10 * self.state_values(tokens) + 3 * tokens as u64 * self.intermediate_size as u64
+    }
+}
+
+impl VaeConfig {
+    /// An estimate for decoding or encoding a picture in one piece.
+    pub fn scratch_values(&self, size: ImageSize) -> u64 {
+        // The last level starts at the width of the one before it.
+        let widest = self.decoder_widths[..2].iter().chain(&self.encoder_widths[..1]).max();
+        size.pixels().saturating_mul(3 * widest.map_or(0, |&width| width as u64))
+    }
+}
+
+impl TextEncoderConfig {
+    /// An estimate for one layer.
+    pub fn scratch_values(&self, tokens: usize) -> u64 {
+        let per_token = match self {
+            // The position bias and the scores are whole matrices.
+            Self::ClipAndT5 { t5, .. } => {
+                8 * t5.hidden_size + 3 * t5.intermediate_size + 2 * t5.num_heads * tokens
+            }
+            Self::Qwen25Vl { decoder, .. } | Self::Qwen3 { decoder, .. } => {
+                let intermediate_size = match decoder.layers[0].feed_forward {
+                    Some(FeedForwardConfig::Dense(mlp)) => mlp.intermediate_size,
+                    _ => 0,
+                };
+                8 * decoder.hidden_size + 3 * intermediate_size + self.widths().0
+            }
+        };
+        tokens as u64 * per_token as u64
+    }
+}
+
+impl Pipeline {
+    fn tensors(&self) -> impl Iterator<Item = (Part, &StoredTensor)> {
+        self.components.iter().flat_map(move |(component, stored)| {
+            stored.tensors.iter().map(move |(name, tensor)| {
+                let part = match component {
+                    Component::Transformer => self.config.transformer.part_of(name),
+                    Component::TextEncoder | Component::TextEncoder2 => Some(Part::TextEncoders),
+                    Component::Vae => Some(Part::Vae),
+                };
+                (part.expect("a tensor without a place is refused"), tensor)
+            })
+        })
+    }
+
+    /// Of the tensors that are read, as they are stored. Absent files count for nothing.
+    pub fn weight_bytes(&self, part: Part) -> u64 {
+        self.tensors().filter(|(of, _)| *of == part).map(|(_, tensor)| tensor.bytes()).sum()
+    }
+
+    /// Of all its tensors, spare ones included.
+    pub fn stored_bytes(&self, component: Component) -> u64 {
+        self.stored_bytes.get(&component).copied().unwrap_or(0)
+    }
+
+    /// Whether a rank with these blocks holds `part`. Only rank 0 `leads`.
+    pub fn holds(&self, part: Part, blocks: &Range<usize>, leads: bool) -> bool {
+        match part {
+            Part::TextEncoders | Part::Vae => leads,
+            Part::Input => blocks.start == 0,
+            Part::Block(block) => blocks.contains(&block),
+            Part::Output => blocks.end == self.config.transformer.num_blocks(),
+        }
+    }
+
+    /// All that such a rank needs for [`Self::open`] and to load, as paths from the folder.
+    pub fn files_of_rank(&self, blocks: &Range<usize>, leads: bool) -> BTreeSet<String> {
+        let held = self.tensors().filter(|(part, _)| self.holds(*part, blocks, leads));
+        let mut files: BTreeSet<_> = held.map(|(_, tensor)| tensor.file.clone()).collect();
+        files.extend(self.config_files.iter().cloned());
+        if leads {
+            files.extend(self.tokenizer_files.iter().cloned());
+        }
+        // With neither config nor index, only the headers say what the model is.
+        for stored in self.components.values() {
+            if stored.layout == Layout::Mflux && !stored.is_indexed {
+                files.extend(stored.files.iter().cloned());
+            }
+        }
+        files
+    }
+
+    /// For placement, of one that [`Self::describe`] gave.
+    pub fn profile(&self) -> ModelProfile {
+        let (family, transformer) = (self.config.family, &self.config.transformer);
+        let text_tokens = family.prompt.typical_tokens();
+        let pictures = 1 + usize::from(family.edits.is_some());
+        let tokens = text_tokens + pictures * Grid::of(ImageSize::DEFAULT).tokens();
+        let ends_scratch = self.ends.as_ref().map_or(0, |(text_encoder, vae)| {
+            text_encoder.scratch_values(text_tokens).max(vae.scratch_values(ImageSize::DEFAULT))
+        });
+        let mut layers = vec![LayerProfile::default(); transformer.num_blocks()];
+        for (part, tensor) in self.tensors() {
+            if let Part::Block(block) = part {
+                layers[block].bytes += tensor.bytes();
+                layers[block].active_bytes += tensor.bytes();
+            }
+        }
+        let image = ImageProfile {
+            text_encoder_bytes: self.weight_bytes(Part::TextEncoders),
+            vae_bytes: self.weight_bytes(Part::Vae),
+            tokens: tokens as u32,
+            steps: family.steps[1],
+            sync_steps: family.sync_steps,
+            state_bytes: PROFILE_VALUE_BYTES * transformer.state_values(tokens),
+            kept_kv_bytes: PROFILE_VALUE_BYTES * transformer.kept_kv_values(tokens),
+            block_scratch_bytes: PROFILE_VALUE_BYTES * transformer.scratch_values(tokens),
+            ends_scratch_bytes: PROFILE_VALUE_BYTES * ends_scratch,
+        };
+        ModelProfile {
+            layers,
+            embedding_bytes: self.weight_bytes(Part::Input),
+            head_bytes: self.weight_bytes(Part::Output),
+            image: Some(image),
+            ..ModelProfile::default()
+        }
+    }
+}
