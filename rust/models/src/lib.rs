@@ -12,6 +12,7 @@
 //! | `layers` | Projections, and how ranks split them |
 //! | `architectures`, `vision` | Layers wired into language models and vision towers |
 //! | `model`, `weight_files` | One rank's part of a model, and the files that it comes from |
+//! | `diffusion` | The components of image models |
 //! | `mtp_head` | The multi-token prediction head that drafts for a model |
 //!
 //! Activations are `[rows, width]`. The rows of all sequences in a step lie one after another,
@@ -19,6 +20,7 @@
 
 mod architectures;
 mod cache;
+pub mod diffusion;
 mod error;
 mod info;
 mod layers;

@@ -31,6 +31,13 @@ pub struct QuantConfig {
 
 const USUAL_BLOCK: [usize; 2] = [128, 128];
 
+/// That of a config with no `quantization_config`.
+impl Default for QuantConfig {
+    fn default() -> Self {
+        Self::parse(&Value::Null)
+    }
+}
+
 impl QuantConfig {
     pub(crate) fn parse(config: &Value) -> Self {
         let keys = &config["quantization_config"];

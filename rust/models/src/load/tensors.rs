@@ -62,10 +62,19 @@ impl Loader {
         dtype: Dtype,
     ) -> Self {
         Self {
-            text_prefix: text_prefix(&checkpoint),
-            checkpoint,
             quant_method: config.quant_method.clone(),
             quantization: config.quantization.clone(),
+            ..Self::plain(checkpoint, device, dtype)
+        }
+    }
+
+    /// For what is no language model.
+    pub(crate) fn plain(checkpoint: Checkpoint, device: Device, dtype: Dtype) -> Self {
+        Self {
+            text_prefix: text_prefix(&checkpoint),
+            checkpoint,
+            quant_method: None,
+            quantization: QuantConfig::default(),
             device,
             dtype,
             partition: None,

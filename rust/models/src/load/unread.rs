@@ -33,6 +33,10 @@ impl ReadLog {
         self.names.insert(name);
     }
 
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.names.contains(name)
+    }
+
     pub(super) fn note_update(&mut self, key: String) {
         self.updates.insert(key);
     }
