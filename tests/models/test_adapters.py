@@ -15,7 +15,7 @@ from models.cases import CASES, text_of
 from models.peft_adapters import ADAPTERS, BASES
 from models.test_gguf import ARCHITECTURES, FLOAT16_MLX, WIDE
 from models.test_linked_caches import request
-from support import adapters, gguf_files, margins, tiny
+from support import adapters, gguf_files, margins, quantizers, tiny
 from support.disk import DiskRunners
 from support.equivalence import BRIEF_PROMPTS, assert_same, logprobs, requests
 from support.pictures import disc, says
@@ -68,6 +68,17 @@ def test_over_quantised_weights(name, options, tmp_path):
     base = BASES[name].write(tmp_path / "base", quantization=FOUR_BITS)
     adapter = adapters.write_mlx(tmp_path / "adapter", base, **options)
     assert_follows_mlx_lm(base, adapter, tiny.ROUNDING_KERNELS, margins.ROUNDED_INPUTS)
+
+
+@pytest.mark.parametrize("kind", ["lora", "dora"])
+@pytest.mark.parametrize("name", ["fp8 ue8m0", "fp8 channel", "nvfp4", "awq", "gptq"])
+def test_over_other_tools_formats(name, kind, tmp_path):
+    base = tiny.write(tmp_path / "base", WIDE | {"model_type": "llama", "num_hidden_layers": 1})
+    adapter = adapters.write_mlx(tmp_path / "adapter", base, kind=kind, size=0.06)
+    floats = quantizers.convert(base, quantizers.FORMATS[name])
+    expected = adapters.reference_logits(floats, adapter, IDS)
+    assert tiny.relative_error(tiny.reference_logits(floats, IDS), expected) > 0.15
+    assert_agrees(base, adapter, IDS, expected, tiny.ROUNDING_KERNELS)
 
 
 @pytest.mark.parametrize("name", ["all-linear", "dora", "saved-norms", "added-tokens", "latent"])

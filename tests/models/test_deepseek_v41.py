@@ -9,7 +9,7 @@ import pytest
 import exo_rs
 from models.deepseek_v4 import converted, publish
 from models.deepseek_v41 import CONFIG, CUT, WORDS, reference_logits, seeded, write
-from support import layouts, margins, tiny
+from support import layouts, margins, quantizers, tiny
 from support.decoding import checked_reply
 from support.equivalence import assert_all_agree
 from support.models import folder_name
@@ -74,6 +74,18 @@ def quantised(dtype, keep_codes):
         return converted(dtype, keep_codes)(others) | norms
 
     return convert
+
+
+def test_the_publishers_fp8_and_fp4_give_the_logits_of_their_values(tmp_path):
+    def format_of(name):
+        if quantizers.is_projection(name) and "compressor" not in name:
+            return quantizers.FORMATS["mxfp4" if ".experts." in name else "fp8 e8m0"]
+        return None
+
+    folder = write(tmp_path / "model", lambda it: publish(steered(it)), CONFIG | KEEPS_ALL)
+    expected = tiny.logits(quantizers.convert(folder, format_of), "off", IDS[:40])
+    assert np.abs(tiny.logits(folder, "off", IDS[:40]) - expected).max() < 1e-3
+    tiny.assert_close(tiny.logits(folder, "on", IDS[:40]), expected, tiny.ROUNDING_KERNELS)
 
 
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)

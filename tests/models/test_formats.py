@@ -78,13 +78,15 @@ def test_activations_keep_the_models_type_on_mlx(name, dtype, tmp_path):
 
 #: Separate and stacked experts, `kv_b_proj`, rows that are gathered, and fused projections.
 LAYOUTS = ["qwen3_moe", "step3p5", "deepseek_v32", "qwen3_next", "nemotron_h", "phi3"]
+LAYOUTS += ["minimax_m3", "kimi_k3", "kimi_linear"]
 
 
 @pytest.mark.parametrize(
     ("case", "name"),
     [(case, name) for case in LAYOUTS for name in ("fp8 ue8m0", "nvfp4")]
     + [(case, name) for case in ("deepseek_v32", "qwen3_next") for name in ("awq", "gptq")]
-    + [("deepseek_v3", name) for name in ("fp8 blocks", "fp8 channel")],
+    + [("deepseek_v3", name) for name in ("fp8 blocks", "fp8 channel")]
+    + [("llama4", "fp8 tensor")],
 )
 def test_every_layout_of_tensors_takes_them(case, name, tmp_path):
     folder = published(case, tmp_path)
@@ -104,6 +106,13 @@ def test_experts_in_one_parameter_take_fp8(own, layout, tmp_path):
     folder = CASES["qwen3_moe"].write_steered(tmp_path / "model")
     tiny.rewrite(folder, layout)
     assert_agrees(folder, convert(folder, own), own.is_exact)
+
+
+def test_llama4_has_a_module_for_each_expert_once_compressed_tensors_has_quantised_it(tmp_path):
+    folder = CASES["llama4"].write_steered(tmp_path / "model")
+    pair = ".experts.", ".switch_mlp."
+    tiny.rewrite(folder, lambda it: layouts.separate_experts(layouts.renamed(it, pair)))
+    assert_agrees(folder, convert(folder, FORMATS["fp8 channel"]))
 
 
 @pytest.mark.parametrize("name", ["fp8 channel", "nvfp4"])
