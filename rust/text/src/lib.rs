@@ -9,6 +9,7 @@
 mod calls;
 mod chat;
 mod constraint;
+pub mod diffusion;
 mod embedding;
 mod encoder;
 mod files;

@@ -36,6 +36,7 @@ use self::kimi::KimiK3;
 pub use self::pair::PairTemplate;
 use self::passages::Passages;
 use self::template::Template;
+pub use self::template::load_error;
 pub use self::truncation::{Truncated, truncate};
 use crate::calls::CallFormat;
 use crate::files::{ModelFiles, TextError};

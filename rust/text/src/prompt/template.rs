@@ -212,7 +212,7 @@ fn add_thinking_part(message: &mut Value) {
     message["content"] = parts.into();
 }
 
-pub(super) fn load_error(path: &Path, fault: &Fault) -> TextError {
+pub fn load_error(path: &Path, fault: &Fault) -> TextError {
     match fault {
         Fault::Refused(_) => TextError::damaged(path, fault),
         Fault::PastLimit(_) | Fault::Crashed(_) => TextError::new(path, fault),

@@ -7,11 +7,13 @@ use std::path::Path;
 use serde_json::{Map, Value};
 use tokenizers::models::bpe::{BPE, Merges, Vocab};
 use tokenizers::models::wordpiece::WordPiece;
-use tokenizers::normalizers::{BertNormalizer, NFC};
+use tokenizers::normalizers::{self, BertNormalizer, Lowercase, NFC};
 use tokenizers::pre_tokenizers::bert::BertPreTokenizer;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
+use tokenizers::pre_tokenizers::sequence::Sequence;
+use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 use tokenizers::processors::template::{SpecialToken, TemplateProcessing};
-use tokenizers::{AddedToken, Tokenizer};
+use tokenizers::{AddedToken, SplitDelimiterBehavior, Tokenizer};
 
 use super::split_into_words;
 use crate::files::{self, ModelFiles, TextError};
@@ -24,6 +26,11 @@ pub(super) const QWEN2_WORDS: &str = concat!(
 pub(super) const QWEN3_5_WORDS: &str = concat!(
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}",
     r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+/// What is none of these, which is white space, is dropped.
+const CLIP_WORDS: &str = concat!(
+    r"<\|startoftext\|>|<\|endoftext\|>|'s|'t|'re|'ve|'m|'ll|'d",
+    r"|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+",
 );
 /// In the order in which transformers gives ids to those that have none.
 const NAMED_TOKENS: [&str; 7] =
@@ -38,6 +45,7 @@ enum Class {
     Qwen { words: &'static str },
     Roberta,
     Bert,
+    Clip,
 }
 
 impl Class {
@@ -60,6 +68,7 @@ impl Class {
             "Qwen3_5Tokenizer" => Ok(Self::Qwen { words: QWEN3_5_WORDS }),
             "RobertaTokenizer" => Ok(Self::Roberta),
             "BertTokenizer" => Ok(Self::Bert),
+            "CLIPTokenizer" => Ok(Self::Clip),
             _ => Err(unusable_class(model)),
         }
     }
@@ -72,14 +81,15 @@ impl Class {
             Self::Qwen { .. } => ["", END, END, "", END, "", ""],
             Self::Roberta => ["<s>", "</s>", "<unk>", "</s>", "<pad>", "<s>", "<mask>"],
             Self::Bert => ["", "", "[UNK]", "[SEP]", "[PAD]", "[CLS]", "[MASK]"],
+            Self::Clip => ["<|startoftext|>", END, END, "", END, "", ""],
         }
     }
 }
 
 fn unusable_class(model: &ModelFiles) -> TextError {
     let reason = "without a tokenizer.json, its tokenizer_class must be GPT2Tokenizer, \
-        Qwen2Tokenizer, Qwen3_5Tokenizer or RobertaTokenizer for a vocab.json, or BertTokenizer \
-        for a vocab.txt";
+        Qwen2Tokenizer, Qwen3_5Tokenizer, RobertaTokenizer or CLIPTokenizer for a vocab.json, or \
+        BertTokenizer for a vocab.txt";
     TextError::new(&model.dir.join(SETTINGS_FILE), reason)
 }
 
@@ -96,7 +106,12 @@ pub(super) fn bpe(model: &ModelFiles) -> Result<Tokenizer, TextError> {
     let merges = parse_merges(&files::read_required(&merges_path)?, &vocab, &added)
         .map_err(|reason| TextError::damaged(&merges_path, reason))?;
     let build = || {
-        let mut tokenizer = Tokenizer::new(BPE::builder().vocab_and_merges(vocab, merges).build()?);
+        let model = BPE::builder().vocab_and_merges(vocab, merges);
+        if settings.class == Class::Clip {
+            let model = model.end_of_word_suffix("</w>".into()).build()?;
+            return settings.finish(clip(model)?, added);
+        }
+        let mut tokenizer = Tokenizer::new(model.build()?);
         let prefix_space = settings.flag("add_prefix_space").unwrap_or(false);
         if let Class::Qwen { words } = settings.class {
             tokenizer.with_normalizer(Some(NFC))?;
@@ -108,6 +123,18 @@ pub(super) fn bpe(model: &ModelFiles) -> Result<Tokenizer, TextError> {
         settings.finish(tokenizer, added)
     };
     build().map_err(|error| TextError::damaged(&vocab_path, error))
+}
+
+fn clip(model: BPE) -> tokenizers::Result<Tokenizer> {
+    let mut tokenizer = Tokenizer::new(model);
+    let folded = normalizers::Sequence::new(vec![NFC.into(), Lowercase.into()]);
+    tokenizer.with_normalizer(Some(folded))?;
+    let words = SplitPattern::Regex(CLIP_WORDS.into());
+    let words = Split::new(words, SplitDelimiterBehavior::Removed, true)?;
+    let bytes = ByteLevel::new(false, false, true);
+    tokenizer.with_pre_tokenizer(Some(Sequence::new(vec![words.into(), bytes.into()])));
+    tokenizer.with_decoder(Some(bytes));
+    Ok(tokenizer)
 }
 
 /// From `vocab.txt`.
@@ -252,6 +279,7 @@ impl Settings {
         let if_asked = |flag: &str, key| (self.flag(flag) == Some(true)).then_some(key);
         let (before, after) = match self.class {
             Class::Bert | Class::Roberta => (Some("cls_token"), Some("sep_token")),
+            Class::Clip => (Some("bos_token"), Some("eos_token")),
             _ => (if_asked("add_bos_token", "bos_token"), if_asked("add_eos_token", "eos_token")),
         };
         let mut specials = Vec::new();

@@ -23,9 +23,13 @@ fn sandbox() {
     exo_text::serve_sandbox()
 }
 
-pub fn load(files: &[(&str, &str)]) -> Result<TextModel, TextError> {
+pub fn allow_sandbox() {
     let arguments = ["--exact", "fixtures::sandbox", "--ignored"].map(Into::into);
     exo_text::set_sandbox_command(std::env::current_exe().unwrap().into(), arguments.to_vec());
+}
+
+pub fn load(files: &[(&str, &str)]) -> Result<TextModel, TextError> {
+    allow_sandbox();
     let dir = tempfile::tempdir().unwrap();
     for (name, text) in files {
         let path = dir.path().join(name);

@@ -1,5 +1,6 @@
 mod calls;
 mod constraints;
+mod diffusion;
 mod families;
 mod files;
 mod fixtures;
