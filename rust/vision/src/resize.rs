@@ -78,6 +78,16 @@ impl Pixels {
         self.with_width(size.width, filter).with_height(size.height, filter)
     }
 
+    /// As Pillow does from version 13 on: the height goes first if it loses over twice as many
+    /// pixels as the width. Each pass rounds and clamps, so the order shows at sharp edges.
+    pub(crate) fn resized_in_cheaper_order(self, size: Size, filter: Filter) -> Self {
+        let Size { width, height } = self.size;
+        if height.saturating_sub(size.height) > 2 * width.saturating_sub(size.width) {
+            return self.with_height(size.height, filter).with_width(size.width, filter);
+        }
+        self.resized(size, filter)
+    }
+
     fn with_width(self, width: usize, filter: Filter) -> Self {
         if width == self.size.width {
             return self;

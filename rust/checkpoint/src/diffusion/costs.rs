@@ -9,10 +9,10 @@ use exo_types::{ImageProfile, LayerProfile, ModelProfile};
 use super::component::{Component, Layout, StoredTensor};
 use super::pipeline::Pipeline;
 use super::plan::Grid;
-use super::text_encoder::TextEncoderConfig;
+use super::text_encoder::{T5Config, TextEncoderConfig, TowerConfig};
 use super::transformer::TransformerConfig;
 use super::vae::VaeConfig;
-use crate::layers::FeedForwardConfig;
+use crate::layers::{AttentionConfig, FeedForwardConfig, LayerConfig, MixerConfig, MlpConfig};
 
 /// The size of an activation in a profile.
 const PROFILE_VALUE_BYTES: u64 = 2;
@@ -57,23 +57,62 @@ impl VaeConfig {
     }
 }
 
+/// What the size of an encoder layer's activations depends on.
+struct EncoderLayer {
+    hidden_size: usize,
+    intermediate_size: usize,
+    num_heads: usize,
+    head_dim: usize,
+}
+
+impl EncoderLayer {
+    /// Attention that is not fused works in blocks of about this many scores.
+    const BLOCK_SCORES: u64 = 1 << 26;
+
+    /// The residuals and their norms, the projections and their rotations, the steps of an unfused
+    /// activation, and a block's scores with their softmax.
+    fn scratch_values(self, tokens: u64) -> u64 {
+        let all_heads = self.num_heads * self.head_dim;
+        let per_token = 4 * self.hidden_size + 12 * all_heads + 4 * self.intermediate_size;
+        let scores = (self.num_heads as u64 * tokens * tokens).min(Self::BLOCK_SCORES);
+        tokens * per_token as u64 + 2 * scores
+    }
+}
+
 impl TextEncoderConfig {
-    /// An estimate for one layer.
+    /// The most that a prompt of so many ids takes at once. Float16 weights have float32
+    /// activations, for which MLX also makes copies of one layer's matrices; those are not counted.
     pub fn scratch_values(&self, tokens: usize) -> u64 {
-        let per_token = match self {
-            // The position bias and the scores are whole matrices.
+        let tokens = tokens as u64;
+        let (layer, masks) = match self {
+            // Each head has a position bias of its own.
             Self::ClipAndT5 { t5, .. } => {
-                8 * t5.hidden_size + 3 * t5.intermediate_size + 2 * t5.num_heads * tokens
+                let T5Config { hidden_size, intermediate_size, num_heads, head_dim, .. } = *t5;
+                (EncoderLayer { hidden_size, intermediate_size, num_heads, head_dim }, num_heads)
             }
             Self::Qwen25Vl { decoder, .. } | Self::Qwen3 { decoder, .. } => {
-                let intermediate_size = match decoder.layers[0].feed_forward {
-                    Some(FeedForwardConfig::Dense(mlp)) => mlp.intermediate_size,
-                    _ => 0,
+                let LayerConfig {
+                    mixer: Some(MixerConfig::Attention(AttentionConfig { num_heads, head_dim, .. })),
+                    feed_forward:
+                        Some(FeedForwardConfig::Dense(MlpConfig { intermediate_size, .. })),
+                } = decoder.layers[0]
+                else {
+                    unreachable!("Qwen2's and Qwen3's layers attend, and are dense");
                 };
-                8 * decoder.hidden_size + 3 * intermediate_size + self.widths().0
+                let hidden_size = decoder.hidden_size;
+                (EncoderLayer { hidden_size, intermediate_size, num_heads, head_dim }, 1)
             }
         };
-        tokens as u64 * per_token as u64
+        let mut most = layer.scratch_values(tokens) + masks as u64 * tokens * tokens;
+        // One picture may be nearly all of the prompt.
+        if let Self::Qwen25Vl { tower: Some(tower), .. } = self {
+            let TowerConfig { hidden_size, intermediate_size, num_heads, merge_size, .. } = *tower;
+            let head_dim = hidden_size / num_heads;
+            let layer = EncoderLayer { hidden_size, intermediate_size, num_heads, head_dim };
+            most = most.max(layer.scratch_values(tokens * merge_size.pow(2) as u64));
+        }
+        // The result, and the states or pictures that are kept for it.
+        most + 2 * tokens * self.widths().0 as u64
     }
 }
 

@@ -24,6 +24,14 @@ impl<'a> ComponentContext<'a> {
         Self { pipeline, component, context: LoadContext::new(loader, ops) }
     }
 
+    /// For a component whose activations overflow float16. With such weights they are float32.
+    pub(super) fn without_float16(mut self) -> Self {
+        if self.context.loader.dtype == Dtype::Float16 {
+            self.context.loader.dtype = Dtype::Float32;
+        }
+        self
+    }
+
     /// The component's tensors, under diffusers' names.
     pub(super) fn root(&self) -> Weights<'_> {
         self.context.root()

@@ -4,8 +4,8 @@
 //! cell, whose value `4 * channel + 2 * dy + dx` is that channel at that place, and a picture's
 //! tokens go row by row.
 
-#[allow(dead_code, reason = "no component is loaded yet, except in tests")]
 mod loading;
+mod text_encoder;
 #[cfg(test)]
 mod tiny;
 
@@ -13,6 +13,8 @@ use std::ops::Range;
 
 pub use exo_checkpoint::diffusion::Grid;
 use mlx_rs::Array;
+
+pub use self::text_encoder::{TextEncoder, TextEncoding, TowerProcessor, TowerView};
 
 /// What the transformer knows of a prompt.
 #[derive(Clone)]

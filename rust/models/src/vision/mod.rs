@@ -12,4 +12,7 @@ mod tower;
 mod vit;
 
 pub use costs::EncodingCosts;
+pub(crate) use model::TowerSource;
+pub(crate) use positions::{Axis, PairLayout, VisionRope};
 pub use tower::{Encoding, Tower};
+pub(crate) use vit::MlpProjector;

@@ -38,12 +38,12 @@ impl From<VitConfig> for LayerWidths {
     }
 }
 
-pub(super) struct TowerSource<'a> {
+pub(crate) struct TowerSource<'a> {
     /// The checkpoint's root.
-    pub(super) weights: Weights<'a>,
-    pub(super) processor: &'a Processor,
+    pub(crate) weights: Weights<'a>,
+    pub(crate) processor: &'a Processor,
     /// The language model's `hidden_size`.
-    pub(super) text_hidden_size: usize,
+    pub(crate) text_hidden_size: usize,
 }
 
 impl<'a> TowerSource<'a> {

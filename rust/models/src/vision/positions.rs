@@ -95,13 +95,13 @@ fn weighted_sum(
 
 /// Of a [`Place`].
 #[derive(Clone, Copy)]
-pub(super) enum Axis {
+pub(crate) enum Axis {
     Row = 0,
     Column = 1,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum PairLayout {
+pub(crate) enum PairLayout {
     /// A pair has a dimension in each half of the head, and one axis's pairs follow the other's.
     Halves,
     /// A pair is two neighbours, and the axes alternate.
@@ -109,7 +109,7 @@ pub(super) enum PairLayout {
 }
 
 /// RoPE in which half of a head's pairs follow the row, and half the column.
-pub(super) struct VisionRope {
+pub(crate) struct VisionRope {
     /// For each pair: its axis of a [`Place`], and its `inv_freq`.
     pairs: Vec<(usize, f64)>,
     interleaved: bool,
@@ -117,7 +117,7 @@ pub(super) struct VisionRope {
 
 impl VisionRope {
     /// The first pair follows the axis `first`.
-    pub(super) fn new(head_dim: usize, theta: f64, first: Axis, layout: PairLayout) -> Self {
+    pub(crate) fn new(head_dim: usize, theta: f64, first: Axis, layout: PairLayout) -> Self {
         assert!(head_dim.is_multiple_of(4));
         let per_axis = head_dim / 4;
         let pair = |index: usize| {
@@ -131,7 +131,7 @@ impl VisionRope {
         Self { pairs, interleaved: layout == PairLayout::Interleaved }
     }
 
-    pub(super) fn table(&self, places: &[Place]) -> RopeTable {
+    pub(crate) fn table(&self, places: &[Place]) -> RopeTable {
         let rows = places.iter().flat_map(|place| {
             let angles = self.pairs.iter().map(|&(axis, inv_freq)| place[axis] as f64 * inv_freq);
             angles.clone().map(f64::cos).chain(angles.map(f64::sin)).map(|value| value as f32)

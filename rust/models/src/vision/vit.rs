@@ -97,14 +97,14 @@ pub(super) fn merge(patches: &Array, count: usize) -> Result<Array> {
 }
 
 /// Two projections with a GELU between them, from a token's patches to the language model.
-pub(super) struct MlpProjector {
+pub(crate) struct MlpProjector {
     fc1: Linear,
     gelu: Box<dyn ActivationOp>,
     fc2: Linear,
 }
 
 impl MlpProjector {
-    pub(super) fn load(
+    pub(crate) fn load(
         source: &TowerSource,
         [fc1, fc2]: [Weights; 2],
         hidden_size: usize,
@@ -117,7 +117,7 @@ impl MlpProjector {
         })
     }
 
-    pub(super) fn forward(&self, tokens: &Array) -> Result<Array> {
+    pub(crate) fn forward(&self, tokens: &Array) -> Result<Array> {
         let intermediate = self.fc1.forward(tokens)?;
         self.fc2.forward(&self.gelu.forward(&intermediate, &intermediate)?)
     }

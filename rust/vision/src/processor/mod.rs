@@ -33,6 +33,7 @@ pub struct Processor {
     brackets: Option<[u32; 2]>,
     sizing: Sizing,
     filter: Filter,
+    resize: fn(Pixels, Size, Filter) -> Pixels,
     /// By channel: what a byte is multiplied by, and what is then added.
     levels: [(f32, f32); 3],
 }
@@ -94,7 +95,7 @@ impl Processor {
     /// One for each [`Segment::View`].
     pub fn views(&self, mut pixels: Pixels) -> Result<Vec<Pixels>, String> {
         for size in self.sizing.steps(pixels.size, self.patch, self.merge)? {
-            pixels = pixels.resized(size, self.filter);
+            pixels = (self.resize)(pixels, size, self.filter);
         }
         let Size { width, height } = pixels.size;
         match self.sizing {

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::sizing::Sizing;
 use super::{Family, Processor};
-use crate::resize::Filter;
+use crate::resize::{Filter, Pixels};
 
 /// A tower's time grows with the square of a view's patches, so larger limits are lowered to this.
 const MOST_PATCHES: usize = 1 << 14;
@@ -79,8 +79,33 @@ impl Processor {
             brackets,
             sizing: sizing(family, tower, settings, patch, merge)?,
             filter: filter(family, settings)?,
+            resize: Pixels::resized,
             levels: levels(is_gemma, settings),
         })
+    }
+
+    /// For a tower in an image model, whose tokenizer places the tokens. A view has from `least` to
+    /// `most` pixels.
+    pub fn qwen(
+        patch: usize,
+        merge: usize,
+        [least, most]: [usize; 2],
+        [mean, spread]: [[f32; 3]; 2],
+    ) -> Self {
+        let most = most.min(MOST_PATCHES * patch * patch);
+        Self {
+            family: Family::Qwen,
+            patch,
+            merge,
+            placeholder: 0,
+            filler: 0,
+            indivisible: false,
+            brackets: None,
+            sizing: Sizing::Area { least: least.min(most), most },
+            filter: Filter::Bicubic,
+            resize: Pixels::resized_in_cheaper_order,
+            levels: [0, 1, 2].map(|it| (1.0 / (255.0 * spread[it]), -mean[it] / spread[it])),
+        }
     }
 }
 

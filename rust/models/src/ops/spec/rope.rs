@@ -89,17 +89,31 @@ impl Rope {
         });
         if !wanted.clone().eq(coordinates.iter().copied()) {
             *coordinates = wanted.collect();
-            let mut values = vec![0.0; coordinates.len() * 2 * pairs];
-            for (token, row) in coordinates.iter().zip(values.chunks_exact_mut(2 * pairs)) {
-                for (pair, &freq) in self.freqs.iter().enumerate() {
-                    let position = token[self.axis(pair)];
-                    let (sine, cosine) = (position as f64 / f64::from(freq)).sin_cos();
-                    row[pair] = cosine as f32 * self.attention_factor;
-                    row[pairs + pair] = sine as f32 * self.attention_factor;
-                }
-            }
-            *table = values.into();
+            *table = self.values(coordinates, |pair| self.axis(pair));
         }
         RopeTable { pairs, interleaved: self.interleaved, values: Arc::clone(table) }
+    }
+
+    /// As Qwen2.5-VL rotates: the pairs that follow time come first, then the row's and the column's.
+    pub(crate) fn table_in_sections(&self, coordinates: &[Coordinates]) -> RopeTable {
+        let pairs = self.pairs();
+        let [time, rows, _] = self.mrope_section.unwrap_or([pairs, 0, 0]);
+        let axis = |pair| usize::from(pair >= time) + usize::from(pair >= time + rows);
+        RopeTable { pairs, interleaved: self.interleaved, values: self.values(coordinates, axis) }
+    }
+
+    /// Those of a [`RopeTable`]. `axis` says which coordinate a pair follows.
+    fn values(&self, coordinates: &[Coordinates], axis: impl Fn(usize) -> usize) -> Arc<[f32]> {
+        let pairs = self.pairs();
+        let mut values = vec![0.0; coordinates.len() * 2 * pairs];
+        for (token, row) in coordinates.iter().zip(values.chunks_exact_mut(2 * pairs)) {
+            for (pair, &freq) in self.freqs.iter().enumerate() {
+                let position = token[axis(pair)];
+                let (sine, cosine) = (position as f64 / f64::from(freq)).sin_cos();
+                row[pair] = cosine as f32 * self.attention_factor;
+                row[pairs + pair] = sine as f32 * self.attention_factor;
+            }
+        }
+        values.into()
     }
 }
