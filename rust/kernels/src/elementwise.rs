@@ -116,7 +116,7 @@ impl Cpu {
 }
 
 #[inline(always)]
-fn inverse_rms<S: Simd>(simd: S, row: &[f32], epsilon: f32) -> f32 {
+pub(crate) fn inverse_rms<S: Simd>(simd: S, row: &[f32], epsilon: f32) -> f32 {
     let mut squares = simd.splat(0.0);
     for values in row.chunks(LANES) {
         let values = simd.load_some(values);

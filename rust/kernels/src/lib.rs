@@ -5,6 +5,7 @@
 //! threads run, so batching, chunking and caching never change an answer.
 
 mod attention;
+mod conv;
 mod elementwise;
 mod experts;
 mod gathered;
@@ -19,7 +20,10 @@ mod routing;
 mod simd;
 mod soft_cap;
 
-pub use attention::{Attention, BlockIndexer, ChosenBlocks, KvPages, Rotation, Sequence};
+pub use attention::{
+    Attention, BlockIndexer, ChosenBlocks, KvPages, PackedHead, Rotation, Sequence,
+};
+pub use conv::{Conv, ConvBand, ConvKind, ConvNorm};
 pub use elementwise::Activation;
 pub use experts::{Mlp, Projection};
 pub use gathered::RowPages;

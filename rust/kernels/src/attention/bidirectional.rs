@@ -3,9 +3,12 @@
 //! Keys and values are packed like weights, a block of tokens at a time, so both products run on
 //! the fastest matrix kernels. A running softmax joins the blocks, and bounds the scores' memory.
 
+mod one_head;
+
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
+pub use self::one_head::PackedHead;
 use super::scan::{NO_SCORE, weights_of};
 use super::{Attention, Rotation};
 use crate::matmul::{Encoding, Input, Sums, Task};

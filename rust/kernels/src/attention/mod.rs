@@ -7,6 +7,7 @@ mod scan;
 
 use std::ops::Range;
 
+pub use self::bidirectional::PackedHead;
 pub use self::blocks::{BlockIndexer, ChosenBlocks};
 use self::pages::Append;
 pub use self::pages::KvPages;

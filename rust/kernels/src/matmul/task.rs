@@ -26,7 +26,7 @@ pub(crate) struct Task<'a> {
     pub(crate) input: &'a Input<'a>,
     /// Not empty.
     pub(crate) rows: Range<usize>,
-    /// `[panel][row]`, all zero at first.
+    /// `[panel][row]`, all zero at first, but for `Dense` and `Int16` weights, which add to them.
     pub(crate) sums: &'a mut [Sums],
 }
 

@@ -2,6 +2,7 @@
 
 mod attention;
 mod bidirectional;
+mod conv;
 mod elementwise;
 mod experts;
 mod gathered;
