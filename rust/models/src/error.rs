@@ -25,6 +25,8 @@ pub enum Error {
     Transfer(String),
     #[error("{0}")]
     DraftHead(String),
+    #[error("the VAE {0}")]
+    Vae(String),
     #[error("MLX failed: {0}")]
     Mlx(String),
 }

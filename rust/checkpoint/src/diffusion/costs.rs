@@ -11,7 +11,7 @@ use super::pipeline::Pipeline;
 use super::plan::Grid;
 use super::text_encoder::{T5Config, TextEncoderConfig, TowerConfig};
 use super::transformer::TransformerConfig;
-use super::vae::VaeConfig;
+use super::vae::{VaeConfig, VaeKind};
 use crate::layers::{AttentionConfig, FeedForwardConfig, LayerConfig, MixerConfig, MlpConfig};
 
 /// The size of an activation in a profile.
@@ -49,11 +49,32 @@ impl TransformerConfig {
 }
 
 impl VaeConfig {
-    /// An estimate for decoding or encoding a picture in one piece.
+    /// Of one band of a feature map. The VAE computes a band at a time.
+    pub const BAND_VALUES: usize = 1 << 22;
+    /// The temporaries of the bands in progress, or a block of attention's scores, in bands.
+    pub const WORKING_BANDS: u64 = 32;
+
+    /// Of the feature maps that decoding or encoding holds at once. A group norm needs all of its
+    /// input first, so that is whole, and so is the connection around its residual block.
+    pub fn map_values(&self, size: ImageSize) -> u64 {
+        let is_qwen = self.kind == VaeKind::QwenImage;
+        let of_level = |level: usize| {
+            let width = self.decoder_widths[level].max(self.encoder_widths[level]);
+            let channels = match self.decoder_widths.get(level + 1) {
+                // A level of the decoder starts with what the upsampler before it gave.
+                Some(&before) => (2 * width).max(if is_qwen { before / 2 } else { before }),
+                // Attention has its input and output, and keys and values in float32.
+                None => 8 * width,
+            };
+            (size.pixels() >> (2 * level)).saturating_mul(channels as u64)
+        };
+        (0..self.decoder_widths.len()).map(of_level).max().unwrap_or(0)
+    }
+
+    /// For decoding or encoding a picture.
     pub fn scratch_values(&self, size: ImageSize) -> u64 {
-        // The last level starts at the width of the one before it.
-        let widest = self.decoder_widths[..2].iter().chain(&self.encoder_widths[..1]).max();
-        size.pixels().saturating_mul(3 * widest.map_or(0, |&width| width as u64))
+        let maps = self.map_values(size);
+        maps.saturating_add(Self::WORKING_BANDS * maps.min(Self::BAND_VALUES as u64))
     }
 }
 

@@ -19,7 +19,11 @@ pub(super) struct ComponentContext<'a> {
 impl<'a> ComponentContext<'a> {
     pub(super) fn new(pipeline: &'a Pipeline, component: Component, backend: &Backend) -> Self {
         let (checkpoint, ops) = (pipeline.checkpoint(component), backend.ops(false));
-        let dtype = ops.dtype(stored_type(&checkpoint));
+        let dtype = ops.dtype(match stored_type(&checkpoint) {
+            // A VAE's activations can overflow float16.
+            Dtype::Float16 if component == Component::Vae => Dtype::Bfloat16,
+            stored => stored,
+        });
         let loader = Loader::plain(checkpoint, backend.device(), dtype);
         Self { pipeline, component, context: LoadContext::new(loader, ops) }
     }

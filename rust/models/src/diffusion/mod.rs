@@ -8,6 +8,7 @@ mod loading;
 mod text_encoder;
 #[cfg(test)]
 mod tiny;
+mod vae;
 
 use std::ops::Range;
 
@@ -15,6 +16,7 @@ pub use exo_checkpoint::diffusion::Grid;
 use mlx_rs::Array;
 
 pub use self::text_encoder::{TextEncoder, TextEncoding, TowerProcessor, TowerView};
+pub use self::vae::{Vae, VaeDecoding, VaeEncoding};
 
 /// What the transformer knows of a prompt.
 #[derive(Clone)]

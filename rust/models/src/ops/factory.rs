@@ -155,6 +155,20 @@ pub(crate) trait Ops {
         Box::new(mlx::MlxShortConv::new(tensors, spec))
     }
 
+    fn conv(&self, tensors: &Tensors, spec: ConvSpec) -> Result<Box<dyn ConvOp>> {
+        Ok(Box::new(mlx::MlxConv::new(tensors, spec)?))
+    }
+
+    /// From `[pixels, channels]` to a row of means and a row of variances, in float32.
+    fn channel_moments(&self) -> Box<dyn UnaryOp> {
+        Box::new(mlx::MlxChannelMoments)
+    }
+
+    /// The layer's weights have the type `_stored`, so they were trained to bear that rounding.
+    fn one_head_attention(&self, width: usize, _stored: Dtype) -> Box<dyn OneHeadAttentionOp> {
+        Box::new(mlx::MlxOneHeadAttention { scale: AttentionShape::new(1, width).scale })
+    }
+
     /// `matrix` is `[logits, streams * hidden_size]`, and `bias` has a value for each logit.
     fn hyper_connection(
         &self,

@@ -4,6 +4,7 @@ mod adapted_experts;
 mod attention;
 mod block_sparse;
 mod compressed;
+mod conv;
 mod elementwise;
 mod hyper;
 mod latent;
@@ -23,6 +24,7 @@ use self::adapted_experts::CpuAdaptedExperts;
 use self::attention::{CpuAttention, CpuBidirectionalAttention};
 use self::block_sparse::CpuBlockSparseAttention;
 use self::compressed::CpuCompressedAttention;
+use self::conv::{CpuChannelMoments, CpuConv, CpuOneHeadAttention};
 use self::elementwise::{CpuActivation, CpuLayerNorm, CpuRmsNorm, CpuSoftCap};
 use self::hyper::CpuHyperConnection;
 use self::latent::CpuLatentAttention;
@@ -161,6 +163,19 @@ impl Ops for CpuOps {
 
     fn recurrent(&self, tensors: &Tensors, spec: RecurrentSpec) -> Box<dyn RecurrentOp> {
         Box::new(CpuRecurrent::new(self.0.cpu(), tensors, spec))
+    }
+
+    fn conv(&self, tensors: &Tensors, spec: ConvSpec) -> Result<Box<dyn ConvOp>> {
+        Ok(Box::new(CpuConv::new(&self.0, tensors, spec)?))
+    }
+
+    fn channel_moments(&self) -> Box<dyn UnaryOp> {
+        Box::new(CpuChannelMoments(self.0.cpu()))
+    }
+
+    fn one_head_attention(&self, width: usize, stored: Dtype) -> Box<dyn OneHeadAttentionOp> {
+        let (shape, rounds) = (AttentionShape::new(1, width), stored != Dtype::Float32);
+        Box::new(CpuOneHeadAttention { cpu: self.0.cpu(), shape, rounds })
     }
 
     fn hyper_connection(

@@ -1,6 +1,6 @@
 //! Repacks weights into the panels that our kernels read.
 
-use std::cell::RefCell;
+use std::cell::{RefCell, RefMut};
 use std::sync::Arc;
 
 use exo_kernels::{Arena, Cpu, Float, Matrix as PackedMatrix, Projection, Source};
@@ -23,6 +23,10 @@ impl Packer {
 
     pub(super) fn cpu(&self) -> Arc<Cpu> {
         Arc::clone(&self.cpu)
+    }
+
+    pub(super) fn arena(&self) -> RefMut<'_, Arena> {
+        self.arena.borrow_mut()
     }
 
     pub(super) fn projection(

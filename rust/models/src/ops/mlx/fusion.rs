@@ -18,6 +18,7 @@ pub(super) enum Fusion {
     Activation(Activation),
     RouterScores(ScoringFunc),
     RouterWeights { scale: f32 },
+    ScaledSilu,
 }
 
 thread_local! {

@@ -5,6 +5,7 @@
 
 mod attention;
 mod compressed;
+mod conv;
 mod dense;
 mod hyper;
 mod latent;
@@ -21,10 +22,11 @@ pub(crate) use compressed::{
     CompressedAttentionOp, CompressedInputs, CompressedShape, CompressedSpec, Compressor,
     SharedPoolSpec,
 };
+pub(crate) use conv::{ConvOp, ConvSpec, InputNorm, MapRows, OneHeadAttentionOp};
 pub(crate) use dense::{ActivationOp, EmbeddingOp, LinearOp, MlpOp, PerHeadShard, UnaryOp};
 // These only describe, so both back ends take them.
 pub(crate) use exo_kernels::{
-    Activation, Indexer, RecurrentInputs, RecurrentParams, RecurrentShape, Routing, Rule,
+    Activation, ConvKind, Indexer, RecurrentInputs, RecurrentParams, RecurrentShape, Routing, Rule,
     ScoringFunc,
 };
 pub(crate) use hyper::{HyperConnectionOp, HyperShape, Sinkhorn};
