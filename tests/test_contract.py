@@ -294,9 +294,9 @@ def test_the_image_routes_are_not_implemented(served, prefix):
         assert "does not generate images" in response.json()["error"]["message"]
 
 
-def test_no_image_model_is_listed(served):
+def test_image_models_are_listed(served):
     tasks = {task for model in served.get("/models")["data"] for task in model["tasks"]}
-    assert "TextGeneration" in tasks and not tasks & {"TextToImage", "ImageToImage"}
+    assert {"TextGeneration", "TextToImage", "ImageToImage"} <= tasks
     assert served.get("/images") == {"data": []}
 
 

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::path::Path;
 
 use crate::adapter::{Adapter, is_adapter_folder};
+use crate::diffusion::{Listing, Pipeline, is_pipeline_folder};
 use crate::embedding::EmbeddingSettings;
 use crate::error::CheckpointError;
 use crate::gguf::Gguf;
@@ -27,6 +28,25 @@ pub const OPTIONAL_FILES: [&str; 4] = [
 /// The first file that is missing or cannot be parsed. A load may still find a wrong tensor or a
 /// mistake in a template. Files for which `is_verified` holds are only opened.
 pub fn check_folder(dir: &Path, is_verified: impl Fn(&str) -> bool) -> Result<(), CheckpointError> {
+    let check = |name: &str| {
+        let path = dir.join(name);
+        if is_verified(name) {
+            File::open(&path).map(drop).map_err(CheckpointError::io(&path))
+        } else if name.ends_with(".jinja") {
+            read_template(&path).map(drop)
+        } else {
+            let json = read_text(&path)?.filter(|_| name.ends_with(".json"));
+            json.map_or(Ok(()), |text| check_syntax(&text)).map_err(CheckpointError::broken(&path))
+        }
+    };
+    if is_pipeline_folder(dir) {
+        let listing = Listing::of_folder(dir)?;
+        Pipeline::describe(&listing).map_err(CheckpointError::unsupported(dir))?;
+        // A SentencePiece model is no text, and is not read.
+        let is_text =
+            |name: &&String| [".json", ".txt", ".jinja"].iter().any(|it| name.ends_with(it));
+        return listing.tokenizer_files().iter().filter(is_text).try_for_each(|name| check(name));
+    }
     if is_adapter_folder(dir) {
         return Adapter::open(dir).map(drop);
     }
@@ -41,17 +61,6 @@ pub fn check_folder(dir: &Path, is_verified: impl Fn(&str) -> bool) -> Result<()
     check_purpose(dir, &config)?;
     EmbeddingSettings::in_folder(dir, &config)?;
 
-    let check = |name: &str| {
-        let path = dir.join(name);
-        if is_verified(name) {
-            File::open(&path).map(drop).map_err(CheckpointError::io(&path))
-        } else if name.ends_with(".jinja") {
-            read_template(&path).map(drop)
-        } else {
-            let json = read_text(&path)?.filter(|_| name.ends_with(".json"));
-            json.map_or(Ok(()), |text| check_syntax(&text)).map_err(CheckpointError::broken(&path))
-        }
-    };
     let weights = WeightFiles::in_folder(dir)?.or_missing(dir)?.files;
     // A download's tensors were checked before it began.
     let is_download = weights.iter().all(|name| is_verified(name));

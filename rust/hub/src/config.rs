@@ -186,7 +186,8 @@ impl HubConfig {
             offline: is_offline(&vars),
             resources_dir: env.path_from_home("EXO_RESOURCES_DIR"),
             custom_cards_dir: data_dir.join("custom_model_cards"),
-            list_image_models: env.flag("EXO_ENABLE_IMAGE_MODELS"),
+            list_image_models: env.get("EXO_ENABLE_IMAGE_MODELS").is_none()
+                || env.flag("EXO_ENABLE_IMAGE_MODELS"),
             retry_delay: Duration::from_millis(500),
             idle_timeout: Duration::from_secs(60),
             max_request_bytes: 16 << 30,

@@ -8,8 +8,9 @@ use std::path::{Path, PathBuf};
 use exo_checkpoint::{check_folder, gguf_files, is_adapter_folder};
 use exo_types::{ModelCard, ModelId};
 
+use crate::folders::paths_in;
 use crate::layouts::{self, holds_model_files};
-use crate::manifest::{Manifest, file_size, names_in};
+use crate::manifest::{Manifest, file_size};
 use crate::{Hub, Located, gguf};
 
 /// The last check of a folder, which holds until one of its files changes.
@@ -116,18 +117,18 @@ impl Hub {
 
 /// Of exo's own, whether it runs, was stopped or is about to begin.
 fn is_download(dir: &Path) -> bool {
-    let names: Vec<String> = names_in(dir).collect();
+    let paths = paths_in(dir);
     let is_unreadable = dir.read_dir().is_err();
     Manifest::stored(dir).is_some()
-        || names.is_empty() && !is_unreadable
-        || names.iter().any(|name| name.ends_with(".partial"))
+        || paths.is_empty() && !is_unreadable
+        || paths.iter().any(|path| path.extension().is_some_and(|it| it == "partial"))
 }
 
 /// The time of a file's last change covers its permissions too.
 fn fingerprint(dir: &Path) -> u64 {
     let mut hasher = DefaultHasher::new();
     let nested = exo_checkpoint::EMBEDDING_FILES.map(|name| dir.join(name));
-    let files = names_in(dir).map(|name| dir.join(name)).chain(gguf_files(dir).unwrap_or_default());
+    let files = paths_in(dir).into_iter().chain(gguf_files(dir).unwrap_or_default());
     for path in files.chain([dir.to_owned()]).chain(nested) {
         let facts = path.metadata().ok().map(|it| (it.len(), it.ctime(), it.ctime_nsec()));
         (path, facts).hash(&mut hasher);

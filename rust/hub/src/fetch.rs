@@ -4,6 +4,7 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use exo_checkpoint::diffusion::is_pipeline_folder;
 use exo_checkpoint::{ADAPTER_CONFIG, Adapter, is_adapter_folder, is_gguf};
 use exo_types::{ModelCard, ModelId};
 
@@ -194,7 +195,9 @@ fn expanded(name: &str) -> PathBuf {
 
 /// Such a path wins over a model of the same name.
 fn is_model_path(path: &Path) -> bool {
-    is_gguf(path) || ["config.json", ADAPTER_CONFIG].iter().any(|name| path.join(name).exists())
+    is_gguf(path)
+        || is_pipeline_folder(path)
+        || ["config.json", ADAPTER_CONFIG].iter().any(|name| path.join(name).exists())
 }
 
 fn is_clearly_path(path: &Path) -> bool {

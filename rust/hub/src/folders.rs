@@ -5,13 +5,14 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use exo_checkpoint::diffusion::is_pipeline_folder;
 use exo_checkpoint::{
     Checkpoint, DRAFT_HEAD_FILE, TokenizerFormat, WeightFiles, adapter_file_in, is_adapter_folder,
 };
 use exo_types::ModelId;
 
 use crate::manifest::{Manifest, file_size, is_support_name, is_weights_name, names_in};
-use crate::{ErrorKind, HubError, Need, Result, gguf, layouts};
+use crate::{ErrorKind, HubError, Need, Result, gguf, layouts, pipelines};
 
 /// Stands for a tokenizer in any format.
 const TOKENIZER: &str = "tokenizer.json";
@@ -95,8 +96,7 @@ impl Folders {
             });
         }
         let folder = self.existing(model).into_iter().find(|folder| !folder.read_only)?;
-        let downloaded =
-            names_in(&folder.dir).filter_map(|name| file_size(&folder.dir.join(name))).sum();
+        let downloaded = paths_in(&folder.dir).iter().filter_map(|path| file_size(path)).sum();
         Some(Holding { folder, complete: false, downloaded, total: 0 })
     }
 
@@ -124,8 +124,7 @@ impl Folders {
     /// Changes when a file or a model's folder appears or goes.
     pub(crate) fn stamp(&self) -> Vec<(PathBuf, Option<SystemTime>)> {
         let folders = self.models().into_iter().flat_map(|model| self.existing(&model));
-        let modified = |dir: &Path| std::fs::metadata(dir).and_then(|dir| dir.modified()).ok();
-        folders.map(|Located { dir, .. }| (dir.clone(), modified(&dir))).collect()
+        folders.map(|Located { dir, .. }| (dir.clone(), last_change(&dir))).collect()
     }
 
     /// Removes the model from every writable root. Fails if the only copy is read-only.
@@ -165,7 +164,9 @@ impl Folders {
 
     /// A folder that can describe the model, though it may lack a tokenizer.
     pub(crate) fn with_all_weights(&self, model: &ModelId) -> Option<PathBuf> {
-        let essential = |name: &String| name == "config.json" || is_weights_name(name);
+        let essential = |name: &String| {
+            name == "config.json" || is_weights_name(name) || pipelines::is_small_file(name)
+        };
         let mut dirs = self.existing(model).into_iter().map(|folder| folder.dir);
         dirs.find(|dir| !missing_files(dir, &Need::All).iter().any(essential))
     }
@@ -212,6 +213,18 @@ impl Folders {
     }
 }
 
+/// What lies in `dir`, and in an image model's subfolders.
+pub(crate) fn paths_in(dir: &Path) -> Vec<PathBuf> {
+    let folders = pipelines::subfolders(dir).chain([dir.to_owned()]);
+    folders.flat_map(|folder| names_in(&folder).map(move |name| folder.join(name))).collect()
+}
+
+/// When one of those last appeared or went.
+pub(crate) fn last_change(dir: &Path) -> Option<SystemTime> {
+    let folders = pipelines::subfolders(dir).chain([dir.to_owned()]);
+    folders.filter_map(|folder| folder.metadata().ok()?.modified().ok()).max()
+}
+
 /// The files that `dir` lacks. Their contents are not checked, so that a broken file is reported
 /// by name when it is loaded instead of being replaced behind the user's back. A pull checks.
 pub(crate) fn missing_files(dir: &Path, need: &Need) -> Vec<String> {
@@ -220,8 +233,7 @@ pub(crate) fn missing_files(dir: &Path, need: &Need) -> Vec<String> {
             let absent = manifest.files.into_iter().filter(|file| !file.is_in(dir));
             let absent: Vec<String> = absent.map(|file| file.name).collect();
             // The user may have converted the weights in place since they were downloaded.
-            let stands_alone =
-                || missing_essentials(dir).is_empty() && Checkpoint::open(dir).is_ok();
+            let stands_alone = || missing_essentials(dir).is_empty() && has_usable_weights(dir);
             let lacks_head =
                 *need == Need::DraftHead && absent.iter().any(|it| it == DRAFT_HEAD_FILE);
             // A model loads without a tower that is in a subfolder, but its download is not done.
@@ -233,7 +245,7 @@ pub(crate) fn missing_files(dir: &Path, need: &Need) -> Vec<String> {
     };
     missing.retain(|name| *need != Need::Part || name != TOKENIZER);
     if !missing.is_empty() {
-        let unneeded = need.unneeded_files(dir);
+        let unneeded = need.unneeded_files(dir, &missing);
         missing.retain(|name| !unneeded.contains(name));
     }
     missing
@@ -242,12 +254,16 @@ pub(crate) fn missing_files(dir: &Path, need: &Need) -> Vec<String> {
 /// Whether `dir` has a whole set of weights that can be read, whatever its manifest lists.
 pub(crate) fn has_usable_weights(dir: &Path) -> bool {
     let lacks_weights = missing_essentials(dir).iter().any(|name| is_weights_name(name));
-    !lacks_weights && Checkpoint::open(dir).is_ok()
+    // Nothing converts an image model in place, and weights at its top are only copies.
+    !lacks_weights && !is_pipeline_folder(dir) && Checkpoint::open(dir).is_ok()
 }
 
 /// What any model needs, and any small file that a download left unfinished.
 fn missing_essentials(dir: &Path) -> Vec<String> {
     let absent = |name: &str| gguf::file_of(dir, name).and_then(|it| file_size(&it)).is_none();
+    if is_pipeline_folder(dir) {
+        return pipelines::missing_files(dir);
+    }
     if is_adapter_folder(dir) {
         let lack = adapter_file_in(dir).is_err().then(|| "adapter_model.safetensors".to_owned());
         return lack.into_iter().collect();

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use exo_checkpoint::ADAPTER_CONFIG;
+use exo_checkpoint::diffusion::is_pipeline_folder;
 use exo_types::{InvalidModelId, ModelId};
 
 use crate::manifest::{DEFAULT_REVISION, MANIFEST_FILE, is_plain_name, names_in};
@@ -90,6 +91,7 @@ pub(crate) fn holds_model_files(dir: &Path) -> bool {
         name == "config.json" || name.ends_with(".safetensors") || name.ends_with(".gguf")
     };
     names_in(dir).any(|name| !name.starts_with('.') && is_of_model(&name.to_ascii_lowercase()))
+        || is_pipeline_folder(dir)
 }
 
 /// A folder of folders, as opposed to a model whose id has no owner.
@@ -99,6 +101,7 @@ fn is_owner(dir: &Path) -> bool {
         && !dir.join(ADAPTER_CONFIG).exists()
         && !dir.join(MANIFEST_FILE).exists()
         && subfolders(dir).next().is_some()
+        && !is_pipeline_folder(dir)
 }
 
 fn is_cached_repository(dir: &Path) -> bool {

@@ -17,6 +17,7 @@ mod layouts;
 mod manifest;
 mod need;
 mod peers;
+mod pipelines;
 mod retry;
 mod vetting;
 

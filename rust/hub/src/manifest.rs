@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use exo_checkpoint::diffusion::{is_pipeline, is_pipeline_folder};
 use exo_checkpoint::{
     DENSE_FOLDERS, DENSE_WEIGHTS, DRAFT_HEAD_FILE, GGUF_SUFFIX, GgufModels, INDEX_FILE,
     WeightFiles, adapter_file, is_adapter_file, unmerged,
@@ -11,7 +12,7 @@ use exo_types::ModelId;
 use serde::{Deserialize, Serialize};
 
 use crate::hash::FileHash;
-use crate::{HubError, Result, gguf};
+use crate::{HubError, Result, gguf, pipelines};
 
 /// Kept in the model's folder, where it pins the revision across restarts.
 pub(crate) const MANIFEST_FILE: &str = ".exo-manifest.json";
@@ -140,9 +141,13 @@ impl Manifest {
                 || adapter == Some(name.as_str())
                 || !is_gguf && (is_support_name(name) || name == DRAFT_HEAD_FILE)
         });
-        listing.sort_by(|a, b| a.name.cmp(&b.name));
-        listing.dedup_by(|a, b| a.name == b.name);
-        let manifest = Self { version: FORMAT_VERSION, revision, files: listing };
+        Self::new(revision, listing)
+    }
+
+    pub fn new(revision: Option<String>, mut files: Vec<FileEntry>) -> Result<Self, String> {
+        files.sort_by(|a, b| a.name.cmp(&b.name));
+        files.dedup_by(|a, b| a.name == b.name);
+        let manifest = Self { version: FORMAT_VERSION, revision, files };
         manifest.check()?;
         Ok(manifest)
     }
@@ -178,7 +183,7 @@ impl Manifest {
                 "it has no safetensors or GGUF weights (PyTorch files are not supported)".into()
             );
         }
-        if self.is_gguf() || self.is_adapter() {
+        if self.is_gguf() || self.is_adapter() || self.is_pipeline() {
             return Ok(());
         }
         self.file("config.json").map(drop).ok_or_else(|| "it has no config.json".into())
@@ -205,18 +210,27 @@ impl Manifest {
         {
             return Ok(stored);
         }
+        let unusable =
+            |reason| HubError::invalid(format!("cannot use {}: {reason}", dir.display()));
+        if is_pipeline_folder(dir) {
+            return pipelines::manifest_of(dir).map_err(unusable);
+        }
         let listing = model_files_in(dir).chain(gguf::shard_names(dir)).filter_map(|name| {
             let size = file_size(&gguf::file_of(dir, &name)?)?;
             Some(FileEntry { name, size, hash: None, remote_folder: None })
         });
         let index = std::fs::read(dir.join(INDEX_FILE)).ok();
-        Self::select(None, listing.collect(), index.as_deref())
-            .map_err(|reason| HubError::invalid(format!("cannot use {}: {reason}", dir.display())))
+        Self::select(None, listing.collect(), index.as_deref()).map_err(unusable)
     }
 
     /// Its files are then the model's shards, in order.
     pub fn is_gguf(&self) -> bool {
         self.files.iter().all(|file| file.name.ends_with(GGUF_SUFFIX))
+    }
+
+    /// Whether it is an image model's.
+    pub fn is_pipeline(&self) -> bool {
+        is_pipeline(self.files.iter().map(|file| file.name.as_str()))
     }
 
     /// Whether its only weights are an adapter's.
@@ -266,7 +280,7 @@ fn model_files_in(dir: &Path) -> impl Iterator<Item = String> {
 
 /// The only names that are ever fetched, written or shown to a peer. None can leave its folder.
 pub(crate) fn is_model_file(name: &str) -> bool {
-    is_weights_name(name) || is_support_name(name)
+    is_weights_name(name) || is_support_name(name) || pipelines::is_small_file(name)
 }
 
 pub(crate) fn is_weights_name(name: &str) -> bool {

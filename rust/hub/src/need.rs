@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::Path;
 
+use exo_checkpoint::diffusion::Listing;
 use exo_checkpoint::{
     DRAFT_HEAD_FILE, DraftHeadTensors, ModelConfig, Role, WeightFiles, read_config,
 };
@@ -17,6 +18,11 @@ pub enum Need {
         layers: Range<usize>,
         total: usize,
     },
+    /// A rank's share of an image model. Rank 0 `leads`, with the text encoders and the VAE.
+    Blocks {
+        blocks: Range<usize>,
+        leads: bool,
+    },
     /// What a pipeline's last rank adds to its share to draft tokens: the embedding, and any
     /// multi-token prediction head among the model's files.
     DraftHead,
@@ -25,12 +31,18 @@ pub enum Need {
 }
 
 impl Need {
-    /// The weight files that can be left for later, going by the index in `dir`.
-    pub(crate) fn unneeded_files(&self, dir: &Path) -> BTreeSet<String> {
+    /// The weight files that can be left for later, going by the index in `dir`. `expected` has
+    /// at least those that are not there yet.
+    pub(crate) fn unneeded_files(&self, dir: &Path, expected: &[String]) -> BTreeSet<String> {
         let index = || WeightFiles::in_folder(dir).unwrap_or_default().index;
         match self {
             Self::All | Self::Part => BTreeSet::new(),
             Self::Layers { layers, total } => unneeded_by_rank(dir, &index(), layers, *total),
+            Self::Blocks { blocks, leads } => {
+                let mut listing = Listing::of_names_in(dir);
+                listing.files.extend(expected.iter().cloned());
+                listing.unneeded_files(blocks, *leads)
+            }
             Self::DraftHead => unneeded_by_draft_head(dir, &index()),
         }
     }

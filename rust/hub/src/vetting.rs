@@ -13,7 +13,7 @@ use crate::manifest::{FileEntry, Manifest};
 use crate::retry::RetryPolicy;
 use crate::{Hub, HubError, Result};
 
-const PARALLEL_HEADERS: usize = 16;
+pub(crate) const PARALLEL_HEADERS: usize = 16;
 
 /// A model whose config has passed.
 pub(crate) struct Candidate<'a> {
@@ -64,7 +64,8 @@ impl Hub {
         let files = manifest.files.iter();
         let weights =
             files.filter(|file| manifest.is_own_weights(file) && file.name != DRAFT_HEAD_FILE);
-        let headers: Vec<_> = weights.map(|it| self.remote_header(model, revision, it)).collect();
+        let read = |file| self.remote_header(model, revision, file, RetryPolicy::Interactive);
+        let headers: Vec<_> = weights.map(read).collect();
         stream::iter(headers).buffer_unordered(PARALLEL_HEADERS).try_concat().await
     }
 
@@ -73,9 +74,10 @@ impl Hub {
         model: &ModelId,
         revision: &str,
         file: &FileEntry,
+        policy: RetryPolicy,
     ) -> Result<Vec<HeaderEntry>> {
         let client = self.client(&format!("look {model} up")).await?;
-        let read = |bytes| client.read(model, revision, file, bytes, RetryPolicy::Interactive);
+        let read = |bytes| client.read(model, revision, file, bytes, policy);
         let broken =
             |reason| HubError::invalid(format!("{} of {model} is broken: {reason}", file.name));
         let prefix = read(0..PREFIX_BYTES.min(file.size)).await?;

@@ -148,9 +148,8 @@ impl ModelCard {
         self.tower_repo().into_iter().chain(self.draft_head_repo.clone())
     }
 
-    /// Models that make images are the ones that cannot.
     pub fn can_run(&self) -> bool {
-        self.pools() || self.tasks.contains(&ModelTask::TextGeneration)
+        !self.tasks.is_empty()
     }
 
     /// The checkpoint's profile, or else an estimate from this card's figures.

@@ -83,6 +83,8 @@ async def show(body: Named, node: ThisNode) -> JsonObject:
     family = card["family"] or "unknown"
     pooling = {"TextEmbedding": "embedding", "TextRanking": "reranking"}
     jobs = [pooling[task] for task in card["tasks"] if task in pooling]
+    if {"TextToImage", "ImageToImage"} & set(card["tasks"]):
+        jobs.append("image")
     extras = [name for name in ("vision", "thinking") if name in card["capabilities"]]
     return {
         "modelfile": f"FROM {card['modelId']}",

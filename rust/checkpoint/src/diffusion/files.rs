@@ -18,7 +18,18 @@ use crate::weight_files::{INDEX_FILE, WeightFiles};
 pub(super) const MODEL_INDEX: &str = "model_index.json";
 pub(super) const SCHEDULER: &str = "scheduler/scheduler_config.json";
 pub(super) const PROCESSOR: &str = "processor/preprocessor_config.json";
-pub(super) const TOKENIZERS: [&str; 2] = ["tokenizer", "tokenizer_2"];
+pub const TOKENIZERS: [&str; 2] = ["tokenizer", "tokenizer_2"];
+/// All in which an image model has files.
+pub const SUBFOLDERS: [&str; 8] = [
+    Component::Transformer.folder(),
+    Component::TextEncoder.folder(),
+    Component::TextEncoder2.folder(),
+    Component::Vae.folder(),
+    TOKENIZERS[0],
+    TOKENIZERS[1],
+    "scheduler",
+    "processor",
+];
 const DIFFUSERS_INDEX: &str = "diffusion_pytorch_model.safetensors.index.json";
 const SUFFIX: &str = ".safetensors";
 
@@ -34,9 +45,17 @@ pub fn is_pipeline_folder(dir: &Path) -> bool {
     is_pipeline(files_in(dir).iter().map(String::as_str))
 }
 
-fn files_in(dir: &Path) -> BTreeSet<String> {
-    let folders = Component::ALL.map(Component::folder).into_iter().chain(TOKENIZERS);
-    let nested = folders.chain(["scheduler", "processor"]).flat_map(|folder| {
+/// Whether this path is that of a config or an index.
+pub fn is_config_file(path: &str) -> bool {
+    let is_of_component = path.split_once('/').is_some_and(|(folder, name)| {
+        Component::ALL.map(Component::folder).contains(&folder)
+            && ["config.json", INDEX_FILE, DIFFUSERS_INDEX].contains(&name)
+    });
+    is_of_component || [MODEL_INDEX, SCHEDULER, PROCESSOR].contains(&path)
+}
+
+pub(super) fn files_in(dir: &Path) -> BTreeSet<String> {
+    let nested = SUBFOLDERS.into_iter().flat_map(|folder| {
         names_in(&dir.join(folder)).into_iter().map(move |name| format!("{folder}/{name}"))
     });
     nested.chain(names_in(dir)).collect()
@@ -82,12 +101,7 @@ impl Listing {
 
     /// The configs and indexes among the files. Every rank needs them all.
     pub fn config_files(&self) -> BTreeSet<String> {
-        let nested = Component::ALL.into_iter().flat_map(|component| {
-            ["config.json", INDEX_FILE, DIFFUSERS_INDEX]
-                .map(|name| format!("{}/{name}", component.folder()))
-        });
-        let all = nested.chain([MODEL_INDEX, SCHEDULER, PROCESSOR].map(String::from));
-        all.filter(|file| self.files.contains(file)).collect()
+        self.files.iter().filter(|file| is_config_file(file)).cloned().collect()
     }
 
     pub fn tokenizer_files(&self) -> BTreeSet<String> {
@@ -105,13 +119,13 @@ impl Listing {
         Ok(&files & &self.files)
     }
 
-    fn names_in<'a>(&'a self, folder: &'a str) -> impl Iterator<Item = &'a str> {
+    pub(super) fn names_in<'a>(&'a self, folder: &'a str) -> impl Iterator<Item = &'a str> {
         let names =
             self.files.iter().filter_map(move |it| it.strip_prefix(folder)?.strip_prefix('/'));
         names.filter(|name| !name.contains('/') && !name.starts_with('.'))
     }
 
-    fn weights(&self, component: Component) -> Result<(Layout, WeightFiles)> {
+    pub(super) fn weights(&self, component: Component) -> Result<(Layout, WeightFiles)> {
         let folder = component.folder();
         let mut names: Vec<_> = self.names_in(folder).filter(|it| it.ends_with(SUFFIX)).collect();
         // Such as the `fp16` of `model.fp16-00001-of-00002.safetensors`. The plain files win.

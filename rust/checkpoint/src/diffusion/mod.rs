@@ -3,10 +3,12 @@
 //! [`Pipeline`] reads one, from disk or from what a hub tells of it, and presents either layout
 //! under diffusers' names. [`FAMILIES`] has what the files do not say.
 
+mod card;
 mod component;
 mod costs;
 mod family;
 mod files;
+mod holdings;
 mod names;
 mod pipeline;
 mod plan;
@@ -21,7 +23,7 @@ pub use costs::Part;
 pub use family::{
     Architecture, Edits, FAMILIES, Family, Guidance, InputSizing, PictureLabels, PromptFormat,
 };
-pub use files::{Listing, is_pipeline, is_pipeline_folder};
+pub use files::{Listing, SUBFOLDERS, TOKENIZERS, is_config_file, is_pipeline, is_pipeline_folder};
 pub use pipeline::{DiffusionConfig, Pipeline};
 pub use plan::{Cfg, Grid, InputPlan, Plan, TokenizedPrompt};
 pub use scheduler::{SchedulerConfig, Shift};

@@ -63,8 +63,7 @@ impl Pipeline {
         pipeline.ends.as_ref().map_err(String::clone)?;
         let count = if pipeline.components.contains_key(&Component::TextEncoder2) { 2 } else { 1 };
         for folder in &TOKENIZERS[..count] {
-            let has = |name: &str| listing.files.contains(&format!("{folder}/{name}"));
-            if !(has("tokenizer.json") || (has("vocab.json") && has("merges.txt"))) {
+            if !listing.has_tokenizer(folder) {
                 return Err(format!(
                     "{folder}/ needs tokenizer.json, or vocab.json and merges.txt"
                 ));
@@ -240,7 +239,7 @@ fn family_of_class(index: &Value) -> Result<&'static Family> {
     }
 }
 
-fn architecture_of(transformer: &Stored) -> Result<Architecture> {
+pub(super) fn architecture_of(transformer: &Stored) -> Result<Architecture> {
     let marks = [
         ("time_text_embed.text_embedder.", Architecture::Flux1),
         ("txt_norm.", Architecture::QwenImage),

@@ -147,7 +147,7 @@ impl Architecture {
     }
 
     /// The modules before the blocks, and those after them.
-    fn end_modules(self) -> [&'static [&'static str]; 2] {
+    pub(super) fn end_modules(self) -> [&'static [&'static str]; 2] {
         const OUTPUT: &[&str] = &["norm_out", "proj_out"];
         match self {
             Self::Flux1 => [&["x_embedder", "context_embedder", "time_text_embed"], OUTPUT],

@@ -30,7 +30,7 @@ impl Description {
         if self.card.adapter_base.is_some() {
             return Err(STACKED.into());
         }
-        if self.card.pools() {
+        if self.card.pools() || self.card.makes_images() {
             return Err(ONLY_GENERATORS.into());
         }
         let Some((config, tensors)) = &self.contents else { return Ok(()) };

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use exo_types::{ModelCard, ModelId};
+use exo_types::{MAX_LAYERS, ModelCard, ModelId};
 use serde_json::Value;
 
 use crate::manifest::{file_size, names_in};
@@ -87,7 +87,10 @@ fn parse(text: &str) -> Result<ModelCard, String> {
         let before = text.bytes().take(error.span().map_or(0, |span| span.start));
         format!("line {}: {}", before.filter(|byte| *byte == b'\n').count() + 1, error.message())
     };
-    let table: Value = toml::from_str(text).map_err(at_line)?;
+    let mut table: Value = toml::from_str(text).map_err(at_line)?;
+    if let Some(Value::Array(layers)) = table.pointer_mut("/profile/layers") {
+        *layers = expand_runs(std::mem::take(layers))?;
+    }
     // This reader takes camelCase keys too, as exo does, but knows no line numbers.
     let card: ModelCard = exo_types::json::from_value(&table).map_err(|error| {
         toml::from_str::<ModelCard>(text).err().map_or_else(|| error.to_string(), at_line)
@@ -100,6 +103,22 @@ fn parse(text: &str) -> Result<ModelCard, String> {
     }
     card.validate().map_err(|error| error.reason)?;
     Ok(card)
+}
+
+/// In a file, a layer with a `count` stands for that many equal ones.
+fn expand_runs(runs: Vec<Value>) -> Result<Vec<Value>, String> {
+    let mut layers = Vec::new();
+    for mut run in runs {
+        let count = run.as_object_mut().and_then(|fields| fields.remove("count"));
+        let count = count.map_or(Some(1), |count| count.as_u64());
+        let Some(count) = count.filter(|&count| count <= (MAX_LAYERS - layers.len()) as u64) else {
+            return Err(format!(
+                "the counts of its profile's layers must add up to {MAX_LAYERS} at most"
+            ));
+        };
+        layers.extend(std::iter::repeat_n(run, count as usize));
+    }
+    Ok(layers)
 }
 
 /// A key of `given` that did not make it into the card, such as a misspelt one.

@@ -10,6 +10,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Duration;
 
+use exo_checkpoint::diffusion::is_pipeline_folder;
 use exo_checkpoint::{
     Adapter, Checkpoint, DRAFT_HEAD_FILE, EMBEDDING_FILES, EmbeddingSettings, HeaderEntry,
     architecture, is_adapter_folder, parse_config, read_config, read_header, read_json,
@@ -21,9 +22,10 @@ pub(crate) use copies::other_copy;
 pub use files::CardFiles;
 
 use crate::download::Remote;
+use crate::folders::last_change;
 use crate::retry::RetryPolicy;
 use crate::vetting::{Candidate, refusal, types_of};
-use crate::{ErrorKind, Hub, HubError, Need, Result, SearchResult, blocking};
+use crate::{ErrorKind, Hub, HubError, Need, Result, SearchResult, blocking, pipelines};
 
 /// For reading every header of a repository; the largest have about two hundred.
 const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -31,7 +33,8 @@ const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(60);
 /// A card with a profile.
 pub(crate) struct Description {
     card: ModelCard,
-    /// The config and the tensors that it was made from, unless a peer made it.
+    /// The config and the tensors that it was made from, unless a peer made it or the model
+    /// makes images.
     contents: Option<(Value, Vec<HeaderEntry>)>,
 }
 
@@ -41,7 +44,7 @@ impl Hub {
     pub fn cards(&self, custom: &[ModelCard]) -> Vec<ModelCard> {
         let mut cards = self.all_cards(custom);
         let images = self.config().list_image_models;
-        cards.retain(|card| images || card.can_run());
+        cards.retain(|card| card.can_run() && (images || !card.makes_images()));
         cards
     }
 
@@ -51,6 +54,9 @@ impl Hub {
         let known = self.all_cards(custom);
         let from_config = |model: &ModelId| {
             let holding = self.folders().holding(model)?;
+            if is_pipeline_folder(&holding.folder.dir) {
+                return self.pipeline_card(model, &holding);
+            }
             // A GGUF download that lacks a shard is described by the config that it began with.
             let begun = || read_json(holding.folder.dir.join("config.json")).ok();
             let config = read_config(&holding.folder.dir).ok();
@@ -217,8 +223,7 @@ impl Hub {
     /// A card with a profile, if a folder here has the config and all the weights. Blocks.
     pub(crate) fn describe_local(&self, model: &ModelId) -> Result<Option<ModelCard>> {
         let Some(dir) = self.folders().with_all_weights(model) else { return Ok(None) };
-        let key =
-            (model.clone(), std::fs::metadata(&dir).and_then(|folder| folder.modified()).ok());
+        let key = (model.clone(), last_change(&dir));
         if let Some(card) = self.0.described.get(&key) {
             return Ok(Some(card));
         }
@@ -267,6 +272,9 @@ impl Hub {
     }
 
     async fn describe_listed(&self, model: &ModelId, remote: &Remote) -> Result<Description> {
+        if let Some(card) = &remote.image_card {
+            return Ok(Description { card: card.clone(), contents: None });
+        }
         let broken = |name: &str, reason| {
             HubError::invalid(format!("{name} of {model} is broken: {reason}"))
         };
@@ -284,7 +292,8 @@ impl Hub {
             EmbeddingSettings::parse(&config, files).map_err(|reason| refusal(model, &reason))?;
         let head_file = match remote.manifest.file(DRAFT_HEAD_FILE) {
             Some(file) => {
-                self.remote_header(model, &remote.revision, file).await.unwrap_or_default()
+                let policy = RetryPolicy::Interactive;
+                self.remote_header(model, &remote.revision, file, policy).await.unwrap_or_default()
             }
             None => Vec::new(),
         };
@@ -304,6 +313,9 @@ async fn in_time(
 }
 
 fn describe_folder(model: &ModelId, dir: &Path) -> Result<Description> {
+    if is_pipeline_folder(dir) {
+        return Ok(Description { card: pipelines::describe_folder(model, dir)?, contents: None });
+    }
     let checkpoint = Checkpoint::open(dir)?;
     let tensors = checkpoint.tensors().map(|(name, info)| HeaderEntry {
         name: name.to_owned(),

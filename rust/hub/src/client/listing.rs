@@ -3,6 +3,7 @@
 //! Mirrors serve only parts of the Hub's API, so each question has several routes. Whichever
 //! answers, the files are those of one commit, with every hash that the server tells.
 
+use exo_checkpoint::diffusion::{SUBFOLDERS, is_pipeline};
 use exo_checkpoint::{GGUF_SUFFIX, is_adapter_file};
 use exo_types::ModelId;
 use reqwest::header::{self, HeaderMap};
@@ -178,7 +179,7 @@ impl Lister<'_> {
         let inner = entries.iter().filter(|entry| entry.r#type == "directory");
         let tagged = inner.filter_map(|entry| self.name_of(&entry.path)).filter(has_tag);
         let tagged: Vec<String> = tagged.map(str::to_owned).collect();
-        for folder in tagged.iter().map(String::as_str).chain(SUPPORT_FOLDERS) {
+        for folder in tagged.iter().map(String::as_str).chain(SUPPORT_FOLDERS).chain(SUBFOLDERS) {
             let is_it = |entry: &TreeEntry| self.name_of(&entry.path) == Some(folder);
             if entries.iter().any(is_it) {
                 entries.extend(self.tree(&[&top[..], &[folder]].concat(), None).await?);
@@ -217,7 +218,9 @@ impl Lister<'_> {
 
     async fn files(&self, commit: &str, entries: Vec<TreeEntry>) -> Result<Vec<FileEntry>> {
         let paths: Vec<_> = entries.iter().filter_map(|entry| self.name_of(&entry.path)).collect();
-        if let Some(shards) = gguf::choose_remote(self.model, &paths)? {
+        if (self.model.tag().is_some() || !is_pipeline(paths.iter().copied()))
+            && let Some(shards) = gguf::choose_remote(self.model, &paths)?
+        {
             return self.gguf_files(commit, entries, &shards).await;
         }
         let mut files = Vec::new();

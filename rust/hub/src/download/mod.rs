@@ -115,13 +115,14 @@ impl Session<'_> {
         self.obtain_all(plan, small).await?;
         if plan.manifest.is_adapter() {
             self.vet_adapter(plan).await?;
-        } else if *need != Need::Part && !plan.manifest.is_gguf() {
+        } else if *need != Need::Part && !plan.manifest.is_gguf() && !plan.manifest.is_pipeline() {
             self.vet(plan, &weights).await?;
             let dir = plan.dir.clone();
             blocking(move || TokenizerFormat::in_folder(&dir)).await?;
         }
         let (dir, wanted) = (plan.dir.clone(), need.clone());
-        let unneeded = blocking(move || wanted.unneeded_files(&dir)).await;
+        let names: Vec<_> = weights.iter().map(|file| file.name.clone()).collect();
+        let unneeded = blocking(move || wanted.unneeded_files(&dir, &names)).await;
         let needed = weights.into_iter().filter(|file| !unneeded.contains(&file.name));
         let (optional, required) =
             needed.partition(|file| *need == Need::All && file.name == DRAFT_HEAD_FILE);

@@ -4,15 +4,16 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
+use exo_checkpoint::diffusion::is_pipeline;
 use exo_checkpoint::{ADAPTER_CONFIG, EMBEDDING_FILES, HeaderEntry, INDEX_FILE};
-use exo_types::ModelId;
+use exo_types::{ModelCard, ModelId};
 
 use super::Session;
 use super::damage::has_hash;
 use super::job::{Claim, Plan};
 use super::partial::{Staging, set_aside};
 use super::source::{PeerFailures, Source};
-use crate::client::Listing;
+use crate::client::{Client, Listing};
 use crate::manifest::{FileEntry, MANIFEST_FILE, Manifest, file_size};
 use crate::retry::RetryPolicy;
 use crate::{Hub, HubError, Result, gguf};
@@ -22,9 +23,11 @@ pub(crate) struct Remote {
     pub revision: String,
     pub manifest: Manifest,
     /// Of the configs, the index and an embedding model's settings, those that there are.
-    pub documents: BTreeMap<&'static str, Vec<u8>>,
+    pub documents: BTreeMap<String, Vec<u8>>,
     /// Set for a GGUF model, whose headers have been checked already.
     pub gguf_tensors: Option<Vec<HeaderEntry>>,
+    /// Likewise for an image model.
+    pub image_card: Option<ModelCard>,
 }
 
 impl Hub {
@@ -34,11 +37,30 @@ impl Hub {
         }
         let client = self.client(&format!("look {model} up")).await?;
         let Listing { commit: revision, files: listing } = client.list(model, policy).await?;
+        let remote = if is_pipeline(listing.iter().map(|file| file.name.as_str())) {
+            self.remote_pipeline(model, revision, listing, policy).await?
+        } else {
+            Remote::read(client, model, revision, listing, policy).await?
+        };
+        let remote = Arc::new(remote);
+        self.0.remotes.insert(model.clone(), remote.clone());
+        Ok(remote)
+    }
+}
+
+impl Remote {
+    async fn read(
+        client: &Client,
+        model: &ModelId,
+        revision: String,
+        listing: Vec<FileEntry>,
+        policy: RetryPolicy,
+    ) -> Result<Self> {
         let mut documents = BTreeMap::new();
         for name in ["config.json", INDEX_FILE, ADAPTER_CONFIG].into_iter().chain(EMBEDDING_FILES) {
             if let Some(file) = listing.iter().find(|file| file.name == name) {
-                documents
-                    .insert(name, client.read(model, &revision, file, 0..file.size, policy).await?);
+                let text = client.read(model, &revision, file, 0..file.size, policy).await?;
+                documents.insert(name.to_owned(), text);
             }
         }
         let manifest = Manifest::select(
@@ -51,12 +73,10 @@ impl Hub {
         if manifest.is_gguf() {
             let layout = gguf::remote_layout(client, model, &revision, &manifest, policy).await?;
             // It describes the download until that is whole.
-            documents.insert("config.json", layout.config.to_string().into_bytes());
+            documents.insert("config.json".into(), layout.config.to_string().into_bytes());
             gguf_tensors = Some(layout.tensors().cloned().collect());
         }
-        let remote = Arc::new(Remote { revision, manifest, documents, gguf_tensors });
-        self.0.remotes.insert(model.clone(), remote.clone());
-        Ok(remote)
+        Ok(Self { revision, manifest, documents, gguf_tensors, image_card: None })
     }
 }
 
@@ -106,7 +126,7 @@ impl Session<'_> {
     async fn settle(
         &self,
         mut manifest: Manifest,
-        documents: &BTreeMap<&str, Vec<u8>>,
+        documents: &BTreeMap<String, Vec<u8>>,
     ) -> Result<Plan> {
         let dir = self.hub.folders().destination(self.model, &manifest)?;
         // Storing a peer's hand-made list would keep the Hub from finishing what that peer cannot.

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use exo_checkpoint::diffusion::is_pipeline_folder;
 use exo_checkpoint::{INDEX_FILE, OPTIONAL_FILES, TokenizerFormat, WeightFiles};
 use exo_types::{ModelCard, ModelId};
 use futures::{StreamExt, stream};
@@ -12,7 +13,7 @@ use super::damage::{Condition, Damage, condition, is_template, unreadable};
 use crate::folders::has_usable_weights;
 use crate::manifest::{FileEntry, Manifest, partial_path};
 use crate::retry::RetryPolicy;
-use crate::{ErrorKind, Hub, HubError, Located, Need, Result, blocking, gguf};
+use crate::{ErrorKind, Hub, HubError, Located, Need, Result, blocking, gguf, pipelines};
 
 /// What [`Hub::pull`] found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -205,7 +206,9 @@ async fn find_unreadable(dir: PathBuf) -> Faults {
         let tokenizer = TokenizerFormat::in_folder(&dir).map_or(&[][..], TokenizerFormat::files);
         let small = ["config.json", INDEX_FILE].iter().chain(tokenizer).chain(&OPTIONAL_FILES);
         let mut names = gguf::shard_names(&dir);
-        if names.is_empty() {
+        if is_pipeline_folder(&dir) {
+            names = pipelines::files_in(&dir).into_iter().collect();
+        } else if names.is_empty() {
             names.extend(small.map(|name| name.to_string()).chain(weights));
         }
         let damage = |name: &str| unreadable(&gguf::file_of(&dir, name)?);

@@ -9,14 +9,15 @@ const CARD: &str = "model_id = \"me/mine\"\nn_layers = 2\nhidden_size = 8\nsuppo
     tasks = [\"TextGeneration\"]\nbackends = [\"MlxCpu\"]\n[storage_size]\nin_bytes = 10\n";
 
 #[test]
-fn every_bundled_card_loads_and_image_models_are_listed_on_request() {
+fn every_bundled_card_loads_and_image_models_can_be_hidden() {
     let count = names(concat!(env!("CARGO_MANIFEST_DIR"), "/../../model_cards").as_ref())
         .iter()
         .filter(|name| name.ends_with(".toml"))
         .count();
     assert_eq!(Machine::with(&[("EXO_ENABLE_IMAGE_MODELS", "true")]).hub.cards(&[]).len(), count);
+    assert_eq!(Machine::offline().hub.cards(&[]).len(), count);
     assert!(
-        Machine::offline()
+        Machine::with(&[("EXO_ENABLE_IMAGE_MODELS", "false")])
             .hub
             .cards(&[])
             .iter()
@@ -42,6 +43,7 @@ fn a_bad_custom_card_is_skipped_with_its_file_and_line() {
         ("c-zero.toml", CARD.replace("= 2", "= 0").as_bytes()),
         ("d-path.toml", CARD.replace("me/mine", "../mine").as_bytes()),
         ("e-unknown.toml", format!("colour = 1\n{CARD}").as_bytes()),
+        ("f-runs.toml", format!("{CARD}[profile]\nlayers = [{{ count = 9999999 }}]").as_bytes()),
         ("._windows.toml", b"\0"),
     ]);
     write(&machine.path("custom_model_cards"), &cards);
@@ -52,6 +54,7 @@ fn a_bad_custom_card_is_skipped_with_its_file_and_line() {
         ["c-zero", "n_layers"],
         ["d-path", "line 1"],
         ["e-unknown", "line 1: unknown key colour"],
+        ["f-runs", "4096 at most"],
     ];
     assert_eq!(found.warnings.len(), expected.len(), "{:?}", found.warnings);
     found

@@ -6,10 +6,14 @@ mod draft_head;
 mod encoder;
 mod fixtures;
 mod folders;
+mod image_cards;
+mod images;
 mod layouts;
 mod mirrors;
 mod mock_hub;
 mod peers;
+#[path = "../../../../tests/diffusion/folders.rs"]
+mod pipelines;
 mod repair;
 mod revisions;
 mod socks;
