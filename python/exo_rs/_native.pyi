@@ -400,8 +400,8 @@ class Node:
     def load(self, model: builtins.str, *, task: typing.Optional[builtins.str] = None) -> typing.Coroutine[typing.Any, typing.Any, builtins.str]:
         r"""
         Waits until a downloaded model is ready, placing it as a request would, and returns the
-        instance's id. With a `task`, "TextGeneration", "TextEmbedding" or "TextRanking", a model
-        that was not made for it is refused.
+        instance's id. With a `task`, such as "TextGeneration", "TextEmbedding" or "TextToImage", a
+        model that was not made for it is refused.
         """
     def unload(self, model: builtins.str) -> typing.Coroutine[typing.Any, typing.Any, builtins.list[builtins.str]]:
         r"""
@@ -527,12 +527,17 @@ class Plan:
     @property
     def tokens_per_second(self) -> builtins.float:
         r"""
-        The predicted speed of one reply at a time.
+        The predicted speed of one reply at a time; 0 for an image model, as is `context_tokens`.
         """
     @property
     def context_tokens(self) -> builtins.int:
         r"""
         The longest conversation for which every node has room.
+        """
+    @property
+    def seconds_per_image(self) -> typing.Optional[builtins.float]:
+        r"""
+        For an image model, the predicted time of a picture's steps at the default size and quality.
         """
     @property
     def sharding(self) -> builtins.str:

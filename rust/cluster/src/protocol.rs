@@ -141,6 +141,9 @@ pub struct RunnerReport {
     pub status: RunnerStatus,
     pub link: LinkStatus,
     pub tasks: BTreeMap<TaskId, CommandId>,
+    /// Those of the tasks that edit pictures.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub edits: BTreeSet<TaskId>,
     pub handover: Option<Arc<Handover>>,
     /// Since it failed, the model's files have arrived or the disk has gained room for them.
     pub is_worth_retrying: bool,

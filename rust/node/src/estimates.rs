@@ -11,6 +11,8 @@ pub struct Estimate {
     pub nodes: Option<usize>,
     pub tokens_per_second: Option<f64>,
     pub context_tokens: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seconds_per_image: Option<f64>,
     pub error: Option<String>,
 }
 
@@ -20,8 +22,9 @@ impl Estimate {
             Ok(placement) => Self {
                 model_id,
                 nodes: Some(placement.memory_by_node.len()),
-                tokens_per_second: Some(placement.tokens_per_second),
-                context_tokens: Some(placement.context_tokens),
+                tokens_per_second: placement.text_figures().0,
+                context_tokens: placement.text_figures().1,
+                seconds_per_image: placement.seconds_per_image,
                 error: None,
             },
             Err(error) => Self {
@@ -29,6 +32,7 @@ impl Estimate {
                 nodes: None,
                 tokens_per_second: None,
                 context_tokens: None,
+                seconds_per_image: None,
                 error: Some(error.to_string()),
             },
         }

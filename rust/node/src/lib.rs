@@ -23,6 +23,7 @@ mod download_orders;
 mod downloads;
 mod error;
 mod estimates;
+mod event_queue;
 mod feeds;
 mod generation;
 mod home;

@@ -93,6 +93,12 @@ fn check(machine: &Machine, link: &InstanceLink) -> Result<()> {
         let Some(intent) = machine.replica().intents.get(id) else {
             return Err(NodeError::Invalid(format!("there is no instance {id:.100}")));
         };
+        if intent.card.makes_images() {
+            let model = &intent.card.model_id;
+            return Err(NodeError::Invalid(format!(
+                "{model} is an image model, and has no prefill"
+            )));
+        }
         models.insert(&intent.card.model_id);
     }
     let problem = if prefill.is_empty() || decode.is_empty() {

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::cluster::Cluster;
 use crate::config::NodeConfig;
 use crate::error::Result;
+use crate::event_queue::picture_bytes;
 use crate::peer::{self, Interruption, decode, encode};
 use crate::request_memory::{LARGE_REQUEST_BYTES, REQUEST_COPIES, RequestMemory, without_stalling};
 use crate::runners::{LocalReply, Runners, Submission};
@@ -105,7 +106,9 @@ impl Relay {
                 events = reply.next() => events?,
                 _ = stream.sender.closed() => return Err(Interruption::Closed),
             };
-            stream.sender.send(encode(&events)).await?;
+            let has_picture = events.last().and_then(picture_bytes).is_some();
+            let message = without_stalling(|| has_picture, async { encode(&events) }).await;
+            stream.sender.send(message).await?;
             if events.last().is_some_and(GenerationEvent::is_last) {
                 stream.sender.finish();
                 return Ok(());
@@ -119,7 +122,11 @@ impl Attempt {
     pub async fn next(&mut self) -> Result<Vec<GenerationEvent>, Interruption> {
         match self {
             Self::Local(reply) => reply.next().await,
-            Self::Remote(stream) => decode(&peer::receive(stream).await?),
+            Self::Remote(stream) => {
+                let message = peer::receive(stream).await?;
+                let is_large = message.len() >= LARGE_REQUEST_BYTES;
+                without_stalling(|| is_large, async { decode(&message) }).await
+            }
         }
     }
 }

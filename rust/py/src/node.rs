@@ -386,8 +386,8 @@ impl Node {
     }
 
     /// Waits until a downloaded model is ready, placing it as a request would, and returns the
-    /// instance's id. With a `task`, "TextGeneration", "TextEmbedding" or "TextRanking", a model
-    /// that was not made for it is refused.
+    /// instance's id. With a `task`, such as "TextGeneration", "TextEmbedding" or "TextToImage", a
+    /// model that was not made for it is refused.
     #[pyo3(signature = (model, *, task = None))]
     fn load<'py>(
         &self,

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use exo_cluster::placement::{Placer, Request, needs};
+use exo_cluster::placement::{Placement, Placer, Request, needs};
 use exo_hub::{Dirs, ErrorKind, Hub, HubConfig};
 use exo_types::json::Camel;
 use exo_types::runner::Split;
@@ -20,12 +20,15 @@ use crate::json::{Json, parse};
 #[pyclass(frozen, module = "exo_rs")]
 pub(crate) struct Plan {
     instance: Instance,
-    /// The predicted speed of one reply at a time.
+    /// The predicted speed of one reply at a time; 0 for an image model, as is `context_tokens`.
     #[pyo3(get)]
     tokens_per_second: f64,
     /// The longest conversation for which every node has room.
     #[pyo3(get)]
     context_tokens: u32,
+    /// For an image model, the predicted time of a picture's steps at the default size and quality.
+    #[pyo3(get)]
+    seconds_per_image: Option<f64>,
 }
 
 #[gen_stub_pymethods]
@@ -77,8 +80,11 @@ impl Plan {
         };
         let ranks: Vec<_> = self.instance.ranks().iter().map(describe).collect();
         let (sharding, meta) = (self.sharding(), self.instance_meta());
-        let speed = self.tokens_per_second;
-        format!("<Plan: {speed:.1} tokens/s, {sharding} on {meta}: {}>", ranks.join(", "))
+        let speed = match self.seconds_per_image {
+            Some(seconds) => format!("{seconds:.1} s a picture"),
+            None => format!("{:.1} tokens/s", self.tokens_per_second),
+        };
+        format!("<Plan: {speed}, {sharding} on {meta}: {}>", ranks.join(", "))
     }
 }
 
@@ -87,8 +93,9 @@ impl Plan {
         let request =
             Request::new(command, InstanceId::from_random(rand::random()), rand::random());
         let placed = Placer::new(state).place(&request).map_err(|it| Kind::Placement.error(it))?;
-        let (tokens_per_second, context_tokens) = (placed.tokens_per_second, placed.context_tokens);
-        Ok(Self { instance: placed.instance, tokens_per_second, context_tokens })
+        let Placement { instance, tokens_per_second, context_tokens, seconds_per_image, .. } =
+            placed;
+        Ok(Self { instance, tokens_per_second, context_tokens, seconds_per_image })
     }
 
     /// Fastest first.
@@ -99,12 +106,16 @@ impl Plan {
             // A lone rank is the same pipeline whatever was asked for.
             let is_as_asked =
                 (instance.sharding(), instance.meta()) == (preview.sharding, preview.instance_meta);
-            let tokens_per_second = preview.tokens_per_second?;
-            let context_tokens = preview.context_tokens?;
-            is_as_asked.then_some(Self { instance, tokens_per_second, context_tokens })
+            is_as_asked.then_some(Self {
+                instance,
+                tokens_per_second: preview.tokens_per_second.unwrap_or(0.0),
+                context_tokens: preview.context_tokens.unwrap_or(0),
+                seconds_per_image: preview.seconds_per_image,
+            })
         });
         let mut plans: Vec<_> = plans.collect();
-        plans.sort_by(|a, b| b.tokens_per_second.total_cmp(&a.tokens_per_second));
+        let speed = |plan: &Self| plan.seconds_per_image.map_or(plan.tokens_per_second, f64::recip);
+        plans.sort_by(|a, b| speed(b).total_cmp(&speed(a)));
         plans
     }
 }

@@ -138,6 +138,9 @@ impl ModelProfile {
         // A latent, a rotated key and an indexer's key.
         const LATENT_BYTES: u64 = (512 + 64 + 128) * 2;
 
+        if card.makes_images() {
+            return Self::estimate_for_images(card);
+        }
         let count = card.n_layers.clamp(1, MAX_LAYERS) as u64;
         let total = card.storage_size.in_bytes;
         let heads = card.num_key_value_heads.unwrap_or(MOST_CACHED_HEADS).min(MOST_CACHED_HEADS);
@@ -165,6 +168,19 @@ impl ModelProfile {
             tensor_units: if card.supports_tensor { units } else { 0 },
             ..Self::default()
         }
+    }
+
+    /// Even blocks and no activations. What the card says cannot be split is on rank 0.
+    fn estimate_for_images(card: &ModelCard) -> Self {
+        let total = card.storage_size.in_bytes;
+        let unsplit = card.components.iter().flatten().filter(|part| !part.can_shard);
+        let unsplit = unsplit.map(|part| part.storage_size.in_bytes).fold(0, u64::saturating_add);
+        let text_encoder_bytes = unsplit.min(total);
+        let count = card.n_layers.clamp(1, MAX_LAYERS);
+        let bytes = (total - text_encoder_bytes).div_ceil(count as u64);
+        let block = LayerProfile { bytes, active_bytes: bytes, ..LayerProfile::default() };
+        let image = ImageProfile { text_encoder_bytes, ..ImageProfile::default() };
+        Self { layers: vec![block; count], image: Some(image), ..Self::default() }
     }
 
     /// Counts a head whose weights take `bytes`, if the architecture takes one.

@@ -85,7 +85,14 @@ pub struct TaskParams(pub Arc<Map<String, Value>>);
 impl TaskParams {
     /// What our own tasks show: the model, and never the prompt.
     pub fn for_model(model: &ModelId) -> Self {
-        let fields = [("model", model.as_str().into()), ("input", Value::Array(Vec::new()))];
+        Self::of([("model", model.as_str().into()), ("input", Value::Array(Vec::new()))])
+    }
+
+    pub fn for_image_model(model: &ModelId) -> Self {
+        Self::of([("model", model.as_str().into()), ("prompt", "".into())])
+    }
+
+    fn of(fields: [(&str, Value); 2]) -> Self {
         Self(Arc::new(fields.into_iter().map(|(key, value)| (key.to_owned(), value)).collect()))
     }
 

@@ -150,22 +150,30 @@ impl Round<'_> {
                 continue;
             }
             for (task_id, command_id) in &runner.tasks {
-                wanted.insert(task_id.clone(), (command_id, &runner.instance));
+                wanted.insert(task_id.clone(), (command_id, runner));
             }
         }
         for task_id in keys_missing_from(&self.state().tasks, &wanted) {
             self.emit(EventKind::TaskDeleted { task_id });
         }
-        for (task_id, (command_id, instance)) in wanted {
+        for (task_id, (command_id, runner)) in wanted {
             if self.state().tasks.contains_key(&task_id) {
                 continue;
             }
-            let params = TaskParams::for_model(instance.model_id());
+            let model = runner.instance.model_id();
+            let with = |params| GenerationTask::new(command_id.clone(), params);
+            let kind = if runner.edits.contains(&task_id) {
+                TaskKind::ImageEdits(with(TaskParams::for_image_model(model)))
+            } else if runner.intent.card.makes_images() {
+                TaskKind::ImageGeneration(with(TaskParams::for_image_model(model)))
+            } else {
+                TaskKind::TextGeneration(with(TaskParams::for_model(model)))
+            };
             let task = Task {
                 task_id: task_id.clone(),
                 task_status: TaskStatus::Running,
-                instance_id: instance.instance_id.clone(),
-                kind: TaskKind::TextGeneration(GenerationTask::new(command_id.clone(), params)),
+                instance_id: runner.instance.instance_id.clone(),
+                kind,
             };
             self.emit(EventKind::TaskCreated { task_id, task });
         }

@@ -32,7 +32,8 @@ const MAX_TRIED_RANKS: usize = 30_000;
 pub(super) fn balanced(model: &Model, pool: &Pool<'_>, plan: Plan) -> Plan {
     let count = plan.ranks.len();
     let is_measured = plan.ranks.iter().any(|&member| pool.members[member].is_measured);
-    if count == 1 || plan.sharding() == Sharding::Tensor || !is_measured {
+    // An image model's blocks were divided by speed from the start.
+    if count == 1 || plan.sharding() == Sharding::Tensor || !is_measured || model.image.is_some() {
         return plan;
     }
     let present = plan.context(model, pool);

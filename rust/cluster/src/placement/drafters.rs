@@ -34,7 +34,7 @@ pub(super) struct Drafters {
 impl Drafters {
     /// Those that these ranks would load if they had the room.
     pub fn wanted(model: &Model, members: &[&Member<'_>], sharding: Sharding) -> Self {
-        if !members[0].speculates || model.card.pools() {
+        if !members[0].speculates || model.card.pools() || model.image.is_some() {
             return Self::default();
         }
         let is_tensor = sharding == Sharding::Tensor && members.len() > 1;

@@ -2,6 +2,7 @@
 
 use exo_types::{InstanceMeta, Memory, NodeId, Sharding, State};
 
+use super::diffusion;
 use super::links::note_on_failed;
 use super::model::{Model, Share};
 use super::pool::{Exclusion, MAX_MEMBERS, Member, Pool};
@@ -97,7 +98,14 @@ fn shortage(search: &Search<'_>, largest_ring: usize) -> String {
     } else if largest_ring < pool.members.len() {
         format!(", but at most {} {}", nodes(largest_ring), connected(pool))
     } else if total.in_bytes >= model.need(&model.whole(), model.least_context()) {
-        ", but no division into whole layers or heads fits every node".to_owned()
+        match model.image {
+            Some(_) => {
+                ", but no division into whole blocks fits every node. Each needs scratch of \
+                        its own, and a CPU twice as much"
+                    .to_owned()
+            }
+            None => ", but no division into whole layers or heads fits every node".to_owned(),
+        }
     } else {
         String::new()
     };
@@ -105,6 +113,9 @@ fn shortage(search: &Search<'_>, largest_ring: usize) -> String {
 }
 
 pub(super) fn sums(model: &Model, share: &Share) -> String {
+    if let Some((stage, image)) = model.stage(share) {
+        return diffusion::sums(model, image, stage);
+    }
     let context = model.least_context();
     let weights = Memory::from(model.weights(share));
     if context == 0 {

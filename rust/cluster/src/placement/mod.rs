@@ -3,6 +3,7 @@
 //! A pure function of the state, the request and the request's seed.
 
 mod balance;
+mod diffusion;
 mod drafters;
 mod error;
 mod links;
@@ -55,12 +56,22 @@ impl Request {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Placement {
     pub instance: Instance,
-    /// Predicted for one reply at a time, with any drafter.
+    /// Predicted for one reply at a time, with any drafter. 0 for an image model, as is the next.
     pub tokens_per_second: f64,
     /// The longest conversation for which every rank has room now.
     pub context_tokens: u32,
+    /// Predicted for an image model's steps, at the default size and quality.
+    pub seconds_per_image: Option<f64>,
     /// Bytes, as [`needs`] gives them.
     pub memory_by_node: BTreeMap<NodeId, u64>,
+}
+
+impl Placement {
+    /// Tokens a second and the longest context, unless the model makes images.
+    pub fn text_figures(&self) -> (Option<f64>, Option<u32>) {
+        let is_of_text = self.instance.card().is_some_and(|card| !card.makes_images());
+        is_of_text.then_some((self.tokens_per_second, self.context_tokens)).unzip()
+    }
 }
 
 /// An entry of `/instance/previews`: a placement, or the reason for having none.
@@ -76,6 +87,8 @@ pub struct Preview {
     pub error: Option<String>,
     pub tokens_per_second: Option<f64>,
     pub context_tokens: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seconds_per_image: Option<f64>,
 }
 
 fn serialize_camel<S: serde::Serializer>(
@@ -137,7 +150,7 @@ impl<'a> Placer<'a> {
             return Err(Refusal::Invalid.because("min_nodes must be at least 1"));
         }
         let model = Model::new(model_card)?;
-        model.check_sharding(*sharding)?;
+        model.check_split(*sharding, *instance_meta)?;
         let pool = Pool::new(self, &model, *instance_meta, Some(&request.instance_id));
         let search = Search::new(&model, &pool, *sharding, &request.required_nodes)?;
         let mut plan = search.best_from(*min_nodes);
@@ -175,6 +188,7 @@ impl<'a> Placer<'a> {
                     error: None,
                     tokens_per_second: None,
                     context_tokens: None,
+                    seconds_per_image: None,
                 };
                 let outcome = self.preview(card, required_nodes, &blank, &mut draws, &mut previews);
                 if let Err(error) = outcome {
@@ -194,7 +208,7 @@ impl<'a> Placer<'a> {
         previews: &mut Vec<Preview>,
     ) -> Result<(), PlacementError> {
         let model = Model::new(card)?;
-        model.check_sharding(blank.sharding)?;
+        model.check_split(blank.sharding, blank.instance_meta)?;
         let pool = Pool::new(self, &model, blank.instance_meta, None);
         let search = Search::new(&model, &pool, blank.sharding, required_nodes)?;
         let mut largest = 0;
@@ -204,12 +218,14 @@ impl<'a> Placer<'a> {
             let id = InstanceId::from_random(draws.wide());
             let placement = self.build(&search, &plan, id, draws)?;
             let weights = plan.ranks.iter().zip(&plan.shares);
-            let weights = weights.map(|(&i, share)| (pool.id(i).clone(), model.need(share, 0)));
+            let weights = weights.map(|(&i, share)| (pool.id(i).clone(), model.weights(share)));
+            let (tokens_per_second, context_tokens) = placement.text_figures();
             previews.push(Preview {
                 instance: Some(placement.instance),
                 memory_delta_by_node: Some(weights.collect()),
-                tokens_per_second: Some(placement.tokens_per_second),
-                context_tokens: Some(placement.context_tokens),
+                tokens_per_second,
+                context_tokens,
+                seconds_per_image: placement.seconds_per_image,
                 ..blank.clone()
             });
         }
@@ -241,9 +257,12 @@ impl<'a> Placer<'a> {
         }
         let kind = wiring::wire(pool, &plan.ranks, draws)?;
         let instance = Instance { instance_id, shard_assignments: assignments, kind };
+        // Without a profile, the steps and even the width may be unknown.
+        let knows_steps = model.image.is_some_and(|image| image.steps > 0);
         Ok(Placement {
-            tokens_per_second: plan.tokens_per_second,
-            context_tokens,
+            tokens_per_second: if model.image.is_some() { 0.0 } else { plan.speed },
+            context_tokens: if model.image.is_some() { 0 } else { context_tokens },
+            seconds_per_image: knows_steps.then(|| 1.0 / plan.speed),
             memory_by_node: needs(&instance),
             instance,
         })

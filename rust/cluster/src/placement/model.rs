@@ -4,9 +4,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use exo_types::{
-    DraftHeadProfile, LayerProfile, ModelCard, ModelProfile, Shard, ShardKind, Sharding,
+    DraftHeadProfile, ImageProfile, InstanceMeta, LayerProfile, ModelCard, ModelProfile, Shard,
+    ShardKind, Sharding,
 };
 
+use super::diffusion::Stage;
 use super::speed::{Work, bytes_per_weight};
 use super::{PlacementError, Refusal};
 
@@ -18,6 +20,9 @@ const WORKING_CONTEXT: u32 = 2048;
 const LEAST_CONTEXT: u32 = 256;
 /// For a model that states no limit.
 const LONGEST_CONTEXT: u32 = 1 << 24;
+/// An image model has no context. This stands for the room to keep keys and values, without which
+/// a pipeline makes its pictures exactly, but no faster than one node.
+pub(super) const ROOM_TO_PATCH: u32 = 1;
 
 /// Prompts are processed in chunks of about this many tokens.
 const SCRATCH_TOKENS: u32 = 512;
@@ -35,12 +40,14 @@ pub(super) enum Share {
         units: u32,
         of: u32,
     },
+    /// Of an image model.
+    Blocks(Stage),
 }
 
 impl Share {
     pub fn sharding(&self) -> Sharding {
         match self {
-            Self::Layers(_) => Sharding::Pipeline,
+            Self::Layers(_) | Self::Blocks(_) => Sharding::Pipeline,
             Self::Tensor { .. } => Sharding::Tensor,
         }
     }
@@ -48,7 +55,7 @@ impl Share {
     /// This rank's part of some bytes of its layers, which tensor ranks divide.
     fn portion(&self, bytes: u64) -> u64 {
         match *self {
-            Self::Layers(_) => bytes,
+            Self::Layers(_) | Self::Blocks(_) => bytes,
             Self::Tensor { units, of } => bytes.div_ceil(of.into()) * u64::from(units),
         }
     }
@@ -57,6 +64,8 @@ impl Share {
 pub(super) struct Model {
     pub card: Arc<ModelCard>,
     pub profile: Arc<ModelProfile>,
+    /// Set if it makes images.
+    pub image: Option<ImageProfile>,
     /// Where a rank's layers may start or end: 0, the legal cuts, and the layer count.
     pub bounds: Vec<usize>,
     /// The contexts to keep room for, best first.
@@ -113,13 +122,16 @@ impl Model {
         card.validate().map_err(|error| Refusal::Invalid.because(error.to_string()))?;
         if !card.can_run() {
             let id = &card.model_id;
-            return Err(Refusal::Unsupported.because(format!("{id} is not a text model")));
+            return Err(Refusal::Unsupported.because(format!("the card of {id} lists no task")));
         }
         let profile = card.profile_or_estimate();
-        let cuts = profile.cuts.clone().unwrap_or_else(|| (1..card.n_layers).collect());
+        let image = card.makes_images().then(|| profile.image.unwrap_or_default());
+        let cuts = profile.cuts.clone().filter(|_| image.is_none());
+        let cuts = cuts.unwrap_or_else(|| (1..card.n_layers).collect());
         let mut model = Self {
             bounds: [vec![0], cuts, vec![card.n_layers]].concat(),
-            tiers: Vec::new(),
+            image,
+            tiers: vec![ROOM_TO_PATCH, 0],
             replicates_every_cache: card.num_key_value_heads == Some(1)
                 || card.names_a_latent_model(),
             weights: Sums::new(&profile, |layer| layer.bytes),
@@ -130,6 +142,9 @@ impl Model {
             card: Arc::clone(card),
             profile,
         };
+        if image.is_some() {
+            return Ok(model);
+        }
         model.tiers = [WORKING_CONTEXT, LEAST_CONTEXT].map(|n| model.context_up_to(n)).into();
         if card.profile.is_none() {
             // The cache's size is then a guess, which is no ground for a refusal.
@@ -159,23 +174,37 @@ impl Model {
         }
     }
 
-    pub fn check_sharding(&self, sharding: Sharding) -> Result<(), PlacementError> {
-        if sharding == Sharding::Tensor
-            && !(self.card.supports_tensor && self.profile.tensor_units > 0)
-        {
-            let id = &self.card.model_id;
+    pub fn check_split(
+        &self,
+        sharding: Sharding,
+        meta: InstanceMeta,
+    ) -> Result<(), PlacementError> {
+        let id = &self.card.model_id;
+        let has_heads =
+            self.card.supports_tensor && self.profile.tensor_units > 0 && self.image.is_none();
+        if sharding == Sharding::Tensor && !has_heads {
             let message = format!("{id} does not support tensor parallelism; use Pipeline");
+            return Err(Refusal::Unsupported.because(message));
+        }
+        if meta == InstanceMeta::MlxJaccl && self.image.is_some() {
+            let message = format!("{id} is an image model, and does not use RDMA; use MlxRing");
             return Err(Refusal::Unsupported.because(message));
         }
         Ok(())
     }
 
     pub fn whole(&self) -> Share {
-        Share::Layers(0..self.card.n_layers)
+        match self.image {
+            Some(_) => Share::Blocks(Stage::whole(self)),
+            None => Share::Layers(0..self.card.n_layers),
+        }
     }
 
     /// The model's own limit, if that is less.
     pub fn context_up_to(&self, tokens: u32) -> u32 {
+        if self.image.is_some() {
+            return tokens.min(ROOM_TO_PATCH);
+        }
         let limits = [self.profile.context_length, self.card.context_length];
         limits.into_iter().find(|&limit| limit > 0).unwrap_or(tokens).min(tokens)
     }
@@ -210,7 +239,13 @@ impl Model {
         let (first, last) = self.ends(share);
         let ends = u64::from(first) * embedding_bytes + u64::from(last) * head_bytes;
         let held_twice = u64::from(first && last) * tied_bytes;
-        self.held(share, &self.weights) + ends - held_twice
+        let others = self.stage(share).map_or(0, |(stage, image)| stage.ends_bytes(image));
+        self.held(share, &self.weights) + ends - held_twice + others
+    }
+
+    pub fn stage<'a>(&'a self, share: &'a Share) -> Option<(&'a Stage, &'a ImageProfile)> {
+        let Share::Blocks(stage) = share else { return None };
+        Some((stage, self.image.as_ref()?))
     }
 
     /// A rank's part of its layers' weights, or of their active ones.
@@ -238,7 +273,12 @@ impl Model {
     }
 
     pub fn need(&self, share: &Share, context: u32) -> u64 {
-        self.weights(share) + self.cache(share, context) + self.scratch(context)
+        let working = match self.stage(share) {
+            Some((stage, image)) if context == 0 => stage.scratch_bytes(image),
+            Some((stage, image)) => stage.kept_kv_bytes(self, image) + stage.scratch_bytes(image),
+            None => self.cache(share, context) + self.scratch(context),
+        };
+        self.weights(share) + working
     }
 
     /// The longest context that `fits`.
@@ -277,21 +317,20 @@ impl Model {
         Work { layers, bytes, active_bytes, multiply_adds: active_bytes / self.bytes_per_weight }
     }
 
-    /// One token's hidden state, unrounded.
+    /// One token's hidden state, unrounded, or all of a picture's.
     pub fn activation_bytes(&self) -> f64 {
-        f64::from(self.card.hidden_size) * 4.0
+        self.image.map_or(f64::from(self.card.hidden_size) * 4.0, |image| image.state_bytes as f64)
     }
 
     fn ends(&self, share: &Share) -> (bool, bool) {
-        match share {
-            Share::Layers(layers) => (layers.start == 0, layers.end == self.card.n_layers),
-            Share::Tensor { .. } => (true, true),
-        }
+        let layers = self.layers(share);
+        (layers.start == 0, layers.end == self.card.n_layers)
     }
 
     pub fn layers(&self, share: &Share) -> Range<usize> {
         match share {
             Share::Layers(layers) => layers.clone(),
+            Share::Blocks(stage) => stage.blocks.clone(),
             Share::Tensor { .. } => 0..self.card.n_layers,
         }
     }
@@ -299,10 +338,11 @@ impl Model {
     pub fn shard(&self, shares: &[Share], rank: usize) -> Shard {
         let (layers, kind) = match &shares[rank] {
             Share::Layers(layers) => (layers.clone(), ShardKind::Pipeline),
-            own => {
+            Share::Blocks(stage) => (stage.blocks.clone(), stage.kind(rank, shares.len())),
+            own @ Share::Tensor { .. } => {
                 let units = |share: &Share| match *share {
                     Share::Tensor { units, .. } => units,
-                    Share::Layers(_) => 0,
+                    Share::Layers(_) | Share::Blocks(_) => 0,
                 };
                 let is_uneven = shares.iter().any(|share| share != own);
                 let tensor_shares = is_uneven.then(|| shares.iter().map(units).collect());
@@ -314,6 +354,9 @@ impl Model {
 
     /// The inverse of [`Self::shard`]; unset if the model cannot be cut like that.
     pub fn share_of(&self, shard: &Shard) -> Option<Share> {
+        if self.image.is_some() {
+            return Stage::of_shard(self, shard).map(Share::Blocks);
+        }
         let layers = shard.layers();
         let tensor_shares = match &shard.kind {
             ShardKind::Pipeline => {

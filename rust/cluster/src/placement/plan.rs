@@ -2,6 +2,7 @@
 
 use exo_types::{Memory, Sharding};
 
+use super::diffusion;
 use super::drafters::Drafters;
 use super::model::{Model, ROOMY_CONTEXT, Share};
 use super::pool::{Member, Pool};
@@ -18,7 +19,8 @@ pub(super) struct Plan {
     pub ranks: Vec<usize>,
     pub shares: Vec<Share>,
     pub drafters: Drafters,
-    pub tokens_per_second: f64,
+    /// Tokens a second, or pictures.
+    pub speed: f64,
 }
 
 impl Plan {
@@ -50,13 +52,20 @@ impl Plan {
         ranks: &[usize],
         shares: Vec<Share>,
     ) -> Self {
+        let stages = shares.iter().map(|share| Some(model.stage(share)?.0.clone()));
+        if let Some(stages) = stages.collect() {
+            return diffusion::with_stages(model, pool, ranks, stages);
+        }
         let drafters = Drafters::loaded(model, &pool.select(ranks), &shares);
-        let tokens_per_second = tokens_per_second(model, pool, ranks, &shares, drafters);
-        Self { ranks: ranks.to_vec(), shares, drafters, tokens_per_second }
+        let speed = tokens_per_second(model, pool, ranks, &shares, drafters);
+        Self { ranks: ranks.to_vec(), shares, drafters, speed }
     }
 
-    /// Tokens a second on one member, if memory were no limit.
+    /// On one member, if memory were no limit.
     pub fn speed_alone(model: &Model, pool: &Pool<'_>, member: usize) -> f64 {
+        if model.image.is_some() {
+            return Self::with_shares(model, pool, &[member], vec![model.whole()]).speed;
+        }
         let drafters = Drafters::wanted(model, &pool.select(&[member]), Sharding::Pipeline);
         tokens_per_second(model, pool, &[member], &[model.whole()], drafters)
     }

@@ -23,6 +23,7 @@ const MEASUREMENT_NOISE: u64 = 3;
 
 pub(super) struct Member<'a> {
     pub id: &'a NodeId,
+    pub backend: Backend,
     /// What the node reports as free, and the part of it that a new instance may take.
     pub free: u64,
     pub budget: u64,
@@ -137,6 +138,7 @@ impl<'a> Pool<'a> {
         let download = state.download(id, model.card.weights_id());
         Ok(Member {
             id,
+            backend,
             free,
             budget,
             disk_bytes,

@@ -12,7 +12,7 @@ use super::model::Model;
 use super::plan::Plan;
 use super::pool::{Member, Pool};
 use super::speed::hop_seconds;
-use super::{PlacementError, error};
+use super::{PlacementError, diffusion, error};
 
 /// Shared between all ring sizes and orders of preference.
 const MAX_STEPS: usize = 120_000;
@@ -52,7 +52,7 @@ pub(super) struct Search<'a> {
 /// The outcome for one size of ring.
 struct Choice {
     plan: Plan,
-    /// Tokens a second of the fastest ring, which need not be the chosen one.
+    /// The speed of the fastest ring, which need not be the chosen one.
     fastest: f64,
 }
 
@@ -133,6 +133,7 @@ impl<'a> Search<'a> {
 
     fn is_hard_to_beat(&self, choice: &Choice) -> bool {
         // Unless runs of drafts overlap, no pipeline is faster than its best node would be alone.
+        // An image model's is, but it too takes no more nodes than it needs unless it is asked to.
         let alone = |member| Plan::speed_alone(self.model, self.pool, member);
         let ceiling = (0..self.pool.members.len()).map(alone).fold(0.0, f64::max);
         if choice.plan.ranks.len() == 1 {
@@ -162,7 +163,7 @@ impl<'a> Search<'a> {
                 }
             });
         }
-        let fastest = plans.iter().map(|plan| plan.tokens_per_second).fold(0.0, f64::max);
+        let fastest = plans.iter().map(|plan| plan.speed).fold(0.0, f64::max);
         self.preferred(plans).map(|plan| Choice { plan, fastest })
     }
 
@@ -174,8 +175,25 @@ impl<'a> Search<'a> {
     fn plan(&self, ring: &[usize], context: u32, ranks_left: &mut usize) -> Option<Plan> {
         let mut ring = ring.to_vec();
         self.untangle(&mut ring);
-        let attempt =
-            |ranks: &[usize]| Plan::new(self.model, self.pool, self.sharding, ranks, context);
+        let Self { model, pool, sharding, .. } = *self;
+        if model.image.is_none() {
+            let attempt = |ranks: &[usize]| Plan::new(model, pool, sharding, ranks, context);
+            return self.in_some_order(ring, ranks_left, attempt);
+        }
+        // Two halves are exact where a pipeline is not, and send far less.
+        let ways = diffusion::can_halve(model, ring.len()).then_some(true).into_iter();
+        ways.chain([false]).find_map(|halved| {
+            let attempt = |ranks: &[usize]| diffusion::plan(model, pool, ranks, halved, context);
+            self.in_some_order(ring.clone(), ranks_left, attempt)
+        })
+    }
+
+    fn in_some_order(
+        &self,
+        mut ring: Vec<usize>,
+        ranks_left: &mut usize,
+        attempt: impl Fn(&[usize]) -> Option<Plan>,
+    ) -> Option<Plan> {
         let count = ring.len();
         for _ in 0..count.min(MAX_ROTATIONS) {
             *ranks_left = ranks_left.saturating_sub(count);
@@ -237,7 +255,7 @@ impl<'a> Search<'a> {
         let downloaded = |plan: &Plan| mean(plan, |member| member.downloaded);
         let memory = |plan: &Plan| mean(plan, |member| member.budget as f64);
         let has_leaf = |plan: &Plan| plan.ranks.iter().any(|&i| self.pool.members[i].is_leaf);
-        let score = |plan: &Plan| plan.tokens_per_second * DOWNLOAD_IS_WORTH.powf(downloaded(plan));
+        let score = |plan: &Plan| plan.speed * DOWNLOAD_IS_WORTH.powf(downloaded(plan));
         let best = plans.iter().map(score).fold(0.0, f64::max);
         plans.into_iter().filter(|plan| score(plan) * CLEARLY_BETTER >= best).min_by(|a, b| {
             (downloaded(b).total_cmp(&downloaded(a)))

@@ -1,7 +1,7 @@
 //! Predicts how long a divided model takes: for a token of one reply, for a prompt's token, and
 //! for a step of a batch. `docs/placement.md` has the formulas.
 
-use exo_types::{InstanceMeta, ModelCard};
+use exo_types::{InstanceMeta, ModelCard, Sharding};
 
 use super::drafters::Drafters;
 use super::links::Speed;
@@ -124,7 +124,7 @@ impl Prediction<'_> {
     }
 
     fn is_pipeline(&self) -> bool {
-        matches!(self.shares[0], Share::Layers(_))
+        self.shares[0].sharding() == Sharding::Pipeline
     }
 
     fn sampling_rank(&self) -> usize {

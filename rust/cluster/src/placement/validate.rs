@@ -1,15 +1,16 @@
 //! Checks an instance that a user wrote, or took from a preview that may have gone stale.
 
+use std::mem::discriminant;
 use std::net::SocketAddr;
 
-use exo_types::{Instance, InstanceKind, InstanceMeta, NodeId, Rank, Sharding};
+use exo_types::{Instance, InstanceKind, InstanceMeta, NodeId, Rank, ShardKind, Sharding};
 
 use super::links::{Sink, rdma_interfaces};
 use super::model::{Model, Share};
 use super::plan::Plan;
 use super::pool::Pool;
 use super::wiring::{self, Draws, are_neighbours};
-use super::{PlacementError, Placer, Refusal, error};
+use super::{PlacementError, Placer, Refusal, diffusion, error};
 
 /// Lower ports need privileges.
 const LOWEST_PORT: u16 = 1024;
@@ -25,8 +26,9 @@ impl Placer<'_> {
         let Some(card) = instance.card() else { return invalid("it has no shards") };
         let model = Model::new(card)?;
         let sharding = instance.sharding();
-        model.check_sharding(sharding)?;
+        model.check_split(sharding, instance.meta())?;
         self.check_ids(&instance)?;
+        let has_new_order = unmirror(&mut instance);
         let ranks = instance.ranks();
         let shares = check_shards(&model, &instance, &ranks)?;
 
@@ -39,10 +41,10 @@ impl Placer<'_> {
         check_memory(&model, &pool, &plan)?;
         check_links(&pool, &plan.ranks, sharding)?;
         let nodes: Vec<&NodeId> = ranks.iter().map(|rank| rank.node).collect();
-        if nodes.len() > 1 {
+        if nodes.len() > 1 && !has_new_order {
             check_addresses(&pool, &instance, &nodes)?;
         }
-        if !self.can_use_ports(&instance, &nodes) {
+        if has_new_order || !self.can_use_ports(&instance, &nodes) {
             instance.kind = wiring::wire(&pool, &plan.ranks, &mut Draws::new(seed))?;
         }
 
@@ -88,7 +90,25 @@ impl Placer<'_> {
     }
 }
 
-/// Returns each rank's share, if together they make up the model exactly once.
+/// exo 0.3 runs the second pipeline of a CFG split against the ring, and ours runs along it. Every
+/// node keeps its blocks. True if the ranks were renumbered.
+fn unmirror(instance: &mut Instance) -> bool {
+    let mut has_changed = false;
+    for shard in instance.shard_assignments.runner_to_shard.values_mut() {
+        let (rank, half) = (shard.device_rank, shard.world_size / 2);
+        if let ShardKind::Cfg { cfg_rank: 1, pipeline_rank, .. } = shard.kind
+            && pipeline_rank < half
+            && rank == shard.world_size - 1 - pipeline_rank
+        {
+            shard.device_rank = half + pipeline_rank;
+            has_changed |= shard.device_rank != rank;
+        }
+    }
+    has_changed
+}
+
+/// Returns each rank's share, if together they make up the model exactly once, or once in each
+/// half of a CFG split.
 fn check_shards(
     model: &Model,
     instance: &Instance,
@@ -102,6 +122,10 @@ fn check_shards(
         return invalid("its model id is not that of its card");
     }
     let sharding = instance.sharding();
+    let is_halved = matches!(ranks[0].shard.kind, ShardKind::Cfg { .. });
+    if is_halved && (model.image.is_none() || !diffusion::can_halve(model, count)) {
+        return invalid("a CFG split needs an image model with uses_cfg, and an even node count");
+    }
     let mut shares = Vec::new();
     let mut next_layer = 0;
     for (index, Rank { shard, .. }) in ranks.iter().enumerate() {
@@ -111,8 +135,22 @@ fn check_shards(
         if shard.device_rank != index || shard.world_size != count {
             return invalid(format_args!("its shards must be ranks 0 to {} of {count}", count - 1));
         }
-        if shard.kind != ranks[0].shard.kind {
+        let (kind, first) = (&shard.kind, &ranks[0].shard.kind);
+        if discriminant(kind) != discriminant(first) || !is_halved && kind != first {
             return invalid("its shards disagree about the kind of split or the shares");
+        }
+        if is_halved && *kind != diffusion::cfg_kind(index, count) {
+            let (half, size) = (index / (count / 2), count / 2);
+            let stage = index % size;
+            return invalid(format_args!(
+                "rank {index} must be stage {stage} of {size} in half {half} of 2"
+            ));
+        }
+        if is_halved && index == count / 2 {
+            if next_layer != model.card.n_layers {
+                return invalid(format_args!("no rank of the first half holds layer {next_layer}"));
+            }
+            next_layer = 0;
         }
         let Some(share) = model.share_of(shard) else {
             let parts = error::parts(model, sharding);

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use exo_types::runner::{Heartbeat, Phase};
 use exo_types::{
-    CommandId, Download, DownloadKind, Instance, LinkStatus, ModelId, NodeId, RunnerId,
+    CommandId, Download, DownloadKind, Instance, LinkStatus, ModelId, ModelTask, NodeId, RunnerId,
     RunnerStatus, State, TaskId,
 };
 
@@ -33,7 +33,7 @@ pub enum RunnerEvent {
     Phase(Phase),
     Heartbeat(Heartbeat),
     Link(LinkStatus),
-    TaskStarted(TaskId, CommandId),
+    TaskStarted(TaskId, CommandId, ModelTask),
     TaskEnded(TaskId),
     /// Holds a `RunnerStatus::Failed`.
     Failed(RunnerStatus),
@@ -197,11 +197,15 @@ impl Worker {
                 report.link = link;
                 self.has_urgent_change = true;
             }
-            (RunnerEvent::TaskStarted(task, command), Stage::Launched(_)) => {
+            (RunnerEvent::TaskStarted(task, command, kind), Stage::Launched(_)) => {
+                if kind == ModelTask::ImageToImage {
+                    report.edits.insert(task.clone());
+                }
                 report.tasks.insert(task, command);
             }
             (RunnerEvent::TaskEnded(task), _) => {
                 report.tasks.remove(&task);
+                report.edits.remove(&task);
             }
             // A rank that was halted for its partner's failure may yet turn out to be the cause.
             (RunnerEvent::Failed(status), Stage::Halted) if !is_permanent(&status) => {}
@@ -316,6 +320,7 @@ impl Worker {
                 status: RunnerStatus::Idle,
                 link: LinkStatus::Closed,
                 tasks: BTreeMap::new(),
+                edits: BTreeSet::new(),
                 handover: None,
                 is_worth_retrying: false,
             };
@@ -361,6 +366,7 @@ impl Worker {
         }
         runner.report.status = status;
         runner.report.tasks.clear();
+        runner.report.edits.clear();
         self.has_urgent_change = true;
     }
 }

@@ -94,6 +94,9 @@ impl Downloads {
     pub async fn ensure(&self, shard: Shard) -> Result<PathBuf, DownloadError> {
         let card = &shard.model_card;
         let need = match shard.kind {
+            _ if card.makes_images() && shard.world_size > 1 => {
+                Need::Blocks { blocks: shard.layers(), leads: shard.device_rank == 0 }
+            }
             ShardKind::Pipeline if shard.world_size > 1 => {
                 Need::Layers { layers: shard.layers(), total: shard.n_layers }
             }

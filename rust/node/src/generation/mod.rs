@@ -2,6 +2,7 @@
 //! is lost it carries on elsewhere from the tokens that the client already has.
 
 mod affinity;
+mod images;
 mod pictures;
 mod requests;
 mod routing;
@@ -11,11 +12,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use exo_types::generation::{
-    ErrorKind, Finish, GenerationError, GenerationEvent, GenerationRequest,
+    ErrorKind, Finish, GenerationError, GenerationEvent, GenerationRequest, Prompt,
 };
 use exo_types::{CommandId, InstanceId, ModelTask};
-use tokio::sync::mpsc;
 
+use self::images::ImagesSent;
 use self::requests::Requests;
 use self::routing::Router;
 use self::session::Session;
@@ -23,12 +24,12 @@ use crate::catalog::Catalog;
 use crate::cluster::{Cluster, new_command_id};
 use crate::config::NodeConfig;
 use crate::error::{NodeError, Result};
+use crate::event_queue;
 use crate::relay::Relay;
 use crate::request_memory::{LARGE_REQUEST_BYTES, RequestMemory, Reservation, without_stalling};
 use crate::tasks::Tasks;
 
-/// More than any context holds, so that a reply never waits for its reader. The channel takes
-/// memory only as it fills.
+/// More than any context holds, so that a text never waits for its reader.
 const MAX_UNREAD_EVENTS: usize = 1 << 24;
 /// Once a reply has started, its request is only freed, or sent again after a fault. For a smaller
 /// request than this, that is not worth a change of thread for every token.
@@ -65,14 +66,14 @@ impl SharedRequest {
 
 /// The events of one reply. Dropping it cancels the reply.
 pub struct Generation {
-    events: mpsc::Receiver<GenerationEvent>,
+    events: event_queue::Receiver,
     has_started: Arc<AtomicBool>,
 }
 
 impl Generation {
     /// Unset after the last event. Cancel-safe.
     pub async fn next(&mut self) -> Option<GenerationEvent> {
-        let event = self.events.recv().await;
+        let event = self.events.next().await;
         self.has_started.store(true, Ordering::Relaxed);
         event
     }
@@ -116,14 +117,13 @@ impl Generator {
         request: SharedRequest,
         choice: u32,
     ) -> Generation {
-        let (client, events) = mpsc::channel(MAX_UNREAD_EVENTS);
-        let last_slot = client.clone().try_reserve_owned().expect("a new channel has room");
+        let (client, events) = event_queue::channel(MAX_UNREAD_EVENTS);
         let has_started = Arc::new(AtomicBool::new(false));
         let generation = Generation { events, has_started: has_started.clone() };
         let cancel = match self.requests.open(&id) {
             Ok(cancel) => cancel,
             Err(error) => {
-                last_slot.send(GenerationEvent::Failed(error));
+                client.finish(GenerationEvent::Failed(error));
                 return generation;
             }
         };
@@ -152,7 +152,7 @@ impl Generator {
             };
             let result = without_stalling(is_large, unless_cancelled).await;
             generator.requests.close(&id);
-            last_slot.send(match result {
+            client.finish(match result {
                 Ok(finish) => GenerationEvent::Finished(finish),
                 Err(error) => GenerationEvent::Failed(error),
             });
@@ -204,13 +204,18 @@ impl Generator {
         id: &CommandId,
         mut request: GenerationRequest,
         images: &Reservation,
-        client: &mpsc::Sender<GenerationEvent>,
+        client: &event_queue::Sender,
     ) -> Result<Finish, GenerationError> {
         request.validate()?;
         let mut router = self.router(&request.model, Some(request.prompt.task())).await?;
         request.model = router.card.model_id.to_string();
         request.normalize(Some(&router.card));
-        request.sampling.seed.get_or_insert_with(rand::random);
+        let seed = match request.prompt {
+            // Clients are told a picture's seed, which JavaScript would round if it were larger.
+            Prompt::Image(_) => rand::random::<u32>().into(),
+            _ => rand::random(),
+        };
+        request.sampling.seed.get_or_insert(seed);
         router.route_for(id, &request);
         pictures::embed(&mut request, &router.card, self.config.private_image_urls, images).await?;
 
@@ -224,6 +229,7 @@ impl Generator {
             client,
             has_started: false,
             num_echoed: 0,
+            images: ImagesSent::default(),
         };
         let mut finish = session.run(router).await?;
         finish.tool_calls.truncate(max_tool_calls);

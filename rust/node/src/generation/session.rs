@@ -5,11 +5,12 @@ use exo_types::generation::{
     ErrorKind, Finish, GenerationError, GenerationEvent, GenerationRequest,
 };
 use exo_types::{CommandId, RunnerId};
-use tokio::sync::mpsc::Sender;
 
+use super::images::ImagesSent;
 use super::routing::Router;
 use crate::cluster::Cluster;
 use crate::error::NodeError;
+use crate::event_queue::Sender;
 use crate::peer::Interruption;
 use crate::relay::{Attempt, Call, Relay};
 use crate::target::Target;
@@ -29,15 +30,16 @@ pub(super) struct Session<'a> {
     pub traced: bool,
     /// Its `resume` holds the tokens that the client has.
     pub request: GenerationRequest,
-    pub client: &'a Sender<GenerationEvent>,
+    pub client: &'a Sender,
     /// Whether the client has had `Started`, which each attempt sends again.
     pub has_started: bool,
     /// How many of the prompt's tokens the client has. An attempt sends them all again, unless the
     /// reply has begun.
     pub num_echoed: usize,
+    pub images: ImagesSent,
 }
 
-/// What has gone wrong since the client last got a token.
+/// What has gone wrong since the client last got a token, or a picture got further.
 #[derive(Default)]
 struct Setbacks {
     attempts: usize,
@@ -66,13 +68,13 @@ impl Session<'_> {
         let mut last_runner = None;
         loop {
             let target = router.find().await?;
-            let delivered = self.request.resume.len();
+            let before = (self.request.resume.len(), self.images);
             let runners_reached = setbacks.runners.len();
             let cause = match self.attempt(&target, &mut setbacks).await {
                 Ok(ending) => return ending,
                 Err(cause) => cause,
             };
-            if self.request.resume.len() > delivered {
+            if (self.request.resume.len(), self.images) != before {
                 setbacks = Setbacks::default();
                 setbacks.on_reached(&target.runner);
             } else if setbacks.runners.len() > runners_reached {
@@ -154,12 +156,18 @@ impl Session<'_> {
                     }
                     GenerationEvent::Score { index, .. } => self.request.resume.push(index),
                     GenerationEvent::Image(ref image) => self.request.resume.push(image.index),
-                    GenerationEvent::PrefillProgress { .. }
-                    | GenerationEvent::ImageProgress(_)
-                    | GenerationEvent::ImagePreview(_) => {}
+                    GenerationEvent::ImageProgress(ref progress) => {
+                        self.images.on_progress(progress)
+                    }
+                    GenerationEvent::ImagePreview(ref preview) => {
+                        if !self.images.admit(preview) {
+                            continue;
+                        }
+                    }
+                    GenerationEvent::PrefillProgress { .. } => {}
                 }
                 // If the client has gone, `Generator` is about to drop this session.
-                let _ = self.client.send(event).await;
+                self.client.send(event).await;
             }
         }
     }

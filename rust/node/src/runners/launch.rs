@@ -39,7 +39,8 @@ impl Launcher<'_> {
         let Some((program, arguments)) = self.config.runner_command.split_first() else {
             return Err(RunnerStatus::failed(NO_BACKEND, true));
         };
-        let wants_draft_head = self.config.speculation && samples(rank.shard);
+        let speculates = self.config.speculation && !rank.shard.model_card.makes_images();
+        let wants_draft_head = speculates && samples(rank.shard);
         if wants_draft_head {
             self.downloads.begin_draft_head(rank.shard);
         }
@@ -50,7 +51,9 @@ impl Launcher<'_> {
         let mut draft_model = None;
         if rank.shard.device_rank == 0 {
             tower_dir = self.downloads.ensure_tower(rank.shard).await;
-            draft_model = self.draft_folder().await;
+            if speculates {
+                draft_model = self.draft_folder().await;
+            }
         }
         let mut draft_head_dir = None;
         if wants_draft_head {
@@ -85,7 +88,7 @@ impl Launcher<'_> {
 
     /// Drafts only add speed, so a model runs without them if they cannot be had.
     async fn draft_folder(&self) -> Option<PathBuf> {
-        let name = self.config.draft_model.as_ref().filter(|_| self.config.speculation)?;
+        let name = self.config.draft_model.as_ref()?;
         let cause = match self.catalog.look_up(name).await {
             Ok(card) => match self.downloads.ensure(Shard::whole(card.into())).await {
                 Ok(folder) => return Some(folder),

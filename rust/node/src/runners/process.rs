@@ -19,6 +19,7 @@ use super::log::{StderrLog, Tail, read_line};
 use super::runner::{Line, Runner};
 use super::suspects::Crash;
 use super::tunnel::{self, Tunnel};
+use crate::request_memory::{LARGE_REQUEST_BYTES, without_stalling};
 use crate::traces::Traces;
 
 /// The largest picture takes a little over 16 MiB in base64, if it does not compress.
@@ -115,7 +116,8 @@ impl Process<'_> {
         let mut stdout = BufReader::new(stdout);
         let mut line = Vec::new();
         while read_line(&mut stdout, MAX_MESSAGE_BYTES, &mut line).await {
-            match serde_json::from_slice(&line) {
+            let is_large = line.len() >= LARGE_REQUEST_BYTES;
+            match without_stalling(|| is_large, async { serde_json::from_slice(&line) }).await {
                 Ok(FromRunner::Event { id, event }) => runner.deliver(id, event),
                 Ok(FromRunner::Prefill { id, mut frame }) => {
                     let Some(body) = frame.body_to_fill() else { break };

@@ -6,17 +6,16 @@ use exo_cluster::RunnerEvent;
 use exo_types::generation::{ErrorKind, GenerationError, GenerationEvent, GenerationRequest};
 use exo_types::runner::{RequestId, ToRunner};
 use exo_types::{CommandId, TaskId};
-use tokio::sync::mpsc;
 
 use super::runner::{Line, Runner};
 use super::suspects::Permit;
+use crate::event_queue;
 use crate::peer::Interruption;
 
 /// Requests that one runner holds, running or queued. It also bounds the runner's outbox.
 const MAX_OPEN_REQUESTS: usize = 1024;
 /// A reply whose reader is this far behind is cut off, and resumes when the reader catches up.
 const MAX_UNREAD_EVENTS: usize = 16_384;
-const MAX_EVENTS_AT_ONCE: usize = 64;
 
 /// A request, with the ids under which the state shows it and the fields of `ToRunner::Generate`.
 pub(crate) struct Submission {
@@ -32,7 +31,7 @@ pub(crate) struct LocalReply {
     runner: Arc<Runner>,
     id: RequestId,
     task: TaskId,
-    events: mpsc::Receiver<GenerationEvent>,
+    events: event_queue::Receiver,
 }
 
 impl LocalReply {
@@ -43,8 +42,9 @@ impl LocalReply {
     ) -> Result<Self, Interruption> {
         let Submission { task, command, request, linked, trace } = submission;
         let id = runner.new_request_id();
+        let kind = request.prompt.task();
         let line = Line::of(&ToRunner::Generate { id, request: Box::new(request), linked, trace });
-        let (sender, events) = mpsc::channel(MAX_UNREAD_EVENTS);
+        let (sender, events) = event_queue::channel(MAX_UNREAD_EVENTS);
         {
             let mut replies = runner.replies.lock();
             let replies = replies.as_mut().ok_or(Interruption::RunnerGone)?;
@@ -55,20 +55,16 @@ impl LocalReply {
             } else {
                 let message = format!("the model already has {MAX_OPEN_REQUESTS} requests");
                 let error = GenerationError::new(ErrorKind::Overloaded, message);
-                sender.try_send(GenerationEvent::Failed(error)).expect("a new channel has room");
+                sender.finish(GenerationEvent::Failed(error));
             }
         }
-        runner.report(RunnerEvent::TaskStarted(task.clone(), command));
+        runner.report(RunnerEvent::TaskStarted(task.clone(), command, kind));
         Ok(Self { runner, id, task, events })
     }
 
     /// The events that have come since the last call; at least one. Cancel-safe.
     pub async fn next(&mut self) -> Result<Vec<GenerationEvent>, Interruption> {
-        let mut events = Vec::new();
-        match self.events.recv_many(&mut events, MAX_EVENTS_AT_ONCE).await {
-            0 => Err(Interruption::RunnerGone),
-            _ => Ok(events),
-        }
+        self.events.next_several().await.ok_or(Interruption::RunnerGone)
     }
 }
 

@@ -16,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 use super::budgets::Budgets;
 use super::suspects::Suspects;
 use crate::cluster::Cluster;
+use crate::event_queue;
 use crate::peer::Interruption;
 
 /// This node's runners, from when they are prepared until they have exited.
@@ -32,7 +33,7 @@ pub(crate) struct Runner {
     pub(super) launch: Notify,
     pub(super) stop: CancellationToken,
     /// Unset once the process is gone.
-    pub(super) replies: Mutex<Option<HashMap<RequestId, mpsc::Sender<GenerationEvent>>>>,
+    pub(super) replies: Mutex<Option<HashMap<RequestId, event_queue::Sender>>>,
     /// Unset likewise. What is in flight is bounded by the runners, which wait for each other.
     pub(super) tunnels: Mutex<Option<HashMap<RequestId, mpsc::UnboundedSender<Frame>>>>,
     /// Set while there is a process.
@@ -146,13 +147,13 @@ impl Runner {
     /// Passes an event to its reply, and cancels a request whose reader is too far behind.
     pub(super) fn deliver(&self, id: RequestId, event: GenerationEvent) {
         self.suspects.on_event(id, &event);
-        let is_last = event.is_last();
         let mut guard = self.replies.lock();
         let Some(replies) = guard.as_mut() else { return };
-        let is_delivered = replies.get(&id).is_some_and(|reply| reply.try_send(event).is_ok());
-        if is_last {
-            replies.remove(&id);
-        } else if !is_delivered {
+        if event.is_last() {
+            if let Some(reply) = replies.remove(&id) {
+                reply.finish(event);
+            }
+        } else if !replies.get(&id).is_some_and(|reply| reply.try_send(event)) {
             drop(guard);
             self.cancel(id);
         }

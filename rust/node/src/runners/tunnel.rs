@@ -5,7 +5,7 @@ use std::sync::Arc;
 use exo_cluster::RunnerEvent;
 use exo_types::prefill::Frame;
 use exo_types::runner::{RequestId, ToRunner};
-use exo_types::{InstanceId, TaskId};
+use exo_types::{InstanceId, ModelTask, TaskId};
 use tokio::sync::mpsc;
 
 use super::runner::Runner;
@@ -33,7 +33,8 @@ impl Tunnel {
         let id = runner.new_request_id();
         let mut tunnel = Self::open(runner, id)?;
         let task = TaskId::from_random(rand::random());
-        tunnel.runner.report(RunnerEvent::TaskStarted(task.clone(), new_command_id()));
+        let kind = ModelTask::TextGeneration;
+        tunnel.runner.report(RunnerEvent::TaskStarted(task.clone(), new_command_id(), kind));
         tunnel.task = Some(task);
         Ok(tunnel)
     }

@@ -155,7 +155,7 @@ fn the_pair_with_the_download_wins() {
 }
 
 #[test]
-fn an_image_model_is_refused() {
-    let image = ModelCard { tasks: vec![ModelTask::TextToImage], ..plain_card() };
-    assert_eq!(chosen(&mesh(&[16, 16]), &pipeline(image, 2)), "Unsupported");
+fn a_card_without_a_task_is_refused() {
+    let idle = ModelCard { tasks: Vec::new(), ..plain_card() };
+    assert_eq!(chosen(&mesh(&[16, 16]), &pipeline(idle, 2)), "Unsupported");
 }

@@ -52,7 +52,11 @@ impl Sim {
         if let Some(id) = self.runner_of(host, instance) {
             let task = TaskId::from(id.as_str());
             let event = match busy {
-                true => RunnerEvent::TaskStarted(task, "request".into()),
+                true => RunnerEvent::TaskStarted(
+                    task,
+                    "request".into(),
+                    exo_types::ModelTask::TextGeneration,
+                ),
                 false => RunnerEvent::TaskEnded(task),
             };
             self.input(host, Input::Runner(id, event));
