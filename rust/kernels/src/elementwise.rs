@@ -105,6 +105,17 @@ impl Cpu {
         });
     }
 
+    /// `residual + gate * update`, where `gate` has a value for each column.
+    pub fn add_gated(&self, residual: &[f32], gate: &[f32], update: &[f32], output: &mut [f32]) {
+        assert!(residual.len() == output.len() && update.len() == output.len());
+        assert!(output.len().is_multiple_of(gate.len()));
+        let size = VALUES_PER_TASK.next_multiple_of(gate.len());
+        self.pool.for_chunks(output, size, |task, output| {
+            let [residual, update] = [residual, update].map(|values| &values[task * size..]);
+            self.run(AddGated { residual, gate, update, output });
+        });
+    }
+
     /// Replaces each value of `gate` with its combination with `up`, if the kind takes one.
     pub fn activate(&self, kind: Activation, gate: &mut [f32], up: &[f32]) {
         assert!(gate.len() == up.len() || !kind.is_gated());
@@ -177,6 +188,29 @@ impl Kernel for LayerNorm<'_> {
             let factor = inverse_rms(simd, output, self.epsilon);
             for ((output, weight), bias) in output.iter_mut().zip(self.weight).zip(self.bias) {
                 *output = *output * factor * weight + bias;
+            }
+        }
+    }
+}
+
+struct AddGated<'a> {
+    residual: &'a [f32],
+    gate: &'a [f32],
+    update: &'a [f32],
+    output: &'a mut [f32],
+}
+
+impl Kernel for AddGated<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, _: S) {
+        let width = self.gate.len();
+        let inputs = self.residual.chunks_exact(width).zip(self.update.chunks_exact(width));
+        for (output, (residual, update)) in self.output.chunks_exact_mut(width).zip(inputs) {
+            let terms = residual.iter().zip(self.gate).zip(update);
+            for (output, ((residual, gate), update)) in output.iter_mut().zip(terms) {
+                *output = residual + gate * update;
             }
         }
     }

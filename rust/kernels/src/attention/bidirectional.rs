@@ -61,13 +61,9 @@ impl Cpu {
         sequences: &[Range<usize>],
         output: &mut [f32],
     ) {
-        let Attention { heads, kv_heads, window, blocks, lookahead, sinks, .. } = *attention;
-        assert!(window.is_none() && blocks.is_none() && lookahead.is_none() && sinks.is_none());
+        let Attention { heads, kv_heads, .. } = *attention;
         assert!(sequences.windows(2).all(|pair| pair[0].end <= pair[1].start));
-        let layout = match self.rounded_layout(weights) {
-            rounded @ (Layout::Int16 | Layout::Bf16Pairs) if weights != Float::F32 => rounded,
-            _ => Layout::Dense(Float::F32),
-        };
+        let layout = self.operand_layout(attention, weights);
 
         let mut packed = Vec::new();
         packed.resize_with(sequences.len() * kv_heads, Vec::new);
@@ -93,6 +89,58 @@ impl Cpu {
                 scratch.write(attention, *head, rows.clone(), output);
             }
         });
+    }
+
+    /// The same for one sequence that lies in pieces, each with its rows of the rotation's table.
+    /// Every query sees all of `keys_and_values`, and `outputs` has a piece for each of `queries`.
+    pub fn attend_in_pieces(
+        &self,
+        attention: &Attention,
+        weights: Float,
+        queries: &[(Range<usize>, &[f32])],
+        keys_and_values: &[(Range<usize>, [&[f32]; 2])],
+        outputs: &mut [&mut [f32]],
+    ) {
+        let Attention { heads, kv_heads, .. } = *attention;
+        assert_eq!(queries.len(), outputs.len());
+        let layout = self.operand_layout(attention, weights);
+
+        let mut packed = Vec::new();
+        packed.resize_with(kv_heads, Vec::new);
+        self.pool.for_chunks(&mut packed, 1, |head, blocks| {
+            for (rows, arrays) in keys_and_values {
+                let attention = &from_row(attention, rows.start);
+                let pack = |rows| self.pack_block(attention, layout, *arrays, head, rows);
+                blocks[0].extend(pieces(&(0..rows.len()), KEYS).map(pack));
+            }
+        });
+
+        let mut tasks = Vec::new();
+        for head in 0..heads {
+            for (piece, (rows, _)) in queries.iter().enumerate() {
+                tasks.extend(pieces(&(0..rows.len()), QUERIES).map(|rows| (head, piece, rows)));
+            }
+        }
+        let outputs: Vec<_> = outputs.iter_mut().map(|output| Disjoint::new(output)).collect();
+        self.pool.run_by_thread(tasks.len(), &|claims| {
+            let scratch = &mut Scratch::default();
+            for (head, piece, rows) in claims.flat_map(|claimed| &tasks[claimed]) {
+                let (place, queries) = &queries[*piece];
+                let attention = &from_row(attention, place.start);
+                scratch.take_head(attention, queries, [heads, *head], rows.clone());
+                self.scan_blocks(attention, layout, &packed[head / (heads / kv_heads)], scratch);
+                scratch.write(attention, *head, rows.clone(), &outputs[*piece]);
+            }
+        });
+    }
+
+    fn operand_layout(&self, attention: &Attention, weights: Float) -> Layout {
+        let Attention { window, blocks, lookahead, sinks, .. } = *attention;
+        assert!(window.is_none() && blocks.is_none() && lookahead.is_none() && sinks.is_none());
+        match self.rounded_layout(weights) {
+            rounded @ (Layout::Int16 | Layout::Bf16Pairs) if weights != Float::F32 => rounded,
+            _ => Layout::Dense(Float::F32),
+        }
     }
 
     fn pack_block(
@@ -152,6 +200,12 @@ impl Cpu {
             self.run(Merge { products, softmaxes, totals });
         }
     }
+}
+
+/// For arrays that begin at row `first` of the rotation's table.
+fn from_row<'a>(attention: &Attention<'a>, first: usize) -> Attention<'a> {
+    let later = |it: Rotation<'a>| Rotation { table: &it.table[first * 2 * it.pairs..], ..it };
+    Attention { rotation: attention.rotation.map(later), ..*attention }
 }
 
 fn pieces(rows: &Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {

@@ -106,3 +106,28 @@ fn an_encoders_attention_matches_the_plain_softmax_and_ignores_its_batch() {
         }
     }
 }
+
+#[test]
+fn some_queries_see_keys_that_lie_in_pieces() {
+    fn part(values: &[f32], rows: Range<usize>) -> &[f32] {
+        let width = values.len() / ROWS;
+        &values[rows.start * width..rows.end * width]
+    }
+    for case in cases() {
+        let (expected, [queries, keys, values]) = (case.reference(), &case.inputs);
+        let width = expected.len() / ROWS;
+        let queries = [100..101, 101..300].map(|rows| (rows.clone(), part(queries, rows)));
+        // The last of the sequences, in another order.
+        let keys_and_values = [40..311, 20..21, 21..40]
+            .map(|rows| (rows.clone(), [part(keys, rows.clone()), part(values, rows)]));
+        for cpu in cpus_and_tiles(3) {
+            for (float, tolerance) in [(Float::F32, 1e-5), (Float::Bf16, 4.0 / 256.0)] {
+                let mut output = vec![f32::NAN; 200 * width];
+                let outputs: &mut [_; 2] = &mut output.split_at_mut(width).into();
+                cpu.attend_in_pieces(&case.shape, float, &queries, &keys_and_values, outputs);
+                let label = format!("{:?} {float:?}", cpu.isa());
+                assert_close(&output, &expected[100 * width..300 * width], tolerance, &label);
+            }
+        }
+    }
+}

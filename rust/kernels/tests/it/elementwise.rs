@@ -109,3 +109,18 @@ fn gates_match_their_formulas_from_tiny_to_huge_inputs() {
         }
     }
 }
+
+#[test]
+fn a_gated_sum_matches_the_formula() {
+    let rng = &mut StdRng::seed_from_u64(5);
+    for (rows, width) in [(1, 1), (3, 15), (40, 1000)] {
+        let [residual, gate, update] = [rows, 1, rows].map(|rows| random(rng, rows * width));
+        let sum = |at: usize| f64::from(residual[at]) + f64::from(gate[at % width] * update[at]);
+        let expected: Vec<_> = (0..rows * width).map(sum).collect();
+        for cpu in cpus() {
+            let mut output = vec![f32::NAN; expected.len()];
+            cpu.add_gated(&residual, &gate, &update, &mut output);
+            assert_close(&output, &expected, 1e-6, &format!("{:?} {rows}x{width}", cpu.isa()));
+        }
+    }
+}
