@@ -17,6 +17,9 @@ use crate::layers::{AttentionConfig, FeedForwardConfig, LayerConfig, MixerConfig
 /// The size of an activation in a profile.
 const PROFILE_VALUE_BYTES: u64 = 2;
 
+/// The least that MLX's attention takes where it has no fused kernel: scores and their softmax.
+const UNFUSED_SCORE_VALUES: u64 = 2 << 21;
+
 /// What a rank holds either all or none of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Part {
@@ -42,9 +45,13 @@ impl TransformerConfig {
         2 * self.state_values(tokens)
     }
 
-    /// An estimate for one block, whose attention never holds all its scores.
+    /// For one block with its states, whose attention never holds all its scores.
+    ///
+    /// It counts every array that a block makes, since a GPU may have them all queued at once. Our
+    /// kernels go through the rows in pieces, and take about a third of it.
     pub fn scratch_values(&self, tokens: usize) -> u64 {
-        10 * self.state_values(tokens) + 3 * tokens as u64 * self.intermediate_size as u64
+        let mlp = 3 * tokens as u64 * self.intermediate_size as u64;
+        16 * self.state_values(tokens) + mlp + UNFUSED_SCORE_VALUES
     }
 }
 

@@ -8,6 +8,7 @@ mod loading;
 mod text_encoder;
 #[cfg(test)]
 mod tiny;
+mod transformer;
 mod vae;
 
 use std::ops::Range;
@@ -16,6 +17,7 @@ pub use exo_checkpoint::diffusion::Grid;
 use mlx_rs::Array;
 
 pub use self::text_encoder::{TextEncoder, TextEncoding, TowerProcessor, TowerView};
+pub use self::transformer::{KeptKv, Positions, StepInputs, Transformer};
 pub use self::vae::{Vae, VaeDecoding, VaeEncoding};
 
 /// What the transformer knows of a prompt.

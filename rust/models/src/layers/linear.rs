@@ -24,7 +24,7 @@ pub(crate) enum Split {
 
 impl Split {
     /// Finds the tensors of a matrix whose whole `shape` is `[outputs, inputs]`.
-    pub(super) fn find<'a>(
+    pub(crate) fn find<'a>(
         self,
         weights: &Weights<'a>,
         shape: [usize; 2],

@@ -69,7 +69,7 @@ impl Mlp {
         Self::from_shards(weights, &shards, activation)
     }
 
-    pub(super) fn from_shards(
+    pub(crate) fn from_shards(
         weights: &Weights,
         shards: &MlpParts<LinearShard>,
         activation: Activation,

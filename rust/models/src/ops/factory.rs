@@ -123,6 +123,20 @@ pub(crate) trait Ops {
         Box::new(mlx::MlxBidirectionalAttention { shape, bias: Some(bias) })
     }
 
+    /// `_stored` is as for [`Self::bidirectional_attention`].
+    fn joint_attention(
+        &self,
+        tensors: &Tensors,
+        shape: AttentionShape,
+        _stored: Dtype,
+    ) -> Box<dyn JointAttentionOp> {
+        Box::new(mlx::MlxJointAttention { device: tensors.device(), shape })
+    }
+
+    fn modulation(&self, tensors: &Tensors, eps: f32) -> Box<dyn ModulationOp> {
+        Box::new(mlx::MlxModulation { device: tensors.device(), eps })
+    }
+
     fn latent_attention(
         &self,
         tensors: &Tensors,

@@ -5,6 +5,7 @@ mod attention;
 mod block_sparse;
 mod compressed;
 mod conv;
+mod diffusion;
 mod elementwise;
 mod hyper;
 mod latent;
@@ -25,6 +26,7 @@ use self::attention::{CpuAttention, CpuBidirectionalAttention};
 use self::block_sparse::CpuBlockSparseAttention;
 use self::compressed::CpuCompressedAttention;
 use self::conv::{CpuChannelMoments, CpuConv, CpuOneHeadAttention};
+use self::diffusion::{CpuJointAttention, CpuModulation};
 use self::elementwise::{CpuActivation, CpuLayerNorm, CpuRmsNorm, CpuSoftCap};
 use self::hyper::CpuHyperConnection;
 use self::latent::CpuLatentAttention;
@@ -143,6 +145,19 @@ impl Ops for CpuOps {
             shape,
             stored: pack::float(stored),
         })
+    }
+
+    fn joint_attention(
+        &self,
+        _: &Tensors,
+        shape: AttentionShape,
+        stored: Dtype,
+    ) -> Box<dyn JointAttentionOp> {
+        Box::new(CpuJointAttention { cpu: self.0.cpu(), shape, stored: pack::float(stored) })
+    }
+
+    fn modulation(&self, _: &Tensors, eps: f32) -> Box<dyn ModulationOp> {
+        Box::new(CpuModulation { cpu: self.0.cpu(), eps })
     }
 
     fn latent_attention(

@@ -16,6 +16,8 @@ type Compiled = Box<dyn FnMut(&[Array]) -> Result<Vec<Array>, Exception>>;
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Fusion {
     Activation(Activation),
+    AddGated,
+    Rotation,
     RouterScores(ScoringFunc),
     RouterWeights { scale: f32 },
     ScaledSilu,

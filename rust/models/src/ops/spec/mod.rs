@@ -7,6 +7,7 @@ mod attention;
 mod compressed;
 mod conv;
 mod dense;
+mod diffusion;
 mod hyper;
 mod latent;
 mod moe;
@@ -24,6 +25,7 @@ pub(crate) use compressed::{
 };
 pub(crate) use conv::{ConvOp, ConvSpec, InputNorm, MapRows, OneHeadAttentionOp};
 pub(crate) use dense::{ActivationOp, EmbeddingOp, LinearOp, MlpOp, PerHeadShard, UnaryOp};
+pub(crate) use diffusion::{JointAttentionOp, ModulationOp, Piece, SequenceRope};
 // These only describe, so both back ends take them.
 pub(crate) use exo_kernels::{
     Activation, ConvKind, Indexer, RecurrentInputs, RecurrentParams, RecurrentShape, Routing, Rule,
