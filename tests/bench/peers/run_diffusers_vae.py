@@ -28,7 +28,7 @@ def timed(work):
 def faster_type():
     def cost(dtype):
         image, kernel = torch.randn(1, 128, 64, 64).to(dtype), torch.randn(128, 128, 3, 3).to(dtype)
-        return min(timed(lambda: torch.nn.functional.conv2d(image, kernel))[1] for _ in range(4))
+        return min(timed(lambda: torch.nn.functional.conv2d(image, kernel))[1] for _ in range(20))
 
     return min([torch.float32, torch.bfloat16], key=cost)
 
