@@ -862,6 +862,25 @@ class _Choices:
         """
 
 @typing.final
+class _ImageStore:
+    r"""
+    The pictures that this node serves as links.
+    """
+    def __new__(cls, node: Node) -> _ImageStore: ...
+    def put(self, base64: builtins.str, format: builtins.str) -> typing.Coroutine[typing.Any, typing.Any, builtins.str]:
+        r"""
+        Keeps a picture, and returns its id.
+        """
+    def get(self, id: builtins.str) -> typing.Coroutine[typing.Any, typing.Any, tuple[builtins.str, bytes]]:
+        r"""
+        A picture's media type and bytes, or `NotFoundError`.
+        """
+    def listings(self) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
+        r"""
+        The `image_id`, `content_type` and `expires_at` of each picture, oldest first.
+        """
+
+@typing.final
 class _Request:
     r"""
     A request that has left Python, so that using it takes no time. It can be used once.

@@ -11,6 +11,7 @@
 //! | `runners`, `probes`, `feeds` | This node's processes, hardware and inputs |
 //! | `relay`, `prefill`, `generation` | Replies, between nodes and runners |
 //! | `responses` | Stored responses, on this node and its peers |
+//! | `image_store` | The pictures that this node serves as links |
 
 pub mod pidfile;
 
@@ -27,6 +28,7 @@ mod event_queue;
 mod feeds;
 mod generation;
 mod home;
+mod image_store;
 mod instances;
 mod journal;
 mod link_checks;
@@ -55,6 +57,7 @@ pub use download_orders::{DownloadOrders, PullProgress};
 pub use error::{NodeError, Result};
 pub use estimates::Estimate;
 pub use generation::{Generation, Generator, SharedRequest};
+pub use image_store::{ImageListing, ImageStore};
 pub use instances::{Instances, PlaceRequest, Placed};
 pub use links::Links;
 pub use node::{ClusterSummary, Node};

@@ -19,6 +19,7 @@ use crate::error::{NodeError, Result};
 use crate::feeds::Feeds;
 use crate::generation::Generator;
 use crate::home::Home;
+use crate::image_store::ImageStore;
 use crate::instances::Instances;
 use crate::links::Links;
 use crate::power::PowerMeter;
@@ -50,6 +51,7 @@ struct Parts {
     generator: Arc<Generator>,
     runners: Arc<Runners>,
     responses: Arc<Responses>,
+    image_store: Arc<ImageStore>,
     traces: TraceFolder,
     stop: CancellationToken,
     stopped: CancellationToken,
@@ -154,6 +156,7 @@ impl Node {
         ));
         let responses =
             Responses::start(&config, net.clone(), tasks.clone(), relay.memory.clone()).await?;
+        let image_store = ImageStore::start(config.folders.cache.join("images"), &tasks);
 
         if config.worker {
             let sources = Sources {
@@ -201,6 +204,7 @@ impl Node {
             generator,
             runners,
             responses,
+            image_store,
             traces: trace_folder,
             stop: tasks.stop,
             stopped,
@@ -248,6 +252,10 @@ impl Node {
 
     pub fn responses(&self) -> &Arc<Responses> {
         &self.0.responses
+    }
+
+    pub fn image_store(&self) -> &Arc<ImageStore> {
+        &self.0.image_store
     }
 
     /// The traces on this node's disk, whether or not it records new ones.

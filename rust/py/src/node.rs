@@ -1,5 +1,6 @@
 //! `exo_rs.Node`: a member of a cluster, in this process.
 
+mod image_store;
 mod responses;
 
 use std::path::PathBuf;
@@ -28,6 +29,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Node>()?;
     module.add_class::<Generation>()?;
     module.add_class::<PowerMeter>()?;
+    module.setattr("_ImageStore", module.py().get_type::<image_store::ImageStore>())?;
     module.setattr("_Responses", module.py().get_type::<responses::Responses>())?;
     add_private(module, wrap_pyfunction!(_private_bytes, module)?)?;
     add_private(module, wrap_pyfunction!(_clear_disk_cache, module)?)?;
