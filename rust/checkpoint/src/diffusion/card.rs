@@ -5,7 +5,7 @@ use std::sync::Arc;
 use exo_types::{ModelCard, ModelId, ModelTask};
 
 use super::component::Component;
-use super::family::Architecture;
+use super::family::{Architecture, Guidance};
 use super::pipeline::Pipeline;
 
 impl Pipeline {
@@ -27,6 +27,11 @@ impl Pipeline {
             ModelTask::ImageToImage => "image_edit".to_owned(),
             _ => "image_gen".to_owned(),
         };
+        let mut capabilities = Vec::from_iter(family.tasks().into_iter().map(capability));
+        // With `uses_cfg`, this tells a client whether the model takes `guidance`.
+        if matches!(family.guidance, Guidance::Embedded { .. }) {
+            capabilities.push("embedded_guidance".to_owned());
+        }
         let label = match family.architecture {
             Architecture::Flux1 | Architecture::Flux2 => "flux",
             Architecture::QwenImage => "qwen-image",
@@ -36,7 +41,7 @@ impl Pipeline {
         let width = transformer.hidden_size.try_into().unwrap_or(u32::MAX);
         ModelCard {
             tasks: family.tasks(),
-            capabilities: family.tasks().into_iter().map(capability).collect(),
+            capabilities,
             components: Some(self.components().map(component).collect()),
             family: label.to_owned(),
             base_model: family.name.to_owned(),
