@@ -11,6 +11,7 @@ pytest.register_assert_rewrite("support")
 
 from support import minilm, models, msmarco, pictures  # noqa: E402
 from support.hub import MockHub  # noqa: E402
+from support.image_models import write_image_models  # noqa: E402
 from support.nodes import Cluster  # noqa: E402
 from support.scripted import COMMAND as SCRIPTED_COMMAND  # noqa: E402
 
@@ -70,6 +71,21 @@ def served(tmp_path_factory, models_root):
     with closing(Cluster(tmp_path_factory.mktemp("served"))) as cluster:
         node = cluster.start(models=models_root, env={"EXO_THREADS": None})
         node.instance_id = node.place()
+        yield node
+        assert "Traceback" not in node.output()
+
+
+@pytest.fixture(scope="session")
+def image_models(tmp_path_factory):
+    """A models folder with the tiny pipelines of `support.image_models`. Read only."""
+    return write_image_models(tmp_path_factory.mktemp("image-models"))
+
+
+@pytest.fixture(scope="session")
+def scripted_images(tmp_path_factory, image_models):
+    """As `scripted`, with those models, which load when they are asked."""
+    with closing(Cluster(tmp_path_factory.mktemp("scripted-images"))) as cluster:
+        node = cluster.prepare(models=image_models).start(command=SCRIPTED_COMMAND)
         yield node
         assert "Traceback" not in node.output()
 

@@ -285,13 +285,14 @@ def test_onboarding_outlives_a_restart(cluster):
 
 
 @pytest.mark.parametrize("prefix", ["/v1", "/bench"])
-def test_the_image_routes_are_not_implemented(served, prefix):
+def test_the_image_routes_refuse_a_language_model(served, prefix):
+    fields = {"prompt": "A cat", "model": MODEL}
     for response in (
-        served.http.post(f"{prefix}/images/generations", json={"prompt": "A cat", "model": MODEL}),
-        served.http.post(f"{prefix}/images/edits", files={"image": b"\x89PNG"}),
+        served.http.post(f"{prefix}/images/generations", json=fields),
+        served.http.post(f"{prefix}/images/edits", data=fields, files={"image": b"\x89PNG"}),
     ):
-        assert response.status_code == 501
-        assert "does not generate images" in response.json()["error"]["message"]
+        assert response.status_code == 400
+        assert "It is a language model" in response.json()["error"]["message"]
 
 
 def test_image_models_are_listed(served):

@@ -71,6 +71,7 @@ def test_the_document_is_valid(document):
     [
         (CHAT, "400", "OpenAiError", ["text/event-stream"]),
         ("/v1/responses", "400", "OpenAiError", ["text/event-stream"]),
+        ("/v1/images/edits", "400", "OpenAiError", ["text/event-stream"]),
         ("/v1/messages", "400", "ClaudeError", ["text/event-stream"]),
         ("/ollama/api/chat", "400", "OllamaError", ["application/x-ndjson"]),
         ("/place_instance", "422", "ExoValidationError", []),
@@ -81,6 +82,12 @@ def test_each_dialect_has_its_own_errors_and_stream(document, path, status, erro
     assert responses[status]["content"]["application/json"]["schema"]["$ref"].endswith(f"/{error}")
     assert ("422" in responses) == (status == "422")
     assert list(responses["200"]["content"]) == ["application/json", *stream]
+
+
+def test_an_edit_is_described_as_a_form_and_as_json(document):
+    content = document["paths"]["/v1/images/edits"]["post"]["requestBody"]["content"]
+    assert list(content) == ["multipart/form-data", "application/json"]
+    assert content["multipart/form-data"]["schema"]["required"] == ["model", "prompt", "image"]
 
 
 def test_the_key_is_described_where_it_is_needed(document, served):

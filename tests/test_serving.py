@@ -174,7 +174,7 @@ def test_the_small_routes(served):
     assert any("InstanceCreated" in event for event in served.get("/events"))
     assert served.get("/onboarding") == {"completed": False}
     assert served.post("/onboarding") == served.get("/onboarding") == {"completed": True}
-    assert served.http.post("/v1/images/generations", json={}).status_code == 501
+    assert served.http.post("/v1/images/generations", json={}).status_code == 400
     assert CHAT in served.get("/openapi.json")["paths"]
     with served.openai() as client:
         assert MODEL in [model.id for model in client.models.list()]

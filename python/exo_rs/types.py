@@ -69,6 +69,29 @@ class Rerank(TypedDict):
     raw_scores: NotRequired[bool]
 
 
+ImageQuality = Literal["low", "medium", "high"]
+ImageFormat = Literal["png", "jpeg", "webp"]
+
+
+class Image(TypedDict):
+    """What is unset takes the model's default. The seed is the request's."""
+
+    prompt: str
+    negative_prompt: NotRequired[str | None]
+    #: The pictures to edit, as data URLs.
+    images: NotRequired[Sequence[str]]
+    n: NotRequired[int]
+    #: `WIDTHxHEIGHT`, or `auto`.
+    size: NotRequired[str | None]
+    quality: NotRequired[ImageQuality]
+    num_inference_steps: NotRequired[int | None]
+    guidance: NotRequired[float | None]
+    num_sync_steps: NotRequired[int | None]
+    partial_images: NotRequired[int]
+    output_format: NotRequired[ImageFormat]
+    output_compression: NotRequired[int | None]
+
+
 class ChatPrompt(TypedDict):
     chat: Chat
 
@@ -98,7 +121,13 @@ class RerankPrompt(TypedDict):
     rerank: Rerank
 
 
-Prompt = ChatPrompt | TextPrompt | TokensPrompt | InfillPrompt | EmbedPrompt | RerankPrompt
+class ImagePrompt(TypedDict):
+    image: Image
+
+
+Prompt = (
+    ChatPrompt | TextPrompt | TokensPrompt | InfillPrompt | EmbedPrompt | RerankPrompt | ImagePrompt
+)
 
 
 class RegexGrammar(TypedDict):
@@ -210,6 +239,36 @@ class Score(TypedDict):
     score: float
 
 
+class ImageProgress(TypedDict):
+    type: Literal["image_progress"]
+    index: int
+    stage: Literal["encoding", "denoising", "decoding"]
+    steps_done: int
+    steps: int
+
+
+class ImageFields(TypedDict):
+    index: int
+    base64: str
+    format: ImageFormat
+    #: `WIDTHxHEIGHT`.
+    size: str
+    seed: int
+    steps: int
+    seconds: float
+
+
+class ImagePreview(TypedDict):
+    type: Literal["image_preview"]
+    partial_index: int
+    total_partials: int
+    image: ImageFields
+
+
+class ImageMade(ImageFields):
+    type: Literal["image"]
+
+
 class ToolCall(TypedDict):
     id: str | None
     name: str
@@ -242,7 +301,18 @@ class Finished(TypedDict):
 
 
 #: What a `Generation` yields.
-Event = Started | PrefillProgress | PromptTokens | Token | Embedding | Score | Finished
+Event = (
+    Started
+    | PrefillProgress
+    | PromptTokens
+    | Token
+    | Embedding
+    | Score
+    | ImageProgress
+    | ImagePreview
+    | ImageMade
+    | Finished
+)
 
 
 class Failed(TypedDict):

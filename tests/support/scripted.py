@@ -2,9 +2,12 @@
 give on demand: reasoning, tool calls, silence, and failures at a chosen point.
 
 A message made by `script` holds the events to send. Any other request is answered with itself,
-as JSON, which shows what a dialect made of its input.
+as JSON, which shows what a dialect made of its input. For pictures, the script is a prompt made by
+`image_script`, and the JSON follows the end of each file, where `request_in` finds it.
 """
 
+import base64
+import io
 import json
 import sys
 import threading
@@ -60,6 +63,40 @@ def pause(seconds):
     return {"pause": seconds}
 
 
+def image_progress(steps_done, stage="denoising", index=0, steps=4):
+    counts = {"index": index, "stage": stage, "steps_done": steps_done, "steps": steps}
+    return {"type": "image_progress"} | counts
+
+
+def _picture(index=0, colour="teal", size="64x64", format="png", seed=7, steps=4, trailer=b""):
+    from PIL import Image
+
+    file = io.BytesIO()
+    Image.new("RGB", tuple(map(int, size.split("x"))), colour).save(file, format)
+    encoded = base64.b64encode(file.getvalue() + trailer).decode()
+    facts = {"format": format, "size": size, "seed": seed, "steps": steps, "seconds": 2.0}
+    return {"index": index, "base64": encoded} | facts
+
+
+def image(**picture):
+    return {"type": "image"} | _picture(**picture)
+
+
+def preview(partial_index=0, total_partials=1, **picture):
+    place = {"partial_index": partial_index, "total_partials": total_partials}
+    return {"type": "image_preview", "image": _picture(colour="gray", **picture)} | place
+
+
+def image_script(*events):
+    return MARK + json.dumps(events)
+
+
+def request_in(file):
+    """`file` is a picture's bytes, or their base64."""
+    contents = base64.b64decode(file) if isinstance(file, str) else file
+    return json.loads(contents.partition(MARK.encode())[2])
+
+
 def script(*events):
     return [{"role": "user", "content": MARK + json.dumps(events)}]
 
@@ -93,7 +130,25 @@ def _with_deltas(events):
         yield event
 
 
+def _image_events(request, asked):
+    if asked["prompt"].startswith(MARK):
+        yield from json.loads(asked["prompt"].removeprefix(MARK))
+        return
+    yield STARTED
+    steps, previews = asked["num_inference_steps"] or 4, asked["partial_images"]
+    for index in range(asked["n"]):
+        picture = {"index": index, "size": asked["size"] or "96x64", "steps": steps}
+        picture |= {"format": asked["output_format"], "seed": request["sampling"]["seed"] + index}
+        yield image_progress(0, "encoding", index, steps)
+        yield from (preview(place, previews, **picture) for place in range(previews))
+        yield image_progress(steps, "decoding", index, steps)
+        yield image(**picture, trailer=(MARK + json.dumps(request)).encode())
+    yield finished()
+
+
 def _events(request):
+    if asked := request["prompt"].get("image"):
+        return _image_events(request, asked)
     last = request["prompt"].get("chat", {"messages": [{}]})["messages"][-1].get("content")
     if isinstance(last, str) and last.startswith(MARK):
         return _with_deltas(json.loads(last.removeprefix(MARK)))

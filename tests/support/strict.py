@@ -21,6 +21,8 @@ TYPES: dict[str, tuple[Any, Any]] = {
     "/v1/chat/completions": (ChatCompletion, ChatCompletionChunk),
     "/v1/completions": (openai.Completion, openai.Completion),
     "/v1/embeddings": (openai.CreateEmbeddingResponse, None),
+    "/v1/images/generations": (openai.ImagesResponse, openai.ImageGenStreamEvent),
+    "/v1/images/edits": (openai.ImagesResponse, openai.ImageEditStreamEvent),
     "/v1/responses": (Response, ResponseStreamEvent),
     "/v1/messages": (claude.Message, claude.RawMessageStreamEvent),
     "/v1/messages/count_tokens": (claude.MessageTokensCount, None),

@@ -13,6 +13,7 @@ from exo.api.dialects import (
     claude,
     completions,
     embeddings,
+    images,
     ollama,
     ollama_models,
     rerank,
@@ -22,7 +23,7 @@ from exo.api.dialects import (
 from exo.api.guard import Guard
 from exo.api.lanes import Lanes
 from exo.api.metrics import Metrics
-from exo.api.routes import cluster, images, instances, models, traces
+from exo.api.routes import cluster, image_store, instances, models, traces
 
 
 def create_app(
@@ -41,8 +42,8 @@ def create_app(
     app.state.metrics = Metrics()
     errors.install(app)
     openapi.install(app, needs_key=bool(api_key))
-    dialects = (chat, completions, responses, embeddings, rerank, claude, tokenize)
-    for module in (*dialects, cluster, instances, models, images, traces):
+    dialects = (chat, completions, responses, embeddings, rerank, images, claude, tokenize)
+    for module in (*dialects, cluster, instances, models, image_store, traces):
         app.include_router(module.router)
     for router in (ollama.router, ollama_models.router, embeddings.ollama_router):
         app.include_router(router, prefix="/ollama/api")

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 FIRST_TOKEN_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 SPEED_BUCKETS = (1, 2, 5, 10, 20, 50, 100, 200, 500)
+IMAGE_BUCKETS = (1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
 OUTCOMES = ("stop", "length", "tool_calls", "failed", "abandoned")
 SCHEDULER_LABELS = ["model", "instance_id"]
 
@@ -46,6 +47,8 @@ class Metrics:
         self.cache_hits = 0
         self.first_token = _Histogram(FIRST_TOKEN_BUCKETS)
         self.speed = _Histogram(SPEED_BUCKETS)
+        self.images = 0
+        self.image_time = _Histogram(IMAGE_BUCKETS)
 
     def add_reply(self, finish: Finished) -> None:
         usage = finish["usage"]
@@ -98,11 +101,13 @@ class _Scrape:
             ("cached_tokens", "Prompt tokens from the prefix cache.", metrics.cached_tokens),
             ("completion_tokens", "Tokens of finished replies.", metrics.completion_tokens),
             ("cache_hits", "Finished replies that used the prefix cache.", metrics.cache_hits),
+            ("images", "Pictures that were made.", metrics.images),
         ]:
             yield Total(f"exo_{name}", about, count)
         for name, about, histogram in [
             ("first_token_seconds", "Time from a request to its first token.", metrics.first_token),
             ("tokens_per_second", "Speed of replies.", metrics.speed),
+            ("image_seconds", "Time spent on a picture.", metrics.image_time),
         ]:
             yield Histogram(f"exo_{name}", about, histogram.buckets(), histogram.sum)
 
@@ -181,6 +186,7 @@ class Tally:
         self._metrics = metrics
         self._began = time.monotonic()
         self.generating = False
+        self._has_images = False
         metrics.open.add(self)
 
     def observe(self, event: Event | Failed) -> None:
@@ -188,10 +194,16 @@ class Tally:
             if not self.generating:
                 self.generating = True
                 self._metrics.first_token.add(time.monotonic() - self._began)
-        elif event["type"] == "embedding" or event["type"] == "score":
+        elif event["type"] in ("embedding", "score", "image_progress"):
             self.generating = True
+        elif event["type"] == "image":
+            self._has_images = True
+            self._metrics.images += 1
+            self._metrics.image_time.add(event["seconds"])
         elif event["type"] == "finished":
-            self._metrics.add_reply(event)
+            # A picture's tokens would swamp those of text.
+            if not self._has_images:
+                self._metrics.add_reply(event)
             self.close(event["reason"])
         elif event["type"] == "failed":
             self.close("failed")

@@ -17,7 +17,7 @@ from exo.state import JsonObject
 DESCRIPTION = """\
 The OpenAI, Claude and Ollama APIs, and the routes that manage the cluster. Any node answers for
 any model. Ollama's routes are also served without `/ollama`. A body is read as JSON whatever its
-content type.
+content type, except for the form of an image edit.
 """
 SSE = "text/event-stream"
 NDJSON = "application/x-ndjson"
@@ -30,11 +30,19 @@ class Route:
     statuses: tuple[int, ...] = ()
     #: The media type of the reply when `stream` is true.
     stream: str | None = None
+    #: Whether the body may also be a form, with files as `image`.
+    takes_form: bool = False
+    #: Those of a reply that is not JSON.
+    media_types: tuple[str, ...] = ()
 
 
 _LOOKUP = (400, 404, 503)
 _CHANGE = (*_LOOKUP, 507)
 _RUN = (*_LOOKUP, 429, errors.CANCELLED)
+_DRAW = (*_RUN, 507)
+_PICTURE = Route(
+    "Get a stored picture", (404,), media_types=("image/png", "image/jpeg", "image/webp")
+)
 
 ROUTES = {
     "POST /v1/chat/completions": Route("Answer a conversation", _RUN, SSE),
@@ -95,7 +103,13 @@ ROUTES = {
     "POST /download/start": Route("Start a download", _CHANGE),
     "POST /download/cancel": Route("Pause a download", _CHANGE),
     "DELETE /download/{node_id}/{model_id}": Route("Delete a model's files", _CHANGE),
-    "GET /images": Route("List the generated images"),
+    "POST /v1/images/generations": Route("Make pictures", _DRAW, SSE),
+    "POST /v1/images/edits": Route("Edit pictures", _DRAW, SSE, takes_form=True),
+    "POST /bench/images/generations": Route("Measure the making of pictures", _DRAW),
+    "POST /bench/images/edits": Route("Measure an edit", _DRAW, takes_form=True),
+    "GET /images": Route("List the stored pictures"),
+    "GET /images/{image_id}": _PICTURE,
+    "GET /v1/images/{image_id}": _PICTURE,
     "GET /v1/traces": Route("List the traces"),
     "GET /v1/traces/{task_id}": Route("Get a trace's spans", (400, 404)),
     "GET /v1/traces/{task_id}/stats": Route("Sum up a trace", (400, 404)),
@@ -134,7 +148,7 @@ def _object(**members: object) -> JsonObject:
 
 _STREAM_ITEMS = {
     SSE: {
-        "description": "One event. Its `data` is JSON, or the `[DONE]` of OpenAI's completions.",
+        "description": "One event. Its `data` is JSON, or the `[DONE]` that ends some streams.",
         "type": "object",
         "properties": {"event": _TEXT, "data": _TEXT},
         "required": ["data"],
@@ -168,7 +182,7 @@ def _failures(path: str, operation: JsonObject, route: Route) -> JsonObject:
     if path not in OPEN_PATHS:
         statuses |= {401, 429}
     if "requestBody" in operation:
-        statuses |= {400, 408, 413}
+        statuses |= {400, 408} if route.takes_form else {400, 408, 413}
     if "requestBody" in operation or any(
         parameter["in"] == "query" for parameter in operation.get("parameters", ())
     ):
@@ -190,6 +204,8 @@ def _correct(method: str, path: str, operation: JsonObject, *, needs_key: bool) 
         content["application/json"] = {"schema": {"type": "object"}}
     for media_type in _STREAM_ITEMS.keys() & {route.stream, *content}:
         content[media_type] = {"schema": _STREAM_ITEMS[media_type]}
+    if route.media_types:
+        success["content"] = {media_type: {} for media_type in route.media_types}
     operation["operationId"] = "_".join([method, *re.findall(r"\w+", path)])
     operation["summary"] = route.summary
     operation["responses"] = {"200": success} | _failures(path, operation, route)
@@ -198,14 +214,27 @@ def _correct(method: str, path: str, operation: JsonObject, *, needs_key: bool) 
         operation["security"] = [{name: []} for name in _KEY_SCHEMES] + ([] if needs_key else [{}])
 
 
+def _add_form(operation: JsonObject, schemas: JsonObject) -> None:
+    """It has the JSON's fields, with files for pictures."""
+    content = operation["requestBody"]["content"]
+    schema = schemas[content["application/json"]["schema"]["$ref"].rpartition("/")[2]]
+    fields = {name: it for name, it in schema["properties"].items() if name != "images"}
+    file = {"type": "string", "format": "binary", "contentMediaType": "application/octet-stream"}
+    fields["image"] = {"type": "array", "items": file}
+    form = {"type": "object", "properties": fields, "required": [*schema["required"], "image"]}
+    operation["requestBody"]["content"] = {"multipart/form-data": {"schema": form}} | content
+
+
 def _document(app: FastAPI, *, needs_key: bool) -> JsonObject:
     document = get_openapi(
         title=app.title, version=app.version, description=DESCRIPTION, routes=app.routes
     )
+    components = document["components"]
     for path, operations in document["paths"].items():
         for method, operation in operations.items():
             _correct(method, path, operation, needs_key=needs_key)
-    components = document["components"]
+            if (route := ROUTES.get(f"{method.upper()} {path}")) and route.takes_form:
+                _add_form(operation, components["schemas"])
     del components["schemas"]["HTTPValidationError"], components["schemas"]["ValidationError"]
     components["schemas"] |= _ERROR_SCHEMAS
     components["securitySchemes"] = _KEY_SCHEMES

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from exo.api.errors import ApiError, JsonObject
 from exo.api.events import Events, generating
 from exo.api.routing import Work
-from exo.api.written import Frame, Outbox, WrittenList, send_json
+from exo.api.written import Frame, Outbox, WrittenList, send_json, send_success
 from exo_rs import _native
 from exo_rs.types import (
     Event,
@@ -263,9 +263,7 @@ class Reply(Work):
         while any(c.prompt_tokens is None for c in self._choices) and time.monotonic() < deadline:
             await events.wait()
         events.raise_failure()
-        headers = STREAM_HEADERS | {"Content-Type": self._writer.media_type}
-        raw = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
-        await send({"type": "http.response.start", "status": 200, "headers": raw})
+        await send_success(send, STREAM_HEADERS | {"Content-Type": self._writer.media_type})
 
         try:
             while not events.have_finished:

@@ -19,7 +19,7 @@ from pydantic import (
 from starlette.datastructures import MutableHeaders
 from starlette.types import Receive, Scope, Send
 
-from exo.api import body, errors
+from exo.api import body, errors, form
 from exo.api.events import unless_hung_up
 from exo.api.lanes import Lane, NotReadyError, Wait
 from exo_rs import Node, _native
@@ -48,6 +48,7 @@ TokenId = Annotated[int, Field(ge=0, lt=2**32)]
 #: Far longer than any model's id. Replies and errors repeat it.
 ModelName = Annotated[str, Field(max_length=1024)]
 Handler = Callable[[Request], Coroutine[Any, Any, Response]]
+FormReader = Callable[[list[form.Part]], errors.JsonObject]
 
 
 def _in_slices(given: object, validate: ValidatorFunctionWrapHandler) -> object:
@@ -111,12 +112,13 @@ class _Reserved(Response):
 
 
 class _ParsedRequest(Request):
-    def __init__(self, request: Request, text: bytes) -> None:
+    def __init__(self, request: Request, text: bytes, value: object = None) -> None:
+        """`value` is for a body that is not JSON, and has been read already."""
         super().__init__(request.scope, request.receive)
         # `curl -d` calls its JSON a form. The guard, not this header, keeps web pages out.
         MutableHeaders(scope=self.scope)["content-type"] = "application/json"
         self._body = text
-        self._value = _native._read_json(text) if text else None
+        self._value = _native._read_json(text) if text and value is None else value
 
     async def json(self) -> Any:
         return self._value
@@ -137,7 +139,7 @@ class _JsonRoute(APIRoute, ABC):
         state = request.app.state
         memory = _native._Reservation(state.node)
         try:
-            blocks = await state.receiver.receive(request, self.limits.size, memory)
+            blocks = await self._blocks(request, memory)
             return _Reserved(await self._respond(handle, request, blocks, memory), memory)
         except errors.REFUSALS as refusal:
             memory.close()
@@ -145,6 +147,10 @@ class _JsonRoute(APIRoute, ABC):
         except BaseException:
             memory.close()
             raise
+
+    async def _blocks(self, request: Request, memory: _native._Reservation) -> list[bytes]:
+        receiver: body.Receiver = request.app.state.receiver
+        return await receiver.receive(request, self.limits.size, memory)
 
     @abstractmethod
     async def _respond(
@@ -183,14 +189,17 @@ class _PromptRoute(_JsonRoute):
 
     limits = body.PROMPT_LIMITS
 
+    def _parsed(self, request: Request, blocks: list[bytes], lane: Lane) -> Request:
+        text, _ = self._checked(request, blocks, lane)
+        return _ParsedRequest(request, text)
+
     async def _respond(
         self, handle: Handler, request: Request, blocks: list[bytes], memory: _native._Reservation
     ) -> Response:
         async def translate(lane: Lane) -> Response | Wait:
             try:
-                text, _ = self._checked(request, blocks, lane)
                 request.state.lane = lane
-                work = await handle(_ParsedRequest(request, text))
+                work = await handle(self._parsed(request, blocks, lane))
                 assert isinstance(work, Work), "a prompt route returns Work"
                 memory.resize(work.cost)
             except errors.REFUSALS as refusal:
@@ -214,6 +223,28 @@ class _TokenRoute(_PromptRoute):
     limits = body.TOKEN_LIMITS
 
 
+class _UploadRoute(_PromptRoute):
+    """Also takes a form, which its endpoint gets as the JSON that means the same."""
+
+    from_form: FormReader
+
+    async def _blocks(self, request: Request, memory: _native._Reservation) -> list[bytes]:
+        try:
+            return await super()._blocks(request, memory)
+        except errors.ApiError as refusal:
+            if refusal.status_code != 413:
+                raise
+            # As for a file that is past any other limit.
+            raise errors.invalid("image", refusal.message) from None
+
+    def _parsed(self, request: Request, blocks: list[bytes], lane: Lane) -> Request:
+        content_type = request.headers.get("content-type", "")
+        if not form.is_form(content_type):
+            return super()._parsed(request, blocks, lane)
+        lane.add(sum(map(len, blocks)))
+        return _ParsedRequest(request, blocks[0], self.from_form(form.parts(content_type, blocks)))
+
+
 def _refuse(request: Request, refusal: Exception) -> Response:
     # FastAPI's frame refers to its exception, and that cycle would keep the body.
     traceback.clear_frames(refusal.__traceback__)
@@ -226,6 +257,13 @@ def new_router(tag: str) -> APIRouter:
 
 def prompt_router(tag: str, *, takes_token_ids: bool = False) -> APIRouter:
     return APIRouter(tags=[tag], route_class=_TokenRoute if takes_token_ids else _PromptRoute)
+
+
+def upload_router(tag: str, read_form: FormReader) -> APIRouter:
+    class Route(_UploadRoute):
+        from_form = staticmethod(read_form)
+
+    return APIRouter(tags=[tag], route_class=Route)
 
 
 async def _node(request: Request) -> Node:

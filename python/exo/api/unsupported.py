@@ -129,6 +129,36 @@ RERANK: NeutralValues = {
     "mm_processor_kwargs": (),
 }
 
+#: diffusers' names, which vLLM-Omni and SGLang take, and Stable Diffusion WebUI's.
+DIFFUSION: NeutralValues = {
+    "width": (),
+    "height": (),
+    "steps": (),
+    "cfg_scale": (),
+    "true_cfg_scale": (),
+    "strength": (1,),
+    "sampler_name": (),
+    "scheduler": (),
+    "sigmas": (),
+    "lora": (),
+    "loras": (),
+}
+
+IMAGE_EDITS: NeutralValues = DIFFUSION | {
+    "background": ("auto", "opaque"),
+    "mask": (),
+    "markup": (),
+    "frame_count": (),
+    "frame_duration_ms": (),
+    "svg": (),
+    "previous_request_id": (),
+    "store": (False,),
+}
+
+IMAGE_GENERATIONS: NeutralValues = IMAGE_EDITS | {"image": (), "images": (), "image_url": ()}
+
+IMAGE_REFERENCE: NeutralValues = {"file_id": ()}
+
 OLLAMA: NeutralValues = {"template": (), "_debug_render_only": (False,)}
 
 TOKENIZE: NeutralValues = RENDERING | {"parse_special": (True,)}

@@ -105,9 +105,17 @@ class Outbox:
         await self.send_block(send, is_complete=True)
 
 
-async def send_json(send: Send, value: object) -> None:
+async def send_success(send: Send, headers: dict[str, str]) -> None:
+    raw = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+    await send({"type": "http.response.start", "status": 200, "headers": raw})
+
+
+async def send_whole(send: Send, body: Frame, headers: dict[str, str]) -> None:
     outbox = Outbox()
-    outbox.add(write(value))
-    headers = [(b"content-length", b"%d" % outbox.size), (b"content-type", b"application/json")]
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    outbox.add(body)
+    await send_success(send, {"Content-Length": str(outbox.size)} | headers)
     await outbox.send_rest(send)
+
+
+async def send_json(send: Send, value: object, headers: dict[str, str] | None = None) -> None:
+    await send_whole(send, write(value), {"Content-Type": "application/json"} | (headers or {}))
