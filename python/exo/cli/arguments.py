@@ -19,6 +19,7 @@ import exo_rs
 DEFAULT_API_PORT = 52415
 #: The API's limit on the choices of one request.
 MAX_STREAMS = 16
+_DECIMAL = r"[0-9]{1,9}(\.[0-9]*)?|\.[0-9]+"
 
 #: The flags that go to `Node.start` under the same names. Unset, each follows the environment.
 NODE_SETTINGS = (
@@ -44,6 +45,7 @@ NODE_SETTINGS = (
 #: Each subcommand's operands and summary.
 COMMANDS = {
     "run": ("MODEL [PROMPT]", "chat with a model, downloading it if need be"),
+    "image": ("MODEL PROMPT", "make or edit a picture, downloading the model if need be"),
     "pull": ("MODEL", "download a model"),
     "ps": ("", "list the models that are loaded, and where"),
     "stop": ("MODEL", "unload a model"),
@@ -55,6 +57,7 @@ EXAMPLES = """examples:
   exo                                   run a node; the dashboard lists the models
   exo run smollm2-135m                  hold a conversation
   git diff | exo run llama-3.2-1b "Summarise this change."
+  exo image flux.1-schnell-4bit "A red fox in the snow" -o fox.png
 
 The exit status is 1 for a failure and 2 for bad usage."""
 
@@ -94,8 +97,24 @@ def _streams(text: str) -> int:
     return _whole_number(text, MAX_STREAMS, "a number")
 
 
+def _seed(text: str) -> int:
+    return _whole_number(text, 2**63 - 1, "a number", lowest=0)
+
+
+def _size(text: str) -> str:
+    if not re.fullmatch(r"auto|[0-9]{1,9}x[0-9]{1,9}", text):
+        raise ArgumentTypeError(f"{text!r} is not a size such as 1024x768")
+    return text
+
+
+def _guidance(text: str) -> float:
+    if not re.fullmatch(_DECIMAL, text):
+        raise ArgumentTypeError(f"{text!r} is not a number such as 3.5")
+    return float(text)
+
+
 def _gigabytes(text: str) -> float:
-    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]*)?|\.[0-9]+", text):
+    if not re.fullmatch(_DECIMAL, text):
         raise ArgumentTypeError(f"{text!r} is not a number of GB, such as 20 or 0.5")
     return float(text)
 
@@ -201,6 +220,26 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     add("--temperature", metavar="T", type=float, help="0 always takes the likeliest token")
     add("--json", action="store_true", help="print the API's reply")
 
+    add = command("image", own_node, api, node).add_argument
+    add("model", metavar="MODEL", help="a Hub id, or a short name such as flux.1-schnell-4bit")
+    add("prompt", metavar="PROMPT", nargs="*", default=[], help="what to show, or to change")
+    output_help = "a .png, .jpg or .webp, a folder, or -; by default a new file named after PROMPT"
+    add("-o", "--output", metavar="FILE", help=output_help)
+    input_help = "a picture to edit; repeat it for several"
+    add(
+        "-i", "--input", metavar="FILE", dest="inputs", action="append", default=[], help=input_help
+    )
+    add("-n", "--count", metavar="N", type=_count, default=1, help="several go to numbered files")
+    add("--size", metavar="WxH", type=_size, help="default 1024x1024, or the input's shape")
+    add("--quality", choices=("low", "medium", "high"), help="chooses the steps; default medium")
+    add("--steps", metavar="N", type=_count, help="instead of --quality")
+    add("--seed", metavar="N", type=_seed, help="the same one gives the same picture")
+    add("--guidance", metavar="G", type=_guidance, help="how closely to follow the prompt")
+    add("--negative-prompt", metavar="TEXT", help="what to avoid")
+    add("--sync-steps", metavar="N", type=_count, help="exact steps, when split across nodes")
+    add("--format", choices=("png", "jpeg", "webp"), help="default: by FILE's ending, or png")
+    add("--json", action="store_true", help="print a line of JSON for each picture, with its seed")
+
     add = command("pull", own_node, api, node).add_argument
     add("model", metavar="MODEL", help=model_help)
     add("--json", action="store_true", help="print progress as lines of JSON")
@@ -249,11 +288,14 @@ def parse(words: list[str]) -> Namespace:
         parser.error(f"{words[0]!r} is not a command{_suggestion(words[0], commands)}")
     arguments, rest = parser.parse_known_args(words, defaults)
     # argparse leaves over the words of a prompt that follows a flag.
-    if arguments.command == "run" and not any(word.startswith("--") for word in rest):
+    flag = {"run": "--", "image": "-"}.get(arguments.command)
+    if flag and not any(word.startswith(flag) for word in rest):
         arguments.prompt = [*arguments.prompt, *rest]
     elif rest:
         parser = commands.get(arguments.command, parser)
         word = next((word for word in rest if word.startswith("--")), rest[0]).partition("=")[0]
         flags = re.findall(r"--[a-z-]+", parser.format_help()) if word.startswith("-") else []
         parser.error(f"unrecognized argument {word}{_suggestion(word, flags)}")
+    if arguments.command == "image" and not "".join(arguments.prompt).strip():
+        commands["image"].error("the following arguments are required: PROMPT")
     return arguments

@@ -77,11 +77,14 @@ class Client:
         with self._open(method, path, body, deadline) as response:
             return json.load(response)
 
-    def stream(self, path: str, body: object) -> Iterator[Any]:
-        """The objects of a server-sent or line-delimited stream. An error among them is raised."""
+    def stream(self, path: str, body: object, *, comment: str | None = None) -> Iterator[Any]:
+        """The objects of a server-sent or line-delimited stream, with those in the comments of that
+        name. An error among them is raised."""
         with self._open("POST", path, body, self._deadline) as response:
             while chunk := response.readline():
                 text = chunk.removeprefix(b"data: ")
+                if comment:
+                    text = text.removeprefix(f": {comment} ".encode())
                 if text.startswith(b"{"):
                     if "error" in (item := json.loads(text)):
                         raise ApiFailure(item)

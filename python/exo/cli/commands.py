@@ -25,6 +25,7 @@ from exo.cli.bench import measure
 from exo.cli.chat import Chat, printable
 from exo.cli.client import ApiFailure, Client
 from exo.cli.error import CliError
+from exo.cli.image import Output, draw, read_inputs
 from exo.cli.names import node_name
 from exo.state import JsonObject
 from exo_rs import InvalidRequestError, State, _native
@@ -32,6 +33,7 @@ from exo_rs.types import InstanceSummary
 
 #: After this, a pipe that has brought nothing is mentioned, since it may never end.
 SILENT_PIPE_SECONDS = 2
+NO_IMAGE_MODEL = "is not an image model; the dashboard's Models page lists those"
 
 
 @contextmanager
@@ -82,22 +84,40 @@ def _require_chat(model_id: str, tasks: list[str]) -> None:
     if "TextRanking" in tasks and "TextGeneration" not in tasks:
         remedy = "`exo pull` downloads it, and POST /v1/rerank uses it"
         raise CliError(f"{model_id} is a reranker, and cannot chat; {remedy}")
+    if {"TextToImage", "ImageToImage"} & set(tasks) and "TextGeneration" not in tasks:
+        raise CliError(f"{model_id} is an image model, and cannot chat; `exo image` uses it")
 
 
-def _obtain(client: Client, name: str) -> None:
-    """Downloads a model that the cluster lacks, once it is known to chat and to fit."""
+def _require_generation(model_id: str, tasks: list[str]) -> None:
+    if "TextToImage" not in tasks:
+        edits = "only edits pictures; give it one with --input"
+        raise CliError(f"{model_id} {edits if 'ImageToImage' in tasks else NO_IMAGE_MODEL}")
+
+
+def _require_edits(model_id: str, tasks: list[str]) -> None:
+    if "ImageToImage" not in tasks:
+        generates = "does not edit pictures; leave --input out, or use another model"
+        raise CliError(f"{model_id} {generates if 'TextToImage' in tasks else NO_IMAGE_MODEL}")
+
+
+def _obtain(
+    client: Client, name: str, require: Callable[[str, list[str]], None] = _require_chat
+) -> str:
+    """Downloads a model that the cluster lacks, once it is known to do the job and to fit. Returns
+    its id."""
     if listing := _look_up(client, name):
-        _require_chat(listing["id"], listing["tasks"])
+        require(listing["id"], listing["tasks"])
         placed = [one for one in _instances(client, client.call("GET", "/state")) if one["nodes"]]
         downloaded = client.call("GET", "/models?status=downloaded")["data"]
         if listing["id"] in [one["model"] for one in placed] + [one["id"] for one in downloaded]:
-            return
+            return str(listing["id"])
     with Console(stderr=True).status("looking the model up"):
         trial = client.call("GET", f"/instance/placement?model_id={quote(name, errors='replace')}")
     shards = state.variant(trial)[1]["shardAssignments"]["runnerToShard"]
     card = state.card_of(next(iter(shards.values())))
-    _require_chat(card["modelId"], card["tasks"])
+    require(card["modelId"], card["tasks"])
     _download(client, card["modelId"])
+    return str(card["modelId"])
 
 
 def _piped() -> str:
@@ -119,6 +139,13 @@ def run(arguments: Namespace) -> None:
             chat.ask(prompt)
         else:
             chat.converse()
+
+
+def image(arguments: Namespace) -> None:
+    inputs, output = read_inputs(arguments.inputs), Output(arguments)
+    with _node(arguments) as client:
+        require = _require_edits if inputs else _require_generation
+        draw(client, arguments, _obtain(client, arguments.model, require), inputs, output)
 
 
 def pull(arguments: Namespace) -> None:
@@ -198,6 +225,7 @@ def clear_cache(arguments: Namespace) -> None:
 
 COMMANDS: dict[str, Callable[[Namespace], None]] = {
     "run": run,
+    "image": image,
     "pull": pull,
     "bench": bench,
     "ps": ps,
