@@ -26,7 +26,7 @@ async function send(method, path, body, signal) {
     method,
     signal,
     headers: key ? { Authorization: bearer(key) } : {},
-    body: body === undefined ? null : JSON.stringify(body),
+    body: body === undefined || body instanceof FormData ? body : JSON.stringify(body),
   }).catch(unreachable);
   if (response.ok) return response;
   if (response.status === 401 && key === setting("key")) {
@@ -85,7 +85,9 @@ export async function* lines(path, body, signal) {
       if (done) return;
       clearTimeout(timer);
       timer = watch();
-      const complete = (rest + value).split("\n");
+      // A picture is one line of many pieces, which must not all be searched again for each.
+      const complete = value.split("\n");
+      complete[0] = rest + complete[0];
       rest = complete.pop() ?? "";
       yield* complete;
     }

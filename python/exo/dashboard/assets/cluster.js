@@ -37,12 +37,13 @@
  */
 /** @typedef {{ label: string, tone: "good" | "busy" | "bad", fraction?: number, detail?: string }} Status */
 /** @typedef {{ node: Machine, runner: string, part: string, share: number }} Rank */
-/** @typedef {{ model: string, kind: string, ranks: Rank[] }} Layout */
+/** @typedef {{ model: string, kind: string, stages: number, ranks: Rank[] }} Layout */
 /**
  * @typedef {object} Instance
  * @property {string} id
  * @property {string} model
  * @property {string} kind
+ * @property {number} stages Of its pipeline, or of each of its two.
  * @property {(Rank & { status: Status })[]} ranks
  * @property {Status} status
  */
@@ -53,6 +54,7 @@
  * @property {Instance[]} instances
  * @property {Download[]} downloads
  * @property {{ linkId: string, prefillInstances: string[], decodeInstances: string[] }[]} instanceLinks
+ * @property {Map<string, Json>} cards Those of the models that have an instance or a download.
  * @property {string[]} warnings
  */
 
@@ -112,17 +114,35 @@ export function readCluster(state, summary, self) {
   /** @type {Instance[]} */
   const waiting = Object.entries(state.waitingInstances ?? {}).map(([id, { modelId, reason }]) => {
     const status = /** @type {Status} */ ({ label: "Waiting", tone: "busy", detail: reason });
-    return { id, model: modelId, kind: "", ranks: [], status };
+    return { id, model: modelId, kind: "", stages: 0, ranks: [], status };
   });
   const links = nodes.flatMap((a, i) => nodes.slice(i + 1).flatMap((b) => readLink(state, a, b)));
   return {
     nodes,
     links,
     downloads,
+    cards: readCards(state),
     instances: [...placed, ...waiting],
     instanceLinks: Object.values(state.instanceLinks),
     warnings: summary.warnings,
   };
+}
+
+/** @param {Json} state */
+function readCards(state) {
+  const fieldsOf = (/** @type {any} */ union) => variant(union)[1];
+  const downloads = Object.values(state.downloads).flat().map(fieldsOf);
+  const instances = Object.values(state.instances).map(fieldsOf);
+  const shards = [
+    ...downloads.map((it) => it.shardMetadata),
+    ...instances.flatMap((it) => Object.values(it.shardAssignments.runnerToShard)),
+  ];
+  return new Map(shards.map(fieldsOf).map(({ modelCard }) => [modelCard.modelId, modelCard]));
+}
+
+/** @param {string[]} tasks A card's. */
+export function makesImages(tasks) {
+  return tasks.includes("TextToImage") || tasks.includes("ImageToImage");
 }
 
 /**
@@ -220,20 +240,25 @@ export function readLayout(instance, nodes) {
       return { id, runner, shard, isTensor: tag === "TensorShardMetadata" };
     })
     .sort((a, b) => a.shard.deviceRank - b.shard.deviceRank);
+  const isHalved = "cfgRank" in shards[0].shard;
   const ranks = shards.map(({ id, runner, shard, isTensor }) => {
     const node = nodes.find((it) => it.id === id) ?? departed(id);
     if (!isTensor) {
-      const share = (shard.endLayer - shard.startLayer) / shard.nLayers;
-      return { node, runner, share, part: `layers ${shard.startLayer + 1}–${shard.endLayer}` };
+      const share = (shard.endLayer - shard.startLayer) / shard.nLayers / (isHalved ? 2 : 1);
+      const unit = makesImages(shard.modelCard.tasks) ? "blocks" : "layers";
+      const half = isHalved ? (shard.cfgRank ? "negative prompt, " : "prompt, ") : "";
+      const part = `${half}${unit} ${shard.startLayer + 1}–${shard.endLayer}`;
+      return { node, runner, share, part };
     }
     /** @type {number[]} */
     const shares = shard.tensorShares ?? shards.map(() => 1);
     const [own, all] = [shares[shard.deviceRank], shares.reduce((sum, it) => sum + it)];
     return { node, runner, share: own / all, part: `${own}/${all} of every layer` };
   });
-  const split = shards[0].isTensor ? "Tensor split" : "Pipeline";
+  const split = shards[0].isTensor ? "Tensor split" : isHalved ? "CFG on two halves" : "Pipeline";
+  const stages = shards[0].isTensor ? 1 : ranks.length / (isHalved ? 2 : 1);
   const over = transport === "MlxJacclInstance" ? " over RDMA" : "";
-  return { model: modelId, ranks, kind: ranks.length === 1 ? "One node" : split + over };
+  return { model: modelId, ranks, stages, kind: ranks.length === 1 ? "One node" : split + over };
 }
 
 /**
@@ -253,7 +278,7 @@ function departed(id) {
  * @param {Download[]} downloads
  * @returns {Instance}
  */
-function readInstance(id, { model, kind, ranks: laidOut }, runners, downloads) {
+function readInstance(id, { model, kind, stages, ranks: laidOut }, runners, downloads) {
   const ranks = laidOut.map((rank) => {
     const download = downloads.find((it) => it.node === rank.node && it.model === model);
     return { ...rank, status: readStatus(runners[rank.runner], download) };
@@ -263,7 +288,7 @@ function readInstance(id, { model, kind, ranks: laidOut }, runners, downloads) {
     statuses.find(({ tone }) => tone === "bad") ??
     statuses.find(({ label }) => label === "Downloading") ??
     statuses.find(({ tone }) => tone === "busy");
-  return { id, model, kind, ranks, status: worst ?? statuses[0] };
+  return { id, model, kind, stages, ranks, status: worst ?? statuses[0] };
 }
 
 /**

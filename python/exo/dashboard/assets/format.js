@@ -39,6 +39,16 @@ export function count(number, noun) {
   return `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 }
 
+/**
+ * What an estimate or a placement predicts, if it says anything for this kind of model.
+ * @param {string[]} tasks
+ * @param {Record<string, any>} prediction
+ */
+export function predictedSpeed(tasks, { tokens_per_second, seconds_per_image }) {
+  if (seconds_per_image) return `about ${duration(seconds_per_image * 1000)} a picture`;
+  return tasks.includes("TextGeneration") && `about ${figure(tokens_per_second ?? 0)} tok/s`;
+}
+
 /** @param {string} modelId */
 export function shortName(modelId) {
   return modelId.slice(modelId.lastIndexOf("/") + 1);

@@ -9,6 +9,7 @@ import { chatView, followReply } from "./views/chat.js";
 import { clusterView } from "./views/cluster.js";
 import { connectView } from "./views/connect.js";
 import { keyForm, questionDialog } from "./views/dialogs.js";
+import { imagesView } from "./views/images.js";
 import { modelsView } from "./views/models.js";
 import { tracesView } from "./views/traces.js";
 import { button, select, sentence } from "./widgets.js";
@@ -17,6 +18,7 @@ const PAGES = [
   { path: "cluster", title: "Cluster", view: clusterView },
   { path: "models", title: "Models", view: modelsView },
   { path: "chat", title: "Chat", view: chatView },
+  { path: "images", title: "Images", view: imagesView },
   { path: "traces", title: "Traces", view: tracesView },
   { path: "connect", title: "Connect", view: connectView },
 ];

@@ -32,7 +32,7 @@ function card(id) {
 
 /** @param {string} model */
 export function canChat(model) {
-  return card(model)?.tasks.includes("TextGeneration") ?? true;
+  return (card(model) ?? store.cluster?.cards.get(model))?.tasks.includes("TextGeneration") ?? true;
 }
 
 /** @param {string} model */

@@ -15,6 +15,35 @@ export function focusComposer() {
 }
 
 /**
+ * The props of an element that files may be pasted into or dropped on.
+ * @param {(files: File[]) => unknown} attach
+ */
+export function takesFiles(attach) {
+  const take = (/** @type {ClipboardEvent & DragEvent} */ event) => {
+    const given = event.clipboardData ?? event.dataTransfer;
+    // Office programs copy a picture of the text along with it.
+    if (!given?.files.length || (event.clipboardData && given.types.includes("text/rtf"))) return;
+    event.preventDefault();
+    attach([...given.files]);
+  };
+  const ondragover = (/** @type {DragEvent} */ event) => {
+    if (event.dataTransfer?.types.includes("Files")) event.preventDefault();
+  };
+  return { onpaste: take, ondrop: take, ondragover };
+}
+
+/** @param {(files: File[]) => Promise<unknown>} attach */
+export function pickPictures(attach) {
+  const input = Object.assign(document.createElement("input"), {
+    type: "file",
+    accept: "image/*",
+    multiple: true,
+  });
+  input.onchange = () => attach([...(input.files ?? [])]).then(focusComposer);
+  input.click();
+}
+
+/**
  * @param {string} id
  * @param {boolean} sees Whether the model takes pictures.
  * @param {(message: import("../chat/history.js").Message) => void} deliver
@@ -36,22 +65,7 @@ export function composer(id, sees, deliver) {
       await readPicture(file).then((url) => draft.pictures.push(url), notify);
     redraw();
   };
-  const takeFiles = (/** @type {ClipboardEvent & DragEvent} */ event) => {
-    const given = event.clipboardData ?? event.dataTransfer;
-    // Office programs copy a picture of the text along with it.
-    if (!given?.files.length || (event.clipboardData && given.types.includes("text/rtf"))) return;
-    event.preventDefault();
-    attach([...given.files]);
-  };
-  const choose = () => {
-    const input = Object.assign(document.createElement("input"), {
-      type: "file",
-      accept: "image/*",
-      multiple: true,
-    });
-    input.onchange = () => attach([...(input.files ?? [])]).then(focusComposer);
-    input.click();
-  };
+  const choose = () => pickPictures(attach);
   const onkeydown = (/** @type {KeyboardEvent} */ event) => {
     if (event.isComposing) return;
     if (event.key === "Escape") stop();
@@ -71,7 +85,7 @@ export function composer(id, sees, deliver) {
   );
   return h(
     "div.composer",
-    { onpaste: takeFiles, ondrop: takeFiles },
+    takesFiles(attach),
     thumbnails.length > 0 && h("div.row.attached", {}, thumbnails),
     sees && button("+", choose, { "aria-label": "Attach pictures", title: "Attach pictures" }),
     h("textarea", { ...field, value: draft.text, oninput, onkeydown, mounted: focusComposer }),

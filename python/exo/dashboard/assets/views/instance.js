@@ -1,14 +1,18 @@
 // A placed model: where its layers are, how far each node has come, and the way to stop it.
 
 import { call, route } from "../api.js";
+import { makesImages } from "../cluster.js";
 import { h } from "../dom.js";
 import { shortName } from "../format.js";
+import { store } from "../store.js";
 import { action, badge, bar, nodeName, sentence, strip } from "../widgets.js";
 import { chatButton } from "./chat.js";
+import { imagesButton } from "./images.js";
 
 /** @param {import("../cluster.js").Instance} instance */
 export function instanceCard({ id, model, kind, ranks, status }) {
   const stop = () => call("DELETE", route`instance/${id}`);
+  const tasks = store.cluster?.cards.get(model)?.tasks ?? [];
   const rows = ranks.map(({ node, part, status: own }) =>
     h(
       "li.gauge",
@@ -42,7 +46,7 @@ export function instanceCard({ id, model, kind, ranks, status }) {
       h(
         "div.row",
         {},
-        status.tone === "good" && chatButton(model),
+        status.tone === "good" && (makesImages(tasks) ? imagesButton(model) : chatButton(model)),
         action("Stop", `stop ${id}`, stop),
       ),
     ),

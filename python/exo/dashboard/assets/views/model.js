@@ -3,7 +3,7 @@
 import { call, route } from "../api.js";
 import { readLayout } from "../cluster.js";
 import { h } from "../dom.js";
-import { bytes, count, duration, figure, joined, shortName } from "../format.js";
+import { bytes, count, duration, joined, predictedSpeed, shortName } from "../format.js";
 import { act } from "../live.js";
 import { ask, messageOf, redraw, store } from "../store.js";
 import { action, bar, button, nodeName, sentence, strip } from "../widgets.js";
@@ -108,7 +108,10 @@ function placements(model, cluster) {
   // On one node, the kinds of split and of transport are all the same thing.
   const possible = previews.list
     .filter((it) => it.instance && (isPlain(it) || Object.keys(it.memory_delta_by_node).length > 1))
-    .sort((a, b) => b.tokens_per_second - a.tokens_per_second);
+    .sort(
+      (a, b) =>
+        b.tokens_per_second - a.tokens_per_second || a.seconds_per_image - b.seconds_per_image,
+    );
   const refused = previews.list.filter((it) => it.error);
   if (!possible.length) {
     return h("p.alert", {}, h("span", {}, sentence(refused[0]?.error ?? "No node runs models.")));
@@ -154,15 +157,15 @@ function placement(preview, isFastest, model, { nodes, downloads }) {
       h("span.muted", {}, joined(part, bytes(preview.memory_delta_by_node[node.id]))),
     ),
   );
-  const speed =
-    model.tasks.includes("TextGeneration") && `about ${figure(preview.tokens_per_second)} tok/s`;
+  const speed = predictedSpeed(model.tasks, preview);
   return h(
     "li.card.stack.placement",
     { key: kind + ranks.length },
     h("div.row.apart", {}, h("h4", {}, kind), h("b", {}, speed)),
     strip(ranks),
     h("ul.stack.small", {}, rows),
-    h("p.muted.small", {}, `Room for a context of ${count(preview.context_tokens, "token")}`),
+    preview.context_tokens !== null &&
+      h("p.muted.small", {}, `Room for a context of ${count(preview.context_tokens, "token")}`),
     action(label, `launch ${model.id}`, launch, { class: isFastest && "primary" }),
   );
 }

@@ -3,7 +3,7 @@
 import { call, route } from "../api.js";
 import { availableModels } from "../cluster.js";
 import { h } from "../dom.js";
-import { bytes, count, figure, joined, shortName } from "../format.js";
+import { bytes, count, joined, predictedSpeed, shortName } from "../format.js";
 import { messageOf, redraw, store } from "../store.js";
 import { action, badge, button, sentence } from "../widgets.js";
 import { loadPreviews, modelDetails } from "./model.js";
@@ -21,6 +21,22 @@ const page = {
   /** @type {{ query: string, results?: Json[], error?: string } | null} */
   hub: null,
 };
+
+/**
+ * A link to this page with a search filled in.
+ * @param {string} label
+ * @param {string} query
+ */
+export function modelsLink(label, query) {
+  const onclick = () => void Object.assign(page, { query, filter: "All", hub: null });
+  return h("a", { href: "#/models", onclick }, label);
+}
+
+/** @param {Json} model */
+function imageTraits({ tasks }) {
+  const generates = tasks.includes("TextToImage") && "makes images";
+  return [generates, tasks.includes("ImageToImage") && "edits images"].filter(Boolean);
+}
 
 /** @param {string} id */
 function toggle(id) {
@@ -50,7 +66,9 @@ function matching(cluster) {
   const passes = (/** @type {Json} */ model) =>
     page.filter === "All" || (page.filter === "Fits" ? fits(model) : available.has(model.id));
   const text = (/** @type {Json} */ model) =>
-    [model.id, model.base_model, model.family, ...model.capabilities].join(" ").toLowerCase();
+    [model.id, model.base_model, model.family, ...model.capabilities, ...imageTraits(model)]
+      .join(" ")
+      .toLowerCase();
   const tier = (/** @type {Json} */ model) => (available.has(model.id) ? 0 : fits(model) ? 1 : 2);
   return (store.models ?? [])
     .filter((model) => passes(model) && words.every((word) => text(model).includes(word)))
@@ -101,11 +119,10 @@ function modelRow(model, cluster) {
     bytes(model.storage_size_megabytes * 2 ** 20),
     model.quantization,
     ...traits,
+    ...imageTraits(model),
     id.split("/")[0],
   );
-  const speed =
-    model.tasks.includes("TextGeneration") &&
-    `about ${figure(estimate?.tokens_per_second ?? 0)} tok/s`;
+  const speed = estimate && predictedSpeed(model.tasks, estimate);
   const fit = estimate?.error
     ? "Does not fit"
     : estimate && joined(`Fits ${count(estimate.nodes, "node")}`, speed);
