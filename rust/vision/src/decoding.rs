@@ -80,7 +80,7 @@ impl Picture {
         SOUND.lock().contains(&self.digest)
     }
 
-    fn wait_for_turn(&self) -> MutexGuard<'static, ()> {
+    pub(crate) fn wait_for_turn(&self) -> MutexGuard<'static, ()> {
         if self.size.width * self.size.height <= SMALL_PIXELS {
             DECODING_SMALL.lock()
         } else {

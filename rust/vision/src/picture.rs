@@ -38,6 +38,11 @@ impl std::fmt::Debug for Picture {
 impl Picture {
     /// Reads a data URL, and the file's header. The media type is ignored, as clients guess it.
     pub fn from_url(url: &str) -> Result<Self, String> {
+        Self::from_url_within(url, MAX_BYTES)
+    }
+
+    /// With another limit on the file's size.
+    pub fn from_url_within(url: &str, max_bytes: usize) -> Result<Self, String> {
         let is_base64 = |head: &str| {
             let head = head.to_ascii_lowercase();
             head.starts_with("data:") && head.ends_with(";base64")
@@ -48,8 +53,8 @@ impl Picture {
         };
         let digits = || data.bytes().filter(|byte| !byte.is_ascii_whitespace() && *byte != b'=');
         let length = digits().count() * 3 / 4;
-        if length > MAX_BYTES {
-            return Err(format!("has {length} bytes; the limit is {MAX_BYTES}"));
+        if length > max_bytes {
+            return Err(format!("has {length} bytes; the limit is {max_bytes}"));
         }
         let bytes = BASE64_STANDARD_NO_PAD.decode(digits().collect::<Vec<_>>());
         Self::new(bytes.map_err(|_| "is not valid base64")?)
