@@ -13,6 +13,8 @@ pub enum Error {
     Memory(String),
     #[error("{0}")]
     Draft(String),
+    #[error("{0} takes no adapter")]
+    Adapter(&'static str),
     #[error("an image that had passed its check {0}")]
     Image(String),
     #[error("{0}")]
@@ -31,7 +33,7 @@ impl Error {
         match self {
             Self::Model(error) => error.is_permanent(),
             Self::Text(error) => !error.is_transient,
-            Self::Draft(_) => true,
+            Self::Draft(_) | Self::Adapter(_) => true,
             Self::Memory(_) | Self::Image(_) | Self::Ring(_) | Self::Stopped => false,
         }
     }

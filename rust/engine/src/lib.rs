@@ -8,7 +8,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `entry` | Loads the service that suits the model, and connects it to a node or a caller |
-//! | `generate`, `embed` | One service for each kind of work |
+//! | `generate`, `embed`, `diffusion` | One service for each kind of work |
 //! | `service` | The trait for a kind of work, and the loop that drives it |
 //! | `disk` | Saves prefixes to disk, and restores them |
 //! | `scheduler` | Decides each step of generation, without tensors |
@@ -19,6 +19,7 @@
 
 mod background;
 mod budget;
+mod diffusion;
 mod disk;
 mod embed;
 mod entry;

@@ -33,6 +33,12 @@ impl ProgressMeter {
         self.end_step(None);
     }
 
+    /// A step of about this length is coming, though none so far may have been as long.
+    pub(crate) fn expect(&self, step: Duration) {
+        let mut progress = self.0.lock();
+        progress.slowest_step = progress.slowest_step.max(step);
+    }
+
     /// They go to the node with the next heartbeat.
     pub(crate) fn set_stats(&self, stats: SchedulerStats) {
         self.0.lock().stats = Some(stats);

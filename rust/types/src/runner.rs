@@ -217,7 +217,7 @@ pub struct Heartbeat {
     pub stalled_ms: u64,
     /// The slowest step so far, by which the node scales its deadline.
     pub slowest_step_ms: u64,
-    /// From rank 0 of a language model.
+    /// From rank 0 of a language model. An image model's counts only its requests.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub scheduler: Option<SchedulerStats>,
 }

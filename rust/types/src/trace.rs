@@ -28,4 +28,8 @@ pub enum Category {
     Decode,
     Transfer,
     Waiting,
+    /// An image model's work.
+    Compute,
+    /// An image model's states and predictions, on a link.
+    Comms,
 }

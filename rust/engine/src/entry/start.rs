@@ -3,11 +3,13 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use exo_checkpoint::diffusion::is_pipeline_folder;
 use exo_models::{Backend, Model, ModelInfo, Shard};
 use exo_types::generation::{ErrorKind, GenerationError};
 use exo_types::runner::EngineSettings;
 
 use crate::budget::NodeBudget;
+use crate::diffusion;
 use crate::embed::{Embedder, Reranker};
 use crate::error::{Error, Result};
 use crate::executor::{DraftModel, LoadSpec};
@@ -47,6 +49,9 @@ pub(super) struct Started {
 
 /// A new kind of work gets its branch here.
 pub(super) fn start(setup: &Setup<'_>) -> Result<Started> {
+    if is_pipeline_folder(setup.folder) {
+        return start_service::<diffusion::Leader>(setup);
+    }
     match Model::embedding_settings(setup.folder) {
         Ok(Some(settings)) if settings.scorer.is_some() => start_service::<Reranker>(setup),
         Ok(Some(_)) => start_service::<Embedder>(setup),

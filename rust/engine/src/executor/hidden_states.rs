@@ -84,7 +84,7 @@ impl IncomingStates {
     }
 }
 
-fn float_type(activations: Activations) -> Result<Dtype> {
+pub(super) fn float_type(activations: Activations) -> Result<Dtype> {
     match Dtype::try_from(activations.dtype) {
         Ok(float @ (Dtype::Float32 | Dtype::Float16 | Dtype::Bfloat16)) => Ok(float),
         _ => Err(Error::ring("the activations are not floats")),

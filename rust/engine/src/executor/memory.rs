@@ -89,10 +89,8 @@ impl MemoryPlan {
         if is_runner && matches!(spec.backend, Backend::Mlx { device: Device::Cpu }) {
             keep_arrays_off_the_heap();
         }
-        let by_free_memory =
-            || weight_bytes + (free_bytes(spec.backend) as f64 * SHARE_OF_FREE) as u64;
         Self {
-            budget: spec.budget().unwrap_or_else(by_free_memory),
+            budget: budget_after_load(spec, weight_bytes),
             weight_bytes,
             overhead_bytes,
             model: model.clone(),
@@ -216,13 +214,39 @@ impl MemoryPlan {
 
     /// Gives freed memory back to the system, and holds MLX's buffer cache to its allocation.
     pub(crate) fn reclaim(&self) -> Result<()> {
+        let allocator = Allocator { device: self.device, is_runner: self.is_runner };
+        allocator.reclaim(self.allocate().buffer_cache_bytes)
+    }
+}
+
+/// MLX's allocator, which only a runner may treat as its own.
+#[derive(Clone, Copy)]
+pub(crate) struct Allocator {
+    device: Device,
+    is_runner: bool,
+}
+
+impl Allocator {
+    pub(crate) fn of(spec: &LoadSpec<'_>) -> Self {
+        Self { device: spec.backend.device(), is_runner: spec.node_budget.is_some() }
+    }
+
+    /// Gives freed memory back to the system. From now on about `spare_bytes` of it may be kept.
+    pub(crate) fn reclaim(self, spare_bytes: u64) -> Result<()> {
         if self.is_runner {
-            memory::set_cache_limit(self.allocate().buffer_cache_bytes as usize)?;
+            let limit = spare_bytes.max(MIN_BUFFER_CACHE_BYTES) as usize;
+            memory::set_cache_limit(limit.min(self.device.buffer_cache_bytes()))?;
             memory::clear_cache()?;
             trim_heap();
         }
         Ok(())
     }
+}
+
+/// The one that was given, or else the weights and most of the free memory.
+pub(super) fn budget_after_load(spec: &LoadSpec<'_>, weight_bytes: u64) -> u64 {
+    let by_free_memory = || weight_bytes + (free_bytes(spec.backend) as f64 * SHARE_OF_FREE) as u64;
+    spec.budget().unwrap_or_else(by_free_memory)
 }
 
 fn min_prefill_chunk(device: Device, expert_sparsity: Option<usize>) -> usize {

@@ -1,6 +1,7 @@
 //! What the scheduler tells the executor, and what ranks tell each other. It is data alone.
 
 mod capacity;
+pub(crate) mod diffusion;
 mod disk;
 mod message;
 mod plan;

@@ -10,6 +10,8 @@ use exo_models::{Backend, Group};
 use exo_net::link::{Dependency, LinkEvent, Outage, RingConfig, RingLink};
 use exo_types::runner::{Ring as Addresses, RunnerSpec, Split};
 use exo_types::{LinkPath, LinkStatus, rdma_device, switch};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use self::send_queue::SendQueue;
 use crate::error::{Error, Result};
@@ -27,6 +29,11 @@ pub(crate) struct Packet {
 impl Packet {
     /// The message, and the activations or the part of a cache that came with it.
     pub(crate) fn decode(&self) -> Result<(RingMessage, &[u8])> {
+        self.decode_as()
+    }
+
+    /// For a kind of work that has messages of its own.
+    pub(crate) fn decode_as<M: DeserializeOwned>(&self) -> Result<(M, &[u8])> {
         let (json, payload) = self.parts()?;
         Ok((serde_json::from_slice(json).map_err(Error::ring)?, payload))
     }
@@ -49,6 +56,8 @@ pub(crate) struct Ring {
     pub(crate) world_size: usize,
     /// Whether every rank computes every layer.
     pub(crate) is_tensor_parallel: bool,
+    /// Whether the ranks are two pipelines, one for each prompt of CFG.
+    pub(crate) has_halves: bool,
     /// MLX's own group, where it carries the activations.
     pub(crate) group: Option<Group>,
 }
@@ -100,7 +109,8 @@ impl Ring {
         let transmit = move |message| link.send(message).map_err(Error::ring);
         let outgoing = SendQueue::start(transmit, move |error| deliver_failure(Err(error)))?;
         let RunnerSpec { rank, world_size, .. } = *spec;
-        Ok(Self { outgoing, rank, world_size, is_tensor_parallel, group })
+        let has_halves = matches!(spec.split, Split::Cfg { .. });
+        Ok(Self { outgoing, rank, world_size, is_tensor_parallel, has_halves, group })
     }
 
     pub(crate) fn is_last(&self) -> bool {
@@ -111,14 +121,27 @@ impl Ring {
         if self.is_tensor_parallel { 1 } else { self.world_size }
     }
 
-    pub(crate) fn send(&self, message: &RingMessage) -> Result<()> {
+    pub(crate) fn send(&self, message: &impl Serialize) -> Result<()> {
         self.send_with_payload(message, &[])
     }
 
-    pub(crate) fn send_with_payload(&self, message: &RingMessage, payload: &[u8]) -> Result<()> {
+    pub(crate) fn send_with_payload(&self, message: &impl Serialize, payload: &[u8]) -> Result<()> {
+        self.send_appending(message, |bytes| {
+            bytes.extend_from_slice(payload);
+            Ok(())
+        })
+    }
+
+    /// `append` adds the payload, which saves a copy of one that has several parts.
+    pub(crate) fn send_appending(
+        &self,
+        message: &impl Serialize,
+        append: impl FnOnce(&mut Vec<u8>) -> Result<()>,
+    ) -> Result<()> {
         let json = serde_json::to_vec(message).map_err(Error::ring)?;
-        let length = (json.len() as u64).to_le_bytes();
-        self.outgoing.send([&length, &json[..], payload].concat())
+        let mut bytes = [&(json.len() as u64).to_le_bytes(), &json[..]].concat();
+        append(&mut bytes)?;
+        self.outgoing.send(bytes)
     }
 }
 

@@ -26,6 +26,12 @@ impl Stopwatch {
         Self { arrived, began: Instant::now() }
     }
 
+    /// Of a rank that only passes the step on, now.
+    pub(crate) fn passed_on(arrived: Instant) -> StepTiming {
+        let now = micros(Instant::now());
+        StepTiming { arrived: micros(arrived), began: now, done: now, busy: None }
+    }
+
     pub(crate) fn stop(self) -> StepTiming {
         StepTiming {
             arrived: micros(self.arrived),

@@ -11,7 +11,7 @@ use exo_types::trace::{Category, Trace};
 
 pub(crate) use self::clock::Stopwatch;
 use self::clock::micros;
-use self::timeline::{MAX_TIMINGS, Step, Timeline};
+use self::timeline::{MAX_TIMINGS, Slice, Step, Timeline};
 use crate::output::Outbox;
 use crate::protocol::StepTiming;
 
@@ -36,8 +36,30 @@ impl Recording {
         &self.name
     }
 
-    fn mark(&mut self, name: String, category: Category) {
+    /// Names the time since the last mark.
+    pub(crate) fn mark(&mut self, name: String, category: Category) {
         self.timeline.mark(name, category, micros(Instant::now()));
+    }
+
+    /// Rank 0 has worked alone since `began`.
+    pub(crate) fn on_slice(&mut self, name: &'static str, category: Category, began: Instant) {
+        let (from, to) = (micros(began), micros(Instant::now()));
+        self.timeline.push_slice(Slice { name, category, from, to });
+    }
+
+    /// A pass of an image model has been round the ring, and has every rank's timing.
+    pub(crate) fn on_pass(&mut self, name: String, timings: Vec<StepTiming>, returned: Instant) {
+        self.steps_begun += 1;
+        let returned = micros(returned);
+        match self.steps_begun.saturating_sub(MAX_TIMINGS / timings.len()) {
+            0 => self.timeline.push(Step { name, category: Category::Compute, timings, returned }),
+            unrecorded => self.timeline.leave_out(unrecorded, returned),
+        }
+    }
+
+    pub(crate) fn send(self, world_size: usize, is_pipeline: bool) {
+        let spans = self.timeline.spans(world_size, is_pipeline);
+        self.outbox.send(FromRunner::Trace(Trace { name: self.name, spans }));
     }
 }
 
@@ -109,7 +131,7 @@ impl Tracer {
     /// The image encoder has worked for the request since `began`.
     pub(crate) fn on_image_slice(&mut self, id: RequestId, began: Instant) {
         if let Some(recording) = self.recordings.get_mut(&id) {
-            recording.timeline.push_image_slice(micros(began), micros(Instant::now()));
+            recording.on_slice("encoding an image", Category::Prefill, began);
         }
     }
 
@@ -183,7 +205,12 @@ impl Tracer {
             for &Participant { id, category, rows } in &oldest.participants {
                 let recording = self.recordings.get_mut(&id).expect("it waits for its steps");
                 let timings = oldest.timings.clone();
-                recording.timeline.push(Step { category, rows, timings, returned });
+                let name = match (category, rows) {
+                    (Category::Decode, 1) => "decode".to_owned(),
+                    (Category::Decode, _) => format!("decode, verifying {} draft tokens", rows - 1),
+                    _ => format!("prefill of {rows} tokens"),
+                };
+                recording.timeline.push(Step { name, category, timings, returned });
             }
             self.pending.pop_front();
         }
@@ -192,9 +219,8 @@ impl Tracer {
             participants.any(|participant| participant.id == id)
         };
         let whole = self.recordings.extract_if(|&id, it| it.has_ended && !is_awaited(id));
-        for (_, Recording { name, outbox, timeline, .. }) in whole {
-            let spans = timeline.spans(self.world_size, self.is_pipeline);
-            outbox.send(FromRunner::Trace(Trace { name, spans }));
+        for (_, recording) in whole {
+            recording.send(self.world_size, self.is_pipeline);
         }
     }
 }

@@ -14,12 +14,12 @@ pub(super) const MAX_TIMINGS: usize = 8192;
 /// Two clocks drift apart by less than this, so an old fastest hop says less about the present.
 const DRIFT: f64 = 100e-6;
 
-/// Slices of the image encoder's work that are nearer than this count as one.
+/// Slices of the same work that are nearer than this count as one.
 const MIN_GAP_US: i64 = 1000;
 
 pub(super) struct Step {
+    pub(super) name: String,
     pub(super) category: Category,
-    pub(super) rows: usize,
     /// By rank.
     pub(super) timings: Vec<StepTiming>,
     /// When rank 0 had the output.
@@ -34,13 +34,20 @@ impl Step {
     }
 }
 
+/// Work that rank 0 does alone, between steps.
+pub(super) struct Slice {
+    pub(super) name: &'static str,
+    pub(super) category: Category,
+    pub(super) from: i64,
+    pub(super) to: i64,
+}
+
 /// Times are on rank 0's clock.
 pub(super) struct Timeline {
     start: i64,
     /// What rank 0 did other than steps, each up to a time.
     marks: Vec<(String, Category, i64)>,
-    /// When the image encoder ran.
-    image_slices: Vec<(i64, i64)>,
+    slices: Vec<Slice>,
     steps: Vec<Step>,
     left_out: (usize, i64),
 }
@@ -82,7 +89,7 @@ impl Timeline {
         Self {
             start,
             marks: Vec::new(),
-            image_slices: Vec::new(),
+            slices: Vec::new(),
             steps: Vec::new(),
             left_out: (0, start),
         }
@@ -93,11 +100,13 @@ impl Timeline {
         self.marks.push((name, category, until));
     }
 
-    pub(super) fn push_image_slice(&mut self, from: i64, to: i64) {
-        let has_room = self.image_slices.len() < MAX_TIMINGS;
-        match self.image_slices.last_mut() {
-            Some((_, end)) if from - *end < MIN_GAP_US => *end = to,
-            _ if has_room => self.image_slices.push((from, to)),
+    pub(super) fn push_slice(&mut self, slice: Slice) {
+        let has_room = self.slices.len() < MAX_TIMINGS;
+        match self.slices.last_mut() {
+            Some(last) if last.name == slice.name && slice.from - last.to < MIN_GAP_US => {
+                last.to = slice.to;
+            }
+            _ if has_room => self.slices.push(slice),
             _ => {}
         }
     }
@@ -131,18 +140,17 @@ impl Timeline {
         }
         let fastest_hops: Vec<_> =
             (0..ranks).filter(|_| is_pipeline).map(|rank| self.fastest_hops(rank)).collect();
-        let mut image_slices = self.image_slices.iter().peekable();
-        let mut add_image_slices_until = |lane: &mut Lane, time: i64| {
-            while let Some(&(from, to)) = image_slices.next_if(|(from, _)| *from < time) {
-                lane.add("encoding an image", Category::Prefill, from, to);
+        let mut slices = self.slices.iter().peekable();
+        let mut add_slices_until = |lane: &mut Lane, time: i64| {
+            while let Some(slice) = slices.next_if(|slice| slice.from < time) {
+                lane.add(slice.name, slice.category, slice.from, slice.to);
             }
         };
         for (index, step) in self.steps.iter().enumerate() {
-            add_image_slices_until(&mut lanes[0][0], step.timings[0].began);
-            let name = match (step.category, step.rows) {
-                (Category::Decode, 1) => "decode".to_owned(),
-                (Category::Decode, rows) => format!("decode, verifying {} draft tokens", rows - 1),
-                (_, rows) => format!("prefill of {rows} tokens"),
+            add_slices_until(&mut lanes[0][0], step.timings[0].began);
+            let transfer = match step.category {
+                Category::Compute => Category::Comms,
+                _ => Category::Transfer,
             };
             let shared = fastest_hops.iter().map(|fastest_hops| fastest_hops[index]).sum::<f64>()
                 / ranks as f64;
@@ -153,24 +161,22 @@ impl Timeline {
                     let done = began + timing.done - timing.began;
                     now = done
                         + (step.hop(rank) - fastest_hops[rank][index] + shared).max(0.0) as i64;
-                    own.add(&name, step.category, began, done);
-                    link.add(
-                        &format!("to rank {}", (rank + 1) % ranks),
-                        Category::Transfer,
-                        done,
-                        now,
-                    );
+                    // A rank that only passed it on may have been in the middle of another.
+                    if done > began {
+                        own.add(&step.name, step.category, began, done);
+                    }
+                    link.add(&format!("to rank {}", (rank + 1) % ranks), transfer, done, now);
                 } else {
                     // On a GPU a step is only queued at first, and may overlap the one before.
                     let began = now.max(own.end);
                     let done =
                         timing.busy.map_or(step.returned, |busy| step.returned.min(began + busy));
-                    own.add(&name, step.category, began, done);
+                    own.add(&step.name, step.category, began, done);
                     own.add("summing with the other ranks", Category::Waiting, done, step.returned);
                 }
             }
         }
-        add_image_slices_until(&mut lanes[0][0], i64::MAX);
+        add_slices_until(&mut lanes[0][0], i64::MAX);
         if let ((steps @ 1.., until), Some(last)) = (self.left_out, self.steps.last()) {
             let name = format!("{steps} later steps, not recorded");
             lanes[0][0].add(&name, Category::Waiting, last.returned, until);
@@ -212,7 +218,7 @@ mod tests {
                     StepTiming { arrived, began: arrived, done, busy: None }
                 });
                 let timings = timings.collect();
-                timeline.push(Step { category: Category::Prefill, rows, timings, returned: now });
+                timeline.push(Step { name: String::new(), category: Category::Prefill, timings, returned: now });
             }
             let spans = timeline.spans(3, true);
             for rank in 0..3 {

@@ -6,9 +6,9 @@ import { duration, percent } from "../format.js";
 /** @typedef {import("../store.js").Json} Json */
 /** @typedef {{ name: string, work: number, picture: import("../dom.js").View }} Lane */
 
-const CATEGORIES = ["queueing", "prefill", "decode", "transfer", "waiting"];
+const CATEGORIES = ["queueing", "prefill", "decode", "transfer", "compute", "comms", "waiting"];
 /** Time in the other categories is spent on something else's account. */
-const WORK = ["prefill", "decode", "transfer"];
+const WORK = ["prefill", "decode", "transfer", "compute", "comms"];
 const TICKS = [0, 0.25, 0.5, 0.75, 1];
 
 /**

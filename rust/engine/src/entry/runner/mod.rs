@@ -10,12 +10,14 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
 
+use exo_checkpoint::diffusion::is_pipeline_folder;
 use exo_models::{Backend, Device, Location, ModelInfo, Partition, Shard, ffi};
 use exo_types::runner::{FromRunner, HEARTBEAT_PERIOD, Phase, RunnerSpec, Split, ToRunner};
 
 use self::requests::{Incoming, Requests};
 use super::start::{NodeLink, PacketSink, Setup, start};
 use crate::budget::NodeBudget;
+use crate::diffusion;
 use crate::error::{Error, Result};
 use crate::executor::{DraftModel, LoadSpec, device_bytes};
 use crate::generate::{Follower, FollowerInput};
@@ -134,11 +136,48 @@ impl Runner {
     }
 
     fn follow(&self, backend: &Backend) -> Result<()> {
+        if is_pipeline_folder(&self.spec.model_dir) {
+            return self.follow_image_model(backend);
+        }
         let (sender, inputs) = mpsc::channel();
         let packets = sender.clone();
         // The follower ends only just before the process.
         let deliver = move |packet| drop(packets.send(FollowerInput::Packet(packet)));
-        let (ring, shard) = self.connect(Box::new(deliver), backend)?;
+        let follower = self.load_follower(Box::new(deliver), backend, |spec, ring| {
+            Follower::load(spec, ring, (sender.clone(), inputs), self.progress.clone())
+        })?;
+        self.on_loaded(follower.info(), backend)?;
+        follower.run(|| {
+            let changes = sender.clone();
+            let deliver = move |change| drop(changes.send(FollowerInput::Budget(change)));
+            self.budget.subscribe(Box::new(deliver));
+            self.on_ready();
+        })
+    }
+
+    fn follow_image_model(&self, backend: &Backend) -> Result<()> {
+        let (sender, inputs) = mpsc::channel();
+        let packets = sender.clone();
+        let deliver = move |packet| drop(packets.send(diffusion::Input::Packet(packet)));
+        let (follower, info) = self.load_follower(Box::new(deliver), backend, |spec, ring| {
+            diffusion::Follower::load(spec, ring, self.progress.clone())
+        })?;
+        self.on_loaded(&info, backend)?;
+        follower.run(&inputs, || {
+            let changes = sender.clone();
+            let deliver = move |change| drop(changes.send(diffusion::Input::Budget(change)));
+            self.budget.subscribe(Box::new(deliver));
+            self.on_ready();
+        })
+    }
+
+    fn load_follower<F>(
+        &self,
+        deliver: PacketSink,
+        backend: &Backend,
+        load: impl FnOnce(&LoadSpec<'_>, Ring) -> Result<F>,
+    ) -> Result<F> {
+        let (ring, shard) = self.connect(deliver, backend)?;
         let ring =
             ring.ok_or_else(|| Error::Ring(format!("rank {} has no ring", self.spec.rank)))?;
         let spec = LoadSpec {
@@ -152,15 +191,7 @@ impl Runner {
                 self.on_loading(layers_loaded, total_layers)
             },
         };
-        let follower =
-            Follower::load(&spec, ring, (sender.clone(), inputs), self.progress.clone())?;
-        self.on_loaded(follower.info(), backend)?;
-        follower.run(|| {
-            let changes = sender.clone();
-            let deliver = move |change| drop(changes.send(FollowerInput::Budget(change)));
-            self.budget.subscribe(Box::new(deliver));
-            self.on_ready();
-        })
+        load(&spec, ring)
     }
 
     fn open_ring(&self, deliver: PacketSink, backend: &Backend) -> Result<Option<Ring>> {
@@ -220,6 +251,9 @@ impl NodeLink for Runner {
         let mut shard = Shard::default();
         match &self.spec.split {
             Split::Pipeline { layers } => shard.layers = Some(layers.clone()),
+            Split::Cfg { layers } if is_pipeline_folder(&self.spec.model_dir) => {
+                shard.layers = Some(layers.clone());
+            }
             Split::Cfg { .. } => {
                 let reason = "only an image model has two halves for guidance".into();
                 return Err(exo_models::Error::Split(reason).into());
