@@ -9,6 +9,7 @@ import typing
 __all__ = [
     "FromSwarm",
     "Generation",
+    "Image",
     "LVAggregator",
     "LVPublisher",
     "LVSubscriber",
@@ -92,6 +93,54 @@ class Generation:
     def __repr__(self) -> builtins.str: ...
 
 @typing.final
+class Image:
+    r"""
+    A picture that a model has made. A notebook shows it.
+    """
+    @property
+    def seed(self) -> builtins.int:
+        r"""
+        With the same prompt and options, it gives this picture again.
+        """
+    @property
+    def steps(self) -> builtins.int:
+        r"""
+        All that the picture takes, in a preview too.
+        """
+    @property
+    def seconds(self) -> builtins.float:
+        r"""
+        How long it took.
+        """
+    @property
+    def data(self) -> bytes:
+        r"""
+        The bytes of its file.
+        """
+    @property
+    def format(self) -> builtins.str:
+        r"""
+        "png", "jpeg" or "webp".
+        """
+    @property
+    def size(self) -> tuple[builtins.int, builtins.int]:
+        r"""
+        Its width and height.
+        """
+    def save(self, path: builtins.str | os.PathLike | pathlib.Path) -> None:
+        r"""
+        Writes it as a PNG, JPEG or WebP, by the path's extension.
+        """
+    def __bytes__(self) -> bytes: ...
+    def _repr_png_(self) -> typing.Optional[bytes]: ...
+    def _repr_jpeg_(self) -> typing.Optional[bytes]: ...
+    def _repr_html_(self) -> typing.Optional[builtins.str]:
+        r"""
+        IPython has no hook for WebP.
+        """
+    def __repr__(self) -> builtins.str: ...
+
+@typing.final
 class LVAggregator:
     r"""
     The last values under one prefix, by node.
@@ -131,8 +180,8 @@ class LVSubscriber:
 @typing.final
 class Model:
     r"""
-    A language model that runs in this process. Replies that are read at the same time, from any
-    threads, are computed in one batch, and prompts that start alike share their work.
+    A model that runs in this process. Replies that are read at the same time, from any threads,
+    are computed in one batch, and prompts that start alike share their work.
     """
     @property
     def backend(self) -> builtins.str:
@@ -192,6 +241,16 @@ class Model:
         r"""
         An embedding model's vector for each text, of length 1: float32 `[texts, dimensions]`,
         which `numpy.asarray` accepts. A text past `context_length` is refused unless `truncate`.
+        """
+    def generate_image(self, prompt: builtins.str, *, images: typing.Optional[typing.Any] = None, on_progress: typing.Optional[typing.Any] = None, on_preview: typing.Optional[typing.Any] = None, **options: typing.Any) -> Image:
+        r"""
+        An image model's picture for a prompt. `images` are those to edit: one or a list, each a
+        path, a file's bytes, an `Image` or one of Pillow's.
+        
+        The options are `size` ("1024x768" or a pair), `steps` or `quality`, `seed`, `guidance`,
+        `negative_prompt`, `sync_steps`, `format` ("png", "jpeg" or "webp") and `compression`.
+        `on_progress` gets a dict with `stage`, `steps_done` and `steps`. `on_preview` gets an
+        `Image` of the noisy picture, `previews` times or else 3. If either raises, the work stops.
         """
     def rerank(self, query: builtins.str, documents: typing.Sequence[builtins.str], *, top_n: typing.Optional[builtins.int] = None, instruction: typing.Optional[builtins.str] = None, truncate: builtins.bool = True, max_tokens_per_doc: typing.Optional[builtins.int] = None, raw_scores: builtins.bool = False) -> builtins.list[tuple[builtins.int, builtins.float]]:
         r"""

@@ -10,6 +10,7 @@
 pub mod error;
 mod exit;
 mod generation;
+mod image;
 pub mod json;
 mod logging;
 mod model;
@@ -56,6 +57,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     error::register(module)?;
     net::register(module)?;
     pidfile::register(module)?;
+    image::register(module)?;
     model::register(module)?;
     reply::register(module)?;
     runner::register(module)?;

@@ -1,4 +1,4 @@
-//! `exo_rs.Model`: a language model inside this process, with no node.
+//! `exo_rs.Model`: a model inside this process, with no node.
 
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
@@ -20,6 +20,7 @@ use pyo3_stub_gen::derive::{gen_stub_pyclass, gen_stub_pymethods};
 use serde_json::Value;
 
 use crate::error::{Error, Kind};
+use crate::image::{Collector, Image};
 use crate::json::Json;
 use crate::reply::Reply;
 use crate::request::{self, Keywords};
@@ -32,8 +33,8 @@ const DRAFT_HEAD_PATIENCE: Duration = Duration::from_secs(5);
 /// Stopped before the interpreter exits, since MLX must not be torn down in the middle of a step.
 static ENGINES: Mutex<Vec<Weak<LocalEngine>>> = Mutex::new(Vec::new());
 
-/// A language model that runs in this process. Replies that are read at the same time, from any
-/// threads, are computed in one batch, and prompts that start alike share their work.
+/// A model that runs in this process. Replies that are read at the same time, from any threads,
+/// are computed in one batch, and prompts that start alike share their work.
 #[gen_stub_pyclass]
 #[pyclass(frozen, module = "exo_rs")]
 struct Model {
@@ -222,6 +223,39 @@ impl Model {
             _ => None,
         })??;
         matrix(py, &values, (count, values.len() / count))
+    }
+
+    /// An image model's picture for a prompt. `images` are those to edit: one or a list, each a
+    /// path, a file's bytes, an `Image` or one of Pillow's.
+    ///
+    /// The options are `size` ("1024x768" or a pair), `steps` or `quality`, `seed`, `guidance`,
+    /// `negative_prompt`, `sync_steps`, `format` ("png", "jpeg" or "webp") and `compression`.
+    /// `on_progress` gets a dict with `stage`, `steps_done` and `steps`. `on_preview` gets an
+    /// `Image` of the noisy picture, `previews` times or else 3. If either raises, the work stops.
+    #[pyo3(signature = (prompt, *, images=None, on_progress=None, on_preview=None, **options))]
+    fn generate_image(
+        &self,
+        py: Python<'_>,
+        prompt: String,
+        images: Option<Bound<'_, PyAny>>,
+        on_progress: Option<Py<PyAny>>,
+        on_preview: Option<Py<PyAny>>,
+        options: Option<Keywords>,
+    ) -> PyResult<Image> {
+        let mut collector = Collector::new(on_progress, on_preview);
+        let request = collector.request(&self.name, prompt, images.as_ref(), options)?;
+        let engine = Arc::clone(&self.engine);
+        let mut generation =
+            blocking(py, move || engine.generate(&request))?.map_err(Error::from)?;
+        loop {
+            // Only a unique borrow of it may go to another thread.
+            let events = &mut generation;
+            let event = interruptible(py, move |period| events.next(period))?;
+            if let Some(image) = collector.take(py, event)? {
+                return Ok(image);
+            }
+            py.check_signals()?;
+        }
     }
 
     /// A reranker's `(index, score)` for each document, or for the best `top_n`, with the most
