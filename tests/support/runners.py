@@ -17,6 +17,11 @@ def pipeline(*cuts):
     return [{"pipeline": {"layers": {"start": a, "end": b}}} for a, b in itertools.pairwise(cuts)]
 
 
+def halves(*cuts):
+    """The same pipeline twice, for the two prompts of an image model's CFG."""
+    return [{"cfg": split["pipeline"]} for split in pipeline(*cuts)] * 2
+
+
 def tensor(*shares):
     return [{"tensor": {"shares": shares}}] * len(shares)
 
