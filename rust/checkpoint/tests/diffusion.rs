@@ -280,6 +280,7 @@ fn copies_of_the_weights_are_not_wanted() {
     ];
     listing.files.extend(copies.map(String::from));
     assert_eq!(listing.weight_files().unwrap(), wanted);
+    assert!(is_pipeline(["config.json", "transformer/0.safetensors"]));
     assert!(!is_pipeline(["config.json", "model.safetensors", "transformer/config.json"]));
 }
 

@@ -74,6 +74,9 @@ pub struct ImageProfile {
     pub block_scratch_bytes: u64,
     /// While a text encoder or the VAE runs.
     pub ends_scratch_bytes: u64,
+    /// Whether the transformer is stored so. A GPU holds it in half the bytes.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub is_float32: bool,
 }
 
 impl ImageProfile {

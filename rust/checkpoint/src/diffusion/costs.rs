@@ -12,6 +12,7 @@ use super::plan::Grid;
 use super::text_encoder::{T5Config, TextEncoderConfig, TowerConfig};
 use super::transformer::TransformerConfig;
 use super::vae::{VaeConfig, VaeKind};
+use crate::header::Dtype;
 use crate::layers::{AttentionConfig, FeedForwardConfig, LayerConfig, MixerConfig, MlpConfig};
 
 /// The size of an activation in a profile.
@@ -211,6 +212,8 @@ impl Pipeline {
                 layers[block].active_bytes += tensor.bytes();
             }
         }
+        let is_float32 =
+            |it: &StoredTensor| it.entry.as_ref().is_some_and(|it| it.dtype == Dtype::F32);
         let image = ImageProfile {
             text_encoder_bytes: self.weight_bytes(Part::TextEncoders),
             vae_bytes: self.weight_bytes(Part::Vae),
@@ -221,6 +224,7 @@ impl Pipeline {
             kept_kv_bytes: PROFILE_VALUE_BYTES * transformer.kept_kv_values(tokens),
             block_scratch_bytes: PROFILE_VALUE_BYTES * transformer.scratch_values(tokens),
             ends_scratch_bytes: PROFILE_VALUE_BYTES * ends_scratch,
+            is_float32: self.components[&Component::Transformer].tensors.values().all(is_float32),
         };
         ModelProfile {
             layers,

@@ -36,9 +36,12 @@ const SUFFIX: &str = ".safetensors";
 /// Whether these paths are an image model's, of a supported family or not.
 pub fn is_pipeline<'a>(files: impl IntoIterator<Item = &'a str>) -> bool {
     let files: Vec<_> = files.into_iter().collect();
-    // mflux writes no index. A config at the top is a language model's.
+    // mflux writes no index. A config at the top is a language model's, unless it lies beside
+    // mflux's numbered files.
     let has_transformer = files.iter().any(|file| file.starts_with("transformer/"));
-    files.contains(&MODEL_INDEX) || (has_transformer && !files.contains(&"config.json"))
+    files.contains(&MODEL_INDEX)
+        || files.contains(&"transformer/0.safetensors")
+        || (has_transformer && !files.contains(&"config.json"))
 }
 
 pub fn is_pipeline_folder(dir: &Path) -> bool {

@@ -237,7 +237,7 @@ pub(super) fn sums(model: &Model, image: &ImageProfile, stage: &Stage) -> String
     let ends = stage.ends_bytes(image);
     let terms = [
         (ends, "text encoders and VAE, on one node"),
-        (model.weights(&share) - ends, "transformer"),
+        (model.loaded_weights(&share) - ends, "transformer"),
         (stage.scratch_bytes(image), "scratch"),
     ];
     let terms = terms.into_iter().filter(|(bytes, _)| *bytes > 0);

@@ -243,6 +243,17 @@ impl Model {
         self.held(share, &self.weights) + ends - held_twice + others
     }
 
+    /// [`Self::weights`] in memory, where a GPU rounds a float32 transformer to bfloat16.
+    pub fn loaded_weights(&self, share: &Share) -> u64 {
+        let stored = self.weights(share);
+        match self.stage(share) {
+            Some((stage, image)) if image.is_float32 && !stage.is_on_cpu => {
+                stored - (stored - stage.ends_bytes(image)) / 2
+            }
+            _ => stored,
+        }
+    }
+
     pub fn stage<'a>(&'a self, share: &'a Share) -> Option<(&'a Stage, &'a ImageProfile)> {
         let Share::Blocks(stage) = share else { return None };
         Some((stage, self.image.as_ref()?))
@@ -278,7 +289,7 @@ impl Model {
             Some((stage, image)) => stage.kept_kv_bytes(self, image) + stage.scratch_bytes(image),
             None => self.cache(share, context) + self.scratch(context),
         };
-        self.weights(share) + working
+        self.loaded_weights(share) + working
     }
 
     /// The longest context that `fits`.

@@ -36,6 +36,15 @@ impl<'a> ComponentContext<'a> {
         self
     }
 
+    /// Rounds an unquantised component to bfloat16. Quantised ones keep their scales' type.
+    pub(super) fn in_bfloat16(mut self) -> Self {
+        let loader = &mut self.context.loader;
+        if loader.checkpoint.tensors().all(|(_, info)| float_type(info.dtype).is_some()) {
+            (loader.dtype, loader.converts_matrices) = (Dtype::Bfloat16, true);
+        }
+        self
+    }
+
     /// The component's tensors, under diffusers' names.
     pub(super) fn root(&self) -> Weights<'_> {
         self.context.root()

@@ -397,7 +397,7 @@ impl<'a> StoredMatrix<'a> {
         let (Some(Quantization { mode, group, bits }), Some(scales)) =
             (first.quantization, read(|stored| stored.scales)?)
         else {
-            return Ok(Matrix::Dense(values));
+            return Ok(Matrix::Dense(first.tensors.held(values)?));
         };
         let mut biases = read(|stored| stored.biases)?;
         if mode == c"affine" && biases.is_none() {

@@ -42,6 +42,8 @@ pub(crate) struct Loader {
     pub(crate) dtype: Dtype,
     pub(crate) partition: Option<Partition>,
     pub(crate) kv_8bit: bool,
+    /// Whether dense matrices take the activations' type as they are read.
+    pub(crate) converts_matrices: bool,
     /// Whether the back end takes the [`super::NESTED_MODES`].
     pub(crate) takes_nested: bool,
     /// This rank's.
@@ -79,6 +81,7 @@ impl Loader {
             dtype,
             partition: None,
             kv_8bit: false,
+            converts_matrices: false,
             takes_nested: false,
             layers: 0..0,
             caches: RefCell::default(),
@@ -279,6 +282,17 @@ impl<'a> Tensors<'a> {
 
     pub(crate) fn count_bytes(&self, bytes: usize) {
         self.loader.bytes.set(self.loader.bytes.get() + bytes as u64);
+    }
+
+    /// A dense matrix that has been read, in the type that it is to be held in.
+    pub(super) fn held(&self, matrix: Array) -> Result<Array> {
+        if !self.loader.converts_matrices {
+            return Ok(matrix);
+        }
+        let converted = self.like_activations(&matrix)?;
+        let bytes = &self.loader.bytes;
+        bytes.set(bytes.get() + converted.nbytes() as u64 - matrix.nbytes() as u64);
+        Ok(converted)
     }
 
     /// Converts a small tensor to the type of the activations, so that it does not widen them.

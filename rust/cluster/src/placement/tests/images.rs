@@ -22,6 +22,7 @@ fn image_request(uses_cfg: bool, min_nodes: usize) -> Request {
         kept_kv_bytes: 64 * MIB,
         block_scratch_bytes: 960 * MIB,
         ends_scratch_bytes: 2 * GIB,
+        is_float32: false,
     };
     let layers = (0..24).map(block).collect();
     let profile = ModelProfile { layers, image: Some(image), ..ModelProfile::default() };
@@ -51,6 +52,16 @@ fn one_node_keeps_no_keys_and_a_cpu_has_wider_activations() {
     assert_eq!(gibibytes(&place(&state, &image_request(true, 1))), [19.0]);
     state.node_backends.values_mut().for_each(|backends| *backends = vec![Backend::MlxCpu]);
     assert_eq!(gibibytes(&place(&state, &image_request(true, 1))), [21.0]);
+}
+
+#[test]
+fn only_a_gpu_halves_a_float32_transformer() {
+    let (mut state, mut request) = (mesh(&[64]), image_request(false, 1));
+    let profile = Arc::make_mut(&mut request.command.model_card).profile.as_mut().unwrap();
+    Arc::make_mut(profile).image.as_mut().unwrap().is_float32 = true;
+    assert_eq!(gibibytes(&place(&state, &request)), [13.0]);
+    state.node_backends.values_mut().for_each(|backends| *backends = vec![Backend::MlxCpu]);
+    assert_eq!(gibibytes(&place(&state, &request)), [21.0]);
 }
 
 #[test]

@@ -64,8 +64,12 @@ impl Transformer {
         if blocks.start > blocks.end || blocks.end > count {
             return Err(Error::Split(format!("it has {count} blocks, so not {blocks:?}")));
         }
-        let context =
+        let mut context =
             ComponentContext::new(pipeline, Component::Transformer, backend).without_float16();
+        // Z-Image is published in float32, which would double its memory, though it runs in 16 bits.
+        if backend.is_gpu() {
+            context = context.in_bfloat16();
+        }
         let root = context.root();
         let input = (blocks.start == 0).then(|| Input::load(&root, config)).transpose()?;
         let loaded = blocks.clone().map(|index| Block::load(&root, config, index));

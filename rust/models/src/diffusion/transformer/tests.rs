@@ -235,6 +235,21 @@ fn the_graphs_that_a_gpu_fuses_give_the_same() {
     assert!(error(&pass.whole(&stages), expected) < ROUNDED);
 }
 
+#[test]
+fn a_gpu_holds_an_unquantised_transformer_in_bfloat16() {
+    let _turn = start();
+    let gpu = Backend::Mlx { device: Device::Metal };
+    let bytes = ["BF16", "F32", "F16"].map(|stored| {
+        let (tiny, passes) = recorded("qwen-image", "generate", stored);
+        let (stages, (pass, expected)) = (load(&tiny, &gpu, &[]), &passes[0]);
+        pass.check_types(&stages[0], Dtype::Bfloat16);
+        assert!(error(&pass.whole(&stages), expected) < ROUNDED);
+        stages[0].weight_bytes()
+    });
+    // Biases and norms count as they are stored.
+    assert!(bytes.iter().all(|&it| (bytes[0]..bytes[0] * 102 / 100).contains(&it)), "{bytes:?}");
+}
+
 /// Patches take many passes, so MLX runs only the family whose text is short.
 fn backends_for_patches(name: &str) -> impl Iterator<Item = Backend> {
     backends().into_iter().take(if name.starts_with("qwen") { 2 } else { 1 })
