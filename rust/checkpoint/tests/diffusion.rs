@@ -129,7 +129,9 @@ fn a_request_gets_the_familys_defaults_or_its_refusal() {
 
     let (square, small) = (ImageSize::new(64, 64), ImageSize::new(63, 64));
     let negative = ImagePrompt { negative_prompt: Some("y".into()), ..plain() };
+    let unguided = ImagePrompt { guidance: Some(1.0), ..negative.clone() };
     let cases = [
+        ("qwen-image", unguided, vec![], "has no effect at a guidance of 1"),
         ("flux-kontext", plain(), vec![], "does not make images from text alone"),
         ("flux-dev", plain(), vec![square], "does not edit"),
         ("flux-kontext", plain(), vec![square; 2], "at most 1"),

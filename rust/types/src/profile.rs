@@ -54,7 +54,7 @@ pub struct ModelProfile {
 }
 
 /// What an image model takes beside its transformer's weights. Activations are counted in 16 bits,
-/// for one prompt and a 1024x1024 picture, with one such input if the model edits.
+/// for one prompt and a picture of the default size, with one such input if the model edits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ImageProfile {

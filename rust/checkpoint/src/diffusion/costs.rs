@@ -18,6 +18,9 @@ use crate::layers::{AttentionConfig, FeedForwardConfig, LayerConfig, MixerConfig
 /// The size of an activation in a profile.
 const PROFILE_VALUE_BYTES: u64 = 2;
 
+/// An edit's default size follows its input, and rounding each side can take it past a megapixel.
+const LARGEST_FITTED: ImageSize = ImageSize::new(1088, 1056);
+
 /// The least that MLX's attention takes where it has no fused kernel: scores and their softmax.
 const UNFUSED_SCORE_VALUES: u64 = 2 << 21;
 
@@ -200,10 +203,11 @@ impl Pipeline {
     pub fn profile(&self) -> ModelProfile {
         let (family, transformer) = (self.config.family, &self.config.transformer);
         let text_tokens = family.prompt.typical_tokens();
-        let pictures = 1 + usize::from(family.edits.is_some());
-        let tokens = text_tokens + pictures * Grid::of(ImageSize::DEFAULT).tokens();
+        let (pictures, size) =
+            if family.edits.is_some() { (2, LARGEST_FITTED) } else { (1, ImageSize::DEFAULT) };
+        let tokens = text_tokens + pictures * Grid::of(size).tokens();
         let ends_scratch = self.ends.as_ref().map_or(0, |(text_encoder, vae)| {
-            text_encoder.scratch_values(text_tokens).max(vae.scratch_values(ImageSize::DEFAULT))
+            text_encoder.scratch_values(text_tokens).max(vae.scratch_values(size))
         });
         let mut layers = vec![LayerProfile::default(); transformer.num_blocks()];
         for (part, tensor) in self.tensors() {

@@ -110,6 +110,16 @@ impl Family {
             let message = format!("{name} takes no negative prompt");
             return Err(GenerationError::invalid("negative_prompt", message));
         }
+        if let (Guidance::Cfg { offset, .. }, Some(scale)) = (self.guidance, prompt.guidance)
+            && scale + offset <= 1.0
+            && negative_prompt(prompt).is_some()
+        {
+            let message = format!(
+                "a negative prompt has no effect at a guidance of {scale}; raise that, or leave the \
+                 negative prompt out"
+            );
+            return Err(GenerationError::invalid("negative_prompt", message));
+        }
         Ok(())
     }
 }
