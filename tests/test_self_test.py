@@ -47,7 +47,8 @@ def test_every_case_passes_and_nothing_is_written(cluster, env):
 
 def test_a_wrong_kernel_fails_the_cases_that_use_it_and_no_others(cluster, faulty):
     report = Report(cluster.prepare(env=UNHURRIED | faulty | {"FAULT": "no weight"}), "--self-test")
-    in_float16 = ("float16", "4-bit with float16", "4-bit latent attention")
+    latent = [f"{name} latent attention" for name in ("4-bit", "FP8", "NVFP4")]
+    in_float16 = ("float16", "4-bit with float16", *latent)
     assert report.failed == [f"weights, {name}" for name in in_float16]
     said = report.says("weights, float16", "fail")
     assert "prefill is off by" in said and "exo doctor --report" in said
