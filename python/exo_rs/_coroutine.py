@@ -14,3 +14,18 @@ async def drive(call: Call) -> object:
         return await call.start()
     finally:
         call.abandon()
+
+
+class ImageCall(Protocol):
+    def next(self) -> Awaitable[object]: ...
+    def take(self, event: object) -> object | None: ...
+    def close(self) -> None: ...
+
+
+async def picture(call: ImageCall) -> object:
+    try:
+        while (image := call.take(await call.next())) is None:
+            pass
+        return image
+    finally:
+        call.close()

@@ -508,6 +508,11 @@ class Node:
         Answers a conversation in OpenAI's form, with the options of `Model.chat`. A downloaded model
         that has no instance is loaded first.
         """
+    def generate_image(self, model: builtins.str, prompt: builtins.str, *, images: typing.Optional[typing.Any] = None, on_progress: typing.Optional[typing.Any] = None, on_preview: typing.Optional[typing.Any] = None, **options: typing.Any) -> typing.Coroutine[typing.Any, typing.Any, Image]:
+        r"""
+        An image model's picture, with the arguments of `Model.generate_image`. A downloaded model
+        that has no instance is loaded first. The callbacks run on the event loop.
+        """
     def generate(self, request: types.Request, command_id: typing.Optional[builtins.str] = None, *, choice: builtins.int = 0) -> Generation:
         r"""
         Starts a reply to a request with every field; `exo_rs.types.Request` lists them.

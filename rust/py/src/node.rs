@@ -1,5 +1,6 @@
 //! `exo_rs.Node`: a member of a cluster, in this process.
 
+mod generate_image;
 mod image_store;
 mod responses;
 
@@ -18,6 +19,7 @@ use serde_json::{Map, Value, json};
 
 use crate::error::{Error, Kind};
 use crate::generation::Generation;
+use crate::image::Collector;
 use crate::json::{Json, parse, to_value};
 use crate::package::add_private;
 use crate::power::PowerMeter;
@@ -499,6 +501,28 @@ impl Node {
         let chat = request::chat(messages, tools, enable_thinking, reasoning_effort);
         let request = request::build(model, Prompt::Chat(chat), options)?;
         self.generate(py, Json(request), None, 0)
+    }
+
+    /// An image model's picture, with the arguments of `Model.generate_image`. A downloaded model
+    /// that has no instance is loaded first. The callbacks run on the event loop.
+    #[pyo3(signature = (model, prompt, *, images=None, on_progress=None, on_preview=None, **options))]
+    #[gen_stub(override_return_type(
+        type_repr = "typing.Coroutine[typing.Any, typing.Any, Image]"
+    ))]
+    #[expect(clippy::too_many_arguments, reason = "they are Python's keyword arguments")]
+    fn generate_image<'py>(
+        &self,
+        py: Python<'py>,
+        model: &str,
+        prompt: String,
+        images: Option<Bound<'py, PyAny>>,
+        on_progress: Option<Py<PyAny>>,
+        on_preview: Option<Py<PyAny>>,
+        options: Option<Keywords>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let collector = Collector::new(on_progress, on_preview);
+        let request = collector.request(model, prompt, images.as_ref(), options)?;
+        generate_image::picture(py, &self.0, request, collector)
     }
 
     /// Starts a reply to a request with every field; `exo_rs.types.Request` lists them.
