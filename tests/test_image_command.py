@@ -91,7 +91,11 @@ def test_a_terminal_shows_the_steps_while_a_pipe_gets_the_picture(scripted_image
     reader, terminal = pty.openpty()
     command = [*EXO, *node.flags, "image", QWEN, endless, "-o", "-"]
     env = node.env | {"TERM": "xterm", "COLUMNS": "100"}
-    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=terminal) as process:
+    # A background job ignores SIGINT, and would pass that on.
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    process = subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=terminal)
+    signal.signal(signal.SIGINT, earlier)
+    with process:
         shown = bytearray()
 
         def shows_the_step():
@@ -101,9 +105,11 @@ def test_a_terminal_shows_the_steps_while_a_pipe_gets_the_picture(scripted_image
 
         try:
             wait_for(shows_the_step, lambda: f"the step: {shown!r}")
-        finally:
             process.send_signal(signal.SIGINT)
-        assert process.communicate(timeout=DEADLINE_SECONDS)[0] == base64.b64decode(made["base64"])
+            written, _ = process.communicate(timeout=DEADLINE_SECONDS)
+        finally:
+            process.kill()
+    assert written == base64.b64decode(made["base64"])
     os.close(reader)
     os.close(terminal)
     assert process.returncode == 128 + signal.SIGINT

@@ -25,7 +25,8 @@ def test_the_picture_is_diffusers_on_one_rank_and_on_two(name, kernels, tmp_path
     cases = TINY[name].cases
     # Our kernels round the inputs of a quantised matrix to bytes.
     levels = 6 if kernels == "on" and TINY[name].bits else 1
-    for stages in 1, 2:
+    # MLX is slow on a CPU, and two ranks run all the code that one does.
+    for stages in (1, 2) if kernels == "on" or name == "qwen-image" else (2,):
         with start(name, pipeline(*even_cuts(name, stages)), tmp_path, kernels) as runners:
             replies = runners.run(*(request(name, case) for case in cases))
         for case, events in zip(cases, replies, strict=True):

@@ -96,7 +96,7 @@ mod tests {
             ("unsloth/qwen3-8b-unsloth-bnb-4bit", None, "unsloth/qwen3-8b"),
             ("unsloth/llama-3-8b-bnb-4bit", Some("unsloth"), "unsloth/llama-3-8b"),
             ("acme/llama-bnb-4bit", None, "acme/llama-bnb-4bit"),
-            ("/root/.cache/hub/models--Qwen--Qwen3-8B/snapshots/0abc/", None, "Qwen/Qwen3-8B"),
+            ("/data/.cache/hub/models--Qwen--Qwen3-8B/snapshots/0abc/", None, "Qwen/Qwen3-8B"),
             ("/home/me/.exo/models/Qwen--Qwen3-8B", None, "Qwen/Qwen3-8B"),
         ] {
             assert_eq!(base(name, revision).as_deref(), Ok(expected));

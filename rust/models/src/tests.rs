@@ -88,6 +88,8 @@ impl Ops for SomeKernels {
             -> Result<Box<dyn HyperConnectionOp>>;
         stateful: cache_storage(dtype: Dtype) -> CacheStorage;
         stateful: attention(at: &Tensors, spec: AttentionSpec) -> Result<Box<dyn AttentionOp>>;
+        stateful: block_sparse_attention(at: &Tensors, spec: BlockSparseSpec)
+            -> Result<Box<dyn BlockSparseAttentionOp>>;
         stateful: latent_attention(at: &Tensors, spec: LatentSpec)
             -> Result<Box<dyn LatentAttentionOp>>;
         stateful: compressed_attention(at: &Tensors, spec: CompressedSpec)

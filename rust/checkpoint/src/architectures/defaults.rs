@@ -7,7 +7,7 @@ pub(super) fn fill_in(config: &mut Map<String, Value>, model_type: &str) {
     let text_config = config.get("text_config").cloned().unwrap_or_default();
     // Only a nested config is saved without its default sizes. Any other that lacks one is broken.
     let sizes = if text_config.is_object() { sizes(model_type) } else { Value::Null };
-    for defaults in [settings(model_type), sizes] {
+    for defaults in [settings(model_type, config), sizes] {
         let Value::Object(defaults) = defaults else { continue };
         for (key, default) in defaults {
             let is_given = |key: &str| config.contains_key(key) || text_config.get(key).is_some();
@@ -19,7 +19,7 @@ pub(super) fn fill_in(config: &mut Map<String, Value>, model_type: &str) {
 }
 
 /// No tensor's shape shows most of these, so a wrong one would give wrong answers.
-fn settings(model_type: &str) -> Value {
+fn settings(model_type: &str, config: &Map<String, Value>) -> Value {
     match model_type {
         "deepseek_v3" | "deepseek_v32" | "kimi_k2" => json!({
             "routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4, "n_shared_experts": 1,
@@ -50,7 +50,10 @@ fn settings(model_type: &str) -> Value {
                 "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1,
             },
         }),
-        "nemotron_h" => json!({"n_shared_experts": 1}),
+        // A config that gives the shared expert no size has none.
+        "nemotron_h" if config.contains_key("moe_shared_expert_intermediate_size") => {
+            json!({"n_shared_experts": 1})
+        }
         "phi3" => json!({"original_max_position_embeddings": 4096}),
         "qwen3_vl" => json!({"rope_theta": 5e5}),
         "qwen3_vl_moe" => json!({"rope_theta": 5e5, "norm_topk_prob": true}),

@@ -26,6 +26,17 @@ fn every_bundled_card_loads_and_image_models_can_be_hidden() {
 }
 
 #[test]
+fn every_bundled_card_is_valid_and_named_after_its_model() {
+    let files = names(concat!(env!("CARGO_MANIFEST_DIR"), "/../../model_cards").as_ref());
+    let cards = Machine::offline().hub.cards(&[]);
+    assert!(cards.len() > 100 && cards.len() == files.len());
+    for card in cards {
+        card.validate().unwrap();
+        assert!(files.contains(&format!("{}.toml", card.model_id.folder_name())), "{card:?}");
+    }
+}
+
+#[test]
 fn a_resources_folder_replaces_the_bundled_cards() {
     let machine = Machine::with(&[("EXO_RESOURCES_DIR", "resources")]);
     write(&machine.path("resources"), &files(&[("inference_model_cards/a.toml", CARD.as_bytes())]));

@@ -1,4 +1,3 @@
-use std::fs;
 use std::sync::Arc;
 
 use exo_types::{ModelCard, ModelProfile};
@@ -14,18 +13,6 @@ fn card(extra: &str) -> ModelCard {
         storage_size.in_bytes = 1000
     "#;
     toml::from_str(&format!("{required}\n{extra}")).unwrap()
-}
-
-#[test]
-fn every_bundled_card_is_valid_and_named_after_its_model() {
-    let files = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../model_cards")).unwrap();
-    let paths: Vec<_> = files.map(|file| file.unwrap().path()).collect();
-    assert!(paths.len() > 100);
-    for path in paths {
-        let card: ModelCard = toml::from_str(&fs::read_to_string(&path).unwrap()).unwrap();
-        card.validate().unwrap();
-        assert!(path.ends_with(format!("{}.toml", card.model_id.folder_name())), "{path:?}");
-    }
 }
 
 #[test]
