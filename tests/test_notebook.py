@@ -1,6 +1,7 @@
 """`exo_rs` as a notebook uses it: the example, made-up clusters, and reprs."""
 
 import asyncio
+import contextlib
 import json
 import uuid
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 from nbclient import NotebookClient
 
 import exo_rs
+from diffusion import folders
 from support.models import ANSWER, MODEL, QUESTION
 from support.nodes import environment, free_port
 from support.waiting import DEADLINE_SECONDS
@@ -128,7 +130,10 @@ async def test_every_public_object_has_a_helpful_repr(tmp_path, model_dir):
     generation = node.chat(MODEL, QUESTION)
     state = exo_rs.State.made_up({"studio": 96})
     pidfile = exo_rs.Pidfile(tmp_path / "mine.pid", 0o600)
+    with contextlib.closing(exo_rs.Model.load(folders.folder("qwen-image"))) as image_model:
+        image = image_model.generate_image("A fox", size="64x64", steps=1, seed=3)
     telling = [
+        (image, "64x64 png, seed 3"),
         (node, node.id),
         (generation, generation.command_id),
         (node.power_meter(), "report()"),

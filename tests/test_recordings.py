@@ -13,8 +13,8 @@ from support.runners import Runners, pipeline
 GENERATION_TASKS = ("TextGeneration", "ImageGeneration", "ImageEdits")
 #: exo refuses these for its order of filters, and for an uneven split of heads.
 ONLY_WE_PLACE = {"backend_filtered_after_smallest", "tensor_kv_indivisible"}
-#: Two with a rank that overflows its node, and an image model.
-ONLY_EXO_PLACES = {"jaccl4_tensor", "tensor_ignores_per_node_memory", "cfg_parallel_2"}
+#: Each has a rank that overflows its node.
+ONLY_EXO_PLACES = {"jaccl4_tensor", "tensor_ignores_per_node_memory"}
 
 
 def response(name):
