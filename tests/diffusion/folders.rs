@@ -10,6 +10,28 @@ use std::sync::Mutex;
 use exo_checkpoint::{HeaderEntry, read_header, read_json};
 use exo_types::generation::{ImagePrompt, ImageSize};
 
+/// Every tiny pipeline, with each case that it has a record of.
+pub const CASES: [(&str, &str); 18] = [
+    ("flux-schnell", "generate"),
+    ("flux-dev", "generate"),
+    ("flux-kontext", "edit"),
+    ("qwen-image", "generate"),
+    ("qwen-edit-2509", "edit"),
+    ("qwen-edit-2511", "edit"),
+    ("qwen-edit", "edit"),
+    ("z-image-turbo", "generate"),
+    ("z-image", "generate"),
+    ("klein", "generate"),
+    ("klein", "edit"),
+    ("klein-base", "generate"),
+    ("flux-schnell-4bit", "generate"),
+    ("flux-kontext-8bit", "edit"),
+    ("qwen-image-4bit", "generate"),
+    ("qwen-edit-2509-8bit", "edit"),
+    ("z-image-turbo-4bit", "generate"),
+    ("klein-8bit", "generate"),
+];
+
 pub fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
 }

@@ -1,11 +1,10 @@
 //! How the next token is drawn: what a request asks for, and what a model card suggests.
 
 use std::collections::BTreeMap;
-use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
-use crate::generation::error::GenerationError;
+use crate::generation::error::{GenerationError, within};
 use crate::generation::lenient;
 
 /// Most entries that `logit_bias` may have.
@@ -67,21 +66,6 @@ impl Sampling {
             frequency_penalty: self.frequency_penalty.or(table.frequency_penalty),
             ..self
         }
-    }
-}
-
-fn within(
-    field: &str,
-    value: Option<f64>,
-    range: RangeInclusive<f64>,
-) -> Result<(), GenerationError> {
-    match value {
-        Some(value) if !range.contains(&value) => {
-            let (low, high) = range.into_inner();
-            let message = format!("{field} must be between {low} and {high}, not {value}");
-            Err(GenerationError::invalid(field, message))
-        }
-        _ => Ok(()),
     }
 }
 

@@ -11,7 +11,7 @@ use exo_types::runner::EngineSettings;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use self::folders::Record;
+use self::folders::{CASES, Record};
 use super::layout::Layout;
 use super::memory::Memory;
 use super::preprocessor::extent_of;
@@ -22,26 +22,6 @@ use crate::executor::{Allocator, DraftModel, LoadSpec};
 use crate::progress::ProgressMeter;
 use crate::protocol::diffusion::{Cargo, Pass, PictureSpec, Room, Trip};
 
-const CASES: [(&str, &str); 18] = [
-    ("flux-schnell", "generate"),
-    ("flux-dev", "generate"),
-    ("flux-kontext", "edit"),
-    ("qwen-image", "generate"),
-    ("qwen-edit-2509", "edit"),
-    ("qwen-edit-2511", "edit"),
-    ("qwen-edit", "edit"),
-    ("z-image-turbo", "generate"),
-    ("z-image", "generate"),
-    ("klein", "generate"),
-    ("klein", "edit"),
-    ("klein-base", "generate"),
-    ("flux-schnell-4bit", "generate"),
-    ("flux-kontext-8bit", "edit"),
-    ("qwen-image-4bit", "generate"),
-    ("qwen-edit-2509-8bit", "edit"),
-    ("z-image-turbo-4bit", "generate"),
-    ("klein-8bit", "generate"),
-];
 /// Of the largest value.
 const EXACT: f32 = 1e-3;
 /// Our kernels round the inputs of a quantised matrix to bytes.

@@ -10,6 +10,7 @@ use exo_checkpoint::diffusion::Pipeline;
 use exo_kernels::{Cpu, Isa};
 use mlx_rs::{Array, Dtype};
 
+pub(super) use self::folders::CASES;
 use super::{Conditioning, Geometry, Grid};
 /// Loads MLX. A test holds what this gives for as long as it has arrays.
 pub(super) use crate::mlx::shaders::emulator::start;

@@ -1,5 +1,8 @@
 //! Why a request was refused, or a reply failed.
 
+use std::fmt;
+use std::ops::RangeInclusive;
+
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
@@ -32,5 +35,21 @@ impl GenerationError {
 
     pub fn invalid(param: &str, message: impl Into<String>) -> Self {
         Self { param: Some(param.to_owned()), ..Self::new(ErrorKind::InvalidRequest, message) }
+    }
+}
+
+/// Refuses a field that is set and out of range.
+pub(crate) fn within<T: PartialOrd + fmt::Display>(
+    field: &str,
+    value: Option<T>,
+    range: RangeInclusive<T>,
+) -> Result<(), GenerationError> {
+    match value {
+        Some(value) if !range.contains(&value) => {
+            let (low, high) = range.into_inner();
+            let message = format!("{field} must be between {low} and {high}, not {value}");
+            Err(GenerationError::invalid(field, message))
+        }
+        _ => Ok(()),
     }
 }

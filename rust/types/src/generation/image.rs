@@ -7,6 +7,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 use super::GenerationError;
+use super::error::within;
 use crate::ModelTask;
 
 /// Of one request. They are made one after another.
@@ -126,21 +127,6 @@ fn check_inputs(images: &[String]) -> Result<(), String> {
     match images.iter().position(|url| !is_data(url)) {
         Some(index) => Err(format!("image {index} is not a data URL")),
         None => Ok(()),
-    }
-}
-
-fn within<T: PartialOrd + fmt::Display>(
-    field: &str,
-    value: Option<T>,
-    range: RangeInclusive<T>,
-) -> Result<(), GenerationError> {
-    match value {
-        Some(value) if !range.contains(&value) => {
-            let (low, high) = range.into_inner();
-            let message = format!("{field} must be between {low} and {high}, not {value}");
-            Err(GenerationError::invalid(field, message))
-        }
-        _ => Ok(()),
     }
 }
 

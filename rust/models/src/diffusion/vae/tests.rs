@@ -2,28 +2,8 @@ use exo_checkpoint::diffusion::Part;
 use mlx_rs::{memory, random};
 
 use super::*;
-use crate::diffusion::tiny::{Recorded, Tiny, backends, error, start};
+use crate::diffusion::tiny::{CASES, Recorded, Tiny, backends, error, start};
 
-const CASES: [(&str, &str); 18] = [
-    ("flux-schnell", "generate"),
-    ("flux-dev", "generate"),
-    ("flux-kontext", "edit"),
-    ("qwen-image", "generate"),
-    ("qwen-edit-2509", "edit"),
-    ("qwen-edit-2511", "edit"),
-    ("qwen-edit", "edit"),
-    ("z-image-turbo", "generate"),
-    ("z-image", "generate"),
-    ("klein", "generate"),
-    ("klein", "edit"),
-    ("klein-base", "generate"),
-    ("flux-schnell-4bit", "generate"),
-    ("flux-kontext-8bit", "edit"),
-    ("qwen-image-4bit", "generate"),
-    ("qwen-edit-2509-8bit", "edit"),
-    ("z-image-turbo-4bit", "generate"),
-    ("klein-8bit", "generate"),
-];
 /// One of each kind of VAE, with its encoder.
 const EDITORS: [&str; 3] = ["flux-kontext", "qwen-edit", "klein"];
 
