@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from importlib import import_module
 
 from exo.cli.error import CliError as CliError
 
@@ -22,11 +23,11 @@ def main() -> None:
 
             doctor(arguments)
         else:
-            from exo.cli.commands import COMMANDS
-
+            name = arguments.command.replace("-", "_")
+            command = getattr(import_module(f"exo.cli.commands.{name}"), name)
             # Unwinding stops a node that the command started, and restores the terminal.
             signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
-            COMMANDS[arguments.command](arguments)
+            command(arguments)
     except (CliError, ExoError) as error:
         sys.exit(f"exo: {error}")
     except KeyboardInterrupt:

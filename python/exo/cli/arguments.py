@@ -5,21 +5,17 @@ import re
 from argparse import (
     SUPPRESS,
     ArgumentParser,
-    ArgumentTypeError,
     BooleanOptionalAction,
     Namespace,
     RawDescriptionHelpFormatter,
 )
 from collections.abc import Iterable
 from typing import NoReturn
-from urllib.parse import urlsplit
 
 import exo_rs
+from exo.cli import values
 
 DEFAULT_API_PORT = 52415
-#: The API's limit on the choices of one request.
-MAX_STREAMS = 16
-_DECIMAL = r"[0-9]{1,9}(\.[0-9]*)?|\.[0-9]+"
 
 #: The flags that go to `Node.start` under the same names. Unset, each follows the environment.
 NODE_SETTINGS = (
@@ -73,76 +69,12 @@ def _suggestion(word: str, known: Iterable[str]) -> str:
     return "".join(f"; did you mean {match}?" for match in get_close_matches(word, known, 1))
 
 
-def _whole_number(text: str, highest: int, what: str, lowest: int = 1) -> int:
-    is_number = text.isascii() and text.isdecimal() and len(text) < 20
-    if not (is_number and lowest <= int(text) <= highest):
-        raise ArgumentTypeError(f"{text!r} is not {what} from {lowest} to {highest}")
-    return int(text)
-
-
-def _port(text: str) -> int:
-    return _whole_number(text, 65535, "a port")
-
-
-def _count(text: str) -> int:
-    return _whole_number(text, 2**32 - 1, "a number")
-
-
-def _reply_length(text: str) -> int:
-    # A speed needs two tokens, since the first belongs to the prompt's time.
-    return _whole_number(text, 2**32 - 1, "a number", lowest=2)
-
-
-def _streams(text: str) -> int:
-    return _whole_number(text, MAX_STREAMS, "a number")
-
-
-def _seed(text: str) -> int:
-    return _whole_number(text, 2**63 - 1, "a number", lowest=0)
-
-
-def _size(text: str) -> str:
-    if not re.fullmatch(r"auto|[0-9]{1,9}x[0-9]{1,9}", text):
-        raise ArgumentTypeError(f"{text!r} is not a size such as 1024x768")
-    return text
-
-
-def _guidance(text: str) -> float:
-    if not re.fullmatch(_DECIMAL, text):
-        raise ArgumentTypeError(f"{text!r} is not a number such as 3.5")
-    return float(text)
-
-
-def _gigabytes(text: str) -> float:
-    if not re.fullmatch(_DECIMAL, text):
-        raise ArgumentTypeError(f"{text!r} is not a number of GB, such as 20 or 0.5")
-    return float(text)
-
-
-def _key(text: str) -> str:
-    if not text:
-        raise ArgumentTypeError("the key is empty")
-    return text
-
-
-def _origin(text: str) -> str:
-    url = urlsplit(text.lower())
-    if text != "*" and not (url.scheme and url.netloc and url.path in ("", "/")):
-        raise ArgumentTypeError(f"{text!r} is not an origin such as http://localhost:3000")
-    default_port = {"http": ":80", "https": ":443"}.get(url.scheme, "")
-    return text if text == "*" else f"{url.scheme}://{url.netloc.removesuffix(default_port)}"
-
-
-def _peers(text: str) -> list[str]:
-    return [peer.strip() for peer in text.split(",") if peer.strip()]
-
-
 def _api_flags() -> ArgumentParser:
     parser = ArgumentParser(add_help=False, argument_default=SUPPRESS)
     add = parser.add_argument_group("API").add_argument
     add("--api-host", metavar="ADDR", help="default 127.0.0.1; 0.0.0.0 shares the API")
-    add("--api-port", metavar="N", type=_port, help=f"default {DEFAULT_API_PORT}")
-    add("--api-key", metavar="KEY", type=_key, help="required of every client (EXO_API_KEY)")
+    add("--api-port", metavar="N", type=values.port, help=f"default {DEFAULT_API_PORT}")
+    add("--api-key", metavar="KEY", type=values.key, help="required of every client (EXO_API_KEY)")
     return parser
 
 
@@ -150,11 +82,18 @@ def _node_flags() -> ArgumentParser:
     parser = ArgumentParser(add_help=False, argument_default=SUPPRESS)
     add = parser.add_argument_group("cluster").add_argument
     add("--namespace", metavar="NAME", help="only nodes with the same one meet (default exo)")
-    add("--cluster-key", metavar="KEY", type=_key, help="needed to join (EXO_CLUSTER_KEY)")
-    add("--bootstrap-peers", metavar="HOST:PORT,...", type=_peers, help="by their zenoh ports")
+    add("--cluster-key", metavar="KEY", type=values.key, help="needed to join (EXO_CLUSTER_KEY)")
+    add(
+        "--bootstrap-peers", metavar="HOST:PORT,...", type=values.peers, help="by their zenoh ports"
+    )
     add("--interface", metavar="NAME", dest="interfaces", action="append", help="use only these")
-    add("--zenoh-port", metavar="N", type=_port, help="TCP port for peers (default 52414)")
-    add("--discovery-port", metavar="N", type=_port, help="UDP port for discovery (default 52413)")
+    add("--zenoh-port", metavar="N", type=values.port, help="TCP port for peers (default 52414)")
+    add(
+        "--discovery-port",
+        metavar="N",
+        type=values.port,
+        help="UDP port for discovery (default 52413)",
+    )
     add("-m", "--force-master", action="store_true", help="win elections")
 
     add = parser.add_argument_group("models").add_argument
@@ -165,8 +104,13 @@ def _node_flags() -> ArgumentParser:
     add("--no-speculation", dest="speculation", action="store_false", help="draft no tokens")
     add("--draft-model", metavar="MODEL", help="a small model that drafts tokens for large ones")
     add("--kv-bits", type=int, choices=(8, 16), help="8 halves the memory that a context takes")
-    add("--disk-cache", metavar="GB", type=_gigabytes, help="for prompts; default 10, 0 is off")
-    add("--threads", metavar="N", type=_count, help="CPU threads per runner (EXO_THREADS)")
+    add(
+        "--disk-cache",
+        metavar="GB",
+        type=values.gigabytes,
+        help="for prompts; default 10, 0 is off",
+    )
+    add("--threads", metavar="N", type=values.count, help="CPU threads per runner (EXO_THREADS)")
     add("--fast-synch", action=BooleanOptionalAction, help="set Metal's fast synchronisation")
 
     add = parser.add_argument_group("logging").add_argument
@@ -195,7 +139,7 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     add(
         "--allow-origin",
         metavar="URL",
-        type=_origin,
+        type=values.origin,
         action="append",
         default=[],
         help="let web pages from this origin, and requests for its host name, use the API",
@@ -216,7 +160,7 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     prompt_help = "piped input is added; with neither, converse"
     add("prompt", metavar="PROMPT", nargs="*", default=[], help=prompt_help)
     add("--system", metavar="TEXT", help="the system prompt")
-    add("--max-tokens", metavar="N", type=_count, help="the longest reply")
+    add("--max-tokens", metavar="N", type=values.count, help="the longest reply")
     add("--temperature", metavar="T", type=float, help="0 always takes the likeliest token")
     add("--json", action="store_true", help="print the API's reply")
 
@@ -229,14 +173,21 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     add(
         "-i", "--input", metavar="FILE", dest="inputs", action="append", default=[], help=input_help
     )
-    add("-n", "--count", metavar="N", type=_count, default=1, help="several go to numbered files")
-    add("--size", metavar="WxH", type=_size, help="default 1024x1024, or the input's shape")
+    add(
+        "-n",
+        "--count",
+        metavar="N",
+        type=values.count,
+        default=1,
+        help="several go to numbered files",
+    )
+    add("--size", metavar="WxH", type=values.size, help="default 1024x1024, or the input's shape")
     add("--quality", choices=("low", "medium", "high"), help="chooses the steps; default medium")
-    add("--steps", metavar="N", type=_count, help="instead of --quality")
-    add("--seed", metavar="N", type=_seed, help="the same one gives the same picture")
-    add("--guidance", metavar="G", type=_guidance, help="how closely to follow the prompt")
+    add("--steps", metavar="N", type=values.count, help="instead of --quality")
+    add("--seed", metavar="N", type=values.seed, help="the same one gives the same picture")
+    add("--guidance", metavar="G", type=values.guidance, help="how closely to follow the prompt")
     add("--negative-prompt", metavar="TEXT", help="what to avoid")
-    add("--sync-steps", metavar="N", type=_count, help="exact steps, when split across nodes")
+    add("--sync-steps", metavar="N", type=values.count, help="exact steps, when split across nodes")
     add("--format", choices=("png", "jpeg", "webp"), help="default: by FILE's ending, or png")
     add("--json", action="store_true", help="print a line of JSON for each picture, with its seed")
 
@@ -246,10 +197,16 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
 
     add = command("bench", own_node, api, node).add_argument
     add("model", metavar="MODEL", help=model_help)
-    add("--prompt-tokens", metavar="N", type=_count, default=512, help="default 512")
-    add("--max-tokens", metavar="N", type=_reply_length, default=64, help="a reply's; default 64")
-    add("--streams", metavar="N", type=_streams, default=8, help="replies at once; default 8")
-    add("--rounds", metavar="N", type=_count, default=3, help="default 3")
+    add("--prompt-tokens", metavar="N", type=values.count, default=512, help="default 512")
+    add(
+        "--max-tokens",
+        metavar="N",
+        type=values.reply_length,
+        default=64,
+        help="a reply's; default 64",
+    )
+    add("--streams", metavar="N", type=values.streams, default=8, help="replies at once; default 8")
+    add("--rounds", metavar="N", type=values.count, default=3, help="default 3")
     add("--json", action="store_true", help="print each round's tokens a second as JSON")
 
     add = command("ps", "It asks the running node, about the whole cluster.", api).add_argument

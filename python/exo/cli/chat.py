@@ -10,6 +10,7 @@ from rich.console import Console
 
 from exo.cli.client import ApiFailure, Client
 from exo.cli.error import CliError
+from exo.cli.terminal import printable
 from exo.state import JsonObject
 
 ROUTE = "/v1/chat/completions"
@@ -19,13 +20,7 @@ HELP = f"""Ctrl-C        stops a reply
 /clear        forgets the conversation so far
 /bye, Ctrl-D  quits"""
 
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _COMMAND = re.compile(r"/[a-z?]*")
-
-
-def printable(text: str) -> str:
-    """Without the characters by which a model or a peer could drive the terminal."""
-    return _CONTROLS.sub("", text)
 
 
 def _read() -> str:

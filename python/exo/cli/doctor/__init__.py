@@ -17,11 +17,11 @@ from rich.console import Console
 from rich.text import Text
 
 from exo.cli.arguments import NODE_SETTINGS
-from exo.cli.chat import printable
 from exo.cli.doctor import backend, disk, peers, ports, rdma, report, self_test
 from exo.cli.doctor.finding import Finding
 from exo.cli.doctor.running import Running, ask
 from exo.cli.error import CliError
+from exo.cli.terminal import printable
 from exo_rs import ExoError, _native
 
 #: Above the sum of any one check's own deadlines; a dead network drive has none.

@@ -11,6 +11,8 @@ from rich.console import Console
 from rich.table import Table
 
 from exo.cli.client import Client
+from exo.cli.local_node import connect
+from exo.cli.models import obtain
 from exo.state import JsonObject
 
 #: With a space before it, each is one token in the common vocabularies.
@@ -63,3 +65,9 @@ def measure(client: Client, arguments: Namespace) -> None:
         spread = f"{min(rounds):.1f} to {max(rounds):.1f}"
         table.add_row(label, f"{statistics.median(rounds):.1f}", spread)
     Console(highlight=False).print(table)
+
+
+def bench(arguments: Namespace) -> None:
+    with connect(arguments) as client:
+        obtain(client, arguments.model)
+        measure(client, arguments)

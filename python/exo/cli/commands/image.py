@@ -18,6 +18,8 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from exo import state
 from exo.cli.client import Client
 from exo.cli.error import CliError
+from exo.cli.local_node import connect
+from exo.cli.models import obtain
 from exo.state import JsonObject
 
 FORMATS = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp"}
@@ -27,6 +29,7 @@ MAX_INPUT_BYTES = 23 << 20
 #: Of a file that is named after its prompt.
 NAME_CHARACTERS = 40
 LOAD_POLL_SECONDS = 0.5
+NO_IMAGE_MODEL = "is not an image model; the dashboard's Models page lists those"
 
 
 def read_inputs(paths: list[str]) -> list[str]:
@@ -194,3 +197,22 @@ def draw(
             bar.print(json.dumps({"file": path} | facts) if arguments.json else path)
     if written < arguments.count:
         raise CliError("the node stopped before the picture was complete")
+
+
+def _require_generation(model_id: str, tasks: list[str]) -> None:
+    if "TextToImage" not in tasks:
+        edits = "only edits pictures; give it one with --input"
+        raise CliError(f"{model_id} {edits if 'ImageToImage' in tasks else NO_IMAGE_MODEL}")
+
+
+def _require_edits(model_id: str, tasks: list[str]) -> None:
+    if "ImageToImage" not in tasks:
+        generates = "does not edit pictures; leave --input out, or use another model"
+        raise CliError(f"{model_id} {generates if 'TextToImage' in tasks else NO_IMAGE_MODEL}")
+
+
+def image(arguments: Namespace) -> None:
+    inputs, output = read_inputs(arguments.inputs), Output(arguments)
+    with connect(arguments) as client:
+        require = _require_edits if inputs else _require_generation
+        draw(client, arguments, obtain(client, arguments.model, require), inputs, output)
