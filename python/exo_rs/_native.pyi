@@ -398,6 +398,10 @@ class Node:
         r"""
         Empties the prefix cache on the disk of every node, and returns the bytes freed.
         """
+    def power_meter(self) -> PowerMeter:
+        r"""
+        Starts to measure the energy that the cluster uses.
+        """
     def models(self, *, downloaded: builtins.bool = False) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
         r"""
         The cards of the known models, or of those that are complete on some node.
@@ -417,6 +421,27 @@ class Node:
     def search_models(self, query: builtins.str, limit: builtins.int = 20) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
         r"""
         Searches the Hub, most downloaded first.
+        """
+    def pull(self, model: builtins.str) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
+        r"""
+        Starts to download a model to this node, and returns its card.
+        """
+    def pull_progress(self, model_id: builtins.str) -> typing.Coroutine[typing.Any, typing.Any, types.PullProgress]:
+        r"""
+        Waits for the next report on a model that `pull` is downloading. Its `type` is "downloading"
+        until it is "completed", "failed" or "cancelled".
+        """
+    def start_download(self, node_id: builtins.str, shard: typing.Any) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
+        r"""
+        Has a node download a shard's model, and returns the command's id.
+        """
+    def cancel_download(self, node_id: builtins.str, model_id: builtins.str) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
+        r"""
+        Pauses a node's download, keeping what it has, and returns the command's id.
+        """
+    def delete_download(self, node_id: builtins.str, model_id: builtins.str) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
+        r"""
+        Deletes a model's files from a node, and returns the command's id.
         """
     def place(self, model: builtins.str, *, sharding: builtins.str = 'Pipeline', instance_meta: builtins.str = 'MlxRing', min_nodes: builtins.int = 1) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
         r"""
@@ -470,27 +495,6 @@ class Node:
         r"""
         Unloads an instance for good, and returns the command's id.
         """
-    def pull(self, model: builtins.str) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
-        r"""
-        Starts to download a model to this node, and returns its card.
-        """
-    def pull_progress(self, model_id: builtins.str) -> typing.Coroutine[typing.Any, typing.Any, types.PullProgress]:
-        r"""
-        Waits for the next report on a model that `pull` is downloading. Its `type` is "downloading"
-        until it is "completed", "failed" or "cancelled".
-        """
-    def start_download(self, node_id: builtins.str, shard: typing.Any) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
-        r"""
-        Has a node download a shard's model, and returns the command's id.
-        """
-    def cancel_download(self, node_id: builtins.str, model_id: builtins.str) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
-        r"""
-        Pauses a node's download, keeping what it has, and returns the command's id.
-        """
-    def delete_download(self, node_id: builtins.str, model_id: builtins.str) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
-        r"""
-        Deletes a model's files from a node, and returns the command's id.
-        """
     def instance_links(self) -> typing.Any:
         r"""
         The links between prefill and decode instances; none unless disaggregation is on.
@@ -528,10 +532,6 @@ class Node:
     def cancel(self, command_id: builtins.str) -> None:
         r"""
         Cancels a reply that was started on this node, or raises `NotFoundError`.
-        """
-    def power_meter(self) -> PowerMeter:
-        r"""
-        Starts to measure the energy that the cluster uses.
         """
     def traces(self) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
         r"""

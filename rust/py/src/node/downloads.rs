@@ -1,0 +1,58 @@
+//! `Node`'s methods for downloads.
+
+use exo_types::json::Camel;
+use pyo3::prelude::*;
+use pyo3_stub_gen::derive::gen_stub_pymethods;
+
+use super::{Node, Reply};
+use crate::json::{parse, to_value};
+
+#[gen_stub_pymethods]
+#[pymethods]
+impl Node {
+    /// Starts to download a model to this node, and returns its card.
+    fn pull<'py>(&self, py: Python<'py>, model: String) -> PyResult<Reply<'py>> {
+        self.call(py, async move |node| node.downloads().pull(&model).await.map(Camel))
+    }
+
+    /// Waits for the next report on a model that `pull` is downloading. Its `type` is "downloading"
+    /// until it is "completed", "failed" or "cancelled".
+    #[gen_stub(override_return_type(
+        type_repr = "typing.Coroutine[typing.Any, typing.Any, types.PullProgress]"
+    ))]
+    fn pull_progress<'py>(&self, py: Python<'py>, model_id: String) -> PyResult<Reply<'py>> {
+        self.call(py, async move |node| node.downloads().pull_progress(&model_id).await)
+    }
+
+    /// Has a node download a shard's model, and returns the command's id.
+    fn start_download<'py>(
+        &self,
+        py: Python<'py>,
+        node_id: String,
+        shard: &Bound<'py, PyAny>,
+    ) -> PyResult<Reply<'py>> {
+        let shard = to_value(shard)?;
+        let shard = py.detach(|| parse("shardMetadata", shard))?;
+        self.call(py, async move |node| node.downloads().start(&node_id.into(), shard).await)
+    }
+
+    /// Pauses a node's download, keeping what it has, and returns the command's id.
+    fn cancel_download<'py>(
+        &self,
+        py: Python<'py>,
+        node_id: String,
+        model_id: String,
+    ) -> PyResult<Reply<'py>> {
+        self.call(py, async move |node| node.downloads().cancel(&node_id.into(), &model_id).await)
+    }
+
+    /// Deletes a model's files from a node, and returns the command's id.
+    fn delete_download<'py>(
+        &self,
+        py: Python<'py>,
+        node_id: String,
+        model_id: String,
+    ) -> PyResult<Reply<'py>> {
+        self.call(py, async move |node| node.downloads().delete(&node_id.into(), &model_id).await)
+    }
+}
