@@ -137,11 +137,12 @@ def test_a_file_from_the_first_release_gives_the_answers_that_it_gave(cluster):
         assert node.get(f"/v1/traces/v1{route}") == expected
     assert node.http.get("/v1/traces/v1/raw").content == file.read_bytes()
     listing = {"taskId": "v1", "createdAt": "2026-01-01T00:00:00.250000+00:00"}
-    assert node.get("/v1/traces") == {"traces": [listing | {"fileSize": file.stat().st_size}]}
+    listing["fileSize"] = file.stat().st_size
+    assert node.get("/v1/traces") == {"traces": [listing], "enabled": False}
 
 
 def test_nothing_is_recorded_unless_it_is_asked_for(served):
     served.reply(STORY, max_tokens=1)
-    assert served.get("/v1/traces") == {"traces": []}
+    assert served.get("/v1/traces") == {"traces": [], "enabled": False}
     assert served.get("/v1/feature-flags") == {"disaggregation": False}
     assert not (served.home / "traces").exists()

@@ -13,9 +13,9 @@ from playwright.sync_api import expect
 
 from support.models import MODEL
 from support.nodes import environment
+from support.pages import PHONE, answer
 
 MARKUP = '<img src=x onerror="alert(1)"><b id=injected>'
-PHONE = {"width": 340, "height": 700}
 
 #: The lowest contrast of any text against the nearest opaque background, by WCAG's formula.
 WORST_CONTRAST = """() => {
@@ -34,6 +34,10 @@ WORST_CONTRAST = """() => {
     return Math.max(ratio, 1 / ratio);
   }));
 }"""
+IS_WHOLE = """labels => labels.map((it) => {
+  const [own, frame] = [it, it.closest(".topology")].map((box) => box.getBoundingClientRect());
+  return it.scrollWidth <= it.clientWidth && own.top >= frame.top && own.bottom <= frame.bottom;
+})"""
 
 
 def test_two_nodes_their_link_and_their_layers(visit, pair):
@@ -53,7 +57,8 @@ def test_nodes_come_and_go_and_so_does_the_pages_own(visit, cluster):
     page = visit(first)
     expect(page.get_by_text("Start exo on another machine")).to_be_visible()
     second = cluster.start("--no-worker")
-    expect(page.get_by_text("Runs no models")).to_be_visible()
+    expect(page.get_by_role("article").filter(has_text="Runs no models")).to_be_visible()
+    expect(page.locator(".spot").filter(has_text="Runs no models")).to_contain_text("API")
     second.stop(signal.SIGKILL)
     expect(page.get_by_role("img", name="1 node and 0 links")).to_be_visible()
     first.stop()
@@ -107,6 +112,18 @@ def test_every_page_fits_a_phone_and_can_be_read(visit, pair, scheme):
         assert page.evaluate(WORST_CONTRAST) >= 4.5, name
 
 
+def test_no_label_of_the_picture_is_cut_off_on_a_phone(visit, pair):
+    def as_tensor_split(route):
+        state = route.fetch().text().replace("PipelineShardMetadata", "TensorShardMetadata")
+        route.fulfill(body=state)
+
+    page = visit(pair[0], viewport=PHONE)
+    page.route("**/state", as_tensor_split)
+    expect(page.locator(".spot")).to_contain_text(["1/2 of every layer"] * 2)
+    assert page.locator(".spot bdi, .spot span").evaluate_all(IS_WHOLE) == [True] * 4
+    page.unroute_all(behavior="ignoreErrors")
+
+
 def test_a_chosen_theme_outlasts_the_page(visit, pair):
     page = visit(pair[0], color_scheme="light")
     body = page.locator("body")
@@ -118,8 +135,9 @@ def test_a_chosen_theme_outlasts_the_page(visit, pair):
 
 
 def test_the_key_is_asked_for_once_and_stays_off_the_screen(visit, cluster, models_root):
-    key = "s3cret key"
-    page = visit(cluster.start(api_key=key, models=models_root), "connect")
+    key = "s3cret 'key' $HOME"
+    node = cluster.start(api_key=key, models=models_root)
+    page = visit(node, "connect", permissions=["clipboard-read", "clipboard-write"])
     expect(page.get_by_label("API key")).to_be_focused()
     page.keyboard.type("wrong\n")
     expect(page.get_by_text("did not accept")).to_be_visible()
@@ -128,9 +146,22 @@ def test_the_key_is_asked_for_once_and_stays_off_the_screen(visit, cluster, mode
     expect(page.locator("pre")).to_contain_text(MODEL)
     page.reload()
     expect(page.locator("pre")).to_contain_text("$EXO_API_KEY")
-    assert key not in page.content()
+    line = page.get_by_role("group", name="API key")
+
+    def copied():
+        line.get_by_role("button", name="Copy").click()
+        return page.evaluate("navigator.clipboard.readText()")
+
+    expect(line).to_contain_text("export EXO_API_KEY=")
+    script = f"{copied()}\nprintenv EXO_API_KEY"
+    assert subprocess.check_output(["sh", "-c", script], text=True) == f"{key}\n"
+    page.get_by_role("button", name="Open WebUI").click()
+    expect(page.locator("main")).to_contain_text("an Ollama connection")
+    expect(page.locator("main")).not_to_contain_text("EXO_API_KEY")
+    assert copied() == key and "s3cret" not in page.content()
     page.get_by_role("button", name="Forget the key").click()
-    expect(page.get_by_label("API key")).to_be_visible()
+    answer(page, "Forget", "The node keeps it")
+    expect(page.get_by_text("This node needs its API key")).to_be_visible()
 
 
 def test_only_the_pages_own_files_are_open(cluster):

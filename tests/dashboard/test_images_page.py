@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 
 from support import pictures
 from support.image_models import KLEIN, KONTEXT, QWEN, SCHNELL
+from support.pages import PHONE, answer
 from support.scripted import (
     COMMAND,
     STARTED,
@@ -18,6 +19,16 @@ from support.scripted import (
     request_in,
 )
 from support.waiting import wait_for
+
+#: Gives a file to the page as a browser does, and says whether the page took it.
+GIVE = """(target, [type, name, mime, bytes]) => {
+  const data = new DataTransfer();
+  data.items.add(new File([new Uint8Array(bytes)], name, { type: mime }));
+  const init = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
+  const event = type === "paste" ? new ClipboardEvent(type, init) : new DragEvent(type, init);
+  return !target.dispatchEvent(event);
+}"""
+ASKS_BEFORE_CLOSING = "!dispatchEvent(new Event('beforeunload', { cancelable: true }))"
 
 
 def ask(page, prompt, model=None):
@@ -99,6 +110,59 @@ def test_a_model_gets_only_the_fields_that_it_takes_and_they_persist(visit, scri
     expect(typed).to_have_text(["Seed", "Steps", "Guidance"])
     page.get_by_role("button", name="Edit", exact=True).click()
     expect(page.get_by_text("Add a picture first")).to_be_visible()
+    model.select_option(SCHNELL)
+    expect(page.get_by_text("Add a picture first")).to_be_hidden()
+
+
+def test_pictures_are_pasted_and_dropped_anywhere_on_the_page(visit, scripted_images):
+    def give(selector, how, contents, name="disc.png", mime="image/png"):
+        assert page.locator(selector).evaluate(GIVE, [how, name, mime, list(contents)])
+
+    red, blue, green = (pictures.file_of(pictures.disc(it)) for it in ("red", "blue", "green"))
+    page = visit(scripted_images, "images", viewport=PHONE)
+    model, problem = page.get_by_label("Model", exact=True), page.locator("form [role=alert]")
+    model.select_option(SCHNELL)
+    expect(page.get_by_role("button", name="Add a picture")).to_have_count(0)
+    give("textarea", "drop", red)
+    expect(problem).to_contain_text("does not edit pictures")
+    model.select_option(KLEIN)
+    expect(problem).to_have_count(0)
+    give("textarea", "drop", b"words", "notes.txt", "text/plain")
+    expect(problem).to_contain_text("notes.txt")
+
+    give("header.top", "dragover", red)
+    ways = [("textarea", "paste", red), ("header.top", "drop", blue), ("body", "paste", green)]
+    for number, way in enumerate(ways, 1):
+        give(*way)
+        expect(page.get_by_alt_text(f"Remove picture {number}")).to_be_visible()
+    expect(problem).to_have_count(0)
+    assert inputs_of(asked(page, ask(page, "Mix them"))) == [red, blue, green]
+
+
+def test_neither_a_draft_nor_a_picture_is_lost_unasked(visit, scripted_images):
+    page = visit(scripted_images, "images")
+    prompt = page.get_by_label("Prompt", exact=True)
+    expect(prompt).to_be_visible()
+    assert not page.evaluate(ASKS_BEFORE_CLOSING)
+    job = ask(page, "A fox", KLEIN)
+    expect(job).to_have_attribute("aria-busy", "false")
+    assert page.evaluate(ASKS_BEFORE_CLOSING)
+    downloaded(page, job)
+    assert not page.evaluate(ASKS_BEFORE_CLOSING)
+
+    prompt.fill("A long thought")
+    job.get_by_role("button", name="Edit this").click()
+    answer(page, "Cancel", "not sent")
+    expect(prompt).to_have_value("A long thought")
+    job.get_by_role("button", name="Edit this").click()
+    answer(page, "Replace")
+    expect(page.get_by_alt_text("Remove picture 1")).to_be_visible()
+
+    prompt.fill(image_script(STARTED, image_progress(1)))
+    page.get_by_role("button", name="Edit", exact=True).click()
+    expect(job).to_contain_text("1 of 4 steps")
+    page.keyboard.press("Escape")
+    expect(job).to_contain_text("stopped")
 
 
 def test_progress_previews_stopping_and_failures_on_a_phone(visit, scripted_images):

@@ -5,6 +5,7 @@ import re
 from playwright.sync_api import expect
 
 from support.models import MODEL, QUESTION
+from support.pages import answer
 from support.waiting import wait_for
 
 STARTER = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -93,6 +94,7 @@ def test_a_model_from_the_hub_from_search_to_deletion(visit, cluster, hub, model
     assert len(first.runners(instance)) == 2
 
     page.get_by_role("button", name="Stop").click()
+    answer(page, "Stop")
     expect(page.locator(".instance")).to_have_count(0)
     on_second("Delete").click()
     expect(page.get_by_role("dialog")).to_be_visible()

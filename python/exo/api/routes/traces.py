@@ -20,8 +20,8 @@ class DeleteTracesBody(Body):
 
 @router.get("/v1/traces")
 async def list_traces(node: ThisNode) -> JsonObject:
-    """The newest first."""
-    return {"traces": await node.traces()}
+    """The newest first, and whether this node records more."""
+    return {"traces": await node.traces(), "enabled": node.settings["tracing"]}
 
 
 @router.get("/v1/traces/{task_id}")

@@ -5,8 +5,25 @@ import { redraw, store } from "./store.js";
 
 /** Longer than the node's own deadline for a command. */
 const DEADLINE_MS = 60_000;
+/** For a call that the node may pass on to the Hub, which it tries three times for 30 s. */
+export const HUB_WAIT = { ms: 120_000, party: "The Hub" };
 /** A stream has a keep-alive every 10 s, once its status has come within 30. */
 const SILENCE_MS = 60_000;
+
+/** The node could not be reached, or fell silent. */
+export class NoAnswer extends Error {}
+
+/** The node answered, with an error. */
+export class Refusal extends Error {
+  /**
+   * @param {string} message
+   * @param {number} status
+   */
+  constructor(message, status) {
+    super(message);
+    this.status = status;
+  }
+}
 
 /** @param {string} key */
 function bearer(key) {
@@ -30,11 +47,12 @@ async function send(method, path, body, signal) {
   }).catch(unreachable);
   if (response.ok) return response;
   if (response.status === 401 && key === setting("key")) {
-    store.needsKey = true;
+    Object.assign(store, { needsKey: true, refusedKey: key });
     redraw();
   }
   const { error } = await response.json().catch(() => ({}));
-  throw new Error(error?.message ?? error ?? `The node answered ${response.status}.`);
+  const { status } = response;
+  throw new Refusal(error?.message ?? error ?? `The node answered ${status}.`, status);
 }
 
 /**
@@ -42,18 +60,39 @@ async function send(method, path, body, signal) {
  * @returns {never}
  */
 function unreachable(cause) {
-  throw cause.name === "AbortError" ? cause : new Error("The node does not answer.", { cause });
+  throw cause.name === "AbortError" ? cause : new NoAnswer("The node does not answer.", { cause });
 }
 
 /**
  * @param {string} method
  * @param {string} path
  * @param {unknown} [body]
+ * @param {object} [options]
+ * @param {number} [options.ms] The deadline.
+ * @param {string} [options.party] Who is late if it passes while the node answers other calls.
+ * @param {AbortSignal} [options.signal]
  * @returns {Promise<any>}
  */
-export async function call(method, path, body, deadline = DEADLINE_MS) {
-  const response = await send(method, path, body, AbortSignal.timeout(deadline));
-  return response.json().catch(unreachable);
+export async function call(method, path, body, { ms = DEADLINE_MS, party, signal } = {}) {
+  const deadline = AbortSignal.timeout(ms);
+  try {
+    const either = signal ? AbortSignal.any([deadline, signal]) : deadline;
+    const response = await send(method, path, body, either);
+    return await response.json().catch(unreachable);
+  } catch (cause) {
+    if (!deadline.aborted) throw cause;
+    if (party && !store.offline) throw new Error(`${party} did not answer in ${ms / 1000} s.`);
+    throw new NoAnswer("The node does not answer.", { cause });
+  }
+}
+
+/** Deletes something, unless it has gone already. @param {string} path */
+export async function remove(path) {
+  try {
+    await call("DELETE", path);
+  } catch (error) {
+    if (!(error instanceof Refusal && error.status === 404)) throw error;
+  }
 }
 
 /**

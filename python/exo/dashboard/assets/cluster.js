@@ -5,6 +5,7 @@ import { readInstances } from "./cluster/instances.js";
 import { variant } from "./cluster/json.js";
 import { readLink, readNodes } from "./cluster/nodes.js";
 
+export { hasFiles, progressOf } from "./cluster/downloads.js";
 export { readLayout } from "./cluster/instances.js";
 export { makesImages } from "./cluster/json.js";
 

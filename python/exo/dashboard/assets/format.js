@@ -54,6 +54,21 @@ export function shortName(modelId) {
   return modelId.slice(modelId.lastIndexOf("/") + 1);
 }
 
+/** @param {string[]} names */
+export function listed(names) {
+  return new Intl.ListFormat("en-GB").format(names);
+}
+
+/** The time of day, after the date if that is not today. @param {string} time In RFC 3339. */
+export function moment(time) {
+  const date = new Date(time);
+  const isToday = date.toDateString() === new Date().toDateString();
+  return date.toLocaleString([], {
+    dateStyle: isToday ? undefined : "medium",
+    timeStyle: "medium",
+  });
+}
+
 /** The facts that are known, on one line. @param {unknown[]} facts */
 export function joined(...facts) {
   return facts.filter(Boolean).join(" · ");

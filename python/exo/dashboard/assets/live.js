@@ -1,8 +1,8 @@
 // Keeps the store in step with the node, and carries out the user's changes.
 
-import { call } from "./api.js";
+import { NoAnswer, Refusal, call } from "./api.js";
 import { readCluster } from "./cluster.js";
-import { messageOf, notify, redraw, store } from "./store.js";
+import { dismiss, messageOf, notify, redraw, store } from "./store.js";
 
 /** @typedef {import("./store.js").Json} Json */
 
@@ -10,11 +10,14 @@ const PERIOD_MS = 1000;
 const DEADLINE_MS = 5000;
 /** Free memory drifts, and what fits with it. */
 const CATALOGUE_PERIOD_MS = 30_000;
+const UNANSWERED = "The node did not answer, so that change may not have been made.";
 
+/** The notice that an action's last try left, by the action's name. @type {Map<string, string>} */
+const failures = new Map();
 let latestRefresh = 0;
 let catalogue = { basis: "", at: 0 };
 
-const get = (/** @type {string} */ path) => call("GET", path, undefined, DEADLINE_MS);
+const get = (/** @type {string} */ path) => call("GET", path, undefined, { ms: DEADLINE_MS });
 
 export async function refresh() {
   const turn = ++latestRefresh;
@@ -22,11 +25,14 @@ export async function refresh() {
     const [state, summary, self] = await Promise.all(["state", "v1/cluster", "node_id"].map(get));
     // An answer from before a change must not replace one from after it.
     if (turn !== latestRefresh) return;
+    // The page now shows whether it was.
+    if (store.offline) dismiss(UNANSWERED);
     Object.assign(store, { cluster: readCluster(state, summary, self), offline: "" });
     store.needsKey = false;
     refreshCatalogue(state);
   } catch (error) {
-    store.offline = store.needsKey ? "" : messageOf(error);
+    if (turn !== latestRefresh) return;
+    store.offline = error instanceof Refusal && error.status === 401 ? "" : messageOf(error);
   }
   redraw();
 }
@@ -34,7 +40,7 @@ export async function refresh() {
 /** @param {Json} state */
 async function refreshCatalogue(state) {
   const complete = store.cluster?.downloads.filter((download) => download.kind === "complete");
-  const maps = [state.customModelCards, state.instances, state.nodeMemory];
+  const maps = [state.customModelCards, state.instances, state.runners, state.nodeMemory];
   const basis = JSON.stringify([maps.map(Object.keys), complete?.map(({ model }) => model)]);
   if (basis === catalogue.basis && Date.now() - catalogue.at < CATALOGUE_PERIOD_MS) return;
   const asked = (catalogue = { basis, at: Date.now() });
@@ -50,7 +56,8 @@ async function refreshCatalogue(state) {
     };
     show(store.models?.map((model) => model.estimate) ?? []);
     show((await call("GET", "instance/estimates")).estimates);
-  } catch {
+  } catch (error) {
+    store.catalogueError = error instanceof Refusal ? error.message : "";
     // The next refresh tries again, and says so if the node has gone.
     if (catalogue === asked) catalogue.basis = "";
   }
@@ -59,7 +66,7 @@ async function refreshCatalogue(state) {
 export async function follow() {
   document.addEventListener("visibilitychange", () => document.hidden || refresh());
   for (;;) {
-    if (!document.hidden && !store.needsKey) await refresh();
+    if (!document.hidden && (!store.needsKey || store.offline)) await refresh();
     await new Promise((resolve) => setTimeout(resolve, PERIOD_MS));
   }
 }
@@ -72,8 +79,14 @@ export async function follow() {
 export async function act(name, work) {
   if (store.busy.has(name)) return;
   store.busy.add(name);
+  dismiss(failures.get(name));
+  failures.forEach((text, key) => store.notices.includes(text) || failures.delete(key));
   redraw();
-  await work().catch(notify);
+  await work().catch((error) => {
+    const text = error instanceof NoAnswer ? UNANSWERED : messageOf(error);
+    failures.set(name, text);
+    notify(text);
+  });
   await refresh();
   store.busy.delete(name);
   redraw();

@@ -11,8 +11,9 @@ import { connectView } from "./views/connect.js";
 import { keyForm, questionDialog } from "./views/dialogs.js";
 import { imagesView } from "./views/images.js";
 import { modelsView } from "./views/models.js";
+import { notices } from "./views/notices.js";
 import { tracesView } from "./views/traces.js";
-import { button, select, sentence } from "./widgets.js";
+import { select } from "./widgets.js";
 
 const PAGES = [
   { path: "cluster", title: "Cluster", view: clusterView },
@@ -44,21 +45,6 @@ function header(current) {
   );
 }
 
-function notices() {
-  const dismiss = (/** @type {string} */ text) => {
-    store.notices = store.notices.filter((other) => other !== text);
-  };
-  const shown = store.notices.map((text) =>
-    h(
-      "div.alert.bad",
-      { key: text },
-      h("p", {}, sentence(text)),
-      button("Dismiss", () => dismiss(text), { class: "quiet" }),
-    ),
-  );
-  return h("div.notices", { role: "alert" }, shown);
-}
-
 function draw() {
   const [, path, argument] = location.hash.split("/");
   const page = PAGES.find((it) => it.path === path) ?? PAGES[0];
@@ -67,13 +53,13 @@ function draw() {
   document.documentElement.dataset.theme = setting("theme");
   patch(/** @type {Element} */ (document.getElementById("app")), [
     header(page.path),
+    notices(),
     offline && h("p.offline", { role: "alert" }, `${offline} Trying again…`),
     h(
       "main",
       { key: needsKey ? "key" : page.path },
       needsKey ? keyForm() : cluster && page.view(cluster, argument),
     ),
-    notices(),
     question && questionDialog(question),
   ]);
   followReply();

@@ -1,18 +1,28 @@
 // What every view shares, and the way to ask for the page to be drawn again.
 
 /** @typedef {Record<string, any>} Json */
-/** @typedef {{ text: string, action: string, resolve: (agreed: boolean) => void }} Question */
+/**
+ * @typedef {object} Question
+ * @property {string} text
+ * @property {string} action
+ * @property {string[]} details
+ * @property {(agreed: boolean) => void} resolve
+ */
 
 export const store = {
   /** @type {import("./cluster.js").Cluster | null} */
   cluster: null,
   /** `/models`, each with its `estimate` once that has arrived. @type {Json[] | null} */
   models: null,
+  /** Why `models` is still unset. */
+  catalogueError: "",
   onboarded: true,
   disaggregation: false,
   /** Why the node cannot be reached; empty while it can. */
   offline: "",
   needsKey: false,
+  /** The key that the node last refused. */
+  refusedKey: "",
   /** @type {string[]} */
   notices: [],
   /** @type {Question | null} */
@@ -68,14 +78,20 @@ export function notify(error) {
   redraw();
 }
 
+/** @param {string | undefined} text A notice. */
+export function dismiss(text) {
+  store.notices = store.notices.filter((other) => other !== text);
+}
+
 /**
  * @param {string} text
  * @param {string} action The label of the button that agrees.
+ * @param {string[]} details What will be lost.
  * @returns {Promise<boolean>}
  */
-export function ask(text, action) {
+export function ask(text, action, details = []) {
   return new Promise((resolve) => {
-    store.question = { text, action, resolve };
+    store.question = { text, action, details, resolve };
     redraw();
   });
 }

@@ -3,10 +3,17 @@
 import { h } from "./dom.js";
 import { percent } from "./format.js";
 import { act } from "./live.js";
-import { notify, redraw, store } from "./store.js";
+import { ask, notify, redraw, store } from "./store.js";
 
 /** @typedef {import("./dom.js").Child} Child */
 /** @typedef {import("./dom.js").Props} Props */
+/**
+ * @typedef {object} Removal
+ * @property {string} text The question that is asked first.
+ * @property {string} action The label of the button that agrees.
+ * @property {(string | false)[]} details What will go.
+ * @property {() => Promise<unknown>} work
+ */
 
 const COPIED_MS = 1500;
 
@@ -31,7 +38,33 @@ export function button(label, onclick, props = {}) {
  * @param {Props} props
  */
 export function action(label, name, work, props = {}) {
-  return button(label, () => act(name, work), { "aria-busy": store.busy.has(name), ...props });
+  return changeButton(label, name, () => act(name, work), props);
+}
+
+/**
+ * An `action` that asks first.
+ * @param {string} label
+ * @param {string} name
+ * @param {Removal} removal
+ * @param {Props} props
+ */
+export function destructive(label, name, { text, action, details, work }, props = {}) {
+  const said = details.filter((it) => it !== false);
+  const run = async () => (await ask(text, action, said)) && act(name, work);
+  return changeButton(label, name, run, props);
+}
+
+/**
+ * @param {string} label
+ * @param {string} name
+ * @param {() => unknown} run
+ * @param {Props} props
+ */
+function changeButton(label, name, run, props) {
+  // By a double click's second half, the button may do the opposite, or the same again.
+  const onclick = (/** @type {MouseEvent} */ { detail }) =>
+    detail < 2 && !store.busy.has(name) && run();
+  return button(label, onclick, { "aria-busy": store.busy.has(name), ...props });
 }
 
 /** @param {string} text */

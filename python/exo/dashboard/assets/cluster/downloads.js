@@ -45,3 +45,13 @@ export function readDownload(node, download) {
     readOnly: fields.readOnly ?? false,
   };
 }
+
+/** A deleted model stays in the state, as paused with nothing done. @param {Download} download */
+export function hasFiles({ kind, done }) {
+  return kind !== "paused" || done > 0;
+}
+
+/** From 0 to 1. @param {Download} download */
+export function progressOf({ done, total }) {
+  return done / (total || 1);
+}

@@ -1,12 +1,13 @@
 // Where each instance is, and how far it has come.
 
+import { progressOf } from "./downloads.js";
 import { makesImages, variant } from "./json.js";
 import { departed } from "./nodes.js";
 
 /** @typedef {import("../store.js").Json} Json */
 /** @typedef {import("./nodes.js").Machine} Machine */
 /** @typedef {import("./downloads.js").Download} Download */
-/** @typedef {{ label: string, tone: "good" | "busy" | "bad", fraction?: number, detail?: string }} Status */
+/** @typedef {{ label: string, tone: "good" | "busy" | "still" | "bad", fraction?: number, detail?: string }} Status */
 /** @typedef {{ node: Machine, runner: string, part: string, share: number }} Rank */
 /** @typedef {{ model: string, kind: string, stages: number, ranks: Rank[] }} Layout */
 /**
@@ -89,6 +90,7 @@ function readInstance(id, { model, kind, stages, ranks: laidOut }, runners, down
   const statuses = ranks.map((rank) => rank.status);
   const worst =
     statuses.find(({ tone }) => tone === "bad") ??
+    statuses.find(({ tone }) => tone === "still") ??
     statuses.find(({ label }) => label === "Downloading") ??
     statuses.find(({ tone }) => tone === "busy");
   return { id, model, kind, stages, ranks, status: worst ?? statuses[0] };
@@ -104,7 +106,10 @@ function readStatus(runner, download) {
   if (tag === "RunnerReady") return { label: "Ready", tone: "good" };
   if (tag === "RunnerRunning") return { label: "Generating", tone: "good" };
   if (download?.kind === "running") {
-    return { label: "Downloading", tone: "busy", fraction: download.done / (download.total || 1) };
+    return { label: "Downloading", tone: "busy", fraction: progressOf(download) };
+  }
+  if (tag === "RunnerIdle" && download?.kind === "paused" && download.done) {
+    return { label: "Paused", tone: "still", fraction: progressOf(download) };
   }
   if (tag === "RunnerFailed") return { label: "Failed", tone: "bad", detail: fields.errorMessage };
   if (download?.kind === "failed") return { label: "Failed", tone: "bad", detail: download.error };

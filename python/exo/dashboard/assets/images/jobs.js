@@ -1,6 +1,6 @@
 // Streams a request's pictures into a job. Jobs last until the page is closed.
 
-import { lines } from "../api.js";
+import { NoAnswer, lines } from "../api.js";
 import { messageOf, redraw } from "../store.js";
 import { decode, hold, release } from "./files.js";
 
@@ -9,6 +9,7 @@ import { decode, hold, release } from "./files.js";
  * @property {import("./files.js").PictureFile} file
  * @property {string} format
  * @property {{ size: string, seed: number, steps: number, seconds: number }} [facts] Once it is final.
+ * @property {boolean} [isSaved] Whether it has been downloaded.
  */
 /**
  * @typedef {object} Job
@@ -21,8 +22,15 @@ import { decode, hold, release } from "./files.js";
  * @property {string} [error]
  */
 
+const CUT_OFF = "The node stopped before the picture was complete.";
+
 /** The newest first. @type {Job[]} */
 export const jobs = [];
+
+addEventListener("beforeunload", (event) => {
+  const wouldLose = jobs.some((job) => job.stopper || job.pictures.some((it) => !it.isSaved));
+  if (wouldLose) event.preventDefault();
+});
 
 export function jobUnderWay() {
   return jobs.find((job) => job.stopper);
@@ -46,10 +54,9 @@ export async function start(model, prompt, options, inputs) {
   try {
     const body = inputs.length ? formOf(fields, inputs) : fields;
     for await (const line of lines(path, body, stopper.signal)) take(line, job);
-    if (job.pictures.filter(isFinal).length < job.count)
-      throw new Error("The node stopped before the picture was complete.");
+    if (job.pictures.filter(isFinal).length < job.count) throw new Error(CUT_OFF);
   } catch (error) {
-    if (!stopper.signal.aborted) job.error = messageOf(error);
+    if (!stopper.signal.aborted) job.error = error instanceof NoAnswer ? CUT_OFF : messageOf(error);
   }
   release(job.pictures.find((picture) => !isFinal(picture))?.file);
   job.pictures = job.pictures.filter(isFinal);

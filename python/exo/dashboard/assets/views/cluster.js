@@ -36,7 +36,7 @@ export function clusterView(cluster) {
         "section.stack",
         {},
         h("h2", {}, "Running"),
-        instances.length ? instances.map(instanceCard) : idle,
+        instances.length ? instances.map((it) => instanceCard(it, cluster)) : idle,
       ),
     ),
     store.disaggregation && instanceLinks(cluster),

@@ -4,10 +4,9 @@ import { availableModels } from "../cluster.js";
 import { h } from "../dom.js";
 import { count } from "../format.js";
 import { codeBlock } from "../markdown/code.js";
-import { refresh } from "../live.js";
 import { setSetting, setting } from "../settings.js";
 import { store } from "../store.js";
-import { button, select } from "../widgets.js";
+import { button, copyButton, destructive, select } from "../widgets.js";
 import { canChat } from "./chat.js";
 
 /** @typedef {{ url: string, model: string, context: number, key: string }} Target */
@@ -60,7 +59,7 @@ base_url = ${json(`${url}/v1`)}${key.startsWith("$") ? '\nenv_key = "EXO_API_KEY
     return { note: "In ~/.config/opencode/opencode.json:", language: "json", text };
   },
   "Open WebUI": ({ url }) => ({
-    note: "In its admin settings, add an Ollama connection with this URL:",
+    note: "In its admin settings, add an Ollama connection with this URL. It then lists the models that are downloaded.",
     language: "",
     text: url,
   }),
@@ -89,6 +88,29 @@ print(reply.choices[0].message.content)`,
 
 const page = { client: "Claude Code", model: "" };
 
+/** @type {import("../widgets.js").Removal} */
+const FORGETTING = {
+  text: "Forget the API key?",
+  action: "Forget",
+  details: ["This browser asks for it again. The node keeps it."],
+  work: async () => setSetting("key", ""),
+};
+
+/** The key is copied, but never shown. */
+function keyStep() {
+  const [note, before, key] =
+    page.client === "Open WebUI"
+      ? ["Give the connection this node’s key:", "", setting("key")]
+      : [
+          "First set this node’s key, in the terminal that starts the client:",
+          "export EXO_API_KEY=",
+          shell(setting("key")),
+        ];
+  const line = h("code", {}, `${before}••••••••`);
+  const props = { role: "group", "aria-label": "API key" };
+  return [h("p", {}, note), h("div.card.row.apart.secret", props, line, copyButton(before + key))];
+}
+
 /** @param {import("../cluster.js").Cluster} cluster */
 export function connectView(cluster) {
   const models = availableModels(cluster).filter(canChat);
@@ -102,10 +124,6 @@ export function connectView(cluster) {
   const tabs = Object.keys(CLIENTS).map((name) =>
     button(name, () => (page.client = name), { "aria-pressed": page.client === name }),
   );
-  const forget = () => {
-    setSetting("key", "");
-    refresh();
-  };
   const address = (/** @type {string} */ api, /** @type {string} */ base) =>
     h("tr", {}, h("th", { scope: "row" }, api), h("td", {}, h("code", {}, base)));
   return h(
@@ -136,15 +154,10 @@ export function connectView(cluster) {
           {},
           `This model's context of ${count(context, "token")} is too small for ${page.client}.`,
         ),
+      hasKey && keyStep(),
       h("p", {}, note),
       codeBlock(text, language),
-      hasKey &&
-        h(
-          "p.row.apart",
-          {},
-          "Give the client this node's key, as EXO_API_KEY.",
-          button("Forget the key here", forget),
-        ),
+      hasKey && h("div", {}, destructive("Forget the key here", "forget key", FORGETTING)),
     ),
     h(
       "section.stack",

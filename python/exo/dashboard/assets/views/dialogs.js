@@ -13,13 +13,14 @@ export function keyForm() {
     refresh();
   };
   const field = { name: "key", type: "password", required: true, autocomplete: "current-password" };
+  const isRefused = setting("key") !== "" && setting("key") === store.refusedKey;
   return h(
     "form.card.key",
     { onsubmit },
     h("h1", {}, "This node needs its API key"),
     h("p.muted", {}, "It is the value of --api-key or EXO_API_KEY. This browser will remember it."),
     h("label", {}, "API key", h("input", { ...field, mounted: focus })),
-    h("p.error", { role: "alert" }, setting("key") && "The node did not accept that key."),
+    h("p.error", { role: "alert" }, isRefused && "The node did not accept that key."),
     h("button.primary", {}, "Unlock"),
   );
 }
@@ -31,7 +32,7 @@ function focus(element) {
 
 /** @param {import("../store.js").Question} question */
 export function questionDialog(question) {
-  const { text, action, resolve } = question;
+  const { text, action, details, resolve } = question;
   const onclose = (/** @type {{ target: HTMLDialogElement }} */ { target }) => {
     // This event comes late, so the next question may have been asked already.
     if (store.question === question) store.question = null;
@@ -45,6 +46,12 @@ export function questionDialog(question) {
     "dialog.card",
     { key: question, mounted, onclose, "aria-labelledby": "question" },
     h("p", { id: "question" }, text),
+    details.length > 0 &&
+      h(
+        "ul.stack.muted",
+        {},
+        details.map((it) => h("li", {}, it)),
+      ),
     h(
       "div.row.end",
       {},

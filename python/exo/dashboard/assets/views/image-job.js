@@ -78,7 +78,9 @@ function progressView({ progress, count: pictures }, status) {
  * @param {string} prompt
  * @param {(picture: Blob) => void} edit
  */
-function pictureView({ file: { url, blob }, format, facts }, prompt, edit) {
+function pictureView(picture, prompt, edit) {
+  const { file, format, facts } = picture;
+  const { url, blob } = file;
   if (!facts) return h("figure", {}, h("img", { src: url, alt: "Preview" }));
   const { size, seed, steps, seconds } = facts;
   const words = prompt.toLowerCase().match(/[\p{L}\p{N}]+/gu) ?? ["image"];
@@ -99,7 +101,7 @@ function pictureView({ file: { url, blob }, format, facts }, prompt, edit) {
       h(
         "span.row",
         {},
-        h("a.button", { href: url, download }, "Download"),
+        h("a.button", { href: url, download, onclick: () => (picture.isSaved = true) }, "Download"),
         button("Edit this", () => edit(blob)),
       ),
     ),

@@ -7,7 +7,7 @@ import { hold, readInput, release } from "../images/files.js";
 import { jobUnderWay, jobs, start } from "../images/jobs.js";
 import { choose, fieldsOf, optionsOf, valueOf } from "../images/options.js";
 import { setSetting, setting } from "../settings.js";
-import { notify, redraw } from "../store.js";
+import { ask, messageOf, notify, redraw } from "../store.js";
 import { badge, button, select, sentence } from "../widgets.js";
 import { focusComposer, pickPictures, takesFiles } from "./composer.js";
 import { enlargedView, jobView } from "./image-job.js";
@@ -18,13 +18,46 @@ import { modelsLink } from "./models.js";
 
 const MODEL_SETTING = "image.model";
 
-/** @type {{ prompt: string, inputs: import("../images/files.js").PictureFile[] }} */
-const draft = { prompt: "", inputs: [] };
+const draft = {
+  prompt: "",
+  /** @type {import("../images/files.js").PictureFile[]} */
+  inputs: [],
+  /** Whether the user has added to it since it was last sent. */
+  isUnsent: false,
+  /** Why the last thing that the user tried here did nothing. */
+  problem: "",
+};
+
+/** What the form that was drawn last does with files. @type {(files: File[]) => void} */
+let takeFiles = () => {};
+
+// These count anywhere on the page, wherever the focus is.
+for (const type of /** @type {const} */ (["paste", "drop", "dragover"])) {
+  addEventListener(type, (/** @type {any} */ event) => {
+    if (document.querySelector(".images form")) takesFiles(takeFiles)[`on${type}`](event);
+  });
+}
+addEventListener("keydown", ({ key, isComposing }) => {
+  const isHere = document.querySelector(".images") && !document.querySelector("dialog[open]");
+  if (key === "Escape" && !isComposing && isHere) jobUnderWay()?.stopper?.abort();
+});
+
+/** @param {string} problem Empty withdraws it. */
+function complain(problem) {
+  draft.problem = problem;
+  redraw();
+}
+
+/** @param {string} model */
+function use(model) {
+  setSetting(MODEL_SETTING, model);
+  complain("");
+}
 
 /** @param {string} model */
 export function imagesButton(model) {
   const open = () => {
-    setSetting(MODEL_SETTING, model);
+    use(model);
     location.hash = "#/images";
   };
   return button("Images", open, { class: "primary" });
@@ -37,12 +70,15 @@ export function imagesView(cluster) {
     cluster.instances.find((instance) => instance.model === model)?.status;
   const models = availableModels(cluster).filter((it) => makesImages(tasksOf(it)));
   const model = [setting(MODEL_SETTING), ...models].find((it) => models.includes(it));
-  const edit = (/** @type {Blob} */ picture) => {
+  const edit = async (/** @type {Blob} */ picture) => {
     const editor = [model ?? "", ...models].find((it) => tasksOf(it).includes("ImageToImage"));
     if (!editor) return notify("No downloaded model edits pictures. Search Models for “edit”.");
-    setSetting(MODEL_SETTING, editor);
+    const wouldLose = draft.isUnsent && (draft.prompt.trim() || draft.inputs.length);
+    const question = "Replace the prompt and the pictures that you have not sent?";
+    if (wouldLose && !(await ask(question, "Replace"))) return;
+    use(editor);
     draft.inputs.forEach(release);
-    Object.assign(draft, { prompt: "", inputs: [hold(picture)] });
+    Object.assign(draft, { prompt: "", inputs: [hold(picture)], isUnsent: false });
     document.querySelector("main")?.scrollTo(0, 0);
     focusComposer();
   };
@@ -65,8 +101,15 @@ export function imagesView(cluster) {
 
 /** @param {File[]} files */
 async function attach(files) {
-  for (const file of files)
-    await readInput(file).then((blob) => draft.inputs.push(hold(blob)), notify);
+  complain("");
+  for (const file of files) {
+    try {
+      const input = hold(await readInput(file));
+      Object.assign(draft, { inputs: [...draft.inputs, input], isUnsent: true });
+    } catch (error) {
+      complain(messageOf(error));
+    }
+  }
   redraw();
 }
 
@@ -86,22 +129,22 @@ function form(model, models, cluster, status) {
     event.preventDefault();
     if (jobUnderWay()) return;
     if (!draft.prompt.trim()) return document.querySelector("textarea")?.focus();
-    if (isEdit && !inputs.length) return notify("This model only edits. Add a picture first.");
+    if (isEdit && !inputs.length) return complain("This model only edits. Add a picture first.");
+    Object.assign(draft, { isUnsent: false, problem: "" });
     const blobs = inputs.map(({ blob }) => blob);
     start(model, draft.prompt.trim(), fieldsOf(options, model), blobs);
     // On a phone, the form fills the screen.
     requestAnimationFrame(() => document.querySelector(".job")?.scrollIntoView({ block: "start" }));
   };
   const onkeydown = (/** @type {KeyboardEvent} */ event) => {
-    if (event.isComposing) return;
-    if (event.key === "Escape") jobUnderWay()?.stopper?.abort();
-    if (event.key === "Enter" && !event.shiftKey) submit(event);
+    if (event.key === "Enter" && !event.shiftKey && !event.isComposing) submit(event);
   };
   const oninput = (/** @type {{ target: HTMLTextAreaElement }} */ { target }) =>
-    (draft.prompt = target.value);
+    Object.assign(draft, { prompt: target.value, isUnsent: true });
   const placeholder = isEdit ? "Say what to change" : "Describe a picture";
   const prompt = { "aria-label": "Prompt", placeholder, rows: 3, dir: "auto", value: draft.prompt };
-  const refuse = () => notify("This model does not edit pictures. Search Models for “edit”.");
+  const refuse = () => complain("This model does not edit pictures. Search Models for “edit”.");
+  takeFiles = edits ? attach : refuse;
   const fields = (/** @type {boolean} */ hasChoices) =>
     h(
       "div.fields",
@@ -112,16 +155,17 @@ function form(model, models, cluster, status) {
   const summary = changed.map(({ label }) => label.toLowerCase()).join(", ");
   return h(
     "form.card.stack",
-    { onsubmit: submit, ...takesFiles(edits ? attach : refuse) },
+    { onsubmit: submit },
     h(
       "div.row.model",
       {},
-      select("Model", models, model, (it) => setSetting(MODEL_SETTING, it), shortName),
+      select("Model", models, model, use, shortName),
       status ? badge(status) : h("span.tag", {}, "Loads when asked"),
     ),
     status?.detail && h("p.alert", {}, h("span", {}, sentence(status.detail))),
     h("textarea", { ...prompt, oninput, onkeydown, mounted: focusComposer }),
     edits && inputsView(),
+    draft.problem && h("p.error", { role: "alert" }, draft.problem),
     fields(true),
     h(
       "details",

@@ -1,18 +1,20 @@
 // A placed model: where its layers are, how far each node has come, and the way to stop it.
 
-import { call, route } from "../api.js";
 import { makesImages } from "../cluster.js";
 import { h } from "../dom.js";
 import { shortName } from "../format.js";
-import { store } from "../store.js";
-import { action, badge, bar, nodeName, sentence, strip } from "../widgets.js";
+import { stopping } from "../removal.js";
+import { badge, bar, destructive, nodeName, sentence, strip } from "../widgets.js";
 import { chatButton } from "./chat.js";
 import { imagesButton } from "./images.js";
 
-/** @param {import("../cluster.js").Instance} instance */
-export function instanceCard({ id, model, kind, ranks, status }) {
-  const stop = () => call("DELETE", route`instance/${id}`);
-  const tasks = store.cluster?.cards.get(model)?.tasks ?? [];
+/**
+ * @param {import("../cluster.js").Instance} instance
+ * @param {import("../cluster.js").Cluster} cluster
+ */
+export function instanceCard(instance, cluster) {
+  const { id, model, kind, ranks, status } = instance;
+  const tasks = cluster.cards.get(model)?.tasks ?? [];
   const rows = ranks.map(({ node, part, status: own }) =>
     h(
       "li.gauge",
@@ -21,7 +23,7 @@ export function instanceCard({ id, model, kind, ranks, status }) {
         "div.row.apart",
         {},
         nodeName(node),
-        h("span.row.muted", {}, part, own.tone === "busy" && badge(own)),
+        h("span.row.muted", {}, part, ["busy", "still"].includes(own.tone) && badge(own)),
       ),
       own.fraction !== undefined && bar(`${own.label} on ${node.name}`, own.fraction),
     ),
@@ -47,7 +49,7 @@ export function instanceCard({ id, model, kind, ranks, status }) {
         "div.row",
         {},
         status.tone === "good" && (makesImages(tasks) ? imagesButton(model) : chatButton(model)),
-        action("Stop", `stop ${id}`, stop),
+        destructive("Stop", `stop ${id}`, stopping(instance, cluster)),
       ),
     ),
   );

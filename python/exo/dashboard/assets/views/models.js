@@ -1,12 +1,13 @@
-// The catalogue: what fits, how fast it would run, and a search that reaches the Hub.
+// The catalogue: what is here, what fits, and how fast it would run.
 
-import { call, route } from "../api.js";
-import { availableModels } from "../cluster.js";
+import { hasFiles, progressOf } from "../cluster.js";
 import { h } from "../dom.js";
 import { bytes, count, joined, predictedSpeed, shortName } from "../format.js";
-import { messageOf, redraw, store } from "../store.js";
-import { action, badge, button, sentence } from "../widgets.js";
-import { loadPreviews, modelDetails } from "./model.js";
+import { redraw, store } from "../store.js";
+import { badge, button, sentence } from "../widgets.js";
+import { hubResults } from "./hub-search.js";
+import { modelDetails } from "./model.js";
+import { correctedEstimate, forgetPlacements } from "./placements.js";
 
 /** @typedef {import("../store.js").Json} Json */
 /** @typedef {import("../cluster.js").Cluster} Cluster */
@@ -18,9 +19,23 @@ const page = {
   filter: "All",
   /** The model whose details show. */
   open: "",
-  /** @type {{ query: string, results?: Json[], error?: string } | null} */
+  /** The rows as they were when a model opened, which keep their places. @type {string[]} */
+  held: [],
+  /** @type {{ query: string } | null} */
   hub: null,
 };
+
+/** @param {Partial<typeof page>} view */
+function look(view) {
+  Object.assign(page, view, { held: [] });
+  redraw();
+}
+
+/** @param {string} id Empty closes the one that is open. */
+function open(id) {
+  page.open = id;
+  forgetPlacements();
+}
 
 /**
  * A link to this page with a search filled in.
@@ -28,7 +43,7 @@ const page = {
  * @param {string} query
  */
 export function modelsLink(label, query) {
-  const onclick = () => void Object.assign(page, { query, filter: "All", hub: null });
+  const onclick = () => look({ query, filter: "All", hub: null });
   return h("a", { href: "#/models", onclick }, label);
 }
 
@@ -38,71 +53,80 @@ function imageTraits({ tasks }) {
   return [generates, tasks.includes("ImageToImage") && "edits images"].filter(Boolean);
 }
 
-/** @param {string} id */
-function toggle(id) {
-  page.open = page.open === id ? "" : id;
-  if (page.open) loadPreviews(id);
-}
-
-/** @param {Event} event */
-async function searchHub(event) {
-  event.preventDefault();
-  /** @type {typeof page.hub} */
-  const search = (page.hub = { query: page.query.trim() });
-  redraw();
-  try {
-    search.results = await call("GET", route`models/search?query=${search.query}`);
-  } catch (error) {
-    search.error = messageOf(error);
-  }
-  redraw();
-}
-
 /** @param {Cluster} cluster */
-function matching(cluster) {
+function matching({ instances, downloads }) {
   const words = page.query.toLowerCase().split(/\s+/);
-  const available = new Set(availableModels(cluster));
-  const fits = (/** @type {Json} */ model) => !model.estimate?.error || available.has(model.id);
+  const running = new Set(instances.filter((it) => it.ranks.length).map(({ model }) => model));
+  const here = new Set([...instances, ...downloads.filter(hasFiles)].map(({ model }) => model));
+  const fits = (/** @type {Json} */ model) => running.has(model.id) || !estimateOf(model)?.error;
   const passes = (/** @type {Json} */ model) =>
-    page.filter === "All" || (page.filter === "Fits" ? fits(model) : available.has(model.id));
+    page.filter === "All" ||
+    (page.filter === "Fits" ? fits(model) : here.has(model.id)) ||
+    (model.id === page.open && page.held.includes(model.id));
   const text = (/** @type {Json} */ model) =>
     [model.id, model.base_model, model.family, ...model.capabilities, ...imageTraits(model)]
       .join(" ")
       .toLowerCase();
-  const tier = (/** @type {Json} */ model) => (available.has(model.id) ? 0 : fits(model) ? 1 : 2);
-  return (store.models ?? [])
+  const place = (/** @type {Json} */ { id }) =>
+    page.held.includes(id) ? page.held.indexOf(id) : page.held.length;
+  const tier = (/** @type {Json} */ model) => (here.has(model.id) ? 0 : fits(model) ? 1 : 2);
+  const models = (store.models ?? [])
     .filter((model) => passes(model) && words.every((word) => text(model).includes(word)))
-    .sort((a, b) => tier(a) - tier(b) || a.storage_size_megabytes - b.storage_size_megabytes);
+    .sort(
+      (a, b) =>
+        place(a) - place(b) ||
+        tier(a) - tier(b) ||
+        a.storage_size_megabytes - b.storage_size_megabytes,
+    );
+  const ids = models.map(({ id }) => id);
+  page.held = ids.includes(page.open) ? ids : [];
+  return models;
+}
+
+/** @param {Json} model */
+function estimateOf(model) {
+  return model.id === page.open ? correctedEstimate(model) : model.estimate;
 }
 
 /** @param {Cluster} cluster */
 export function modelsView(cluster) {
-  const oninput = (/** @type {{ target: HTMLInputElement }} */ { target }) => {
-    Object.assign(page, { query: target.value, hub: null });
-    redraw();
+  const oninput = (/** @type {{ target: HTMLInputElement }} */ { target }) =>
+    look({ query: target.value, hub: null });
+  const onsubmit = (/** @type {Event} */ event) => {
+    event.preventDefault();
+    look({ hub: { query: page.query.trim() } });
+  };
+  const show = (/** @type {string} */ id) => {
+    open(id);
+    look({ query: id, filter: "All", hub: null });
   };
   const field = { type: "search", "aria-label": "Search models", placeholder: "Search models" };
-  const filters = FILTERS.map((name) =>
-    button(name, () => (page.filter = name), { "aria-pressed": page.filter === name }),
+  const filters = FILTERS.map((filter) =>
+    button(filter, () => look({ filter }), { "aria-pressed": page.filter === filter }),
   );
   const rows = matching(cluster).map((model) => modelRow(model, cluster));
-  const none = store.models ? "No model in the catalogue matches." : "Reading the catalogue…";
   return h(
     "div.page",
     {},
     h("h1.unseen", {}, "Models"),
     h(
       "form.row.search",
-      { role: "search", onsubmit: searchHub },
+      { role: "search", onsubmit },
       h("input", { ...field, value: page.query, oninput, spellcheck: "false" }),
       h("button", {}, "Search the Hub"),
       h("div.segments", { role: "group", "aria-label": "Show" }, filters),
     ),
-    page.hub && hubResults(page.hub),
+    page.hub && hubResults(page.hub, show),
     rows.length
       ? h("ul.card.flush.list", { "aria-label": "Catalogue" }, rows)
-      : h("p.card.muted", {}, none),
+      : h("p.card.muted", {}, whyNone()),
   );
+}
+
+function whyNone() {
+  if (!store.models) return sentence(store.catalogueError || "Reading the catalogue…");
+  if (page.query.trim()) return "No model in the catalogue matches.";
+  return page.filter === "Downloaded" ? "No model is downloaded yet." : "No model fits.";
 }
 
 /**
@@ -110,7 +134,7 @@ export function modelsView(cluster) {
  * @param {Cluster} cluster
  */
 function modelRow(model, cluster) {
-  const { id, estimate } = model;
+  const { id } = model;
   const isOpen = page.open === id;
   const traits = model.capabilities.filter((/** @type {string} */ it) =>
     /^(thinking|vision|code|embedding|reranking)$/.test(it),
@@ -122,25 +146,32 @@ function modelRow(model, cluster) {
     ...imageTraits(model),
     id.split("/")[0],
   );
-  const speed = estimate && predictedSpeed(model.tasks, estimate);
-  const fit = estimate?.error
-    ? "Does not fit"
-    : estimate && joined(`Fits ${count(estimate.nodes, "node")}`, speed);
   const summary = [
     h("span.title", {}, h("b", {}, shortName(id)), h("span.muted.small", {}, facts)),
-    h(
-      "span.row",
-      {},
-      standing(id, cluster),
-      h("span.fit", { class: estimate?.error && "muted" }, fit),
-    ),
+    h("span.row", {}, standing(id, cluster), fit(model, cluster)),
   ];
   return h(
     "li",
     { key: id },
-    button(summary, () => toggle(id), { class: "summary", "aria-expanded": isOpen }),
+    button(summary, () => open(isOpen ? "" : id), { class: "summary", "aria-expanded": isOpen }),
     isOpen && modelDetails(model, cluster),
   );
+}
+
+/**
+ * @param {Json} model
+ * @param {Cluster} cluster
+ */
+function fit(model, { instances }) {
+  const ranks = instances.flatMap((it) => (it.model === model.id ? it.ranks : []));
+  const nodes = new Set(ranks.map(({ node }) => node.id));
+  // The estimate of a running model is for a second copy.
+  if (nodes.size) return h("span.fit", {}, `On ${count(nodes.size, "node")}`);
+  const estimate = estimateOf(model);
+  if (!estimate) return null;
+  if (estimate.error) return h("span.fit.muted", {}, "Does not fit");
+  const speed = predictedSpeed(model.tasks, estimate);
+  return h("span.fit", {}, joined(`Fits ${count(estimate.nodes, "node")}`, speed));
 }
 
 /**
@@ -148,50 +179,21 @@ function modelRow(model, cluster) {
  * @param {Cluster} cluster
  */
 function standing(id, { instances, downloads }) {
-  const own = downloads.filter(({ model }) => model === id);
-  const running = own.find(({ kind }) => kind === "running");
-  const instance = instances.find(({ model }) => model === id);
+  const own = instances.filter(({ model }) => model === id);
+  const instance = own.find(({ status }) => status.tone === "good") ?? own[0];
   if (instance) return badge(instance.status);
-  if (running)
-    return badge({
-      label: "Downloading",
-      tone: "busy",
-      fraction: running.done / (running.total || 1),
-    });
-  return own.some(({ kind }) => kind === "complete") && h("span.tag", {}, "Downloaded");
-}
-
-/** @param {NonNullable<typeof page.hub>} search */
-function hubResults({ query, results, error }) {
-  const add = async (/** @type {string} */ id) => {
-    const added = await call("POST", "models/add", { model_id: id });
-    Object.assign(page, { query: added.id, filter: "All", hub: null, open: "" });
-    toggle(added.id);
-  };
-  // A full id can be added even where the search is not served.
-  const found =
-    results?.length || !/^[\w.-]+\/[\w.-]+$/.test(query) ? (results ?? []) : [{ id: query }];
-  const rows = found.map(({ id, downloads }) =>
-    h(
-      "li.summary",
-      { key: id },
-      h(
-        "span.title",
-        {},
-        h("b", {}, id),
-        downloads > 0 && h("span.muted.small", {}, count(downloads, "download")),
-      ),
-      action("Add", `add ${id}`, () => add(id), { "aria-label": `Add ${id}` }),
-    ),
+  const copies = downloads.filter((it) => it.model === id && hasFiles(it));
+  const [running, failed, paused] = ["running", "failed", "paused"].map((kind) =>
+    copies.find((it) => it.kind === kind),
   );
-  const none = results ? "Nothing on the Hub matches." : "Searching…";
-  return h(
-    "section.stack",
-    {},
-    h("h2", {}, "On the Hub"),
-    error && h("p.alert", {}, h("span", {}, sentence(error))),
-    rows.length
-      ? h("ul.card.flush.list", { "aria-label": "On the Hub" }, rows)
-      : !error && h("p.muted", {}, none),
-  );
+  const complete = copies.filter(({ kind }) => kind === "complete").length;
+  const extent = complete < copies.length ? ` on ${count(complete, "node")}` : "";
+  return [
+    complete > 0 && h("span.tag", {}, `Downloaded${extent}`),
+    running
+      ? badge({ label: "Downloading", tone: "busy", fraction: progressOf(running) })
+      : failed
+        ? badge({ label: "Download failed", tone: "bad" })
+        : paused && badge({ label: "Paused", tone: "still", fraction: progressOf(paused) }),
+  ];
 }

@@ -4,7 +4,7 @@ import { h } from "../dom.js";
 import { duration, percent } from "../format.js";
 
 /** @typedef {import("../store.js").Json} Json */
-/** @typedef {{ name: string, work: number, picture: import("../dom.js").View }} Lane */
+/** @typedef {{ thread: number, name: string, work: number, picture: import("../dom.js").View }} Lane */
 
 const CATEGORIES = ["queueing", "prefill", "decode", "transfer", "compute", "comms", "waiting"];
 /** Time in the other categories is spent on something else's account. */
@@ -36,7 +36,12 @@ export function readTimeline(events) {
         );
       });
       const work = own.reduce((sum, { cat, dur }) => sum + (WORK.includes(cat) ? dur : 0), 0);
-      return { name: String(args.name), work, picture: h("svg", { "aria-hidden": true }, boxes) };
+      return {
+        thread: tid,
+        name: String(args.name),
+        work,
+        picture: h("svg", { "aria-hidden": true }, boxes),
+      };
     });
   return { lanes, length };
 }
@@ -44,8 +49,11 @@ export function readTimeline(events) {
 /**
  * @param {string} model
  * @param {{ lanes: Lane[], length: number }} trace
+ * @param {string[]} nodes The name of each rank's node. A rank's thread has its number.
  */
-export function timeline(model, { lanes, length }) {
+export function timeline(model, { lanes, length }, nodes) {
+  const nameOf = (/** @type {Lane} */ { thread, name }) =>
+    nodes[thread] ? `Rank ${thread}: ${nodes[thread]}` : name;
   const [slowest] = lanes.toSorted((a, b) => b.work - a.work);
   const share = (/** @type {Lane} */ lane) =>
     `${duration(lane.work / 1000)}, ${percent(lane.work / length)}`;
@@ -59,7 +67,7 @@ export function timeline(model, { lanes, length }) {
         h(
           "span.row",
           {},
-          h("bdi", {}, lane.name),
+          h("bdi", {}, nameOf(lane)),
           lane === slowest && lanes.length > 1 && h("span.badge.bad", {}, "Takes longest"),
         ),
         h("span.muted", {}, `busy ${share(lane)}`),

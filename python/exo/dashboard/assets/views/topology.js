@@ -1,7 +1,7 @@
 // The picture of the cluster. Only the lines are SVG, so that the text keeps its size on a phone.
 
 import { h } from "../dom.js";
-import { bytes, count, duration, joined, linkSpeed, percent } from "../format.js";
+import { bytes, count, duration, linkSpeed, percent } from "../format.js";
 
 /** With more nodes, the labels would cover each other. The cards and the table have it all. */
 const MOST_WITH_LINK_LABELS = 4;
@@ -58,21 +58,24 @@ export function topology({ nodes, links, instances }) {
       ranks.filter((it) => it.node === node),
     );
     const holding = others.length ? count(others.length + 1, "model") : rank?.part;
+    const idle = node.isWorker ? node.backend : "Runs no models";
     return h(
       "div.spot",
       {
         key: node.id,
         // Its name goes above it, away from the links.
-        class: place(node).y < 35 && "upper",
+        class: [place(node).y < 35 && "upper", !node.isWorker && "bystander"]
+          .filter(Boolean)
+          .join(" "),
         style: { ...at(place(node)), "--node": node.colour, "--used": percent(used) },
       },
       h(
         "div.dial",
-        { title: `${percent(used)} of memory in use` },
-        node.memory && bytes(node.memory.total),
+        { title: node.memory && `${percent(used)} of memory in use` },
+        node.isWorker ? node.memory && bytes(node.memory.total) : "API",
       ),
       h("bdi", {}, node.name),
-      nodes.length <= MOST_WITH_DETAILS && h("span", {}, joined(holding) || node.backend),
+      nodes.length <= MOST_WITH_DETAILS && h("span", {}, holding ?? idle),
     );
   });
   const description = `${count(nodes.length, "node")} and ${count(links.length, "link")}`;

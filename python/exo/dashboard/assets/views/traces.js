@@ -2,97 +2,139 @@
 
 import { call, route } from "../api.js";
 import { h } from "../dom.js";
-import { joined, shortName } from "../format.js";
-import { messageOf, redraw } from "../store.js";
-import { action, button, select, sentence } from "../widgets.js";
+import { joined, moment, shortName } from "../format.js";
+import { Remote } from "../remote.js";
+import { button, destructive, select, sentence } from "../widgets.js";
 import { readTimeline, timeline } from "./timeline.js";
 
 /** @typedef {import("../store.js").Json} Json */
 
-const LIST_PERIOD_MS = 2000;
+const LIST_LIFE_MS = 2000;
 
-/** @type {{ traces?: Json[], at: number }} */
-const list = { at: 0 };
-/** @type {{ id: string, file?: Json, lanes?: ReturnType<typeof readTimeline>, error?: string }} */
-let shown = { id: "" };
+/** @type {Remote<{ traces: Json[], enabled: boolean }>} */
+const list = new Remote();
+/** @type {Remote<{ file: Json, lanes: ReturnType<typeof readTimeline> }>} */
+const shown = new Remote();
 
-async function loadList() {
-  list.at = Infinity;
-  // The page as a whole says so if the node has gone.
-  list.traces = (await call("GET", "v1/traces").catch(() => list)).traces;
-  list.at = Date.now();
-  redraw();
-}
+// The list is read again on each visit, so that the visit starts from the newest.
+addEventListener("hashchange", () => location.hash.startsWith("#/traces/") || list.forget());
 
-/** @param {string} id */
-async function load(id) {
-  /** @type {typeof shown} */
-  const asked = (shown = { id });
-  try {
-    asked.file = await call("GET", route`v1/traces/${id}/raw`);
-    asked.lanes = readTimeline(asked.file?.traceEvents);
-  } catch (error) {
-    asked.error = messageOf(error);
-  }
-  redraw();
-}
-
-/** A plain link could not carry the API key. */
-function download() {
-  const url = URL.createObjectURL(
-    new Blob([JSON.stringify(shown.file)], { type: "application/json" }),
-  );
-  Object.assign(document.createElement("a"), {
-    href: url,
-    download: `trace_${shown.id}.json`,
-  }).click();
-  setTimeout(() => URL.revokeObjectURL(url), 60_000);
-}
-
-async function remove() {
-  await call("POST", "v1/traces/delete", { taskIds: [shown.id] });
-  await loadList();
-  location.hash = "#/traces";
+/**
+ * @param {string} id
+ * @param {AbortSignal} signal
+ */
+async function load(id, signal) {
+  const file = await call("GET", route`v1/traces/${id}/raw`, undefined, { signal });
+  if (!Array.isArray(file?.traceEvents)) throw new Error("This file is not a trace.");
+  return { file, lanes: readTimeline(file.traceEvents) };
 }
 
 /**
- * @param {unknown} _cluster
- * @param {string} [chosen] Unset follows the newest.
+ * A plain link could not carry the API key.
+ * @param {string} id
+ * @param {Json} file
  */
-export function tracesView(_cluster, chosen) {
-  if (Date.now() - list.at > LIST_PERIOD_MS) loadList();
-  const id = chosen || list.traces?.[0]?.taskId;
-  if (id && id !== shown.id) load(id);
-  const how =
-    "start the nodes with `EXO_TRACING_ENABLED=true`, and each request is drawn here, node by node.";
+function download(id, file) {
+  const url = URL.createObjectURL(new Blob([JSON.stringify(file)], { type: "application/json" }));
+  Object.assign(document.createElement("a"), { href: url, download: `trace_${id}.json` }).click();
+  setTimeout(() => URL.revokeObjectURL(url), 60_000);
+}
+
+/**
+ * @param {string} id
+ * @param {string} name
+ * @returns {import("../widgets.js").Removal}
+ */
+function deleting(id, name) {
+  const work = async () => {
+    await call("POST", "v1/traces/delete", { taskIds: [id] });
+    list.forget();
+    if (location.hash === `#/traces/${id}`) location.replace("#/traces");
+  };
+  const details = [name, "Only this node’s copy is deleted."];
+  return { text: "Delete this trace?", action: "Delete", details, work };
+}
+
+/** @param {boolean} enabled */
+function empty(enabled) {
+  const advice = enabled
+    ? "Tracing is on, so the next request is drawn here, node by node."
+    : "Start the nodes with `EXO_TRACING_ENABLED=true`, and each request is drawn here, node by node.";
+  return h("p.card.muted", {}, "There are no traces. ", sentence(advice));
+}
+
+/**
+ * @param {import("../cluster.js").Cluster} cluster
+ * @param {string} [chosen]
+ */
+export function tracesView(cluster, chosen) {
+  list.follow("traces", (signal) => call("GET", "v1/traces", undefined, { signal }), {
+    lifeMs: () => LIST_LIFE_MS,
+  });
+  const traces = list.value?.traces ?? [];
+  const id = chosen || traces[0]?.taskId;
+  // The address holds the trace from now on, so that a newer one does not take its place.
+  if (id && !chosen) history.replaceState(null, "", `#/traces/${id}`);
+  const { value, error } = id ? shown.follow(id, (signal) => load(id, signal)) : new Remote();
+  const problem = error || list.error;
+  const { model = "", nodes = [] } = value?.file.otherData ?? {};
+  return h(
+    "div.page",
+    {},
+    h("h1.unseen", {}, "Traces"),
+    id ? controls(id, traces, value?.file) : list.value && empty(list.value.enabled),
+    value && timeline(shortName(model), value.lanes, namesOf(nodes, cluster)),
+    problem && h("p.alert.bad", {}, h("span", {}, sentence(problem))),
+  );
+}
+
+/**
+ * What each rank's node is called now, or else was called then.
+ * @param {{ id: string, name: string }[]} recorded
+ * @param {import("../cluster.js").Cluster} cluster
+ */
+function namesOf(recorded, { nodes }) {
+  return recorded.map(({ id, name }) => {
+    const isShared = recorded.some((it) => it.name === name && it.id !== id);
+    return (
+      nodes.find((it) => it.id === id)?.name ?? (isShared ? `${name} ${id.slice(0, 4)}` : name)
+    );
+  });
+}
+
+/**
+ * @param {string} id
+ * @param {Json[]} traces
+ * @param {Json | undefined} file
+ */
+function controls(id, traces, file) {
   const names = new Map(
-    (list.traces ?? []).map(({ taskId, createdAt }) => [
+    traces.map(({ taskId, createdAt }) => [
       taskId,
       joined(
-        new Date(createdAt).toLocaleString(),
+        moment(createdAt),
         taskId.slice(0, 8),
         taskId.endsWith("-prefill") && "linked prefill",
       ),
     ]),
   );
+  const nameOf = (/** @type {string} */ it) => names.get(it) ?? it.slice(0, 8);
   const open = (/** @type {string} */ choice) => (location.hash = `#/traces/${choice}`);
-  const controls = h(
+  const newest = traces[0]?.taskId ?? id;
+  return h(
     "div.row.apart",
     {},
-    select("Trace", [...names.keys()], id, open, (it) => names.get(it) ?? it),
     h(
       "div.row",
       {},
-      shown.file && button("Download for Perfetto", download),
-      action("Delete", "delete trace", remove),
+      select("Trace", [...new Set([...names.keys(), id])], id, open, nameOf),
+      newest !== id && button("Show the newest", () => open(newest)),
     ),
-  );
-  return h(
-    "div.page",
-    {},
-    h("h1.unseen", {}, "Traces"),
-    id ? controls : list.traces && h("p.card.muted", {}, "There are no traces. ", sentence(how)),
-    id && shown.error && h("p.alert.bad", {}, h("span", {}, sentence(shown.error))),
-    id && shown.lanes && timeline(shortName(shown.file?.otherData?.model ?? ""), shown.lanes),
+    h(
+      "div.row",
+      {},
+      file && button("Download for Perfetto", () => download(id, file)),
+      names.has(id) && destructive("Delete", "delete trace", deleting(id, nameOf(id))),
+    ),
   );
 }

@@ -1,6 +1,6 @@
 // A first visit's offer of one small model.
 
-import { call } from "../api.js";
+import { HUB_WAIT, call } from "../api.js";
 import { availableModels } from "../cluster.js";
 import { h } from "../dom.js";
 import { bytes } from "../format.js";
@@ -16,7 +16,7 @@ async function finish() {
 }
 
 async function start() {
-  await call("POST", "place_instance", { model_id: STARTER });
+  await call("POST", "place_instance", { model_id: STARTER }, HUB_WAIT);
   openChat(STARTER);
   await finish();
 }

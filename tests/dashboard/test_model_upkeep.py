@@ -1,0 +1,210 @@
+"""What the Models page says of a model as it changes, and what it asks before anything goes."""
+
+import re
+from contextlib import closing
+
+import pytest
+from playwright.sync_api import expect
+
+from support import tiny
+from support.hub import MockHub
+from support.models import MODEL, folder_name, variant_of
+from support.nodes import Cluster, variant
+from support.pages import PHONE, answer, catalogue, open_model, overflows, row_of
+from support.scripted import COMMAND
+from support.waiting import wait_for
+
+#: About 5 MiB, so that a download can be held part of the way through.
+CONFIG = {
+    "model_type": "llama",
+    "hidden_size": 128,
+    "intermediate_size": 640,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "rms_norm_eps": 1e-5,
+    "max_position_embeddings": 16384,
+}
+
+
+class Shop:
+    """Two nodes, and a Hub that has the same small model under any name."""
+
+    def __init__(self, nodes, hub, folder):
+        self.nodes, self.hub, self.folder = nodes, hub, folder
+        self.node = nodes[0]
+
+    def add(self, model):
+        self.hub.models[model] = self.folder
+        self.node.post("/models/add", model_id=model)
+        return model
+
+    def hold(self):
+        self.hub.hold_at = 2 << 20
+        self.hub.released.clear()
+
+    def download(self, model, node, until="DownloadCompleted"):
+        self.node.post("/download/start", targetNodeId=node.id, modelId=model)
+        wait_for(lambda: self.standing(model, node) == until, until)
+
+    def standing(self, model, node):
+        for tag, fields in map(variant, self.node.state()["downloads"].get(node.id, [])):
+            if variant(fields["shardMetadata"])[1]["modelCard"]["modelId"] == model:
+                return tag
+
+    def holders(self, model):
+        return [it for it in self.nodes if (it.home / "models" / folder_name(model)).exists()]
+
+    def instances(self):
+        return list(self.node.state()["instances"])
+
+
+@pytest.fixture(scope="module")
+def shared_shop(tmp_path_factory):
+    root = tmp_path_factory.mktemp("shop")
+    with closing(MockHub()) as hub, closing(Cluster(root)) as cluster:
+        nodes = [cluster.prepare(hub=hub.url).start(wait=False, command=COMMAND) for _ in range(2)]
+        folder = tiny.write(root / "model", CONFIG)
+        cluster.wait_until_joined([node.wait_until_up() for node in nodes])
+        yield Shop(nodes, hub, folder)
+        assert not any("Traceback" in node.output() for node in nodes)
+
+
+@pytest.fixture
+def shop(shared_shop):
+    yield shared_shop
+    shared_shop.hub.released.set()
+    for instance in shared_shop.instances():
+        shared_shop.node.http.delete(f"/instance/{instance}")
+
+
+def on(row, verb, node):
+    return row.get_by_role("button", name=re.compile(f"{verb} on .*{node.id[:4]}"))
+
+
+def test_a_closed_row_shows_a_paused_or_failed_download(visit, shop):
+    paused, failed = shop.add("rows/halted"), shop.add("rows/vanished")
+    shop.add("rows/untouched")
+    del shop.hub.models[failed]
+    shop.download(failed, shop.node, until="DownloadFailed")
+    shop.hold()
+    page = visit(shop.node, "models")
+    page.get_by_label("Search models").fill("rows/")
+    expect(catalogue(page)).to_have_count(3)
+    row = open_model(page, paused)
+    order = catalogue(page).locator(".title b").all_inner_texts()
+    assert order[0] == "vanished"
+    on(row, "Download", shop.node).dblclick()
+    expect(row.locator(".summary")).to_contain_text(re.compile(r"Downloading [1-9]\d%"))
+    on(row, "Pause", shop.node).click()
+    expect(row).to_contain_text("Paused at")
+    expect(catalogue(page).locator(".title b")).to_have_text(order)
+    row.locator(".summary").click()
+
+    page.get_by_role("button", name="Downloaded", exact=True).click()
+    expect(catalogue(page)).to_have_count(2)
+    expect(row).to_contain_text(re.compile(r"Paused [1-9]\d%"))
+    expect(row_of(page, failed)).to_contain_text("Download failed")
+
+    # The row that is being read stays, though the filter no longer takes it.
+    open_model(page, paused)
+    on(row, "Delete", shop.node).click()
+    answer(page, "Delete", "The download on", "is deleted")
+    expect(on(row, "Download", shop.node)).to_be_visible()
+    row.locator(".summary").click()
+    expect(catalogue(page)).to_have_count(1)
+
+
+def test_removing_a_model_from_the_catalogue_asks_and_strands_nothing(visit, shop):
+    model, (first, second) = shop.add("gone/unwanted"), shop.nodes
+    shop.hold()
+    shop.download(model, second, until="DownloadOngoing")
+    wait_for(lambda: shop.holders(model), "the download's folder")
+    page = visit(first, "models", viewport=PHONE)
+    row = open_model(page, model)
+    row.get_by_role("button", name="Remove from the catalogue").click()
+    expect(page.get_by_role("dialog")).to_contain_text(second.id[:4])
+    assert not overflows(page)
+    answer(page, "Cancel", "is cancelled and deleted")
+    assert shop.standing(model, second) == "DownloadOngoing"
+    row.get_by_role("button", name="Remove from the catalogue").click()
+    answer(page, "Remove")
+    expect(row).to_have_count(0)
+    assert shop.holders(model) == [] and model not in first.state()["customModelCards"]
+    expect(page.locator(".notices")).to_be_empty()
+
+
+def test_deleting_a_running_model_says_that_it_stops(visit, shop):
+    model, (first, second) = shop.add("busy/running"), shop.nodes
+    for node in shop.nodes:
+        shop.download(model, node)
+    instance = first.place(model, min_nodes=2)
+    page = visit(first, "models")
+    row = open_model(page, model)
+    expect(row.locator(".summary")).to_contain_text(re.compile("Ready.*On 2 nodes"))
+    row.get_by_role("button", name="Stop").click()
+    answer(page, "Cancel", "Stop running on", first.id[:4], second.id[:4], "files stay")
+    assert shop.instances() == [instance]
+
+    on(row, "Delete", second).click()
+    answer(page, "Delete", "The model is stopped", "MiB is deleted from")
+    expect(on(row, "Download", second)).to_be_visible()
+    expect(row.locator(".summary")).to_contain_text(re.compile("Downloaded.*Fits 1 node"))
+    assert shop.instances() == []
+    wait_for(lambda: shop.holders(model) == [first], "one copy to go")
+
+    shop.download(model, second)
+    row.get_by_role("button", name="Delete from every node").click()
+    answer(page, "Delete", first.id[:4], second.id[:4])
+    expect(row.get_by_text("No files here")).to_have_count(2)
+    wait_for(lambda: not shop.holders(model), "both copies to go")
+
+
+def test_no_choice_carries_over_to_the_next_model(visit, shop):
+    one, other = shop.add("choices/one"), shop.add("choices/other")
+    page = visit(shop.node, "models")
+    open_model(page, one).get_by_role("checkbox").first.check()
+    expect(open_model(page, other).get_by_role("checkbox")).to_have_count(2)
+    expect(page.get_by_role("checkbox", checked=True)).to_have_count(0)
+
+
+def test_a_notice_goes_when_its_change_succeeds_and_covers_nothing(visit, shop):
+    page = visit(shop.node, "models", viewport=PHONE)
+    page.get_by_label("Search models").fill("late/arrival")
+    page.keyboard.press("Enter")
+    add = page.get_by_role("button", name="Add late/arrival")
+    add.click()
+    notices = page.locator(".notices")
+    expect(notices).to_contain_text("late/arrival")
+    box = notices.bounding_box()
+    assert box["y"] + box["height"] <= page.locator("main").bounding_box()["y"] + 1
+    shop.hub.models["late/arrival"] = shop.folder
+    expect(add).to_have_attribute("aria-busy", "false")
+    add.click()
+    expect(row_of(page, "late/arrival")).to_contain_text("Files")
+    expect(notices).to_be_empty()
+    page.get_by_role("button", name="Search the Hub").click()
+    expect(page.get_by_role("button", name="Show late/arrival")).to_be_visible()
+
+
+def test_no_label_says_that_a_running_model_does_not_fit(visit, cluster, model_dir, tmp_path):
+    for model in (MODEL, "me/rival"):
+        variant_of(model_dir, tmp_path / "models", model)
+    node = cluster.prepare(models=tmp_path / "models", env={"OVERRIDE_MEMORY_MB": 750})
+    node.start(command=COMMAND).place()
+    estimates = {it["model_id"]: it for it in node.get("/instance/estimates")["estimates"]}
+    assert estimates[MODEL]["error"] and estimates["me/rival"]["error"]
+
+    page = visit(node, "models")
+    expect(row_of(page, "me/rival")).to_contain_text(re.compile("Downloaded.*Does not fit"))
+    page.get_by_role("button", name="Fits", exact=True).click()
+    expect(row_of(page, "me/rival")).to_have_count(0)
+    row = open_model(page, MODEL)
+    expect(row).to_contain_text("no room for another")
+    expect(row.locator(".summary")).to_contain_text(re.compile("Ready.*On 1 node"))
+    expect(catalogue(page).filter(has_text="Does not fit")).to_have_count(0)
+    expect(row.get_by_role("button", name=re.compile("Delete|Remove"))).to_have_count(0)
+    row.get_by_role("button", name="Stop").click()
+    answer(page, "Stop")
+    expect(row.get_by_role("button", name="Launch", exact=True)).to_be_visible()
+    expect(row_of(page, "me/rival")).to_contain_text("Fits 1 node")
