@@ -332,8 +332,8 @@ class Node:
     A node of a cluster, running in this process. Make one with `await Node.start()`.
     
     Instances, cards and links are dicts with camelCase keys, as in the HTTP API. Wherever a method
-    takes a `model`, an unambiguous short name such as `llama-3.2-1b` will do. The node stops on
-    `shutdown()`, at the end of an `async with` block, or when the object is collected.
+    takes a `model`, an alias or an unambiguous short name such as `llama-3.2-1b` will do. The node
+    stops on `shutdown()`, at the end of an `async with` block, or when the object is collected.
     """
     @property
     def id(self) -> builtins.str:
@@ -506,6 +506,24 @@ class Node:
     def delete_instance_link(self, link_id: builtins.str) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
         r"""
         Deletes a link, and returns the command's id.
+        """
+    def model_settings(self) -> list[types.ModelSettings]:
+        r"""
+        Every alias, and the settings of every model that has any.
+        """
+    def get_model_settings(self, name: builtins.str, *, effective: builtins.bool = False) -> typing.Coroutine[typing.Any, typing.Any, types.ModelSettings]:
+        r"""
+        What is stored for an alias or a model, or `NotFoundError`. With `effective`, what applies to
+        a request with that name: an alias's settings over its model's, even if both are empty.
+        """
+    def set_model_settings(self, name: builtins.str, *, model: typing.Optional[builtins.str] = None, system: typing.Optional[builtins.str] = None, sampling: types.Sampling | None = None, context_length: int | None = None) -> typing.Coroutine[typing.Any, typing.Any, types.ModelSettings]:
+        r"""
+        Replaces the settings of a model or an alias on every node, and returns them. With a `model`,
+        `name` becomes an alias of that one.
+        """
+    def delete_model_settings(self, name: builtins.str) -> typing.Coroutine[typing.Any, typing.Any, types.ModelSettings]:
+        r"""
+        Removes an alias, or a model's settings, and returns what it was. The model's files stay.
         """
     def chat(self, model: builtins.str, messages: typing.Any, *, tools: typing.Optional[typing.Any] = None, enable_thinking: typing.Optional[builtins.bool] = None, reasoning_effort: typing.Optional[builtins.str] = None, **options: typing.Any) -> Generation:
         r"""

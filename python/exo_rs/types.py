@@ -11,7 +11,7 @@ JsonObject = dict[str, Any]
 
 
 class Sampling(TypedDict, total=False):
-    """An unset field takes the card's value, then the default."""
+    """An unset field takes the model's setting, then the card's value, then the default."""
 
     temperature: float | None
     top_p: float | None
@@ -25,6 +25,17 @@ class Sampling(TypedDict, total=False):
     logit_bias: dict[int, float]
 
 
+class ModelSettings(TypedDict):
+    """A model's own settings, or an alias's if `name` is not `model`."""
+
+    name: str
+    model: str
+    system: str | None
+    #: Only the fields that are set, which are never `seed` or `logit_bias`.
+    sampling: Sampling
+    context_length: int | None
+
+
 class NamedTool(TypedDict):
     name: str
 
@@ -36,6 +47,8 @@ class Chat(TypedDict):
     """A conversation in OpenAI's form."""
 
     messages: Sequence[JsonObject]
+    #: The system prompt, unless the messages have one. Unset, it is that of the model's settings.
+    default_system: NotRequired[str | None]
     tools: NotRequired[Sequence[JsonObject]]
     tool_choice: NotRequired[ToolChoice]
     parallel_calls: NotRequired[bool | None]

@@ -16,6 +16,7 @@ from exo.api.dialects import (
     images,
     ollama,
     ollama_models,
+    ollama_settings,
     rerank,
     responses,
     tokenize,
@@ -23,7 +24,7 @@ from exo.api.dialects import (
 from exo.api.guard import Guard
 from exo.api.lanes import Lanes
 from exo.api.metrics import Metrics
-from exo.api.routes import cluster, image_store, instances, models, traces
+from exo.api.routes import cluster, image_store, instances, model_settings, models, traces
 
 
 def create_app(
@@ -43,9 +44,10 @@ def create_app(
     errors.install(app)
     openapi.install(app, needs_key=bool(api_key))
     dialects = (chat, completions, responses, embeddings, rerank, images, claude, tokenize)
-    for module in (*dialects, cluster, instances, models, image_store, traces):
+    for module in (*dialects, cluster, instances, models, model_settings, image_store, traces):
         app.include_router(module.router)
-    for router in (ollama.router, ollama_models.router, embeddings.ollama_router):
+    ollamas = (ollama.router, ollama_models.router, ollama_settings.router)
+    for router in (*ollamas, embeddings.ollama_router):
         app.include_router(router, prefix="/ollama/api")
         # Clients add /api or /v1 to base URLs that end in either.
         for alias in ("/api", "/ollama/api/api", "/ollama/api/v1"):

@@ -15,6 +15,7 @@ from pydantic import (
     ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
+    model_validator,
 )
 from starlette.datastructures import MutableHeaders
 from starlette.types import Receive, Scope, Send
@@ -28,6 +29,7 @@ from exo_rs import Node, _native
 BYTES_PER_VALUE = 400
 #: pydantic holds the GIL for a millisecond or two over this many.
 TOKEN_IDS_AT_ONCE = 32_768
+MAX_EXACT_FIELDS = 32
 
 
 def _as_integer(given: object) -> object:
@@ -73,6 +75,20 @@ class Body(BaseModel):
 
     def model_post_init(self, context: Any, /) -> None:
         """pydantic holds the GIL until it calls Python code, so this lets other threads run."""
+
+
+class ExactBody(Body):
+    """Refuses unknown fields."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _count_fields(cls, given: object) -> object:
+        """Before they are checked, since each unknown one is a fault of its own."""
+        if isinstance(given, dict) and len(given) > MAX_EXACT_FIELDS:
+            raise ValueError(f"has {len(given)} fields, most of them unknown")
+        return given
 
 
 class Work(Response):

@@ -161,6 +161,23 @@ IMAGE_REFERENCE: NeutralValues = {"file_id": ()}
 
 OLLAMA: NeutralValues = {"template": (), "_debug_render_only": (False,)}
 
+OLLAMA_CREATE: NeutralValues = {
+    # What /api/show gives for every model.
+    "template": ("{{ .Prompt }}",),
+    "modelfile": (),
+    "path": (),
+    "files": (),
+    "adapters": (),
+    "messages": (),
+    "license": (),
+    "quantize": (),
+    "quantization": (),
+    "renderer": (),
+    "parser": (),
+    "remote_host": (),
+    "info": (),
+}
+
 TOKENIZE: NeutralValues = RENDERING | {"parse_special": (True,)}
 
 

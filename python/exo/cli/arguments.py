@@ -9,7 +9,7 @@ from argparse import (
     Namespace,
     RawDescriptionHelpFormatter,
 )
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NoReturn
 
 import exo_rs
@@ -38,11 +38,27 @@ NODE_SETTINGS = (
     "threads",
 )
 
+#: What `exo set` changes, with each flag's operand, type and help.
+MODEL_SETTINGS: dict[str, tuple[str, Callable[[str], object], str]] = {
+    "system": ("TEXT", str, "the system prompt of a chat that has none"),
+    "temperature": ("T", values.number, "0 always takes the likeliest token"),
+    "top_p": ("P", values.number, "keep the likeliest tokens that add up to this"),
+    "top_k": ("N", values.count_or_all, "keep this many tokens; 0 keeps all"),
+    "min_p": ("P", values.number, "keep the tokens with this share of the likeliest's chance"),
+    "repetition_penalty": ("X", values.number, "1 is none"),
+    "repetition_context_size": ("N", values.count_or_all, "the tokens that it covers; 0 is all"),
+    "presence_penalty": ("X", values.number, "0 is none"),
+    "frequency_penalty": ("X", values.number, "0 is none"),
+    "context_length": ("N", values.count, "the longest context, from the next load"),
+}
+
 #: Each subcommand's operands and summary.
 COMMANDS = {
     "run": ("MODEL [PROMPT]", "chat with a model, downloading it if need be"),
     "image": ("MODEL PROMPT", "make or edit a picture, downloading the model if need be"),
     "pull": ("MODEL", "download a model"),
+    "show": ("MODEL", "describe a model, with its files, instances and settings"),
+    "set": ("NAME", "change a model's defaults, or give it an alias"),
     "ps": ("", "list the models that are loaded, and where"),
     "stop": ("MODEL", "unload a model"),
     "clear-cache": ("", "remove the prompts that are cached on disk"),
@@ -195,6 +211,26 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     add("model", metavar="MODEL", help=model_help)
     add("--json", action="store_true", help="print progress as lines of JSON")
 
+    add = command("show", own_node, api, node).add_argument
+    add("model", metavar="MODEL", help="a known model's id, short name or alias")
+    add("--json", action="store_true", help="print JSON")
+
+    add = command("set", f"Only what is named changes. {own_node}", api, node).add_argument
+    add("name", metavar="NAME", help="a model, or an alias")
+    add("--from", metavar="MODEL", dest="source", help="make NAME an alias of this model")
+    flags = [name.replace("_", "-") for name in MODEL_SETTINGS]
+    for flag, (operand, kind, summary) in zip(flags, MODEL_SETTINGS.values(), strict=True):
+        add(f"--{flag}", metavar=operand, type=kind, help=summary)
+    add(
+        "--unset",
+        metavar="SETTING",
+        choices=[*flags, "all"],
+        action="append",
+        default=[],
+        help="such as top-p, or all; repeat it for several",
+    )
+    add("--json", action="store_true", help="print the stored entry as JSON")
+
     add = command("bench", own_node, api, node).add_argument
     add("model", metavar="MODEL", help=model_help)
     add("--prompt-tokens", metavar="N", type=values.count, default=512, help="default 512")
@@ -255,4 +291,8 @@ def parse(words: list[str]) -> Namespace:
         parser.error(f"unrecognized argument {word}{_suggestion(word, flags)}")
     if arguments.command == "image" and not "".join(arguments.prompt).strip():
         commands["image"].error("the following arguments are required: PROMPT")
+    if arguments.command == "set":
+        changes = [getattr(arguments, name) for name in ("source", *MODEL_SETTINGS)]
+        if not arguments.unset and all(change is None for change in changes):
+            commands["set"].error("name a setting to change; `exo show` lists the present ones")
     return arguments

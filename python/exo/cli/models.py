@@ -69,8 +69,9 @@ def obtain(
         require(listing["id"], listing["tasks"])
         placed = [one for one in instances_of(client, client.call("GET", "/state")) if one["nodes"]]
         downloaded = client.call("GET", "/models?status=downloaded")["data"]
-        if listing["id"] in [one["model"] for one in placed] + [one["id"] for one in downloaded]:
-            return str(listing["id"])
+        model_id = str(listing.get("alias_of", listing["id"]))
+        if model_id in [one["model"] for one in placed] + [one["id"] for one in downloaded]:
+            return model_id
     with Console(stderr=True).status("looking the model up"):
         trial = client.call("GET", f"/instance/placement?model_id={quote(name, errors='replace')}")
     shards = state.variant(trial)[1]["shardAssignments"]["runnerToShard"]

@@ -15,6 +15,14 @@ def printable(text: str) -> str:
     return _CONTROLS.sub("", text)
 
 
+def print_fields(rows: Iterable[tuple[str, str]]) -> None:
+    """Each text beside its label. The terminal wraps a long line, so that a copy of it is whole."""
+    rows = list(rows)
+    width = max(len(label) for label, _ in rows) + 2
+    for label, text in rows:
+        print(label.ljust(width) + printable(text).replace("\n", "\n" + " " * width))
+
+
 def print_table(headings: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
     table = Table(*headings, box=None, pad_edge=False)
     for column in table.columns:

@@ -37,6 +37,16 @@ def seed(text: str) -> int:
     return _whole_number(text, 2**63 - 1, "a number", lowest=0)
 
 
+def count_or_all(text: str) -> int:
+    return -1 if text == "-1" else _whole_number(text, 2**32 - 1, "a number", lowest=0)
+
+
+def number(text: str) -> float:
+    if not re.fullmatch(_DECIMAL, text.removeprefix("-")):
+        raise ArgumentTypeError(f"{text!r} is not a number such as 0.5")
+    return float(text)
+
+
 def size(text: str) -> str:
     if not re.fullmatch(r"auto|[0-9]{1,9}x[0-9]{1,9}", text):
         raise ArgumentTypeError(f"{text!r} is not a size such as 1024x768")

@@ -7,6 +7,7 @@ use std::time::Duration;
 use exo_cluster::Machine;
 use exo_cluster::timing::{COMMAND_DEADLINE, TICK};
 use exo_hub::{Hub, SearchResult};
+use exo_types::settings::SettingsTable;
 use exo_types::{DownloadKind, ModelCard, ModelId};
 
 use crate::cluster::Cluster;
@@ -61,6 +62,8 @@ impl Catalog {
         cards.extend(complete);
         let mut listed = BTreeSet::new();
         cards.retain(|card| listed.insert(card.model_id.clone()));
+        let settings = self.store.settings();
+        cards.iter_mut().for_each(|card| settings.bound_context(card));
         (cards, downloaded)
     }
 
@@ -69,7 +72,7 @@ impl Catalog {
     pub async fn add(&self, model_id: &str) -> Result<ModelCard> {
         let hub = self.hub.clone();
         let custom = self.custom_cards();
-        let mut card = hub.card(model_id, &custom).await?;
+        let mut card = hub.card(self.store.settings().unalias(model_id), &custom).await?;
         let catalogue = blocking(move || hub.cards(&custom)).await?;
         if catalogue.iter().all(|known| known.model_id != card.model_id) {
             card.is_custom = true;
@@ -95,6 +98,12 @@ impl Catalog {
 
     /// The card for a name, without any request to the Hub.
     pub async fn resolve(&self, name: &str) -> Result<Arc<ModelCard>> {
+        let settings = self.store.settings();
+        let found = self.resolve_unaliased(settings.unalias(name)).await;
+        with_settings(&settings, name, found.map(Arc::unwrap_or_clone)).map(Arc::new)
+    }
+
+    async fn resolve_unaliased(&self, name: &str) -> Result<Arc<ModelCard>> {
         // Most requests name a running model in full, and need not touch the disk.
         let running = self.cluster.read(|machine| {
             let mut cards = machine.replica().intents.values().map(|intent| &intent.card);
@@ -109,7 +118,9 @@ impl Catalog {
 
     /// As `resolve`, but a model that is not known here is looked up on peers and the Hub.
     pub(crate) async fn look_up(&self, name: &str) -> Result<ModelCard> {
-        Ok(self.hub.card(name, &self.known_cards()).await?)
+        let settings = self.store.settings();
+        let found = self.hub.card(settings.unalias(name), &self.known_cards()).await;
+        with_settings(&settings, name, found.map_err(NodeError::from))
     }
 
     /// The card with the checkpoint's exact figures, if they can be had in good time.
@@ -221,4 +232,26 @@ impl Catalog {
         self.cluster.wait_for(COMMAND_DEADLINE, is_shown).await;
         Ok(())
     }
+}
+
+/// `found` is the outcome of looking for the model that `name` stands for.
+fn with_settings(
+    settings: &SettingsTable,
+    name: &str,
+    found: Result<ModelCard>,
+) -> Result<ModelCard> {
+    let mut card = match (settings.alias(name), found) {
+        (Some(alias), Err(NodeError::NotFound(reason))) => {
+            let message = format!("{} is an alias of {}: {reason}", alias.name, alias.model);
+            return Err(NodeError::NotFound(message));
+        }
+        // The id of a model that has gone may be a short name of another.
+        (Some(alias), Ok(card)) if card.model_id != alias.model => {
+            let message = format!("{} is an alias of {}, which has gone", alias.name, alias.model);
+            return Err(NodeError::NotFound(message));
+        }
+        (_, found) => found?,
+    };
+    settings.bound_context(&mut card);
+    Ok(card)
 }

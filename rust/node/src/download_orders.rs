@@ -66,6 +66,8 @@ impl DownloadOrders {
 
     /// Starts to download a whole model to this node, or to repair its copy.
     pub async fn pull(&self, model: &str) -> Result<ModelCard> {
+        let settings = self.catalog.store.settings();
+        let model = settings.unalias(model);
         let card = self.catalog.hub.card_to_pull(model, &self.catalog.known_cards()).await?;
         self.start(&self.cluster.id, Shard::whole(Arc::new(card.clone()))).await?;
         Ok(card)

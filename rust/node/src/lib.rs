@@ -8,6 +8,7 @@
 //! | `config`, `error`, `home`, `tasks`, `peer` | Settings, errors, tasks and peer messages |
 //! | `cluster`, `warnings`, `store`, `downloads` | The machine, and what feeds it from disk |
 //! | `catalog`, `instances`, `links`, `download_orders`, `traces`, `disk_cache` | What users manage |
+//! | `model_settings` | Aliases, and the defaults of a model's requests |
 //! | `runners`, `probes`, `feeds` | This node's processes, hardware and inputs |
 //! | `relay`, `prefill`, `generation` | Replies, between nodes and runners |
 //! | `responses` | Stored responses, on this node and its peers |
@@ -33,6 +34,7 @@ mod instances;
 mod journal;
 mod link_checks;
 mod links;
+mod model_settings;
 mod node;
 mod peer;
 mod power;
@@ -60,6 +62,7 @@ pub use generation::{Generation, Generator, SharedRequest};
 pub use image_store::{ImageListing, ImageStore};
 pub use instances::{Instances, PlaceRequest, Placed};
 pub use links::Links;
+pub use model_settings::{NewSettings, Settings};
 pub use node::{ClusterSummary, Node};
 pub use power::{PowerMeter, PowerReport};
 pub use request_memory::{REQUEST_COPIES, Reservation};

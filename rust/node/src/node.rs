@@ -22,6 +22,7 @@ use crate::home::Home;
 use crate::image_store::ImageStore;
 use crate::instances::Instances;
 use crate::links::Links;
+use crate::model_settings::Settings;
 use crate::power::PowerMeter;
 use crate::prefill::Prefill;
 use crate::probes::{self, Sources};
@@ -35,7 +36,7 @@ use crate::warnings::{Warning, WarningKind, Warnings, below_min_nodes};
 
 /// A member of a cluster. Clones share it, and dropping the last one stops it.
 ///
-/// Wherever a method takes a model's name, an unambiguous short one will do.
+/// Wherever a method takes a model's name, an alias or an unambiguous short one will do.
 #[derive(Clone)]
 pub struct Node(Arc<Parts>);
 
@@ -46,6 +47,7 @@ struct Parts {
     catalog: Arc<Catalog>,
     instances: Arc<Instances>,
     links: Links,
+    model_settings: Settings,
     disk_cache: Arc<DiskCache>,
     download_orders: Arc<DownloadOrders>,
     generator: Arc<Generator>,
@@ -114,6 +116,7 @@ impl Node {
             store: store.clone(),
             enabled: config.disaggregation,
         };
+        let model_settings = Settings::new(catalog.clone());
         let disk_cache = Arc::new(DiskCache {
             cluster: cluster.clone(),
             net: net.clone(),
@@ -199,6 +202,7 @@ impl Node {
             catalog,
             instances,
             links,
+            model_settings,
             disk_cache,
             download_orders,
             generator,
@@ -236,6 +240,10 @@ impl Node {
 
     pub fn links(&self) -> &Links {
         &self.0.links
+    }
+
+    pub fn model_settings(&self) -> &Settings {
+        &self.0.model_settings
     }
 
     pub fn disk_cache(&self) -> &DiskCache {

@@ -1,10 +1,11 @@
-//! Intent in replicated storage: placed instances, custom cards and instance links.
+//! Intent in replicated storage: placed instances, custom cards, instance links and settings.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use exo_cluster::{Input, Intent, StoredState};
 use exo_net::Net;
+use exo_types::settings::{ModelSettings, SettingsTable, alias_key};
 use exo_types::{CommandId, InstanceLink, LinkId, ModelCard, ModelId};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
@@ -22,6 +23,11 @@ const DELETIONS: &str = "deleted_instances/";
 /// By folder name. Null stands for a card that was deleted.
 const CARDS: &str = "custom_model_cards/";
 const LINKS: &str = "instance_links/";
+/// Under this, `models/` by folder name and `aliases/` by `alias_key`.
+const SETTINGS: &str = "model_settings/";
+const MAX_SETTINGS: usize = 1024;
+/// A quarter of the storage, so that system prompts leave room for placements.
+const MAX_SETTINGS_BYTES: usize = 8 << 20;
 /// Older deletions rest on the storage's own tombstones.
 const MAX_DELETIONS: usize = 1024;
 
@@ -37,11 +43,13 @@ pub(crate) struct Store {
     warnings: Arc<Warnings>,
     /// Keeps an older reading from reaching the machine after a newer one.
     reading: Mutex<()>,
+    /// Kept from the machine, whose state is public, since they hold system prompts.
+    settings: Mutex<Arc<SettingsTable>>,
 }
 
 impl Store {
     pub fn new(net: Net, cluster: Arc<Cluster>, warnings: Arc<Warnings>) -> Self {
-        Self { net, cluster, warnings, reading: Mutex::new(()) }
+        Self { net, cluster, warnings, reading: Mutex::new(()), settings: Mutex::default() }
     }
 
     /// Gives the machine what the storage holds now.
@@ -52,6 +60,8 @@ impl Store {
         let deleted = self.read::<i64>(DELETIONS, &mut bad).into_keys();
         let cards = self.read::<Option<Arc<ModelCard>>>(CARDS, &mut bad).into_values().flatten();
         let links = self.read::<InstanceLink>(LINKS, &mut bad).into_values();
+        let settings = self.read::<ModelSettings>(SETTINGS, &mut bad).into_values().collect();
+        *self.settings.lock() = Arc::new(settings);
         self.cluster.input(Input::Stored(StoredState {
             intents: intents.map(|intent| (intent.command_id.clone(), intent)).collect(),
             deleted: deleted.map(CommandId::from).collect(),
@@ -116,9 +126,26 @@ impl Store {
         Ok(self.net.storage().delete(&format!("{LINKS}{id}")).await?)
     }
 
+    pub fn settings(&self) -> Arc<SettingsTable> {
+        self.settings.lock().clone()
+    }
+
+    pub async fn put_settings(&self, entry: &ModelSettings) -> Result<()> {
+        let (key, text) = (settings_key(entry), encode(entry)?);
+        check_room(&self.net.storage().dump(SETTINGS), &key, text.len())?;
+        self.net.storage().put(&format!("{SETTINGS}{key}"), text).await?;
+        self.reload();
+        Ok(())
+    }
+
+    pub async fn delete_settings(&self, entry: &ModelSettings) -> Result<()> {
+        self.net.storage().delete(&format!("{SETTINGS}{}", settings_key(entry))).await?;
+        self.reload();
+        Ok(())
+    }
+
     async fn put(&self, key: String, value: impl Serialize) -> Result<()> {
-        let text = serde_json::to_string(&Record { format: FORMAT, value });
-        let text = text.map_err(|error| NodeError::Invalid(error.to_string()))?;
+        let text = encode(value)?;
         Ok(self.net.storage().put(&key, text).await?)
     }
 
@@ -141,7 +168,55 @@ impl Store {
     }
 }
 
+fn settings_key(entry: &ModelSettings) -> String {
+    if entry.is_alias() {
+        format!("aliases/{}", alias_key(&entry.name))
+    } else {
+        format!("models/{}", entry.model.folder_name())
+    }
+}
+
+/// Two halves of a cluster may each have used the room, so a record that does not grow always fits.
+fn check_room(settings: &BTreeMap<String, String>, key: &str, bytes: usize) -> Result<()> {
+    let before = settings.get(key).map_or(0, String::len);
+    let total = settings.values().map(String::len).sum::<usize>() - before + bytes;
+    let limit = if !settings.contains_key(key) && settings.len() >= MAX_SETTINGS {
+        format!("{MAX_SETTINGS} entries")
+    } else if bytes > before && total > MAX_SETTINGS_BYTES {
+        format!("{} MiB", MAX_SETTINGS_BYTES >> 20)
+    } else {
+        return Ok(());
+    };
+    Err(NodeError::Invalid(format!("aliases and settings are limited to {limit}; delete some")))
+}
+
+fn encode(value: impl Serialize) -> Result<String> {
+    let text = serde_json::to_string(&Record { format: FORMAT, value });
+    text.map_err(|error| NodeError::Invalid(error.to_string()))
+}
+
 fn decode<T: DeserializeOwned>(text: &str) -> Option<T> {
     let record: Record<T> = serde_json::from_str(text).ok()?;
     (record.format == FORMAT).then_some(record.value)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn settings_at_a_limit_can_be_changed_but_not_added_to() {
+        let filled = |count: usize, bytes: usize| -> BTreeMap<_, _> {
+            (0..count).map(|index| (index.to_string(), "x".repeat(bytes))).collect()
+        };
+        let refusal = |outcome: Result<()>| outcome.unwrap_err().to_string();
+        assert_eq!(check_room(&filled(MAX_SETTINGS - 1, 1), "new", 1), Ok(()));
+        assert_eq!(check_room(&filled(MAX_SETTINGS, 1), "0", 9), Ok(()));
+        assert!(refusal(check_room(&filled(MAX_SETTINGS, 1), "new", 1)).contains("1024 entries"));
+
+        let half = MAX_SETTINGS_BYTES / 2;
+        assert_eq!(check_room(&filled(1, half), "new", half), Ok(()));
+        assert_eq!(check_room(&filled(3, half), "0", half), Ok(()));
+        assert!(refusal(check_room(&filled(2, half), "0", half + 1)).contains("8 MiB"));
+    }
 }

@@ -5,6 +5,7 @@ mod downloads;
 mod generate_image;
 mod image_store;
 mod instances;
+mod model_settings;
 mod requests;
 mod responses;
 mod traces;
@@ -64,8 +65,8 @@ fn _clear_disk_cache(py: Python<'_>) -> PyResult<u64> {
 /// A node of a cluster, running in this process. Make one with `await Node.start()`.
 ///
 /// Instances, cards and links are dicts with camelCase keys, as in the HTTP API. Wherever a method
-/// takes a `model`, an unambiguous short name such as `llama-3.2-1b` will do. The node stops on
-/// `shutdown()`, at the end of an `async with` block, or when the object is collected.
+/// takes a `model`, an alias or an unambiguous short name such as `llama-3.2-1b` will do. The node
+/// stops on `shutdown()`, at the end of an `async with` block, or when the object is collected.
 #[gen_stub_pyclass]
 #[pyclass(frozen, module = "exo_rs")]
 pub struct Node(pub(crate) exo_node::Node);

@@ -36,6 +36,10 @@ pub struct ModelCard {
     /// 0 when unknown.
     #[serde(default)]
     pub context_length: u32,
+    /// The model's own `context_length`, while a setting has shortened that. Cards travel with
+    /// instances and downloads, and must not keep a length that has since been unset.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_context_length: Option<u32>,
     #[serde(default)]
     pub uses_cfg: bool,
     /// Kept for exo's clients. Repository code is never run.
@@ -90,6 +94,7 @@ impl ModelCard {
             backends: vec![Backend::MlxMetal, Backend::MlxCpu, Backend::MlxCuda, Backend::Vllm],
             reasoning_dialect: ReasoningDialect::None,
             context_length: 0,
+            max_context_length: None,
             uses_cfg: false,
             trust_remote_code: false,
             is_custom: false,
@@ -116,6 +121,11 @@ impl ModelCard {
             self.profile.as_ref().and_then(|profile| profile.fault(self.n_layers))
         };
         reason.map_or(Ok(()), |reason| Err(InvalidCard { model_id: self.model_id.clone(), reason }))
+    }
+
+    /// The context that the model has without its settings; 0 when unknown.
+    pub fn longest_context(&self) -> u32 {
+        self.max_context_length.unwrap_or(self.context_length)
     }
 
     pub fn embeds(&self) -> bool {

@@ -8,6 +8,7 @@ pub mod json;
 pub mod prefill;
 pub mod runner;
 pub mod sampling;
+pub mod settings;
 pub mod switch;
 pub mod trace;
 

@@ -8,7 +8,9 @@ from collections.abc import AsyncIterator
 from fastapi import Response
 from fastapi.responses import JSONResponse, StreamingResponse
 
+from exo.api.aliases import aliases_of, delete_if_alias
 from exo.api.dialects.ollama import NDJSON, line, model_name, timestamp
+from exo.api.dialects.ollama_settings import described, parent_of, tagged
 from exo.api.errors import ApiError, JsonObject, invalid, ollama_error
 from exo.api.reply import STREAM_HEADERS
 from exo.api.routing import Body, ThisNode, new_router
@@ -58,6 +60,11 @@ def _entry(card: JsonObject) -> JsonObject:
     }
 
 
+def _alias_entry(alias: str, card: JsonObject) -> JsonObject:
+    details = _details(card) | {"parent_model": card["modelId"]}
+    return _entry(card | {"modelId": tagged(alias)}) | {"details": details}
+
+
 @router.get("/version")
 @router.head("/version", include_in_schema=False)
 async def version() -> JsonObject:
@@ -66,9 +73,10 @@ async def version() -> JsonObject:
 
 @router.get("/tags")
 async def tags(node: ThisNode) -> JsonObject:
-    """The models that are downloaded."""
+    """The models that are downloaded, and their aliases."""
     cards = await node.models(downloaded=True)
-    return {"models": [_entry(card) | {"modified_at": timestamp()} for card in cards]}
+    entries = [*map(_entry, cards), *(_alias_entry(*named) for named in aliases_of(node, cards))]
+    return {"models": [entry | {"modified_at": timestamp()} for entry in entries]}
 
 
 @router.get("/ps")
@@ -80,6 +88,7 @@ async def ps(node: ThisNode) -> JsonObject:
 @router.post("/show")
 async def show(body: Named, node: ThisNode) -> JsonObject:
     card = await node.resolve_model(body.chosen())
+    settings = await node.get_model_settings(body.chosen(), effective=True)
     family = card["family"] or "unknown"
     pooling = {"TextEmbedding": "embedding", "TextRanking": "reranking"}
     jobs = [pooling[task] for task in card["tasks"] if task in pooling]
@@ -87,9 +96,9 @@ async def show(body: Named, node: ThisNode) -> JsonObject:
         jobs.append("image")
     extras = [name for name in ("vision", "thinking") if name in card["capabilities"]]
     return {
-        "modelfile": f"FROM {card['modelId']}",
+        **described(settings),
         "template": "{{ .Prompt }}",
-        "details": _details(card),
+        "details": _details(card) | parent_of(settings),
         "model_info": {
             "general.architecture": family,
             "general.basename": card["modelId"],
@@ -106,6 +115,8 @@ async def delete(body: Named, node: ThisNode) -> JsonObject:
     """Deletes a model's files from this node, which is where `pull` puts them. It takes only a
     full id, since a short name may fit another model than the one that was meant."""
     model_id = body.chosen()
+    if await delete_if_alias(node, model_id):
+        return {"status": "success"}
     state = await asyncio.to_thread(lambda: json.loads(node.state_json()))
     match download_of(state, node.id, model_id):
         case None | ("DownloadPending", {"downloaded": {"inBytes": 0}}):

@@ -5,15 +5,15 @@ import time
 from typing import Annotated
 
 from fastapi import Query, Request
-from pydantic import ConfigDict, model_validator
+from pydantic import ConfigDict
 from pydantic.alias_generators import to_camel
 
+from exo.api.aliases import aliases_of, is_alias
 from exo.api.errors import ApiError, JsonObject, invalid
-from exo.api.routing import Body, ThisNode, new_router
+from exo.api.routing import Body, ExactBody, ThisNode, new_router
 from exo_rs import NotFoundError
 
 MAX_SEARCH_RESULTS = 100
-MAX_FIELDS = 32
 
 _COPIED_FROM_CARD = {
     name: to_camel(name)
@@ -37,18 +37,10 @@ class AddModelBody(Body):
     model_id: str
 
 
-class DownloadBody(Body):
-    model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, extra="forbid")
+class DownloadBody(ExactBody):
+    model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True)
 
     target_node_id: str
-
-    @model_validator(mode="before")
-    @classmethod
-    def _count_fields(cls, given: object) -> object:
-        """Before they are checked, since each unknown one is a fault of its own."""
-        if isinstance(given, dict) and len(given) > MAX_FIELDS:
-            raise ValueError(f"has {len(given)} fields, most of them unknown")
-        return given
 
 
 class StartDownloadBody(DownloadBody):
@@ -62,9 +54,9 @@ class CancelDownloadBody(DownloadBody):
     model_id: str
 
 
-def _listing(card: JsonObject) -> JsonObject:
+def _listing(card: JsonObject, alias: str | None = None) -> JsonObject:
     model_id = card["modelId"]
-    return {
+    listing = {
         "id": model_id,
         "object": "model",
         "created": int(time.time()),
@@ -75,11 +67,14 @@ def _listing(card: JsonObject) -> JsonObject:
         "tags": [],
         "storage_size_megabytes": round(card["storageSize"]["inBytes"] / 2**20),
     } | {name: card[key] for name, key in _COPIED_FROM_CARD.items()}
+    if "maxContextLength" in card:
+        listing["max_context_length"] = card["maxContextLength"]
+    return listing | ({"id": alias, "name": alias, "alias_of": model_id} if alias else {})
 
 
-def _claude_listing(card: JsonObject) -> JsonObject:
+def _claude_listing(card: JsonObject, alias: str | None) -> JsonObject:
     """Anthropic's `capabilities` is of another type than exo's, so one form cannot serve both."""
-    listing = _listing(card)
+    listing = _listing(card, alias)
     return listing | {
         "type": "model",
         "display_name": listing["name"],
@@ -99,13 +94,15 @@ def _is_from_claude_client(http: Request) -> bool:
 @router.get("/v1/models")
 @router.get("/ollama/v1/models", include_in_schema=False)
 async def list_models(node: ThisNode, http: Request, status: str | None = None) -> JsonObject:
-    """The known models, or with `status=downloaded` those that are complete on some node."""
+    """The known models, or with `status=downloaded` those that are complete on some node, and then
+    their aliases."""
     if status not in (None, "downloaded"):
         raise invalid("status", "status must be 'downloaded', or absent")
     cards = await node.models(downloaded=status is not None)
+    named = [*((None, card) for card in cards), *aliases_of(node, cards)]
     if not _is_from_claude_client(http):
-        return {"object": "list", "data": [_listing(card) for card in cards]}
-    data = [_claude_listing(card) for card in cards]
+        return {"object": "list", "data": [_listing(card, alias) for alias, card in named]}
+    data = [_claude_listing(card, alias) for alias, card in named]
     first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
     return {"object": "list", "data": data, "has_more": False, "first_id": first, "last_id": last}
 
@@ -113,7 +110,9 @@ async def list_models(node: ThisNode, http: Request, status: str | None = None) 
 @router.get("/v1/models/{model:path}")
 async def get_model(model: str, node: ThisNode, http: Request) -> JsonObject:
     card = await node.resolve_model(model)
-    return _claude_listing(card) if _is_from_claude_client(http) else _listing(card)
+    settings = await node.get_model_settings(model, effective=True)
+    alias = settings["name"] if is_alias(settings) else None
+    return _claude_listing(card, alias) if _is_from_claude_client(http) else _listing(card, alias)
 
 
 @router.post("/models/add")

@@ -17,9 +17,10 @@ def stop(arguments: Namespace) -> None:
     chosen = [one for one in instances if name in (one["id"], one["id"][:8], one["model"])]
     if not chosen:
         try:
-            model_id = model_listing(client, name)["id"]
+            listing = model_listing(client, name)
         except ApiFailure as failure:
             raise CliError(f"`exo ps` lists no {name!r}: {failure}") from None
+        model_id = listing.get("alias_of", listing["id"])
         chosen = [one for one in instances if one["model"] == model_id]
     if not chosen:
         raise CliError(f"{name!r} has no instance; `exo ps` lists them")

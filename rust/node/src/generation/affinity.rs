@@ -22,6 +22,10 @@ impl Fingerprint {
         let mut blocks = Blocks::default();
         match prompt {
             Prompt::Chat(chat) => {
+                if let Some(system) = &chat.default_system {
+                    blocks.add(system.as_bytes());
+                    blocks.end_block();
+                }
                 for part in chat.tools.iter().chain(&chat.messages) {
                     blocks.add_value(part);
                     blocks.end_block();

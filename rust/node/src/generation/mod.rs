@@ -26,7 +26,9 @@ use crate::config::NodeConfig;
 use crate::error::{NodeError, Result};
 use crate::event_queue;
 use crate::relay::Relay;
-use crate::request_memory::{LARGE_REQUEST_BYTES, RequestMemory, Reservation, without_stalling};
+use crate::request_memory::{
+    LARGE_REQUEST_BYTES, REQUEST_COPIES, RequestMemory, Reservation, without_stalling,
+};
 use crate::tasks::Tasks;
 
 /// More than any context holds, so that a text never waits for its reader.
@@ -99,7 +101,8 @@ impl Generator {
     }
 
     /// An empty part of the budget for requests. A server sizes it to cover the request that it
-    /// passes to `generate`, which itself reserves only for the images that it fetches.
+    /// passes to `generate`, which itself reserves only for the images that it fetches and the
+    /// system prompt that it adds.
     pub fn reservation(&self) -> Reservation {
         self.relay.memory.reservation()
     }
@@ -208,6 +211,11 @@ impl Generator {
     ) -> Result<Finish, GenerationError> {
         request.validate()?;
         let mut router = self.router(&request.model, Some(request.prompt.task())).await?;
+        let settings =
+            self.catalog.store.settings().effective(&request.model, &router.card.model_id);
+        let system_memory = self.reservation();
+        system_memory.resize(REQUEST_COPIES * settings.system.as_ref().map_or(0, String::len))?;
+        settings.apply_to(&mut request);
         request.model = router.card.model_id.to_string();
         request.normalize(Some(&router.card));
         let seed = match request.prompt {

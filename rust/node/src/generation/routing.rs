@@ -73,7 +73,9 @@ impl<'a> Router<'a> {
             card = catalog.resolve(name).await;
         }
         let card = card.map_err(|error| match error {
-            NodeError::NotFound(reason) => not_found(format!("{reason}{}", how_to_get(name))),
+            NodeError::NotFound(reason) => {
+                not_found(reason + &how_to_get(catalog.store.settings().unalias(name)))
+            }
             NodeError::Invalid(reason) => GenerationError::invalid("model", reason).into(),
             other => other,
         })?;

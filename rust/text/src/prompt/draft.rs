@@ -5,7 +5,7 @@ use exo_vision::MAX_IMAGES;
 
 use super::abilities::Abilities;
 use super::attachments::{self, Attachment};
-use super::conversation::{Conversation, Message};
+use super::conversation::{Conversation, Message, Role};
 use super::options::{self, Ending, KWARGS};
 use super::{Format, adapt, marks, reading, reasoning};
 use crate::calls::Tools;
@@ -45,6 +45,13 @@ impl<'a> Draft<'a> {
     ) -> Result<Self, GenerationError> {
         let (mut messages, images) = reading::messages(chat, placeholder.err())?;
         let ending = options::ending(chat, &mut messages)?;
+        // A context begins with the system prompt of its first turn.
+        if let Some(system) = &chat.default_system
+            && chat.context.is_empty()
+            && messages.iter().all(|message| message.role != Role::System)
+        {
+            messages.insert(0, Message::new(Role::System, system));
+        }
         for message in &mut messages {
             reasoning::protect(message, format.markers());
         }

@@ -172,6 +172,9 @@ pub struct Rerank {
 #[serde(default)]
 pub struct Chat {
     pub messages: Vec<Value>,
+    /// The system prompt, unless there is a `context` or one among the messages. It is kept apart
+    /// from those so that an error names a message by the client's own index.
+    pub default_system: Option<String>,
     pub tools: Vec<Value>,
     pub tool_choice: ToolChoice,
     /// `false` allows only one call: a grammar admits no second, and any that comes is dropped.

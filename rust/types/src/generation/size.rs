@@ -41,7 +41,8 @@ fn prompt_size(prompt: &Prompt) -> usize {
             };
             let effort = chat.reasoning_effort.as_ref().map_or(0, String::len);
             let context = chat.context.len() * TOKEN_BYTES;
-            values + name + effort + context + members_size(&chat.template_kwargs)
+            let system = chat.default_system.as_ref().map_or(0, String::len);
+            values + name + effort + context + system + members_size(&chat.template_kwargs)
         }
         Prompt::Text(text) => text_size(text),
         Prompt::Infill { prefix, suffix } => text_size(prefix) + text_size(suffix),

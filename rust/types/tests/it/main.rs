@@ -5,4 +5,5 @@ mod ids;
 mod images;
 mod json;
 mod request_limits;
+mod settings;
 mod wire;
