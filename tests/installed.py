@@ -44,6 +44,10 @@ def check(url, folder):
         assert "<title>exo</title>" in node.http.get("/").text
         for file in filter(Path.is_file, DASHBOARD.rglob("*")):
             assert node.http.get(f"/{file.relative_to(DASHBOARD)}").content == file.read_bytes()
+        reply = {"text": "$x^2$ http://a\n```py\npass\n```", "streaming": False}
+        rendered = node.http.post("/dashboard/markdown", json={"texts": [reply]}).text
+        assert all(it in rendered for it in ('"msup"', '"href"', '"keyword"')), rendered
+        assert node.http.get("/docs").content == (DASHBOARD / "docs.html").read_bytes()
         assert node.stop() == 0, node.output()
 
 

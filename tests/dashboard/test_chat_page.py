@@ -138,6 +138,7 @@ def test_a_reader_who_scrolls_back_is_left_there(visit, scripted):
     lines = token("line\n\n" * 100)
     reply = play(page, lines, pause(2), lines, finished())
     expect(reply.locator("footer")).to_contain_text("1 token")
+    expect(reply.locator(".prose p").nth(99)).to_be_attached()
     expect(reply.locator("footer")).to_be_in_viewport()
     page.get_by_role("log").evaluate("it => it.scrollTo(0, 100)")
     expect(reply.get_by_role("button", name="Regenerate")).to_be_attached()

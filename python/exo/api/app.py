@@ -6,7 +6,7 @@ from fastapi import FastAPI
 from starlette.types import ASGIApp
 
 import exo_rs
-from exo.api import dashboard, errors, openapi
+from exo.api import dashboard, errors, markdown, openapi
 from exo.api.body import Receiver
 from exo.api.dialects import (
     chat,
@@ -33,7 +33,9 @@ def create_app(
     app = FastAPI(
         title="exo",
         version=exo_rs.__version__,
-        swagger_ui_oauth2_redirect_url=None,
+        # FastAPI's pages load their scripts from the internet.
+        docs_url=None,
+        redoc_url=None,
         # FastAPI's telemetry can record request bodies, which hold prompts.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
@@ -41,6 +43,7 @@ def create_app(
     app.state.receiver = Receiver()
     app.state.lanes = Lanes()
     app.state.metrics = Metrics()
+    app.state.renderer = markdown.Renderer()
     errors.install(app)
     openapi.install(app, needs_key=bool(api_key))
     dialects = (chat, completions, responses, embeddings, rerank, images, claude, tokenize)
@@ -52,5 +55,7 @@ def create_app(
         # Clients add /api or /v1 to base URLs that end in either.
         for alias in ("/api", "/ollama/api/api", "/ollama/api/v1"):
             app.include_router(router, prefix=alias, include_in_schema=False)
+    app.include_router(markdown.router)
+    dashboard.add_documentation(app)
     app.router.default = dashboard.Site.from_environment(otherwise=app.router.default)
     return Guard(app, api_host=api_host, api_key=api_key, origins=origins)

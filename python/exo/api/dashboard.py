@@ -1,9 +1,12 @@
-"""Serves the dashboard's files, at the paths that no route has."""
+"""Serves the dashboard's files, at the paths that no route has, and its page about the API."""
 
 import os
 from pathlib import Path
 
+from starlette.applications import Starlette
 from starlette.datastructures import MutableHeaders
+from starlette.requests import Request
+from starlette.responses import FileResponse
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -16,6 +19,7 @@ POLICY = (
 )
 #: A browser asks each time, so that an upgrade never mixes old files with new.
 HEADERS = {"Cache-Control": "no-cache", "X-Content-Type-Options": "nosniff"}
+BUNDLED_HEADERS = HEADERS | {"Content-Security-Policy": POLICY}
 
 
 class Site:
@@ -30,7 +34,7 @@ class Site:
     def from_environment(cls, *, otherwise: ASGIApp) -> "Site":
         if own := os.environ.get("EXO_DASHBOARD_DIR"):
             return cls(Path.home() / own, HEADERS, otherwise)
-        return cls(BUNDLED, HEADERS | {"Content-Security-Policy": POLICY}, otherwise)
+        return cls(BUNDLED, BUNDLED_HEADERS, otherwise)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") not in ("GET", "HEAD") or not self._folder.is_dir():
@@ -42,3 +46,13 @@ class Site:
             await send(message)
 
         await self._files(scope, receive, send_with_headers)
+
+
+def add_documentation(app: Starlette) -> None:
+    async def page(_: Request) -> FileResponse:
+        return FileResponse(BUNDLED / "docs.html", headers=BUNDLED_HEADERS)
+
+    for path in ("/docs", "/redoc"):
+        app.add_route(path, page, include_in_schema=False)
+    # The page's files have a path of their own, which EXO_DASHBOARD_DIR does not replace.
+    app.mount("/assets/bundled", Site(BUNDLED / "assets", BUNDLED_HEADERS, app.router.not_found))

@@ -26,7 +26,7 @@ export class Refusal extends Error {
 }
 
 /** @param {string} key */
-function bearer(key) {
+export function bearer(key) {
   // A header holds bytes, and the node compares them with the key's UTF-8.
   return `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
 }

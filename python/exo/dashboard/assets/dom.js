@@ -7,6 +7,7 @@
 /** @typedef {{ [index: number]: Child, length: number }} Children */
 
 const SVG = "http://www.w3.org/2000/svg";
+const MATHML = "http://www.w3.org/1998/Math/MathML";
 /** The user changes these, so they are compared with the element and not with the last view. */
 const LIVE = ["value", "checked"];
 
@@ -72,9 +73,12 @@ export function patch(parent, children) {
 function update(node, view, parent) {
   if (typeof view === "string") {
     if (!(node instanceof Text)) return new Text(view);
-    // Appending keeps a selection in a reply that is still growing.
-    if (!view.startsWith(node.data)) node.data = view;
-    else if (view !== node.data) node.appendData(view.slice(node.length));
+    const { data } = node;
+    if (view === data) return node;
+    // Replacing only the end keeps a selection in a reply that is still growing.
+    let same = 0;
+    while (view[same] === data[same]) same++;
+    node.replaceData(same, data.length, view.slice(same));
     return node;
   }
   const before = node instanceof Element && node.localName === view.tag && shown.get(node);
@@ -99,8 +103,10 @@ function update(node, view, parent) {
  * @returns {Element}
  */
 function create({ tag, props }, parent) {
-  const isSvg = tag === "svg" || parent.namespaceURI === SVG;
-  const element = isSvg ? document.createElementNS(SVG, tag) : document.createElement(tag);
+  // A formula's text may hold HTML's elements, such as <b>.
+  const inherited = parent.localName === "mtext" ? document.body.namespaceURI : parent.namespaceURI;
+  const namespace = tag === "svg" ? SVG : tag === "math" ? MATHML : inherited;
+  const element = document.createElementNS(namespace, tag);
   if (props.mounted) queueMicrotask(() => props.mounted(element));
   return element;
 }
