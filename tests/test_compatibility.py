@@ -373,7 +373,7 @@ def test_ollamas_lists_have_its_types(scripted):
     strict.check("/api/show", scripted.http.post("/api/show", json={"model": MODEL}))
 
 
-def test_ollama_deletes_a_model_from_this_node(cluster, model_dir, tmp_path):
+def test_ollama_deletes_a_model(cluster, model_dir, tmp_path):
     folder = variant_of(model_dir, tmp_path / "models", MODEL)
     client = ollama.Client(cluster.start(env={"EXO_DEFAULT_MODELS_DIR": folder.parent}).url)
     wait_for(lambda: client.list().models, "the model to be found")
@@ -381,5 +381,5 @@ def test_ollama_deletes_a_model_from_this_node(cluster, model_dir, tmp_path):
         client.delete("smollm2")
     assert client.delete(f"{MODEL}:latest").status == "success"
     wait_for(lambda: not client.list().models and not folder.exists(), "the model to be gone")
-    with pytest.raises(ollama.ResponseError, match="not downloaded on this node"):
+    with pytest.raises(ollama.ResponseError, match="not downloaded on any node"):
         client.delete(MODEL)

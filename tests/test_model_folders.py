@@ -138,7 +138,7 @@ def test_other_programs_layouts_are_served_and_never_changed(cluster, good):
     for model in models:
         node.post("/api/pull", model=model, stream=False)
         assert "only reads" in node.http.delete(f"/download/{node.id}/{model}").text
-    ok(node.http.delete(f"/download/{node.id}/studio"))
+    assert node.http.delete(f"/download/{node.id}/studio").status_code == 404
     assert {path: path.lstat().st_mtime_ns for path in root.rglob("*")} == before
 
 

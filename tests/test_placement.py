@@ -211,8 +211,9 @@ def test_an_instance_loads_when_its_paused_download_is_resumed(
     node.post("/download/cancel", targetNodeId=node.id, modelId=TINY)
     assert "cancelled" in warning(node, "instance_failed")
 
-    hub.released.set()
     node.post("/download/start", targetNodeId=node.id, shardMetadata=shard)
+    wait_for(lambda: "RunnerFailed" not in str(node.get("/state/runners")), "the launch to go on")
+    hub.released.set()
     wait_for(node.runner_pids, "a runner")
     assert reply(node)
 

@@ -443,6 +443,14 @@ class Node:
         r"""
         Deletes a model's files from a node, and returns the command's id.
         """
+    def model_files(self, model: builtins.str, *, node_id: typing.Optional[builtins.str] = None) -> typing.Coroutine[typing.Any, typing.Any, types.ModelFiles]:
+        r"""
+        Where a model's files are, on one node or on all, and which instances use them.
+        """
+    def delete_model_files(self, model_id: builtins.str, *, node_id: typing.Optional[builtins.str] = None) -> typing.Coroutine[typing.Any, typing.Any, types.ModelFiles]:
+        r"""
+        Stops and deletes what `model_files` lists, but for read-only copies, and returns that list.
+        """
     def place(self, model: builtins.str, *, sharding: builtins.str = 'Pipeline', instance_meta: builtins.str = 'MlxRing', min_nodes: builtins.int = 1) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
         r"""
         Places a model, which the chosen nodes then download and load. Returns `command_id`,

@@ -357,6 +357,26 @@ class DownloadEnded(TypedDict):
 PullProgress = Downloading | DownloadFailed | DownloadEnded
 
 
+class ModelCopy(TypedDict):
+    node_id: str
+    path: str
+    bytes: int
+    #: Deleting the model leaves it.
+    read_only: bool
+    #: Deleting the model removes only exo's link to it.
+    linked: bool
+    #: The Hub's commit, if exo downloaded it.
+    revision: str | None
+    downloading: bool
+
+
+class ModelFiles(TypedDict):
+    model_id: str
+    copies: list[ModelCopy]
+    #: Those that deleting the files stops.
+    instances: list[str]
+
+
 class InstanceSummary(TypedDict):
     id: str
     model: str

@@ -109,6 +109,8 @@ ROUTES = {
     "POST /download/start": Route("Start a download", _CHANGE),
     "POST /download/cancel": Route("Pause a download", _CHANGE),
     "DELETE /download/{node_id}/{model_id}": Route("Delete a model's files", _CHANGE),
+    "GET /v1/downloads/{model_id}": Route("List a model's files on every node", _LOOKUP),
+    "DELETE /v1/downloads/{model_id}": Route("Delete a model's files from every node", _CHANGE),
     "POST /v1/images/generations": Route("Make pictures", _DRAW, SSE),
     "POST /v1/images/edits": Route("Edit pictures", _DRAW, SSE, takes_form=True),
     "POST /bench/images/generations": Route("Measure the making of pictures", _DRAW),

@@ -59,6 +59,7 @@ COMMANDS = {
     "pull": ("MODEL", "download a model"),
     "show": ("MODEL", "describe a model, with its files, instances and settings"),
     "set": ("NAME", "change a model's defaults, or give it an alias"),
+    "rm": ("MODEL...", "delete a model's files from every node"),
     "ps": ("", "list the models that are loaded, and where"),
     "stop": ("MODEL", "unload a model"),
     "clear-cache": ("", "remove the prompts that are cached on disk"),
@@ -230,6 +231,13 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
         help="such as top-p, or all; repeat it for several",
     )
     add("--json", action="store_true", help="print the stored entry as JSON")
+
+    note = f"It stops the model's instances and downloads, and asks first. {own_node}"
+    add = command("rm", note, api, node).add_argument
+    add("models", metavar="MODEL", nargs="+", help=model_help)
+    add("--node", metavar="NODE", help="only from the node with this name or id")
+    add("-y", "--yes", action="store_true", help="do not ask")
+    add("--json", action="store_true", help="print a line of JSON for each model")
 
     add = command("bench", own_node, api, node).add_argument
     add("model", metavar="MODEL", help=model_help)

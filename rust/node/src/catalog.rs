@@ -50,7 +50,6 @@ impl Catalog {
         complete.retain(|card| self.hub.is_downloaded(&card.model_id));
         complete.extend(self.downloaded_cards());
         let downloaded = complete.iter().map(|card| card.model_id.clone()).collect();
-        complete.retain(|card| !self.store.is_card_deleted(&card.model_id));
 
         let mut cards = self.hub.cards(&custom);
         for card in &mut cards {
@@ -60,6 +59,7 @@ impl Catalog {
                 copies.map(|copy| copy.context_length).fold(card.context_length, u32::max);
         }
         cards.extend(complete);
+        cards.extend(self.unfinished_cards());
         let mut listed = BTreeSet::new();
         cards.retain(|card| listed.insert(card.model_id.clone()));
         let settings = self.store.settings();
@@ -81,7 +81,8 @@ impl Catalog {
         Ok(card)
     }
 
-    /// Removes a custom card from every node. The model's files stay.
+    /// Removes a custom card from every node. The model's files stay, and so it is listed for as
+    /// long as some node has any.
     pub async fn delete_custom(&self, model_id: &str) -> Result<()> {
         let model = ModelId::new(model_id)?;
         let (hub, id) = (self.hub.clone(), model.clone());
@@ -205,6 +206,22 @@ impl Catalog {
         })
     }
 
+    /// Of the downloads that have begun and whose custom cards were removed, so that they can still
+    /// be found, resumed and deleted.
+    fn unfinished_cards(&self) -> Vec<ModelCard> {
+        let mut cards: Vec<ModelCard> = self.cluster.read(|machine| {
+            let downloads = machine.replica().state.downloads.values().flatten();
+            let begun = downloads.filter(|download| match download.kind {
+                DownloadKind::Completed { .. } => false,
+                DownloadKind::Pending { downloaded, .. } => downloaded.in_bytes > 0,
+                DownloadKind::Ongoing { .. } | DownloadKind::Failed { .. } => true,
+            });
+            begun.map(|download| (*download.shard_metadata.model_card).clone()).collect()
+        });
+        cards.retain(|card| self.store.is_card_deleted(&card.model_id));
+        cards
+    }
+
     /// The cards beyond the catalogue: custom ones, and those that only a peer's folder explains.
     pub(crate) fn known_cards(&self) -> Vec<ModelCard> {
         let mut cards = self.custom_cards();
@@ -219,6 +236,7 @@ impl Catalog {
             });
             cards.extend(ended.map(|download| (*download.shard_metadata.model_card).clone()));
         });
+        cards.extend(self.unfinished_cards());
         cards
     }
 

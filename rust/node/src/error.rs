@@ -40,6 +40,20 @@ pub enum NodeError {
     Generation(#[from] GenerationError),
 }
 
+impl NodeError {
+    /// The same kind of error, after `context`.
+    pub(crate) fn prefixed(mut self, context: &str) -> Self {
+        if let Self::Invalid(message)
+        | Self::NotFound(message)
+        | Self::Unavailable(message)
+        | Self::Storage(message) = &mut self
+        {
+            *message = format!("{context}: {message}");
+        }
+        self
+    }
+}
+
 impl From<NodeError> for GenerationError {
     fn from(error: NodeError) -> Self {
         let kind = match error {

@@ -55,7 +55,7 @@ mod warnings;
 pub use catalog::Catalog;
 pub use config::{Folders, NodeConfig};
 pub use disk_cache::{DiskCache, clear_disk_cache};
-pub use download_orders::{DownloadOrders, PullProgress};
+pub use download_orders::{DownloadOrders, ModelCopy, ModelFiles, PullProgress};
 pub use error::{NodeError, Result};
 pub use estimates::Estimate;
 pub use generation::{Generation, Generator, SharedRequest};

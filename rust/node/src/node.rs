@@ -127,6 +127,8 @@ impl Node {
             net: net.clone(),
             catalog: catalog.clone(),
             downloads: downloads.clone(),
+            instances: instances.clone(),
+            tasks: tasks.clone(),
             enabled: config.downloads,
         });
         let trace_folder = TraceFolder::new(config.folders.cache.join("traces"));
@@ -250,7 +252,7 @@ impl Node {
         &self.0.disk_cache
     }
 
-    pub fn downloads(&self) -> &DownloadOrders {
+    pub fn downloads(&self) -> &Arc<DownloadOrders> {
         &self.0.download_orders
     }
 

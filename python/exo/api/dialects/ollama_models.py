@@ -1,8 +1,6 @@
 """Ollama's routes for listing, downloading and deleting models."""
 
-import asyncio
 import hashlib
-import json
 from collections.abc import AsyncIterator
 
 from fastapi import Response
@@ -14,7 +12,6 @@ from exo.api.dialects.ollama_settings import described, parent_of, tagged
 from exo.api.errors import ApiError, JsonObject, invalid, ollama_error
 from exo.api.reply import STREAM_HEADERS
 from exo.api.routing import Body, ThisNode, new_router
-from exo.state import download_of
 from exo_rs import Node
 
 #: Clients compare this with the versions in which Ollama gained the features that they use.
@@ -112,17 +109,14 @@ async def show(body: Named, node: ThisNode) -> JsonObject:
 
 @router.delete("/delete")
 async def delete(body: Named, node: ThisNode) -> JsonObject:
-    """Deletes a model's files from this node, which is where `pull` puts them. It takes only a
-    full id, since a short name may fit another model than the one that was meant."""
-    model_id = body.chosen()
-    if await delete_if_alias(node, model_id):
+    """Deletes a model's files from every node. It takes only a full id, since a short name may
+    fit another model than the one that was meant."""
+    if await delete_if_alias(node, body.chosen()):
         return {"status": "success"}
-    state = await asyncio.to_thread(lambda: json.loads(node.state_json()))
-    match download_of(state, node.id, model_id):
-        case None | ("DownloadPending", {"downloaded": {"inBytes": 0}}):
-            message = f"{model_id} is not downloaded on this node; give an id that /api/tags lists"
-            raise ApiError(404, message)
-    await node.delete_download(node.id, model_id)
+    files = await node.delete_model_files(body.chosen())
+    if kept := [copy["path"] for copy in files["copies"] if copy["read_only"]]:
+        stays = f"{files['model_id']} stays in {kept[0]}, which exo only reads"
+        raise invalid("model", f"{stays}; its other copies were deleted")
     return {"status": "success"}
 
 

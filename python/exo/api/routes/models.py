@@ -168,3 +168,15 @@ async def cancel_download(body: CancelDownloadBody, node: ThisNode) -> JsonObjec
 @router.delete("/download/{node_id}/{model_id:path}")
 async def delete_download(node_id: str, model_id: str, node: ThisNode) -> JsonObject:
     return {"commandId": await node.delete_download(node_id, model_id)}
+
+
+@router.get("/v1/downloads/{model_id:path}")
+async def list_files(model_id: str, node: ThisNode, node_id: str | None = None) -> JsonObject:
+    """A model's copies on every node, or on one, and the instances that use them."""
+    return dict(await node.model_files(model_id, node_id=node_id))
+
+
+@router.delete("/v1/downloads/{model_id:path}")
+async def delete_files(model_id: str, node: ThisNode, node_id: str | None = None) -> JsonObject:
+    """Stops and deletes what GET lists, but for read-only copies. It takes only a full id."""
+    return dict(await node.delete_model_files(model_id, node_id=node_id))

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use exo_hub::{Hub, HubError, Need, blocking};
 use exo_net::Net;
-use exo_types::{Download, ModelId, NodeId, Shard, ShardKind};
+use exo_types::{Download, DownloadKind, ModelId, NodeId, Shard, ShardKind};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -169,6 +169,20 @@ impl Downloads {
             return PullStatus::Running { done_bytes };
         }
         model.failure.clone().map_or(PullStatus::Done, PullStatus::Failed)
+    }
+
+    pub fn is_running(&self, model: &ModelId) -> bool {
+        let is_pulling = self.service.models.lock().get(model).is_some_and(Model::is_pulling);
+        is_pulling || !self.service.is_idle(model)
+    }
+
+    pub fn has_failed(&self, model: &ModelId) -> bool {
+        self.service.models.lock().get(model).is_some_and(|model| model.failure.is_some())
+    }
+
+    pub fn is_paused(&self, model: &ModelId) -> bool {
+        let statuses = self.service.statuses.borrow();
+        statuses.get(model).is_some_and(|it| matches!(it.kind, DownloadKind::Pending { .. }))
     }
 
     /// Stops fetching the rest of a model that no runner here uses any more.

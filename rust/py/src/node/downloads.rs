@@ -1,5 +1,6 @@
 //! `Node`'s methods for downloads.
 
+use exo_types::NodeId;
 use exo_types::json::Camel;
 use pyo3::prelude::*;
 use pyo3_stub_gen::derive::gen_stub_pymethods;
@@ -54,5 +55,35 @@ impl Node {
         model_id: String,
     ) -> PyResult<Reply<'py>> {
         self.call(py, async move |node| node.downloads().delete(&node_id.into(), &model_id).await)
+    }
+
+    /// Where a model's files are, on one node or on all, and which instances use them.
+    #[pyo3(signature = (model, *, node_id = None))]
+    #[gen_stub(override_return_type(
+        type_repr = "typing.Coroutine[typing.Any, typing.Any, types.ModelFiles]"
+    ))]
+    fn model_files<'py>(
+        &self,
+        py: Python<'py>,
+        model: String,
+        node_id: Option<String>,
+    ) -> PyResult<Reply<'py>> {
+        let on = node_id.map(NodeId::from);
+        self.call(py, async move |node| node.downloads().files(&model, on.as_ref()).await)
+    }
+
+    /// Stops and deletes what `model_files` lists, but for read-only copies, and returns that list.
+    #[pyo3(signature = (model_id, *, node_id = None))]
+    #[gen_stub(override_return_type(
+        type_repr = "typing.Coroutine[typing.Any, typing.Any, types.ModelFiles]"
+    ))]
+    fn delete_model_files<'py>(
+        &self,
+        py: Python<'py>,
+        model_id: String,
+        node_id: Option<String>,
+    ) -> PyResult<Reply<'py>> {
+        let on = node_id.map(NodeId::from);
+        self.call(py, async move |node| node.downloads().remove(&model_id, on).await)
     }
 }

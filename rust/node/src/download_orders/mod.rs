@@ -1,5 +1,7 @@
 //! Download commands, which go straight to the node that they concern.
 
+mod removal;
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,12 +10,16 @@ use exo_cluster::timing::TICK;
 use exo_cluster::{Input, Machine};
 use exo_net::Net;
 use exo_types::{CommandId, Download, DownloadKind, ModelCard, ModelId, NodeId, Shard};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
+pub use self::removal::{ModelCopy, ModelFiles};
 use crate::catalog::Catalog;
 use crate::cluster::{Cluster, new_command_id};
 use crate::downloads::{Downloads, PullStatus};
 use crate::error::{NodeError, Result};
+use crate::instances::Instances;
 use crate::peer::encode;
 use crate::tasks::Tasks;
 
@@ -29,6 +35,7 @@ enum Order {
     Start(Shard),
     Cancel(ModelId),
     Delete(ModelId),
+    List(ModelId),
 }
 
 /// How a download to this node stands. Sizes are bytes.
@@ -46,6 +53,8 @@ pub struct DownloadOrders {
     pub(crate) net: Net,
     pub(crate) catalog: Arc<Catalog>,
     pub(crate) downloads: Downloads,
+    pub(crate) instances: Arc<Instances>,
+    pub(crate) tasks: Tasks,
     /// Whether this node may download.
     pub(crate) enabled: bool,
 }
@@ -124,21 +133,31 @@ impl DownloadOrders {
     }
 
     async fn send(&self, node: &NodeId, order: Order) -> Result<CommandId> {
-        if *node == self.cluster.id {
-            self.obey(order).await?;
-        } else if self.cluster.read(|machine| machine.members().contains(node)) {
-            let answer = self.net.request(node.as_str(), SERVICE, encode(&order), ANSWER_LIMIT);
-            let outcome: Result<()> = serde_json::from_slice(&answer.await?).map_err(|error| {
-                NodeError::Unavailable(format!("cannot read the answer of node {node}: {error}"))
-            })?;
-            outcome?;
-        } else {
-            return Err(NodeError::NotFound(format!("node {node:.100} is not in the cluster")));
-        }
+        self.ask::<()>(node, order, ANSWER_LIMIT).await?;
         Ok(new_command_id())
     }
 
-    async fn obey(&self, order: Order) -> Result<()> {
+    async fn ask<T: DeserializeOwned>(
+        &self,
+        node: &NodeId,
+        order: Order,
+        limit: Duration,
+    ) -> Result<T> {
+        let unreadable = |error: serde_json::Error| {
+            NodeError::Unavailable(format!("cannot read the answer of node {node}: {error}"))
+        };
+        let outcome = if *node == self.cluster.id {
+            self.obey(order).await
+        } else if self.cluster.read(|machine| machine.members().contains(node)) {
+            let answer = self.net.request(node.as_str(), SERVICE, encode(&order), limit);
+            serde_json::from_slice(&answer.await?).map_err(unreadable)?
+        } else {
+            Err(NodeError::NotFound(format!("node {node:.100} is not in the cluster")))
+        };
+        serde_json::from_value(outcome?).map_err(unreadable)
+    }
+
+    async fn obey(&self, order: Order) -> Result<Value> {
         let node = &self.cluster.id;
         match order {
             Order::Start(_) if !self.enabled => {
@@ -148,6 +167,10 @@ impl DownloadOrders {
                 let card = &shard.model_card;
                 card.validate().map_err(|error| NodeError::Invalid(error.to_string()))?;
                 let model = card.model_id.clone();
+                // The pause has failed the launches that were waiting, and they can wait again.
+                if self.downloads.is_paused(&model) {
+                    self.cluster.input(Input::FilesArrived(model.clone()));
+                }
                 // A repair can be over before the model's status has changed.
                 let (cluster, id) = (self.cluster.clone(), model.clone());
                 self.downloads.begin(shard, move || cluster.input(Input::FilesArrived(id)));
@@ -160,11 +183,15 @@ impl DownloadOrders {
                 self.cluster.wait_for(TICK, is_fresh).await;
             }
             Order::Cancel(model) => self.downloads.cancel(&model),
+            Order::List(model) => return Ok(json!(self.copies_here(&model).await?)),
             Order::Delete(model) => {
+                if self.copies_here(&model).await?.is_empty() {
+                    return Err(removal::not_downloaded(&model, Some(node)));
+                }
                 let deleted = self.downloads.delete(&model).await;
                 deleted.map_err(|error| NodeError::Invalid(error.message))?;
             }
         }
-        Ok(())
+        Ok(Value::Null)
     }
 }

@@ -1,0 +1,108 @@
+"""`exo rm`."""
+
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from urllib.parse import quote, urlencode
+
+from rich.filesize import decimal
+
+from exo.cli.client import ApiFailure, Client
+from exo.cli.error import CliError
+from exo.cli.local_node import connect
+from exo.cli.names import node_name
+from exo.cli.terminal import printable
+from exo.state import JsonObject
+
+
+def _node_names(client: Client) -> dict[str, str]:
+    cluster, state = client.call("GET", "/v1/cluster"), client.call("GET", "/state")
+    names = cluster.get("names", {})
+    return {node: names.get(node) or node_name(state, node) for node in cluster["nodes"]}
+
+
+def _node_called(wanted: str, names: dict[str, str]) -> str:
+    found = [node for node, name in names.items() if wanted in (node, node[:8], name)]
+    if len(found) != 1:
+        known = ", ".join(names.values())
+        raise CliError(printable(f"{wanted!r} names no one node; the cluster has {known}"))
+    return found[0]
+
+
+def _route(model: str, node: str | None = None) -> str:
+    query = f"?{urlencode({'node_id': node})}" if node else ""
+    return f"/v1/downloads/{quote(model, errors='replace')}{query}"
+
+
+def _describe(files: JsonObject, names: dict[str, str]) -> Iterator[str]:
+    yield files["model_id"]
+    for copy in files["copies"]:
+        place = f"{copy['path']} on {names.get(copy['node_id'], copy['node_id'][:8])}"
+        if copy["read_only"]:
+            yield f"  keep    {place}, which is read-only"
+        elif copy["linked"]:
+            yield f"  unlink  {place}; its files stay"
+        else:
+            running = ", still downloading" if copy["downloading"] else ""
+            yield f"  delete  {place} ({decimal(copy['bytes'])}{running})"
+    for instance in files["instances"]:
+        yield f"  stop    instance {instance[:8]}"
+
+
+def _doomed(files: JsonObject) -> list[JsonObject]:
+    return [copy for copy in files["copies"] if not copy["read_only"]]
+
+
+def _confirm() -> None:
+    if sys.stdin is None or not sys.stdin.isatty():
+        raise CliError("nothing was removed: there is no terminal to ask on, so pass --yes")
+    print("Remove? [y/N] ", end="", file=sys.stderr, flush=True)
+    if sys.stdin.buffer.readline().strip().lower() not in (b"y", b"yes"):
+        raise CliError("nothing was removed")
+
+
+def _alias(client: Client, name: str) -> JsonObject | None:
+    try:
+        entry = client.call("GET", f"/v1/model-settings/{quote(name, errors='replace')}")
+    except ApiFailure as failure:
+        if failure.status in (400, 404):
+            return None
+        raise
+    return dict(entry) if entry["name"] != entry["model"] else None
+
+
+def rm(arguments: Namespace) -> None:
+    with connect(arguments) as client:
+        entries = {name: _alias(client, name) for name in arguments.models}
+        aliases = {entry["name"]: entry["model"] for entry in entries.values() if entry}
+        if aliases and arguments.node is not None:
+            raise CliError(f"{next(iter(aliases))} is an alias, which is on no one node")
+        # Before the names, since it waits for a node that has just started to find its peers.
+        listed = [client.call("GET", _route(name)) for name, alias in entries.items() if not alias]
+        names = _node_names(client)
+        node = None if arguments.node is None else _node_called(arguments.node, names)
+        models = {files["model_id"]: files for files in listed}
+        if node:
+            models = {model: client.call("GET", _route(model, node)) for model in models}
+
+        for model, files in models.items():
+            if not _doomed(files):
+                paths = " and ".join(dict.fromkeys(copy["path"] for copy in files["copies"]))
+                problem = f"{model} is in {paths}, which exo only reads; remove it there"
+                raise CliError(printable(problem))
+        if not (arguments.json and arguments.yes):
+            lines = [line for files in models.values() for line in _describe(files, names)]
+            for alias, model in aliases.items():
+                lines += [alias, f"  forget  this alias of {model}, which deletes no file"]
+            print(printable("\n".join(lines)), file=sys.stderr)
+        if not arguments.yes:
+            _confirm()
+
+        for alias in aliases:
+            entry = client.call("DELETE", f"/v1/model-settings/{quote(alias)}")
+            print(json.dumps(entry) if arguments.json else f"removed the alias {alias}", flush=True)
+        for model in models:
+            files = client.call("DELETE", _route(model, node))
+            freed = decimal(sum(copy["bytes"] for copy in _doomed(files)))
+            print(json.dumps(files) if arguments.json else f"removed {model} ({freed})", flush=True)
