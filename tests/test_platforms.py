@@ -69,25 +69,29 @@ def test_a_cuda_extra_brings_the_headers_that_mlx_compiles_against(extra, header
     assert f"\n{headers}==" in requirements
 
 
-# MLX runs a few blocks ahead, so the peak is level only from the first length on.
-@pytest.mark.parametrize(
-    ("heads", "head_dim", "short", "long"), [(64, 8, 1024, 2048), (16, 256, 2048, 3072)]
-)
-def test_a_longer_prompt_holds_no_more_scores_at_once(heads, head_dim, short, long, tmp_path):
+@pytest.mark.parametrize(("heads", "head_dim", "length"), [(64, 8, 1024), (16, 256, 3072)])
+def test_a_long_prompt_holds_few_of_its_scores_at_once(heads, head_dim, length, tmp_path):
     config = SMALL | {"model_type": "qwen3", "num_hidden_layers": 1, "head_dim": head_dim}
     config |= {"num_attention_heads": heads, "num_key_value_heads": 1}
-    folder = tiny.write(tmp_path / "model", config | {"max_position_embeddings": 2 * long})
+    folder = tiny.write(tmp_path / "model", config | {"max_position_embeddings": length})
     model = exo_rs.Model.load(folder, kernels="off")
 
-    def peak(count):
-        """exo and this process's `mx` share one MLX."""
+    # exo and this process's `mx` share one MLX. Two things would make the peak depend on the
+    # machine's load: MLX allocates for queued work until it meets this limit, and the scheduler
+    # sizes chunks by the clock, where `logits` does not.
+    limit = mx.set_memory_limit(1)
+    try:
+        before = mx.get_active_memory()
         mx.reset_peak_memory()
-        list(model.complete(tiny.tokens(count), max_tokens=1, use_prefix_cache=False))
-        return mx.get_peak_memory()
+        model.logits(tiny.tokens(length))
+        peak = mx.get_peak_memory() - before
+    finally:
+        mx.set_memory_limit(limit)
 
-    # What a chunk of 256 tokens would add if it held all of its scores, in float32.
-    growth_of_scores = heads * 256 * (long - short) * 4
-    assert 0 < peak(long) < peak(short) + growth_of_scores / 2
+    # In float32. Three blocks are at most half of what a chunk of 256 tokens scores.
+    block, cache = (1 << 21) * 4, 2 * head_dim * length * 4
+    assert 3 * block <= heads * 256 * length * 4 / 2
+    assert 0 < peak < cache + 3 * block
 
 
 @pytest.mark.parametrize(
