@@ -24,6 +24,8 @@ def main() -> None:
             doctor(arguments)
         else:
             name = arguments.command.replace("-", "_")
+            if name in ("list", "set"):
+                name += "_"
             command = getattr(import_module(f"exo.cli.commands.{name}"), name)
             # Unwinding stops a node that the command started, and restores the terminal.
             signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))

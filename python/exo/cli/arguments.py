@@ -9,8 +9,8 @@ from argparse import (
     Namespace,
     RawDescriptionHelpFormatter,
 )
-from collections.abc import Callable, Iterable
-from typing import NoReturn
+from collections.abc import Callable, Collection
+from typing import Any, NoReturn
 
 import exo_rs
 from exo.cli import values
@@ -60,11 +60,14 @@ COMMANDS = {
     "show": ("MODEL", "describe a model, with its files, instances and settings"),
     "set": ("NAME", "change a model's defaults, or give it an alias"),
     "rm": ("MODEL...", "delete a model's files from every node"),
+    "list": ("", "list the downloaded models, and what else would fit"),
+    "search": ("WORDS", "find models in the catalogue and on the Hub"),
     "ps": ("", "list the models that are loaded, and where"),
     "stop": ("MODEL", "unload a model"),
     "clear-cache": ("", "remove the prompts that are cached on disk"),
     "bench": ("MODEL", "measure how fast the cluster runs a model"),
     "doctor": ("", "check this machine and its network, and say what to fix"),
+    "completion": ("SHELL", "print the script that makes Tab complete exo's words"),
 }
 EXAMPLES = """examples:
   exo                                   run a node; the dashboard lists the models
@@ -76,14 +79,20 @@ The exit status is 1 for a failure and 2 for bad usage."""
 
 
 class _Parser(ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        # Or `--force` would pass for `--force-master`, and a new flag could break a script.
+        super().__init__(allow_abbrev=False, **settings)
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message}\n`{self.prog} --help` shows the usage.\n")
 
 
-def _suggestion(word: str, known: Iterable[str]) -> str:
+def _suggestion(word: str, known: Collection[str]) -> str:
     from difflib import get_close_matches
 
-    return "".join(f"; did you mean {match}?" for match in get_close_matches(word, known, 1))
+    longer = [name for name in known if name.startswith(word)]
+    matches = sorted(set(longer)) or get_close_matches(word, known, 1)
+    return f"; did you mean {' or '.join(matches)}?" if matches else ""
 
 
 def _api_flags() -> ArgumentParser:
@@ -179,6 +188,11 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     add("--system", metavar="TEXT", help="the system prompt")
     add("--max-tokens", metavar="N", type=values.count, help="the longest reply")
     add("--temperature", metavar="T", type=float, help="0 always takes the likeliest token")
+    image_help = "a picture for the first message; repeat it for several"
+    add("--image", metavar="FILE", dest="images", action="append", default=[], help=image_help)
+    format_help = "`json`, or a JSON schema that replies must follow, or a file that holds one"
+    add("--format", metavar="FORMAT", type=values.response_format, help=format_help)
+    add("--stats", action="store_true", help="print each reply's speed")
     add("--json", action="store_true", help="print the API's reply")
 
     add = command("image", own_node, api, node).add_argument
@@ -239,6 +253,15 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     add("-y", "--yes", action="store_true", help="do not ask")
     add("--json", action="store_true", help="print a line of JSON for each model")
 
+    add = command("list", own_node, api, node).add_argument
+    add("--all", action="store_true", help="also the catalogue's models that would fit")
+    add("--json", action="store_true", help="print JSON")
+
+    add = command("search", own_node, api, node).add_argument
+    add("words", metavar="WORDS", nargs="+", help="parts of a name, such as: qwen 4bit")
+    add("--limit", metavar="N", type=values.count, default=20, help="from the Hub; default 20")
+    add("--json", action="store_true", help="print JSON")
+
     add = command("bench", own_node, api, node).add_argument
     add("model", metavar="MODEL", help=model_help)
     add("--prompt-tokens", metavar="N", type=values.count, default=512, help="default 512")
@@ -269,6 +292,11 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     add("--json", action="store_true", help="print the findings as JSON")
     add("--self-test", action="store_true", help="also try every layer and sampler on this device")
     add("--report", action="store_true", help="the self-test, with versions, for a bug report")
+
+    add = command(
+        "completion", 'For example, in ~/.zshrc: eval "$(exo completion zsh)"'
+    ).add_argument
+    add("shell", metavar="SHELL", choices=("bash", "zsh", "fish"), help="bash, zsh or fish")
     return parser, dict(commands.choices)
 
 
@@ -283,6 +311,10 @@ def parse(words: list[str]) -> Namespace:
         quiet=False,
     )
     parser, commands = _parsers()
+    if "_ARGCOMPLETE" in os.environ:
+        from exo.cli.completion import complete
+
+        complete(parser, defaults)
     if words[:1] == ["help"]:
         words = [*words[1:2], "--help"]
     if words and not words[0].startswith("-") and words[0] not in commands:

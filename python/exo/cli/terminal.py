@@ -23,6 +23,14 @@ def print_fields(rows: Iterable[tuple[str, str]]) -> None:
         print(label.ljust(width) + printable(text).replace("\n", "\n" + " " * width))
 
 
+def size(count: float) -> str:
+    """Of a number of bytes, as the node's log gives it."""
+    for unit, scale in (("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
 def print_table(headings: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
     table = Table(*headings, box=None, pad_edge=False)
     for column in table.columns:

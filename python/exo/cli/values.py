@@ -1,8 +1,12 @@
 """Reads and checks the values of flags."""
 
+import json
 import re
 from argparse import ArgumentTypeError
+from pathlib import Path
 from urllib.parse import urlsplit
+
+from exo.state import JsonObject
 
 #: The API's limit on the choices of one request.
 MAX_STREAMS = 16
@@ -63,6 +67,19 @@ def gigabytes(text: str) -> float:
     if not re.fullmatch(_DECIMAL, text):
         raise ArgumentTypeError(f"{text!r} is not a number of GB, such as 20 or 0.5")
     return float(text)
+
+
+def response_format(text: str) -> JsonObject:
+    if text == "json":
+        return {"type": "json_object"}
+    try:
+        schema = json.loads(text if text.lstrip().startswith("{") else Path(text).read_bytes())
+    except OSError as cause:
+        fault = f"{text!r} is not `json`, a JSON schema or a file of one: {cause.strerror}"
+        raise ArgumentTypeError(fault) from None
+    except (ValueError, RecursionError) as cause:
+        raise ArgumentTypeError(f"the schema is not JSON: {cause}") from None
+    return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
 
 
 def key(text: str) -> str:

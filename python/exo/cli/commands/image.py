@@ -20,31 +20,15 @@ from exo.cli.client import Client
 from exo.cli.error import CliError
 from exo.cli.local_node import connect
 from exo.cli.models import obtain
+from exo.cli.pictures import read_pictures
 from exo.state import JsonObject
 
 FORMATS = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp"}
 STAGES = {"encoding": "reading the prompt", "denoising": "drawing", "decoding": "finishing"}
-#: In base64, with the prompts, they then fit the API's limit on a body.
-MAX_INPUT_BYTES = 23 << 20
 #: Of a file that is named after its prompt.
 NAME_CHARACTERS = 40
 LOAD_POLL_SECONDS = 0.5
 NO_IMAGE_MODEL = "is not an image model; the dashboard's Models page lists those"
-
-
-def read_inputs(paths: list[str]) -> list[str]:
-    """As data URLs."""
-    urls, room = [], MAX_INPUT_BYTES
-    for path in paths:
-        try:
-            with open(path, "rb") as file:
-                contents = file.read(room + 1)
-        except OSError as cause:
-            raise CliError(f"cannot read {path}: {cause.strerror}") from None
-        if (room := room - len(contents)) < 0:
-            raise CliError(f"the inputs take more than {MAX_INPUT_BYTES >> 20} MiB together")
-        urls.append(f"data:;base64,{base64.b64encode(contents).decode()}")
-    return urls
 
 
 class Output:
@@ -212,7 +196,7 @@ def _require_edits(model_id: str, tasks: list[str]) -> None:
 
 
 def image(arguments: Namespace) -> None:
-    inputs, output = read_inputs(arguments.inputs), Output(arguments)
+    inputs, output = read_pictures(arguments.inputs), Output(arguments)
     with connect(arguments) as client:
         require = _require_edits if inputs else _require_generation
         draw(client, arguments, obtain(client, arguments.model, require), inputs, output)

@@ -8,6 +8,7 @@ from exo.cli.chat import Chat
 from exo.cli.error import CliError
 from exo.cli.local_node import connect
 from exo.cli.models import obtain
+from exo.cli.pictures import read_pictures
 
 #: After this, a pipe that has brought nothing is mentioned, since it may never end.
 SILENT_PIPE_SECONDS = 2
@@ -25,9 +26,10 @@ def run(arguments: Namespace) -> None:
     prompt = "\n\n".join(filter(None, [" ".join(arguments.prompt), piped.strip("\n")]))
     if not prompt and not interactive:
         raise CliError("there is no prompt; give one as an argument or on standard input")
+    pictures = read_pictures(arguments.images)
     with connect(arguments) as client:
         obtain(client, arguments.model)
-        chat = Chat(client, arguments)
+        chat = Chat(client, arguments, pictures)
         if prompt:
             chat.ask(prompt)
         else:

@@ -28,7 +28,7 @@ def _changed(values: JsonObject, arguments: Namespace) -> JsonObject:
     return kept | {name: value for name, value in given.items() if value is not None}
 
 
-def set(arguments: Namespace) -> None:
+def set_(arguments: Namespace) -> None:
     name, source = arguments.name, arguments.source
     with connect(arguments) as client:
         values = _changed(_current(client, name, source and source.lower()), arguments)
