@@ -107,6 +107,12 @@ def test_a_formula_loses_nothing(tex, shown):
     assert "".join(text_of([typeset(tex, is_display=True)]).split()) == shown
 
 
+def test_primes_and_lines_need_no_special_font():
+    math = typeset(r"f'' \overline{AB} \underline{c}", is_display=False)
+    shapes = [(it.tag, it.attributes.get("notation"), text_of([it])) for it in math.children]
+    assert shapes == [("mrow", None, "f″"), ("menclose", "top", "AB"), ("menclose", "bottom", "c")]
+
+
 def test_text_in_a_formula_keeps_its_spaces():
     shown = text_of([typeset(r"\text{5\% of a & b}", is_display=True)])
     assert shown.replace("\xa0", " ") == "5% of a & b"

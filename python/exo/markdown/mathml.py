@@ -27,7 +27,8 @@ _PROPERTIES = re.compile(
 )
 #: A macro that repeats its argument can double a formula's size at every step.
 _DEFINITION = re.compile(r"\\(?:[a-z]*command|[gex]?def|let)(?![A-Za-z])")
-_PRIMES = frozenset("\u2032\u2033\u2034\u2057")
+_PRIMES = [[prime] for prime in "\u2032\u2033\u2034\u2057"]
+_LINES = {"mover": "top", "munder": "bottom"}
 _CONVERTER = LatexToMathML(macros=MACROS, allow_unreliable_rendering=True, fancy_error=False)
 
 
@@ -50,6 +51,19 @@ def _style(declarations: str) -> dict[str, str]:
     return style
 
 
+def _for_any_font(element: Element) -> Element:
+    """math-core counts on fonts that are adjusted for it, and the page has only the system's."""
+    match element:
+        case Element("msup", _, [base, Element("mo", _, sign)]) if sign in _PRIMES:
+            # A font's ordinary prime is small and raised already.
+            prime = Element("mo", {"lspace": "0", "rspace": "0"}, sign)
+            return Element("mrow", {}, [base, prime])
+        case Element("mover" | "munder", _, [base, Element("mo", _, ["\u0332"])]):
+            # A line that is stretched from a glyph overshoots, or stays short.
+            return Element("menclose", {"notation": _LINES[element.tag]}, [base])
+    return element
+
+
 class _Reader(HTMLParser):
     """math-core writes HTML's entities, which an XML parser would refuse."""
 
@@ -66,16 +80,14 @@ class _Reader(HTMLParser):
                 element.attributes[name] = _style(value or "")
             else:
                 element.attributes[_allowed(_ATTRIBUTES, name)] = value
-        self.open[-1].add(element)
         self.open.append(element)
 
     def handle_endtag(self, tag: str) -> None:
-        self.open.pop()
+        element = self.open.pop()
+        self.open[-1].add(_for_any_font(element))
 
     def handle_data(self, data: str) -> None:
         self.open[-1].add(data)
-        if self.open[-1].tag == "mo" and data in _PRIMES:
-            self.open[-1].attributes["class"] = "prime"
 
 
 # The formulas of a list or a table come again and again while it streams.
