@@ -35,7 +35,7 @@ mod scheduler;
 mod service;
 mod trace;
 
-pub use entry::{Generation, LocalEngine, run_runner};
+pub use entry::{Generation, LocalEngine, Probing, run_runner};
 pub use error::Error;
 pub use executor::{SamplingPath, TrialRequest, TrialSample, sample_replies};
 pub use exo_models::{Location, ModelInfo};

@@ -6,13 +6,13 @@
 use std::any::Any;
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 
-use exo_models::ModelInfo;
+use exo_models::{Model, ModelInfo};
 use exo_types::generation::{ErrorKind, GenerationError, GenerationRequest};
 use exo_types::runner::{EngineSettings, RequestId};
 
 use crate::budget::BudgetChange;
 use crate::error::{Error, Result};
-use crate::executor::LoadSpec;
+use crate::executor::{LoadSpec, Probe};
 use crate::output::{EventSink, Outbox};
 use crate::progress::ProgressMeter;
 use crate::ring::{Packet, Ring};
@@ -46,6 +46,11 @@ pub(crate) trait Service: Sized + 'static {
     fn warm_up(&mut self, event_loop: &EventLoop<Self>) -> Result<()>;
 
     fn handle(&mut self, command: Self::Command) -> Result<()>;
+
+    /// What a [`Probe`] runs on. Unset unless the model reads tokens.
+    fn model(&self) -> Option<&Model> {
+        None
+    }
 
     /// Takes a message from the last rank.
     fn on_packet(&mut self, _packet: Packet) -> Result<()> {
@@ -96,6 +101,7 @@ pub(crate) struct Request<'a> {
 
 enum Message<C> {
     Command(C),
+    Probe(Probe),
     Packet(Packet),
     Cancel(RequestId),
     Budget(BudgetChange),
@@ -183,6 +189,12 @@ impl<S: Service> EventLoop<S> {
 fn dispatch<S: Service>(service: &mut S, message: Message<S::Command>) -> Result<()> {
     match message {
         Message::Command(command) => service.handle(command),
+        Message::Probe(probe) => {
+            if let Some(model) = service.model() {
+                probe.run(model);
+            }
+            Ok(())
+        }
         Message::Packet(packet) => service.on_packet(packet),
         Message::Cancel(id) => {
             service.cancel(id);
@@ -214,6 +226,8 @@ pub(crate) trait AnyClient: Any + Send + Sync {
     fn context_length(&self) -> usize;
     /// Does the slow part, so that the caller can still drop a request that is cancelled meanwhile.
     fn prepare(&self, request: Request<'_>) -> Result<Submit<'_>, GenerationError>;
+    /// Only for a lone rank. The probe's channel closes if it is never run.
+    fn probe(&self, probe: Probe);
     fn cancel(&self, id: RequestId);
     fn stop(&self);
 }
@@ -231,6 +245,10 @@ impl<S: Service> AnyClient for Client<S> {
         request.body.validate()?;
         let command = self.preprocessor.prepare(request)?;
         Ok(Box::new(move || self.send(command)))
+    }
+
+    fn probe(&self, probe: Probe) {
+        self.sender.send(Message::Probe(probe)).ok();
     }
 
     fn cancel(&self, id: RequestId) {

@@ -1,5 +1,7 @@
 //! One rank's part of a model.
 
+mod hidden_states;
+
 use std::ops::Range;
 use std::path::Path;
 use std::rc::Rc;

@@ -136,6 +136,10 @@ impl<T: InputText> Service for Pooler<T> {
         Ok(())
     }
 
+    fn model(&self) -> Option<&Model> {
+        Some(&self.model)
+    }
+
     fn set_budget(&mut self, mut change: BudgetChange) -> Result<()> {
         self.memory.budget = change.bytes;
         let capacity = self.memory.allocate().capacity;

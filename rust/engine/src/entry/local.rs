@@ -14,9 +14,11 @@ use exo_types::generation::{ErrorKind, GenerationError, GenerationEvent, Generat
 use exo_types::runner::{EngineSettings, RequestId};
 use parking_lot::Mutex;
 
+use super::probing::{Probing, state_numbers};
 use super::start::{Setup, Started, start};
+use crate::diffusion;
 use crate::error::{Error, Result};
-use crate::executor::DraftModel;
+use crate::executor::{DraftModel, ProbeOutput};
 use crate::generate::{Command, Leader};
 use crate::service::{AnyClient, Client, Request, check_tokens, does_not_generate, stopped};
 
@@ -106,19 +108,26 @@ impl LocalEngine {
         Ok(Generation { id, events, client: Arc::clone(&self.client) })
     }
 
-    /// The logits after each token, row by row.
-    pub fn logits(&self, tokens: Vec<u32>) -> Result<Vec<f32>, GenerationError> {
-        let leader = self.leader()?;
-        if tokens.is_empty() || tokens.len() > self.context() {
-            let message =
-                format!("there must be 1 to {} tokens, not {}", self.context(), tokens.len());
-            return Err(GenerationError::invalid("tokens", message));
+    /// The logits after each token of each sequence, row by row.
+    pub fn logits(&self, sequences: Vec<Vec<u32>>) -> Result<Probing, GenerationError> {
+        self.leader()?;
+        Probing::new(Arc::clone(&self.client), &self.info, sequences, ProbeOutput::Logits)
+    }
+
+    /// `[layers, tokens, hidden_size]` for each sequence. The `layers` index transformers'
+    /// `hidden_states`, from its end if they are negative.
+    pub fn hidden_states(
+        &self,
+        sequences: Vec<Vec<u32>>,
+        layers: &[i64],
+    ) -> Result<Probing, GenerationError> {
+        if self.client.of::<diffusion::Leader>().is_some() {
+            let kind = self.client.model_kind();
+            let message = format!("this is {kind}, which has no hidden states for tokens");
+            return Err(GenerationError::invalid("model", message));
         }
-        check_tokens("tokens", &tokens, self.info.vocab_size)?;
-        let (reply, logits) = mpsc::channel();
-        leader.send(Command::Logits(tokens, reply))?;
-        let logits = logits.recv().map_err(|_| stopped())?;
-        logits.map_err(|error| GenerationError::new(ErrorKind::Internal, error.to_string()))
+        let output = ProbeOutput::HiddenStates(state_numbers(layers, self.info.layers)?);
+        Probing::new(Arc::clone(&self.client), &self.info, sequences, output)
     }
 
     /// The draft head's logits after each of `following`, row by row, when the model has computed

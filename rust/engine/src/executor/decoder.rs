@@ -60,6 +60,10 @@ impl Executor {
         }
     }
 
+    pub(crate) fn model(&self) -> &Model {
+        &self.model
+    }
+
     pub(crate) fn info(&self) -> &ModelInfo {
         self.model.info()
     }
@@ -222,21 +226,6 @@ impl Executor {
         }
     }
 
-    /// The logits after each of `tokens`, row by row, from a cache of their own.
-    pub(crate) fn logits(&self, tokens: &[u32], prefill_chunk: usize) -> Result<Vec<f32>> {
-        let mut cache = Cache::default();
-        let mut logits = Vec::new();
-        for chunk in tokens.chunks(prefill_chunk) {
-            let mut step = Step::new(token_array(chunk));
-            step.push(&mut cache, chunk.len());
-            let embedded = self.model.embed(&step)?;
-            let hidden = self.model.forward(&embedded, &mut step)?;
-            let rows: Vec<_> = (0..chunk.len() as u32).collect();
-            logits.extend(ffi::to_floats(&self.model.logits(&hidden, &rows)?)?);
-        }
-        Ok(logits)
-    }
-
     /// The draft head's logits after each of `following`, when the model has computed `prompt`.
     pub(crate) fn draft_logits(
         &self,
@@ -248,7 +237,7 @@ impl Executor {
     }
 }
 
-fn token_array(tokens: &[u32]) -> Array {
+pub(super) fn token_array(tokens: &[u32]) -> Array {
     Array::from_slice(tokens, &[ffi::dim(tokens.len())])
 }
 

@@ -10,6 +10,7 @@ mod image_encoder;
 mod load;
 mod memory;
 mod picture_decoder;
+mod probe;
 mod sampling;
 mod step_input;
 
@@ -22,6 +23,7 @@ pub(crate) use self::load::{DraftModel, LoadSpec};
 pub(crate) use self::memory::{
     Allocator, CPU_PREFILL_CHUNK, MemoryPlan, device_bytes, peak_bytes, trim_heap,
 };
+pub(crate) use self::probe::{PROBE_ROWS, Probe, ProbeOutput, ProbeResult};
 pub use self::sampling::{SamplingPath, TrialRequest, TrialSample, sample_replies};
 pub(crate) use self::step_input::{LateTokens, StepInput};
 use crate::error::Error;

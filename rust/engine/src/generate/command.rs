@@ -15,9 +15,8 @@ pub(crate) enum Command {
     Submit(Box<Submission>),
     /// From a linked instance.
     KvFrame(RequestId, Frame),
-    /// Asks for the logits after each token, outside the batch. Only for a lone rank.
-    Logits(Vec<u32>, Sender<Result<Vec<f32>>>),
-    /// The same of the draft head, if there is one, for the tokens that follow a prompt.
+    /// Asks for the logits of the draft head, if there is one, for the tokens that follow a prompt.
+    /// Only for a lone rank.
     DraftLogits {
         prompt: Vec<u32>,
         following: Vec<u32>,

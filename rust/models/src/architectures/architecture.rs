@@ -75,6 +75,11 @@ pub(super) fn first_matrix<'a>(weights: &Weights<'a>, names: &[&str]) -> Weights
 pub(crate) trait Block {
     fn forward(&self, hidden: &Array, step: &mut Step) -> Result<Array>;
 
+    /// What transformers would give this layer, where [`Self::forward`] is given `hidden`.
+    fn input_state(&self, hidden: &Array, _step: &Step) -> Result<Array> {
+        Ok(hidden.clone())
+    }
+
     /// For a draft head that reads this layer's cache.
     fn shared_attention(&self) -> Option<Rc<dyn AttentionOp>> {
         None
@@ -104,7 +109,7 @@ impl FinalNorm {
 }
 
 pub(crate) struct Head {
-    pub(super) norm: FinalNorm,
+    pub(crate) norm: FinalNorm,
     pub(super) lm_head: Linear,
     /// The embedding whose weights `lm_head` has, if it is tied.
     pub(crate) tied: Option<Rc<Embedding>>,

@@ -2,7 +2,7 @@
 //! The config's [`Wiring`] says how a model departs from it.
 
 use exo_checkpoint::{Checkpoint, LayerConfig, MixerConfig, ModelConfig, Wiring};
-use mlx_rs::Array;
+use mlx_rs::{Array, Dtype};
 
 use super::architecture::{Architecture, Block};
 use super::sublayers;
@@ -103,6 +103,7 @@ impl Architecture for Decoder<'_> {
             .map(|scale| layer.like_activations(&Array::from_f32(scale)));
         Ok(Box::new(DecoderLayer {
             embed_scale: embed_scale.transpose()?,
+            stream_scale: self.stream_scale(),
             mixer: sublayers::mixer(&layer.at(mixer_name), self.inner_norms(), mixer)?,
             feed_forward: sublayers::feed_forward(&layer, mlp_name, self.config, feed_forward)?,
             around_mixer: residual(0)?,
@@ -135,15 +136,29 @@ impl Residual {
 struct DecoderLayer {
     /// Only in layer 0.
     embed_scale: Option<Array>,
+    /// See [`Decoder::stream_scale`].
+    stream_scale: f32,
     mixer: Box<dyn Mixer>,
     around_mixer: Residual,
     feed_forward: FeedForward,
     around_feed_forward: Residual,
 }
 
+impl DecoderLayer {
+    fn scaled_embedding(&self, hidden: &Array) -> Result<Option<Array>> {
+        Ok(self.embed_scale.as_ref().map(|scale| hidden.multiply(scale)).transpose()?)
+    }
+}
+
 impl Block for DecoderLayer {
+    fn input_state(&self, hidden: &Array, _: &Step) -> Result<Array> {
+        let scaled = self.scaled_embedding(hidden)?;
+        let stream = scaled.as_ref().unwrap_or(hidden).as_dtype(Dtype::Float32)?;
+        Ok(stream.divide(Array::from_f32(self.stream_scale))?)
+    }
+
     fn forward(&self, hidden: &Array, step: &mut Step) -> Result<Array> {
-        let scaled = self.embed_scale.as_ref().map(|scale| hidden.multiply(scale)).transpose()?;
+        let scaled = self.scaled_embedding(hidden)?;
         let hidden = scaled.as_ref().unwrap_or(hidden);
         let mix = |input: &Array, onto: Option<&Array>| self.mixer.forward_onto(input, onto, step);
         let hidden = self.around_mixer.forward(hidden, mix)?;

@@ -141,11 +141,15 @@ pub(super) struct EncoderLayer {
 }
 
 impl Block for EncoderLayer {
+    fn input_state(&self, hidden: &Array, step: &Step) -> Result<Array> {
+        match &self.embeddings {
+            Some(embeddings) => embeddings.forward(hidden, step),
+            None => Ok(hidden.clone()),
+        }
+    }
+
     fn forward(&self, hidden: &Array, step: &mut Step) -> Result<Array> {
-        let hidden = match &self.embeddings {
-            Some(embeddings) => embeddings.forward(hidden, step)?,
-            None => hidden.clone(),
-        };
+        let hidden = self.input_state(hidden, step)?;
         let qkv = Linear::forward_all(self.qkv_proj.each_ref(), &hidden)?;
         let attended = self.attention.forward_step(qkv.each_ref(), step, self.rope.as_deref())?;
         let hidden =

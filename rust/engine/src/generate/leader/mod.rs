@@ -13,7 +13,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Instant;
 
-use exo_models::ModelInfo;
+use exo_models::{Model, ModelInfo};
 use exo_types::generation::{ErrorKind, GenerationError};
 use exo_types::runner::{EngineSettings, RequestId};
 use parking_lot::Mutex;
@@ -156,15 +156,16 @@ impl Service for Leader {
         match command {
             Command::Submit(submission) => self.submit(*submission),
             Command::KvFrame(id, frame) => self.on_kv_frame(id, frame),
-            Command::Logits(tokens, reply) => {
-                // The caller may have given up waiting.
-                reply.send(self.executor.logits(&tokens, CPU_PREFILL_CHUNK)).ok();
-            }
             Command::DraftLogits { prompt, following, reply } => {
+                // The caller may have given up waiting.
                 reply.send(self.executor.draft_logits(&prompt, &following, CPU_PREFILL_CHUNK)).ok();
             }
         }
         Ok(())
+    }
+
+    fn model(&self) -> Option<&Model> {
+        Some(self.executor.model())
     }
 
     fn on_packet(&mut self, packet: Packet) -> Result<()> {

@@ -146,11 +146,15 @@ impl Block for GemmaLayer {
         Some(Rc::clone(&self.attention.attention))
     }
 
+    fn input_state(&self, hidden: &Array, _: &Step) -> Result<Array> {
+        match &self.embed_scale {
+            Some(scale) => Ok(hidden.multiply(scale)?),
+            None => Ok(hidden.clone()),
+        }
+    }
+
     fn forward(&self, hidden: &Array, step: &mut Step) -> Result<Array> {
-        let mut hidden = match &self.embed_scale {
-            Some(scale) => hidden.multiply(scale)?,
-            None => hidden.clone(),
-        };
+        let mut hidden = self.input_state(hidden, step)?;
         if let Some(per_layer) = &self.per_layer {
             hidden = per_layer.enter(hidden, step)?;
         }
