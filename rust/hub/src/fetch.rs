@@ -159,7 +159,7 @@ impl Hub {
     }
 
     /// Runs a `download` for the model on this thread.
-    fn block_on<T>(
+    pub(crate) fn block_on<T>(
         &self,
         model: &ModelId,
         download: impl Future<Output = T>,
@@ -188,7 +188,7 @@ impl Hub {
     }
 }
 
-fn expanded(name: &str) -> PathBuf {
+pub(crate) fn expanded(name: &str) -> PathBuf {
     let in_home = name.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
     in_home.unwrap_or_else(|| name.into())
 }
@@ -200,6 +200,6 @@ fn is_model_path(path: &Path) -> bool {
         || ["config.json", ADAPTER_CONFIG].iter().any(|name| path.join(name).exists())
 }
 
-fn is_clearly_path(path: &Path) -> bool {
+pub(crate) fn is_clearly_path(path: &Path) -> bool {
     path.is_absolute() || path.starts_with(".") || path.starts_with("..") || path.exists()
 }

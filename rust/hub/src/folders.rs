@@ -117,7 +117,8 @@ impl Folders {
         tagged.into_iter().flatten().chain(is_named.then_some(model)).collect()
     }
 
-    pub(crate) fn roots(&self) -> impl Iterator<Item = &Path> {
+    /// In search order, without the Hugging Face cache.
+    pub fn roots(&self) -> impl Iterator<Item = &Path> {
         self.read_only.iter().chain(&self.writable).map(PathBuf::as_path)
     }
 

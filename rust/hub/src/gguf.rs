@@ -80,18 +80,20 @@ pub(crate) async fn remote_layout(
     let shards = manifest.files.iter();
     let headers: Vec<_> =
         shards.map(|it| remote_header(client, model, revision, it, policy)).collect();
-    let headers = stream::iter(headers).buffered(PARALLEL_HEADERS).try_collect().await?;
+    let headers = stream::iter(headers).buffered(PARALLEL_HEADERS).map_ok(|(header, _)| header);
+    let headers = headers.try_collect().await?;
     let layout = blocking(move || GgufLayout::new(headers)).await;
     layout.map_err(|reason| HubError::invalid(format!("cannot run {model}: {reason}")))
 }
 
-async fn remote_header(
+/// With the start of the file, from which it was parsed.
+pub(crate) async fn remote_header(
     client: &Client,
     model: &ModelId,
     revision: &str,
     file: &FileEntry,
     policy: RetryPolicy,
-) -> Result<Header> {
+) -> Result<(Header, Vec<u8>)> {
     let (mut prefix, mut header) = (Vec::new(), Err(HeaderError::Incomplete));
     for length in prefix_lengths(file.size) {
         if matches!(header, Err(HeaderError::Incomplete)) {
@@ -101,5 +103,6 @@ async fn remote_header(
         }
     }
     header
+        .map(|header| (header, prefix))
         .map_err(|error| HubError::invalid(format!("cannot use {} of {model}: {error}", file.name)))
 }

@@ -19,6 +19,7 @@ mod need;
 mod peers;
 mod pipelines;
 mod retry;
+mod tokenizer;
 mod usage;
 mod vetting;
 
@@ -40,6 +41,7 @@ pub use fetch::{fetch_blocking, fetch_part_blocking, find_base_blocking};
 pub use folders::{Folders, Holding, Located, free_bytes};
 pub use need::Need;
 pub use peers::Peers;
+pub use tokenizer::{TokenizerFiles, fetch_tokenizer_blocking, gguf_of_headers};
 pub use usage::LocalCopy;
 
 /// One machine's view of models. Cheap to make and to clone; its async methods need tokio.

@@ -270,7 +270,7 @@ pub(crate) fn names_in(dir: &Path) -> impl Iterator<Item = String> + use<> {
     entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok())
 }
 
-fn model_files_in(dir: &Path) -> impl Iterator<Item = String> {
+pub(crate) fn model_files_in(dir: &Path) -> impl Iterator<Item = String> {
     let nested = SUPPORT_FOLDERS
         .iter()
         .flat_map(|folder| names_in(&dir.join(folder)).map(move |name| format!("{folder}/{name}")));

@@ -158,7 +158,7 @@ impl ModelFiles {
         })
     }
 
-    fn of_gguf(dir: &Path, gguf: Gguf) -> Result<Self, CheckpointError> {
+    pub fn of_gguf(dir: &Path, gguf: Gguf) -> Result<Self, CheckpointError> {
         let (tokenizer, generation) = gguf.vocabulary().map(|it| (it.settings, it.generation))?;
         let mut special_tokens = tokenizer.as_object().cloned().unwrap_or_default();
         special_tokens.retain(|_, token| token.is_string());

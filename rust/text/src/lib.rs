@@ -28,6 +28,7 @@ mod xtml;
 use std::path::Path;
 use std::sync::Arc;
 
+use exo_checkpoint::Gguf;
 use exo_types::generation::{GenerationError, GenerationRequest};
 use exo_types::sampling::SamplingTable;
 use exo_vision::Images;
@@ -93,6 +94,16 @@ impl TextModel {
             Some(adapter) => ModelFiles::read_adapted(dir, adapter)?,
             None => ModelFiles::read(dir)?,
         };
+        Self::of_files(files)
+    }
+
+    /// For a GGUF model of which `dir` has only the headers.
+    pub fn of_gguf(dir: &Path, gguf: Gguf) -> Result<Self, TextError> {
+        let files = ModelFiles::of_gguf(dir, gguf);
+        Self::of_files(files.map_err(|error| TextError::of_checkpoint(dir, error))?)
+    }
+
+    fn of_files(files: ModelFiles) -> Result<Self, TextError> {
         let (tokenizer, vocabulary) =
             tokenizer::load(files.of_tokenizer(), |it| Ok(Vocabulary::new(it)?))?;
         let added = tokenizer.get_added_vocabulary().get_vocab();

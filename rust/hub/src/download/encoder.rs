@@ -11,7 +11,7 @@ use exo_types::{ModelCard, ModelId};
 
 use super::partial::Staging;
 use crate::retry::RetryPolicy;
-use crate::{Hub, HubError, Result, blocking};
+use crate::{Hub, HubError, Result, blocking, tokenizer};
 
 /// Ten times a real one, and within one message between peers.
 const MAX_SCRIPT_BYTES: usize = 256 << 10;
@@ -67,7 +67,8 @@ impl Hub {
     }
 
     async fn fetch_encoder(&self, model: &ModelId, dir: &Path, wanted: &Wanted) -> Result<()> {
-        if !self.folders().existing(model).iter().any(|it| it.dir == dir && !it.read_only) {
+        let is_own = self.folders().existing(model).iter().any(|it| it.dir == dir && !it.read_only);
+        if !is_own && !tokenizer::is_cached(dir) {
             return Err(HubError::invalid("exo only reads that folder, so copy the file there"));
         }
         let script = match self.encoder_of_peers(model).await {
