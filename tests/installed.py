@@ -13,6 +13,13 @@ from support.models import ANSWER, MODEL, QUESTION, models_root
 from support.nodes import Cluster
 
 DASHBOARD = Path(__file__).parent.parent.resolve() / "python/exo/dashboard"
+#: The environment has no pytest, so the plugin is found and what lies beneath it is imported.
+PLUGINS = """
+import exo.testing
+from importlib import metadata, util
+for entry in metadata.distribution("exo").entry_points.select(group="pytest11"):
+    print(util.find_spec(entry.value).name)
+"""
 
 
 def check(url, folder):
@@ -25,6 +32,7 @@ def check(url, folder):
     assert package.resolve().is_relative_to(folder), package
     # Without its own copy, the extension would fall back on the one in the build's folder.
     assert list(package.glob("libexo_mlx.*")) and (package / "_native.pyi").is_file()
+    assert subprocess.check_output([python, "-c", PLUGINS], text=True) == "exo.pytest_plugin\n"
 
     with closing(Cluster(folder, quiet=True)) as cluster:
         online = {"EXO_OFFLINE": None, "EXO_DEFAULT_MODELS_DIR": models_root(), "PYTHONPATH": None}
