@@ -46,6 +46,7 @@ def test_the_tour_runs_in_a_kernel(tmp_path, models_root):
 
     assert output("model.chat(") == output("node.chat(") == ANSWER
     assert "30 layers" in output("Model.load") and "generation_tps" in output("reply.stats")
+    assert output("model.hidden_states(") == "[(3, 5, 576), (3, 1, 576)]"
     assert "cluster of 1" in output("Node.start") and "'warnings': []" in output("node.cluster()")
     assert "GiB free" in output("state_json") and "Runner" in output("state_json")
     assert "32 layers" in output("snapshot.plan")

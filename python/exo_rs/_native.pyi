@@ -181,7 +181,8 @@ class LVSubscriber:
 class Model:
     r"""
     A model that runs in this process. Replies that are read at the same time, from any threads,
-    are computed in one batch, and prompts that start alike share their work.
+    are computed in one batch, and prompts that start alike share their work. A `with` block
+    closes it at its end.
     """
     @property
     def backend(self) -> builtins.str:
@@ -195,18 +196,10 @@ class Model:
         """
     @property
     def vocab_size(self) -> builtins.int: ...
-    @staticmethod
-    def load(model: builtins.str | os.PathLike | pathlib.Path, *, adapter: typing.Optional[builtins.str | os.PathLike | pathlib.Path] = None, threads: typing.Optional[builtins.int] = None, kernels: typing.Optional[builtins.str] = None, memory_budget: typing.Optional[builtins.int] = None, kv_bits: builtins.int = 16, draft: typing.Optional[builtins.str | os.PathLike | pathlib.Path] = None, draft_head: typing.Optional[builtins.str | os.PathLike | pathlib.Path] = None, offline: builtins.bool = False, max_concurrent_requests: builtins.int = 8) -> Model:
+    @property
+    def num_layers(self) -> builtins.int:
         r"""
-        Loads a folder, a GGUF file, a Hub id or a short name such as "smollm2-135m", downloading if
-        need be. A LoRA adapter loads with the base that it names.
-        
-        `adapter` is the folder or Hub id of a LoRA adapter from PEFT or mlx-lm, to apply to `model`.
-        `threads` defaults to every core. `kernels` overrides `EXO_CPU_KERNELS`: "on", "off" or an
-        instruction set. `memory_budget` bounds weights and caches together, in bytes. `kv_bits` is
-        16 or 8. `draft` names a small model with the same vocabulary, which drafts tokens.
-        `draft_head` is the folder of a multi-token prediction head that is published apart.
-        Up to `max_concurrent_requests` replies share a step, and the rest wait.
+        The number of layers, and so the index of the last of `hidden_states`.
         """
     def chat(self, messages: typing.Any, *, tools: typing.Optional[typing.Any] = None, enable_thinking: typing.Optional[builtins.bool] = None, reasoning_effort: typing.Optional[builtins.str] = None, **options: typing.Any) -> Reply:
         r"""
@@ -218,7 +211,8 @@ class Model:
         `presence_penalty`, `frequency_penalty`, `logit_bias`, `top_logprobs`, `use_prefix_cache`
         and `speculate`. Unset sampling options take the model's own values, as on a node.
         
-        One of `json_schema`, `regex`, `grammar` (Lark or GBNF) and `choices` constrains the text.
+        One of `json_schema` (a dict or a Pydantic class), `regex`, `grammar` (Lark or GBNF) and
+        `choices` constrains the text.
         `tool_choice` is "auto", "required" or `{"name": NAME}`, and `parallel_tool_calls=False`
         allows one call. `chat_template_kwargs`, `add_generation_prompt`, `continue_final_message`
         and `truncate` shape the prompt. `echo` and `prompt_logprobs` fill `Reply.prompt_tokens`.
@@ -227,20 +221,6 @@ class Model:
         r"""
         Continues a text, or a list of token ids, with no template. The options are `chat`'s,
         `add_special_tokens`, and `suffix`, which asks for the text between the prompt and it.
-        """
-    def logits(self, tokens: typing.Sequence[builtins.int]) -> memoryview:
-        r"""
-        The logits after each token: float32 `[tokens, vocabulary]`, which `numpy.asarray` accepts.
-        """
-    def draft_logits(self, prompt: typing.Sequence[builtins.int], following: typing.Sequence[builtins.int]) -> memoryview:
-        r"""
-        The logits of the model's multi-token prediction head after each of `following`, when the
-        model has computed only `prompt`: float32 `[following, vocabulary]`.
-        """
-    def embed(self, texts: typing.Any, *, dimensions: typing.Optional[builtins.int] = None, truncate: builtins.bool = False) -> memoryview:
-        r"""
-        An embedding model's vector for each text, of length 1: float32 `[texts, dimensions]`,
-        which `numpy.asarray` accepts. A text past `context_length` is refused unless `truncate`.
         """
     def generate_image(self, prompt: builtins.str, *, images: typing.Optional[typing.Any] = None, on_progress: typing.Optional[typing.Any] = None, on_preview: typing.Optional[typing.Any] = None, **options: typing.Any) -> Image:
         r"""
@@ -251,14 +231,6 @@ class Model:
         `negative_prompt`, `sync_steps`, `format` ("png", "jpeg" or "webp") and `compression`.
         `on_progress` gets a dict with `stage`, `steps_done` and `steps`. `on_preview` gets an
         `Image` of the noisy picture, `previews` times or else 3. If either raises, the work stops.
-        """
-    def rerank(self, query: builtins.str, documents: typing.Sequence[builtins.str], *, top_n: typing.Optional[builtins.int] = None, instruction: typing.Optional[builtins.str] = None, truncate: builtins.bool = True, max_tokens_per_doc: typing.Optional[builtins.int] = None, raw_scores: builtins.bool = False) -> builtins.list[tuple[builtins.int, builtins.float]]:
-        r"""
-        A reranker's `(index, score)` for each document, or for the best `top_n`, with the most
-        relevant to the query first. A score is from 0 to 1, or a logit with `raw_scores`.
-        
-        `instruction` says what relevance means, to a model whose prompt has a place for that.
-        A pair that is too long is cut, or refused without `truncate`.
         """
     def render(self, messages: typing.Any, *, tools: typing.Optional[typing.Any] = None, enable_thinking: typing.Optional[builtins.bool] = None, reasoning_effort: typing.Optional[builtins.str] = None, **options: typing.Any) -> builtins.str:
         r"""
@@ -280,7 +252,60 @@ class Model:
         r"""
         Ends any open reply and frees the weights now, rather than when the model is collected.
         """
+    def __enter__(self) -> Model: ...
+    def __exit__(self, *_exception: typing.Any) -> None: ...
     def __repr__(self) -> builtins.str: ...
+    @typing.overload
+    def logits(self, tokens: typing.Sequence[int]) -> memoryview:
+        r"""
+        The logits after each token: float32 `[tokens, vocabulary]`.
+        """
+    @typing.overload
+    def logits(self, tokens: typing.Sequence[typing.Sequence[int]]) -> list[memoryview]:
+        r"""
+        The same for each of several sequences, which are computed together.
+        """
+    @typing.overload
+    def hidden_states(self, tokens: typing.Sequence[int], *, layers: int | typing.Sequence[int] | None = None) -> memoryview:
+        r"""
+        Float32 `[tokens, hidden_size]`, or `[layers, tokens, hidden_size]`. `layers` indexes transformers' `hidden_states`, and is the last by default.
+        """
+    @typing.overload
+    def hidden_states(self, tokens: typing.Sequence[typing.Sequence[int]], *, layers: int | typing.Sequence[int] | None = None) -> list[memoryview]:
+        r"""
+        The same for each of several sequences, which are computed together.
+        """
+    def draft_logits(self, prompt: typing.Sequence[builtins.int], following: typing.Sequence[builtins.int]) -> memoryview:
+        r"""
+        The logits of the model's multi-token prediction head after each of `following`, when the
+        model has computed only `prompt`: float32 `[following, vocabulary]`.
+        """
+    @staticmethod
+    def load(model: builtins.str | os.PathLike | pathlib.Path, *, adapter: typing.Optional[builtins.str | os.PathLike | pathlib.Path] = None, threads: typing.Optional[builtins.int] = None, kernels: typing.Optional[builtins.str] = None, memory_budget: typing.Optional[builtins.int] = None, kv_bits: builtins.int = 16, draft: typing.Optional[builtins.str | os.PathLike | pathlib.Path] = None, draft_head: typing.Optional[builtins.str | os.PathLike | pathlib.Path] = None, offline: builtins.bool = False, max_concurrent_requests: builtins.int = 8) -> Model:
+        r"""
+        Loads a folder, a GGUF file, a Hub id or a short name such as "smollm2-135m", downloading if
+        need be. A LoRA adapter loads with the base that it names.
+        
+        `adapter` is the folder or Hub id of a LoRA adapter from PEFT or mlx-lm, to apply to `model`.
+        `threads` defaults to every core. `kernels` overrides `EXO_CPU_KERNELS`: "on", "off" or an
+        instruction set. `memory_budget` bounds weights and caches together, in bytes. `kv_bits` is
+        16 or 8. `draft` names a small model with the same vocabulary, which drafts tokens.
+        `draft_head` is the folder of a multi-token prediction head that is published apart.
+        Up to `max_concurrent_requests` replies share a step, and the rest wait.
+        """
+    def embed(self, texts: typing.Any, *, dimensions: typing.Optional[builtins.int] = None, truncate: builtins.bool = False) -> memoryview:
+        r"""
+        An embedding model's vector for each text, of length 1: float32 `[texts, dimensions]`,
+        which `numpy.asarray` accepts. A text past `context_length` is refused unless `truncate`.
+        """
+    def rerank(self, query: builtins.str, documents: typing.Sequence[builtins.str], *, top_n: typing.Optional[builtins.int] = None, instruction: typing.Optional[builtins.str] = None, truncate: builtins.bool = True, max_tokens_per_doc: typing.Optional[builtins.int] = None, raw_scores: builtins.bool = False) -> builtins.list[tuple[builtins.int, builtins.float]]:
+        r"""
+        A reranker's `(index, score)` for each document, or for the best `top_n`, with the most
+        relevant to the query first. A score is from 0 to 1, or a logit with `raw_scores`.
+        
+        `instruction` says what relevance means, to a model whose prompt has a place for that.
+        A pair that is too long is cut, or refused without `truncate`.
+        """
 
 @typing.final
 class NetworkingHandle:
@@ -533,10 +558,23 @@ class Node:
         r"""
         Removes an alias, or a model's settings, and returns what it was. The model's files stay.
         """
+    def embed(self, model: builtins.str, texts: typing.Any, *, dimensions: typing.Optional[builtins.int] = None, truncate: builtins.bool = False) -> typing.Coroutine[typing.Any, typing.Any, memoryview]:
+        r"""
+        An embedding model's vectors, with the arguments and the result of `Model.embed`. A
+        downloaded model that has no instance is loaded first.
+        """
+    def rerank(self, model: builtins.str, query: builtins.str, documents: typing.Sequence[builtins.str], *, top_n: typing.Optional[builtins.int] = None, instruction: typing.Optional[builtins.str] = None, truncate: builtins.bool = True, max_tokens_per_doc: typing.Optional[builtins.int] = None, raw_scores: builtins.bool = False) -> typing.Coroutine[typing.Any, typing.Any, builtins.list[tuple[builtins.int, builtins.float]]]:
+        r"""
+        A reranker's scores, with the arguments and the result of `Model.rerank`.
+        """
     def chat(self, model: builtins.str, messages: typing.Any, *, tools: typing.Optional[typing.Any] = None, enable_thinking: typing.Optional[builtins.bool] = None, reasoning_effort: typing.Optional[builtins.str] = None, **options: typing.Any) -> Generation:
         r"""
         Answers a conversation in OpenAI's form, with the options of `Model.chat`. A downloaded model
         that has no instance is loaded first.
+        """
+    def complete(self, model: builtins.str, prompt: typing.Any, **options: typing.Any) -> Generation:
+        r"""
+        Continues a text, or a list of token ids, with the options of `Model.complete`.
         """
     def generate_image(self, model: builtins.str, prompt: builtins.str, *, images: typing.Optional[typing.Any] = None, on_progress: typing.Optional[typing.Any] = None, on_preview: typing.Optional[typing.Any] = None, **options: typing.Any) -> typing.Coroutine[typing.Any, typing.Any, Image]:
         r"""
@@ -750,7 +788,8 @@ class SessionHandle:
 @typing.final
 class State:
     r"""
-    The state of a cluster, as `GET /state` shows it. It is immutable, and `State()` is empty.
+    The state of a cluster, as `GET /state` shows it. It is immutable and can be pickled, and
+    `State()` is empty.
     """
     @property
     def nodes(self) -> builtins.list[builtins.str]:
@@ -895,7 +934,8 @@ class Token:
 @typing.final
 class Tokenizer:
     r"""
-    A model's tokenizer and chat template. It needs neither weights nor MLX.
+    A model's tokenizer and chat template. It needs neither weights nor MLX, and its pickle needs
+    no files.
     """
     @property
     def stop_tokens(self) -> builtins.list[builtins.int]:
@@ -908,9 +948,10 @@ class Tokenizer:
         One more than the highest id.
         """
     @staticmethod
-    def load(folder: builtins.str | os.PathLike | pathlib.Path) -> Tokenizer:
+    def load(folder: builtins.str | os.PathLike | pathlib.Path, *, offline: builtins.bool = False) -> Tokenizer:
         r"""
-        Reads the tokenizer and chat template in a model's folder.
+        Reads the tokenizer and chat template of a folder, a GGUF file, a Hub id or a short name
+        such as "smollm2-135m". For a model that is not on this machine, only they are downloaded.
         """
     def render(self, messages: typing.Any, *, tools: typing.Optional[typing.Any] = None, enable_thinking: typing.Optional[builtins.bool] = None, reasoning_effort: typing.Optional[builtins.str] = None, **options: typing.Any) -> builtins.str:
         r"""
@@ -1084,6 +1125,11 @@ def _gguf_tokenizer_config(path: builtins.str | os.PathLike | pathlib.Path) -> t
 def _libraries(mlx: builtins.str | os.PathLike | pathlib.Path, shim: builtins.str | os.PathLike | pathlib.Path) -> builtins.list[pathlib.Path]:
     r"""
     The libraries that are opened for this `libmlx`, in order.
+    """
+
+def _models_folders() -> builtins.list[pathlib.Path]:
+    r"""
+    The models folders that the environment names, in search order.
     """
 
 def _private_bytes(pid: builtins.int) -> typing.Optional[builtins.int]:

@@ -7,8 +7,10 @@
 // pyo3-stub-gen's macros name an operating system that stable Rust does not know yet.
 #![allow(unexpected_cfgs)]
 
+mod download;
 pub mod error;
 mod exit;
+mod floats;
 mod generation;
 mod image;
 pub mod json;
@@ -17,8 +19,10 @@ mod model;
 mod net;
 mod node;
 mod package;
+mod pickle;
 mod pidfile;
 mod plan;
+mod pooling;
 mod power;
 mod reply;
 mod request;
@@ -55,6 +59,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
         .import("atexit")?
         .call_method1("register", (wrap_pyfunction!(on_exit, module)?,))?;
     error::register(module)?;
+    download::register(module)?;
     net::register(module)?;
     pidfile::register(module)?;
     image::register(module)?;

@@ -6,6 +6,7 @@ mod generate_image;
 mod image_store;
 mod instances;
 mod model_settings;
+mod pooling;
 mod requests;
 mod responses;
 mod traces;

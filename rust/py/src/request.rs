@@ -1,15 +1,50 @@
-//! The keyword arguments of `Model.chat`, `Model.complete` and `Node.chat`, as a request.
+//! The keyword arguments of `chat` and `complete`, on a `Model` or a `Node`, as a request.
 
 use exo_types::generation::{Chat, GenerationRequest, Grammar, Prompt, ToolChoice};
 use exo_types::sampling::Sampling;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyType};
+use pyo3_stub_gen::{PyStubType, TypeInfo};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::error::{Error, Kind};
 use crate::json::Json;
 
-/// `**options`.
-pub(crate) type Keywords = Json<Map<String, Value>>;
+/// `**options`. A Pydantic class as the `json_schema` stands for its schema.
+pub(crate) struct Keywords(pub(crate) Map<String, Value>);
+
+impl FromPyObject<'_, '_> for Keywords {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        let keywords = object.cast::<PyDict>()?.copy()?;
+        if let Some(schema) = keywords.get_item("json_schema")?
+            && let Some(schema) = schema_of_class(&schema)?
+        {
+            keywords.set_item("json_schema", schema)?;
+        }
+        keywords.as_any().extract().map(|Json(keywords)| Self(keywords))
+    }
+}
+
+/// A Pydantic class is known by its method, so that Pydantic need not be imported.
+fn schema_of_class<'py>(given: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAny>>> {
+    if given.hasattr("model_json_schema")? {
+        given.call_method0("model_json_schema").map(Some)
+    } else if given.is_instance_of::<PyType>() {
+        let message = format!("json_schema takes a dict or a Pydantic model's class, not {given}");
+        Err(Kind::InvalidRequest.raise(message))
+    } else {
+        Ok(None)
+    }
+}
+
+impl PyStubType for Keywords {
+    fn type_output() -> TypeInfo {
+        TypeInfo::any()
+    }
+}
 
 /// The options that are fields of [`GenerationRequest`], which reads them.
 const REQUEST_FIELDS: [&str; 12] = [
@@ -62,6 +97,16 @@ pub(crate) fn chat(
         enable_thinking,
         reasoning_effort,
         ..Chat::default()
+    }
+}
+
+/// The prompt of `complete`.
+pub(crate) fn continuation(prompt: Json<Value>) -> Result<Prompt, Error> {
+    match prompt.0 {
+        Value::String(text) => Ok(Prompt::Text(text)),
+        other => serde_json::from_value(other).map(Prompt::Tokens).map_err(|_| {
+            Kind::InvalidRequest.error("the prompt must be a string or a list of token ids")
+        }),
     }
 }
 

@@ -4,6 +4,7 @@ use exo_cluster::placement::{Placer, Request};
 use exo_cluster::reducer;
 use exo_types::{IndexedEvent, InstanceId, NodeId, PlaceInstance, json};
 use pyo3::prelude::*;
+use pyo3::types::{PyTuple, PyType};
 use pyo3_stub_gen::derive::{gen_stub_pyclass, gen_stub_pyfunction, gen_stub_pymethods};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -11,9 +12,13 @@ use serde_json::Value;
 use crate::error::{Error, Kind};
 use crate::json::{Json, parse};
 use crate::plan::{self, Plan};
-use crate::synthetic;
+use crate::{pickle, synthetic};
 
-/// The state of a cluster, as `GET /state` shows it. It is immutable, and `State()` is empty.
+/// Its contents are the text of `to_json`.
+const PICKLE_VERSION: u32 = 1;
+
+/// The state of a cluster, as `GET /state` shows it. It is immutable and can be pickled, and
+/// `State()` is empty.
 #[gen_stub_pyclass]
 #[pyclass(module = "exo_rs", frozen, eq)]
 #[derive(PartialEq)]
@@ -135,6 +140,31 @@ impl State {
             self.0.instances.len(),
             self.0.last_event_applied_idx,
         )
+    }
+}
+
+#[pymethods]
+impl State {
+    fn __reduce__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyTuple>> {
+        pickle::reduce(this.as_any(), PICKLE_VERSION, this.get().to_json(this.py())?)
+    }
+
+    #[classmethod]
+    fn _unpickle(
+        class: &Bound<'_, PyType>,
+        version: u32,
+        contents: &Bound<'_, PyAny>,
+    ) -> PyResult<Self> {
+        pickle::check_version("State", version, PICKLE_VERSION)?;
+        Self::from_json(class.py(), &contents.extract::<String>()?)
+    }
+
+    fn __copy__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    fn __deepcopy__(this: Py<Self>, _memo: &Bound<'_, PyAny>) -> Py<Self> {
+        this
     }
 }
 

@@ -36,6 +36,19 @@ impl Node {
         self.generate(py, Json(request), None, 0)
     }
 
+    /// Continues a text, or a list of token ids, with the options of `Model.complete`.
+    #[pyo3(signature = (model, prompt, **options))]
+    fn complete(
+        &self,
+        py: Python<'_>,
+        model: &str,
+        prompt: Json<Value>,
+        options: Option<Keywords>,
+    ) -> PyResult<Generation> {
+        let request = request::build(model, request::continuation(prompt)?, options)?;
+        self.generate(py, Json(request), None, 0)
+    }
+
     /// An image model's picture, with the arguments of `Model.generate_image`. A downloaded model
     /// that has no instance is loaded first. The callbacks run on the event loop.
     #[pyo3(signature = (model, prompt, *, images=None, on_progress=None, on_preview=None, **options))]
