@@ -58,6 +58,9 @@ def test_bad_usage(cluster, words):
     ("words", "status", "expected"),
     [
         (["rnu"], 2, "did you mean run?"),
+        (["stop"], 2, "MODEL --all is required"),
+        (["stop", "x", "--all"], 2, "not allowed with"),
+        (["--idle-unload", "soon"], 2, "is not a duration"),
         (["stop", "x", "--jsno"], 2, "did you mean --json?"),
         (["run"], 2, "required: MODEL\n"),
         (["help"], 0, "  doctor  "),
@@ -234,7 +237,8 @@ def test_ps_and_stop(cluster, models_root):
     assert "no node is running" in one_line(node.command("ps"))
     instance_id = node.start().place()
     listed = json.loads(node.command("ps", "--json").stdout)
-    assert listed == [{"id": instance_id, "model": MODEL, "nodes": [node.id], "status": "ready"}]
+    released = {"id": instance_id, "model": MODEL, "nodes": [node.id], "status": "ready"}
+    assert listed == [node.get("/v1/instances")["instances"][0] | released]
     _, row = node.command("ps").stdout.splitlines()
     assert MODEL in row and f"({node.id[:8]})" in row
     assert json.loads(node.command("stop", "smollm2-135m", "--json").stdout) == [instance_id]

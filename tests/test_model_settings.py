@@ -314,7 +314,7 @@ async def test_a_node_opens_the_first_format_and_has_methods_for_it(tmp_path):
     async with await exo_rs.Node.start(home=tmp_path, **options) as node:
         assert node.model_settings() == json.loads((FIXTURE / "settings.json").read_text())
         card = await node.resolve_model("mario")
-        assert (card["modelId"], card["contextLength"]) == (BUILT_IN, 4096)
+        assert (card["modelId"], card["contextLimit"]) == (BUILT_IN, 4096)
 
         made = await node.set_model_settings("luigi", model=BUILT_IN, sampling={"top_k": 1})
         assert made == entry("luigi", BUILT_IN, top_k=1) == await node.get_model_settings("luigi")

@@ -13,6 +13,11 @@ def card_of(shard: JsonObject) -> JsonObject:
     return dict(variant(shard)[1]["modelCard"])
 
 
+def context_of(card: JsonObject) -> int:
+    """The length that a user chose, or else the one that the card states; 0 if there is neither."""
+    return int(card.get("contextLimit") or card["contextLength"])
+
+
 def layers_loading(state: JsonObject, model_id: str) -> tuple[int, int]:
     """How many layers a model's loading runners have loaded, and of how many."""
     done = total = 0

@@ -383,7 +383,7 @@ class Node:
         `home` holds all of its files. The settings are `exo`'s flags: `namespace`, `zenoh_port`,
         `discovery_port`, `bootstrap_peers`, `interfaces`, `cluster_key`, `force_master`, `worker`,
         `downloads`, `offline`, `batch`, `speculation`, `draft_model`, `kv_bits`, `disk_cache`,
-        `draft_tokens`, `max_concurrent_requests`, `fast_synch` and `threads`.
+        `idle_unload`, `draft_tokens`, `max_concurrent_requests`, `fast_synch` and `threads`.
         One that is absent or None follows the environment, as the flag does.
         Raises `StartError` if a port or the home folder is in use.
         """
@@ -476,20 +476,21 @@ class Node:
         r"""
         Stops and deletes what `model_files` lists, but for read-only copies, and returns that list.
         """
-    def place(self, model: builtins.str, *, sharding: builtins.str = 'Pipeline', instance_meta: builtins.str = 'MlxRing', min_nodes: builtins.int = 1) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
+    def place(self, model: builtins.str, *, sharding: builtins.str = 'Pipeline', instance_meta: builtins.str = 'MlxRing', min_nodes: builtins.int = 1, context_length: typing.Optional[builtins.int] = None) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
         r"""
         Places a model, which the chosen nodes then download and load. Returns `command_id`,
-        `instance_id` and `model_card`, or raises `PlacementError`.
+        `instance_id` and `model_card`, or raises `PlacementError`. A `context_length` bounds each
+        request's tokens, and so the memory that is reserved.
         """
-    def preview_placement(self, model: builtins.str, *, sharding: builtins.str = 'Pipeline', instance_meta: builtins.str = 'MlxRing', min_nodes: builtins.int = 1) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
+    def preview_placement(self, model: builtins.str, *, sharding: builtins.str = 'Pipeline', instance_meta: builtins.str = 'MlxRing', min_nodes: builtins.int = 1, context_length: typing.Optional[builtins.int] = None) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
         r"""
         The instance that `place` would create.
         """
-    def placement(self, model: builtins.str, *, sharding: builtins.str = 'Pipeline', instance_meta: builtins.str = 'MlxRing', min_nodes: builtins.int = 1) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
+    def placement(self, model: builtins.str, *, sharding: builtins.str = 'Pipeline', instance_meta: builtins.str = 'MlxRing', min_nodes: builtins.int = 1, context_length: typing.Optional[builtins.int] = None) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
         r"""
         The earlier name of `preview_placement`.
         """
-    def previews(self, model: builtins.str, node_ids: typing.Optional[typing.Sequence[builtins.str]] = None) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
+    def previews(self, model: builtins.str, node_ids: typing.Optional[typing.Sequence[builtins.str]] = None, *, context_length: typing.Optional[builtins.int] = None) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
         r"""
         Every way to place a model, optionally on given nodes, as `/instance/previews` lists them.
         """
@@ -497,9 +498,10 @@ class Node:
         r"""
         For every known model, whether it fits and how fast it would run, from its card alone.
         """
-    def create_instance(self, instance: typing.Any) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
+    def create_instance(self, instance: typing.Any, *, context_length: typing.Optional[builtins.int] = None) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
         r"""
         Creates an instance that `preview_placement` or `previews` gave. Returns what `place` does.
+        It keeps the preview's `context_length`, unless given another.
         """
     def instance(self, instance_id: builtins.str, *, snake_case: builtins.bool = False) -> typing.Any:
         r"""
@@ -510,19 +512,25 @@ class Node:
         Waits until a model has a placed instance, ready or not, and returns it as `instance` does;
         None after `seconds`.
         """
+    def instances(self) -> list[types.InstanceListing]:
+        r"""
+        Every instance, with its memory, its context and when it expires, as `/v1/instances` lists it.
+        """
     def placed_models(self) -> typing.Any:
         r"""
         The card of each model that has a placed instance.
         """
-    def load(self, model: builtins.str, *, task: typing.Optional[builtins.str] = None) -> typing.Coroutine[typing.Any, typing.Any, builtins.str]:
+    def load(self, model: builtins.str, *, task: typing.Optional[builtins.str] = None, keep_alive: typing.Optional[typing.Any] = None) -> typing.Coroutine[typing.Any, typing.Any, builtins.str]:
         r"""
         Waits until a downloaded model is ready, placing it as a request would, and returns the
         instance's id. With a `task`, such as "TextGeneration", "TextEmbedding" or "TextToImage", a
-        model that was not made for it is refused.
+        model that was not made for it is refused. `keep_alive` is how long an instance that was
+        loaded on demand may then be idle: seconds, or a duration such as "5m"; negative is for ever.
         """
-    def unload(self, model: builtins.str) -> typing.Coroutine[typing.Any, typing.Any, builtins.list[builtins.str]]:
+    def unload(self, model: builtins.str, *, graceful: builtins.bool = False) -> typing.Coroutine[typing.Any, typing.Any, builtins.list[builtins.str]]:
         r"""
-        Deletes a model's placed instances, and returns their ids.
+        Deletes a model's placed instances, and returns their ids. With `graceful`, one that was
+        loaded on demand goes only once it has finished its replies.
         """
     def delete_instance(self, instance_id: builtins.str) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
         r"""
@@ -830,15 +838,15 @@ class State:
         """
     def instances(self) -> list[types.InstanceSummary]:
         r"""
-        What `exo ps` lists: each instance's `id`, `model`, `nodes` and `status`.
+        Each instance's `id`, `model`, `nodes` and `status`.
         """
-    def plan(self, model: typing.Any, *, sharding: builtins.str = 'Pipeline', instance_meta: builtins.str = 'MlxRing', min_nodes: builtins.int = 1) -> Plan:
+    def plan(self, model: typing.Any, *, sharding: builtins.str = 'Pipeline', instance_meta: builtins.str = 'MlxRing', min_nodes: builtins.int = 1, context_length: typing.Optional[builtins.int] = None) -> Plan:
         r"""
         The placement that a node would choose, or `PlacementError` with the sums.
         
         `model` is a card, or the name of a model in the catalogue or on this machine.
         """
-    def plans(self, model: typing.Any) -> builtins.list[Plan]:
+    def plans(self, model: typing.Any, *, context_length: typing.Optional[builtins.int] = None) -> builtins.list[Plan]:
         r"""
         The best placement for each sharding, transport and number of nodes, fastest first.
         If there is none, `plan` says why.
@@ -1146,6 +1154,11 @@ def _return_freed_memory() -> None:
     r"""
     Has this process give large blocks back to the system as it frees them. Otherwise glibc keeps
     them in an arena for each thread, and the process grows to several times what its requests hold.
+    """
+
+def _seconds(duration: typing.Any) -> typing.Any:
+    r"""
+    A `keep_alive` or an `idle_unload` as seconds, with -1 for no limit.
     """
 
 def _self_test(names: typing.Sequence[builtins.str], ring: typing.Optional[tuple[builtins.int, builtins.int, builtins.int]]) -> None:

@@ -182,6 +182,8 @@ class Request(TypedDict):
     use_prefix_cache: NotRequired[bool]
     speculate: NotRequired[bool]
     count_only: NotRequired[bool]
+    #: How long a model that was loaded on demand may then be idle: seconds, or such as "5m".
+    keep_alive: NotRequired[float | str | None]
 
 
 class Started(TypedDict):
@@ -384,6 +386,17 @@ class InstanceSummary(TypedDict):
     nodes: list[str]
     #: "downloading", "loading", "ready", "generating", "waiting: REASON" or "failed: MESSAGE".
     status: str
+
+
+class InstanceListing(InstanceSummary):
+    #: What its ranks reserve, and the part of that on GPUs. None while it waits.
+    memory_bytes: int | None
+    gpu_memory_bytes: int | None
+    #: None for an image model.
+    context_length: int | None
+    on_demand: bool
+    #: When it is unloaded unless it is used again, in RFC 3339.
+    expires_at: str | None
 
 
 class Memory(TypedDict):

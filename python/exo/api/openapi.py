@@ -92,6 +92,7 @@ ROUTES = {
     "GET /instance/await": Route("Wait for an instance"),
     "GET /instance/{instance_id}": Route("Get an instance", (404,)),
     "DELETE /instance/{instance_id}": Route("Delete an instance", _CHANGE),
+    "GET /v1/instances": Route("List the instances"),
     "GET /v1/instance-links": Route("List the instance links"),
     "POST /v1/instance-links": Route("Link instances", _CHANGE),
     "PUT /v1/instance-links/{link_id}": Route("Replace a link", _CHANGE),

@@ -34,6 +34,7 @@ NODE_SETTINGS = (
     "draft_model",
     "kv_bits",
     "disk_cache",
+    "idle_unload",
     "fast_synch",
     "threads",
 )
@@ -62,8 +63,8 @@ COMMANDS = {
     "rm": ("MODEL...", "delete a model's files from every node"),
     "list": ("", "list the downloaded models, and what else would fit"),
     "search": ("WORDS", "find models in the catalogue and on the Hub"),
-    "ps": ("", "list the models that are loaded, and where"),
-    "stop": ("MODEL", "unload a model"),
+    "ps": ("", "list the models that are loaded: where, and until when"),
+    "stop": ("MODEL", "unload a model, or --all"),
     "clear-cache": ("", "remove the prompts that are cached on disk"),
     "bench": ("MODEL", "measure how fast the cluster runs a model"),
     "doctor": ("", "check this machine and its network, and say what to fix"),
@@ -136,6 +137,8 @@ def _node_flags() -> ArgumentParser:
         type=values.gigabytes,
         help="for prompts; default 10, 0 is off",
     )
+    idle_help = "unload what was loaded on demand after this long unused, such as 5m"
+    add("--idle-unload", metavar="DURATION", type=values.duration, help=idle_help)
     add("--threads", metavar="N", type=values.count, help="CPU threads per runner (EXO_THREADS)")
     add("--fast-synch", action=BooleanOptionalAction, help="set Metal's fast synchronisation")
 
@@ -279,8 +282,11 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     add = command("ps", "It asks the running node, about the whole cluster.", api).add_argument
     add("--json", action="store_true", help="print JSON")
 
-    add = command("stop", "Its files stay, and the node keeps running.", api).add_argument
-    add("model", metavar="MODEL", help="a model, or an instance's id")
+    stop = command("stop", "Its files stay, and the node keeps running.", api)
+    add = stop.add_mutually_exclusive_group(required=True).add_argument
+    add("model", metavar="MODEL", nargs="?", help="a model, or an instance's id")
+    add("--all", action="store_true", help="every instance in the cluster, placed ones too")
+    add = stop.add_argument
     add("--json", action="store_true", help="print the ids of the stopped instances as JSON")
 
     note = "On every node of the running cluster, or on this machine if no node is up."

@@ -7,6 +7,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from exo.state import JsonObject
+from exo_rs import InvalidRequestError, _native
 
 #: The API's limit on the choices of one request.
 MAX_STREAMS = 16
@@ -80,6 +81,14 @@ def response_format(text: str) -> JsonObject:
     except (ValueError, RecursionError) as cause:
         raise ArgumentTypeError(f"the schema is not JSON: {cause}") from None
     return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+
+
+def duration(text: str) -> float:
+    """In seconds, with -1 for no limit."""
+    try:
+        return float(_native._seconds(text))
+    except InvalidRequestError as cause:
+        raise ArgumentTypeError(str(cause)) from None
 
 
 def key(text: str) -> str:

@@ -109,7 +109,7 @@ fn time_reducer() {
             EventKind::RunnerStatusUpdated { runner_id, runner_status: RunnerStatus::Running },
             EventKind::TopologyEdgeDeleted { conn: conn.clone() },
             EventKind::TopologyEdgeCreated { conn },
-            EventKind::InstanceDeleted { instance_id },
+            EventKind::InstanceDeleted { instance_id, was_idle: false },
         ]);
     }
     let events: Vec<Event> = events.into_iter().map(event).cycle().take(20_000).collect();

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use exo_types::{
-    CommandId, InstanceId, InstanceLink, InstanceMeta, LinkId, ModelCard, ModelId, NodeId, Sharding,
+    CommandId, InstanceId, InstanceLink, InstanceMeta, KeepAlive, LinkId, ModelCard, ModelId,
+    NodeId, Sharding,
 };
 use serde::{Deserialize, Serialize};
 
@@ -25,6 +26,9 @@ pub struct Intent {
     /// Made for a request rather than by a user: never stored, and evicted when idle and in
     /// the way.
     pub on_demand: bool,
+    /// How long one that is loaded on demand may be idle, until a request says otherwise.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub keep_alive: Option<KeepAlive>,
 }
 
 /// This node's copy of the replicated storage.

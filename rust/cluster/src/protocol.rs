@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::files::NodeAccess;
 use crate::handover::Handover;
 use crate::intent::Intent;
+use crate::lease::Lease;
 use crate::replica::Replica;
 
 /// Identifies one node's unbroken time as master, and so one log. Unlike Raft's terms, these are
@@ -147,6 +148,15 @@ pub struct RunnerReport {
     pub handover: Option<Arc<Handover>>,
     /// Since it failed, the model's files have arrived or the disk has gained room for them.
     pub is_worth_retrying: bool,
+    /// From rank 0 of an instance that was loaded on demand and has a keep-alive.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lease: Option<Lease>,
+}
+
+impl RunnerReport {
+    pub fn has_expired(&self) -> bool {
+        self.lease.is_some_and(|lease| lease.has_expired)
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -156,6 +166,7 @@ pub enum Change {
     Intent(InstanceId, Option<Arc<Intent>>),
     Handover(InstanceId, Option<Arc<Handover>>),
     Access(NodeId, NodeAccess),
+    Lease(InstanceId, Lease),
 }
 
 /// Asks the master for an instance. The intent holds the command's id.

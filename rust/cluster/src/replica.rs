@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::files::NodeAccess;
 use crate::handover::Handover;
 use crate::intent::Intent;
+use crate::lease::Lease;
 use crate::placement::label;
 use crate::protocol::Change;
 use crate::reducer;
@@ -25,6 +26,9 @@ pub struct Replica {
     pub intents: BTreeMap<InstanceId, Arc<Intent>>,
     /// For the instances that are moving back onto `min_nodes`, or cannot.
     pub handovers: BTreeMap<InstanceId, Arc<Handover>>,
+    /// For the instances that were loaded on demand and have a keep-alive.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub leases: BTreeMap<InstanceId, Lease>,
     /// A node that is not listed has the default.
     pub access: BTreeMap<NodeId, NodeAccess>,
     /// The last workers to leave that have not returned, newest first, with their labels.
@@ -83,6 +87,7 @@ impl ReplicaLog {
             }
             Change::Intent(id, None) => {
                 self.replica.intents.remove(id);
+                self.replica.leases.remove(id);
                 self.replica.handovers.remove(id);
             }
             Change::Handover(id, Some(handover)) => {
@@ -90,6 +95,9 @@ impl ReplicaLog {
             }
             Change::Handover(id, None) => {
                 self.replica.handovers.remove(id);
+            }
+            Change::Lease(id, lease) => {
+                self.replica.leases.insert(id.clone(), *lease);
             }
             Change::Access(node, access) => {
                 self.replica.access.insert(node.clone(), access.clone());

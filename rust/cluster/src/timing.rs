@@ -33,6 +33,9 @@ pub const PLACEMENT_RETRY: Duration = Duration::from_secs(2);
 /// The request that loaded a model has this long to reach it before it may be evicted.
 pub const EVICTION_GRACE: Duration = Duration::from_secs(2);
 
+/// And this long before it may be unloaded for being idle, however short its keep-alive is.
+pub const FIRST_USE_GRACE: Duration = Duration::from_secs(30);
+
 /// An instance that has been ready for this long has its backoff reset.
 pub const STABLE_AFTER: Duration = Duration::from_secs(30);
 

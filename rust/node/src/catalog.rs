@@ -107,12 +107,25 @@ impl Catalog {
     async fn resolve_unaliased(&self, name: &str) -> Result<Arc<ModelCard>> {
         // Most requests name a running model in full, and need not touch the disk.
         let running = self.cluster.read(|machine| {
-            let mut cards = machine.replica().intents.values().map(|intent| &intent.card);
-            cards.find(|card| card.model_id.as_str() == name).cloned()
+            let cards = machine.replica().intents.values().map(|intent| &intent.card);
+            let cards = cards.filter(|card| card.model_id.as_str() == name);
+            cards.max_by_key(|card| card.context_limit.unwrap_or(u32::MAX)).cloned()
         });
-        if let Some(card) = running {
-            return Ok(card);
+        match running {
+            Some(card) => Ok(card),
+            None => self.resolve_from_files(name).await,
         }
+    }
+
+    /// What the model's settings or card file now give a new instance. A card from `resolve` may be
+    /// that of a running one, with a limit of its own.
+    pub(crate) async fn context_limit(&self, model: &ModelId) -> Option<u32> {
+        let mut card = Arc::unwrap_or_clone(self.resolve_from_files(model.as_str()).await.ok()?);
+        self.store.settings().bound_context(&mut card);
+        card.context_limit
+    }
+
+    async fn resolve_from_files(&self, name: &str) -> Result<Arc<ModelCard>> {
         let (hub, name, known) = (self.hub.clone(), name.to_owned(), self.known_cards());
         Ok(Arc::new(blocking(move || hub.resolve(&name, &known)).await??))
     }
@@ -202,7 +215,9 @@ impl Catalog {
         self.cluster.read(|machine| {
             let downloads = machine.replica().state.downloads.values().flatten();
             let complete = downloads.filter(|download| download.is_complete());
-            complete.map(|download| (*download.shard_metadata.model_card).clone()).collect()
+            let cards = complete.map(|download| (*download.shard_metadata.model_card).clone());
+            // A limit belongs to the instance for which the files were fetched.
+            cards.map(|card| ModelCard { context_limit: None, ..card }).collect()
         })
     }
 

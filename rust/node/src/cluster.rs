@@ -69,6 +69,7 @@ impl Cluster {
             id: id.clone(),
             force_master: config.force_master,
             file_source,
+            idle_unload: config.idle_unload,
             started_at: wall_clock(),
             seed: rand::random(),
         });

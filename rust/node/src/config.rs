@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use exo_net::NetConfig;
 use exo_types::runner::{DiskCacheSettings, EngineSettings, MAX_DRAFT_TOKENS};
-use exo_types::{Backend, NodeId, switch};
+use exo_types::{Backend, KeepAlive, NodeId, switch};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -82,6 +82,8 @@ pub struct NodeConfig {
     pub kv_bits: u32,
     /// The most that the prefix cache may take of the disk, in GB; 0 turns it off.
     pub disk_cache: f64,
+    /// How long a model that was loaded on demand may be idle, unless a request says.
+    pub idle_unload: Option<KeepAlive>,
     /// Whether the Responses API's responses are kept on this node's disk.
     pub store_responses: bool,
     pub max_concurrent_requests: usize,
@@ -162,6 +164,10 @@ impl NodeConfig {
             draft_model: None,
             kv_bits: 16,
             disk_cache: gigabytes("EXO_DISK_CACHE", text)?.unwrap_or(DEFAULT_DISK_CACHE_GB),
+            idle_unload: text("EXO_IDLE_UNLOAD")
+                .map(|value| value.parse())
+                .transpose()
+                .map_err(|error| NodeError::Config(format!("EXO_IDLE_UNLOAD: {error}")))?,
             store_responses: switch("EXO_STORE_RESPONSES")?.unwrap_or(true),
             batch: !switch("EXO_NO_BATCH")?.unwrap_or(false),
             max_concurrent_requests: number("EXO_MAX_CONCURRENT_REQUESTS", text)?
@@ -286,6 +292,19 @@ mod tests {
         assert_eq!(max_bytes("0.5"), Ok(Some(500_000_000)));
         assert_eq!(max_bytes("0"), Ok(None));
         assert!(["-1", "nan", "inf", "2GB"].into_iter().all(|size| max_bytes(size).is_err()));
+    }
+
+    #[test]
+    fn idle_unload_is_off_unless_a_duration_is_given() {
+        let minute = Some(KeepAlive::For(Duration::from_secs(60)));
+        assert_eq!(config(&[]).unwrap().idle_unload, None);
+        assert_eq!(config(&[("EXO_IDLE_UNLOAD", "1m")]).unwrap().idle_unload, minute);
+        assert_eq!(
+            config(&[]).unwrap().with("idle_unload", json!(60)).unwrap().idle_unload,
+            minute
+        );
+        let error = config(&[("EXO_IDLE_UNLOAD", "soon")]).err().unwrap().to_string();
+        assert!(error.starts_with("EXO_IDLE_UNLOAD: \"soon\" is not a duration"), "{error}");
     }
 
     #[test]

@@ -8,17 +8,20 @@ use exo_cluster::placement::Preview;
 use exo_cluster::timing::{COMMAND_DEADLINE, DISCOVERY_WAIT};
 use exo_cluster::{Capacity, Command, Input, Intent, Machine, PlacementGoal};
 use exo_types::{
-    CommandId, Instance, InstanceId, InstanceLink, InstanceMeta, ModelCard, ModelId, NodeId,
-    Sharding,
+    CommandId, Instance, InstanceId, InstanceLink, InstanceMeta, KeepAlive, ModelCard, ModelId,
+    NodeId, Sharding,
 };
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout};
 
 use crate::catalog::Catalog;
-use crate::cluster::{Cluster, new_command_id};
+use crate::cluster::{Cluster, new_command_id, wall_clock};
 use crate::error::{NodeError, Result};
 use crate::estimates::Estimate;
+use crate::renewal::Renewals;
+use crate::status::{InstanceListing, instance_listings};
 use crate::store::Store;
+use crate::target::{Availability, Target, availability, is_on_demand, task_count};
 use crate::tasks::{Tasks, blocking};
 
 /// The body of `POST /place_instance`.
@@ -31,6 +34,7 @@ pub struct PlaceRequest {
     pub instance_meta: InstanceMeta,
     #[serde(default = "one_node")]
     pub min_nodes: usize,
+    pub context_length: Option<u32>,
 }
 
 fn one_node() -> usize {
@@ -55,6 +59,7 @@ pub(crate) fn intent_for(card: Arc<ModelCard>) -> Intent {
         min_nodes: 1,
         nodes: Vec::new(),
         on_demand: false,
+        keep_alive: None,
     }
 }
 
@@ -62,6 +67,7 @@ pub struct Instances {
     pub(crate) cluster: Arc<Cluster>,
     pub(crate) store: Arc<Store>,
     pub(crate) catalog: Arc<Catalog>,
+    pub(crate) renewals: Arc<Renewals>,
     pub(crate) tasks: Tasks,
 }
 
@@ -73,8 +79,17 @@ impl Instances {
         self.tasks.run_detached(self.clone().commit(intent, None)).await
     }
 
-    /// Creates an instance that the caller has laid out, usually from a preview.
-    pub async fn create(self: &Arc<Self>, instance: Instance) -> Result<Placed> {
+    /// Creates an instance that the caller has laid out, usually from a preview. A `context_length`
+    /// replaces the preview's.
+    pub async fn create(
+        self: &Arc<Self>,
+        mut instance: Instance,
+        context_length: Option<u32>,
+    ) -> Result<Placed> {
+        for shard in instance.shard_assignments.runner_to_shard.values_mut() {
+            let card = shard.model_card.clone().with_context_limit(context_length);
+            shard.model_card = card.map_err(NodeError::Invalid)?;
+        }
         let Some(card) = instance.card().cloned() else {
             return Err(NodeError::Invalid("the instance has no shards".into()));
         };
@@ -108,8 +123,13 @@ impl Instances {
     }
 
     /// Every way to place the model that uses all of `node_ids`.
-    pub async fn previews(&self, model: &str, node_ids: Vec<NodeId>) -> Result<Vec<Preview>> {
-        let card = self.card_to_place(model).await?;
+    pub async fn previews(
+        &self,
+        model: &str,
+        node_ids: Vec<NodeId>,
+        context_length: Option<u32>,
+    ) -> Result<Vec<Preview>> {
+        let card = self.card_to_place(model, context_length).await?;
         let capacity = self.capacity().await;
         let nodes = node_ids.into_iter().collect();
         blocking(move || capacity.previews(&card, &nodes, rand::random())).await
@@ -142,6 +162,11 @@ impl Instances {
                 (None, None) => Err(no_instance(id)),
             }
         })
+    }
+
+    /// The placed instances, then those that wait.
+    pub fn list(&self) -> Vec<InstanceListing> {
+        self.cluster.read(|machine| instance_listings(machine.replica(), wall_clock()))
     }
 
     /// The card of each model that has a placed instance.
@@ -187,15 +212,44 @@ impl Instances {
         Ok(new_command_id())
     }
 
-    /// Deletes the model's placed instances, and returns their ids.
-    pub async fn unload(self: &Arc<Self>, model: &str) -> Result<Vec<InstanceId>> {
+    /// Deletes the model's placed instances, and returns their ids. If it is `graceful`, one that
+    /// was loaded on demand expires instead, once it has finished its replies.
+    pub async fn unload(self: &Arc<Self>, model: &str, graceful: bool) -> Result<Vec<InstanceId>> {
         let card = self.catalog.resolve(model).await?;
         let mut deleted = Vec::new();
         for instance in self.placed(&card.model_id) {
-            self.delete(instance.instance_id.clone()).await?;
-            deleted.push(instance.instance_id.clone());
+            let id = &instance.instance_id;
+            let found = self.cluster.read(|machine| {
+                availability(machine, id).filter(|_| graceful && is_on_demand(machine, id))
+            });
+            let result = match found {
+                Some(Availability::Ready(target)) => self.expire(&target).await,
+                _ => self.delete(id.clone()).await.map(drop),
+            };
+            // It may have gone by itself meanwhile.
+            if !matches!(result, Err(NodeError::NotFound(_))) {
+                result?;
+            }
+            deleted.push(id.clone());
         }
         Ok(deleted)
+    }
+
+    /// Returns once the instance is gone, or is seen to have a reply to finish.
+    async fn expire(&self, target: &Target) -> Result<()> {
+        let id = &target.instance.instance_id;
+        let renewed = self.renewals.renew(target, Some(KeepAlive::For(Duration::ZERO))).await;
+        let is_settled = |machine: &Machine| {
+            !machine.replica().intents.contains_key(id)
+                || (renewed.is_ok() && task_count(machine, target) > 0)
+        };
+        self.cluster.wait_for(COMMAND_DEADLINE, is_settled).await;
+        match &renewed {
+            Err(cause) if !self.cluster.read(is_settled) => {
+                Err(NodeError::Unavailable(format!("cannot unload instance {id}: {cause}")))
+            }
+            _ => Ok(()),
+        }
     }
 
     fn placed(&self, model: &ModelId) -> Vec<Arc<Instance>> {
@@ -206,17 +260,24 @@ impl Instances {
     }
 
     async fn intent(&self, request: PlaceRequest) -> Result<Intent> {
-        let PlaceRequest { model_id, sharding, instance_meta, min_nodes } = request;
+        let PlaceRequest { model_id, sharding, instance_meta, min_nodes, context_length } = request;
         if min_nodes == 0 {
             return Err(NodeError::Invalid("min_nodes must be at least 1".into()));
         }
-        let intent = intent_for(self.card_to_place(&model_id).await?);
+        let intent = intent_for(self.card_to_place(&model_id, context_length).await?);
         Ok(Intent { sharding, instance_meta, min_nodes, ..intent })
     }
 
-    async fn card_to_place(&self, name: &str) -> Result<Arc<ModelCard>> {
+    async fn card_to_place(
+        &self,
+        name: &str,
+        context_length: Option<u32>,
+    ) -> Result<Arc<ModelCard>> {
         match self.catalog.look_up(name).await {
-            Ok(card) => Ok(self.catalog.with_profile(card).await),
+            Ok(card) => {
+                let card = self.catalog.with_profile(card).await;
+                card.with_context_limit(context_length).map_err(NodeError::Invalid)
+            }
             // exo's clients expect a 400 for a model that has no card.
             Err(NodeError::NotFound(reason)) => Err(NodeError::Placement(reason)),
             Err(error) => Err(error),

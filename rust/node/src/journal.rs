@@ -108,7 +108,10 @@ fn describe(state: &State, event: &EventKind) -> Option<Entry> {
         EventKind::InstanceWaiting { instance_id, waiting } => {
             Entry::Info(format!("instance {instance_id:.8} is to be placed: {}", waiting.reason))
         }
-        EventKind::InstanceDeleted { instance_id } => {
+        EventKind::InstanceDeleted { instance_id, was_idle: true } => {
+            Entry::Info(format!("instance {instance_id:.8} was idle, and is unloaded"))
+        }
+        EventKind::InstanceDeleted { instance_id, .. } => {
             Entry::Info(format!("instance {instance_id:.8} is gone"))
         }
         EventKind::RunnerStatusUpdated {

@@ -11,6 +11,7 @@
 //! | `model_settings` | Aliases, and the defaults of a model's requests |
 //! | `runners`, `probes`, `feeds` | This node's processes, hardware and inputs |
 //! | `relay`, `prefill`, `generation` | Replies, between nodes and runners |
+//! | `renewal` | Idle timers, on this node and its peers |
 //! | `responses` | Stored responses, on this node and its peers |
 //! | `image_store` | The pictures that this node serves as links |
 
@@ -41,6 +42,7 @@ mod power;
 mod prefill;
 mod probes;
 mod relay;
+mod renewal;
 mod request_memory;
 mod responses;
 mod runners;
@@ -67,7 +69,7 @@ pub use node::{ClusterSummary, Node};
 pub use power::{PowerMeter, PowerReport};
 pub use request_memory::{REQUEST_COPIES, Reservation};
 pub use responses::{NewResponse, Responses};
-pub use status::{InstanceStatus, InstanceSummary, instance_summaries};
+pub use status::{InstanceListing, InstanceStatus, InstanceSummary, instance_summaries};
 pub use survey::{Survey, survey};
 pub use traces::TraceFolder;
 pub use warnings::{Warning, WarningKind};

@@ -94,6 +94,13 @@ impl Settings {
         if let Some(lender) = source.and_then(|source| table.alias(source)) {
             entry = entry.or(lender);
         }
+        // A card may state less than its checkpoint allows.
+        let card = match entry.context_length {
+            Some(length) if length > card.context_length => {
+                self.catalog.with_profile(card.clone()).await
+            }
+            _ => Arc::new(card.clone()),
+        };
         entry.validate(&card)?;
 
         let _turn = self.writing.lock().await;

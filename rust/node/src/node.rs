@@ -27,6 +27,7 @@ use crate::power::PowerMeter;
 use crate::prefill::Prefill;
 use crate::probes::{self, Sources};
 use crate::relay::Relay;
+use crate::renewal::Renewals;
 use crate::responses::Responses;
 use crate::runners::{Runners, StderrLog, Supervisor};
 use crate::store::Store;
@@ -105,7 +106,14 @@ impl Node {
             tasks: tasks.clone(),
             is_worker: config.worker,
         });
+        let runners = Arc::new(Runners::default());
+        let renewals = Arc::new(Renewals {
+            cluster: cluster.clone(),
+            net: net.clone(),
+            runners: runners.clone(),
+        });
         let instances = Arc::new(Instances {
+            renewals: renewals.clone(),
             cluster: cluster.clone(),
             store: store.clone(),
             catalog: catalog.clone(),
@@ -138,7 +146,6 @@ impl Node {
             tasks: tasks.clone(),
             folder: config.tracing.then(|| trace_folder.clone()),
         });
-        let runners = Arc::new(Runners::default());
         let relay = Arc::new(Relay {
             config: config.clone(),
             cluster: cluster.clone(),
@@ -157,6 +164,7 @@ impl Node {
             cluster.clone(),
             catalog.clone(),
             relay.clone(),
+            renewals.clone(),
             tasks.clone(),
         ));
         let responses =
@@ -175,6 +183,7 @@ impl Node {
             probes::start(&tasks, cluster.clone(), sources);
         }
         relay.serve(&tasks)?;
+        renewals.serve(&tasks)?;
         traces.serve()?;
         disk_cache.serve(&tasks)?;
         download_orders.serve(&tasks)?;

@@ -80,6 +80,10 @@ pub(crate) fn availability(machine: &Machine, id: &InstanceId) -> Option<Availab
     }))
 }
 
+pub(crate) fn is_on_demand(machine: &Machine, id: &InstanceId) -> bool {
+    machine.replica().intents.get(id).is_some_and(|intent| intent.on_demand)
+}
+
 /// The least busy instance that prefills for `decoder` and is ready.
 pub(crate) fn prefiller_for(machine: &Machine, decoder: &InstanceId) -> Option<Target> {
     let state = &machine.replica().state;

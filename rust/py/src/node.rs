@@ -37,6 +37,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.setattr("_Responses", module.py().get_type::<responses::Responses>())?;
     add_private(module, wrap_pyfunction!(_private_bytes, module)?)?;
     add_private(module, wrap_pyfunction!(_clear_disk_cache, module)?)?;
+    add_private(module, wrap_pyfunction!(_seconds, module)?)?;
     add_private(module, wrap_pyfunction!(_files, module)?)
 }
 
@@ -45,6 +46,13 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 #[pyfunction]
 fn _private_bytes(py: Python<'_>, pid: u32) -> Option<u64> {
     py.detach(|| exo_host::memory::private_bytes(pid))
+}
+
+/// A `keep_alive` or an `idle_unload` as seconds, with -1 for no limit.
+#[gen_stub_pyfunction]
+#[pyfunction]
+fn _seconds(duration: Json<exo_types::KeepAlive>) -> Json<exo_types::KeepAlive> {
+    duration
 }
 
 /// The pidfile and the log folder that the environment names, which `exo` needs before its node.
@@ -98,7 +106,7 @@ impl Node {
     /// `home` holds all of its files. The settings are `exo`'s flags: `namespace`, `zenoh_port`,
     /// `discovery_port`, `bootstrap_peers`, `interfaces`, `cluster_key`, `force_master`, `worker`,
     /// `downloads`, `offline`, `batch`, `speculation`, `draft_model`, `kv_bits`, `disk_cache`,
-    /// `draft_tokens`, `max_concurrent_requests`, `fast_synch` and `threads`.
+    /// `idle_unload`, `draft_tokens`, `max_concurrent_requests`, `fast_synch` and `threads`.
     /// One that is absent or None follows the environment, as the flag does.
     /// Raises `StartError` if a port or the home folder is in use.
     #[staticmethod]

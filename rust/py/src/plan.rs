@@ -120,8 +120,25 @@ impl Plan {
     }
 }
 
+/// A `context_length` argument, which Python lets be negative or huge.
+pub(crate) fn context_tokens(given: Option<i64>) -> PyResult<Option<u32>> {
+    let Some(tokens) = given else { return Ok(None) };
+    let refuse = |_| Kind::InvalidRequest.raise(format!("context_length cannot be {tokens}"));
+    u32::try_from(tokens).map(Some).map_err(refuse)
+}
+
 /// A card as it is given, or the one that a name stands for here or in the state.
-pub(crate) fn card(py: Python<'_>, state: &State, model: Value) -> PyResult<Arc<ModelCard>> {
+pub(crate) fn card(
+    py: Python<'_>,
+    state: &State,
+    model: Value,
+    context_length: Option<i64>,
+) -> PyResult<Arc<ModelCard>> {
+    let card = find_card(py, state, model)?.with_context_limit(context_tokens(context_length)?);
+    card.map_err(|reason| Kind::InvalidRequest.raise(reason))
+}
+
+fn find_card(py: Python<'_>, state: &State, model: Value) -> PyResult<Arc<ModelCard>> {
     let Value::String(name) = model else {
         let card: ModelCard = parse("model", model)?;
         card.validate().map_err(|cause| Kind::InvalidRequest.raise(cause))?;

@@ -74,7 +74,7 @@ impl State {
         Json(by_node.collect())
     }
 
-    /// What `exo ps` lists: each instance's `id`, `model`, `nodes` and `status`.
+    /// Each instance's `id`, `model`, `nodes` and `status`.
     #[gen_stub(override_return_type(type_repr = "list[types.InstanceSummary]"))]
     fn instances(&self) -> Json<Vec<exo_node::InstanceSummary>> {
         Json(exo_node::instance_summaries(&self.0))
@@ -83,7 +83,7 @@ impl State {
     /// The placement that a node would choose, or `PlacementError` with the sums.
     ///
     /// `model` is a card, or the name of a model in the catalogue or on this machine.
-    #[pyo3(signature = (model, *, sharding = "Pipeline", instance_meta = "MlxRing", min_nodes = 1))]
+    #[pyo3(signature = (model, *, sharding = "Pipeline", instance_meta = "MlxRing", min_nodes = 1, context_length = None))]
     fn plan(
         &self,
         py: Python<'_>,
@@ -91,9 +91,10 @@ impl State {
         sharding: &str,
         instance_meta: &str,
         min_nodes: usize,
+        context_length: Option<i64>,
     ) -> PyResult<Plan> {
         let command = PlaceInstance {
-            model_card: plan::card(py, &self.0, model.0)?,
+            model_card: plan::card(py, &self.0, model.0, context_length)?,
             sharding: parse("sharding", sharding.into())?,
             instance_meta: parse("instance_meta", instance_meta.into())?,
             min_nodes,
@@ -103,8 +104,14 @@ impl State {
 
     /// The best placement for each sharding, transport and number of nodes, fastest first.
     /// If there is none, `plan` says why.
-    fn plans(&self, py: Python<'_>, model: Json<Value>) -> PyResult<Vec<Plan>> {
-        let card = plan::card(py, &self.0, model.0)?;
+    #[pyo3(signature = (model, *, context_length = None))]
+    fn plans(
+        &self,
+        py: Python<'_>,
+        model: Json<Value>,
+        context_length: Option<i64>,
+    ) -> PyResult<Vec<Plan>> {
+        let card = plan::card(py, &self.0, model.0, context_length)?;
         Ok(py.detach(|| Plan::all(&self.0, &card)))
     }
 

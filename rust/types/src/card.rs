@@ -33,13 +33,14 @@ pub struct ModelCard {
     pub backends: Vec<Backend>,
     #[serde(default)]
     pub reasoning_dialect: ReasoningDialect,
-    /// 0 when unknown.
+    /// What the model is said to take; 0 when unknown. It bounds nothing: publishers often state
+    /// less than a checkpoint allows, and a stored card may be older than its model's config.
     #[serde(default)]
     pub context_length: u32,
-    /// The model's own `context_length`, while a setting has shortened that. Cards travel with
-    /// instances and downloads, and must not keep a length that has since been unset.
+    /// The `context_length` that a user chose, which bounds the requests and the reservation of an
+    /// instance made from this card. See [`Self::with_context_limit`].
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub max_context_length: Option<u32>,
+    pub context_limit: Option<u32>,
     #[serde(default)]
     pub uses_cfg: bool,
     /// Kept for exo's clients. Repository code is never run.
@@ -94,7 +95,7 @@ impl ModelCard {
             backends: vec![Backend::MlxMetal, Backend::MlxCpu, Backend::MlxCuda, Backend::Vllm],
             reasoning_dialect: ReasoningDialect::None,
             context_length: 0,
-            max_context_length: None,
+            context_limit: None,
             uses_cfg: false,
             trust_remote_code: false,
             is_custom: false,
@@ -117,15 +118,39 @@ impl ModelCard {
             Some("hidden_size must be positive".into())
         } else if self.num_key_value_heads == Some(0) {
             Some("num_key_value_heads must be positive".into())
+        } else if self.context_limit == Some(0) {
+            Some("context_limit must be positive".into())
         } else {
             self.profile.as_ref().and_then(|profile| profile.fault(self.n_layers))
         };
         reason.map_or(Ok(()), |reason| Err(InvalidCard { model_id: self.model_id.clone(), reason }))
     }
 
-    /// The context that the model has without its settings; 0 when unknown.
-    pub fn longest_context(&self) -> u32 {
-        self.max_context_length.unwrap_or(self.context_length)
+    /// The most tokens that the model itself takes, if that is known.
+    pub fn model_context(&self) -> Option<u32> {
+        let of_checkpoint = self.profile.as_ref().map_or(0, |profile| profile.context_length);
+        [of_checkpoint, self.context_length].into_iter().find(|&tokens| tokens > 0)
+    }
+
+    /// The most tokens that an instance made from this card takes, given the memory.
+    pub fn context(&self) -> Option<u32> {
+        self.model_context().into_iter().chain(self.context_limit).min()
+    }
+
+    /// The card for a `context_length` that a request gave, or why the model cannot have it.
+    pub fn with_context_limit(self: Arc<Self>, tokens: Option<u32>) -> Result<Arc<Self>, String> {
+        let Some(tokens) = tokens else { return Ok(self) };
+        let id = &self.model_id;
+        if self.makes_images() {
+            return Err(format!("{id} makes images, and takes no context_length"));
+        }
+        if tokens == 0 {
+            return Err("context_length must be at least 1".into());
+        }
+        if let Some(most) = self.model_context().filter(|&most| tokens > most) {
+            return Err(format!("context_length must be at most {most} for {id}, not {tokens}"));
+        }
+        Ok(Arc::new(Self { context_limit: Some(tokens), ..Arc::unwrap_or_clone(self) }))
     }
 
     pub fn embeds(&self) -> bool {

@@ -53,6 +53,9 @@ pub enum EventKind {
     },
     InstanceDeleted {
         instance_id: InstanceId,
+        /// Our addition: it was loaded on demand, and its keep-alive has run out.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        was_idle: bool,
     },
     /// Our addition: the instance loses its placement, if it has one, but keeps its links.
     InstanceWaiting {

@@ -113,6 +113,9 @@ pub struct EngineSettings {
     pub max_concurrent_requests: usize,
     /// Bytes that this rank may use for weights, cache and scratch together.
     pub memory_budget: Option<u64>,
+    /// The most tokens that a request may have, where that is to be less than the model allows.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub context_limit: Option<usize>,
     /// Overrides the choice of `MLX_METAL_FAST_SYNCH`.
     pub fast_synch: Option<bool>,
     /// Whether requests may use draft tokens.
@@ -153,6 +156,7 @@ impl Default for EngineSettings {
             threads: None,
             max_concurrent_requests: 8,
             memory_budget: None,
+            context_limit: None,
             fast_synch: None,
             speculation: true,
             draft_tokens: None,

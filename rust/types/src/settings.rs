@@ -134,7 +134,7 @@ impl ModelSettings {
     }
 
     fn fault_in_context(&self, length: u32, card: &ModelCard) -> Option<String> {
-        let (model, longest) = (&self.model, card.longest_context());
+        let (model, longest) = (&self.model, card.model_context().unwrap_or(0));
         if self.is_alias() {
             Some(format!(
                 "an alias shares its model's instances, so it has no context length of its own; \
@@ -235,12 +235,9 @@ impl SettingsTable {
         }
     }
 
-    /// Lays the model's context length over its card, in place of any that was laid over it before.
+    /// Lays the model's context length over its card, in place of any that a card file gave.
     pub fn bound_context(&self, card: &mut ModelCard) {
-        let longest = card.longest_context();
         let chosen = self.models.get(&card.model_id).and_then(|entry| entry.context_length);
-        let shorter = chosen.filter(|&length| longest == 0 || length < longest);
-        card.context_length = shorter.unwrap_or(longest);
-        card.max_context_length = shorter.map(|_| longest);
+        card.context_limit = chosen.or(card.context_limit);
     }
 }

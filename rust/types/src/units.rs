@@ -1,6 +1,7 @@
 //! Sizes and times.
 
 use std::fmt;
+use std::time::Duration;
 
 use chrono::{DateTime, SecondsFormat, SubsecRound, Timelike, Utc};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
@@ -42,6 +43,12 @@ impl Timestamp {
 
     pub fn unix_micros(self) -> i64 {
         self.0.timestamp_micros()
+    }
+
+    #[must_use]
+    pub fn after(self, duration: Duration) -> Self {
+        let micros = i64::try_from(duration.as_micros()).unwrap_or(i64::MAX);
+        Self::from_unix_micros(self.unix_micros().saturating_add(micros))
     }
 
     /// Events carry their time in this form, which is Python's `str(datetime)`.

@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from exo.api import unsupported
 from exo.api.dialects.ollama import model_name
+from exo.api.durations import KeepAlive
 from exo.api.errors import ApiError, JsonObject, invalid
 from exo.api.events import generating, unless_hung_up
 from exo.api.routing import (
@@ -49,6 +50,8 @@ class EmbeddingsRequest(unsupported.Screened):
     truncate: bool | None = None
     #: vLLM's. Of its values, only -1 is taken, which means `truncate`.
     truncate_prompt_tokens: Literal[-1] | None = None
+    #: LM Studio's.
+    ttl: KeepAlive = None
 
 
 class OllamaEmbedRequest(Body):
@@ -56,11 +59,13 @@ class OllamaEmbedRequest(Body):
     input: str | Items[str] | None = None
     dimensions: Count | None = None
     truncate: bool | None = None
+    keep_alive: KeepAlive = None
 
 
 class OllamaEmbeddingsRequest(Body):
     model: ModelName
     prompt: str = ""
+    keep_alive: KeepAlive = None
 
 
 class _Embeddings(Work):
@@ -73,8 +78,11 @@ class _Embeddings(Work):
         embed: types.Embed,
         item: Callable[[types.Embedding], object],
         whole: Callable[[WrittenList, int], JsonObject],
+        keep_alive: float | None,
     ) -> None:
-        self._request = _native._Request({"model": model, "prompt": {"embed": embed}})
+        self._request = _native._Request(
+            {"model": model, "prompt": {"embed": embed}, "keep_alive": keep_alive}
+        )
         super().__init__(self._request.cost)
         self._item = item
         self._whole = whole
@@ -107,9 +115,12 @@ def _floats(event: types.Embedding) -> object:
     return event["values"]
 
 
-def _only_load(node: Node, model: str, whole: Callable[[], JsonObject]) -> Response:
+def _only_load(
+    node: Node, model: str, whole: Callable[[], JsonObject], keep_alive: float | None
+) -> Response:
     async def load(http: Request) -> Response:
-        await unless_hung_up(http.receive, node.load(model, task="TextEmbedding"))
+        loading = node.load(model, task="TextEmbedding", keep_alive=keep_alive)
+        await unless_hung_up(http.receive, loading)
         return JSONResponse(whole())
 
     return Deferred(load)
@@ -139,7 +150,7 @@ async def create_embeddings(body: EmbeddingsRequest) -> Response:
         "require_special_tokens": True,
         "dimensions": body.dimensions,
     }
-    return _Embeddings(model, embed, item, whole)
+    return _Embeddings(model, embed, item, whole, body.ttl or None)
 
 
 @ollama_router.post("/embed")
@@ -156,13 +167,13 @@ async def embed(body: OllamaEmbedRequest, node: ThisNode) -> Response:
         }
 
     if not body.input:
-        return _only_load(node, model_name(name), lambda: whole([], 0))
+        return _only_load(node, model_name(name), lambda: whole([], 0), body.keep_alive)
     embed: types.Embed = {
         "inputs": [body.input] if isinstance(body.input, str) else body.input,
         "truncate": body.truncate is not False,
         "dimensions": body.dimensions,
     }
-    return _Embeddings(model_name(name), embed, _floats, whole)
+    return _Embeddings(model_name(name), embed, _floats, whole, body.keep_alive)
 
 
 @ollama_router.post("/embeddings")
@@ -170,9 +181,10 @@ async def embed_one(body: OllamaEmbeddingsRequest, node: ThisNode) -> Response:
     """Ollama's older route, for one text."""
     model = model_name(body.model)
     if not body.prompt:
-        return _only_load(node, model, lambda: {"embedding": []})
+        return _only_load(node, model, lambda: {"embedding": []}, body.keep_alive)
 
     def whole(vectors: WrittenList, _: int) -> JsonObject:
         return {"embedding": vectors.without_brackets()}
 
-    return _Embeddings(model, {"inputs": [body.prompt], "truncate": True}, _floats, whole)
+    embed: types.Embed = {"inputs": [body.prompt], "truncate": True}
+    return _Embeddings(model, embed, _floats, whole, body.keep_alive)

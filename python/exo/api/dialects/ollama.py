@@ -1,12 +1,11 @@
 """Ollama's chat and generate routes."""
 
 import json
-import re
 import time
 from abc import abstractmethod
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
@@ -15,6 +14,7 @@ from pydantic_core import to_json
 
 from exo.api import generation, unsupported
 from exo.api.dialects.chat_input import Tool, function_tools
+from exo.api.durations import KeepAlive
 from exo.api.errors import ApiError, JsonObject, invalid, ollama_error
 from exo.api.events import unless_hung_up
 from exo.api.reply import Choice, Reply, Writer, token_logprobs
@@ -34,7 +34,6 @@ from exo_rs import Node
 from exo_rs.types import ChatPrompt, Prompt, PromptToken, Token, ToolCallDelta
 
 NDJSON = "application/x-ndjson"
-_NO_TIME = re.compile(r"0(\.0*)?[a-z]*")
 
 router = prompt_router("Ollama")
 
@@ -73,8 +72,7 @@ class OllamaRequest(unsupported.Screened):
     top_logprobs: Count | None = None
     #: Unless it is false, the oldest turns are dropped from a prompt that is past the context.
     truncate: bool | None = None
-    #: A duration. It matters only in an empty request, where zero unloads the model.
-    keep_alive: Any = None
+    keep_alive: KeepAlive = None
 
 
 class ChatRequest(OllamaRequest):
@@ -285,21 +283,20 @@ def _reply(
         json_schema=generation.ANY_OBJECT if body.format == "json" else body.format or None,
     )
     request["echo"] = echo
+    request["keep_alive"] = body.keep_alive
     return Reply([request], writer, stream=body.stream is not False)
 
 
 def _load_or_unload(node: Node, body: OllamaRequest, writer: OllamaWriter) -> Response:
     """What Ollama does with a request that has nothing to answer."""
-    model, duration = model_name(body.model), body.keep_alive
-    unload = isinstance(duration, str | int | float) and bool(
-        _NO_TIME.fullmatch(str(duration)[:100])
-    )
+    model, unload = model_name(body.model), body.keep_alive == 0
 
     async def act(http: Request) -> Response:
         if unload:
-            await node.unload(model)
+            await node.unload(model, graceful=True)
         else:
-            await unless_hung_up(http.receive, node.load(model, task="TextGeneration"))
+            loading = node.load(model, task="TextGeneration", keep_alive=body.keep_alive)
+            await unless_hung_up(http.receive, loading)
         ending = {"done": True, "done_reason": "unload" if unload else "load"}
         return JSONResponse(writer.part() | ending)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import AsyncIterator
+from datetime import datetime
 
 from fastapi import Response
 from fastapi.responses import JSONResponse, StreamingResponse
@@ -12,10 +13,14 @@ from exo.api.dialects.ollama_settings import described, parent_of, tagged
 from exo.api.errors import ApiError, JsonObject, invalid, ollama_error
 from exo.api.reply import STREAM_HEADERS
 from exo.api.routing import Body, ThisNode, new_router
+from exo.state import context_of
 from exo_rs import Node
+from exo_rs.types import InstanceListing
 
 #: Clients compare this with the versions in which Ollama gained the features that they use.
 VERSION = "1.0.0"
+#: Ollama has no null for a model that stays: it gives a time that is centuries away.
+NEVER = "2300-01-01T00:00:00Z"
 
 router = new_router("Ollama")
 
@@ -76,10 +81,25 @@ async def tags(node: ThisNode) -> JsonObject:
     return {"models": [entry | {"modified_at": timestamp()} for entry in entries]}
 
 
+def _usage(instances: list[InstanceListing]) -> JsonObject:
+    """Of one model's instances together."""
+    expiries = (one["expires_at"] or NEVER for one in instances)
+    return {
+        "size": sum(one["memory_bytes"] or 0 for one in instances),
+        "size_vram": sum(one["gpu_memory_bytes"] or 0 for one in instances),
+        "context_length": max(one["context_length"] or 0 for one in instances),
+        "expires_at": max(expiries, key=datetime.fromisoformat),
+    }
+
+
 @router.get("/ps")
 async def ps(node: ThisNode) -> JsonObject:
     """The models that have an instance."""
-    return {"models": [_entry(card) for card in node.placed_models()]}
+    models, instances = [], node.instances()
+    for card in node.placed_models():
+        if own := [one for one in instances if one["model"] == card["modelId"] and one["nodes"]]:
+            models.append(_entry(card) | _usage(own))
+    return {"models": models}
 
 
 @router.post("/show")
@@ -99,7 +119,7 @@ async def show(body: Named, node: ThisNode) -> JsonObject:
         "model_info": {
             "general.architecture": family,
             "general.basename": card["modelId"],
-            f"{family}.context_length": card["contextLength"],
+            f"{family}.context_length": context_of(card),
             f"{family}.block_count": card["nLayers"],
             f"{family}.embedding_length": card["hiddenSize"],
         },

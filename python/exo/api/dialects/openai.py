@@ -9,6 +9,7 @@ from pydantic_core import to_json
 
 from exo.api import generation, unsupported
 from exo.api.dialects.constraints import Constrained
+from exo.api.durations import KeepAlive
 from exo.api.errors import ApiError, JsonObject, invalid, openai_error
 from exo.api.reply import Choice, Writer, sse
 from exo.api.routing import WHOLE, Body, Count, Limit, ModelName
@@ -40,6 +41,8 @@ class OpenAiRequest(generation.Sampling, Constrained):
     n_predict: Limit | None = None
     n_cmpl: Choices | None = None
     n_probs: Count | None = None
+    # LM Studio's
+    ttl: KeepAlive = None
 
     @property
     def choices_per_prompt(self) -> int:
@@ -61,6 +64,7 @@ class OpenAiRequest(generation.Sampling, Constrained):
             grammar=self.constraint.grammar,
         )
         request["prompt_logprobs"] = self.prompt_logprobs
+        request["keep_alive"] = self.ttl or None
         return request
 
 

@@ -15,7 +15,7 @@ from exo.api.errors import ApiError, JsonObject, invalid
 from exo.api.events import generating
 from exo.api.routing import Body, Items, ModelName, ThisNode, TokenIds, Work, prompt_router
 from exo.api.written import Written, WrittenList, send_json
-from exo.state import download_of
+from exo.state import context_of, download_of
 from exo_rs import Node, _native, types
 
 SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
@@ -130,7 +130,7 @@ class _Tokenize(_Echo):
     def whole(self, card: JsonObject) -> JsonObject:
         return {
             "count": self._count,
-            "max_model_len": card["contextLength"],
+            "max_model_len": context_of(card),
             "tokens": self._tokens,
             "token_strs": self._texts if self._with_texts else None,
         }

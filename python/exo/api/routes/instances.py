@@ -18,6 +18,8 @@ MAX_MIN_NODES = 1024
 MAX_AWAIT_SECONDS = 300
 MAX_LINKED_INSTANCES = 1024
 
+ContextLength = Annotated[int, Field(ge=1, lt=2**32)]
+
 router = new_router("Instances")
 
 
@@ -25,6 +27,7 @@ class PlacementOptions(BaseModel):
     sharding: Literal["Pipeline", "Tensor"] = "Pipeline"
     instance_meta: Literal["MlxRing", "MlxJaccl"] = "MlxRing"
     min_nodes: Annotated[int, Field(ge=1, le=MAX_MIN_NODES)] = 1
+    context_length: ContextLength | None = None
 
     def options(self) -> JsonObject:
         return self.model_dump(include=set(PlacementOptions.model_fields))
@@ -68,7 +71,9 @@ async def place_instance(body: PlaceBody, node: ThisNode) -> JsonObject:
 async def create_instance(body: CreateBody, node: ThisNode) -> JsonObject:
     if body.instance is not None:
         # The call reads its argument at once, which takes a while if that is large.
-        creating = await asyncio.to_thread(node.create_instance, body.instance)
+        creating = await asyncio.to_thread(
+            node.create_instance, body.instance, context_length=body.context_length
+        )
         return _acknowledge(**await creating)
     if body.model_id is None:
         raise invalid("instance", "the body needs an instance or a model_id")
@@ -83,10 +88,13 @@ async def placement(query: Annotated[PlacementQuery, Query()], node: ThisNode) -
 
 @router.get("/instance/previews")
 async def previews(
-    model_id: str, node: ThisNode, node_ids: Annotated[list[str] | None, Query()] = None
+    model_id: str,
+    node: ThisNode,
+    node_ids: Annotated[list[str] | None, Query()] = None,
+    context_length: Annotated[int | None, Query(ge=1, lt=2**32)] = None,
 ) -> JsonObject:
     try:
-        return {"previews": await node.previews(model_id, node_ids)}
+        return {"previews": await node.previews(model_id, node_ids, context_length=context_length)}
     except NotFoundError as cause:
         raise invalid("model_id", cause.message) from None
 
@@ -130,6 +138,12 @@ async def get_instance(instance_id: str, node: ThisNode) -> JsonObject:
 @router.delete("/instance/{instance_id}")
 async def delete_instance(instance_id: str, node: ThisNode) -> JsonObject:
     return _acknowledge(command_id=await node.delete_instance(instance_id), instance_id=instance_id)
+
+
+@router.get("/v1/instances")
+async def list_instances(node: ThisNode) -> JsonObject:
+    """Every instance, with its memory, its context, and when it expires if it is idle."""
+    return {"instances": node.instances()}
 
 
 @router.get("/v1/instance-links")

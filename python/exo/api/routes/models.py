@@ -11,6 +11,7 @@ from pydantic.alias_generators import to_camel
 from exo.api.aliases import aliases_of, is_alias
 from exo.api.errors import ApiError, JsonObject, invalid
 from exo.api.routing import Body, ExactBody, ThisNode, new_router
+from exo.state import context_of
 from exo_rs import NotFoundError
 
 MAX_SEARCH_RESULTS = 100
@@ -18,7 +19,6 @@ MAX_SEARCH_RESULTS = 100
 _COPIED_FROM_CARD = {
     name: to_camel(name)
     for name in (
-        "context_length",
         "supports_tensor",
         "tasks",
         "is_custom",
@@ -65,10 +65,11 @@ def _listing(card: JsonObject, alias: str | None = None) -> JsonObject:
         "name": model_id.rpartition("/")[2],
         "description": "",
         "tags": [],
+        "context_length": context_of(card),
         "storage_size_megabytes": round(card["storageSize"]["inBytes"] / 2**20),
     } | {name: card[key] for name, key in _COPIED_FROM_CARD.items()}
-    if "maxContextLength" in card:
-        listing["max_context_length"] = card["maxContextLength"]
+    if "contextLimit" in card:
+        listing["max_context_length"] = max(card["contextLength"], card["contextLimit"])
     return listing | ({"id": alias, "name": alias, "alias_of": model_id} if alias else {})
 
 
@@ -81,7 +82,7 @@ def _claude_listing(card: JsonObject, alias: str | None) -> JsonObject:
         # Anthropic's value for a date that is not known.
         "created_at": "1970-01-01T00:00:00Z",
         "lifecycle": "active",
-        "max_input_tokens": card["contextLength"] or None,
+        "max_input_tokens": context_of(card) or None,
         "capabilities": None,
     }
 

@@ -8,7 +8,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use exo_types::{
-    CommandId, Download, Event, LinkPath, ModelId, NodeId, NodeInfo, RunnerId, State, Timestamp,
+    CommandId, Download, Event, KeepAlive, LinkPath, ModelId, NodeId, NodeInfo, RunnerId, State,
+    Timestamp,
 };
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
@@ -29,6 +30,8 @@ pub struct Config {
     pub id: NodeId,
     pub force_master: bool,
     pub file_source: FileSource,
+    /// For the instances loaded on demand whose rank 0 is here, unless their intents say.
+    pub idle_unload: Option<KeepAlive>,
     /// The wall clock at time zero. It is only shown, and decides nothing.
     pub started_at: Timestamp,
     /// Must differ between starts of a node.
@@ -112,7 +115,7 @@ pub struct Machine {
 
 impl Machine {
     pub fn new(config: Config) -> Self {
-        let Config { id, force_master, file_source, started_at, seed } = config;
+        let Config { id, force_master, file_source, idle_unload, started_at, seed } = config;
         let mut rng = StdRng::seed_from_u64(seed);
         Self {
             started_at,
@@ -130,7 +133,7 @@ impl Machine {
             log: ReplicaLog::default(),
             stored: StoredState::default(),
             telemetry: BTreeMap::new(),
-            worker: Worker::new(id.clone(), file_source),
+            worker: Worker::new(id.clone(), file_source, idle_unload, started_at),
             report: Report::default(),
             commands: BTreeMap::new(),
             loopback: VecDeque::new(),
@@ -228,9 +231,14 @@ impl Machine {
         self.telemetry.get(&self.id).map(|(_, telemetry)| telemetry.room())
     }
 
+    /// False for a runner of this node that has been idle for too long, or has been stopped. Asked
+    /// after a request's `TaskStarted`, the answer holds until that request ends.
+    pub fn admits_requests(&self, runner: &RunnerId) -> bool {
+        self.worker.admits_requests(runner)
+    }
+
     fn wall_clock(&self, time: Time) -> Timestamp {
-        let micros = i64::try_from(time.as_micros()).unwrap_or(i64::MAX);
-        Timestamp::from_unix_micros(self.started_at.unix_micros().saturating_add(micros))
+        self.started_at.after(time)
     }
 
     fn on_input(&mut self, input: Input) {
@@ -292,6 +300,7 @@ impl Machine {
         let instances = &self.log.replica.state.instances;
         self.closed.retain(|node| instances.values().any(|it| it.rank_on(node).is_some()));
         self.worker.stop_hung(now, &mut self.actions);
+        self.worker.expire_idle(now);
         self.worker.expire_setbacks(now, &self.log.replica);
         if !self.worker.is_reported_in(&self.report) {
             self.publish_report();

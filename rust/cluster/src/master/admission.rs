@@ -12,7 +12,7 @@ use crate::timing::JOIN_WAIT;
 /// How far along a placement is, from worst to best.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Readiness {
-    /// A rank is missing or has failed.
+    /// A rank is missing, has failed or has expired.
     Broken,
     Starting,
     /// One rank has a request, while another has not yet reported that it is ready.
@@ -63,7 +63,7 @@ impl Round<'_> {
             || follower.report.runners.values().all(|runner| is_known(&runner.instance))
     }
 
-    fn is_current(&self, instance: &Instance) -> bool {
+    pub(super) fn is_current(&self, instance: &Instance) -> bool {
         let current = self.state().instances.get(&instance.instance_id);
         current.is_some_and(|current| current.runners().eq(instance.runners()))
     }
@@ -139,6 +139,7 @@ impl Round<'_> {
         for rank in instance.ranks() {
             let follower = self.master.followers.get(rank.node);
             let runner = follower.and_then(|follower| follower.report.runners.get(rank.runner));
+            let runner = runner.filter(|runner| !runner.has_expired());
             match runner.map(|runner| &runner.status) {
                 None | Some(RunnerStatus::Failed { .. }) => return Readiness::Broken,
                 Some(status) => {

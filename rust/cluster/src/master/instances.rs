@@ -276,9 +276,31 @@ impl Round<'_> {
         self.emit(EventKind::InstanceWaiting { instance_id: intent.instance_id.clone(), waiting });
     }
 
+    /// Shares the leases that nodes report, and removes the instances whose leases have run out.
+    pub(super) fn review_leases(&mut self) {
+        for (_, report) in self.admitted_reports() {
+            for runner in report.runners.values() {
+                let id = &runner.instance.instance_id;
+                let Some(lease) = runner.lease else { continue };
+                if !self.is_current(&runner.instance) {
+                    continue;
+                }
+                if lease.has_expired {
+                    self.delete(id, true);
+                } else if self.log.replica.leases.get(id) != Some(&lease) {
+                    self.change(Change::Lease(id.clone(), lease));
+                }
+            }
+        }
+    }
+
     pub(super) fn remove(&mut self, id: &InstanceId) {
+        self.delete(id, false);
+    }
+
+    fn delete(&mut self, id: &InstanceId, was_idle: bool) {
         self.master.trackers.remove(id);
-        self.emit(EventKind::InstanceDeleted { instance_id: id.clone() });
+        self.emit(EventKind::InstanceDeleted { instance_id: id.clone(), was_idle });
         self.change(Change::Intent(id.clone(), None));
     }
 }

@@ -173,6 +173,7 @@ impl Master {
         let admitted = round.admit_followers();
         round.mirror_nodes();
         round.mirror_runners();
+        round.review_leases();
         round.review_links();
         round.reconcile_instances();
         round.answer_commands();

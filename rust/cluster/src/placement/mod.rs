@@ -259,6 +259,7 @@ impl<'a> Placer<'a> {
         let instance = Instance { instance_id, shard_assignments: assignments, kind };
         // Without a profile, the steps and even the width may be unknown.
         let knows_steps = model.image.is_some_and(|image| image.steps > 0);
+        let context_tokens = context_tokens.min(model.card.context_limit.unwrap_or(u32::MAX));
         Ok(Placement {
             tokens_per_second: if model.image.is_some() { 0.0 } else { plan.speed },
             context_tokens: if model.image.is_some() { 0 } else { context_tokens },

@@ -26,6 +26,8 @@ pub(super) const ROOM_TO_PATCH: u32 = 1;
 
 /// Prompts are processed in chunks of about this many tokens.
 const SCRATCH_TOKENS: u32 = 512;
+/// A cache grows by this many tokens at most.
+const CACHE_BLOCK_TOKENS: u32 = 256;
 /// About sixteen 32-bit copies of a token's hidden state are alive at once.
 const SCRATCH_BYTES_PER_VALUE: u64 = 64;
 /// Past this many units, only equal tensor shares are tried.
@@ -200,13 +202,16 @@ impl Model {
         }
     }
 
-    /// The model's own limit, if that is less.
+    /// Less if the model takes less, or if less memory gives all that the card's limit allows.
     pub fn context_up_to(&self, tokens: u32) -> u32 {
         if self.image.is_some() {
             return tokens.min(ROOM_TO_PATCH);
         }
-        let limits = [self.profile.context_length, self.card.context_length];
-        limits.into_iter().find(|&limit| limit > 0).unwrap_or(tokens).min(tokens)
+        // A runner allocates whole blocks, and a whole chunk's scratch however short the context.
+        let for_limit = self.card.context_limit.map(|limit| {
+            limit.clamp(SCRATCH_TOKENS, LONGEST_CONTEXT).next_multiple_of(CACHE_BLOCK_TOKENS)
+        });
+        self.card.model_context().into_iter().chain(for_limit).fold(tokens, u32::min)
     }
 
     pub fn least_context(&self) -> u32 {

@@ -59,7 +59,7 @@ pub fn apply(state: &mut State, event: &Event) {
             replace_placement(state, instance_id, None);
             state.waiting_instances.insert(instance_id.clone(), waiting.clone());
         }
-        EventKind::InstanceDeleted { instance_id } => {
+        EventKind::InstanceDeleted { instance_id, .. } => {
             replace_placement(state, instance_id, None);
             unlink(state, instance_id);
         }

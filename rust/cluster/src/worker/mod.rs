@@ -12,14 +12,15 @@ use std::sync::Arc;
 
 use exo_types::runner::{Heartbeat, Phase};
 use exo_types::{
-    CommandId, Download, DownloadKind, Instance, LinkStatus, ModelId, ModelTask, NodeId, RunnerId,
-    RunnerStatus, State, TaskId,
+    CommandId, Download, DownloadKind, Instance, KeepAlive, LinkStatus, ModelId, ModelTask, NodeId,
+    RunnerId, RunnerStatus, State, TaskId, Timestamp,
 };
 
 use self::setbacks::{FailedStart, Setbacks};
 use self::staging::StagedRank;
 use crate::action::Action;
 use crate::files::{FileSource, NodeAccess};
+use crate::lease::IdleTimer;
 use crate::protocol::{Report, RunnerReport};
 use crate::replica::{Replica, failure};
 use crate::timing::{Time, reload_grace};
@@ -35,6 +36,8 @@ pub enum RunnerEvent {
     Link(LinkStatus),
     TaskStarted(TaskId, CommandId, ModelTask),
     TaskEnded(TaskId),
+    /// A use of rank 0, with the keep-alive that it gives. It follows a request's `TaskStarted`.
+    Renewed(Option<KeepAlive>),
     /// Holds a `RunnerStatus::Failed`.
     Failed(RunnerStatus),
     /// Always the last, whether or not a process was started.
@@ -55,11 +58,17 @@ struct Runner {
     report: RunnerReport,
     stage: Stage,
     has_been_ready: bool,
+    /// For rank 0 of an instance that was loaded on demand.
+    timer: Option<IdleTimer>,
 }
 
 pub(crate) struct Worker {
     node: NodeId,
     file_source: FileSource,
+    /// For the instances whose intents give no keep-alive.
+    idle_unload: Option<KeepAlive>,
+    /// The wall clock at time zero.
+    started_at: Timestamp,
     runners: BTreeMap<RunnerId, Runner>,
     /// This node's ranks of successors, which only fetch their files.
     staged: BTreeMap<RunnerId, StagedRank>,
@@ -74,10 +83,17 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
-    pub fn new(node: NodeId, file_source: FileSource) -> Self {
+    pub fn new(
+        node: NodeId,
+        file_source: FileSource,
+        idle_unload: Option<KeepAlive>,
+        started_at: Timestamp,
+    ) -> Self {
         Self {
             node,
             file_source,
+            idle_unload,
+            started_at,
             runners: BTreeMap::new(),
             staged: BTreeMap::new(),
             setbacks: Setbacks::default(),
@@ -173,7 +189,7 @@ impl Worker {
         if matches!(event, RunnerEvent::Exited) && self.stopping.remove(id) {
             return;
         }
-        let Some(Runner { report, stage, has_been_ready }) = self.runners.get_mut(id) else {
+        let Some(Runner { report, stage, has_been_ready, timer }) = self.runners.get_mut(id) else {
             self.on_staged_event(now, id, event, out);
             return;
         };
@@ -207,6 +223,11 @@ impl Worker {
                 report.tasks.remove(&task);
                 report.edits.remove(&task);
             }
+            (RunnerEvent::Renewed(keep_alive), Stage::Launched(_)) => {
+                if let Some(timer) = timer {
+                    timer.renew(keep_alive);
+                }
+            }
             // A rank that was halted for its partner's failure may yet turn out to be the cause.
             (RunnerEvent::Failed(status), Stage::Halted) if !is_permanent(&status) => {}
             (RunnerEvent::Failed(status), _) => {
@@ -232,6 +253,25 @@ impl Worker {
         if discriminant(&report.status) != status_before {
             self.has_urgent_change = true;
         }
+        if let Some(timer) = timer {
+            timer.observe(now, matches!(report.status, RunnerStatus::Ready { .. }));
+            let lease = timer.lease(self.started_at);
+            self.has_urgent_change |= std::mem::replace(&mut report.lease, lease) != lease;
+        }
+    }
+
+    /// Call on each tick.
+    pub fn expire_idle(&mut self, now: Time) {
+        for Runner { report, timer, .. } in self.runners.values_mut() {
+            let Some(timer) = timer else { continue };
+            timer.observe(now, matches!(report.status, RunnerStatus::Ready { .. }));
+            timer.expire_if_due(now);
+            report.lease = timer.lease(self.started_at);
+        }
+    }
+
+    pub fn admits_requests(&self, id: &RunnerId) -> bool {
+        self.runners.get(id).is_some_and(|runner| !runner.report.has_expired())
     }
 
     /// Call when this node was frozen, before the next [`Worker::stop_hung`].
@@ -314,6 +354,10 @@ impl Worker {
                 });
                 Stage::Preparing
             };
+            // The lease of an earlier placement has what requests have asked for since the load.
+            let asked = replica.leases.get(instance_id).map(|lease| lease.keep_alive);
+            let timer = (intent.on_demand && rank.shard.device_rank == 0)
+                .then(|| IdleTimer::new(asked.or(intent.keep_alive).or(self.idle_unload)));
             let report = RunnerReport {
                 instance: instance.clone(),
                 intent: intent.clone(),
@@ -323,9 +367,12 @@ impl Worker {
                 edits: BTreeSet::new(),
                 handover: None,
                 is_worth_retrying: false,
+                lease: timer.as_ref().and_then(|timer| timer.lease(self.started_at)),
             };
-            self.runners
-                .insert(rank.runner.clone(), Runner { report, stage, has_been_ready: false });
+            self.runners.insert(
+                rank.runner.clone(),
+                Runner { report, stage, has_been_ready: false, timer },
+            );
             self.has_urgent_change = true;
         }
     }
@@ -418,11 +465,12 @@ mod tests {
             min_nodes: 1,
             nodes: Vec::new(),
             on_demand: false,
+            keep_alive: None,
         };
         let mut replica = Replica::default();
         replica.state.instances.insert("instance".into(), Arc::new(instance));
         replica.intents.insert("instance".into(), Arc::new(intent));
-        let mut worker = Worker::new(node, FileSource::default());
+        let mut worker = Worker::new(node, FileSource::default(), None, Timestamp::default());
         let mut status_given = |replica: &Replica| {
             worker.reconcile(Time::ZERO, replica, &mut Vec::new());
             worker.runners[&runner].report.status.clone()

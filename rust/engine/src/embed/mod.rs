@@ -95,8 +95,8 @@ impl<T: InputText> Service for Pooler<T> {
         let info = model.info();
         let capacity = memory.allocate().capacity;
         let queue = Queue::new(capacity.prefill_chunk, !info.is_encoder);
-        let context_length = usable_context(&[capacity], info.context_length)?;
-        let preprocessor = InputPreprocessor::new(text, info, context_length);
+        let context_length = usable_context(&[capacity], memory.context_limit)?;
+        let preprocessor = InputPreprocessor::new(text, info, memory.context_limit, context_length);
         let pooling = info.embeds.as_ref().expect("this service is for models that pool").pooling;
         let pooler = Self {
             model,
@@ -144,7 +144,7 @@ impl<T: InputText> Service for Pooler<T> {
         self.memory.budget = change.bytes;
         let capacity = self.memory.allocate().capacity;
         self.queue.set_max_rows(capacity.prefill_chunk);
-        let context_length = longest_context(&[capacity], self.model.info().context_length);
+        let context_length = longest_context(&[capacity], self.memory.context_limit);
         self.context_length = context_length;
         let too_long = self.replies.extract_if(|_, reply| reply.longest_input > context_length);
         for (id, mut reply) in too_long {

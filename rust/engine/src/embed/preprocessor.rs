@@ -61,11 +61,16 @@ pub(crate) struct InputPreprocessor<T> {
 }
 
 impl<T> InputPreprocessor<T> {
-    pub(super) fn new(text: T, info: &ModelInfo, context_length: usize) -> Self {
+    pub(super) fn new(
+        text: T,
+        info: &ModelInfo,
+        model_limit: usize,
+        context_length: usize,
+    ) -> Self {
         let limits = Limits {
             vocab_size: info.vocab_size,
             dimensions: info.embeds.map_or(info.hidden_size, |it| it.dimensions(info.hidden_size)),
-            model_limit: info.context_length,
+            model_limit,
         };
         Self { text, limits, context_length }
     }

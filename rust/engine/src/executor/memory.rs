@@ -52,6 +52,8 @@ pub(crate) struct MemoryPlan {
     /// What the process takes past its allowance, as with a large tokenizer.
     overhead_bytes: u64,
     model: ModelInfo,
+    /// The model's context, or the shorter one that its instance was placed with.
+    pub(crate) context_limit: usize,
     pub(crate) draft_model: Option<ModelInfo>,
     pub(super) draft_head: Option<DraftHeadCosts>,
     has_tower: bool,
@@ -94,6 +96,9 @@ impl MemoryPlan {
             weight_bytes,
             overhead_bytes,
             model: model.clone(),
+            context_limit: model
+                .context_length
+                .min(spec.settings.context_limit.unwrap_or(usize::MAX)),
             draft_model: None,
             draft_head: None,
             has_tower: tower_bytes.is_some(),
@@ -119,7 +124,7 @@ impl MemoryPlan {
     }
 
     fn reserved_context(&self) -> usize {
-        self.model.context_length.min(RESERVED_CONTEXT)
+        self.context_limit.min(RESERVED_CONTEXT)
     }
 
     /// A draft model may take half of what would be the caches'. A runner's must also fit as
@@ -330,6 +335,7 @@ mod tests {
             budget,
             weight_bytes: model.weight_bytes,
             overhead_bytes: 200 * MIB,
+            context_limit: model.context_length,
             model,
             draft_model: None,
             draft_head: None,
@@ -382,6 +388,17 @@ mod tests {
             // One that the caller asked for may shorten the context.
             plan.is_runner = false;
             assert!(plan.has_room_for_draft_model(300 * MIB, &cache));
+        }
+    }
+
+    #[test]
+    fn the_smaller_reservation_of_a_limit_buys_that_context() {
+        for device in [Device::Cpu, Device::Metal] {
+            for (limit, cache) in [(1, 64), (1000, 128)] {
+                let budget = (4000 + 128 + cache) * MIB;
+                let plan = MemoryPlan { context_limit: limit, ..plan(device, budget) };
+                assert_eq!(longest_context(&[plan.allocate().capacity], limit), limit);
+            }
         }
     }
 

@@ -35,8 +35,10 @@ pub(crate) struct PromptPreprocessor {
     pub(super) vocab_size: usize,
     /// The leader changes it.
     pub(super) context_length: Arc<Mutex<ContextLength>>,
-    /// The context with any amount of memory.
+    /// The model's own context.
     pub(super) model_limit: usize,
+    /// This instance's, with any amount of memory.
+    pub(super) context_limit: usize,
     pub(super) encoding_costs: Option<EncodingCosts>,
     pub(super) speculation: bool,
     pub(super) min_linked_tokens: usize,
@@ -78,6 +80,14 @@ impl Preprocessor for PromptPreprocessor {
         // A reply that resumes where there is less memory must not pass for one that is complete.
         let length = prompt_length + body.resume.len();
         if length > context_length && context_length < wanted_length.min(self.model_limit) {
+            if length > self.context_limit {
+                let limit = self.context_limit;
+                let message = format!(
+                    "the reply has {length} tokens with its prompt, \
+                     and the instance that would continue it takes {limit}."
+                );
+                return Err(GenerationError::new(ErrorKind::ContextLengthExceeded, message));
+            }
             return Err(out_of_memory(Demand { length, image_bytes: 0 }));
         }
         let views = &prompt.images.views;

@@ -20,7 +20,7 @@ pub(super) fn card_over(base: ModelCard, model: &ModelId, bytes: u64) -> ModelCa
     let mut card = base;
     card.adapter_base = Some(std::mem::replace(&mut card.model_id, model.clone()));
     card.storage_size = card.storage_size.in_bytes.saturating_add(bytes).into();
-    (card.is_custom, card.profile) = (true, None);
+    (card.is_custom, card.profile, card.context_limit) = (true, None, None);
     card
 }
 

@@ -93,7 +93,11 @@ impl Hub {
     /// The user's own cards, read afresh. A warning is also logged when it first appears.
     pub fn custom_card_files(&self) -> CardFiles {
         let mut files = CardFiles::in_folder(&self.config().custom_cards_dir);
-        files.cards.iter_mut().for_each(|card| card.is_custom = true);
+        for card in &mut files.cards {
+            card.is_custom = true;
+            let stated = Some(card.context_length).filter(|&it| it > 0 && !card.makes_images());
+            card.context_limit = card.context_limit.or(stated);
+        }
         let logged = std::mem::replace(&mut *self.0.card_warnings.lock(), files.warnings.clone());
         for warning in files.warnings.iter().filter(|warning| !logged.contains(warning)) {
             tracing::warn!("{warning}");
@@ -171,7 +175,13 @@ impl Hub {
     pub(crate) fn all_cards(&self, custom: &[ModelCard]) -> Vec<ModelCard> {
         let bundled =
             self.0.bundled.get_or_init(|| load_bundled(self.config().resources_dir.as_deref()));
-        let cards = bundled.iter().chain(custom).cloned().chain(self.custom_card_files().cards);
+        let files = self.custom_card_files().cards;
+        // These may come from instances, whose limits are their own, and may hide a file's card.
+        let custom = custom.iter().map(|card| {
+            let file = files.iter().find(|file| file.model_id == card.model_id);
+            ModelCard { context_limit: file.and_then(|file| file.context_limit), ..card.clone() }
+        });
+        let cards = bundled.iter().cloned().chain(custom).chain(files.iter().cloned());
         let mut seen = BTreeSet::new();
         cards.filter(|card| seen.insert(card.model_id.clone())).collect()
     }

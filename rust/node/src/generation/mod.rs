@@ -11,10 +11,11 @@ mod session;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use exo_cluster::timing::TICK;
 use exo_types::generation::{
     ErrorKind, Finish, GenerationError, GenerationEvent, GenerationRequest, Prompt,
 };
-use exo_types::{CommandId, InstanceId, ModelTask};
+use exo_types::{CommandId, InstanceId, KeepAlive, ModelTask};
 
 use self::images::ImagesSent;
 use self::requests::Requests;
@@ -26,9 +27,11 @@ use crate::config::NodeConfig;
 use crate::error::{NodeError, Result};
 use crate::event_queue;
 use crate::relay::Relay;
+use crate::renewal::Renewals;
 use crate::request_memory::{
     LARGE_REQUEST_BYTES, REQUEST_COPIES, RequestMemory, Reservation, without_stalling,
 };
+use crate::target::is_on_demand;
 use crate::tasks::Tasks;
 
 /// More than any context holds, so that a text never waits for its reader.
@@ -37,12 +40,16 @@ const MAX_UNREAD_EVENTS: usize = 1 << 24;
 /// request than this, that is not worth a change of thread for every token.
 const HUGE_REQUEST_BYTES: usize = 8 << 20;
 
+/// At renewing an instance that the state shows as ready, but that is going or cannot be reached.
+const MAX_RENEWALS: usize = 10;
+
 /// Answers the requests that this node is asked.
 pub struct Generator {
     config: Arc<NodeConfig>,
     cluster: Arc<Cluster>,
     catalog: Arc<Catalog>,
     relay: Arc<Relay>,
+    renewals: Arc<Renewals>,
     tasks: Tasks,
     requests: Requests,
     reply_memory: Arc<RequestMemory>,
@@ -87,6 +94,7 @@ impl Generator {
         cluster: Arc<Cluster>,
         catalog: Arc<Catalog>,
         relay: Arc<Relay>,
+        renewals: Arc<Renewals>,
         tasks: Tasks,
     ) -> Self {
         Self {
@@ -94,6 +102,7 @@ impl Generator {
             cluster,
             catalog,
             relay,
+            renewals,
             tasks,
             requests: Requests::default(),
             reply_memory: Arc::default(),
@@ -189,13 +198,44 @@ impl Generator {
     }
 
     /// Waits until an instance of a downloaded model is ready, placing one as a request would.
-    /// With a `task`, a model that was not made for it is refused.
-    pub async fn load(&self, model: &str, task: Option<ModelTask>) -> Result<InstanceId> {
+    /// With a `task`, a model that was not made for it is refused. It counts as a use.
+    pub async fn load(
+        &self,
+        model: &str,
+        task: Option<ModelTask>,
+        keep_alive: Option<KeepAlive>,
+    ) -> Result<InstanceId> {
         let load = async {
-            let target = self.router(model, task).await?.find().await?;
-            Ok(target.instance.instance_id.clone())
+            let mut router = self.router(model, task).await?;
+            router.keep_alive = keep_alive.or(self.config.idle_unload);
+            self.find_and_renew(router, keep_alive).await
         };
         self.tasks.stop.run_until_cancelled(load).await.unwrap_or(Err(NodeError::Stopped))
+    }
+
+    async fn find_and_renew(
+        &self,
+        mut router: Router<'_>,
+        keep_alive: Option<KeepAlive>,
+    ) -> Result<InstanceId> {
+        let mut attempts = 0;
+        loop {
+            let target = router.find().await?;
+            let id = &target.instance.instance_id;
+            // One that has just gone is neither, and its renewal fails.
+            let is_placed = self.cluster.read(|it| target.is_alive(it) && !is_on_demand(it, id));
+            if is_placed {
+                return Ok(id.clone());
+            }
+            let Err(cause) = self.renewals.renew(&target, keep_alive).await else {
+                return Ok(id.clone());
+            };
+            attempts += 1;
+            if attempts == MAX_RENEWALS {
+                return Err(NodeError::Unavailable(format!("cannot reach instance {id}: {cause}")));
+            }
+            self.cluster.wait_for(TICK, |machine| !target.is_alive(machine)).await;
+        }
     }
 
     async fn router(&self, model: &str, task: Option<ModelTask>) -> Result<Router<'_>> {
@@ -224,6 +264,7 @@ impl Generator {
             _ => rand::random(),
         };
         request.sampling.seed.get_or_insert(seed);
+        router.keep_alive = request.keep_alive.or(self.config.idle_unload);
         router.route_for(id, &request);
         pictures::embed(&mut request, &router.card, self.config.private_image_urls, images).await?;
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use exo_cluster::timing::{COMMAND_DEADLINE, DISCOVERY_WAIT, TICK};
 use exo_cluster::{Command, Intent, Machine, Refusal};
 use exo_types::generation::{ErrorKind, GenerationError, GenerationRequest};
-use exo_types::{CommandId, InstanceId, ModelCard, ModelId, ModelTask};
+use exo_types::{CommandId, InstanceId, KeepAlive, ModelCard, ModelId, ModelTask};
 
 use super::affinity::Fingerprint;
 use super::requests::Requests;
@@ -31,6 +31,8 @@ enum Preference {
     /// `cost` is in hundredths of a request.
     Ready {
         only_prefills: bool,
+        /// The tokens by which the request may be too long for it.
+        shortfall: usize,
         cost: usize,
         is_remote: bool,
     },
@@ -48,12 +50,18 @@ struct Obstacle {
 
 pub(super) struct Router<'a> {
     pub card: Arc<ModelCard>,
+    /// For an instance that has to be loaded.
+    pub keep_alive: Option<KeepAlive>,
     cluster: &'a Cluster,
     catalog: &'a Catalog,
     requests: &'a Requests,
     /// Unset when the model is only to be loaded.
     request: Option<&'a CommandId>,
     prompt: Fingerprint,
+    /// More than the request's tokens, as a rule. Only a runner can count them.
+    most_tokens: usize,
+    /// The longest context that has refused the request.
+    refused_context: usize,
     /// The command that placed the instance which this request last counted on.
     relied_on: Option<CommandId>,
 }
@@ -80,14 +88,26 @@ impl<'a> Router<'a> {
             other => other,
         })?;
         check_task(&card, task)?;
-        let prompt = Fingerprint::default();
-        Ok(Self { card, cluster, catalog, requests, request: None, prompt, relied_on: None })
+        Ok(Self {
+            card,
+            keep_alive: None,
+            cluster,
+            catalog,
+            requests,
+            request: None,
+            prompt: Fingerprint::default(),
+            most_tokens: 0,
+            refused_context: 0,
+            relied_on: None,
+        })
     }
 
     /// From now on, prefers the runners that have this open request's prompt cached, and counts the
     /// request against the one that it finds.
     pub fn route_for(&mut self, id: &'a CommandId, request: &GenerationRequest) {
         self.request = Some(id);
+        let reply_tokens = request.max_tokens.unwrap_or(0) as usize;
+        self.most_tokens = request.size_in_bytes().saturating_add(reply_tokens);
         if request.use_prefix_cache {
             self.prompt = Fingerprint::of(&request.prompt);
         }
@@ -126,14 +146,36 @@ impl<'a> Router<'a> {
         }
     }
 
+    /// For a request that was too long for the target. True if another instance takes more, which
+    /// [`Self::find`] then prefers.
+    pub fn on_too_long(&mut self, target: &Target) -> bool {
+        let context = limit_of(target);
+        // It was chosen again, so the longer one has gone.
+        if context <= self.refused_context {
+            return false;
+        }
+        self.refused_context = context;
+        self.cluster.read(|machine| {
+            self.candidates(machine).any(|(_, intent)| limit(&intent.card) > context)
+        })
+    }
+
+    fn candidates<'m>(
+        &self,
+        machine: &'m Machine,
+    ) -> impl Iterator<Item = (Availability, &'m Arc<Intent>)> {
+        let intents = machine.replica().intents.values();
+        intents
+            .filter(|intent| intent.card.model_id == self.card.model_id)
+            .filter_map(move |intent| Some((availability(machine, &intent.instance_id)?, intent)))
+    }
+
     /// The ready instance that is least busy and has most of the prompt cached, or else one worth
     /// waiting for. The machine's lock makes the choice and its record one step.
     fn choose(&mut self, machine: &Machine) -> Option<Availability> {
-        let intents = machine.replica().intents.values();
-        let candidates = intents
-            .filter(|intent| intent.card.model_id == self.card.model_id)
-            .filter_map(|intent| Some((availability(machine, &intent.instance_id)?, intent)));
-        let (best, intent) = candidates.min_by_key(|(found, _)| self.preference(machine, found))?;
+        let (best, intent) = self.candidates(machine).min_by_key(|(found, intent)| {
+            (limit(&intent.card) <= self.refused_context, self.preference(machine, found))
+        })?;
         self.relied_on = Some(intent.command_id.clone());
         if let (Availability::Ready(target), Some(request)) = (&best, self.request) {
             self.requests.assign(request, &target.runner, &self.prompt);
@@ -152,6 +194,7 @@ impl<'a> Router<'a> {
         let uncached = 100 - self.requests.percent_cached(&target.runner, &self.prompt);
         Preference::Ready {
             only_prefills: only_prefills(machine, &target.instance.instance_id),
+            shortfall: self.most_tokens.saturating_sub(limit_of(target)),
             cost: 100 * load + CACHED_PROMPT_WORTH * uncached,
             is_remote: target.node != self.cluster.id,
         }
@@ -175,8 +218,11 @@ impl<'a> Router<'a> {
             let cause = cause.map(|cause| format!(": {cause}")).unwrap_or_default();
             return Err(not_found(message + &cause + &how_to_get(model.as_str())));
         }
-        let card = self.catalog.with_profile(ModelCard::clone(&self.card)).await;
-        let intent = Arc::new(Intent { on_demand: true, ..intent_for(card) });
+        let context_limit = self.catalog.context_limit(model).await;
+        let card = ModelCard { context_limit, ..ModelCard::clone(&self.card) };
+        let card = self.catalog.with_profile(card).await;
+        let intent =
+            Arc::new(Intent { on_demand: true, keep_alive: self.keep_alive, ..intent_for(card) });
         let command = Command { intent, layout: None, replaces: self.relied_on.clone() };
         match self.cluster.command(command).await? {
             Ok(_) => Ok(unloaded),
@@ -191,6 +237,30 @@ impl<'a> Router<'a> {
             Err(refusal) => Err(refusal.into()),
         }
     }
+}
+
+/// The context that a user gave the card's instances, if that is less than the model's.
+fn limit(card: &ModelCard) -> usize {
+    let limit = card.context_limit.filter(|_| card.context() != card.model_context());
+    limit.map_or(usize::MAX, |tokens| tokens as usize)
+}
+
+fn limit_of(target: &Target) -> usize {
+    target.instance.card().map_or(usize::MAX, |card| limit(card))
+}
+
+/// Adds the instance's own bound, if it has one, to its refusal of a request as too long.
+pub(super) fn name_the_limit(mut refusal: GenerationError, target: &Target) -> GenerationError {
+    let (tokens, model) = (limit_of(target), target.instance.model_id());
+    if tokens < usize::MAX {
+        refusal.message = format!(
+            "{}. It was loaded with a context_length of {tokens}. To raise that, run \
+             `exo stop {model}`, and give a larger one to `exo set --context-length` or to \
+             POST /place_instance.",
+            refusal.message.trim_end_matches('.')
+        );
+    }
+    refusal
 }
 
 /// Without a `task`, any that exo runs will do.

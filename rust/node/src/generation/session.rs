@@ -7,7 +7,7 @@ use exo_types::generation::{
 use exo_types::{CommandId, RunnerId};
 
 use super::images::ImagesSent;
-use super::routing::Router;
+use super::routing::{Router, name_the_limit};
 use crate::cluster::Cluster;
 use crate::error::NodeError;
 use crate::event_queue::Sender;
@@ -71,6 +71,12 @@ impl Session<'_> {
             let before = (self.request.resume.len(), self.images);
             let runners_reached = setbacks.runners.len();
             let cause = match self.attempt(&target, &mut setbacks).await {
+                Ok(Err(refusal)) if refusal.kind == ErrorKind::ContextLengthExceeded => {
+                    if router.on_too_long(&target) {
+                        continue;
+                    }
+                    return Err(name_the_limit(refusal, &target));
+                }
                 Ok(ending) => return ending,
                 Err(cause) => cause,
             };

@@ -79,6 +79,7 @@ impl Launcher<'_> {
             })?;
         *runner.pid.lock() = child.id();
         let mut spec = self.spec(&runner.instance, rank, model_dir, budget);
+        spec.settings.context_limit = rank.shard.model_card.context_limit.map(|it| it as usize);
         spec.settings.draft_model = draft_model;
         spec.settings.tower_dir = tower_dir;
         spec.settings.draft_head_dir = draft_head_dir;

@@ -42,7 +42,7 @@ impl LocalReply {
     ) -> Result<Self, Interruption> {
         let Submission { task, command, request, linked, trace } = submission;
         let id = runner.new_request_id();
-        let kind = request.prompt.task();
+        let (kind, keep_alive) = (request.prompt.task(), request.keep_alive);
         let line = Line::of(&ToRunner::Generate { id, request: Box::new(request), linked, trace });
         let (sender, events) = event_queue::channel(MAX_UNREAD_EVENTS);
         {
@@ -59,7 +59,9 @@ impl LocalReply {
             }
         }
         runner.report(RunnerEvent::TaskStarted(task.clone(), command, kind));
-        Ok(Self { runner, id, task, events })
+        let reply = Self { runner, id, task, events };
+        reply.runner.renew(keep_alive)?;
+        Ok(reply)
     }
 
     /// The events that have come since the last call; at least one. Cancel-safe.

@@ -8,7 +8,7 @@ use exo_cluster::{Input, RunnerEvent};
 use exo_types::generation::GenerationEvent;
 use exo_types::prefill::Frame;
 use exo_types::runner::{RequestId, SchedulerStats, ToRunner};
-use exo_types::{Instance, RunnerId};
+use exo_types::{Instance, KeepAlive, RunnerId};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc};
 use tokio_util::sync::CancellationToken;
@@ -130,6 +130,13 @@ impl Runner {
 
     pub(super) fn report(&self, event: RunnerEvent) {
         self.cluster.input(Input::Runner(self.id.clone(), event));
+    }
+
+    /// Counts a use against the idle timer. It fails if that has run out, and the runner is to go.
+    pub fn renew(&self, keep_alive: Option<KeepAlive>) -> Result<(), Interruption> {
+        self.report(RunnerEvent::Renewed(keep_alive));
+        let is_admitted = self.cluster.read(|machine| machine.admits_requests(&self.id));
+        is_admitted.then_some(()).ok_or(Interruption::RunnerGone)
     }
 
     pub(super) fn new_request_id(&self) -> RequestId {

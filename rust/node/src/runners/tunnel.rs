@@ -30,6 +30,7 @@ impl Tunnel {
 
     /// To a runner that is to be asked for a prompt.
     pub fn to_prefiller(runner: Arc<Runner>) -> Result<Self, Interruption> {
+        runner.renew(None)?;
         let id = runner.new_request_id();
         let mut tunnel = Self::open(runner, id)?;
         let task = TaskId::from_random(rand::random());

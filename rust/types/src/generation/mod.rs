@@ -15,6 +15,7 @@ use serde_json::{Map, Value};
 
 pub use self::error::{ErrorKind, GenerationError};
 pub use self::image::*;
+use crate::KeepAlive;
 use crate::sampling::Sampling;
 
 pub const MAX_MESSAGES: usize = 20_000;
@@ -92,6 +93,9 @@ pub struct GenerationRequest {
     /// `Finished`, and it does not wait for a place in the batch.
     #[serde(default)]
     pub count_only: bool,
+    /// How long an instance that was loaded on demand may be idle, from this request on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub keep_alive: Option<KeepAlive>,
 }
 
 fn yes() -> bool {
@@ -232,6 +236,7 @@ impl GenerationRequest {
             speculate: true,
             resume: Vec::new(),
             count_only: false,
+            keep_alive: None,
         }
     }
 

@@ -4,6 +4,7 @@ mod generation;
 mod ids;
 mod images;
 mod json;
+mod keep_alive;
 mod request_limits;
 mod settings;
 mod wire;

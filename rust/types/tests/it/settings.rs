@@ -53,8 +53,9 @@ fn a_card_that_has_been_shortened_can_be_lengthened_again() {
             let settings = entry(MODEL, json!({"context_length": length}));
             assert_eq!(settings.validate(&card), Ok(()));
             SettingsTable::from_iter([settings]).bound_context(&mut card);
-            assert_eq!((card.context_length, card.max_context_length), (length, Some(own)));
+            assert_eq!((card.context(), card.context_length), (Some(length), own));
         }
+        let mut card = original.clone();
         SettingsTable::default().bound_context(&mut card);
         assert_eq!(card, original);
     }

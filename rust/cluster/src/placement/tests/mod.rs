@@ -1,6 +1,7 @@
 //! Small clusters to place on. Node `i` is called `ni` and has the address 10.0.0.`i`.
 
 mod caches;
+mod context;
 mod images;
 mod properties;
 mod rules;

@@ -108,7 +108,7 @@ fn events_without_effect_and_unknown_ids_only_advance_the_index() {
             error_type: "type".into(),
             error_message: "message".into(),
         },
-        EventKind::InstanceDeleted { instance_id: "unknown".into() },
+        EventKind::InstanceDeleted { instance_id: "unknown".into(), was_idle: false },
         EventKind::InstanceLinkDeleted { link_id: "unknown".into() },
         EventKind::CustomModelCardDeleted { model_id: "no/such".parse().unwrap() },
         EventKind::NodeTimedOut { node_id: id("unknown") },
@@ -202,12 +202,16 @@ fn a_link_is_replaced_by_id_and_loses_its_deleted_instances() {
     check(&mut state, EventKind::InstanceLinkCreated { link: link(&["b", "c"]) }, |state| {
         state.instance_links = [("link".into(), link(&["b", "c"]))].into();
     });
-    check(&mut state, EventKind::InstanceDeleted { instance_id: "b".into() }, |state| {
-        state.instances.remove(&InstanceId::from("b")).unwrap();
-        state.instance_links = [("link".into(), link(&["c"]))].into();
-    });
+    check(
+        &mut state,
+        EventKind::InstanceDeleted { instance_id: "b".into(), was_idle: false },
+        |state| {
+            state.instances.remove(&InstanceId::from("b")).unwrap();
+            state.instance_links = [("link".into(), link(&["c"]))].into();
+        },
+    );
     for ending in [
-        EventKind::InstanceDeleted { instance_id: "c".into() },
+        EventKind::InstanceDeleted { instance_id: "c".into(), was_idle: false },
         EventKind::InstanceLinkDeleted { link_id: "link".into() },
     ] {
         check(&mut state.clone(), ending, |state| state.instance_links.clear());

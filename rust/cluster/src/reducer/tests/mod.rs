@@ -71,7 +71,7 @@ fn busy() -> State {
 fn a_placement_takes_its_runners_and_worker_tasks_with_it() {
     let waiting = WaitingInstance { model_id: "a/b".parse().unwrap(), reason: "no room".into() };
     let endings = [
-        (EventKind::InstanceDeleted { instance_id: "a".into() }, 0),
+        (EventKind::InstanceDeleted { instance_id: "a".into(), was_idle: false }, 0),
         (EventKind::InstanceWaiting { instance_id: "a".into(), waiting }, 1),
         (created("a", "a1"), 1),
     ];

@@ -30,6 +30,7 @@ impl Sim {
         let is_owned = |id| state.instances.contains_key(id);
         let has_intent = |id| replica.intents.contains_key(id);
         assert!(replica.handovers.keys().all(has_intent), "a handover has leaked");
+        assert!(replica.leases.keys().all(has_intent), "a lease has leaked");
         assert!(state.tasks.values().all(|task| is_owned(&task.instance_id)), "a task has leaked");
     }
 

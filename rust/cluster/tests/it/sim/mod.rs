@@ -17,8 +17,8 @@ use exo_cluster::{
     Telemetry,
 };
 use exo_types::{
-    Backend, CommandId, InstanceId, MemoryUsage, ModelCard, NodeCompute, NodeId, NodeInfo,
-    RunnerId, State, Timestamp,
+    Backend, CommandId, InstanceId, KeepAlive, MemoryUsage, ModelCard, NodeCompute, NodeId,
+    NodeInfo, RunnerId, State, Timestamp,
 };
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
@@ -57,6 +57,7 @@ pub struct Host {
     pub id: NodeId,
     pub memory: u64,
     pub force_master: bool,
+    pub idle_unload: Option<KeepAlive>,
     /// How many days its wall clock is ahead.
     pub clock_error: f64,
     /// Bytes a second, as it measures them.
@@ -108,6 +109,7 @@ impl Sim {
             id: format!("{:x}", rng.r#gen::<u64>()).into(),
             memory: gibibytes * GIB,
             force_master: false,
+            idle_unload: None,
             clock_error: 0.0,
             speed: 5 * GIB,
             blocks_ranks: false,
@@ -154,13 +156,15 @@ impl Sim {
             return;
         }
         let skew = if self.faults.skew { self.rng.gen_range(-1.0..1.0) } else { 0.0 };
-        let Host { id, force_master, clock_error, library, disk, process, starts, .. } =
-            &mut self.hosts[host];
+        let Host {
+            id, force_master, idle_unload, clock_error, library, disk, process, starts, ..
+        } = &mut self.hosts[host];
         let micros = (10.0 + *clock_error + skew) * DAY_MICROS + self.now.as_micros() as f64;
         let machine = Machine::new(Config {
             id: id.clone(),
             force_master: *force_master,
             file_source: library.source,
+            idle_unload: *idle_unload,
             started_at: Timestamp::from_unix_micros(micros as i64),
             seed: self.rng.r#gen(),
         });
@@ -238,6 +242,7 @@ impl Sim {
             min_nodes,
             nodes: Vec::new(),
             on_demand: false,
+            keep_alive: None,
         }
     }
 

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use exo_cluster::{Input, RunnerEvent};
 use exo_types::runner::{Heartbeat, Phase};
-use exo_types::{Instance, InstanceId, LinkStatus, ModelId, RunnerId, RunnerStatus, TaskId};
+use exo_types::{
+    Instance, InstanceId, KeepAlive, LinkStatus, ModelId, RunnerId, RunnerStatus, TaskId,
+};
 use rand::Rng;
 
 use super::files::{Fetch, Files};
@@ -61,6 +63,23 @@ impl Sim {
             };
             self.input(host, Input::Runner(id, event));
         }
+    }
+
+    /// Starts a request as the driver does. False if the host does not admit it.
+    pub fn begin_request(
+        &mut self,
+        host: usize,
+        instance: &InstanceId,
+        keep_alive: Option<KeepAlive>,
+    ) -> bool {
+        let Some(id) = self.runner_of(host, instance) else { return false };
+        self.set_busy(host, instance, true);
+        self.send_runner_event(host, &id, RunnerEvent::Renewed(keep_alive));
+        let is_admitted = self.machine(host).admits_requests(&id);
+        if !is_admitted {
+            self.set_busy(host, instance, false);
+        }
+        is_admitted
     }
 
     /// The instance's runner on this host, if it is ready.

@@ -38,7 +38,7 @@ impl Sim {
             EventKind::InstanceWaiting { instance_id, waiting } => {
                 format!("{instance_id:.4} waits: {}", waiting.reason)
             }
-            EventKind::InstanceDeleted { instance_id } => format!("delete {instance_id:.4}"),
+            EventKind::InstanceDeleted { instance_id, .. } => format!("delete {instance_id:.4}"),
             EventKind::RunnerStatusUpdated { runner_id, runner_status } => {
                 format!("{runner_id:.4} is {runner_status:?}")
             }

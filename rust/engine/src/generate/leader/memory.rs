@@ -59,8 +59,7 @@ impl Leader {
         limits.capacities[rank] = capacity;
         limits.prefill_chunk = prefill_chunk(&limits.capacities);
         limits.has_draft_model = self.drafter.is_some();
-        let context_length =
-            longest_context(&limits.capacities, self.executor.info().context_length);
+        let context_length = longest_context(&limits.capacities, self.memory.context_limit);
         if self.context_length.lock().current != context_length {
             self.context_length.lock().set(context_length, Instant::now());
             tracing::info!("the context is now {context_length} tokens");

@@ -101,7 +101,7 @@ impl Service for Leader {
             None => vec![allocation.capacity],
         };
         let ModelInfo { vocab_size, context_length: model_limit, .. } = *executor.info();
-        let context_length = ContextLength::new(usable_context(&capacities, model_limit)?);
+        let context_length = ContextLength::new(usable_context(&capacities, memory.context_limit)?);
         let context_length = Arc::new(Mutex::new(context_length));
         let limits = limits(&executor, drafter.is_some(), ring.as_ref(), capacities, settings);
         let world_size = ring.as_ref().map_or(1, |ring| ring.world_size);
@@ -110,6 +110,7 @@ impl Service for Leader {
             vocab_size,
             context_length: Arc::clone(&context_length),
             model_limit,
+            context_limit: memory.context_limit,
             encoding_costs: tower.as_ref().map(|tower| tower.costs),
             speculation: settings.speculation,
             min_linked_tokens: settings.min_linked_tokens,
