@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from support.chatting import FAR_HOST, Chat
 from support.nodes import Cluster
 from support.waiting import DEADLINE_SECONDS
 
@@ -22,7 +23,8 @@ def browser():
     expect.set_options(timeout=DEADLINE_SECONDS * 1000)
     with sync_playwright() as playwright:
         path = os.environ.get("EXO_TEST_BROWSER") or next(found, None)
-        yield playwright.chromium.launch(executable_path=path)
+        flags = [f"--host-resolver-rules=MAP {FAR_HOST} 127.0.0.1", "--no-proxy-server"]
+        yield playwright.chromium.launch(executable_path=path, args=flags)
 
 
 @pytest.fixture
@@ -44,7 +46,7 @@ def visit(browser):
 
         page.on("console", note_message)
         page.on("request", note_request)
-        page.on("pageerror", faults.append)
+        contexts[-1].on("weberror", lambda fault: faults.append(fault.error))
         page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
         page.goto(f"{node.url}/#/{path}")
         return page
@@ -53,6 +55,12 @@ def visit(browser):
     for context in contexts:
         context.close()
     assert faults == []
+
+
+@pytest.fixture
+def chat(visit, scripted, tmp_path):
+    with closing(Chat(visit, scripted, tmp_path)) as chat:
+        yield chat
 
 
 @pytest.fixture(scope="module")

@@ -180,28 +180,17 @@ def test_version_1_opens_and_what_is_not_understood_is_left_alone(visit, scripte
     assert page.evaluate("localStorage['exo.conversation.b']") == stored["b"]
 
 
-def test_full_storage_is_reported_and_the_chat_goes_on(visit, scripted):
-    page = visit(scripted, "chat")
-    page.evaluate("""() => {
-      for (let size = 1 << 22, n = 0; size; n++) {
-        try { localStorage.setItem(n, "x".repeat(size)); } catch { size >>= 1; }
-      }
-    }""")
-    expect(play(page, token("Fine"), finished())).to_contain_text("Fine")
-    expect(page.locator(".notices")).to_contain_text("storage is full")
-
-
 def test_a_picture_is_attached_seen_and_kept(visit, cluster, smolvlm_dir):
     page = visit(cluster.start(models=smolvlm_dir.parent, env={"EXO_THREADS": None}), "chat")
     page.get_by_label("Model").select_option(pictures.SMOLVLM)
     files = {"notes.png": b"text", "disc.png": pictures.file_of(pictures.disc("red", (4000, 1000)))}
     with page.expect_file_chooser() as chooser:
-        page.get_by_role("button", name="Attach pictures").click()
+        page.get_by_role("button", name="Attach files").click()
     chooser.value.set_files(
         [{"name": n, "mimeType": "image/png", "buffer": files[n]} for n in files]
     )
     expect(page.locator(".notices")).to_contain_text("notes.png")
-    expect(page.get_by_role("button", name="Remove picture 1")).to_be_visible()
+    expect(page.get_by_role("button", name="Remove disc.png")).to_be_visible()
     reply = say(page, "What color is the circle?")
     expect(reply.locator(".prose")).to_contain_text("red", ignore_case=True)
     page.reload()

@@ -9,6 +9,7 @@ as JSON, which shows what a dialect made of its input. For pictures, the script 
 import base64
 import io
 import json
+import os
 import sys
 import threading
 import time
@@ -61,6 +62,11 @@ def failed(message):
 
 def pause(seconds):
     return {"pause": seconds}
+
+
+def until(path):
+    """Holds the runner, and so every later request, until that file exists."""
+    return {"until": str(path)}
 
 
 def image_progress(steps_done, stage="denoising", index=0, steps=4):
@@ -167,6 +173,9 @@ def _runner():
             for event in _events(order["request"]):
                 if "pause" in event:
                     time.sleep(event["pause"])
+                elif "until" in event:
+                    while not os.path.exists(event["until"]):
+                        time.sleep(0.02)
                 else:
                     _send({"event": {"id": order["id"], "event": event}})
 

@@ -1,90 +1,208 @@
-// Conversations, in this browser alone. Each has a key of its own, so that two tabs cannot
-// overwrite each other's.
+// This tab's copy of the conversations: what the database holds, with the unsaved changes on top.
 
-import { notify, redraw } from "../store.js";
+import { redraw } from "../store.js";
+import { describe, readBody, readHeader, readHeaders } from "./database.js";
+import { JOURNAL_PREFIX, recover } from "./journal.js";
+import { enqueue, flush, saveFault, unsaved } from "./outbox.js";
+import { NEW, blankBody, blankHeader, changeBody, headerAfter, messagesOf } from "./records.js";
+import { RELEASED_PREFIX, migrations } from "./released.js";
+import { onTold } from "./tabs.js";
 
-/**
- * @typedef {object} Message
- * @property {"user" | "assistant"} role
- * @property {string} content
- * @property {string[]} [pictures] Data URLs.
- * @property {string} [reasoning]
- * @property {string} [model]
- * @property {string} [ending] The finish reason, or `stopped`.
- * @property {string} [error]
- * @property {{ tokens: number, tokensPerSecond: number, firstTokenMs: number }} [stats]
- */
-/** @typedef {{ version: number, id: string, model: string, updated: number, messages: Message[] }} Conversation */
+/** @typedef {import("./records.js").Body} Body */
+/** @typedef {import("./records.js").Change} Change */
+/** @typedef {import("./records.js").Header} Header */
 
-const PREFIX = "exo.conversation.";
-const VERSION = 1;
+const MAX_OPEN_BODIES = 8;
+const RETRY_MS = 5000;
 
-/** @type {Map<string, Conversation>} */
-const known = new Map();
+/** @type {Map<string, Header>} */
+const headers = new Map();
+/** The most recently used comes last. @type {Map<string, Body>} */
+const bodies = new Map();
+/** Those that lack what the database holds. @type {WeakSet<Body>} */
+const unread = new WeakSet();
+/** @type {Map<string, Promise<Body>>} */
+const opening = new Map();
+/** @type {((id: string) => void)[]} */
+const watchers = [];
 
-/** What cannot be read, such as a later version's, is left as it is. @param {string} key */
-function read(key) {
-  const id = key.slice(PREFIX.length);
-  known.delete(id);
-  try {
-    const found = JSON.parse(localStorage.getItem(key) ?? "");
-    const isText = (/** @type {Message} */ message) => typeof message.content === "string";
-    if (found.version === VERSION && found.messages.every(isText)) known.set(id, { ...found, id });
-  } catch {}
+let hasTriedListing = false;
+let hasListed = false;
+let readFault = "";
+let retryTimer = 0;
+
+export function isReady() {
+  return hasTriedListing;
 }
 
-try {
-  Object.keys(localStorage)
-    .filter((key) => key.startsWith(PREFIX))
-    .forEach(read);
-} catch {
-  // Storage is forbidden, which saving will report.
+/** What is wrong with the storage, for the user; empty if nothing is. */
+export function storageFault() {
+  if (saveFault()) return `The latest changes are not saved. ${saveFault()}`;
+  return readFault && `Stored conversations cannot be read. ${readFault}`;
 }
 
-addEventListener("storage", ({ key }) => {
-  if (key?.startsWith(PREFIX)) read(key);
-  redraw();
-});
+export function retryStorage() {
+  return Promise.all([flush(), refreshAll()]);
+}
 
 /** The latest first. */
 export function conversations() {
-  return [...known.values()].sort((a, b) => b.updated - a.updated);
+  return [...headers.values()].filter(({ id }) => exists(id)).sort((a, b) => b.updated - a.updated);
+}
+
+export function unsavedConversations() {
+  return unsaved().flatMap(({ id }) => (exists(id) ? [header(id)] : []));
 }
 
 /** @param {string} id */
-export function conversation(id) {
-  return known.get(id);
+export function exists(id) {
+  return id !== NEW && header(id).updated > 0;
+}
+
+/** @param {string} id */
+export function header(id) {
+  return headers.get(id) ?? blankHeader(id);
+}
+
+/** Calls `watcher` when a conversation's messages may have changed. @param {(id: string) => void} watcher */
+export function watch(watcher) {
+  watchers.push(watcher);
+}
+
+/** Takes effect here at once. Resolves when saving it has been tried. @param {Change} it */
+export function change(it) {
+  headers.set(it.id, headerAfter(headers.get(it.id), it));
+  if (header(it.id).deleted) bodies.delete(it.id);
+  const held = bodies.get(it.id);
+  if (held) changeBody(held, it);
+  const saved = enqueue(it);
+  if (it.deleted || messagesOf(it).length) watchers.forEach((watcher) => watcher(it.id));
+  if (!it.isCheckpoint) redraw();
+  return saved;
+}
+
+/** Begins a conversation that no database can have. @param {Change} first */
+export function create(first) {
+  hold(first.id, blankBody());
+  return change(first);
 }
 
 /**
- * @param {string} model
- * @returns {Conversation}
+ * @param {string} id
+ * @param {Body} it
  */
-export function newConversation(model) {
-  // randomUUID exists only on HTTPS and localhost.
-  const id = [...crypto.getRandomValues(new Uint32Array(2))].map((it) => it.toString(36)).join("");
-  return { version: VERSION, id, model, updated: 0, messages: [] };
-}
-
-/** @param {Conversation} changed */
-export function save(changed) {
-  changed.updated = Date.now();
-  known.set(changed.id, changed);
-  try {
-    localStorage.setItem(PREFIX + changed.id, JSON.stringify(changed));
-  } catch {
-    notify(
-      "This conversation will be lost when the page closes: the browser's storage is full or forbidden. Deleting older ones makes room.",
-    );
-  }
+function hold(id, it) {
+  bodies.delete(id);
+  bodies.set(id, it);
+  if (bodies.size > MAX_OPEN_BODIES) bodies.delete([...bodies.keys()][0]);
+  return it;
 }
 
 /** @param {string} id */
-export function forget(id) {
-  known.delete(id);
+export function heldBody(id) {
+  return bodies.get(id);
+}
+
+/** The body if it is in memory. Otherwise the page is drawn again once it is. @param {string} id */
+export function body(id) {
+  opened(id);
+  return bodies.get(id);
+}
+
+/** If the database fails, this gives what is known without it. @param {string} id */
+export async function opened(id) {
+  const held = bodies.get(id);
+  if (held) return hold(id, held);
+  const promise = opening.get(id) ?? loadBody(id).finally(() => opening.delete(id));
+  opening.set(id, promise);
+  return promise;
+}
+
+/** For reading once, all or not at all. @param {string} id */
+export async function wholeBody(id) {
+  const held = bodies.get(id);
+  if (held && !unread.has(held)) return held;
   try {
-    localStorage.removeItem(PREFIX + id);
-  } catch {
-    // Then it was never stored.
+    return withUnsaved(id, await readBody(id));
+  } catch (error) {
+    // With no list from the database, every conversation that is known came from a change.
+    if (!hasListed) return withUnsaved(id, held ?? blankBody());
+    throw new Error(describe(error));
   }
 }
+
+/**
+ * @param {string} id
+ * @param {Body} stored
+ */
+function withUnsaved(id, stored) {
+  for (const it of unsaved()) if (it.id === id) changeBody(stored, it);
+  return stored;
+}
+
+/** @param {string} id */
+async function loadBody(id) {
+  const known = (await readBody(id).catch(failed)) ?? bodies.get(id);
+  const it = withUnsaved(id, known ?? blankBody());
+  if (!known) unread.add(it);
+  redraw();
+  return hold(id, it);
+}
+
+/** @param {Header[]} stored */
+function takeHeaders(stored) {
+  const changes = new Map(unsaved().map((it) => [it.id, it]));
+  for (const it of stored) {
+    const later = changes.get(it.id);
+    headers.set(it.id, later ? headerAfter(it, later) : it);
+  }
+}
+
+/** @param {unknown} error */
+function failed(error) {
+  readFault = describe(error);
+  clearTimeout(retryTimer);
+  retryTimer = setTimeout(refreshAll, RETRY_MS);
+  return undefined;
+}
+
+/** @param {string} id */
+async function refreshBody(id) {
+  if (header(id).deleted) bodies.delete(id);
+  else if (bodies.has(id) || opening.has(id)) await loadBody(id);
+  watchers.forEach((watcher) => watcher(id));
+}
+
+/**
+ * Reads again what another tab has changed.
+ * @param {{ id: string, hasBody: boolean }} saved
+ */
+export async function refresh({ id, hasBody }) {
+  const stored = await readHeader(id).catch(failed);
+  if (stored) takeHeaders([stored]);
+  if (hasBody || stored?.deleted) await refreshBody(id);
+  redraw();
+}
+
+async function refreshAll() {
+  const stored = await readHeaders().catch(failed);
+  if (stored) {
+    takeHeaders(stored);
+    [hasListed, readFault] = [true, ""];
+  }
+  migrations(header).forEach(change);
+  recover().forEach(change);
+  hasTriedListing = true;
+  redraw();
+  if (stored) await Promise.all([...headers.keys()].map(refreshBody));
+}
+
+onTold("saved", refresh);
+addEventListener("storage", ({ key, newValue }) => {
+  if (!newValue || !hasTriedListing) return;
+  if (key?.startsWith(RELEASED_PREFIX)) migrations(header).forEach(change);
+  if (key?.startsWith(JOURNAL_PREFIX)) recover().forEach(change);
+});
+// A tab that was suspended has missed what the others said.
+document.addEventListener("visibilitychange", () => document.hidden || refreshAll());
+refreshAll();

@@ -1,103 +1,106 @@
-// Streams the model's next message into a conversation.
+// Streams the model's next message into a conversation, saving it as it grows.
 
 import { lines } from "../api.js";
-import { messageOf, redraw, redrawPaced } from "../store.js";
-import { save } from "./history.js";
+import { messageOf, redrawPaced } from "../store.js";
+import { change, header, heldBody, watch } from "./history.js";
+import { keepUnsaved } from "./outbox.js";
+import { tombstone } from "./records.js";
+import { ReplyReader } from "./stream.js";
+import { announce, announceEnd, own } from "./underway.js";
 
-/** @typedef {import("./history.js").Conversation} Conversation */
-/** @typedef {import("./history.js").Message} Message */
-/**
- * @typedef {object} Progress
- * @property {AbortController} stopper
- * @property {Conversation} conversation
- * @property {boolean} [isDiscarded]
- * @property {{ processed_tokens: number, total_tokens: number }} [prefill]
- * @property {number} began
- * @property {number} [firstAt]
- * @property {number} pieces
- */
+/** @typedef {import("./records.js").Message} Message */
 
-/** The replies under way, by their conversation's id. @type {Map<string, Progress>} */
-export const underWay = new Map();
+const ANNOUNCE_MS = 100;
+const CHECKPOINT_MS = 1000;
 
-addEventListener("pagehide", () => underWay.forEach(({ conversation }) => save(conversation)));
+/** Why a conversation's last reply failed, where no message says so. @type {Map<string, string>} */
+export const failures = new Map();
 
 /**
- * @param {Conversation} conversation It ends with the user's message.
- * @param {Record<string, unknown>} options More fields of the request.
+ * Makes a function that runs `work` soon, once for all the calls in between.
+ * @param {number} ms
+ * @param {() => unknown} work
  */
-export async function reply(conversation, options) {
-  const { id, model } = conversation;
-  const messages = conversation.messages.filter((it) => it.content || it.pictures).map(toSend);
-  /** @type {Message} */
-  const message = { role: "assistant", content: "", reasoning: "", model, ending: "stopped" };
-  /** @type {Progress} */
-  const progress = {
-    stopper: new AbortController(),
-    conversation,
-    began: performance.now(),
-    pieces: 0,
+function paced(ms, work) {
+  let isDue = false;
+  return () => {
+    if (isDue) return;
+    isDue = true;
+    setTimeout(() => {
+      isDue = false;
+      work();
+    }, ms);
   };
-  const { signal } = progress.stopper;
-  conversation.messages.push(message);
-  underWay.set(id, progress);
-  save(conversation);
-  redraw();
-  try {
-    const request = { model, messages, stream: true, ...options };
-    for await (const line of lines("v1/chat/completions", request, signal)) {
-      take(line, message, progress);
-      redrawPaced();
-    }
-    if (message.ending === "stopped")
-      throw new Error("The node stopped before the reply was complete.");
-  } catch (error) {
-    if (!signal.aborted) message.error = messageOf(error);
-  }
-  underWay.delete(id);
-  if (!progress.isDiscarded) save(conversation);
-  redraw();
 }
 
 /**
- * @param {string} line
- * @param {Message} message
- * @param {Progress} progress
+ * @param {string} id The conversation's.
+ * @param {Message} message The reply, as far as it is given.
+ * @param {object} request
+ * @param {string} [fallback] The message to show again if this reply comes to nothing.
  */
-function take(line, message, progress) {
-  const [, kind, text] = /^(data:|: \w+) (\{.*)/s.exec(line) ?? [];
-  const data = text && JSON.parse(text);
-  const firstTokenMs = () => (progress.firstAt ?? progress.began) - progress.began;
-  if (kind === ": prefill_progress") {
-    progress.prefill = data.PrefillProgressChunk;
-  } else if (kind === ": generation_stats") {
-    const [tokens, tokensPerSecond] = [data.generation_tokens, data.generation_tps];
-    message.stats = { tokens, tokensPerSecond, firstTokenMs: firstTokenMs() };
-  } else if (data?.error) {
-    throw new Error(data.error.message);
-  } else if (kind === "data:") {
-    const [{ delta, finish_reason }] = data.choices;
-    message.ending = finish_reason ?? message.ending;
-    if (!delta.content && !delta.reasoning_content) return;
-    message.content += delta.content ?? "";
-    message.reasoning += delta.reasoning_content ?? "";
-    // Until the node's own figures come, a piece counts as a token, which it nearly always is.
-    const now = performance.now();
-    progress.firstAt ??= now;
-    const tokensPerSecond = (progress.pieces * 1000) / Math.max(now - progress.firstAt, 1);
-    message.stats = { tokens: ++progress.pieces, tokensPerSecond, firstTokenMs: firstTokenMs() };
+export async function reply(id, message, request, fallback) {
+  const stopper = new AbortController();
+  const given = message.content;
+  const isOver = () => stopper.signal.aborted;
+  const snapshot = () => {
+    message.revision = (message.revision ?? 0) + 1;
+    return { ...message };
+  };
+
+  const end = async (/** @type {unknown} */ error = undefined) => {
+    if (isOver()) return;
+    stopper.abort();
+    own.delete(message.id);
+    const isDropped = fallback && message.content === given && !message.reasoning;
+    // A lost connection is no fault of the message, and is also how a reload looks from here.
+    const isPassing = isDropped || (error instanceof Error && error.cause);
+    if (error && isPassing) failures.set(id, messageOf(error));
+    else if (error) message.error = messageOf(error);
+    const shown = isDropped && header(id).shown === message.id && { shown: fallback };
+    const last = isDropped ? tombstone(message) : snapshot();
+    await change({ id, messages: [last], header: { updated: Date.now(), ...shown } });
+    announceEnd(progress);
+  };
+  const progress = { conversation: id, message, stop: () => end() };
+  const tell = paced(ANNOUNCE_MS, () => isOver() || announce(progress));
+  // Probabilities are many times the size of the text, so they are saved only at the end.
+  const checkpoint = paced(CHECKPOINT_MS, () => {
+    if (isOver()) return;
+    change({ id, messages: [{ ...snapshot(), tokens: undefined }], isCheckpoint: true });
+  });
+
+  failures.delete(id);
+  own.set(message.id, progress);
+  announce(progress);
+  const { model } = message;
+  change({ id, messages: [snapshot()], header: { model, shown: message.id, updated: Date.now() } });
+  const reader = new ReplyReader(progress);
+  try {
+    for await (const line of lines("v1/chat/completions", request, stopper.signal)) {
+      if (isOver()) return;
+      reader.take(line);
+      redrawPaced();
+      tell();
+      checkpoint();
+    }
+    if (message.ending !== "stopped") return end();
+    throw new Error("The node stopped before the reply was complete.", { cause: "closed" });
+  } catch (error) {
+    end(error);
   }
 }
 
-/** Stops a reply whose conversation is being deleted. @param {string} id */
-export function discard(id) {
-  const progress = underWay.get(id);
-  if (progress) Object.assign(progress, { isDiscarded: true }).stopper.abort();
-}
+watch((id) => {
+  for (const { conversation, message, stop } of own.values()) {
+    const isDeleted = header(id).deleted || heldBody(id)?.messages.get(message.id)?.deleted;
+    if (conversation === id && isDeleted) stop();
+  }
+});
 
-/** @param {Message} message */
-function toSend({ role, content, pictures, reasoning }) {
-  if (!pictures) return { role, content, reasoning_content: reasoning || undefined };
-  const parts = pictures.map((url) => ({ type: "image_url", image_url: { url } }));
-  return { role, content: [...parts, { type: "text", text: content }] };
-}
+addEventListener("pagehide", () => {
+  const stopped = [...own.values()];
+  stopped.forEach(({ stop }) => stop());
+  keepUnsaved();
+  stopped.forEach(announceEnd);
+});

@@ -1,44 +1,53 @@
 // Talking to a model.
 
-import { conversation, conversations, forget, newConversation } from "../chat/history.js";
-import { discard, reply, underWay } from "../chat/reply.js";
-import { availableModels } from "../cluster.js";
+import { attach, goTo, update } from "../chat/actions.js";
+import { isPicture } from "../chat/attachments.js";
+import {
+  body,
+  exists,
+  header,
+  isReady,
+  retryStorage,
+  storageFault,
+  unsavedConversations,
+} from "../chat/history.js";
+import { canChat, canToggleThinking, chatModels, resolved, takesPictures } from "../chat/models.js";
+import { NEW } from "../chat/records.js";
+import { exportFile } from "../chat/transfer.js";
+import { Tree } from "../chat/tree.js";
+import { isAnswering, stopReplies } from "../chat/underway.js";
 import { h } from "../dom.js";
 import { shortName } from "../format.js";
 import { setSetting, setting } from "../settings.js";
-import { ask, redraw, store } from "../store.js";
+import { notify, redraw, store } from "../store.js";
 import { badge, button, select, sentence } from "../widgets.js";
-import { composer, focusComposer } from "./composer.js";
-import { messageView } from "./message.js";
+import { startEditing } from "./chat/editor.js";
+import { iconButton } from "./chat/icons.js";
+import { conversationList } from "./chat/list.js";
+import { hasSettings, settingsPanel } from "./chat/settings.js";
+import { transcript } from "./chat/transcript.js";
+import { composer, focusComposer, takesFiles } from "./composer.js";
 import { welcome } from "./welcome.js";
 
-/** @typedef {import("../chat/history.js").Conversation} Conversation */
-/** @typedef {import("../cluster.js").Cluster} Cluster */
+export { canChat };
+export { followReply } from "./chat/scroll.js";
 
-const TITLE_CHARACTERS = 80;
-/** A reader who has scrolled further than this from the end is left where they are. */
-const FOLLOW_PIXELS = 40;
+/** @typedef {import("../cluster.js").Cluster} Cluster */
+/** @typedef {import("../cluster.js").Status} Status */
 
 const page = {
-  showsHistory: false,
-  follows: true,
-  scrolledTo: 0,
+  /** The list is a panel only on a narrow screen. @type {"" | "history" | "settings"} */
+  panel: "",
+  /** As last drawn. */
+  id: NEW,
+  /** @type {string | undefined} */
+  model: undefined,
 };
-
-/** @param {string} id */
-function card(id) {
-  return store.models?.find((model) => model.id === id);
-}
-
-/** @param {string} model */
-export function canChat(model) {
-  return (card(model) ?? store.cluster?.cards.get(model))?.tasks.includes("TextGeneration") ?? true;
-}
 
 /** @param {string} model */
 export function openChat(model) {
   setSetting("model", model);
-  location.hash = "#/chat";
+  goTo(NEW);
 }
 
 /** @param {string} model */
@@ -46,135 +55,126 @@ export function chatButton(model) {
   return canChat(model) && button("Chat", () => openChat(model), { class: "primary" });
 }
 
-/** Keeps the end of the conversation in sight. Called after each drawing. */
-export function followReply() {
-  const log = document.querySelector(".log");
-  if (!log) return;
-  const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < FOLLOW_PIXELS;
-  page.follows = isAtEnd || (page.follows && log.scrollTop >= page.scrolledTo);
-  if (page.follows) log.scrollTop = log.scrollHeight;
-  page.scrolledTo = log.scrollTop;
-}
-
-function followAgain() {
-  Object.assign(page, { follows: true, scrolledTo: 0 });
-}
-
-/**
- * @param {Conversation} current
- * @param {string} model
- */
-function answer(current, model) {
-  followAgain();
-  current.model = model;
-  reply(current, canToggleThinking(model) ? { enable_thinking: !setting("noThinking") } : {});
-}
-
-/** @param {string} model */
-function canToggleThinking(model) {
-  return card(model)?.capabilities.includes("thinking_toggle");
-}
-
 /**
  * @param {Cluster} cluster
- * @param {string} [id]
+ * @param {string} [asked]
  */
-export function chatView(cluster, id = "") {
-  const current = underWay.get(id)?.conversation ?? conversation(id);
-  const models = availableModels(cluster).filter(canChat);
-  const model = [current?.model, setting("model"), ...models].find(
-    (it) => it && models.includes(it),
+export function chatView(cluster, asked = NEW) {
+  if (!isReady()) return h("p.chat-opening.muted", {}, "Opening your conversations…");
+  const id = exists(asked) ? asked : NEW;
+  const models = chatModels(cluster);
+  // Until the catalogue has come, a name that is not among them may be an alias.
+  const model = [header(id).model, setting("model"), ...models].find(
+    (it) => it && (models.includes(it) || !store.models),
   );
-  const status = cluster.instances.find((instance) => instance.model === model)?.status;
+  const status = cluster.instances.find((it) => model && it.model === resolved(model))?.status;
+  const held = body(id);
+  const tree = held && new Tree(held);
+  const path = tree?.branch(header(id).shown) ?? [];
+  Object.assign(page, { id, model });
+
+  const editLast = () => {
+    const last = path.findLast(({ role }) => role === "user");
+    if (last && !isAnswering(id)) startEditing(last);
+  };
+  const leaveList = () => {
+    if (page.panel === "history") page.panel = "";
+    focusComposer();
+    redraw();
+  };
+  const files = [...path.flatMap((it) => it.attachments ?? []), ...(held?.unsent ?? [])];
+  const isEmpty = id === NEW || (tree && !path.length);
   return h(
     "div.chat",
-    { class: page.showsHistory && "shows-history" },
+    { class: page.panel && `shows-${page.panel}` },
     h("h1.unseen", {}, "Chat"),
-    historyList(id),
+    conversationList(id, leaveList),
     h(
       "section.talk",
       {},
-      toolbar(models, model, status, current),
+      toolbar(id, models, model, status),
+      storageAlert(),
       h(
         "div.log",
-        { key: id, mounted: followAgain, role: "log", "aria-label": "Conversation", tabindex: 0 },
-        current ? transcript(current, model, status) : emptyLog(cluster, model, status),
+        { key: id, role: "log", "aria-label": "Conversation", tabindex: 0 },
+        asked !== id && h("p.alert", {}, absence(asked)),
+        isEmpty ? emptyLog(cluster, model, status) : tree && transcript(id, tree, model, status),
       ),
-      model && composerFor(current, model),
+      model && !takesPictures(model) && files.some(isPicture) && picturesNote(model),
+      model && composer(id, model, editLast),
     ),
+    page.panel === "settings" && settingsPanel(id, closePanel),
   );
 }
 
-/** @param {Conversation} about */
-function titleOf({ messages }) {
-  return [...(messages[0]?.content || "Picture").slice(0, 2 * TITLE_CHARACTERS)]
-    .slice(0, TITLE_CHARACTERS)
-    .join("");
+function closePanel() {
+  const opener = document.querySelector(`.toolbar .${page.panel}-toggle`);
+  page.panel = "";
+  if (opener instanceof HTMLElement) opener.focus();
+  redraw();
 }
 
-/** @param {string} currentId */
-function historyList(currentId) {
-  const onclick = () => {
-    page.showsHistory = false;
-    redraw();
-  };
-  const remove = async (/** @type {Conversation} */ it) => {
-    if (!(await ask(`Delete the conversation “${titleOf(it)}”?`, "Delete"))) return;
-    discard(it.id);
-    forget(it.id);
-    if (it.id === currentId) location.hash = "#/chat";
-    redraw();
-  };
-  const rows = conversations().map((it) =>
-    h(
-      "li",
-      { key: it.id },
-      h(
-        "a",
-        { href: `#/chat/${it.id}`, onclick, dir: "auto", "aria-current": it.id === currentId },
-        titleOf(it),
-      ),
-      button("×", () => remove(it), { class: "quiet", "aria-label": `Delete ${titleOf(it)}` }),
-    ),
-  );
-  return h(
-    "nav.history",
-    { "aria-label": "Conversations" },
-    h("a.button", { href: "#/chat", onclick }, "New chat"),
-    h("ul", {}, rows),
-    h("p.muted.small", {}, "Kept in this browser only."),
-  );
+/** @param {string} id */
+function absence(id) {
+  return `That conversation ${header(id).deleted ? "was deleted" : "is not in this browser"}.`;
+}
+
+/** @param {string} model */
+function picturesNote(model) {
+  const text = `${shortName(model)} takes no pictures, so it gets this conversation without them.`;
+  return h("p.talk-note.muted.small", {}, text);
+}
+
+function storageAlert() {
+  const fault = storageFault();
+  if (!fault) return null;
+  const atRisk = unsavedConversations();
+  const save = () => exportFile(atRisk, "json").catch(notify);
+  const buttons = [button("Try again", retryStorage), atRisk.length > 0 && button("Export", save)];
+  return h("div.alert.bad", { role: "alert" }, h("p", {}, fault), h("div.row", {}, buttons));
 }
 
 /**
+ * @param {string} id
  * @param {string[]} models
  * @param {string | undefined} model
- * @param {import("../cluster.js").Status | undefined} status
- * @param {Conversation | undefined} current
+ * @param {Status | undefined} status
  */
-function toolbar(models, model, status, current) {
+function toolbar(id, models, model, status) {
   const choose = (/** @type {string} */ choice) => {
     setSetting("model", choice);
-    if (current) current.model = choice;
+    if (id !== NEW) update(id, { model: choice });
   };
+  const name = (/** @type {string} */ it) =>
+    resolved(it) === it ? shortName(it) : `${it} (${shortName(resolved(it))})`;
   const onchange = (/** @type {{ target: HTMLInputElement }} */ { target }) =>
     setSetting("noThinking", target.checked ? "" : "yes");
   const think = h("input", { type: "checkbox", checked: !setting("noThinking"), onchange });
-  const toggle = { class: "history-toggle", "aria-expanded": page.showsHistory };
+  /** @type {(panel: "history" | "settings", label: string, isMarked?: boolean) => import("../dom.js").View} */
+  const toggle = (panel, label, isMarked) =>
+    iconButton(panel, label, () => (page.panel = page.panel === panel ? "" : panel), {
+      class: `quiet icon ${panel}-toggle${isMarked ? " marked" : ""}`,
+      "aria-expanded": page.panel === panel,
+    });
   return h(
-    "div.row.toolbar",
+    "div.toolbar",
     {},
-    button("Chats", () => (page.showsHistory = !page.showsHistory), toggle),
-    model && select("Model", models, model, choose, shortName),
-    model && (status ? badge(status) : h("span.tag", {}, "Loads when asked")),
-    model && canToggleThinking(model) && h("label.row", {}, think, "Think first"),
+    toggle("history", "Chats"),
+    h(
+      "div.row",
+      {},
+      model && select("Model", [...new Set([...models, model])], model, choose, name),
+      model && (status ? badge(status) : h("span.tag", {}, "Loads when asked")),
+      model && canToggleThinking(model) && h("label.row", {}, think, "Think first"),
+    ),
+    toggle("settings", "Settings", hasSettings(id)),
   );
 }
 
 /**
  * @param {Cluster} cluster
  * @param {string | undefined} model
- * @param {import("../cluster.js").Status | undefined} status
+ * @param {Status | undefined} status
  */
 function emptyLog(cluster, model, status) {
   if (status?.detail) return h("p.alert", {}, h("span", {}, sentence(status.detail)));
@@ -185,35 +185,41 @@ function emptyLog(cluster, model, status) {
 }
 
 /**
- * @param {Conversation} current
- * @param {string | undefined} model
- * @param {import("../cluster.js").Status | undefined} status
+ * Listens to the whole window, while this page is shown and nothing else has dealt with the event.
+ * @param {string} type
+ * @param {(event: any) => unknown} listener
  */
-function transcript(current, model, status) {
-  const progress = underWay.get(current.id);
-  const regenerate = () => {
-    if (!model || underWay.has(current.id)) return;
-    current.messages.pop();
-    answer(current, model);
-    focusComposer();
-  };
-  const controls = model && !progress && button("Regenerate", regenerate, { class: "quiet" });
-  return current.messages.map((message, index, all) =>
-    messageView(message, index === all.length - 1 ? { progress, status, controls } : {}),
-  );
+function onPage(type, listener) {
+  addEventListener(type, (event) => {
+    const isInFront = document.querySelector(".chat") && !document.querySelector("dialog[open]");
+    if (isInFront && !event.defaultPrevented) listener(event);
+  });
 }
 
-/**
- * @param {Conversation | undefined} current
- * @param {string} model
- */
-function composerFor(current, model) {
-  const id = current?.id ?? "";
-  const send = (/** @type {import("../chat/history.js").Message} */ message) => {
-    const target = current ?? newConversation(model);
-    target.messages.push(message);
-    answer(target, model);
-    location.hash = `#/chat/${target.id}`;
-  };
-  return composer(id, Boolean(card(model)?.capabilities.includes("vision")), send);
+function focusSearch() {
+  const field = document.querySelector(".history input");
+  if (!(field instanceof HTMLElement)) return;
+  if (!field.offsetParent) page.panel = "history";
+  redraw();
+  requestAnimationFrame(() => field.focus());
 }
+
+onPage("keydown", (/** @type {KeyboardEvent} */ event) => {
+  const command = (event.metaKey || event.ctrlKey) && event.key?.toLowerCase();
+  if (event.key === "Escape" && !event.isComposing) {
+    if (isAnswering(page.id)) stopReplies(page.id);
+    else if (page.panel) closePanel();
+  } else if (command === "k" && (event.metaKey || !navigator.userAgent.includes("Mac"))) {
+    // On a Mac, Control-K deletes the rest of a line.
+    event.preventDefault();
+    focusSearch();
+  } else if (command === "o" && event.shiftKey) {
+    event.preventDefault();
+    goTo(NEW);
+    focusComposer();
+  }
+});
+
+const dropping = takesFiles((files) => page.model && attach(page.id, files, page.model));
+onPage("dragover", dropping.ondragover);
+onPage("drop", dropping.ondrop);

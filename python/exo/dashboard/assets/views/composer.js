@@ -1,17 +1,33 @@
 // Where the next message is written.
 
-import { readPicture } from "../chat/pictures.js";
-import { underWay } from "../chat/reply.js";
+import { attach, send, update } from "../chat/actions.js";
+import { body, change, header } from "../chat/history.js";
+import { isAnswering, stopReplies } from "../chat/underway.js";
 import { h } from "../dom.js";
-import { notify, redraw } from "../store.js";
+import { notify } from "../store.js";
 import { button } from "../widgets.js";
+import { fileList } from "./chat/files.js";
+import { iconButton } from "./chat/icons.js";
+import { followAgain } from "./chat/scroll.js";
 
-/** By conversation; the new one's id is empty. @type {Map<string, { text: string, pictures: string[] }>} */
-const drafts = new Map();
+/** The key code of any key that an input method has taken. */
+const COMPOSING = 229;
+
+const isTouchScreen = () => matchMedia("(pointer: coarse)").matches;
 
 export function focusComposer() {
   // On a phone, that would raise the keyboard over the reply.
-  if (matchMedia("(pointer: fine)").matches) document.querySelector("textarea")?.focus();
+  if (isTouchScreen()) return;
+  const field = document.querySelector(".composer textarea") ?? document.querySelector("textarea");
+  if (field instanceof HTMLElement) field.focus();
+}
+
+/** @param {KeyboardEvent} event */
+export function isSendKey(event) {
+  // Safari ends a composition before it reports the Enter that did so.
+  if (event.key !== "Enter" || event.isComposing || event.keyCode === COMPOSING) return false;
+  // A phone has no Shift-Enter, so there Enter starts a new line.
+  return event.metaKey || event.ctrlKey || !(event.shiftKey || isTouchScreen());
 }
 
 /**
@@ -32,63 +48,67 @@ export function takesFiles(attach) {
   return { onpaste: take, ondrop: take, ondragover };
 }
 
+/** Safari may collect a chooser that nothing refers to, and then says nothing. */
+const chooser = Object.assign(document.createElement("input"), { type: "file", multiple: true });
+
+/**
+ * @param {string} accept
+ * @param {(files: File[]) => unknown} take
+ */
+export function pickFiles(accept, take) {
+  const onchange = () => take([...(chooser.files ?? [])]);
+  Object.assign(chooser, { accept, onchange, value: "" }).click();
+}
+
 /** @param {(files: File[]) => Promise<unknown>} attach */
 export function pickPictures(attach) {
-  const input = Object.assign(document.createElement("input"), {
-    type: "file",
-    accept: "image/*",
-    multiple: true,
-  });
-  input.onchange = () => attach([...(input.files ?? [])]).then(focusComposer);
-  input.click();
+  pickFiles("image/*", (files) => attach(files).then(focusComposer));
 }
 
 /**
  * @param {string} id
- * @param {boolean} sees Whether the model takes pictures.
- * @param {(message: import("../chat/history.js").Message) => void} deliver
+ * @param {string} model
+ * @param {() => void} editLast
  */
-export function composer(id, sees, deliver) {
-  const draft = drafts.get(id) ?? { text: "", pictures: [] };
-  drafts.set(id, draft);
-  const send = () => {
-    const content = draft.text.trim();
-    if (underWay.has(id) || !(content || draft.pictures.length)) return;
-    const pictures = draft.pictures.length ? draft.pictures : undefined;
-    Object.assign(draft, { text: "", pictures: [] });
-    deliver({ role: "user", content, pictures });
+export function composer(id, model, editLast) {
+  const take = (/** @type {File[]} */ files) => attach(id, files, model).then(focusComposer);
+  const submit = async () => {
+    if (!(await send(id, model).catch(notify))) return;
+    // A key that is pressed before the next drawing would otherwise bring the text back.
+    const field = document.querySelector(".composer textarea");
+    if (field instanceof HTMLTextAreaElement) field.value = "";
+    followAgain();
+    focusComposer();
   };
-  const stop = () => underWay.get(id)?.stopper.abort();
-  const attach = async (/** @type {File[]} */ files) => {
-    if (!sees) return notify("This model takes no pictures. Search Models for “vision”.");
-    for (const file of files)
-      await readPicture(file).then((url) => draft.pictures.push(url), notify);
-    redraw();
-  };
-  const choose = () => pickPictures(attach);
   const onkeydown = (/** @type {KeyboardEvent} */ event) => {
-    if (event.isComposing) return;
-    if (event.key === "Escape") stop();
-    if (event.key !== "Enter" || event.shiftKey) return;
+    const isUp = event.key === "ArrowUp" && !event.isComposing && !header(id).draft;
+    if (!isUp && !isSendKey(event)) return;
     event.preventDefault();
-    send();
+    if (isUp) editLast();
+    else submit();
   };
-  const oninput = (/** @type {{ target: HTMLTextAreaElement }} */ { target }) =>
-    (draft.text = target.value);
-  const field = { "aria-label": "Message", placeholder: "Message", rows: 1, dir: "auto" };
-  const thumbnails = draft.pictures.map((src, index) =>
-    button(
-      h("img", { src, alt: `Remove picture ${index + 1}` }),
-      () => draft.pictures.splice(index, 1),
-      { class: "quiet", title: "Remove" },
-    ),
-  );
+  const field = {
+    "aria-label": "Message",
+    placeholder: "Message",
+    rows: 1,
+    dir: "auto",
+    value: header(id).draft,
+    oninput: (/** @type {any} */ { target }) => update(id, { draft: target.value }),
+    onkeydown,
+    mounted: focusComposer,
+  };
+  const stop = () => {
+    stopReplies(id);
+    focusComposer();
+  };
   return h(
     "div.composer",
-    takesFiles(attach),
-    thumbnails.length > 0 && h("div.row.attached", {}, thumbnails),
-    sees && button("+", choose, { "aria-label": "Attach pictures", title: "Attach pictures" }),
-    h("textarea", { ...field, value: draft.text, oninput, onkeydown, mounted: focusComposer }),
-    underWay.has(id) ? button("Stop", stop) : button("Send", send, { class: "primary" }),
+    { onpaste: takesFiles(take).onpaste },
+    fileList(body(id)?.unsent, (unsent) => change({ id, unsent })),
+    iconButton("attach", "Attach files", () => pickFiles("", take)),
+    h("textarea", field),
+    // Beside Send and not in its place, where the second click of a double click would land.
+    isAnswering(id) && button("Stop", stop),
+    button("Send", submit, { class: "primary", "aria-disabled": isAnswering(id) }),
   );
 }
