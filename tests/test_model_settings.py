@@ -268,7 +268,7 @@ def test_set_changes_only_what_is_named_and_show_tells_it(node):
     assert (facts["name"], facts["model"], facts["aliases"]) == ("mario", MODEL, ["mario"])
     assert (facts["context_length"], facts["max_context_length"]) == (512, 8192)
     assert facts["settings"]["sampling"] == {"top_k": 5, "presence_penalty": -0.5}
-    assert [(it["node"], it["status"]) for it in facts["files"]] == [(node.id, "complete")]
+    assert [(it["node_id"], it["status"]) for it in facts["files"]] == [(node.id, "downloaded")]
     assert [it["nodes"] for it in facts["instances"]] == [[node.id]]
     assert facts["estimate"]["model_id"] == MODEL
     shown = run("show", "mario")
@@ -278,6 +278,18 @@ def test_set_changes_only_what_is_named_and_show_tells_it(node):
     assert json.loads(run("set", "mario", "--unset", "all", "--json")) == entry("mario")
     assert "--from MODEL" in node.command("set", "luigi", "--top-k", "1").stderr
     assert node.command("set", "mario").returncode == 2
+
+
+def test_show_gives_the_revision_of_a_copy_with_no_node_up(cluster):
+    node = cluster.prepare()
+    folder = FIXTURE.with_name("9a1b0c4") / "home" / "models" / "acme--Tiny"
+    copied = shutil.copytree(folder, node.home / "models" / folder.name)
+    revision = json.loads((folder / ".exo-manifest.json").read_text())["revision"]
+    shown = node.command("show", "acme/Tiny")
+    lines = dict(line.split(None, 1) for line in shown.stdout.splitlines())
+    assert lines["files"].endswith(f"revision {revision[:12]}, in {copied}"), shown
+    assert ": downloaded, " in lines["files"] and lines["instances"] == "none"
+    assert lines["fits"].startswith("yes, on 1 node, at about ")
 
 
 def test_settings_outlive_their_node_and_reach_one_that_joins_later(cluster, model_dir, tmp_path):

@@ -34,7 +34,7 @@ class _Values(BaseCompleter):
         given = {name: value for name, value in vars(parsed_args).items() if value is not None}
         client = Client(Namespace(**vars(self._defaults) | given), DEADLINE_SECONDS)
         try:
-            if action.metavar == "MODEL":
+            if action.metavar == "MODEL" or (parser.prog, action.dest) == ("exo set", "name"):
                 return _models(client, parser.prog.split()[-1])
             if action.metavar == "NODE":
                 return list(client.call("GET", "/v1/cluster")["names"].values())

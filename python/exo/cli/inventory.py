@@ -31,7 +31,7 @@ class Entry(TypedDict):
     seconds_per_image: float | None
 
 
-def _progress(tag: str, download: JsonObject) -> tuple[str, int]:
+def progress_of(tag: str, download: JsonObject) -> tuple[str, int]:
     match tag:
         case "DownloadCompleted":
             return "downloaded", download["total"]["inBytes"]
@@ -71,7 +71,7 @@ def inventory(client: Client) -> list[Entry]:
     }
     for node, downloads in cluster["downloads"].items():
         for tag, download in map(state.variant, downloads):
-            status, size = _progress(tag, download)
+            status, size = progress_of(tag, download)
             if (status, size) == ("paused", 0):
                 continue
             card = state.card_of(download["shardMetadata"])

@@ -8,10 +8,11 @@ from urllib.parse import quote, urlencode
 
 from rich.filesize import decimal
 
-from exo.cli.client import ApiFailure, Client
+from exo.cli.client import Client
 from exo.cli.error import CliError
 from exo.cli.local_node import connect
 from exo.cli.names import node_name
+from exo.cli.settings import is_alias, path_of, stored_settings
 from exo.cli.terminal import printable
 from exo.state import JsonObject
 
@@ -63,13 +64,8 @@ def _confirm() -> None:
 
 
 def _alias(client: Client, name: str) -> JsonObject | None:
-    try:
-        entry = client.call("GET", f"/v1/model-settings/{quote(name, errors='replace')}")
-    except ApiFailure as failure:
-        if failure.status in (400, 404):
-            return None
-        raise
-    return dict(entry) if entry["name"] != entry["model"] else None
+    entry = stored_settings(client, name)
+    return entry if entry and is_alias(entry) else None
 
 
 def rm(arguments: Namespace) -> None:
@@ -100,7 +96,7 @@ def rm(arguments: Namespace) -> None:
             _confirm()
 
         for alias in aliases:
-            entry = client.call("DELETE", f"/v1/model-settings/{quote(alias)}")
+            entry = client.call("DELETE", path_of(alias))
             print(json.dumps(entry) if arguments.json else f"removed the alias {alias}", flush=True)
         for model in models:
             files = client.call("DELETE", _route(model, node))

@@ -3,38 +3,32 @@
 import json
 from argparse import Namespace
 from collections.abc import Iterator
+from urllib.parse import quote
 
-from rich.filesize import decimal
-
-from exo.cli.client import Client
-from exo.cli.local_node import connect, instances_of
+from exo.cli.client import ApiFailure, Client
+from exo.cli.inventory import progress_of
+from exo.cli.local_node import connect
 from exo.cli.models import model_listing
 from exo.cli.names import node_name
 from exo.cli.settings import ROUTE, is_alias, path_of, rows_of, stored_settings
-from exo.cli.terminal import print_fields
+from exo.cli.terminal import print_fields, size
 from exo.state import JsonObject, download_of
 
 _FROM_LISTING = ("base_model", "family", "quantization", "tasks", "capabilities", "context_length")
-_STATUSES = {
-    "DownloadCompleted": "complete",
-    "DownloadOngoing": "downloading",
-    "DownloadPending": "partial",
-    "DownloadFailed": "failed",
-}
 
 
-def _copies(state: JsonObject, model: str) -> Iterator[JsonObject]:
-    for node in state["downloads"]:
-        match download_of(state, node, model):
-            case None | ("DownloadPending", {"downloaded": {"inBytes": 0}}):
-                pass
-            case (tag, download):
-                yield {
-                    "node": node,
-                    "status": _STATUSES[tag],
-                    "folder": download["modelDirectory"],
-                    "revision": download.get("revision"),
-                }
+def _copies(client: Client, state: JsonObject, model: str) -> Iterator[JsonObject]:
+    try:
+        copies = client.call("GET", f"/v1/downloads/{quote(model)}")["copies"]
+    except ApiFailure as failure:
+        if failure.status != 404:
+            raise
+        return
+    for copy in copies:
+        # The state knows only the copy that a worker would load.
+        download = download_of(state, copy["node_id"], model)
+        is_known = download and download[1]["modelDirectory"] == copy["path"]
+        yield copy | {"status": progress_of(*download)[0] if download and is_known else None}
 
 
 def _facts(client: Client, name: str) -> tuple[JsonObject, JsonObject]:
@@ -45,6 +39,7 @@ def _facts(client: Client, name: str) -> tuple[JsonObject, JsonObject]:
     model = str(listing.get("alias_of", listing["id"]))
     estimates = client.call("GET", "/instance/estimates")["estimates"]
     entries = client.call("GET", ROUTE)["settings"]
+    instances = client.call("GET", "/v1/instances")["instances"]
     state = client.call("GET", "/state")
     return {
         "name": listing["id"],
@@ -52,8 +47,8 @@ def _facts(client: Client, name: str) -> tuple[JsonObject, JsonObject]:
         **{field: listing[field] for field in _FROM_LISTING},
         "max_context_length": listing.get("max_context_length", listing["context_length"]),
         "storage_size_megabytes": listing["storage_size_megabytes"],
-        "files": list(_copies(state, model)),
-        "instances": [one for one in instances_of(client, state) if one["model"] == model],
+        "files": list(_copies(client, state, model)),
+        "instances": [one for one in instances if one["model"] == model],
         "estimate": next((one for one in estimates if one["model_id"] == model), None),
         "settings": client.call("GET", f"{path_of(listing['id'])}?effective=true"),
         "aliases": [it["name"] for it in entries if is_alias(it) and it["model"] == model],
@@ -67,13 +62,16 @@ def _context(facts: JsonObject) -> str:
 
 
 def _copy(state: JsonObject, copy: JsonObject) -> str:
-    revision = f", revision {copy['revision'][:12]}" if copy["revision"] else ""
-    return f"{node_name(state, copy['node'])}: {copy['status']}{revision}, in {copy['folder']}"
+    revision = copy["revision"] and f"revision {copy['revision'][:12]}"
+    parts = (copy["status"], size(copy["bytes"]), revision, f"in {copy['path']}")
+    return f"{node_name(state, copy['node_id'])}: {', '.join(filter(None, parts))}"
 
 
 def _instance(state: JsonObject, instance: JsonObject) -> str:
     nodes = ", ".join(node_name(state, node) for node in instance["nodes"])
-    return f"{instance['id'][:8]}: {instance['status']}" + (f", on {nodes}" if nodes else "")
+    context = instance["context_length"] and f"with a context of {instance['context_length']}"
+    parts = (instance["status"], nodes and f"on {nodes}", context)
+    return f"{instance['id'][:8]}: {', '.join(filter(None, parts))}"
 
 
 def _fit(estimate: JsonObject | None) -> str:
@@ -102,7 +100,7 @@ def show(arguments: Namespace) -> None:
         ("base model", facts["base_model"]),
         ("family", facts["family"]),
         ("quantization", facts["quantization"]),
-        ("size", decimal(facts["storage_size_megabytes"] * 2**20)),
+        ("size", size(facts["storage_size_megabytes"] << 20)),
         ("tasks", ", ".join(facts["tasks"])),
         ("capabilities", ", ".join(facts["capabilities"])),
         ("context", _context(facts)),
