@@ -94,7 +94,7 @@ pub struct GenerationRequest {
     #[serde(default)]
     pub count_only: bool,
     /// How long an instance that was loaded on demand may be idle, from this request on.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(default)]
     pub keep_alive: Option<KeepAlive>,
 }
 
