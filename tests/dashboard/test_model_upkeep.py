@@ -147,7 +147,7 @@ def test_deleting_a_running_model_says_that_it_stops(visit, shop):
     assert shop.instances() == [instance]
 
     on(row, "Delete", second).click()
-    answer(page, "Delete", "The model is stopped", "MiB is deleted from")
+    answer(page, "Delete", "running is stopped on", "MiB is deleted from")
     expect(on(row, "Download", second)).to_be_visible()
     expect(row.locator(".summary")).to_contain_text(re.compile("Downloaded.*Fits 1 node"))
     assert shop.instances() == []
@@ -158,6 +158,25 @@ def test_deleting_a_running_model_says_that_it_stops(visit, shop):
     answer(page, "Delete", first.id[:4], second.id[:4])
     expect(row.get_by_text("No files here")).to_have_count(2)
     wait_for(lambda: not shop.holders(model), "both copies to go")
+
+
+def test_a_launch_that_is_paused_has_not_failed_and_goes_on(visit, shop):
+    model = shop.add("launch/interrupted")
+    shop.hold()
+    page = visit(shop.node, "models")
+    row = open_model(page, model)
+    row.locator(".placement").filter(has_text="One node").get_by_role("button").click()
+    expect(row.locator(".summary")).to_contain_text(re.compile(r"Downloading [1-9]\d%"))
+    row.get_by_role("button", name="Pause").click()
+    expect(row.locator(".summary")).to_contain_text("Paused")
+    page.get_by_role("link", name="Cluster").click()
+    instance = page.locator(".instance")
+    expect(page.get_by_text("Topology")).to_be_visible()
+    expect(instance).to_contain_text("Paused")
+    expect(page.get_by_role("list", name="Warnings").get_by_text(model)).to_have_count(0)
+    shop.hub.released.set()
+    instance.get_by_role("button", name="Resume").click()
+    expect(instance).to_contain_text("Ready")
 
 
 def test_no_choice_carries_over_to_the_next_model(visit, shop):

@@ -38,15 +38,21 @@ export function readCluster(state, summary, self) {
   const downloads = nodes.flatMap((node) =>
     (state.downloads[node.id] ?? []).map((/** @type {Json} */ it) => readDownload(node, it)),
   );
+  const instances = readInstances(state, nodes, downloads);
+  const isPaused = (/** @type {Json} */ { kind, subject }) =>
+    kind === "instance_failed" &&
+    instances.find(({ id }) => id === subject)?.status.tone === "still";
+  /** @type {Json[]} */
+  const warnings = summary.warning_details;
   const links = nodes.flatMap((a, i) => nodes.slice(i + 1).flatMap((b) => readLink(state, a, b)));
   return {
     nodes,
     links,
     downloads,
     cards: readCards(state),
-    instances: readInstances(state, nodes, downloads),
+    instances,
     instanceLinks: Object.values(state.instanceLinks),
-    warnings: summary.warnings,
+    warnings: warnings.filter((it) => !isPaused(it)).map(({ message }) => message),
   };
 }
 

@@ -50,7 +50,16 @@ function losses(instances, downloads) {
     const end = kind === "running" ? "is cancelled and deleted" : "is deleted";
     return `The download on ${node.name}${done ? `, at ${bytes(done)},` : ""} ${end}.`;
   });
-  return [instances.length > 0 && `The model is stopped${where(instances)}.`, ...files];
+  return [...instances.map((it) => `${shortName(it.model)} is stopped${where([it])}.`), ...files];
+}
+
+/**
+ * A model's instances, and those of its adapters.
+ * @param {string} model
+ * @param {Cluster} cluster
+ */
+function usersOf(model, { instances, cards }) {
+  return instances.filter((it) => [it.model, cards.get(it.model)?.adapterBase].includes(model));
 }
 
 /**
@@ -60,15 +69,13 @@ function losses(instances, downloads) {
  */
 export function deletingFrom(download, cluster) {
   const { model, node } = download;
-  const instances = cluster.instances.filter(
-    (it) => it.model === model && it.ranks.some((rank) => rank.node === node),
-  );
+  const users = usersOf(model, cluster).filter((it) => it.ranks.some((rank) => rank.node === node));
   const work = async () => {
-    await stop(instances);
-    await remove(route`download/${node.id}/${model}`);
+    await remove(route`v1/downloads/${model}?node_id=${node.id}`);
+    await stop(users);
   };
   const text = `Delete ${shortName(model)} from ${node.name}?`;
-  return { text, action: "Delete", details: losses(instances, [download]), work };
+  return { text, action: "Delete", details: losses(users, [download]), work };
 }
 
 /**
@@ -77,16 +84,15 @@ export function deletingFrom(download, cluster) {
  * @returns {Removal}
  */
 export function deletingEverywhere(model, cluster) {
-  const instances = cluster.instances.filter((it) => it.model === model);
-  const downloads = cluster.downloads.filter((it) => it.model === model && hasFiles(it));
+  const users = usersOf(model, cluster);
+  const downloads = cluster.downloads.filter((it) => it.model === model);
   const work = async () => {
-    await stop(instances);
-    for (const { node, readOnly } of downloads) {
-      if (!readOnly) await remove(route`download/${node.id}/${model}`);
-    }
+    await remove(route`v1/downloads/${model}`);
+    // The node stops them only if it finds files to delete.
+    await stop(users);
   };
   const text = `Delete ${shortName(model)} from every node?`;
-  return { text, action: "Delete", details: losses(instances, downloads), work };
+  return { text, action: "Delete", details: losses(users, downloads), work };
 }
 
 /**

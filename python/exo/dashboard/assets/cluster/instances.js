@@ -89,8 +89,8 @@ function readInstance(id, { model, kind, stages, ranks: laidOut }, runners, down
   });
   const statuses = ranks.map((rank) => rank.status);
   const worst =
-    statuses.find(({ tone }) => tone === "bad") ??
     statuses.find(({ tone }) => tone === "still") ??
+    statuses.find(({ tone }) => tone === "bad") ??
     statuses.find(({ label }) => label === "Downloading") ??
     statuses.find(({ tone }) => tone === "busy");
   return { id, model, kind, stages, ranks, status: worst ?? statuses[0] };
@@ -108,8 +108,11 @@ function readStatus(runner, download) {
   if (download?.kind === "running") {
     return { label: "Downloading", tone: "busy", fraction: progressOf(download) };
   }
-  if (tag === "RunnerIdle" && download?.kind === "paused" && download.done) {
-    return { label: "Paused", tone: "still", fraction: progressOf(download) };
+  // A pause fails the runner, which starts again when the download does.
+  const isCancelled = /^the download of .* was cancelled/i.test(fields.errorMessage ?? "");
+  if (download?.kind === "paused" && (isCancelled || (tag === "RunnerIdle" && download.done))) {
+    const detail = "It loads once its download is resumed.";
+    return { label: "Paused", tone: "still", fraction: progressOf(download), detail };
   }
   if (tag === "RunnerFailed") return { label: "Failed", tone: "bad", detail: fields.errorMessage };
   if (download?.kind === "failed") return { label: "Failed", tone: "bad", detail: download.error };

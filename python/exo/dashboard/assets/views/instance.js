@@ -1,10 +1,11 @@
 // A placed model: where its layers are, how far each node has come, and the way to stop it.
 
+import { call } from "../api.js";
 import { makesImages } from "../cluster.js";
 import { h } from "../dom.js";
 import { shortName } from "../format.js";
 import { stopping } from "../removal.js";
-import { badge, bar, destructive, nodeName, sentence, strip } from "../widgets.js";
+import { action, badge, bar, destructive, nodeName, sentence, strip } from "../widgets.js";
 import { chatButton } from "./chat.js";
 import { imagesButton } from "./images.js";
 
@@ -15,6 +16,10 @@ import { imagesButton } from "./images.js";
 export function instanceCard(instance, cluster) {
   const { id, model, kind, ranks, status } = instance;
   const tasks = cluster.cards.get(model)?.tasks ?? [];
+  const resume = async () => {
+    for (const { node } of ranks.filter((rank) => rank.status.tone === "still"))
+      await call("POST", "download/start", { targetNodeId: node.id, modelId: model });
+  };
   const rows = ranks.map(({ node, part, status: own }) =>
     h(
       "li.gauge",
@@ -49,6 +54,7 @@ export function instanceCard(instance, cluster) {
         "div.row",
         {},
         status.tone === "good" && (makesImages(tasks) ? imagesButton(model) : chatButton(model)),
+        status.tone === "still" && action("Resume", `resume ${id}`, resume, { class: "primary" }),
         destructive("Stop", `stop ${id}`, stopping(instance, cluster)),
       ),
     ),

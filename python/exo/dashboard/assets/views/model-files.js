@@ -31,7 +31,7 @@ export function modelFiles({ id, is_custom }, cluster) {
       destructive("Remove from the catalogue", `forget ${id}`, uncataloguing(id, cluster)),
   ];
   return h(
-    "section.stack.files",
+    "section.stack",
     {},
     h("h3", {}, "Files"),
     h("ul.stack", {}, rows),
