@@ -183,8 +183,37 @@ def test_no_choice_carries_over_to_the_next_model(visit, shop):
     one, other = shop.add("choices/one"), shop.add("choices/other")
     page = visit(shop.node, "models")
     open_model(page, one).get_by_role("checkbox").first.check()
+    page.get_by_label("Context", exact=True).select_option("2048")
     expect(open_model(page, other).get_by_role("checkbox")).to_have_count(2)
     expect(page.get_by_role("checkbox", checked=True)).to_have_count(0)
+    expect(page.get_by_label("Context", exact=True)).to_have_value("")
+
+
+def test_an_instance_has_the_context_that_was_chosen_and_says_how_long_it_stays(visit, shop):
+    model = shop.add("context/chosen")
+    shop.download(model, shop.node)
+    page = visit(shop.node, "models", viewport=PHONE)
+    row = open_model(page, model)
+    placement = row.locator(".placement").filter(has_text="One node")
+    expect(placement).to_contain_text("16,384 tokens")
+    row.get_by_label("Context", exact=True).select_option("2048")
+    expect(placement).to_contain_text("2,048 tokens")
+    placement.get_by_role("button", name="Launch").click()
+    instance = page.locator(".instance")
+    expect(instance).to_contain_text(re.compile("Ready.*MiB of memory · Context of 2,048 tokens"))
+    expect(instance).to_contain_text("stays until it is stopped")
+    assert not overflows(page)
+    page.get_by_role("link", name="Connect").click()
+    page.get_by_label("Model").select_option(model)
+    expect(page.locator("pre")).to_contain_text("CONTEXT_TOKENS=2048")
+
+    page.get_by_role("link", name="Cluster").click()
+    instance.get_by_role("button", name="Stop").click()
+    answer(page, "Stop")
+    expect(instance).to_have_count(0)
+    shop.node.post("/api/generate", model=model, keep_alive="2h", stream=False)
+    expect(instance).to_contain_text(re.compile(r"on demand, until .*\d:\d\d.* unless it is used"))
+    expect(instance).to_contain_text("Context of 16,384 tokens")
 
 
 def test_a_notice_goes_when_its_change_succeeds_and_covers_nothing(visit, shop):

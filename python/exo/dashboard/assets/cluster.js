@@ -1,4 +1,4 @@
-// Reads `/state` into the few flat lists that the views show.
+// Reads `/state`, and the routes beside it, into the few flat lists that the views show.
 
 import { readDownload } from "./cluster/downloads.js";
 import { readInstances } from "./cluster/instances.js";
@@ -27,18 +27,18 @@ export { makesImages } from "./cluster/json.js";
  * @property {string[]} warnings
  */
 
+export const SOURCES = ["state", "v1/cluster", "node_id", "v1/instances"];
+
 /**
- * @param {Json} state
- * @param {Json} summary
- * @param {string} self
+ * @param {any[]} answers One for each of `SOURCES`.
  * @returns {Cluster}
  */
-export function readCluster(state, summary, self) {
+export function readCluster([state, summary, self, { instances: listings }]) {
   const nodes = readNodes(state, summary, self);
   const downloads = nodes.flatMap((node) =>
     (state.downloads[node.id] ?? []).map((/** @type {Json} */ it) => readDownload(node, it)),
   );
-  const instances = readInstances(state, nodes, downloads);
+  const instances = readInstances(state, listings, nodes, downloads);
   const isPaused = (/** @type {Json} */ { kind, subject }) =>
     kind === "instance_failed" &&
     instances.find(({ id }) => id === subject)?.status.tone === "still";

@@ -1,7 +1,7 @@
 // Keeps the store in step with the node, and carries out the user's changes.
 
 import { NoAnswer, Refusal, call } from "./api.js";
-import { readCluster } from "./cluster.js";
+import { SOURCES, readCluster } from "./cluster.js";
 import { dismiss, messageOf, notify, redraw, store } from "./store.js";
 
 /** @typedef {import("./store.js").Json} Json */
@@ -22,14 +22,14 @@ const get = (/** @type {string} */ path) => call("GET", path, undefined, { ms: D
 export async function refresh() {
   const turn = ++latestRefresh;
   try {
-    const [state, summary, self] = await Promise.all(["state", "v1/cluster", "node_id"].map(get));
+    const answers = await Promise.all(SOURCES.map(get));
     // An answer from before a change must not replace one from after it.
     if (turn !== latestRefresh) return;
     // The page now shows whether it was.
     if (store.offline) dismiss(UNANSWERED);
-    Object.assign(store, { cluster: readCluster(state, summary, self), offline: "" });
+    Object.assign(store, { cluster: readCluster(answers), offline: "" });
     store.needsKey = false;
-    refreshCatalogue(state);
+    refreshCatalogue(answers[0]);
   } catch (error) {
     if (turn !== latestRefresh) return;
     store.offline = error instanceof Refusal && error.status === 401 ? "" : messageOf(error);

@@ -11,6 +11,14 @@ import { departed } from "./nodes.js";
 /** @typedef {{ node: Machine, runner: string, part: string, share: number }} Rank */
 /** @typedef {{ model: string, kind: string, stages: number, ranks: Rank[] }} Layout */
 /**
+ * @typedef {object} Listing What `/v1/instances` adds to the state.
+ * @property {string} id
+ * @property {number | null} memory_bytes
+ * @property {number | null} context_length
+ * @property {boolean} on_demand
+ * @property {string | null} expires_at
+ */
+/**
  * @typedef {object} Instance
  * @property {string} id
  * @property {string} model
@@ -18,16 +26,18 @@ import { departed } from "./nodes.js";
  * @property {number} stages Of its pipeline, or of each of its two.
  * @property {(Rank & { status: Status })[]} ranks
  * @property {Status} status
+ * @property {Listing} [listing] Unset for a moment after it is made.
  */
 
 /**
  * Those that are placed, and then those that wait for a place.
  * @param {Json} state
+ * @param {Listing[]} listings
  * @param {Machine[]} nodes
  * @param {Download[]} downloads
  * @returns {Instance[]}
  */
-export function readInstances(state, nodes, downloads) {
+export function readInstances(state, listings, nodes, downloads) {
   const placed = Object.entries(state.instances).map(([id, instance]) =>
     readInstance(id, readLayout(instance, nodes), state.runners, downloads),
   );
@@ -36,7 +46,10 @@ export function readInstances(state, nodes, downloads) {
     const status = /** @type {Status} */ ({ label: "Waiting", tone: "busy", detail: reason });
     return { id, model: modelId, kind: "", stages: 0, ranks: [], status };
   });
-  return [...placed, ...waiting];
+  return [...placed, ...waiting].map((it) => ({
+    ...it,
+    listing: listings.find(({ id }) => id === it.id),
+  }));
 }
 
 /**

@@ -96,6 +96,20 @@ const FORGETTING = {
   work: async () => setSetting("key", ""),
 };
 
+/**
+ * A request may reach any instance, so the shortest of their contexts counts.
+ * @param {string} model
+ * @param {import("../cluster.js").Cluster} cluster
+ * @returns {number}
+ */
+function contextOf(model, { instances }) {
+  const launched = instances.flatMap(
+    (it) => (it.model === model && it.listing?.context_length) || [],
+  );
+  if (launched.length) return Math.min(...launched);
+  return store.models?.find(({ id }) => id === model)?.context_length || UNKNOWN_CONTEXT;
+}
+
 /** The key is copied, but never shown. */
 function keyStep() {
   const [note, before, key] =
@@ -115,7 +129,7 @@ function keyStep() {
 export function connectView(cluster) {
   const models = availableModels(cluster).filter(canChat);
   const model = models.includes(page.model) ? page.model : (models[0] ?? "MODEL");
-  const context = store.models?.find(({ id }) => id === model)?.context_length || UNKNOWN_CONTEXT;
+  const context = contextOf(model, cluster);
   const url = new URL(".", location.href).href.replace(/\/$/, "");
   const hasKey = Boolean(setting("key"));
   // The key itself stays off the screen, and out of the files that these are pasted into.

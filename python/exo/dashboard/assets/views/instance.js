@@ -3,7 +3,7 @@
 import { call } from "../api.js";
 import { makesImages } from "../cluster.js";
 import { h } from "../dom.js";
-import { shortName } from "../format.js";
+import { bytes, count, joined, moment, shortName } from "../format.js";
 import { stopping } from "../removal.js";
 import { action, badge, bar, destructive, nodeName, sentence, strip } from "../widgets.js";
 import { chatButton } from "./chat.js";
@@ -14,7 +14,7 @@ import { imagesButton } from "./images.js";
  * @param {import("../cluster.js").Cluster} cluster
  */
 export function instanceCard(instance, cluster) {
-  const { id, model, kind, ranks, status } = instance;
+  const { id, model, kind, ranks, status, listing } = instance;
   const tasks = cluster.cards.get(model)?.tasks ?? [];
   const resume = async () => {
     for (const { node } of ranks.filter((rank) => rank.status.tone === "still"))
@@ -46,6 +46,7 @@ export function instanceCard(instance, cluster) {
       h("p", { class: status.tone === "bad" ? "error" : "muted" }, sentence(status.detail)),
     ranks.length > 0 && strip(ranks),
     h("ul.stack", {}, rows),
+    listing && facts(listing),
     h(
       "div.row.apart",
       {},
@@ -59,4 +60,17 @@ export function instanceCard(instance, cluster) {
       ),
     ),
   );
+}
+
+/** @param {import("../cluster/instances.js").Listing} listing */
+function facts({ memory_bytes, context_length, on_demand, expires_at }) {
+  const size = joined(
+    memory_bytes && `${bytes(memory_bytes)} of memory`,
+    context_length && `Context of ${count(context_length, "token")}`,
+  );
+  const until = expires_at ? `${moment(expires_at)} unless it is used` : "its memory is needed";
+  const stay = on_demand
+    ? `Loaded on demand, until ${until}`
+    : "Placed, and stays until it is stopped";
+  return h("div.muted.small", {}, h("p", {}, size), h("p", {}, stay));
 }

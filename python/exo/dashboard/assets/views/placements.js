@@ -1,35 +1,38 @@
 // The ways to place the model that is open, each with its button to launch.
 
 import { HUB_WAIT, call } from "../api.js";
-import { readLayout } from "../cluster.js";
+import { makesImages, readLayout } from "../cluster.js";
 import { h } from "../dom.js";
 import { bytes, count, joined, predictedSpeed } from "../format.js";
 import { Remote } from "../remote.js";
 import { redraw } from "../store.js";
-import { action, nodeName, sentence, strip } from "../widgets.js";
+import { action, nodeName, select, sentence, strip } from "../widgets.js";
 
 /** @typedef {import("../store.js").Json} Json */
 /** @typedef {import("../cluster.js").Cluster} Cluster */
 
 /** Memory may come free with no other sign. */
 const REFUSAL_LIFE_MS = 10_000;
+const CONTEXTS = Array.from({ length: 11 }, (_, power) => 1024 << power);
 
 /** @type {Remote<{ query: string, possible: Json[], refused: Json[] }>} */
 const previews = new Remote();
 
-/** `nodes` are those that every placement must use. */
-const chosen = { nodes: new Set() };
+/** `nodes` are those that every placement must use. An empty `context` is the model's default. */
+const chosen = { nodes: new Set(), context: "" };
 
 /** Called when another model opens, which starts with no choices made. */
 export function forgetPlacements() {
   previews.forget();
   chosen.nodes.clear();
+  chosen.context = "";
 }
 
 /** @param {string} model */
 function queryFor(model) {
   const nodes = [...chosen.nodes].map((id) => ["node_ids", id]);
-  return String(new URLSearchParams([["model_id", model], ...nodes]));
+  const context = chosen.context ? [["context_length", chosen.context]] : [];
+  return String(new URLSearchParams([["model_id", model], ...nodes, ...context]));
 }
 
 /**
@@ -69,7 +72,9 @@ export function correctedEstimate({ id, estimate }) {
   const { possible, refused } = previews.value;
   const [smallest] = possible.toSorted((a, b) => nodeCount(a) - nodeCount(b));
   if (smallest) return estimate?.error ? { ...smallest, nodes: nodeCount(smallest) } : estimate;
-  return chosen.nodes.size ? estimate : { error: refused[0]?.error ?? "No node runs models." };
+  return chosen.nodes.size || chosen.context
+    ? estimate
+    : { error: refused[0]?.error ?? "No node runs models." };
 }
 
 /**
@@ -83,7 +88,13 @@ export function placements(model, cluster) {
   const query = queryFor(model.id);
   // Placement prefers the nodes that have the files.
   const held = downloads.filter((it) => it.model === model.id).map(({ kind }) => kind);
-  const basis = [query, [...workers, ...instances].map(({ id }) => id), links.length, held].join();
+  const basis = [
+    query,
+    model.context_length,
+    [...workers, ...instances].map(({ id }) => id),
+    links.length,
+    held,
+  ].join();
   previews.follow(model.id, (signal) => load(query, signal), {
     basis,
     lifeMs: ({ possible }) => (possible.length ? Infinity : REFUSAL_LIFE_MS),
@@ -92,14 +103,25 @@ export function placements(model, cluster) {
   return h(
     "section.stack",
     {},
+    h("h3", {}, isRunning ? "Launch another copy" : "Launch"),
     h(
-      "div.row.apart",
+      "div.row.choices",
       {},
-      h("h3", {}, isRunning ? "Launch another copy" : "Launch"),
+      !makesImages(model.tasks) && contextChooser(model),
       workers.length > 1 && nodeChooser(workers),
     ),
     results(model, cluster, isRunning),
   );
+}
+
+/** @param {Json} model Its `context_length` is 0 if the card has none. */
+function contextChooser({ context_length: usual, max_context_length: longest = usual }) {
+  const lengths = longest ? [...CONTEXTS.filter((it) => it < longest), longest] : CONTEXTS;
+  const name = (/** @type {string} */ choice) =>
+    choice ? count(Number(choice), "token") : joined("Default", usual && count(usual, "token"));
+  const choose = (/** @type {string} */ choice) => (chosen.context = choice);
+  const list = select("Context", ["", ...lengths.map(String)], chosen.context, choose, name);
+  return h("label.row.small", {}, h("span.muted", {}, "Context"), list);
 }
 
 /** @param {import("../cluster.js").Machine[]} workers */
