@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from support import tiny
 from support.hub import MockHub
 from support.models import MODEL, folder_name, variant_of
-from support.nodes import Cluster, variant
+from support.nodes import Cluster, ok, variant
 from support.pages import PHONE, answer, catalogue, open_model, overflows, row_of
 from support.scripted import COMMAND
 from support.waiting import wait_for
@@ -214,6 +214,88 @@ def test_an_instance_has_the_context_that_was_chosen_and_says_how_long_it_stays(
     shop.node.post("/api/generate", model=model, keep_alive="2h", stream=False)
     expect(instance).to_contain_text(re.compile(r"on demand, until .*\d:\d\d.* unless it is used"))
     expect(instance).to_contain_text("Context of 16,384 tokens")
+
+
+def open_settings(page, model):
+    row = open_model(page, model)
+    row.get_by_text("Settings and aliases").click()
+    return row
+
+
+def save(row):
+    button = row.get_by_role("button", name="Save")
+    expect(button).to_have_attribute("aria-busy", "false")
+    button.click()
+
+
+def test_settings_are_saved_for_their_own_model_over_what_others_set(visit, shop):
+    model, other = shop.add("settings/tuned"), shop.add("settings/plain")
+    path = f"/v1/model-settings/{model}"
+    page = visit(shop.node, "models", viewport=PHONE)
+    row = open_settings(page, model)
+    row.get_by_label("System prompt").fill("<b>Be brief.</b>\nAlways.")
+    row.get_by_label("Temperature").fill("warm")
+    save(row)
+    expect(row.get_by_role("alert")).to_have_text("Temperature must be a number from 0 to 2.")
+    row.get_by_label("Temperature").fill("0,25")
+    row.get_by_label("Context length").fill("99999")
+    save(row)
+    expect(row.get_by_role("alert")).to_contain_text(re.compile("16,?384"))
+    assert not overflows(page)
+    row.get_by_label("Context length").fill("3000")
+    expect(row.get_by_role("alert")).to_have_count(0)
+
+    expect(open_settings(page, other).get_by_label("System prompt")).to_have_value("")
+    ok(shop.node.http.put(path, json={"sampling": {"top_k": 7}}))
+    save(open_settings(page, model))
+    expect(row.get_by_role("button", name="Discard")).to_have_count(0)
+    expect(row.get_by_label("Top K")).to_have_value("7")
+    saved = {"system": "<b>Be brief.</b>\nAlways.", "context_length": 3000}
+    saved |= {"name": model, "model": model, "sampling": {"temperature": 0.25, "top_k": 7}}
+    assert shop.node.get(path) == saved
+    expect(row.locator(".placement").first).to_contain_text("3,000 tokens")
+
+    for label in ("System prompt", "Temperature", "Context length"):
+        row.get_by_label(label).fill("")
+    save(row)
+    cleared = saved | {"system": None, "context_length": None, "sampling": {"top_k": 7}}
+    wait_for(lambda: shop.node.get(path) == cleared, "the fields to be unset")
+
+
+def test_an_alias_is_added_set_offered_to_clients_and_deleted(visit, shop):
+    model, other = shop.add("aliases/original"), shop.add("aliases/second")
+    shop.download(model, shop.node)
+    ok(shop.node.http.put("/v1/model-settings/taken", json={"model": other, "system": "Mine."}))
+    page = visit(shop.node, "models")
+    row = open_settings(page, model)
+    add = row.get_by_role("button", name="Add an alias")
+    for name, fault in [("..", "starts with a letter"), ("Taken", f"a name of {other}")]:
+        row.get_by_label("New alias").fill(name)
+        add.click()
+        expect(row.get_by_role("alert")).to_contain_text(fault)
+        expect(add).to_have_attribute("aria-busy", "false")
+    assert shop.node.get("/v1/model-settings/taken")["system"] == "Mine."
+    row.get_by_label("New alias").fill("mario")
+    add.click()
+    expect(row.get_by_role("button", name="mario", pressed=True)).to_be_visible()
+    expect(row.get_by_label("Context length")).to_have_count(0)
+    row.get_by_label("System prompt").fill("You are Mario.")
+    save(row)
+    wait_for(lambda: shop.node.get("/v1/model-settings/mario")["system"], "the alias's prompt")
+    entry = shop.node.get("/v1/model-settings/mario")
+    assert (entry["model"], entry["system"]) == (model, "You are Mario.")
+    page.get_by_label("Search models").fill("mario")
+    expect(catalogue(page).locator(".summary")).to_contain_text(["original"])
+    expect(catalogue(page)).to_have_count(1)
+
+    connect = visit(shop.node, "connect")
+    connect.get_by_label("Model").select_option("mario")
+    expect(connect.locator("pre")).to_contain_text("ANTHROPIC_MODEL=mario")
+    page.get_by_label("Search models").fill("aliases/")
+    row.get_by_role("button", name="Delete the alias").click()
+    answer(page, "Delete", "mario", "original and its files stay")
+    expect(row).not_to_contain_text("mario")
+    assert shop.node.http.get("/v1/model-settings/mario").status_code == 404
 
 
 def test_a_notice_goes_when_its_change_succeeds_and_covers_nothing(visit, shop):

@@ -63,6 +63,11 @@ async function refreshCatalogue(state) {
   }
 }
 
+/** Has the next refresh read it again, after a change that the state does not show. */
+export function forgetCatalogue() {
+  catalogue = { basis: "", at: 0 };
+}
+
 export async function follow() {
   document.addEventListener("visibilitychange", () => document.hidden || refresh());
   for (;;) {

@@ -34,8 +34,13 @@ export class Remote {
   }
 
   forget() {
+    this.replace(undefined);
+  }
+
+  /** Shows this until the node has been asked again. @param {T | undefined} value */
+  replace(value) {
     this.#stopper.abort();
-    [this.value, this.error, this.#dueAt] = [undefined, "", 0];
+    [this.value, this.error, this.#dueAt] = [value, "", 0];
   }
 
   /**

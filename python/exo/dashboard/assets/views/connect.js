@@ -1,13 +1,12 @@
 // Settings to copy for each client. docs/clients.md has the same ones, with their reasons.
 
-import { availableModels } from "../cluster.js";
+import { chatModels, resolved } from "../chat/models.js";
 import { h } from "../dom.js";
 import { count } from "../format.js";
 import { codeBlock } from "../markdown/code.js";
 import { setSetting, setting } from "../settings.js";
 import { store } from "../store.js";
 import { button, copyButton, destructive, select } from "../widgets.js";
-import { canChat } from "./chat.js";
 
 /** @typedef {{ url: string, model: string, context: number, key: string }} Target */
 /** @typedef {{ note: string, language: string, text: string }} Recipe */
@@ -127,9 +126,9 @@ function keyStep() {
 
 /** @param {import("../cluster.js").Cluster} cluster */
 export function connectView(cluster) {
-  const models = availableModels(cluster).filter(canChat);
+  const models = chatModels(cluster);
   const model = models.includes(page.model) ? page.model : (models[0] ?? "MODEL");
-  const context = contextOf(model, cluster);
+  const context = contextOf(resolved(model), cluster);
   const url = new URL(".", location.href).href.replace(/\/$/, "");
   const hasKey = Boolean(setting("key"));
   // The key itself stays off the screen, and out of the files that these are pasted into.

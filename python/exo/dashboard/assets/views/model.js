@@ -1,8 +1,9 @@
-// One model's details: its instances, the ways to place it, and its files on each node.
+// One model's details: its instances, the ways to place it, its files on each node, and its settings.
 
 import { h } from "../dom.js";
 import { instanceCard } from "./instance.js";
 import { modelFiles } from "./model-files.js";
+import { modelSettings } from "./model-settings.js";
 import { placements } from "./placements.js";
 
 /**
@@ -21,5 +22,6 @@ export function modelDetails(model, cluster) {
     ),
     placements(model, cluster),
     modelFiles(model, cluster),
+    modelSettings(model, cluster),
   );
 }

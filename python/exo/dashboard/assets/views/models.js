@@ -7,6 +7,7 @@ import { redraw, store } from "../store.js";
 import { badge, button, sentence } from "../widgets.js";
 import { hubResults } from "./hub-search.js";
 import { modelDetails } from "./model.js";
+import { forgetSettingsForm } from "./model-settings.js";
 import { correctedEstimate, forgetPlacements } from "./placements.js";
 
 /** @typedef {import("../store.js").Json} Json */
@@ -35,6 +36,7 @@ function look(view) {
 function open(id) {
   page.open = id;
   forgetPlacements();
+  forgetSettingsForm();
 }
 
 /**
@@ -53,6 +55,11 @@ function imageTraits({ tasks }) {
   return [generates, tasks.includes("ImageToImage") && "edits images"].filter(Boolean);
 }
 
+/** @param {Json} model */
+function aliasesOf({ id }) {
+  return store.models?.filter(({ alias_of }) => alias_of === id).map((it) => it.id) ?? [];
+}
+
 /** @param {Cluster} cluster */
 function matching({ instances, downloads }) {
   const words = page.query.toLowerCase().split(/\s+/);
@@ -64,14 +71,24 @@ function matching({ instances, downloads }) {
     (page.filter === "Fits" ? fits(model) : here.has(model.id)) ||
     (model.id === page.open && page.held.includes(model.id));
   const text = (/** @type {Json} */ model) =>
-    [model.id, model.base_model, model.family, ...model.capabilities, ...imageTraits(model)]
+    [
+      model.id,
+      model.base_model,
+      model.family,
+      ...model.capabilities,
+      ...imageTraits(model),
+      ...aliasesOf(model),
+    ]
       .join(" ")
       .toLowerCase();
   const place = (/** @type {Json} */ { id }) =>
     page.held.includes(id) ? page.held.indexOf(id) : page.held.length;
   const tier = (/** @type {Json} */ model) => (here.has(model.id) ? 0 : fits(model) ? 1 : 2);
   const models = (store.models ?? [])
-    .filter((model) => passes(model) && words.every((word) => text(model).includes(word)))
+    .filter(
+      (model) =>
+        !model.alias_of && passes(model) && words.every((word) => text(model).includes(word)),
+    )
     .sort(
       (a, b) =>
         place(a) - place(b) ||
@@ -139,12 +156,14 @@ function modelRow(model, cluster) {
   const traits = model.capabilities.filter((/** @type {string} */ it) =>
     /^(thinking|vision|code|embedding|reranking)$/.test(it),
   );
+  const aliases = aliasesOf(model);
   const facts = joined(
     bytes(model.storage_size_megabytes * 2 ** 20),
     model.quantization,
     ...traits,
     ...imageTraits(model),
     id.split("/")[0],
+    aliases.length > 0 && `also “${aliases.join("”, “")}”`,
   );
   const summary = [
     h("span.title", {}, h("b", {}, shortName(id)), h("span.muted.small", {}, facts)),
