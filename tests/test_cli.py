@@ -240,7 +240,7 @@ def test_ps_and_stop(cluster, models_root):
     released = {"id": instance_id, "model": MODEL, "nodes": [node.id], "status": "ready"}
     assert listed == [node.get("/v1/instances")["instances"][0] | released]
     _, row = node.command("ps").stdout.splitlines()
-    assert MODEL in row and f"({node.id[:8]})" in row
+    assert MODEL in row and node.get("/v1/cluster")["names"][node.id] in row
     assert json.loads(node.command("stop", "smollm2-135m", "--json").stdout) == [instance_id]
     assert "has no instance" in one_line(node.command("stop", MODEL))
 

@@ -263,7 +263,7 @@ def test_rdma_is_judged_from_a_macs_reports():
     state = {
         "topology": {"nodes": nodes, "connections": {"me": {"cabled": [cable]}}},
         "nodeRdmaCtl": {node: {"enabled": node != "off"} for node in nodes[:4]},
-        "nodeIdentities": {"off": {"friendlyName": "Mini"}},
     }
-    on, loose, off = judged(mac(enabled=True), Running("me", "me", nodes, [], state))
-    assert on.startswith("ok") and "no RDMA link to node loose" in loose and "on Mini (off)" in off
+    running = Running("me", "me", nodes, [], state, {"off": "Mini"})
+    on, loose, off = judged(mac(enabled=True), running)
+    assert on.startswith("ok") and "no RDMA link to loose" in loose and "on Mini" in off

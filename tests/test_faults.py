@@ -183,7 +183,8 @@ def test_the_only_node_with_the_files_is_used_again_when_it_returns(cluster, mod
     instance_id = host.place()
     host.stop(signal.SIGKILL)
     reason = warning(asked, "lacks the files and is offline")
-    assert f"Node {host.id} (" in reason and "has left: start exo there again" in reason
+    assert f"({host.id[:8]}) has left: start exo there again" in reason
+    assert f"({host.id[:8]}), which has left. Cannot place" in reason
     host.start()
     wait_for(lambda: asked.runners(instance_id)[:1] == [READY], "the instance to be back")
     assert asked.reply(QUESTION) == ANSWER

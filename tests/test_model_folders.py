@@ -112,7 +112,7 @@ def test_another_node_learns_of_a_fault_and_of_its_end(cluster, good, tmp_path):
     weights.write_bytes(whole[:-100])
     holder, other = cluster.start(models=tmp_path / "root"), cluster.start("--no-worker")
     wait_for(lambda: SHARDS[1] in ask(other, TINY).text, lambda: ask(other, TINY).text)
-    assert holder.id in ask(other, TINY).text and not downloaded(other)
+    assert f"({holder.id[:8]})" in ask(other, TINY).text and not downloaded(other)
     # As a copy that was still running would finish.
     with weights.open("ab") as file:
         file.write(whole[-100:])

@@ -137,7 +137,7 @@ def test_a_node_that_cannot_download_is_used_only_once_it_has_the_files(
     before = survivor.runner_pids(), reply(survivor)
     newcomer = cluster.start("--no-downloads")
     message = warning(survivor, "instance_below_min_nodes")
-    assert f"Node {newcomer.id} (" in message and "runs with --no-downloads" in message
+    assert f"({newcomer.id[:8]}) lacks the files and runs with --no-downloads" in message
     assert (survivor.runner_pids(), reply(newcomer)) == before
 
     own_copy(newcomer, folder)
@@ -240,7 +240,8 @@ def test_a_full_disk_is_named_and_an_instance_loads_once_it_is_freed(
     wait_until_free(False)
     refused = node.http.post("/place_instance", json={"model_id": TINY})
     assert refused.status_code == 400
-    assert f"Node {node.id} (" in refused.text and "too little disk space" in refused.text
+    name = node.get("/v1/cluster")["names"][node.id]
+    assert f"Node {name} has too little disk space" in refused.text
 
     filler.unlink()
     wait_until_free(True)

@@ -1,5 +1,6 @@
 """What Macs and NVIDIA machines need, as far as any machine can test it."""
 
+import asyncio
 import json
 import os
 import subprocess
@@ -144,9 +145,41 @@ async def test_a_metal_node_asks_for_its_working_set_and_stays_awake_under_a_mod
         assert not awake.exists()
         events = [event async for event in node.chat(MODEL, QUESTION, temperature=0)]
         assert "".join(event.get("text", "") for event in events) == ANSWER
-        own, *flags, watched = awake.read_text().split()
-        assert flags == ["-i", "-w"] and "exo.runner" in command_of(watched)
+        own, *flags = wait_for(lambda: awake.exists() and awake.read_text(), "caffeinate").split()
+        assert flags == ["-i", "-w", str(os.getpid())]
     wait_for(lambda: "sleep 600" not in command_of(own), "caffeinate to end")
+
+
+async def test_a_mac_stays_awake_for_a_download_unless_told_not_to(tmp_path, hub, monkeypatch):
+    hub.models["test/tiny"] = tmp_path / "tiny"
+    tiny.write(tmp_path / "tiny", SMALL | {"model_type": "llama"})
+    awake = tmp_path / "awake"
+    stand_in = program(tmp_path / "bin", "caffeinate", f'echo $$ >>"{awake}"; exec sleep 600')
+    monkeypatch.setenv("PATH", f"{stand_in.parent}:{os.environ['PATH']}")
+    monkeypatch.setenv("HF_ENDPOINT", hub.url)
+
+    async def start(name):
+        settings = {"namespace": uuid.uuid4().hex, "interfaces": ["lo"], "offline": False}
+        settings |= {"zenoh_port": free_port(), "discovery_port": free_port(), "worker": False}
+        return await exo_rs.Node.start(home=tmp_path / name, backends=["MlxMetal"], **settings)
+
+    monkeypatch.setenv("EXO_KEEP_AWAKE", "false")
+    async with await start("sleepy") as sleepy:
+        monkeypatch.delenv("EXO_KEEP_AWAKE")
+        async with await start("wakeful") as wakeful:
+            for node in (sleepy, wakeful):
+                await node.add_model("test/tiny")
+            assert not awake.exists()
+            hub.hold_at = 0
+            pulls = [asyncio.create_task(node.pull("test/tiny")) for node in (sleepy, wakeful)]
+            await asyncio.to_thread(
+                wait_for, lambda: awake.exists() and awake.read_text(), "caffeinate"
+            )
+            hub.released.set()
+            await asyncio.gather(*pulls)
+        # The other node is still up, and has had the same work.
+        (own,) = awake.read_text().split()
+        wait_for(lambda: "sleep 600" not in command_of(own), "caffeinate to end")
 
 
 def command_of(pid):

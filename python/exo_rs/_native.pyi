@@ -384,6 +384,7 @@ class Node:
         `discovery_port`, `bootstrap_peers`, `interfaces`, `cluster_key`, `force_master`, `worker`,
         `downloads`, `offline`, `batch`, `speculation`, `draft_model`, `kv_bits`, `disk_cache`,
         `idle_unload`, `draft_tokens`, `max_concurrent_requests`, `fast_synch` and `threads`.
+        `node_name` is what the node is called, by default its machine's name.
         One that is absent or None follows the environment, as the flag does.
         Raises `StartError` if a port or the home folder is in use.
         """
@@ -397,6 +398,7 @@ class Node:
     def cluster(self) -> typing.Any:
         r"""
         The cluster in brief: its `master`, its `nodes`, and `warnings` for the user.
+        `names` has what each node is called, and `workers` lists those that run models.
         `warning_details` has the `kind`, `subject` and `message` of each.
         """
     def state(self) -> State:
@@ -547,6 +549,18 @@ class Node:
     def delete_instance_link(self, link_id: builtins.str) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
         r"""
         Deletes a link, and returns the command's id.
+        """
+    def history(self) -> list[types.HistoryEntry]:
+        r"""
+        What has happened to the cluster since this node started: the last 200 entries, oldest
+        first, each with a `time`, a `level`, a `kind` and a `message`.
+        """
+    def logs(self, node: typing.Optional[builtins.str] = None, *, source: builtins.str = 'node', lines: builtins.int = 100, cursor: typing.Optional[builtins.str] = None) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
+        r"""
+        The last `lines` of the log of the node with that name or id, by default this one. `source`
+        is "node" or "runners". With an earlier answer's `cursor`, it gives what has followed.
+        
+        Only the `exo` command writes a "node" log. A node in your process uses `logging`.
         """
     def model_settings(self) -> list[types.ModelSettings]:
         r"""
@@ -1148,6 +1162,11 @@ def _private_bytes(pid: builtins.int) -> typing.Optional[builtins.int]:
 def _read_json(text: bytes) -> typing.Any:
     r"""
     The value of a text that `_count_values` has passed. Other threads can run meanwhile.
+    """
+
+def _read_log(source: builtins.str, lines: builtins.int, cursor: typing.Optional[builtins.str]) -> typing.Any:
+    r"""
+    As `Node.logs`, from the folder that the environment names, with no node.
     """
 
 def _return_freed_memory() -> None:

@@ -427,6 +427,16 @@ class SchedulerStats(TypedDict):
     void_runs: int
 
 
+class HistoryEntry(TypedDict):
+    """An item of `Node.history()`."""
+
+    #: In RFC 3339.
+    time: str
+    level: Literal["info", "warning"]
+    kind: str
+    message: str
+
+
 class WarningDetail(TypedDict):
     """An item of `warning_details` in `Node.cluster()`."""
 

@@ -76,6 +76,8 @@ ROUTES = {
     "GET /metrics": Route("Get Prometheus metrics"),
     "GET /node_id": Route("Get this node's id"),
     "GET /v1/cluster": Route("Get the cluster in brief"),
+    "GET /v1/cluster/history": Route("List what has happened to the cluster"),
+    "GET /v1/cluster/logs": Route("Read a node's log", _LOOKUP),
     "GET /state": Route("Get the cluster's state"),
     "GET /state/{path}": Route("Get a part of the state", (404,)),
     "GET /events": Route("List recent events"),

@@ -19,6 +19,7 @@ DEFAULT_API_PORT = 52415
 
 #: The flags that go to `Node.start` under the same names. Unset, each follows the environment.
 NODE_SETTINGS = (
+    "node_name",
     "namespace",
     "zenoh_port",
     "discovery_port",
@@ -65,6 +66,8 @@ COMMANDS = {
     "search": ("WORDS", "find models in the catalogue and on the Hub"),
     "ps": ("", "list the models that are loaded: where, and until when"),
     "stop": ("MODEL", "unload a model, or --all"),
+    "nodes": ("", "list the cluster's nodes, and what has happened lately"),
+    "logs": ("[NODE]", "show the log of any node"),
     "clear-cache": ("", "remove the prompts that are cached on disk"),
     "bench": ("MODEL", "measure how fast the cluster runs a model"),
     "doctor": ("", "check this machine and its network, and say what to fix"),
@@ -108,6 +111,7 @@ def _api_flags() -> ArgumentParser:
 def _node_flags() -> ArgumentParser:
     parser = ArgumentParser(add_help=False, argument_default=SUPPRESS)
     add = parser.add_argument_group("cluster").add_argument
+    add("--node-name", metavar="NAME", help="default: the machine's (EXO_NODE_NAME)")
     add("--namespace", metavar="NAME", help="only nodes with the same one meet (default exo)")
     add("--cluster-key", metavar="KEY", type=values.key, help="needed to join (EXO_CLUSTER_KEY)")
     add(
@@ -288,6 +292,16 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     add("--all", action="store_true", help="every instance in the cluster, placed ones too")
     add = stop.add_argument
     add("--json", action="store_true", help="print the ids of the stopped instances as JSON")
+
+    add = command("nodes", "It asks the running node.", api).add_argument
+    add("--json", action="store_true", help="print JSON, with the whole history")
+
+    add = command("logs", "If no node is up, it shows this machine's.", api).add_argument
+    add("node", metavar="NODE", nargs="?", help="a name or an id; by default this node")
+    add("-n", "--lines", metavar="N", type=values.lines, default=100, help="default 100")
+    add("-f", "--follow", action="store_true", help="go on printing lines as they are written")
+    add("--runners", action="store_true", help="the output of the processes that run models")
+    add("--json", action="store_true", help="print each line as JSON")
 
     note = "On every node of the running cluster, or on this machine if no node is up."
     add = command("clear-cache", note, api).add_argument

@@ -40,6 +40,9 @@ class Client:
             return False
         return True
 
+    def is_on_this_machine(self) -> bool:
+        return self._host in ("127.0.0.1", "::1", "localhost")
+
     def not_exo(self) -> CliError:
         return CliError(f"the server at {self._where} is not exo; see --api-port")
 

@@ -5,7 +5,7 @@ from typing import TypedDict
 from exo import state
 from exo.cli.client import Client
 from exo.cli.local_node import instances_of
-from exo.cli.names import node_name
+from exo.cli.names import node_names, shown_name
 from exo.state import JsonObject
 
 
@@ -62,7 +62,7 @@ def inventory(client: Client) -> list[Entry]:
     # First, since it waits until a node that has just started has heard from the cluster.
     estimates = client.call("GET", "/instance/estimates")["estimates"]
     listings = client.call("GET", "/v1/models")["data"]
-    cluster = client.call("GET", "/state")
+    cluster, names = client.call("GET", "/state"), node_names(client)
 
     entries = {
         one["id"]: _entry(one["id"], one["tasks"], one["storage_size_megabytes"] << 20)
@@ -77,7 +77,7 @@ def inventory(client: Client) -> list[Entry]:
             card = state.card_of(download["shardMetadata"])
             unlisted = _entry(card["modelId"], card["tasks"], card["storageSize"]["inBytes"])
             entry = entries.setdefault(card["modelId"], unlisted)
-            name = node_name(cluster, node)
+            name = shown_name(names, node)
             entry["nodes"].append(Copy(id=node, name=name, status=status, bytes=size))
             if status == "downloaded":
                 entry["size_bytes"] = size

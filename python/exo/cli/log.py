@@ -16,8 +16,7 @@ class _OneLine(logging.Formatter):
         return "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
 
 
-def configure(folder: Path, *, terminal_level: int) -> None:
-    """Each start begins a new file."""
+def configure(folder: Path, *, terminal_level: int, new_file: bool) -> None:
     terminal = logging.StreamHandler()
     terminal.setLevel(terminal_level)
     terminal.setFormatter(_OneLine("%(asctime)s %(levelname)-7s %(message)s", "%H:%M:%S"))
@@ -29,7 +28,7 @@ def configure(folder: Path, *, terminal_level: int) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         file = RotatingFileHandler(path, "a", MAX_FILE_BYTES, KEPT_FILES, encoding="utf-8")
-        if path.stat().st_size:
+        if new_file and path.stat().st_size:
             file.doRollover()
     except OSError as cause:
         logging.getLogger(__name__).warning("cannot write %s: %s", path, cause.strerror)

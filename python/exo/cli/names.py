@@ -1,9 +1,13 @@
 """How nodes are named on the terminal."""
 
-from exo.state import JsonObject
+from exo.cli.client import Client
+from exo.cli.terminal import printable
 
 
-def node_name(state: JsonObject, node: str) -> str:
-    """As in the node's own log. Several nodes may share a host, and so a name."""
-    name = state["nodeIdentities"].get(node, {}).get("friendlyName", "Unknown")
-    return f"node {node[:8]}" if name == "Unknown" else f"{name} ({node[:8]})"
+def node_names(client: Client) -> dict[str, str]:
+    """By id. A node that has not been restarted since an upgrade gives none."""
+    return dict(client.call("GET", "/v1/cluster").get("names", {}))
+
+
+def shown_name(names: dict[str, str], node: str) -> str:
+    return printable(names.get(node, node[:8]))

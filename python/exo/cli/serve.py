@@ -79,6 +79,7 @@ def _banner(node: Node, arguments: Namespace) -> list[str]:
     )
     return [
         f"exo {exo_rs.__version__}, node {node.id}",
+        f"  Name       {node.cluster()['names'][node.id]}",
         f"  Dashboard  {'off' if arguments.no_api else url}",
         f"  API        {'off' if arguments.no_api else f'{url}/v1 ({clients})'}",
         f"  Cluster    {settings['namespace']!r}: {joining}",
@@ -122,7 +123,7 @@ async def _run(
             )
             tasks.create_task(server.serve(app, listener, stop))
         started(node)
-        logger.info("node %.8s has started", node.id)
+        logger.info("%s has started, as node %.8s", node.cluster()["names"][node.id], node.id)
         await stop.wait()
         logger.info("stopping")
         # This ends the replies in flight, for which the server is waiting.
@@ -138,14 +139,16 @@ def _prepare(arguments: Namespace, cleanup: ExitStack) -> tuple[Pidfile, socket.
     return pidfile, cleanup.enter_context(listen(arguments.api_host, arguments.api_port))
 
 
-def _begin(arguments: Namespace, pidfile: Pidfile, *, quiet: bool) -> list[str]:
-    """Starts the log, and returns the warnings that it begins with."""
+def _begin(arguments: Namespace, pidfile: Pidfile, *, is_brief: bool) -> list[str]:
+    """Starts the log, and returns the warnings that it begins with. A node that lasts for one
+    command adds to the last file, since a few of them would rotate away the log of a crash."""
     try:
         pidfile.write()
     except PidfileError as cause:
         raise CliError(cause) from None
+    quiet = is_brief or arguments.quiet
     level = logging.DEBUG if arguments.verbose else logging.WARNING if quiet else logging.INFO
-    log.configure(_native._files()[1], terminal_level=level)
+    log.configure(_native._files()[1], terminal_level=level, new_file=not is_brief)
     if arguments.worker is False or (idle := nvidia.idle_gpu()) is None:
         return []
     warning = f"{idle.problem}; {idle.remedy}"
@@ -181,7 +184,7 @@ def serve(arguments: Namespace) -> None:
 
         try:
             pidfile, listener = _prepare(arguments, cleanup)
-            warnings = _begin(arguments, pidfile, quiet=arguments.quiet)
+            warnings = _begin(arguments, pidfile, is_brief=False)
             runner = cleanup.enter_context(asyncio.Runner(loop_factory=uvloop.new_event_loop))
             stop = asyncio.Event()
             _stop_on_signals(runner.get_loop(), stop)
@@ -197,7 +200,7 @@ def in_background(arguments: Namespace) -> Iterator[None]:
     """Runs a node for as long as the block. It is in this process, so it cannot be left behind."""
     with ExitStack() as cleanup:
         pidfile, listener = _prepare(arguments, cleanup)
-        _begin(arguments, pidfile, quiet=True)
+        _begin(arguments, pidfile, is_brief=True)
         loop, stop = uvloop.new_event_loop(), asyncio.Event()
         cleanup.callback(loop.close)
         ready: Future[Node] = Future()

@@ -11,6 +11,8 @@ from exo_rs import InvalidRequestError, _native
 
 #: The API's limit on the choices of one request.
 MAX_STREAMS = 16
+#: And on the lines of a log.
+MAX_LOG_LINES = 10_000
 _DECIMAL = r"[0-9]{1,9}(\.[0-9]*)?|\.[0-9]+"
 
 
@@ -36,6 +38,10 @@ def reply_length(text: str) -> int:
 
 def streams(text: str) -> int:
     return _whole_number(text, MAX_STREAMS, "a number")
+
+
+def lines(text: str) -> int:
+    return _whole_number(text, MAX_LOG_LINES, "a number", lowest=0)
 
 
 def seed(text: str) -> int:

@@ -73,6 +73,19 @@ pub struct Beacon {
     pub report_id: Option<ReportId>,
     /// The batch that the sender needs next; unset until it has a snapshot.
     pub next_batch: Option<u64>,
+    /// Unset from a node of an earlier release.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub introduction: Option<Introduction>,
+    /// Set in the last beacon of a node that is being shut down.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_leaving: bool,
+}
+
+/// What a node is. The state says so only of workers, and only once the master has admitted them.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Introduction {
+    pub name: String,
+    pub is_worker: bool,
 }
 
 /// A forced master wins, then the node with the lowest position.

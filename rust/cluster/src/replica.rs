@@ -31,19 +31,11 @@ pub struct Replica {
     pub leases: BTreeMap<InstanceId, Lease>,
     /// A node that is not listed has the default.
     pub access: BTreeMap<NodeId, NodeAccess>,
-    /// The last workers to leave that have not returned, newest first, with their labels.
+    /// The last workers to leave that have not returned, newest first, with their names.
     pub departed: Vec<(NodeId, String)>,
 }
 
 impl Replica {
-    /// The node's id and name, even if it has just left.
-    pub(crate) fn label(&self, node: &NodeId) -> String {
-        match self.departed.iter().find(|(departed, _)| departed == node) {
-            Some((_, label)) => label.clone(),
-            None => label(&self.state, node),
-        }
-    }
-
     /// Call before the reducer, which forgets the name of a node that leaves.
     fn follow_membership(&mut self, event: &EventKind) {
         match event {

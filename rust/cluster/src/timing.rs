@@ -24,6 +24,9 @@ pub const DISCOVERY_WAIT: Duration = Duration::from_millis(1500);
 /// How long the master waits for a new node's report, telemetry, links and partners.
 pub const JOIN_WAIT: Duration = Duration::from_secs(3);
 
+/// A new master has heard what every node runs within this time.
+pub const SETTLING_TIME: Duration = JOIN_WAIT.saturating_add(TICK.saturating_mul(2));
+
 /// A command that no master has answered by then fails.
 pub const COMMAND_DEADLINE: Duration = Duration::from_secs(10);
 
@@ -53,6 +56,9 @@ pub const PASS_OVER_TRANSIENT: Duration = Duration::from_secs(60);
 
 /// How long an instance that serves waits for a new node's speed before it spreads onto it.
 pub const MEASUREMENT_WAIT: Duration = Duration::from_secs(30);
+
+/// The same for an instance that is down, and would be split. A request waits twice as long.
+pub const BRIEF_MEASUREMENT_WAIT: Duration = Duration::from_secs(5);
 
 /// How long an instance keeps off the nodes that its failed successors added. Each try takes the
 /// model down for two loads.

@@ -197,9 +197,10 @@ impl Catalog {
             self.cluster.read(|machine| {
                 let downloads = machine.replica().state.downloads.values().flatten();
                 downloads.filter(|it| it.model_id() == model).find_map(|it| match &it.kind {
-                    DownloadKind::Failed { error_message } => {
-                        Some(format!("on node {}, {error_message}", it.node_id))
-                    }
+                    DownloadKind::Failed { error_message } => Some(format!(
+                        "on node {}, {error_message}",
+                        machine.names().of(&it.node_id)
+                    )),
                     _ => None,
                 })
             })

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use exo_cluster::timing::TICK;
-use exo_cluster::{Action, Command, FileSource, Input, Machine, Message, Outcome};
+use exo_cluster::{Action, Command, FileSource, Input, Introduction, Machine, Message, Outcome};
 use exo_net::Net;
 use exo_types::{CommandId, Instance, NodeId, RunnerId, Timestamp};
 use parking_lot::Mutex;
@@ -17,6 +17,7 @@ use crate::clock::since_boot;
 use crate::config::NodeConfig;
 use crate::error::{NodeError, Result};
 use crate::journal;
+use crate::names::Names;
 use crate::peer::encode;
 
 pub(crate) const CLUSTER_TOPIC: &str = "cluster";
@@ -39,6 +40,7 @@ pub(crate) enum Wait {
 pub(crate) struct Cluster {
     /// This node's.
     pub id: NodeId,
+    names: Names,
     net: Net,
     stop: CancellationToken,
     /// By [`since_boot`].
@@ -55,6 +57,8 @@ pub(crate) struct Cluster {
 impl Cluster {
     pub fn new(
         id: NodeId,
+        name: String,
+        names: Names,
         config: &NodeConfig,
         is_offline: bool,
         net: Net,
@@ -67,15 +71,18 @@ impl Cluster {
         };
         let machine = Machine::new(exo_cluster::Config {
             id: id.clone(),
+            introduction: Introduction { name, is_worker: config.worker },
             force_master: config.force_master,
             file_source,
             idle_unload: config.idle_unload,
             started_at: wall_clock(),
             seed: rand::random(),
         });
+        names.set(machine.names());
         let (runner_actions, receiver) = mpsc::unbounded_channel();
         let cluster = Self {
             id,
+            names,
             net,
             stop,
             started: since_boot(),
@@ -95,6 +102,38 @@ impl Cluster {
         read(&self.machine.lock())
     }
 
+    /// What the node is called in messages.
+    pub fn name(&self, node: &NodeId) -> String {
+        self.names.of(node.as_str())
+    }
+
+    /// The member that a user means by a name or an id, or by the start of one.
+    pub fn find_member(&self, query: &str) -> Result<NodeId> {
+        self.read(|machine| {
+            let (names, members) = (machine.names(), machine.members());
+            let departed = names.nodes().filter(|node| !members.contains(*node));
+            let known: Vec<_> = members.iter().chain(departed).collect();
+            match names.matching(query, &known)[..] {
+                [node] if members.contains(node) => Ok(node.clone()),
+                [node] => Err(NodeError::NotFound(format!("{} has left", names.of(node)))),
+                [] => Err(NodeError::NotFound(format!(
+                    "there is no node \"{query:.100}\"; the cluster has {}",
+                    names.list(&members)
+                ))),
+                ref several => Err(NodeError::Invalid(format!(
+                    "\"{query}\" matches {}; give the start of one's id",
+                    names.list(several.iter().copied())
+                ))),
+            }
+        })
+    }
+
+    /// Tells the others that this node is shutting down, rather than failing.
+    pub fn say_farewell(&self) {
+        let farewell = self.machine.lock().farewell();
+        let _ = self.net.broadcast(CLUSTER_TOPIC, encode(&farewell));
+    }
+
     pub fn input(&self, input: Input) {
         // The runners that shutdown ends have not failed, and must not be placed here again.
         if self.stop.is_cancelled() {
@@ -105,6 +144,7 @@ impl Cluster {
         for action in machine.handle(self.uptime(), input) {
             self.perform(action);
         }
+        self.names.set(machine.names());
         if self.version() != machine.version() {
             self.version.send_replace(machine.version());
         }

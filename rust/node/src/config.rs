@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use exo_net::NetConfig;
 use exo_types::runner::{DiskCacheSettings, EngineSettings, MAX_DRAFT_TOKENS};
-use exo_types::{Backend, KeepAlive, NodeId, switch};
+use exo_types::{Backend, KeepAlive, MAX_NODE_NAME_CHARS, NodeId, switch};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::error::{NodeError, Result};
+use crate::names;
 
 const DEFAULT_NAMESPACE: &str = "exo";
 const DEFAULT_ZENOH_PORT: u16 = 52414;
@@ -59,6 +60,8 @@ impl Folders {
 #[serde(deny_unknown_fields)]
 pub struct NodeConfig {
     pub folders: Folders,
+    /// Unset, the node goes by its machine's name.
+    pub node_name: Option<String>,
     pub namespace: String,
     pub zenoh_port: u16,
     pub discovery_port: u16,
@@ -92,7 +95,7 @@ pub struct NodeConfig {
     /// Reported as the available memory, in MiB, instead of the measured figure.
     pub memory_override_mb: Option<u64>,
     pub macmon_path: Option<PathBuf>,
-    /// Whether a Mac is kept from idle sleep while it has a model loaded.
+    /// Whether a Mac is kept from idle sleep while this node has work.
     pub keep_awake: bool,
     pub disaggregation: bool,
     /// Whether requests that this node is asked or leads are traced, and traces kept here.
@@ -147,6 +150,7 @@ impl NodeConfig {
         let peers = peers.split(',').map(str::trim).filter(|peer| !peer.is_empty());
         Ok(Self {
             folders,
+            node_name: text("EXO_NODE_NAME"),
             namespace: text("EXO_ZENOH_NAMESPACE")
                 .or_else(|| text("EXO_LIBP2P_NAMESPACE"))
                 .unwrap_or_else(|| DEFAULT_NAMESPACE.into()),
@@ -188,6 +192,11 @@ impl NodeConfig {
     pub(crate) fn validate(&self) -> Result<()> {
         let problem = if self.max_concurrent_requests == 0 {
             "max_concurrent_requests (EXO_MAX_CONCURRENT_REQUESTS) must be at least 1"
+        } else if !self.node_name.as_deref().is_none_or(names::is_usable) {
+            &format!(
+                "node_name (--node-name, EXO_NODE_NAME) must be one line of 1 to \
+                 {MAX_NODE_NAME_CHARS} characters"
+            )
         } else if self.threads == Some(0) {
             "threads (--threads, EXO_THREADS) must be at least 1"
         } else if self.draft_tokens.is_some_and(|count| !(1..=MAX_DRAFT_TOKENS).contains(&count)) {
@@ -305,6 +314,13 @@ mod tests {
         );
         let error = config(&[("EXO_IDLE_UNLOAD", "soon")]).err().unwrap().to_string();
         assert!(error.starts_with("EXO_IDLE_UNLOAD: \"soon\" is not a duration"), "{error}");
+    }
+
+    #[test]
+    fn a_name_is_one_short_line() {
+        let is_taken = |name: &str| config(&[("EXO_NODE_NAME", name)]).unwrap().validate().is_ok();
+        assert!(["Zoë's Mac (attic)", &"é".repeat(64)].into_iter().all(is_taken));
+        assert!(![" ", "a\nb", "\u{1b}[2J", &"x".repeat(65)].into_iter().any(is_taken));
     }
 
     #[test]

@@ -53,7 +53,8 @@ impl DiskCache {
                 &self.net.request(node.as_str(), SERVICE, Bytes::new(), CLEARING_LIMIT).await?,
             )
         };
-        let failed = |cause: String| format!("node {node:.8} has not cleared its cache: {cause}");
+        let name = self.cluster.name(node);
+        let failed = |cause: String| format!("node {name} has not cleared its cache: {cause}");
         match ask.await {
             Ok(answer) => answer.map_err(|error| NodeError::Storage(failed(error.to_string()))),
             Err(cause) => Err(NodeError::Unavailable(failed(cause.to_string()))),

@@ -2,28 +2,8 @@
 
 use std::mem::discriminant;
 
-use exo_cluster::Machine;
-use exo_types::{
-    Download, DownloadKind, EventKind, InstanceId, NodeId, NodeIdentity, RunnerStatus, State,
-};
-
-/// With the start of its id, since several nodes may share a host and so a name.
-pub(crate) fn name(state: &State, node: &NodeId) -> String {
-    let name = state.node_identities.get(node).map(|identity| &identity.friendly_name);
-    match name.filter(|name| **name != NodeIdentity::default().friendly_name) {
-        Some(name) => format!("{name:.64} ({node:.8})"),
-        None => format!("node {node:.8}"),
-    }
-}
-
-/// As in `A, B and C`.
-pub(crate) fn names<'a>(state: &State, nodes: impl IntoIterator<Item = &'a NodeId>) -> String {
-    let all: Vec<_> = nodes.into_iter().map(|node| name(state, node)).collect();
-    match all.split_last() {
-        Some((last, others)) if !others.is_empty() => format!("{} and {last}", others.join(", ")),
-        _ => all.concat(),
-    }
-}
+use exo_cluster::{HistoryEntry, HistoryKind, HistoryLevel, Machine};
+use exo_types::{Download, DownloadKind, EventKind, InstanceId, NodeNames, RunnerStatus};
 
 pub(crate) enum Entry {
     Info(String),
@@ -41,9 +21,8 @@ impl Entry {
 
 /// Where the machine stood before an input.
 pub(crate) struct Checkpoint {
-    master: NodeId,
+    history_count: u64,
     last_event: i64,
-    node_count: usize,
     serving: Vec<InstanceId>,
 }
 
@@ -52,9 +31,8 @@ impl Checkpoint {
         let state = &machine.replica().state;
         let serving = state.instances.iter().filter(|(_, instance)| state.is_serving(instance));
         Self {
-            master: machine.master().clone(),
+            history_count: machine.history().count(),
             last_event: state.last_event_applied_idx,
-            node_count: state.topology.nodes.len(),
             serving: serving.map(|(id, _)| id.clone()).collect(),
         }
     }
@@ -64,14 +42,10 @@ impl Checkpoint {
         let state = &machine.replica().state;
         let count = usize::try_from(now.last_event.saturating_sub(self.last_event)).unwrap_or(0);
         let events = machine.events().rev().take(count);
-        let mut entries: Vec<_> = events.filter_map(|event| describe(state, &event.kind)).collect();
-        entries.reverse();
-        if now.master != self.master {
-            entries.push(Entry::Info(format!("the master is now {}", name(state, &now.master))));
-        }
-        if now.node_count > self.node_count.max(1) {
-            entries.push(Entry::Info(format!("the cluster now has {} nodes", now.node_count)));
-        }
+        let events: Vec<_> = events.filter_map(|it| describe(machine.names(), &it.kind)).collect();
+        let history = machine.history().entries_since(self.history_count);
+        let mut entries: Vec<_> = history.filter_map(about_nodes).collect();
+        entries.extend(events.into_iter().rev());
         for id in now.serving.iter().filter(|id| !self.serving.contains(id)) {
             let model = state.instances[id].model_id();
             entries.push(Entry::Info(format!("instance {id:.8} of {model} is ready")));
@@ -98,11 +72,20 @@ pub(crate) fn download_entry(before: Option<&Download>, now: &Download) -> Optio
     })
 }
 
-fn describe(state: &State, event: &EventKind) -> Option<Entry> {
+/// The log has lines of its own for models and downloads, with more steps and with ids.
+fn about_nodes(entry: &HistoryEntry) -> Option<Entry> {
+    use HistoryKind::{MasterChanged, NodeJoined, NodeLeft};
+    matches!(entry.kind, NodeJoined | NodeLeft | MasterChanged).then(|| match entry.level {
+        HistoryLevel::Info => Entry::Info(entry.message.clone()),
+        HistoryLevel::Warning => Entry::Warning(entry.message.clone()),
+    })
+}
+
+fn describe(names: &NodeNames, event: &EventKind) -> Option<Entry> {
     Some(match event {
         EventKind::InstanceCreated { instance } => {
             let (id, model) = (&instance.instance_id, instance.model_id());
-            let nodes = names(state, instance.ranks().iter().map(|rank| rank.node));
+            let nodes = names.list(instance.ranks().iter().map(|rank| rank.node));
             Entry::Info(format!("instance {id:.8} of {model} is placed on {nodes}"))
         }
         EventKind::InstanceWaiting { instance_id, waiting } => {
@@ -118,9 +101,6 @@ fn describe(state: &State, event: &EventKind) -> Option<Entry> {
             runner_id,
             runner_status: RunnerStatus::Failed { error_message: Some(message), .. },
         } => Entry::Warning(format!("runner {runner_id:.8} failed: {message}")),
-        EventKind::NodeTimedOut { node_id } => {
-            Entry::Warning(format!("node {node_id:.8} has left"))
-        }
         _ => return None,
     })
 }

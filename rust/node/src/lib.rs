@@ -13,10 +13,12 @@
 //! | `relay`, `prefill`, `generation` | Replies, between nodes and runners |
 //! | `renewal` | Idle timers, on this node and its peers |
 //! | `responses` | Stored responses, on this node and its peers |
+//! | `logs`, `awake` | Any node's log, and keeping a Mac from sleep |
 //! | `image_store` | The pictures that this node serves as links |
 
 pub mod pidfile;
 
+mod awake;
 mod catalog;
 mod clock;
 mod cluster;
@@ -35,7 +37,9 @@ mod instances;
 mod journal;
 mod link_checks;
 mod links;
+mod logs;
 mod model_settings;
+mod names;
 mod node;
 mod peer;
 mod power;
@@ -64,6 +68,7 @@ pub use generation::{Generation, Generator, SharedRequest};
 pub use image_store::{ImageListing, ImageStore};
 pub use instances::{Instances, PlaceRequest, Placed};
 pub use links::Links;
+pub use logs::{LogExcerpt, LogQuery, LogSource, Logs, NodeLog, read_log};
 pub use model_settings::{NewSettings, Settings};
 pub use node::{ClusterSummary, Node};
 pub use power::{PowerMeter, PowerReport};

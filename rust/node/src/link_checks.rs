@@ -10,13 +10,14 @@ use std::time::Duration;
 
 use exo_cluster::{Input, failure};
 use exo_net::link::mlx_address;
-use exo_types::{FailedLink, Instance, LinkPath, NodeId, RunnerStatus, State, rdma_device};
+use exo_types::{
+    FailedLink, Instance, LinkPath, NodeId, NodeNames, RunnerStatus, State, rdma_device,
+};
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use crate::cluster::Cluster;
-use crate::journal::name;
 use crate::warnings::{Warning, WarningKind};
 
 const CHECK_PERIOD: Duration = Duration::from_millis(500);
@@ -121,7 +122,7 @@ async fn works(path: &LinkPath) -> bool {
     }
 }
 
-pub(crate) fn warnings(state: &State) -> impl Iterator<Item = Warning> {
+pub(crate) fn warnings(state: &State, names: &NodeNames) -> impl Iterator<Item = Warning> {
     state.failed_links.iter().map(|FailedLink { source, sink, path, cause }| {
         let remedy = match path {
             LinkPath::Tcp(_) => "check the network, and that no firewall blocks the ranks' ports",
@@ -130,8 +131,8 @@ pub(crate) fn warnings(state: &State) -> impl Iterator<Item = Warning> {
         let message = format!(
             "a rank on {} cannot reach {} {path}: {cause}. Models avoid that link until it works \
              again; {remedy}",
-            name(state, source),
-            name(state, sink),
+            names.of(source),
+            names.of(sink),
         );
         Warning::new(WarningKind::FailedLink, message).about(sink)
     })

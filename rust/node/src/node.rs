@@ -1,7 +1,9 @@
 //! Builds a node from its parts, stops it, and reads its view of the cluster.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use exo_cluster::HistoryEntry;
 use exo_hub::{Hub, HubConfig};
 use exo_net::Net;
 use exo_types::runner::SchedulerStats;
@@ -9,6 +11,7 @@ use exo_types::{Instance, NodeId, State};
 use serde::Serialize;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use crate::awake::Work;
 use crate::catalog::Catalog;
 use crate::cluster::{CLUSTER_TOPIC, Cluster};
 use crate::config::NodeConfig;
@@ -22,7 +25,9 @@ use crate::home::Home;
 use crate::image_store::ImageStore;
 use crate::instances::Instances;
 use crate::links::Links;
+use crate::logs::{LogSource, Logs};
 use crate::model_settings::Settings;
+use crate::names::{Names, own_name};
 use crate::power::PowerMeter;
 use crate::prefill::Prefill;
 use crate::probes::{self, Sources};
@@ -49,6 +54,7 @@ struct Parts {
     instances: Arc<Instances>,
     links: Links,
     model_settings: Settings,
+    logs: Arc<Logs>,
     disk_cache: Arc<DiskCache>,
     download_orders: Arc<DownloadOrders>,
     generator: Arc<Generator>,
@@ -66,6 +72,10 @@ pub struct ClusterSummary {
     pub master: NodeId,
     /// Workers or not.
     pub nodes: Vec<NodeId>,
+    /// Those of the nodes that run models.
+    pub workers: Vec<NodeId>,
+    /// For each of the nodes, a name that no other shows.
+    pub names: BTreeMap<NodeId, String>,
     /// Sentences for the user: refused peers, instances that wait or have failed, and the like.
     pub warnings: Vec<String>,
     /// The same warnings, for programs.
@@ -80,10 +90,11 @@ impl Node {
         let folder = config.folders.data.clone();
         let home = blocking(move || Home::claim(&folder)).await??;
         let id = home.id.clone();
+        let (name, names) = (own_name(&config).await, Names::default());
         let (net, events) = Net::start(config.net_config(&id)).await.map_err(startup_error)?;
         net.subscribe(CLUSTER_TOPIC);
         let hub = Hub::new(HubConfig::from_env(&config.folders.data, config.offline));
-        let downloads = Downloads::start(id.clone(), hub.clone(), &net, config.downloads);
+        let downloads = Downloads::start(id.clone(), hub.clone(), &net, &names, config.downloads);
         let downloads = downloads.await.map_err(startup_error)?;
 
         let warnings = Arc::new(Warnings::default());
@@ -93,10 +104,17 @@ impl Node {
         let tasks = Tasks::on_current_runtime();
         // From here on, a failure to start also undoes what has started.
         let stop_on_drop = tasks.stop.clone().drop_guard();
-        let stopped = close_when_stopped(tasks.clone(), net.clone(), downloads.clone(), home);
-
+        let (is_offline, stop) = (hub.config().offline, tasks.stop.clone());
         let (cluster, runner_actions) =
-            Cluster::new(id, &config, hub.config().offline, net.clone(), tasks.stop.clone());
+            Cluster::new(id, name.clone(), names.clone(), &config, is_offline, net.clone(), stop);
+        let stopped = close_when_stopped(
+            tasks.clone(),
+            cluster.clone(),
+            net.clone(),
+            downloads.clone(),
+            home,
+        );
+
         let store = Arc::new(Store::new(net.clone(), cluster.clone(), warnings.clone()));
         let catalog = Arc::new(Catalog {
             hub: hub.clone(),
@@ -129,6 +147,11 @@ impl Node {
             cluster: cluster.clone(),
             net: net.clone(),
             folder: config.folders.disk_cache(),
+        });
+        let logs = Arc::new(Logs {
+            cluster: cluster.clone(),
+            net: net.clone(),
+            folder: config.folders.logs(),
         });
         let download_orders = Arc::new(DownloadOrders {
             cluster: cluster.clone(),
@@ -168,11 +191,13 @@ impl Node {
             tasks.clone(),
         ));
         let responses =
-            Responses::start(&config, net.clone(), tasks.clone(), relay.memory.clone()).await?;
+            Responses::start(&config, net.clone(), names, tasks.clone(), relay.memory.clone())
+                .await?;
         let image_store = ImageStore::start(config.folders.cache.join("images"), &tasks);
 
         if config.worker {
             let sources = Sources {
+                name,
                 config: config.clone(),
                 net: net.clone(),
                 hub,
@@ -186,6 +211,7 @@ impl Node {
         renewals.serve(&tasks)?;
         traces.serve()?;
         disk_cache.serve(&tasks)?;
+        logs.serve(&tasks)?;
         download_orders.serve(&tasks)?;
         let supervisor = Supervisor {
             config: config.clone(),
@@ -194,10 +220,17 @@ impl Node {
             downloads: downloads.clone(),
             traces,
             runners: runners.clone(),
-            log: StderrLog::new(config.folders.logs().join("runner_log/stderr.log")),
+            log: StderrLog::new(LogSource::Runners.path(&config.folders.logs())),
             prefill_asks: prefill.serve(&tasks)?,
         };
         supervisor.start(&tasks, runner_actions);
+        let work = Work {
+            cluster: cluster.clone(),
+            runners: runners.clone(),
+            generator: generator.clone(),
+            downloads: downloads.clone(),
+        };
+        work.keep_awake(&config, &tasks);
         let feeds = Feeds {
             config: config.clone(),
             cluster: cluster.clone(),
@@ -214,6 +247,7 @@ impl Node {
             instances,
             links,
             model_settings,
+            logs,
             disk_cache,
             download_orders,
             generator,
@@ -257,6 +291,10 @@ impl Node {
         &self.0.model_settings
     }
 
+    pub fn logs(&self) -> &Logs {
+        &self.0.logs
+    }
+
     pub fn disk_cache(&self) -> &DiskCache {
         &self.0.disk_cache
     }
@@ -289,15 +327,23 @@ impl Node {
 
     pub fn cluster(&self) -> ClusterSummary {
         self.0.cluster.read(|machine| {
-            let mut warnings = self.0.warnings.with_those_of(&machine.replica().state);
+            let (members, names) = (machine.members(), machine.names());
+            let mut warnings = self.0.warnings.with_those_of(&machine.replica().state, names);
             warnings.extend(below_min_nodes(machine.replica()));
             ClusterSummary {
                 master: machine.master().clone(),
-                nodes: machine.members().into_iter().collect(),
+                names: members.iter().map(|node| (node.clone(), names.of(node))).collect(),
+                nodes: members.into_iter().collect(),
+                workers: machine.workers().into_iter().collect(),
                 warnings: warnings.iter().map(|warning| warning.message.clone()).collect(),
                 warning_details: warnings,
             }
         })
+    }
+
+    /// What has happened to the cluster since this node started, oldest first.
+    pub fn history(&self) -> Vec<HistoryEntry> {
+        self.0.cluster.read(|machine| machine.history().entries().cloned().collect())
     }
 
     /// The state, with every node's latest telemetry laid over it.
@@ -342,6 +388,7 @@ fn startup_error(error: exo_net::Error) -> NodeError {
 /// Returns a token that is cancelled once the node has stopped and let go of its home.
 fn close_when_stopped(
     tasks: Tasks,
+    cluster: Arc<Cluster>,
     net: Net,
     downloads: Downloads,
     home: Home,
@@ -350,6 +397,7 @@ fn close_when_stopped(
     let announcement = stopped.clone().drop_guard();
     tokio::spawn(async move {
         tasks.stop.cancelled().await;
+        cluster.say_farewell();
         // Leaving at once lets the others place this node's instances while its runners exit.
         tokio::join!(net.shutdown(), downloads.shutdown(), tasks.join());
         drop(home);

@@ -54,9 +54,9 @@ impl Prefill {
         let Some(target) = target else { return };
         let transfer = async { splice(End::Runner(decoder), self.connect(&target).await?).await };
         if let Err(cause) = target.unless_lost(&self.cluster, transfer).await {
-            let node = &target.node;
+            let node = self.cluster.name(&target.node);
             tracing::warn!(
-                "node {node:.8} did not finish prefilling a prompt, so its decoder will: {cause}"
+                "node {node} did not finish prefilling a prompt, so its decoder will: {cause}"
             );
         }
     }

@@ -5,12 +5,11 @@ use std::fmt::Display;
 use std::sync::Arc;
 
 use exo_cluster::{Replica, failure};
-use exo_types::{Instance, InterfaceType, NodeId, State};
+use exo_types::{Instance, InterfaceType, NodeId, NodeNames, State};
 use parking_lot::Mutex;
 use serde::Serialize;
 
 use crate::cluster::Cluster;
-use crate::journal::{name, names};
 
 const MAX_WARNINGS: usize = 32;
 
@@ -80,7 +79,7 @@ impl Warnings {
     }
 
     /// These, then whatever is wrong in the state now.
-    pub fn with_those_of(&self, state: &State) -> Vec<Warning> {
+    pub fn with_those_of(&self, state: &State, names: &NodeNames) -> Vec<Warning> {
         let mut all: Vec<_> = self.0.lock().iter().cloned().collect();
         for (id, waiting) in &state.waiting_instances {
             let message =
@@ -94,7 +93,7 @@ impl Warnings {
                 all.push(Warning::new(WarningKind::InstanceFailed, message).about(id));
             }
         }
-        all.extend(hazards(state));
+        all.extend(hazards(state, names));
         all
     }
 }
@@ -118,7 +117,7 @@ pub(crate) async fn log_hazards(cluster: Arc<Cluster>) {
     let mut logged = Vec::new();
     loop {
         let version = cluster.version();
-        let current = cluster.read(|machine| hazards(&machine.replica().state));
+        let current = cluster.read(|machine| hazards(&machine.replica().state, machine.names()));
         for hazard in current.iter().filter(|hazard| !logged.contains(*hazard)) {
             tracing::warn!("{}", hazard.message);
         }
@@ -130,27 +129,28 @@ pub(crate) async fn log_hazards(cluster: Arc<Cluster>) {
 }
 
 /// What is amiss with the machines and their wiring.
-fn hazards(state: &State) -> Vec<Warning> {
-    let without_backend = state.topology.nodes.iter().filter_map(|node| no_backend(state, node));
-    let wireless = state.instances.values().filter_map(|instance| on_wifi(state, instance));
-    let failed_links = crate::link_checks::warnings(state);
-    without_backend.chain(bridge_loop(state)).chain(wireless).chain(failed_links).collect()
+fn hazards(state: &State, names: &NodeNames) -> Vec<Warning> {
+    let without_backend =
+        state.topology.nodes.iter().filter_map(|node| no_backend(state, names, node));
+    let wireless = state.instances.values().filter_map(|instance| on_wifi(state, names, instance));
+    let failed_links = crate::link_checks::warnings(state, names);
+    without_backend.chain(bridge_loop(state, names)).chain(wireless).chain(failed_links).collect()
 }
 
-fn no_backend(state: &State, node: &NodeId) -> Option<Warning> {
+fn no_backend(state: &State, names: &NodeNames, node: &NodeId) -> Option<Warning> {
     if !state.node_backends.get(node)?.is_empty() {
         return None;
     }
     let message = format!(
         "{} has no usable MLX, so it runs no models; run `uv sync --extra mlx` there and restart \
          exo, or start it with --no-worker",
-        name(state, node)
+        names.of(node)
     );
     Some(Warning::new(WarningKind::NoBackend, message).about(node))
 }
 
 /// One warning for all the loops, since a mesh has dozens through the same few Macs.
-fn bridge_loop(state: &State) -> Option<Warning> {
+fn bridge_loop(state: &State, names: &NodeNames) -> Option<Warning> {
     let looped: BTreeSet<_> = state.thunderbolt_bridge_cycles.iter().flatten().collect();
     if looped.is_empty() {
         return None;
@@ -158,12 +158,12 @@ fn bridge_loop(state: &State) -> Option<Warning> {
     let message = format!(
         "Thunderbolt Bridge forms a loop through {}, which can flood the network; turn it off on \
          those Macs, in System Settings under Network",
-        names(state, looped)
+        names.list(looped)
     );
     Some(Warning::new(WarningKind::BridgeLoop, message))
 }
 
-fn on_wifi(state: &State, instance: &Instance) -> Option<Warning> {
+fn on_wifi(state: &State, names: &NodeNames, instance: &Instance) -> Option<Warning> {
     let is_dialled_on_wifi = |node: &NodeId, rank: usize| {
         let others = instance.hosts_by_node().iter().filter(|(viewer, _)| *viewer != node);
         let dialled: Vec<_> = others.filter_map(|(_, hosts)| Some(hosts.get(rank)?.ip)).collect();
@@ -181,7 +181,7 @@ fn on_wifi(state: &State, instance: &Instance) -> Option<Warning> {
          Ethernet or Thunderbolt, then stop the model and place it again",
         instance.instance_id,
         instance.model_id(),
-        names(state, ranks.iter().map(|rank| rank.node))
+        names.list(ranks.iter().map(|rank| rank.node))
     );
     Some(Warning::new(WarningKind::InstanceOnWifi, message).about(&instance.instance_id))
 }
@@ -231,7 +231,11 @@ mod tests {
         let placement = Placer::new(state).place(&Request::new(command, "i".into(), 1)).unwrap();
         let mut state = state.clone();
         state.instances.insert("i".into(), Arc::new(placement.instance));
-        messages(Warnings::default().with_those_of(&state))
+        messages(Warnings::default().with_those_of(&state, &NodeNames::in_state(&state)))
+    }
+
+    fn hazards(state: &State) -> Vec<Warning> {
+        super::hazards(state, &NodeNames::in_state(state))
     }
 
     fn messages(warnings: Vec<Warning>) -> Vec<String> {
@@ -244,7 +248,7 @@ mod tests {
         connect(&mut state, 0, [InterfaceType::Wifi, InterfaceType::Ethernet]);
         assert_eq!(
             placed(&state, 2),
-            ["instance i of test/model reaches Laptop (00000000) over Wi-Fi, which slows every \
+            ["instance i of test/model reaches Laptop over Wi-Fi, which slows every \
               token; connect its nodes by Ethernet or Thunderbolt, then stop the model and place \
               it again"]
         );
@@ -259,8 +263,8 @@ mod tests {
         state.thunderbolt_bridge_cycles = vec![vec![node(0), node(1)], (0..3).map(node).collect()];
         assert_eq!(
             messages(hazards(&state)),
-            ["Thunderbolt Bridge forms a loop through Laptop (00000000), Studio (11111111) and \
-              node 22222222, which can flood the network; turn it off on those Macs, in System \
+            ["Thunderbolt Bridge forms a loop through Laptop, Studio and \
+              22222222, which can flood the network; turn it off on those Macs, in System \
               Settings under Network"]
         );
     }
@@ -270,7 +274,7 @@ mod tests {
         let mut state = pair();
         state.node_backends.insert(node(1), Vec::new());
         let [warning] = &hazards(&state)[..] else { panic!("{:?}", hazards(&state)) };
-        assert!(warning.message.starts_with("Studio (11111111) has no usable MLX"), "{warning:?}");
+        assert!(warning.message.starts_with("Studio has no usable MLX"), "{warning:?}");
         assert_eq!(warning.kind, WarningKind::NoBackend);
         assert_eq!(warning.subject, Some(node(1).to_string()));
         state.topology.remove_node(&node(1));

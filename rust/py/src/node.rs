@@ -5,6 +5,7 @@ mod downloads;
 mod generate_image;
 mod image_store;
 mod instances;
+mod logs;
 mod model_settings;
 mod pooling;
 mod requests;
@@ -37,6 +38,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.setattr("_Responses", module.py().get_type::<responses::Responses>())?;
     add_private(module, wrap_pyfunction!(_private_bytes, module)?)?;
     add_private(module, wrap_pyfunction!(_clear_disk_cache, module)?)?;
+    add_private(module, wrap_pyfunction!(logs::_read_log, module)?)?;
     add_private(module, wrap_pyfunction!(_seconds, module)?)?;
     add_private(module, wrap_pyfunction!(_files, module)?)
 }
@@ -107,6 +109,7 @@ impl Node {
     /// `discovery_port`, `bootstrap_peers`, `interfaces`, `cluster_key`, `force_master`, `worker`,
     /// `downloads`, `offline`, `batch`, `speculation`, `draft_model`, `kv_bits`, `disk_cache`,
     /// `idle_unload`, `draft_tokens`, `max_concurrent_requests`, `fast_synch` and `threads`.
+    /// `node_name` is what the node is called, by default its machine's name.
     /// One that is absent or None follows the environment, as the flag does.
     /// Raises `StartError` if a port or the home folder is in use.
     #[staticmethod]
@@ -177,6 +180,7 @@ impl Node {
     }
 
     /// The cluster in brief: its `master`, its `nodes`, and `warnings` for the user.
+    /// `names` has what each node is called, and `workers` lists those that run models.
     /// `warning_details` has the `kind`, `subject` and `message` of each.
     fn cluster(&self, py: Python<'_>) -> Json<Value> {
         py.detach(|| Json(json!(self.0.cluster())))

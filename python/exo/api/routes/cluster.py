@@ -2,14 +2,16 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from fastapi import Request, Response
+from fastapi import Query, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
 
 from exo.api.errors import ApiError, JsonObject
 from exo.api.routing import ThisNode, new_router
 from exo_rs import Node
+
+MAX_LOG_LINES = 10_000
 
 router = new_router("Cluster")
 
@@ -38,8 +40,26 @@ async def node_id(node: ThisNode) -> str:
 
 @router.get("/v1/cluster")
 async def cluster(node: ThisNode) -> Response:
-    """The master, the nodes, and warnings for the user."""
+    """The master, the nodes and their names, and warnings for the user."""
     return JSONResponse(node.cluster())
+
+
+@router.get("/v1/cluster/history")
+async def history(node: ThisNode) -> Response:
+    """What has happened to the cluster since this node started, oldest first."""
+    return JSONResponse({"history": node.history()})
+
+
+@router.get("/v1/cluster/logs")
+async def logs(
+    node: ThisNode,
+    whose: Annotated[str | None, Query(alias="node", description="A name or an id")] = None,
+    source: Literal["node", "runners"] = "node",
+    lines: Annotated[int, Query(ge=0, le=MAX_LOG_LINES)] = 100,
+    cursor: str | None = None,
+) -> Response:
+    """The last lines of any node's log, or those since the answer that gave `cursor`."""
+    return JSONResponse(await node.logs(whose, source=source, lines=lines, cursor=cursor))
 
 
 @router.get("/state")

@@ -6,7 +6,7 @@ from argparse import Namespace
 from datetime import UTC, datetime
 
 from exo.cli.client import Client
-from exo.cli.names import node_name
+from exo.cli.names import node_names, shown_name
 from exo.cli.terminal import print_table, size
 from exo_rs.types import InstanceListing
 
@@ -25,7 +25,7 @@ def ps(arguments: Namespace) -> None:
     client = Client(arguments)
     match client.call("GET", "/v1/instances"):
         case {"instances": list(instances)}:
-            cluster = client.call("GET", "/state")
+            names = node_names(client)
         case _:
             raise client.not_exo()
     if arguments.json:
@@ -34,7 +34,7 @@ def ps(arguments: Namespace) -> None:
         return print("no model is loaded; `exo run MODEL` loads one", file=sys.stderr)
     rows = []
     for one in instances:
-        nodes = "\n".join(node_name(cluster, node) for node in one["nodes"])
+        nodes = "\n".join(shown_name(names, node) for node in one["nodes"])
         memory = size(one["memory_bytes"]) if one["memory_bytes"] else "-"
         usage = (memory, str(one["context_length"] or "-"))
         lifetime = ("on demand" if one["on_demand"] else "placed", _until(one))

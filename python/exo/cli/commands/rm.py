@@ -11,16 +11,10 @@ from rich.filesize import decimal
 from exo.cli.client import Client
 from exo.cli.error import CliError
 from exo.cli.local_node import connect
-from exo.cli.names import node_name
+from exo.cli.names import node_names, shown_name
 from exo.cli.settings import is_alias, path_of, stored_settings
 from exo.cli.terminal import printable
 from exo.state import JsonObject
-
-
-def _node_names(client: Client) -> dict[str, str]:
-    cluster, state = client.call("GET", "/v1/cluster"), client.call("GET", "/state")
-    names = cluster.get("names", {})
-    return {node: names.get(node) or node_name(state, node) for node in cluster["nodes"]}
 
 
 def _node_called(wanted: str, names: dict[str, str]) -> str:
@@ -39,7 +33,7 @@ def _route(model: str, node: str | None = None) -> str:
 def _describe(files: JsonObject, names: dict[str, str]) -> Iterator[str]:
     yield files["model_id"]
     for copy in files["copies"]:
-        place = f"{copy['path']} on {names.get(copy['node_id'], copy['node_id'][:8])}"
+        place = f"{copy['path']} on {shown_name(names, copy['node_id'])}"
         if copy["read_only"]:
             yield f"  keep    {place}, which is read-only"
         elif copy["linked"]:
@@ -76,7 +70,7 @@ def rm(arguments: Namespace) -> None:
             raise CliError(f"{next(iter(aliases))} is an alias, which is on no one node")
         # Before the names, since it waits for a node that has just started to find its peers.
         listed = [client.call("GET", _route(name)) for name, alias in entries.items() if not alias]
-        names = _node_names(client)
+        names = node_names(client)
         node = None if arguments.node is None else _node_called(arguments.node, names)
         models = {files["model_id"]: files for files in listed}
         if node:

@@ -9,7 +9,7 @@ from exo.cli.client import ApiFailure, Client
 from exo.cli.inventory import progress_of
 from exo.cli.local_node import connect
 from exo.cli.models import model_listing
-from exo.cli.names import node_name
+from exo.cli.names import node_names, shown_name
 from exo.cli.settings import ROUTE, is_alias, path_of, rows_of, stored_settings
 from exo.cli.terminal import print_fields, size
 from exo.state import JsonObject, download_of
@@ -31,8 +31,8 @@ def _copies(client: Client, state: JsonObject, model: str) -> Iterator[JsonObjec
         yield copy | {"status": progress_of(*download)[0] if download and is_known else None}
 
 
-def _facts(client: Client, name: str) -> tuple[JsonObject, JsonObject]:
-    """What `--json` prints, and the cluster's state."""
+def _facts(client: Client, name: str) -> JsonObject:
+    """What `--json` prints."""
     # On a node that has just started, this waits for the peers, which may know the name.
     stored_settings(client, name)
     listing = model_listing(client, name)
@@ -52,7 +52,7 @@ def _facts(client: Client, name: str) -> tuple[JsonObject, JsonObject]:
         "estimate": next((one for one in estimates if one["model_id"] == model), None),
         "settings": client.call("GET", f"{path_of(listing['id'])}?effective=true"),
         "aliases": [it["name"] for it in entries if is_alias(it) and it["model"] == model],
-    }, state
+    }
 
 
 def _context(facts: JsonObject) -> str:
@@ -61,14 +61,14 @@ def _context(facts: JsonObject) -> str:
     return f"{length} tokens{limit}" if length else ""
 
 
-def _copy(state: JsonObject, copy: JsonObject) -> str:
+def _copy(names: dict[str, str], copy: JsonObject) -> str:
     revision = copy["revision"] and f"revision {copy['revision'][:12]}"
     parts = (copy["status"], size(copy["bytes"]), revision, f"in {copy['path']}")
-    return f"{node_name(state, copy['node_id'])}: {', '.join(filter(None, parts))}"
+    return f"{shown_name(names, copy['node_id'])}: {', '.join(filter(None, parts))}"
 
 
-def _instance(state: JsonObject, instance: JsonObject) -> str:
-    nodes = ", ".join(node_name(state, node) for node in instance["nodes"])
+def _instance(names: dict[str, str], instance: JsonObject) -> str:
+    nodes = ", ".join(shown_name(names, node) for node in instance["nodes"])
     context = instance["context_length"] and f"with a context of {instance['context_length']}"
     parts = (instance["status"], nodes and f"on {nodes}", context)
     return f"{instance['id'][:8]}: {', '.join(filter(None, parts))}"
@@ -91,7 +91,7 @@ def _fit(estimate: JsonObject | None) -> str:
 
 def show(arguments: Namespace) -> None:
     with connect(arguments) as client:
-        facts, state = _facts(client, arguments.model)
+        facts, names = _facts(client, arguments.model), node_names(client)
     if arguments.json:
         return print(json.dumps(facts))
     rows = [
@@ -104,8 +104,8 @@ def show(arguments: Namespace) -> None:
         ("tasks", ", ".join(facts["tasks"])),
         ("capabilities", ", ".join(facts["capabilities"])),
         ("context", _context(facts)),
-        ("files", "\n".join(_copy(state, copy) for copy in facts["files"]) or "not downloaded"),
-        ("instances", "\n".join(_instance(state, one) for one in facts["instances"]) or "none"),
+        ("files", "\n".join(_copy(names, copy) for copy in facts["files"]) or "not downloaded"),
+        ("instances", "\n".join(_instance(names, one) for one in facts["instances"]) or "none"),
         ("fits again" if facts["instances"] else "fits", _fit(facts["estimate"])),
         ("aliases", ", ".join(facts["aliases"])),
         *rows_of(facts["settings"]),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from exo.cli.client import Client
 from exo.cli.error import CliError
-from exo.cli.names import node_name
+from exo.cli.names import shown_name
 from exo.state import JsonObject
 from exo_rs.types import WarningDetail
 
@@ -19,9 +19,10 @@ class Running:
     nodes: list[str]
     warnings: list[WarningDetail]
     state: JsonObject
+    names: dict[str, str]
 
     def name(self, node: str) -> str:
-        return node_name(self.state, node)
+        return shown_name(self.names, node)
 
     def edges(self, sink: str) -> list[JsonObject]:
         return list(self.state["topology"]["connections"].get(self.id, {}).get(sink, ()))
@@ -49,8 +50,9 @@ def ask(arguments: Namespace) -> Running | CliError | None:
             return client.not_exo()
         cluster = client.call("GET", "/v1/cluster")
         own, whole = client.call("GET", "/node_id"), client.call("GET", "/state")
-        return Running(own, cluster["master"], cluster["nodes"], _warnings(cluster), whole)
+        names = dict(cluster).get("names", {})
+        return Running(own, cluster["master"], cluster["nodes"], _warnings(cluster), whole, names)
     except CliError as failure:
         return failure
-    except (LookupError, TypeError):
+    except (LookupError, TypeError, ValueError):
         return client.not_exo()

@@ -12,8 +12,8 @@ use std::sync::Arc;
 
 use exo_types::runner::PROCESS_BYTES;
 use exo_types::{
-    Instance, InstanceId, InstanceMeta, Memory, ModelCard, NodeId, PlaceInstance, RunnerId,
-    Sharding, State,
+    Instance, InstanceId, InstanceMeta, Memory, ModelCard, NodeId, NodeNames, PlaceInstance,
+    RunnerId, Sharding, State,
 };
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
@@ -94,6 +94,17 @@ impl Capacity {
             access: replica.access.clone(),
             departed: replica.departed.clone(),
         }
+    }
+
+    /// For refusals. The state alone knows neither the nodes that run no model nor those that left.
+    pub(crate) fn with_names(mut self, names: &NodeNames) -> Self {
+        names.lay_over(&mut self.state);
+        for (node, name) in &mut self.departed {
+            if let Some(shown) = names.get(node) {
+                *name = shown.into();
+            }
+        }
+        self
     }
 
     pub(crate) fn without_nodes(mut self, nodes: &BTreeSet<NodeId>) -> Self {

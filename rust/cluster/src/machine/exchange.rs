@@ -144,7 +144,15 @@ impl Machine {
             master: self.master.clone(),
             report_id: self.following.as_ref().map(|following| following.report_id),
             next_batch: self.following.as_ref().and_then(|following| following.next_batch),
+            introduction: Some(self.roster.own.clone()),
+            is_leaving: self.is_leaving,
         })
+    }
+
+    /// The message to broadcast as this node shuts down, so that the others know it was no fault.
+    pub fn farewell(&mut self) -> Message {
+        self.is_leaving = true;
+        self.next_beacon()
     }
 
     /// Sets one field of this node's report, and publishes the report if that changed it.

@@ -8,8 +8,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use exo_types::{
-    CommandId, Download, Event, KeepAlive, LinkPath, ModelId, NodeId, NodeInfo, RunnerId, State,
-    Timestamp,
+    CommandId, Download, Event, KeepAlive, LinkPath, ModelId, NodeId, NodeInfo, NodeNames,
+    RunnerId, State, Timestamp,
 };
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
@@ -17,17 +17,20 @@ use rand::{Rng, SeedableRng};
 use crate::Capacity;
 use crate::action::Action;
 use crate::files::FileSource;
+use crate::history::{History, Scene};
 use crate::intent::StoredState;
 use crate::master::{ClusterView, Master, is_linked};
 use crate::membership::{Departure, Membership};
-use crate::protocol::{Command, Message, Outcome, Report, ReportId, Term};
+use crate::protocol::{Command, Introduction, Message, Outcome, Report, ReportId, Term};
 use crate::replica::{Replica, ReplicaLog};
+use crate::roster::{Movement, Roster};
 use crate::telemetry::Telemetry;
 use crate::timing::{PAUSE_THRESHOLD, SILENCE_LIMIT, Time};
 use crate::worker::{RunnerEvent, Worker};
 
 pub struct Config {
     pub id: NodeId,
+    pub introduction: Introduction,
     pub force_master: bool,
     pub file_source: FileSource,
     /// For the instances loaded on demand whose rank 0 is here, unless their intents say.
@@ -92,6 +95,9 @@ pub struct Machine {
     sequence: u64,
     pace: pace::BeaconPace,
     membership: Membership,
+    roster: Roster,
+    history: History,
+    is_leaving: bool,
     /// Nodes known to have ended, for as long as an instance names them.
     closed: BTreeSet<NodeId>,
     master: NodeId,
@@ -115,7 +121,8 @@ pub struct Machine {
 
 impl Machine {
     pub fn new(config: Config) -> Self {
-        let Config { id, force_master, file_source, idle_unload, started_at, seed } = config;
+        let Config { id, introduction, force_master, file_source, idle_unload, started_at, seed } =
+            config;
         let mut rng = StdRng::seed_from_u64(seed);
         Self {
             started_at,
@@ -126,6 +133,9 @@ impl Machine {
             sequence: 0,
             pace: pace::BeaconPace::default(),
             membership: Membership::new(id.clone(), force_master),
+            roster: Roster::new(id.clone(), introduction),
+            history: History::new(id.clone()),
+            is_leaving: false,
             closed: BTreeSet::new(),
             master: id.clone(),
             leading: None,
@@ -159,8 +169,10 @@ impl Machine {
         }
         self.on_input(input);
         self.run_election();
+        let movements = self.roster.update(now, &self.membership, &self.log);
         self.reconcile();
         self.close_commands();
+        self.update_history(movements);
         std::mem::take(&mut self.actions)
     }
 
@@ -171,6 +183,29 @@ impl Machine {
     /// The nodes of this cluster, workers or not, in order of id.
     pub fn members(&self) -> BTreeSet<NodeId> {
         self.membership.members(self.now).cloned().collect()
+    }
+
+    /// Those of the members that run models.
+    pub fn workers(&self) -> BTreeSet<NodeId> {
+        let mut members = self.members();
+        members.retain(|node| {
+            let introduction = match self.membership.beacon(node) {
+                Some(beacon) => beacon.introduction.as_ref(),
+                None => Some(&self.roster.own),
+            };
+            let is_in_topology = || self.log.replica.state.topology.contains(node);
+            introduction.map_or_else(is_in_topology, |it| it.is_worker)
+        });
+        members
+    }
+
+    /// Of the members, and of the nodes that have left lately.
+    pub fn names(&self) -> &NodeNames {
+        &self.roster.names
+    }
+
+    pub fn history(&self) -> &History {
+        &self.history
     }
 
     /// Whether the replica comes from the current master. Until then it is the last one known.
@@ -224,6 +259,7 @@ impl Machine {
         let members = self.members();
         let telemetry = self.telemetry.iter().filter(|(node, _)| members.contains(*node));
         Capacity::new(&self.log.replica, telemetry.map(|(node, (_, it))| (node, it)))
+            .with_names(self.names())
     }
 
     /// The bytes that this node's runners can have together: what is available, plus what they hold.
@@ -241,6 +277,19 @@ impl Machine {
         self.started_at.after(time)
     }
 
+    fn update_history(&mut self, movements: Vec<Movement>) {
+        let scene = Scene {
+            now: self.now,
+            wall_clock: self.wall_clock(self.now),
+            names: &self.roster.names,
+            movements,
+            master: &self.master,
+            term: self.term().filter(|_| self.is_synced()),
+            log: &self.log,
+        };
+        self.history.observe(&scene);
+    }
+
     fn on_input(&mut self, input: Input) {
         match input {
             Input::Tick => {}
@@ -251,6 +300,7 @@ impl Machine {
             Input::PeerDown(node, departure) => {
                 self.membership.remove(&node);
                 if departure == Departure::Closed {
+                    self.roster.on_closed(&node);
                     self.closed.insert(node);
                 }
                 self.needs_reconcile = true;
@@ -292,6 +342,7 @@ impl Machine {
         let now = self.now;
         self.last_tick = now;
         self.membership.remove_silent(now);
+        self.roster.forget_old(now);
         self.telemetry.retain(|node, (received_at, _)| {
             *node == self.id
                 || self.membership.beacon(node).is_some()
@@ -383,6 +434,7 @@ impl Machine {
             wall_clock,
             members: self.membership.members(self.now).cloned().collect(),
             closed: &self.closed,
+            names: &self.roster.names,
             stored: &self.stored,
             telemetry: &self.telemetry,
         };

@@ -88,11 +88,7 @@ impl Round<'_> {
 
     /// Shares depend on speed, and an instance that serves can afford to wait for it.
     fn awaits_measurement(&self) -> bool {
-        self.view.telemetry.iter().any(|(node, (_, telemetry))| {
-            let arrived = self.master.arrivals.get(node);
-            telemetry.compute.bytes_per_second.is_none()
-                && arrived.is_some_and(|&arrived| self.view.now < arrived + MEASUREMENT_WAIT)
-        })
+        self.view.telemetry.keys().any(|node| self.is_being_measured(node, MEASUREMENT_WAIT))
     }
 
     fn still_rejected(&mut self, intent: &Intent, handover: &Handover) -> BTreeSet<NodeId> {

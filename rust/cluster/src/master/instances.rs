@@ -14,7 +14,10 @@ use crate::files::Candidates;
 use crate::intent::Intent;
 use crate::protocol::Change;
 use crate::replica::{Failure, failure};
-use crate::timing::{DISCOVERY_WAIT, MAX_FAILED_STARTS, STABLE_AFTER, Time, backoff, reload_grace};
+use crate::timing::{
+    BRIEF_MEASUREMENT_WAIT, DISCOVERY_WAIT, MAX_FAILED_STARTS, STABLE_AFTER, Time, backoff,
+    reload_grace,
+};
 
 /// What the master remembers of an instance. The next master starts afresh.
 #[derive(Default)]
@@ -28,6 +31,8 @@ pub(super) struct InstanceTracker {
     failed_among: BTreeSet<NodeId>,
     /// Those of them that had the model.
     failed_among_holders: BTreeSet<NodeId>,
+    /// The nodes of its last placement.
+    ran_on: Vec<NodeId>,
     pub last_search: Option<LastSearch>,
     pub successor_failed_at: Option<Time>,
 }
@@ -86,8 +91,13 @@ impl Round<'_> {
 
     fn reconcile_placed(&mut self, intent: &Intent, instance: &Arc<Instance>) {
         if let Some(node) = self.lost_node(intent, instance) {
-            let name = self.log.replica.label(&node);
-            self.on_loss(intent, format!("its runner on node {name} was lost"));
+            let name = self.view.names.of(&node);
+            let reason = if self.view.members.contains(&node) {
+                format!("its runner on {name} was lost")
+            } else {
+                format!("it ran on {name}, which has left")
+            };
+            self.on_loss(intent, reason);
         } else if self.tracker(&intent.instance_id).attempt.is_displaced {
             self.on_loss(intent, "another instance has taken its room".into());
         } else if let Some(reason) = self.dead_link(instance) {
@@ -254,19 +264,46 @@ impl Round<'_> {
         let (capacity, goal) = (self.capacity(), PlacementGoal::Nearest(intent));
         let candidates = capacity.candidates_for(goal);
         match self.search(&capacity, goal, candidates) {
+            Ok(found) if self.has_guessed_shares(&found.instance) => {
+                self.tracker(&intent.instance_id).last_search = None;
+            }
             Ok(found) => self.commit(found),
             Err(_) if intent.on_demand => self.remove(&intent.instance_id),
             Err(error) if due == SearchDue::ClusterChanged => {
-                self.set_waiting(intent, capacity.explain(goal, candidates, error).to_string());
+                let error = capacity.explain(goal, candidates, error);
+                let loss = self.note_on_loss(&intent.instance_id);
+                self.set_waiting(intent, format!("{loss}{error}"));
             }
             // The sums in a reason drift with every reading, which is not worth an event.
             Err(_) => {}
         }
     }
 
+    /// Shares are chosen once, so a split is worth a short wait for a node's speed.
+    fn has_guessed_shares(&self, instance: &Instance) -> bool {
+        instance.nodes().count() > 1
+            && instance.nodes().any(|node| self.is_being_measured(node, BRIEF_MEASUREMENT_WAIT))
+    }
+
+    /// Begins the reason for waiting with its real cause, of which a lack of room only follows.
+    fn note_on_loss(&mut self, id: &InstanceId) -> String {
+        let view = self.view;
+        let ran_on = self.tracker(id).ran_on.iter();
+        let gone: Vec<_> = ran_on.filter(|node| !view.members.contains(*node)).collect();
+        match gone.len() {
+            0 => String::new(),
+            1 => format!("It ran on {}, which has left. ", view.names.list(gone)),
+            _ => format!("It ran on {}, which have left. ", view.names.list(gone)),
+        }
+    }
+
     /// Takes away the instance's placement, if it has one.
     fn unplace(&mut self, intent: &Intent, reason: String) {
-        self.tracker(&intent.instance_id).last_search = None;
+        let instance = self.state().instances.get(&intent.instance_id);
+        let ran_on = instance.into_iter().flat_map(|it| it.nodes()).cloned().collect();
+        let tracker = self.tracker(&intent.instance_id);
+        tracker.ran_on = ran_on;
+        tracker.last_search = None;
         self.abandon_successor(&intent.instance_id);
         self.set_waiting(intent, reason);
     }

@@ -16,7 +16,6 @@ use exo_types::{
 use super::Round;
 use crate::handover::Handover;
 use crate::intent::Intent;
-use crate::placement::label;
 use crate::protocol::RunnerReport;
 use crate::replica::failure;
 use crate::timing::{Time, reload_grace};
@@ -90,7 +89,7 @@ impl Round<'_> {
         let is_due =
             |it: &&Outage| it.instance == instance.instance_id && self.view.now >= it.deadline;
         let FailedLink { source, sink, path, cause } = &outages.find(is_due)?.link;
-        let (source, sink) = (label(self.state(), source), label(self.state(), sink));
+        let (source, sink) = (self.view.names.of(source), self.view.names.of(sink));
         Some(format!("its rank on node {source} cannot reach node {sink} {path}: {cause}"))
     }
 

@@ -15,7 +15,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use exo_types::{
-    CommandId, Event, EventId, EventKind, InstanceId, NodeId, NodeInfo, State, Timestamp, Topology,
+    CommandId, Event, EventId, EventKind, InstanceId, NodeId, NodeInfo, NodeNames, State,
+    Timestamp, Topology,
 };
 use rand::Rng;
 use rand::rngs::StdRng;
@@ -36,6 +37,7 @@ pub(crate) struct ClusterView<'a> {
     pub members: BTreeSet<NodeId>,
     /// Nodes whose process is known to have ended.
     pub closed: &'a BTreeSet<NodeId>,
+    pub names: &'a NodeNames,
     pub stored: &'a StoredState,
     pub telemetry: &'a BTreeMap<NodeId, (Time, Telemetry)>,
 }

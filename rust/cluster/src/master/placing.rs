@@ -58,6 +58,13 @@ impl Round<'_> {
         due
     }
 
+    /// Whether the node arrived less than `limit` ago, and has yet to say how fast it is.
+    pub(super) fn is_being_measured(&self, node: &NodeId, limit: Time) -> bool {
+        let telemetry = self.view.telemetry.get(node);
+        telemetry.is_some_and(|(_, telemetry)| telemetry.compute.bytes_per_second.is_none())
+            && self.master.arrivals.get(node).is_some_and(|&at| self.view.now < at + limit)
+    }
+
     /// Places the goal, or says what is in the way.
     pub(super) fn place(&mut self, goal: PlacementGoal<'_>) -> Result<(), Refusal> {
         let capacity = self.capacity();
@@ -115,6 +122,7 @@ impl Round<'_> {
         let is_admitted = |node| self.master.followers.get(node).is_some_and(|it| it.admitted);
         let admitted = self.view.telemetry.iter().filter(|&(node, _)| is_admitted(node));
         Capacity::new(&self.log.replica, admitted.map(|(node, (_, telemetry))| (node, telemetry)))
+            .with_names(self.view.names)
     }
 
     /// The idle on-demand instances, least recently used first.

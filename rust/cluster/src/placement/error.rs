@@ -1,6 +1,6 @@
 //! Why a model cannot be placed, in words that say what to change.
 
-use exo_types::{InstanceMeta, Memory, NodeId, Sharding, State};
+use exo_types::{InstanceMeta, Memory, NodeId, NodeNames, Sharding, State};
 
 use super::diffusion;
 use super::links::note_on_failed;
@@ -166,10 +166,7 @@ fn nodes(count: usize) -> String {
 }
 
 pub(crate) fn label(state: &State, node: &NodeId) -> String {
-    match state.node_identities.get(node) {
-        Some(identity) => format!("{node} ({})", identity.friendly_name),
-        None => node.to_string(),
-    }
+    NodeNames::in_state(state).of(node)
 }
 
 pub(super) fn describe_member(pool: &Pool<'_>, member: &Member<'_>) -> String {

@@ -4,6 +4,8 @@ use std::net::IpAddr;
 
 use exo_types::{Edge, InterfaceType, LinkPath, NodeId, State};
 
+use super::label;
+
 /// Addresses are compared on a message of this size, so that both latency and bandwidth count.
 const TYPICAL_MESSAGE_BYTES: f64 = 256.0 * 1024.0;
 
@@ -110,7 +112,10 @@ fn failed_paths<'a>(
 pub(super) fn note_on_failed(state: &State) -> String {
     let links = state.failed_links.iter();
     let links: Vec<_> = links
-        .map(|it| format!("node {} cannot reach node {} {}", it.source, it.sink, it.path))
+        .map(|it| {
+            let (source, sink) = (label(state, &it.source), label(state, &it.sink));
+            format!("node {source} cannot reach node {sink} {}", it.path)
+        })
         .collect();
     if links.is_empty() { String::new() } else { format!(" ({})", links.join(", ")) }
 }

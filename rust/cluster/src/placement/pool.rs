@@ -166,8 +166,8 @@ impl<'a> Pool<'a> {
         Rates { bytes, multiply_adds }
     }
 
-    /// A node that has not been measured is taken to be like the slowest with its back end. A
-    /// typical figure beside measured ones would set equal machines apart.
+    /// A node that has not been measured is taken to be like its twins, or else like the slowest
+    /// with its back end. A typical figure beside measured ones would set equal machines apart.
     fn figure_of(
         &self,
         node: &NodeId,
@@ -177,8 +177,10 @@ impl<'a> Pool<'a> {
         let state = self.state;
         let measured = |node: &NodeId| figure(state.node_compute.get(node)?).filter(|&it| it > 0);
         let alike = state.topology.nodes.iter().filter(|it| self.backend_of(it) == Some(backend));
-        let own = measured(node).or_else(|| alike.clone().filter_map(measured).min())?;
-        let twins = alike.filter(|other| are_twins(state, node, other));
+        let twins = alike.clone().filter(|other| are_twins(state, node, other));
+        let own = measured(node)
+            .or_else(|| twins.clone().filter_map(measured).min())
+            .or_else(|| alike.filter_map(measured).min())?;
         let plausible = |&speed: &u64| speed / MEASUREMENT_NOISE <= own;
         Some(twins.filter_map(measured).filter(plausible).fold(own, u64::max) as f64)
     }

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 
 use exo_types::{Instance, InstanceKind, InstanceMeta, NodeId, Rank, ShardKind, Sharding};
 
+use super::label;
 use super::links::{Sink, rdma_interfaces};
 use super::model::{Model, Share};
 use super::plan::Plan;
@@ -227,10 +228,12 @@ fn check_addresses(
                 && (viewer == rank || are_neighbours(viewer, rank, count))
                 && !leads_there(host.into())
             {
+                let (source, sink) = (label(pool.state, source), label(pool.state, sink));
                 return invalid(format_args!("node {source} has no way to {sink} at {}", host.ip));
             }
             let InstanceKind::Jaccl { jaccl_devices, .. } = &instance.kind else { continue };
             if rank == 0 && !coordinator(instance, source).is_some_and(leads_there) {
+                let source = label(pool.state, source);
                 return invalid(format_args!("the coordinator of node {source} is not rank 0"));
             }
             let row = jaccl_devices.get(viewer).filter(|row| row.len() == count);

@@ -101,8 +101,8 @@ fn a_refusal_names_the_disk_to_free_or_the_flag_to_drop() {
     let reason = sim.answers[&intent.command_id].clone().unwrap_err().to_string();
     for words in [
         "Cannot place a/model: too few nodes can get and load its files.",
-        "(host0) has too little disk space for its 2.0 GiB: free 1.5 GiB there",
-        "(host1) lacks the files and runs with --no-downloads",
+        "Node host0 has too little disk space for its 2.0 GiB: free 1.5 GiB there",
+        "Node host1 lacks the files and runs with --no-downloads",
     ] {
         assert!(reason.contains(words), "{reason}");
     }

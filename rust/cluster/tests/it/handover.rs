@@ -45,10 +45,10 @@ const CHANGES_OF_MASTER: [fn(&mut Sim); 3] = [
 #[test]
 fn a_node_that_cannot_get_the_files_disturbs_nothing_until_it_has_them() {
     let cases = [
-        (FileSource::None, 1024 * GIB, "(host3) lacks the files and runs with --no-downloads"),
-        (FileSource::HubOrPeers, 0, "(host3) has too little disk space"),
+        (FileSource::None, 1024 * GIB, "Node host3 lacks the files and runs with --no-downloads"),
+        (FileSource::HubOrPeers, 0, "Node host3 has too little disk space"),
         // Enough for a share by the sums, but not for the files that hold it.
-        (FileSource::HubOrPeers, GIB, "(host3) has failed to start it: the disk is full"),
+        (FileSource::HubOrPeers, GIB, "Node host3 has failed to start it: the disk is full"),
     ];
     for (source, free_bytes, reason) in cases {
         let (mut sim, intent) = shrunk();
@@ -167,6 +167,28 @@ fn a_node_that_returns_gets_the_share_that_its_measured_speed_earns() {
         sim.run(8.0);
         let instance = &sim.state(0).instances[&intent.instance_id];
         assert_eq!(instance.rank_on(&sim.hosts[1].id).unwrap().shard.layers().len(), layers);
+    }
+}
+
+#[test]
+fn a_split_has_the_same_shares_after_either_node_is_killed_and_restarted() {
+    // The smaller model goes on serving on one node, and the larger has to wait.
+    for (gibibytes, speedup) in [(2, 1), (2, 4), (9, 1), (9, 4)] {
+        for victim in [0, 1] {
+            let mut sim = Sim::formed_with(&[8, 8], |hosts| hosts[1].speed *= speedup);
+            let intent = run_on(&mut sim, "a/model", gibibytes, &[0, 1]);
+            let shares = |sim: &Sim| {
+                let instance = &sim.state(0).instances[&intent.instance_id];
+                [0, 1].map(|it| instance.rank_on(&sim.hosts[it].id).unwrap().shard.layers().len())
+            };
+            let before = shares(&sim);
+            assert_eq!(before == [8, 8], speedup == 1, "{before:?}");
+            sim.kill(victim);
+            sim.run(4.0);
+            sim.start(victim);
+            sim.run(10.0);
+            assert_eq!(shares(&sim), before, "{gibibytes} GiB, {speedup} times, host {victim}");
+        }
     }
 }
 

@@ -45,6 +45,16 @@ fn assert_goes_in(sim: &mut Sim, intent: &Intent, count: f64) {
 }
 
 #[test]
+fn the_history_says_that_it_was_idle() {
+    let mut sim = Sim::formed(&[8, 8]);
+    let intent = load_on(&mut sim, &[0], Some(after(5.0)));
+    ask(&mut sim, &intent, None);
+    assert_goes_in(&mut sim, &intent, 5.0);
+    let last = sim.machine(1).history().entries().last().unwrap();
+    assert_eq!(last.message, "a/model is unloaded, since it was idle");
+}
+
+#[test]
 fn nothing_goes_unless_a_keep_alive_is_given() {
     let mut sim = Sim::formed(&[8]);
     let intent = load_on(&mut sim, &[0], None);

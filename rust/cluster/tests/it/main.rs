@@ -3,6 +3,7 @@
 mod chaos;
 mod files;
 mod handover;
+mod history;
 mod idle;
 mod links;
 mod scenarios;

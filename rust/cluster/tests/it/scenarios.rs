@@ -156,7 +156,7 @@ fn an_instance_that_no_longer_fits_waits_visibly() {
     sim.run(1.0);
     let reason = &sim.state(1).waiting_instances[&intent.instance_id].reason;
     assert!(reason.contains("not enough memory"), "{reason}");
-    assert!(reason.contains("(host0) has left: start exo there again"), "{reason}");
+    assert!(reason.contains("Node host0 has left: start exo there again"), "{reason}");
     sim.start(0);
     sim.run(5.0);
     assert_eq!(hosts_of(&sim, &intent), [0, 1]);

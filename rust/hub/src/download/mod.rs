@@ -186,7 +186,7 @@ impl Session<'_> {
                     Ok(Integrity::Corrupt) if start == 0 => {
                         tracing::warn!(
                             "node {} has a different or damaged {} of {}",
-                            peer.id,
+                            peer.name(),
                             file.name,
                             self.model
                         );

@@ -35,6 +35,11 @@ pub trait Peers: Send + Sync + 'static {
     /// The other nodes that are up now.
     fn ids(&self) -> Vec<String>;
 
+    /// What the node is called in messages.
+    fn name(&self, peer: &str) -> String {
+        peer.to_owned()
+    }
+
     /// Hands `request` to that node's [`Hub::serve`], and yields its frames in order.
     fn request(&self, peer: &str, request: Bytes) -> BoxStream<'static, io::Result<Bytes>>;
 }
@@ -124,6 +129,10 @@ pub(crate) struct Peer {
 }
 
 impl Peer {
+    pub fn name(&self) -> String {
+        self.link.name(&self.id)
+    }
+
     /// Whether its claim on a file beats ours.
     pub fn has_priority(&self) -> bool {
         self.id.as_str() < self.link.own_id()
@@ -182,7 +191,7 @@ impl Peer {
     }
 
     fn failure(&self) -> HubError {
-        HubError::unavailable(format!("node {} stopped sending", self.id))
+        HubError::unavailable(format!("node {} stopped sending", self.name()))
     }
 }
 

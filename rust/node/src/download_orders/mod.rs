@@ -144,6 +144,7 @@ impl DownloadOrders {
         limit: Duration,
     ) -> Result<T> {
         let unreadable = |error: serde_json::Error| {
+            let node = self.cluster.name(node);
             NodeError::Unavailable(format!("cannot read the answer of node {node}: {error}"))
         };
         let outcome = if *node == self.cluster.id {
@@ -161,6 +162,7 @@ impl DownloadOrders {
         let node = &self.cluster.id;
         match order {
             Order::Start(_) if !self.enabled => {
+                let node = self.cluster.name(node);
                 return Err(NodeError::Invalid(format!("node {node} runs with --no-downloads")));
             }
             Order::Start(shard) => {
@@ -186,7 +188,7 @@ impl DownloadOrders {
             Order::List(model) => return Ok(json!(self.copies_here(&model).await?)),
             Order::Delete(model) => {
                 if self.copies_here(&model).await?.is_empty() {
-                    return Err(removal::not_downloaded(&model, Some(node)));
+                    return Err(removal::not_downloaded(&model, Some(self.cluster.name(node))));
                 }
                 let deleted = self.downloads.delete(&model).await;
                 deleted.map_err(|error| NodeError::Invalid(error.message))?;

@@ -59,8 +59,9 @@ impl DownloadOrders {
         let nodes: BTreeSet<&NodeId> = writable.map(|copy| &copy.node_id).collect();
         if nodes.is_empty() {
             let ModelCopy { node_id, local, .. } = &files.copies[0];
+            let node = self.cluster.name(node_id);
             return Err(NodeError::Invalid(format!(
-                "{model} is in {} on node {node_id:.8}, which exo only reads; remove it there",
+                "{model} is in {} on node {node}, which exo only reads; remove it there",
                 local.path
             )));
         }
@@ -86,8 +87,9 @@ impl DownloadOrders {
     }
 
     async fn delete_on(&self, node: &NodeId, model: &ModelId) -> Result<()> {
+        let name = self.cluster.name(node);
         unless_gone(self.send(node, Order::Delete(model.clone())).await)
-            .map_err(|error| error.prefixed(&format!("node {node:.8} has not deleted {model}")))
+            .map_err(|error| error.prefixed(&format!("node {name} has not deleted {model}")))
     }
 
     /// Never with no copy.
@@ -96,7 +98,7 @@ impl DownloadOrders {
         let nodes = node.map_or(members, |node| BTreeSet::from([node.clone()]));
         let copies = self.copies_on(&nodes, &model).await?;
         if copies.is_empty() {
-            return Err(not_downloaded(&model, node));
+            return Err(not_downloaded(&model, node.map(|node| self.cluster.name(node))));
         }
         Ok(ModelFiles { instances: self.instances_using(&model, node), model_id: model, copies })
     }
@@ -167,8 +169,8 @@ impl DownloadOrders {
     }
 }
 
-pub(super) fn not_downloaded(model: &ModelId, node: Option<&NodeId>) -> NodeError {
-    let place = node.map_or("any node".to_owned(), |node| format!("node {node:.8}"));
+pub(super) fn not_downloaded(model: &ModelId, node_name: Option<String>) -> NodeError {
+    let place = node_name.map_or("any node".to_owned(), |name| format!("node {name}"));
     let hint = if model.as_str().contains('/') { "" } else { "; give an id in full" };
     NodeError::NotFound(format!("{model} is not downloaded on {place}{hint}"))
 }

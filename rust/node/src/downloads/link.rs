@@ -11,6 +11,8 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
+use crate::names::Names;
+
 pub(super) const SERVICE: &str = "models";
 /// Further requests wait their turn. A peer copies eight files of a model at once.
 const MAX_REQUESTS: usize = 512;
@@ -18,7 +20,7 @@ const QUEUED_FRAMES: usize = 2;
 /// For a peer to state its request, and to take each frame.
 const PEER_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub(super) struct Link(pub Net);
+pub(super) struct Link(pub Net, pub Names);
 
 impl Peers for Link {
     fn own_id(&self) -> &str {
@@ -27,6 +29,10 @@ impl Peers for Link {
 
     fn ids(&self) -> Vec<String> {
         self.0.peers().borrow().iter().cloned().collect()
+    }
+
+    fn name(&self, peer: &str) -> String {
+        self.1.of(peer)
     }
 
     fn request(&self, peer: &str, request: Bytes) -> BoxStream<'static, io::Result<Bytes>> {

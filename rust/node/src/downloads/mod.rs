@@ -19,6 +19,7 @@ use tokio::sync::{Notify, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use self::service::{Model, Service};
+use crate::names::Names;
 
 /// How long a launch that has the model's files waits for a draft head, which only adds speed.
 const DRAFT_HEAD_WAIT: Duration = Duration::from_secs(5);
@@ -57,16 +58,18 @@ pub struct Downloads {
 impl Downloads {
     /// Returns once the models on disk are in [`Self::statuses`]. Unless it is `enabled`, the
     /// service only finds and serves those.
-    pub async fn start(
+    pub(crate) async fn start(
         node_id: NodeId,
         hub: Hub,
         net: &Net,
+        names: &Names,
         enabled: bool,
     ) -> exo_net::Result<Self> {
         let listener = net.listen(link::SERVICE)?;
-        hub.set_peers(Some(Arc::new(link::Link(net.clone()))));
+        hub.set_peers(Some(Arc::new(link::Link(net.clone(), names.clone()))));
         let service = Arc::new(Service {
             node_id,
+            names: names.clone(),
             hub,
             enabled,
             models: Mutex::default(),

@@ -12,6 +12,8 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
+use crate::names::Names;
+
 /// How many models' last outcomes are remembered once nothing of theirs is running.
 const MAX_IDLE_MODELS: usize = 64;
 /// What fetching the rest of a model leaves free: this, or the size of that rest if it is less.
@@ -24,6 +26,7 @@ const STOP_POLL: Duration = Duration::from_millis(10);
 
 pub(super) struct Service {
     pub node_id: NodeId,
+    pub names: Names,
     pub hub: Hub,
     pub enabled: bool,
     pub models: Mutex<BTreeMap<ModelId, Model>>,
@@ -199,8 +202,8 @@ impl Service {
 
     async fn download(&self, model: &ModelId, need: &Need) -> Result<PathBuf, HubError> {
         if !self.enabled {
-            let message =
-                format!("{model} is not on node {}, which runs with --no-downloads", self.node_id);
+            let name = self.names.of(self.node_id.as_str());
+            let message = format!("{model} is not on node {name}, which runs with --no-downloads");
             return self
                 .hub
                 .present(model, need)

@@ -121,6 +121,11 @@ impl Generator {
         self.reply_memory.reservation()
     }
 
+    /// Whether a request has been open at any time since the last call.
+    pub(crate) fn take_activity(&self) -> bool {
+        self.requests.take_activity()
+    }
+
     /// Starts a reply, loading the model first if it is downloaded and has no instance. Every
     /// failure is the reply's last event, and a refusal comes before `Started`.
     pub fn generate(

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use exo_types::generation::{ErrorKind, GenerationError};
 use exo_types::{CommandId, RunnerId};
@@ -17,6 +18,8 @@ const MAX_OPEN_REQUESTS: usize = 4096;
 pub(super) struct Requests {
     open: Mutex<HashMap<CommandId, OpenRequest>>,
     affinity: Mutex<Affinity>,
+    /// Since `take_activity` was last called.
+    has_closed_any: AtomicBool,
 }
 
 struct OpenRequest {
@@ -43,6 +46,11 @@ impl Requests {
     pub fn close(&self, id: &CommandId) {
         let request = self.open.lock().remove(id);
         assert!(request.is_some(), "a request is closed once");
+        self.has_closed_any.store(true, Ordering::Relaxed);
+    }
+
+    pub fn take_activity(&self) -> bool {
+        self.has_closed_any.swap(false, Ordering::Relaxed) || !self.open.lock().is_empty()
     }
 
     pub fn cancel(&self, id: &CommandId) -> Result<()> {

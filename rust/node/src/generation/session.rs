@@ -88,9 +88,9 @@ impl Session<'_> {
             }
             setbacks.attempts += 1;
 
-            let node = &target.node;
+            let node = self.cluster.name(&target.node);
             if last_runner.as_ref() != Some(&target.runner) {
-                tracing::info!("a reply from node {node:.8} was interrupted: {cause}");
+                tracing::info!("a reply from node {node} was interrupted: {cause}");
                 last_runner = Some(target.runner.clone());
             }
             // The state may not have heard of the loss yet.
@@ -101,8 +101,9 @@ impl Session<'_> {
                 let model = &router.card.model_id;
                 let message = format!(
                     "the reply was cut off {attempts} times in a row: the runner of {model} on \
-                     node {node} died or could not be reached (its log is in exo_log/runner_log \
-                     there)"
+                     node {node} died or could not be reached (`exo logs --runners {:.8}` shows \
+                     its output)",
+                    target.node
                 );
                 return Err(GenerationError::new(ErrorKind::Unavailable, message));
             }

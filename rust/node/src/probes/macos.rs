@@ -19,17 +19,20 @@ pub(super) struct Hardware {
     pub model: Option<String>,
     pub chip: Option<String>,
     pub build: Option<String>,
-    pub name: Option<String>,
+}
+
+/// As in System Settings, under About.
+pub(super) async fn computer_name() -> Option<String> {
+    output("scutil", &["--get", "ComputerName"]).await.filter(|name| !name.is_empty())
 }
 
 pub(super) async fn hardware() -> Hardware {
-    let (profile, build, name) = tokio::join!(
+    let (profile, build) = tokio::join!(
         output("system_profiler", &["SPHardwareDataType"]),
         output("sw_vers", &["-buildVersion"]),
-        output("scutil", &["--get", "ComputerName"]),
     );
     let labelled = |label| values(profile.as_deref()?, label).next().map(String::from);
-    Hardware { model: labelled("Model Name:"), chip: labelled("Chip:"), build, name }
+    Hardware { model: labelled("Model Name:"), chip: labelled("Chip:"), build }
 }
 
 /// Metal's recommended working set, which only a process that has loaded MLX can ask for.

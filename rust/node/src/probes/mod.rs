@@ -143,6 +143,11 @@ async fn measure_speed_again(sampler: &Sampler) {
     }
 }
 
+/// Unset except on a Mac, whose host name often comes from the network.
+pub(crate) async fn computer_name() -> Option<String> {
+    if IS_MACOS { macos::computer_name().await } else { None }
+}
+
 /// Thunderbolt ports and cables, the bridge, and whether RDMA is on. Unset except on a Mac.
 pub(crate) async fn thunderbolt() -> Option<Vec<NodeInfo>> {
     if IS_MACOS { Some(macos::thunderbolt(&macos::ports().await).await) } else { None }
@@ -165,7 +170,6 @@ struct Survey {
     model: Option<String>,
     chip: Option<String>,
     build: Option<String>,
-    name: Option<String>,
     ports: macos::Ports,
     thunderbolt: Vec<NodeInfo>,
 }
@@ -176,7 +180,6 @@ impl Survey {
             model: linux::model(root()),
             chip: linux::chip(root()),
             build: System::kernel_version(),
-            name: System::host_name(),
             ..Self::default()
         }
     }
@@ -185,8 +188,8 @@ impl Survey {
         if !IS_MACOS {
             return self;
         }
-        let macos::Hardware { model, chip, build, name } = macos::hardware().await;
-        Self { model, chip, build, name: name.or(self.name), ..self }
+        let macos::Hardware { model, chip, build } = macos::hardware().await;
+        Self { model, chip, build, ..self }
     }
 
     async fn keep_current(mut self, cluster: &Cluster, sources: &Sources) {
@@ -235,7 +238,7 @@ impl Survey {
         let os_version = if IS_MACOS { System::os_version() } else { Some("Linux".into()) };
         let mut facts = vec![
             NodeInfo::NodeBackends { backends: sources.config.backends.clone() },
-            NodeInfo::MiscData { friendly_name: known(&self.name) },
+            NodeInfo::MiscData { friendly_name: sources.name.clone() },
             NodeInfo::StaticNodeInformation {
                 model: known(&self.model),
                 chip: known(&self.chip),

@@ -22,6 +22,8 @@ use crate::runners::{Footprint, Runners};
 
 /// The parts of the node that the probes read.
 pub(crate) struct Sources {
+    /// This node's.
+    pub name: String,
     pub config: Arc<NodeConfig>,
     pub net: Net,
     pub hub: Hub,

@@ -30,6 +30,7 @@ use self::lookup::Lookup;
 use self::name::{Id, Name, Part};
 use crate::config::NodeConfig;
 use crate::error::{NodeError, Result};
+use crate::names::Names;
 use crate::request_memory::{RequestMemory, without_stalling};
 use crate::tasks::{Tasks, blocking};
 
@@ -54,6 +55,7 @@ pub struct Responses {
     is_enabled: bool,
     folder: Mutex<Folder>,
     net: Net,
+    names: Names,
     tasks: Tasks,
     memory: Arc<RequestMemory>,
     /// By then a node that has just started has met its peers.
@@ -95,6 +97,7 @@ impl Responses {
     pub(crate) async fn start(
         config: &NodeConfig,
         net: Net,
+        names: Names,
         tasks: Tasks,
         memory: Arc<RequestMemory>,
     ) -> Result<Arc<Self>> {
@@ -105,6 +108,7 @@ impl Responses {
             is_enabled: config.store_responses,
             folder: Mutex::new(blocking(|| Folder::open(to_open, LIMITS)).await?),
             net,
+            names,
             tasks,
             memory,
             discovery_end: Instant::now() + DISCOVERY_WAIT,

@@ -110,8 +110,9 @@ impl Responses {
                 }
             };
             peer::within(TRANSFER_LIMIT, exchange).await.map_err(|cause| {
+                let node = self.names.of(&node);
                 NodeError::Unavailable(format!(
-                    "a stored response may be on node {node:.8}, which did not answer: {cause}"
+                    "a stored response may be on node {node}, which did not answer: {cause}"
                 ))
             })
         };

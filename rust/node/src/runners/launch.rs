@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use exo_cluster::{RunnerEvent, placement};
 use exo_types::runner::RunnerSpec;
-use exo_types::{Backend, Instance, Rank, RunnerStatus, Shard, ShardKind};
+use exo_types::{Instance, Rank, RunnerStatus, Shard, ShardKind};
 use tokio::process::{Child, Command};
 
 use super::budgets::Budgets;
@@ -126,18 +126,6 @@ impl Launcher<'_> {
             ring,
             settings: self.config.engine_settings(Some(budget)),
         }
-    }
-
-    /// A Mac that nobody touches falls asleep, and takes every split model with it. The lid and the
-    /// Sleep command still work. `caffeinate` ends with the runner, even if this node is killed.
-    pub fn prevent_idle_sleep(&self, runner: &Child) -> Option<Child> {
-        if !(self.config.keep_awake && self.config.backends.contains(&Backend::MlxMetal)) {
-            return None;
-        }
-        let mut command = Command::new("caffeinate");
-        command.args(["-i", "-w", &runner.id()?.to_string()]).process_group(0).kill_on_drop(true);
-        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
-        command.spawn().inspect_err(|error| tracing::debug!("cannot run caffeinate: {error}")).ok()
     }
 }
 

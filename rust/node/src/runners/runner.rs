@@ -72,6 +72,10 @@ impl Runners {
         self.by_id.lock().get(id).cloned().ok_or(Interruption::RunnerGone)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.by_id.lock().is_empty()
+    }
+
     pub fn footprints(&self) -> Vec<Footprint> {
         let runners: Vec<_> = self.by_id.lock().values().cloned().collect();
         let footprint = |runner: &Arc<Runner>| {

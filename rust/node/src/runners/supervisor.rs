@@ -83,10 +83,7 @@ impl Supervisor {
         let failure = match runner.stop.run_until_cancelled(launcher.launch(&runner)).await {
             None => None,
             Some(Err(failure)) => Some(failure),
-            Some(Ok((child, spec))) => {
-                let _awake = launcher.prevent_idle_sleep(&child);
-                process.run(child, spec, outgoing).await
-            }
+            Some(Ok((child, spec))) => process.run(child, spec, outgoing).await,
         };
         *runner.pid.lock() = None;
         if let Some(failure) = failure {

@@ -51,11 +51,8 @@ impl Traces {
     /// Sends the trace to every member of the cluster, this node included.
     pub fn publish(self: &Arc<Self>, instance: &Instance, trace: Trace) {
         let (nodes, members) = self.cluster.read(|machine| {
-            let identities = &machine.replica().state.node_identities;
-            let nodes = instance.ranks().into_iter().map(|rank| {
-                let name = identities.get(rank.node).map(|identity| identity.friendly_name.clone());
-                (rank.node.to_string(), name.unwrap_or_default())
-            });
+            let ranks = instance.ranks().into_iter();
+            let nodes = ranks.map(|rank| (rank.node.to_string(), machine.names().of(rank.node)));
             (nodes.collect(), machine.members())
         });
         let model = instance.model_id().to_string();

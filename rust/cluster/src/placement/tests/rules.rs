@@ -325,6 +325,22 @@ fn equal_machines_get_equal_shares_despite_a_noisy_measurement() {
 }
 
 #[test]
+fn a_node_that_is_not_measured_yet_is_taken_for_its_twin() {
+    let layers = |returned: Option<u64>| {
+        let mut state = mesh(&[16, 16, 16]);
+        let nodes = [("Atom", Some(5)), ("EPYC", Some(50)), ("EPYC", returned)];
+        for (index, (chip, speed)) in nodes.into_iter().enumerate() {
+            let identity = NodeIdentity { chip_id: chip.into(), ..Default::default() };
+            state.node_identities.insert(node(index), identity);
+            compute(&mut state, index).bytes_per_second = speed.map(|speed| speed * GIB);
+        }
+        outcome(&state, &request(profile(), 3))
+    };
+    assert_eq!(layers(None), layers(Some(50)));
+    assert_ne!(layers(None), layers(Some(5)));
+}
+
+#[test]
 fn a_small_disk_takes_a_small_share_of_a_pipeline_and_none_of_a_tensor_split() {
     let state = mesh(&[16, 16]);
     let placer = Placer::new(&state).within([(node(0), Limit::Disk(GIB))].into());

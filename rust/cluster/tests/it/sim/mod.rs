@@ -13,8 +13,8 @@ use std::time::Duration;
 
 use exo_cluster::timing::{TICK, Time};
 use exo_cluster::{
-    Action, Command, Config, Departure, Input, Intent, Machine, Message, Outcome, StoredState,
-    Telemetry,
+    Action, Command, Config, Departure, Input, Intent, Introduction, Machine, Message, Outcome,
+    StoredState, Telemetry,
 };
 use exo_types::{
     Backend, CommandId, InstanceId, KeepAlive, MemoryUsage, ModelCard, NodeCompute, NodeId,
@@ -55,6 +55,7 @@ enum SimEvent {
 
 pub struct Host {
     pub id: NodeId,
+    pub name: String,
     pub memory: u64,
     pub force_master: bool,
     pub idle_unload: Option<KeepAlive>,
@@ -105,8 +106,9 @@ impl Sim {
     /// Hosts with these amounts of memory, none of them started.
     pub fn new(seed: u64, gibibytes: &[u64]) -> Self {
         let mut rng = StdRng::seed_from_u64(seed);
-        let host = |gibibytes: &u64| Host {
+        let host = |(index, gibibytes): (usize, &u64)| Host {
             id: format!("{:x}", rng.r#gen::<u64>()).into(),
+            name: format!("host{index}"),
             memory: gibibytes * GIB,
             force_master: false,
             idle_unload: None,
@@ -119,7 +121,7 @@ impl Sim {
             starts: 0,
         };
         Self {
-            hosts: gibibytes.iter().map(host).collect(),
+            hosts: gibibytes.iter().enumerate().map(host).collect(),
             rng,
             faults: Faults { delay: seconds(0.002), ..Faults::default() },
             cuts: BTreeSet::new(),
@@ -157,11 +159,21 @@ impl Sim {
         }
         let skew = if self.faults.skew { self.rng.gen_range(-1.0..1.0) } else { 0.0 };
         let Host {
-            id, force_master, idle_unload, clock_error, library, disk, process, starts, ..
+            id,
+            name,
+            force_master,
+            idle_unload,
+            clock_error,
+            library,
+            disk,
+            process,
+            starts,
+            ..
         } = &mut self.hosts[host];
         let micros = (10.0 + *clock_error + skew) * DAY_MICROS + self.now.as_micros() as f64;
         let machine = Machine::new(Config {
             id: id.clone(),
+            introduction: Introduction { name: name.clone(), is_worker: true },
             force_master: *force_master,
             file_source: library.source,
             idle_unload: *idle_unload,
@@ -180,7 +192,7 @@ impl Sim {
         let (id, stored) = (id.clone(), disk.clone());
         let facts = vec![
             NodeInfo::NodeBackends { backends: vec![Backend::MlxCpu] },
-            NodeInfo::MiscData { friendly_name: format!("host{host}") },
+            NodeInfo::MiscData { friendly_name: name.clone() },
             links::interfaces(host),
         ];
         self.input(host, Input::Facts(facts));
@@ -191,6 +203,14 @@ impl Sim {
         for peer in self.peers_hearing(host) {
             self.schedule(peer, seconds(0.05), SimEvent::Input(Input::PeerUp(id.clone())));
         }
+    }
+
+    pub fn shut_down(&mut self, host: usize) {
+        let farewell = self.process(host).machine.farewell();
+        for peer in self.peers_hearing(host) {
+            self.transmit(host, peer, &farewell);
+        }
+        self.kill(host);
     }
 
     pub fn kill(&mut self, host: usize) {
