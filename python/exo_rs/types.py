@@ -379,6 +379,23 @@ class ModelFiles(TypedDict):
     instances: list[str]
 
 
+class UpgradedNode(TypedDict):
+    node_id: str
+    #: Where your files are that the new revision has displaced.
+    set_aside: list[str]
+
+
+class Upgraded(TypedDict):
+    model_id: str
+    #: The commit.
+    revision: str
+    pin: str | None
+    #: Those whose files have changed; none if the model was up to date.
+    nodes: list[UpgradedNode]
+    #: Those that load again.
+    instances: list[str]
+
+
 class InstanceSummary(TypedDict):
     id: str
     model: str

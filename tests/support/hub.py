@@ -29,6 +29,20 @@ def _listing(folder):
     return [_entry(path, str(path.relative_to(folder))) for path in files]
 
 
+class History:
+    """A repository with a folder for each commit."""
+
+    def __init__(self):
+        self.commits, self.refs = {}, {}
+
+    def push(self, folder, *refs):
+        """Moves `main` and `refs` to a new commit, and returns that."""
+        commit = hashlib.sha1(bytes(folder)).hexdigest()
+        self.commits[commit] = folder
+        self.refs |= dict.fromkeys(["main", *refs], commit)
+        return commit
+
+
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
@@ -38,28 +52,33 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, url = self.server, urlsplit(self.path)
         path = unquote(url.path)
+        self.commit = REVISION
         hub.requests.append((self.command, path))
         if path == "/api/models":
             query = parse_qs(url.query).get("search", [""])[0].lower()
             return self._json([{"id": name} for name in hub.models if query in name.lower()])
-        found = re.fullmatch(r"(?:/api/models)?/(.+?)/(revision|tree|resolve)/[^/]+/?(.*)", path)
+        found = re.fullmatch(r"(?:/api/models)?/(.+?)/(revision|tree|resolve)/([^/]+)/?(.*)", path)
         if not found or found[1] not in hub.models:
             return self._json({"error": "Repository not found"}, 404)
         folder = hub.models[found[1]]
+        if isinstance(folder, History):
+            self.commit = folder.refs.get(found[3], found[3])
+            if not (folder := folder.commits.get(self.commit)):
+                return self._json({"error": "Revision not found"}, 404)
         if found[2] == "revision":
-            return self._json({"id": found[1], "sha": REVISION})
+            return self._json({"id": found[1], "sha": self.commit})
         if found[2] == "tree":
             return self._json(_listing(folder))
-        if not (folder / found[3]).is_file():
+        if not (folder / found[4]).is_file():
             return self._json({"error": "Entry not found"}, 404)
         with suppress(ConnectionError):
-            self._file(folder / found[3])
+            self._file(folder / found[4])
 
     do_HEAD = do_GET
 
     def _headers(self, status, length, extra=()):
         self.send_response(status)
-        for name, value in [("Content-Length", length), ("X-Repo-Commit", REVISION), *extra]:
+        for name, value in [("Content-Length", length), ("X-Repo-Commit", self.commit), *extra]:
             self.send_header(name, str(value))
         self.end_headers()
 
@@ -89,7 +108,8 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class MockHub(ThreadingHTTPServer):
-    """`models` maps ids to folders. A file stalls at byte `hold_at` until `released` is set."""
+    """`models` maps ids to folders, or to a `History`. A file stalls at byte `hold_at` until
+    `released` is set."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)

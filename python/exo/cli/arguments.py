@@ -58,7 +58,7 @@ MODEL_SETTINGS: dict[str, tuple[str, Callable[[str], object], str]] = {
 COMMANDS = {
     "run": ("MODEL [PROMPT]", "chat with a model, downloading it if need be"),
     "image": ("MODEL PROMPT", "make or edit a picture, downloading the model if need be"),
-    "pull": ("MODEL", "download a model"),
+    "pull": ("MODEL", "download or upgrade a model"),
     "show": ("MODEL", "describe a model, with its files, instances and settings"),
     "set": ("NAME", "change a model's defaults, or give it an alias"),
     "rm": ("MODEL...", "delete a model's files from every node"),
@@ -231,6 +231,8 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
 
     add = command("pull", own_node, api, node).add_argument
     add("model", metavar="MODEL", help=model_help)
+    add("--upgrade", action="store_true", help="to the newest commit, on every node that has it")
+    add("--revision", metavar="REV", help="the same, but pin it to a branch, a tag or a commit")
     add("--json", action="store_true", help="print progress as lines of JSON")
 
     add = command("show", own_node, api, node).add_argument

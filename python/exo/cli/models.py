@@ -1,7 +1,7 @@
 """Looks a model up for a command, and downloads it if the cluster lacks it."""
 
 from collections.abc import Callable
-from itertools import chain
+from contextlib import ExitStack
 from urllib.parse import quote
 
 from rich.console import Console
@@ -35,18 +35,25 @@ def look_up(client: Client, name: str) -> JsonObject | None:
         raise
 
 
-def download(client: Client, model: str) -> None:
-    console = Console(stderr=True)
+def download(client: Client, model: str, **options: object) -> JsonObject:
+    """Shows the progress of `/api/pull`, and returns its last line."""
     name = TextColumn("{task.description}", markup=False)
     columns = (name, BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())
-    reports = (line for line in client.stream("/api/pull", {"model": model}) if "total" in line)
-    if (first := next(reports, None)) is None:
-        return
-    with Progress(*columns, console=console) as bar:
-        task = bar.add_task(first["status"])
-        for report in chain([first], reports):
-            bar.update(task, total=report["total"], completed=report["completed"])
-        bar.update(task, completed=report["total"])
+    bar = Progress(*columns, console=Console(stderr=True))
+    task, total = None, 0
+    report: JsonObject = {}
+    with ExitStack() as cleanup:
+        for report in client.stream("/api/pull", {"model": model} | options):
+            if "total" in report:
+                if task is None:
+                    task = cleanup.enter_context(bar).add_task(report["status"])
+                total = report["total"]
+                bar.update(task, total=total, completed=report["completed"])
+        if report.get("status") != "success":
+            raise CliError("the node stopped before the download was complete")
+        if task is not None:
+            bar.update(task, completed=total)
+    return report
 
 
 def _require_chat(model_id: str, tasks: list[str]) -> None:

@@ -130,21 +130,33 @@ impl Folders {
 
     /// Removes the model from every writable root. Fails if the only copy is read-only.
     pub fn delete(&self, model: &ModelId) -> Result<()> {
-        let (kept, doomed): (Vec<_>, Vec<_>) =
+        let (kept, mut doomed): (Vec<_>, Vec<_>) =
             self.existing(model).into_iter().partition(|folder| folder.read_only);
+        doomed.extend(self.upgrade_folders(model).map(|dir| Located { dir, read_only: false }));
         if let (Some(folder), []) = (kept.first(), &doomed[..]) {
             let dir = folder.dir.display();
             return Err(HubError::invalid(format!(
                 "{model} is in {dir}, which exo only reads; remove it there"
             )));
         }
-        doomed.iter().try_for_each(|Located { dir, .. }| match std::fs::remove_dir_all(dir) {
-            Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(HubError::new(
-                ErrorKind::Disk,
-                format!("cannot delete {}: {error}", dir.display()),
-            )),
-            _ => Ok(()),
+        doomed.iter().try_for_each(|folder| remove_folder(&folder.dir))
+    }
+
+    /// The copy that a load would take, or that a download is completing.
+    pub(crate) fn in_use(&self, model: &ModelId) -> Option<Located> {
+        self.existing(model).into_iter().find(|Located { dir, read_only }| {
+            (!read_only && Manifest::stored(dir).is_some())
+                || missing_files(dir, &Need::All).is_empty()
         })
+    }
+
+    /// Whether this copy would be loaded even if there were a downloaded one.
+    pub(crate) fn outranks_downloads(&self, model: &ModelId, dir: &Path) -> bool {
+        self.read_only.iter().any(|root| root.join(model.folder_name()) == dir)
+    }
+
+    pub(crate) fn writable_roots(&self) -> impl Iterator<Item = &PathBuf> {
+        self.writable.iter()
     }
 
     /// The model's folders in search order, whatever they hold.
@@ -211,6 +223,16 @@ impl Folders {
                     "every model folder is read-only; name a writable one in EXO_MODELS_DIRS",
                 )
             })
+    }
+}
+
+/// Of a link, only the link goes.
+pub(crate) fn remove_folder(dir: &Path) -> Result<()> {
+    match std::fs::remove_dir_all(dir) {
+        Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
+            Err(HubError::new(ErrorKind::Disk, format!("cannot delete {}: {error}", dir.display())))
+        }
+        _ => Ok(()),
     }
 }
 

@@ -19,6 +19,7 @@ mod need;
 mod peers;
 mod pipelines;
 mod retry;
+mod revision;
 mod tokenizer;
 mod usage;
 mod vetting;
@@ -34,13 +35,14 @@ use parking_lot::Mutex;
 pub use catalog::CardFiles;
 pub use client::SearchResult;
 pub use config::{Dirs, HubConfig, TokenSource, check_switches, is_offline};
-pub use download::Pulled;
+pub use download::{Pulled, Staged};
 pub use error::{ErrorKind, HubError, Result};
 pub use exo_types::DownloadProgress;
 pub use fetch::{fetch_blocking, fetch_part_blocking, find_base_blocking};
 pub use folders::{Folders, Holding, Located, free_bytes};
 pub use need::Need;
 pub use peers::Peers;
+pub use revision::Revision;
 pub use tokenizer::{TokenizerFiles, fetch_tokenizer_blocking, gguf_of_headers};
 pub use usage::LocalCopy;
 
@@ -59,6 +61,9 @@ struct Shared {
     /// By folder.
     checked: Mutex<BTreeMap<PathBuf, faults::Checked>>,
     jobs: Mutex<HashMap<ModelId, Weak<download::Job>>>,
+    /// Those that build another revision beside the one in use.
+    upgrades: Mutex<HashMap<ModelId, Weak<download::Job>>>,
+    chosen: Mutex<BTreeMap<ModelId, Revision>>,
     peers: Mutex<Option<Arc<dyn Peers>>>,
 }
 
@@ -73,6 +78,8 @@ impl Hub {
             remotes: cache::Recent::new(),
             checked: Mutex::default(),
             jobs: Mutex::default(),
+            upgrades: Mutex::default(),
+            chosen: Mutex::default(),
             peers: Mutex::default(),
         }))
     }

@@ -223,6 +223,16 @@ impl Manifest {
         Self::select(None, listing.collect(), index.as_deref()).map_err(unusable)
     }
 
+    /// Releases and mirrors may list one commit differently, and two commits may have the same files.
+    pub fn is_same(&self, other: &Self) -> bool {
+        let has_hashes = self.files.iter().all(|file| file.hash.is_some());
+        if self.revision == other.revision {
+            self.revision.as_deref().is_some_and(is_commit) || self.files == other.files
+        } else {
+            has_hashes && self.files == other.files
+        }
+    }
+
     /// Its files are then the model's shards, in order.
     pub fn is_gguf(&self) -> bool {
         self.files.iter().all(|file| file.name.ends_with(GGUF_SUFFIX))
@@ -311,4 +321,8 @@ pub(crate) fn is_support_name(path: &str) -> bool {
 pub(crate) fn is_plain_name(name: &str) -> bool {
     let odd = |c: char| c.is_control() || matches!(c, '/' | '\\');
     (1..=MAX_NAME_BYTES).contains(&name.len()) && !name.starts_with('.') && !name.contains(odd)
+}
+
+pub(crate) fn is_commit(revision: &str) -> bool {
+    revision.len() == 40 && revision.bytes().all(|byte| byte.is_ascii_hexdigit())
 }

@@ -39,7 +39,8 @@ impl Folders {
                 path: link.unwrap_or(dir).to_string_lossy().into_owned(),
             })
         };
-        self.existing(model).into_iter().filter_map(describe).collect()
+        let unfinished = self.upgrade_folders(model).map(|dir| Located { dir, read_only: false });
+        self.existing(model).into_iter().chain(unfinished).filter_map(describe).collect()
     }
 }
 

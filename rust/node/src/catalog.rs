@@ -8,7 +8,7 @@ use exo_cluster::Machine;
 use exo_cluster::timing::{COMMAND_DEADLINE, TICK};
 use exo_hub::{Hub, SearchResult};
 use exo_types::settings::SettingsTable;
-use exo_types::{DownloadKind, ModelCard, ModelId};
+use exo_types::{DownloadKind, ModelCard, ModelId, ModelProfile};
 
 use crate::cluster::Cluster;
 use crate::downloads::Downloads;
@@ -93,6 +93,16 @@ impl Catalog {
         self.store_card(&model, None).await
     }
 
+    /// Replaces the card that [`Self::add`] made, if there is one.
+    pub(crate) async fn refresh_custom(&self, card: &ModelCard) -> Result<()> {
+        let card = ModelCard { is_custom: true, ..card.clone() };
+        let stored = self.custom_cards().into_iter().find(|it| it.model_id == card.model_id);
+        if stored.is_some_and(|stored| stored != card) {
+            self.store_card(&card.model_id, Some(&card)).await?;
+        }
+        Ok(())
+    }
+
     pub async fn search(&self, query: &str, limit: usize) -> Result<Vec<SearchResult>> {
         Ok(self.hub.search(query, limit).await?)
     }
@@ -141,6 +151,14 @@ impl Catalog {
     pub(crate) async fn with_profile(&self, card: ModelCard) -> Arc<ModelCard> {
         let (hub, model) = (self.hub.clone(), card.model_id.clone());
         let profile = self.tasks.run_detached(async move { Ok(hub.profile(&model).await?) });
+        self.with_profile_from(card, profile).await
+    }
+
+    pub(crate) async fn with_profile_from(
+        &self,
+        card: ModelCard,
+        profile: impl Future<Output = Result<ModelProfile>>,
+    ) -> Arc<ModelCard> {
         let (profile, tower_bytes, draft_head_bytes) = tokio::join!(
             tokio::time::timeout(PROFILE_LIMIT, profile),
             self.part_bytes(&card, card.tower_repo()),

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use exo_cluster::timing::TICK;
+use exo_cluster::timing::{COMMAND_DEADLINE, DISCOVERY_WAIT, TICK};
 use exo_cluster::{Action, Command, FileSource, Input, Introduction, Machine, Message, Outcome};
 use exo_net::Net;
 use exo_types::{CommandId, Instance, NodeId, RunnerId, Timestamp};
@@ -211,6 +211,12 @@ impl Cluster {
             Some(Ok(version)) => Ok(*version),
             Some(Err(_)) | None => Err(NodeError::Stopped),
         }
+    }
+
+    /// Gives a node that has just started or changed master time to know its peers.
+    pub async fn settle(&self) {
+        let is_settled = |machine: &Machine| machine.is_synced() && self.uptime() >= DISCOVERY_WAIT;
+        self.wait_for(COMMAND_DEADLINE, is_settled).await;
     }
 
     /// Waits for the condition, which is tried whenever the replica changes and on every tick.

@@ -252,6 +252,23 @@ impl Instances {
         }
     }
 
+    /// Places the instance again by another card, under its own id. One that was loaded on demand
+    /// goes, and the next request loads it.
+    pub(crate) async fn replace_card(&self, intent: &Intent, card: Arc<ModelCard>) -> Result<()> {
+        // The master takes this up once the instance's id is free.
+        if !intent.on_demand {
+            let successor = Intent { command_id: new_command_id(), card, ..intent.clone() };
+            self.store.put_intent(&successor).await?;
+        }
+        self.store.delete_intent(&intent.command_id).await?;
+        self.store.reload();
+        let is_gone = |machine: &Machine| {
+            machine.replica().intents.values().all(|it| it.command_id != intent.command_id)
+        };
+        self.cluster.wait_for(COMMAND_DEADLINE, is_gone).await;
+        Ok(())
+    }
+
     fn placed(&self, model: &ModelId) -> Vec<Arc<Instance>> {
         self.cluster.read(|machine| {
             let instances = machine.replica().state.instances.values();

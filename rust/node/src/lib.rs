@@ -6,7 +6,7 @@
 //! | Modules | Job |
 //! |---|---|
 //! | `config`, `error`, `home`, `tasks`, `peer` | Settings, errors, tasks and peer messages |
-//! | `cluster`, `warnings`, `store`, `downloads` | The machine, and what feeds it from disk |
+//! | `cluster`, `warnings`, `store`, `downloads`, `revisions` | The machine, and what feeds it from disk |
 //! | `catalog`, `instances`, `links`, `download_orders`, `traces`, `disk_cache` | What users manage |
 //! | `model_settings` | Aliases, and the defaults of a model's requests |
 //! | `runners`, `probes`, `feeds` | This node's processes, hardware and inputs |
@@ -49,6 +49,7 @@ mod relay;
 mod renewal;
 mod request_memory;
 mod responses;
+mod revisions;
 mod runners;
 mod status;
 mod store;
@@ -61,7 +62,9 @@ mod warnings;
 pub use catalog::Catalog;
 pub use config::{Folders, NodeConfig};
 pub use disk_cache::{DiskCache, clear_disk_cache};
-pub use download_orders::{DownloadOrders, ModelCopy, ModelFiles, PullProgress};
+pub use download_orders::{
+    DownloadOrders, ModelCopy, ModelFiles, PullProgress, Upgraded, UpgradedNode,
+};
 pub use error::{NodeError, Result};
 pub use estimates::Estimate;
 pub use generation::{Generation, Generator, SharedRequest};

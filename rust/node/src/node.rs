@@ -34,6 +34,7 @@ use crate::probes::{self, Sources};
 use crate::relay::Relay;
 use crate::renewal::Renewals;
 use crate::responses::Responses;
+use crate::revisions::Revisions;
 use crate::runners::{Runners, StderrLog, Supervisor};
 use crate::store::Store;
 use crate::tasks::{Tasks, blocking};
@@ -153,12 +154,21 @@ impl Node {
             net: net.clone(),
             folder: config.folders.logs(),
         });
+        let revisions = Revisions::start(
+            cluster.clone(),
+            store.clone(),
+            net.clone(),
+            hub.clone(),
+            downloads.clone(),
+            tasks.clone(),
+        )?;
         let download_orders = Arc::new(DownloadOrders {
             cluster: cluster.clone(),
             net: net.clone(),
             catalog: catalog.clone(),
             downloads: downloads.clone(),
             instances: instances.clone(),
+            revisions: revisions.clone(),
             tasks: tasks.clone(),
             enabled: config.downloads,
         });
@@ -218,6 +228,7 @@ impl Node {
             cluster: cluster.clone(),
             catalog: catalog.clone(),
             downloads: downloads.clone(),
+            revisions,
             traces,
             runners: runners.clone(),
             log: StderrLog::new(LogSource::Runners.path(&config.folders.logs())),

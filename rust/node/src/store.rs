@@ -23,6 +23,8 @@ const DELETIONS: &str = "deleted_instances/";
 /// By folder name. Null stands for a card that was deleted.
 const CARDS: &str = "custom_model_cards/";
 const LINKS: &str = "instance_links/";
+/// By folder name.
+const REVISIONS: &str = "revisions/";
 /// Under this, `models/` by folder name and `aliases/` by `alias_key`.
 const SETTINGS: &str = "model_settings/";
 const MAX_SETTINGS: usize = 1024;
@@ -116,6 +118,22 @@ impl Store {
     pub fn is_card_deleted(&self, model: &ModelId) -> bool {
         let text = self.net.storage().get(&format!("{CARDS}{}", model.folder_name()));
         text.ok().flatten().and_then(|text| decode::<Option<ModelCard>>(&text)) == Some(None)
+    }
+
+    pub fn revisions<T: DeserializeOwned>(&self) -> Vec<T> {
+        self.read(REVISIONS, &mut Vec::new()).into_values().collect()
+    }
+
+    pub async fn put_revision(
+        &self,
+        model: &ModelId,
+        choice: Option<impl Serialize>,
+    ) -> Result<()> {
+        let key = format!("{REVISIONS}{}", model.folder_name());
+        match choice {
+            Some(choice) => self.put(key, choice).await,
+            None => Ok(self.net.storage().delete(&key).await?),
+        }
     }
 
     pub async fn put_link(&self, link: &InstanceLink) -> Result<()> {

@@ -1,5 +1,6 @@
 """Ollama's routes for listing, downloading and deleting models."""
 
+import asyncio
 import hashlib
 from collections.abc import AsyncIterator
 from datetime import datetime
@@ -10,17 +11,18 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from exo.api.aliases import aliases_of, delete_if_alias
 from exo.api.dialects.ollama import NDJSON, line, model_name, timestamp
 from exo.api.dialects.ollama_settings import described, parent_of, tagged
-from exo.api.errors import ApiError, JsonObject, invalid, ollama_error
+from exo.api.errors import ApiError, JsonObject, invalid
 from exo.api.reply import STREAM_HEADERS
 from exo.api.routing import Body, ThisNode, new_router
 from exo.state import context_of
-from exo_rs import Node
+from exo_rs import ExoError, Node
 from exo_rs.types import InstanceListing
 
 #: Clients compare this with the versions in which Ollama gained the features that they use.
 VERSION = "1.0.0"
 #: Ollama has no null for a model that stays: it gives a time that is centuries away.
 NEVER = "2300-01-01T00:00:00Z"
+UPGRADE_REPORT_SECONDS = 0.5
 
 router = new_router("Ollama")
 
@@ -37,6 +39,8 @@ class Named(Body):
 
 class PullRequest(Named):
     stream: bool | None = None
+    upgrade: bool | None = None
+    revision: str | None = None
 
 
 def _details(card: JsonObject) -> JsonObject:
@@ -159,23 +163,49 @@ async def _progress(node: Node, card: JsonObject) -> AsyncIterator[JsonObject]:
             return
 
 
-async def _progress_lines(node: Node, card: JsonObject) -> AsyncIterator[bytes]:
+async def _pulling(node: Node, card: JsonObject) -> AsyncIterator[JsonObject]:
+    async for progress in _progress(node, card):
+        yield progress
+    yield {"status": "success"}
+
+
+async def _upgrading(node: Node, name: str, revision: str | None) -> AsyncIterator[JsonObject]:
+    upgrade = asyncio.ensure_future(node.upgrade(name, revision=revision))
+    try:
+        while not (await asyncio.wait([upgrade], timeout=UPGRADE_REPORT_SECONDS))[0]:
+            completed, total = await node._upgrade_progress(name)
+            figures = {"total": total, "completed": completed} if total else {}
+            yield {"status": f"upgrading {name}"} | figures
+    finally:
+        upgrade.cancel()
+    upgraded = upgrade.result()
+    model_id = upgraded["model_id"]
+    is_absent = all(card["modelId"] != model_id for card in await node.models(downloaded=True))
+    if is_absent:
+        async for progress in _progress(node, await node.pull(model_id)):
+            yield progress
+    yield {"status": "success", **upgraded, "downloaded": is_absent}
+
+
+async def _lines(reports: AsyncIterator[JsonObject]) -> AsyncIterator[bytes]:
     yield line({"status": "pulling manifest"})
     try:
-        async for progress in _progress(node, card):
-            yield line(progress)
-        yield line({"status": "success"})
-    except ApiError as failure:
-        yield line(ollama_error(failure))
+        async for report in reports:
+            yield line(report)
+    except (ApiError, ExoError) as failure:
+        yield line({"error": failure.message})
 
 
 @router.post("/pull")
 async def pull(body: PullRequest, node: ThisNode) -> Response:
-    """Downloads a model to this node. The download carries on if the client hangs up."""
-    card = await node.pull(body.chosen())
+    """Downloads a model to this node, and carries on if the client hangs up. With `upgrade` or a
+    `revision`, it moves the model to another commit on every node that has it."""
+    if body.upgrade or body.revision is not None:
+        reports = _upgrading(node, body.chosen(), body.revision)
+    else:
+        reports = _pulling(node, await node.pull(body.chosen()))
     if body.stream is not False:
-        lines = _progress_lines(node, card)
-        return StreamingResponse(lines, headers=STREAM_HEADERS, media_type=NDJSON)
-    async for _ in _progress(node, card):
-        pass
-    return JSONResponse({"status": "success"})
+        return StreamingResponse(_lines(reports), headers=STREAM_HEADERS, media_type=NDJSON)
+    async for report in reports:
+        last = report
+    return JSONResponse(last)

@@ -275,10 +275,28 @@ impl Hub {
 
     async fn describe_by_hub(&self, model: &ModelId) -> Result<ModelCard> {
         let remote = self.remote(model, RetryPolicy::Interactive).await?;
+        self.describe_revision(model, &remote).await
+    }
+
+    /// The catalogue's card or else one from the files, with the profile of that revision.
+    pub(crate) async fn card_at(&self, model: &ModelId, remote: &Remote) -> Result<ModelCard> {
+        let described = in_time(model, self.describe_revision(model, remote)).await?;
+        let (hub, id) = (self.clone(), model.clone());
+        let listed = blocking(move || {
+            let card = hub.all_cards(&[]).into_iter().find(|card| card.model_id == id);
+            card.map(|card| hub.with_local_context(card))
+        });
+        Ok(match listed.await {
+            Some(card) => ModelCard { profile: described.profile, ..card },
+            None => described,
+        })
+    }
+
+    async fn describe_revision(&self, model: &ModelId, remote: &Remote) -> Result<ModelCard> {
         if remote.manifest.is_adapter() {
-            return self.describe_adapter(model, self.remote_adapter(model, &remote).await?).await;
+            return self.describe_adapter(model, self.remote_adapter(model, remote).await?).await;
         }
-        Ok(self.describe_listed(model, &remote).await?.card)
+        Ok(self.describe_listed(model, remote).await?.card)
     }
 
     async fn describe_listed(&self, model: &ModelId, remote: &Remote) -> Result<Description> {

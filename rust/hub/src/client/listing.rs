@@ -12,7 +12,7 @@ use serde::Deserialize;
 
 use super::{Client, METADATA_TIMEOUT, text};
 use crate::hash::FileHash;
-use crate::manifest::{DEFAULT_REVISION, FileEntry, SUPPORT_FOLDERS, is_model_file};
+use crate::manifest::{DEFAULT_REVISION, FileEntry, SUPPORT_FOLDERS, is_commit, is_model_file};
 use crate::retry::RetryPolicy;
 use crate::{ErrorKind, HubError, Result, gguf};
 
@@ -82,7 +82,17 @@ struct Lister<'a> {
 
 impl Client {
     pub async fn list(&self, model: &ModelId, policy: RetryPolicy) -> Result<Listing> {
-        let revision = model.revision().unwrap_or(DEFAULT_REVISION);
+        self.list_at(model, None, policy).await
+    }
+
+    /// At this branch, tag or commit, rather than the one that the id stands for.
+    pub async fn list_at(
+        &self,
+        model: &ModelId,
+        revision: Option<&str>,
+        policy: RetryPolicy,
+    ) -> Result<Listing> {
+        let revision = revision.or(model.revision()).unwrap_or(DEFAULT_REVISION);
         Lister { client: self, model, revision, policy }.list().await
     }
 }
@@ -319,10 +329,6 @@ impl TreeEntry {
     fn bare_file(path: impl Into<String>) -> Self {
         Self { r#type: "file".into(), path: path.into(), size: None, oid: None, lfs: None }
     }
-}
-
-fn is_commit(revision: &str) -> bool {
-    revision.len() == 40 && revision.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 /// A redirect describes the file in `linked`. Its `plain` header describes the redirect itself.

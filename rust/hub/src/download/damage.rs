@@ -55,7 +55,7 @@ pub(super) async fn condition(dir: &Path, file: &FileEntry) -> Condition {
 }
 
 /// False too if the file cannot be read.
-pub(super) async fn has_hash(path: &Path, file: &FileEntry) -> bool {
+pub(crate) async fn has_hash(path: &Path, file: &FileEntry) -> bool {
     let hash = async { Hasher::new(file).with_file(&File::open(path)?, file.size).await };
     hash.await.is_ok_and(|hasher| hasher.agrees(file.hash.as_ref()))
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use exo_types::DownloadProgress;
 use parking_lot::Mutex;
-use tokio::sync::OnceCell;
+use tokio::sync::{OnceCell, watch};
 
 use crate::manifest::Manifest;
 use crate::peers::ClaimState;
@@ -30,6 +30,7 @@ pub(crate) struct Job {
     /// Each download that can still use the Hub holds a clone.
     pub(super) online: Arc<()>,
     meter: Mutex<Meter>,
+    is_superseded: watch::Sender<bool>,
 }
 
 #[derive(Default)]
@@ -81,6 +82,16 @@ impl Job {
             ClaimState::Lacks
         };
         self.claims.lock().get(name).copied().unwrap_or(unclaimed)
+    }
+
+    /// Its plan is of a revision that the folder is about to lose.
+    pub(super) fn supersede(&self) {
+        self.is_superseded.send_replace(true);
+    }
+
+    pub(super) async fn superseded(&self) {
+        // The sender is our own, and so outlives the wait.
+        let _ = self.is_superseded.subscribe().wait_for(|it| *it).await;
     }
 
     pub(super) fn track(&self, plan: &Plan) {

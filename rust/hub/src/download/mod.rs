@@ -1,5 +1,6 @@
 //! Brings a model's files here, from peers where possible and from the Hub otherwise.
 
+mod carry;
 mod damage;
 mod encoder;
 mod job;
@@ -7,46 +8,62 @@ mod partial;
 mod plan;
 mod repair;
 mod source;
+mod upgrade;
 mod vet;
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use exo_checkpoint::{DRAFT_HEAD_FILE, TokenizerFormat};
 use exo_types::{DownloadProgress, ModelId};
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 
-pub(crate) use job::Job;
+pub(crate) use damage::has_hash;
+pub(crate) use job::{Job, Plan};
 pub(crate) use plan::Remote;
 pub use repair::Pulled;
+pub use upgrade::Staged;
 
 use crate::folders::missing_files;
-use crate::manifest::FileEntry;
+use crate::manifest::{FileEntry, Manifest};
 use crate::peers::Peer;
 use crate::retry::{Failure, RetryPolicy};
 use crate::{ErrorKind, Hub, HubError, Need, Result, blocking, free_bytes};
-use job::Plan;
 use partial::{Integrity, Partial};
 use source::{PeerFailures, Source};
 
 const PARALLEL_FILES: usize = 8;
 /// How often the Hub may send a file with the wrong hash.
 const MAX_CORRUPT_COPIES: u32 = 3;
+/// For an upgrade to swap a model's folder.
+const SWAP_POLL: Duration = Duration::from_millis(50);
 
 impl Hub {
     /// The model's folder, as soon as it holds what is needed. Dropping the future stops the
     /// download, and the next call resumes it. Any number of calls and processes may overlap.
     pub async fn download(&self, model: &ModelId, need: &Need) -> Result<PathBuf> {
-        if let Some(dir) = self.present(model, need).await {
-            return Ok(dir);
+        loop {
+            if let Some(dir) = self.present(model, need).await {
+                return Ok(dir);
+            }
+            let session = self.session(model, need);
+            tokio::select! {
+                biased;
+                () = session.job.superseded() => {}
+                result = session.run(need) => return result,
+            }
+            tokio::time::sleep(SWAP_POLL).await;
         }
-        self.session(model, need).run(need).await
     }
 
     fn session<'a>(&'a self, model: &'a ModelId, need: &Need) -> Session<'a> {
-        let job = self.join_job(model);
+        self.session_of(self.join_job(model), model, need)
+    }
+
+    fn session_of<'a>(&'a self, job: Arc<Job>, model: &'a ModelId, need: &Need) -> Session<'a> {
         let online = if self.config().offline {
             Err(self.offline_error(model, need))
         } else {
@@ -161,6 +178,11 @@ impl Session<'_> {
         let Some(partial) = Partial::open(&plan.dir, file, &self.job, is_done).await? else {
             return Ok(());
         };
+        // Another process may share the folder.
+        if Manifest::stored(&plan.dir).is_some_and(|stored| !stored.is_same(&plan.manifest)) {
+            let message = format!("{} got another revision while it arrived", self.model);
+            return Err(HubError::unavailable(message));
+        }
         if partial.length() == file.size
             && file.hash.is_some()
             && partial.finish(file.hash.as_ref()).await? == Integrity::Intact

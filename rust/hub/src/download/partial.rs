@@ -79,6 +79,12 @@ impl Staging {
 
     fn commit(&self) -> Result<()> {
         exo_host::disk::sync(&self.file).map_err(HubError::disk(&self.path))?;
+        // An upgrade may have swapped the folder, and both names are then another revision's.
+        let own = self.file.metadata().map_err(HubError::disk(&self.path))?;
+        if !fs::metadata(&self.path).is_ok_and(|named| named.ino() == own.ino()) {
+            let path = self.path.display();
+            return Err(HubError::unavailable(format!("{path} was replaced while it arrived")));
+        }
         if may_be_of_value(&self.target) {
             set_aside(&self.target)?;
         }

@@ -16,7 +16,7 @@ use super::source::{PeerFailures, Source};
 use crate::client::{Client, Listing};
 use crate::manifest::{FileEntry, MANIFEST_FILE, Manifest, file_size};
 use crate::retry::RetryPolicy;
-use crate::{Hub, HubError, Result, gguf};
+use crate::{Hub, HubError, Result, Revision, gguf};
 
 /// A model's revision on the Hub, as it was a moment ago.
 pub(crate) struct Remote {
@@ -35,16 +35,26 @@ impl Hub {
         if let Some(remote) = self.0.remotes.get(model) {
             return Ok(remote);
         }
-        let client = self.client(&format!("look {model} up")).await?;
-        let Listing { commit: revision, files: listing } = client.list(model, policy).await?;
-        let remote = if is_pipeline(listing.iter().map(|file| file.name.as_str())) {
-            self.remote_pipeline(model, revision, listing, policy).await?
-        } else {
-            Remote::read(client, model, revision, listing, policy).await?
-        };
+        let chosen = self.chosen(model);
+        let remote = self.remote_at(model, chosen.as_ref().map(Revision::commit), policy).await?;
         let remote = Arc::new(remote);
         self.0.remotes.insert(model.clone(), remote.clone());
         Ok(remote)
+    }
+
+    pub(crate) async fn remote_at(
+        &self,
+        model: &ModelId,
+        revision: Option<&str>,
+        policy: RetryPolicy,
+    ) -> Result<Remote> {
+        let client = self.client(&format!("look {model} up")).await?;
+        let Listing { commit, files } = client.list_at(model, revision, policy).await?;
+        if is_pipeline(files.iter().map(|file| file.name.as_str())) {
+            self.remote_pipeline(model, commit, files, policy).await
+        } else {
+            Remote::read(client, model, commit, files, policy).await
+        }
     }
 }
 
@@ -81,13 +91,17 @@ impl Remote {
 }
 
 impl Session<'_> {
-    /// Keeps the revision of a download that has begun here, else takes a peer's, else the Hub's.
+    /// Keeps the revision of a download that has begun here, else takes the one that the cluster
+    /// has chosen, else a peer's, else the Hub's.
     pub(super) async fn plan(&self) -> Result<&Plan> {
         // It outlives the pinning, so that a peer finds either the claim or the plan.
         let mut claim: Option<Claim> = None;
         let pin = async {
             if let Some((_, manifest)) = self.hub.folders().begun(self.model) {
                 return self.settle(manifest, &BTreeMap::new()).await;
+            }
+            if let Some(chosen) = self.hub.chosen(self.model) {
+                return self.settle(chosen.0, &BTreeMap::new()).await;
             }
             let mut failures = PeerFailures::default();
             loop {

@@ -11,6 +11,7 @@ use exo_types::ModelId;
 use tokio::sync::mpsc::Sender;
 
 use super::{ClaimState, DATA_FRAME, KEEP_ALIVE_PERIOD, Question, REPLY_FRAME, Reply, Request};
+use crate::download::{Job, Plan};
 use crate::hash::Hasher;
 use crate::manifest::{FileEntry, MANIFEST_FILE, Manifest, file_size, is_model_file, partial_path};
 use crate::{Hub, Located, blocking, gguf};
@@ -109,34 +110,46 @@ impl Hub {
         if !is_model_file(&file.name) {
             return (ClaimState::Lacks, None);
         }
-        let claim_state = self.claim_on(model, &file.name);
+        let job = self.job_for(model, file);
+        let claim_state = job.as_ref().map_or(ClaimState::Lacks, |it| it.claim_state(&file.name));
+        let upgrade = self.upgrade_job(model);
+        let staged = upgrade.as_ref().and_then(|job| Some(job.plan.get()?.dir.clone()));
+        // Without a manifest, only the size would tell the old revision's file from the new one's.
+        let needs_manifest = upgrade.is_some() && file.hash.is_some();
         let (hub, id, wanted) = (self.clone(), model.clone(), file.clone());
         let whole = blocking(move || {
             let dirs = hub.folders().existing(&id).into_iter().map(|folder| folder.dir);
             let path_in = |dir: &Path| gguf::file_of(dir, &wanted.name);
-            let mut dirs =
-                dirs.filter(|dir| path_in(dir).and_then(|it| file_size(&it)) == Some(wanted.size));
+            let mut dirs = dirs
+                .chain(staged)
+                .filter(|dir| path_in(dir).and_then(|it| file_size(&it)) == Some(wanted.size));
             let differs = |own: &FileEntry| own.size == wanted.size && !own.may_equal(&wanted);
-            let dir = dirs.find(|dir| {
-                Manifest::stored(dir).is_none_or(|own| !own.file(&wanted.name).is_some_and(differs))
+            let dir = dirs.find(|dir| match Manifest::stored(dir) {
+                Some(own) => !own.file(&wanted.name).is_some_and(differs),
+                None => !needs_manifest,
             });
             path_in(&dir?)
         });
         if let Some(path) = whole.await {
             return (ClaimState::Has, Some(path));
         }
-        let job = self.job(model);
         match job.as_ref().and_then(|job| job.plan.get()) {
-            Some(plan) if plan.manifest.file(&file.name).is_some_and(|own| own.may_equal(file)) => {
-                (
-                    claim_state,
-                    (claim_state == ClaimState::Fetching)
-                        .then(|| partial_path(&plan.dir, &file.name)),
-                )
+            Some(plan) if is_planned(plan, file) => {
+                let is_arriving = claim_state == ClaimState::Fetching;
+                (claim_state, is_arriving.then(|| partial_path(&plan.dir, &file.name)))
             }
             Some(_) => (ClaimState::Lacks, None),
             None => (claim_state, None),
         }
+    }
+
+    /// The upgrade or the download that has this file in its plan, or else one that has no plan yet.
+    fn job_for(&self, model: &ModelId, file: &FileEntry) -> Option<Arc<Job>> {
+        let jobs = [self.upgrade_job(model), self.job(model)];
+        let mut jobs = jobs.iter().flatten();
+        let planned =
+            jobs.clone().find(|job| job.plan.get().is_some_and(|it| is_planned(it, file)));
+        planned.or_else(|| jobs.find(|job| job.plan.get().is_none())).cloned()
     }
 
     async fn send_file(
@@ -149,7 +162,8 @@ impl Hub {
         // The handle stays good when a file that is arriving gets its final name.
         let file = Arc::new(File::open(self.offer(model, entry).await.1?).ok()?);
         while offset < entry.size {
-            let growing = self.claim_on(model, &entry.name) == ClaimState::Fetching;
+            let job = self.job_for(model, entry);
+            let growing = job.is_some_and(|it| it.claim_state(&entry.name) == ClaimState::Fetching);
             let file = Arc::clone(&file);
             let length = CHUNK_BYTES.min(entry.size - offset) as usize;
             let read = move || {
@@ -169,4 +183,8 @@ impl Hub {
         }
         Some(Reply::Sent)
     }
+}
+
+fn is_planned(plan: &Plan, file: &FileEntry) -> bool {
+    plan.manifest.file(&file.name).is_some_and(|own| own.may_equal(file))
 }

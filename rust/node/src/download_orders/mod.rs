@@ -1,6 +1,7 @@
 //! Download commands, which go straight to the node that they concern.
 
 mod removal;
+mod upgrade;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,6 +9,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use exo_cluster::timing::TICK;
 use exo_cluster::{Input, Machine};
+use exo_hub::Revision;
 use exo_net::Net;
 use exo_types::{CommandId, Download, DownloadKind, ModelCard, ModelId, NodeId, Shard};
 use serde::de::DeserializeOwned;
@@ -15,12 +17,14 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 pub use self::removal::{ModelCopy, ModelFiles};
+pub use self::upgrade::{Upgraded, UpgradedNode};
 use crate::catalog::Catalog;
 use crate::cluster::{Cluster, new_command_id};
 use crate::downloads::{Downloads, PullStatus};
 use crate::error::{NodeError, Result};
 use crate::instances::Instances;
 use crate::peer::encode;
+use crate::revisions::Revisions;
 use crate::tasks::Tasks;
 
 const SERVICE: &str = "download-orders";
@@ -36,6 +40,11 @@ enum Order {
     Cancel(ModelId),
     Delete(ModelId),
     List(ModelId),
+    Stage(ModelId, Revision),
+    /// Of `Stage`.
+    Progress(ModelId),
+    /// To this commit.
+    Switch(ModelId, String),
 }
 
 /// How a download to this node stands. Sizes are bytes.
@@ -54,6 +63,7 @@ pub struct DownloadOrders {
     pub(crate) catalog: Arc<Catalog>,
     pub(crate) downloads: Downloads,
     pub(crate) instances: Arc<Instances>,
+    pub(crate) revisions: Arc<Revisions>,
     pub(crate) tasks: Tasks,
     /// Whether this node may download.
     pub(crate) enabled: bool,
@@ -70,7 +80,10 @@ impl DownloadOrders {
     }
 
     pub async fn delete(&self, node: &NodeId, model_id: &str) -> Result<CommandId> {
-        self.send(node, Order::Delete(model_id.parse()?)).await
+        let model: ModelId = model_id.parse()?;
+        let command = self.send(node, Order::Delete(model.clone())).await?;
+        self.forget_if_deleted(&model).await?;
+        Ok(command)
     }
 
     /// Starts to download a whole model to this node, or to repair its copy.
@@ -186,7 +199,16 @@ impl DownloadOrders {
             }
             Order::Cancel(model) => self.downloads.cancel(&model),
             Order::List(model) => return Ok(json!(self.copies_here(&model).await?)),
+            Order::Stage(model, revision) => {
+                return Ok(json!(self.revisions.stage(&model, &revision).await?));
+            }
+            Order::Progress(model) => {
+                let progress = self.catalog.hub.upgrade_progress(&model).unwrap_or_default();
+                return Ok(json!((progress.downloaded.in_bytes, progress.total.in_bytes)));
+            }
+            Order::Switch(model, commit) => self.switch_here(&model, &commit).await?,
             Order::Delete(model) => {
+                self.revisions.abandon(&model).await;
                 if self.copies_here(&model).await?.is_empty() {
                     return Err(removal::not_downloaded(&model, Some(self.cluster.name(node))));
                 }

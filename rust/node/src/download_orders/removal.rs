@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use exo_cluster::Machine;
-use exo_cluster::timing::{COMMAND_DEADLINE, DISCOVERY_WAIT};
+use exo_cluster::timing::COMMAND_DEADLINE;
 use exo_hub::LocalCopy;
 use exo_types::{InstanceId, ModelId, NodeId};
 use futures::future::join_all;
@@ -74,6 +74,7 @@ impl DownloadOrders {
         join_all(cancels.collect::<Vec<_>>()).await;
         let deletions = nodes.iter().map(|node| self.delete_on(node, model));
         join_all(deletions.collect::<Vec<_>>()).await.into_iter().collect::<Result<()>>()?;
+        self.forget_if_deleted(model).await?;
 
         // The deletion is done either way; waiting only lets the caller see it in the lists.
         let keeps = |node| files.copies.iter().any(|it| it.node_id == node && it.local.read_only);
@@ -133,11 +134,8 @@ impl DownloadOrders {
 
     /// A node that has just started first has time to find its peers.
     pub(super) async fn members(&self) -> BTreeSet<NodeId> {
-        let cluster = &self.cluster;
-        let is_settled =
-            |machine: &Machine| machine.is_synced() && cluster.uptime() >= DISCOVERY_WAIT;
-        cluster.wait_for(COMMAND_DEADLINE, is_settled).await;
-        cluster.read(Machine::members)
+        self.cluster.settle().await;
+        self.cluster.read(Machine::members)
     }
 
     /// The state will not do: it has one folder a node, and none of a node that is no worker.

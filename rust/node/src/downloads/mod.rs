@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use exo_hub::{Hub, HubError, Need, blocking};
 use exo_net::Net;
-use exo_types::{Download, DownloadKind, ModelId, NodeId, Shard, ShardKind};
+use exo_types::{Download, DownloadKind, ModelCard, ModelId, NodeId, Shard, ShardKind};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -66,6 +66,8 @@ impl Downloads {
         enabled: bool,
     ) -> exo_net::Result<Self> {
         let listener = net.listen(link::SERVICE)?;
+        let folders = hub.folders().clone();
+        blocking(move || folders.recover_upgrades()).await;
         hub.set_peers(Some(Arc::new(link::Link(net.clone(), names.clone()))));
         let service = Arc::new(Service {
             node_id,
@@ -172,6 +174,18 @@ impl Downloads {
             return PullStatus::Running { done_bytes };
         }
         model.failure.clone().map_or(PullStatus::Done, PullStatus::Failed)
+    }
+
+    /// After an upgrade, since a status shows the card that the model was last asked for with.
+    pub async fn replace_card(&self, card: Arc<ModelCard>) {
+        if let Some(model) = self.service.models.lock().get_mut(&card.model_id) {
+            model.shard = Shard::whole(card.clone());
+        }
+        self.rescan().await;
+    }
+
+    pub fn is_enabled(&self) -> bool {
+        self.service.enabled
     }
 
     pub fn is_running(&self, model: &ModelId) -> bool {

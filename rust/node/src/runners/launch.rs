@@ -17,6 +17,7 @@ use crate::catalog::Catalog;
 use crate::cluster::Cluster;
 use crate::config::NodeConfig;
 use crate::downloads::{DownloadError, Downloads};
+use crate::revisions::Revisions;
 
 const NO_BACKEND: &str =
     "MLX is not installed, so this node cannot run models; `uv sync --extra mlx` installs it";
@@ -26,6 +27,7 @@ pub(super) struct Launcher<'a> {
     pub cluster: &'a Cluster,
     pub catalog: &'a Catalog,
     pub downloads: &'a Downloads,
+    pub revisions: &'a Arc<Revisions>,
     pub budgets: &'a Budgets,
 }
 
@@ -39,6 +41,8 @@ impl Launcher<'_> {
         let Some((program, arguments)) = self.config.runner_command.split_first() else {
             return Err(RunnerStatus::failed(NO_BACKEND, true));
         };
+        let card = &rank.shard.model_card;
+        self.revisions.catch_up(card).await;
         let speculates = self.config.speculation && !rank.shard.model_card.makes_images();
         let wants_draft_head = speculates && samples(rank.shard);
         if wants_draft_head {
@@ -47,6 +51,11 @@ impl Launcher<'_> {
         let failed = |error: DownloadError| RunnerStatus::failed(error.message, error.permanent);
         let adapter_dir = self.downloads.ensure_adapter(rank.shard).await.map_err(failed)?;
         let model_dir = self.downloads.ensure(rank.shard.clone()).await.map_err(failed)?;
+        let is_split = rank.shard.world_size > 1;
+        self.revisions.enlist(&runner.id, card.weights_id(), &model_dir, is_split).await?;
+        if let Some(dir) = &adapter_dir {
+            self.revisions.enlist(&runner.id, &card.model_id, dir, is_split).await?;
+        }
         let mut tower_dir = None;
         let mut draft_model = None;
         if rank.shard.device_rank == 0 {
@@ -61,6 +70,7 @@ impl Launcher<'_> {
         }
         runner.report(RunnerEvent::Prepared);
         runner.launch.notified().await;
+        self.revisions.check_ranks(&runner.id, &runner.instance).await?;
         let reservation = placement::needs(&runner.instance)[&self.cluster.id];
         let budget = self.budgets.join(self.cluster, runner, reservation).await?;
 

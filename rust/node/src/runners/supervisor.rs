@@ -14,6 +14,7 @@ use crate::catalog::Catalog;
 use crate::cluster::{Cluster, RunnerAction};
 use crate::config::NodeConfig;
 use crate::downloads::Downloads;
+use crate::revisions::Revisions;
 use crate::tasks::Tasks;
 use crate::traces::Traces;
 
@@ -22,6 +23,7 @@ pub(crate) struct Supervisor {
     pub cluster: Arc<Cluster>,
     pub catalog: Arc<Catalog>,
     pub downloads: Downloads,
+    pub revisions: Arc<Revisions>,
     pub traces: Arc<Traces>,
     pub runners: Arc<Runners>,
     pub log: StderrLog,
@@ -71,6 +73,7 @@ impl Supervisor {
             cluster: &self.cluster,
             catalog: &self.catalog,
             downloads: &self.downloads,
+            revisions: &self.revisions,
             budgets: &self.runners.budgets,
         };
         let process = Process {
@@ -94,6 +97,7 @@ impl Supervisor {
         *runner.replies.lock() = None;
         *runner.tunnels.lock() = None;
         self.runners.remove(&runner.id);
+        self.revisions.dismiss(&runner.id).await;
         runner.report(RunnerEvent::Exited);
 
         let model = runner.instance.model_id();

@@ -86,4 +86,23 @@ impl Node {
         let on = node_id.map(NodeId::from);
         self.call(py, async move |node| node.downloads().remove(&model_id, on).await)
     }
+
+    /// Brings a model to its newest commit on every node that has it, or pins it to a `revision`.
+    #[pyo3(signature = (model, *, revision = None))]
+    #[gen_stub(override_return_type(
+        type_repr = "typing.Coroutine[typing.Any, typing.Any, types.Upgraded]"
+    ))]
+    fn upgrade<'py>(
+        &self,
+        py: Python<'py>,
+        model: String,
+        revision: Option<String>,
+    ) -> PyResult<Reply<'py>> {
+        self.call(py, async move |node| node.downloads().upgrade(&model, revision).await)
+    }
+
+    /// The bytes that the nodes have of the revision that `upgrade` fetches, and need in all.
+    fn _upgrade_progress<'py>(&self, py: Python<'py>, model: String) -> PyResult<Reply<'py>> {
+        self.call(py, async move |node| Ok(node.downloads().upgrade_progress(&model).await))
+    }
 }

@@ -1,0 +1,247 @@
+"""`exo pull --upgrade` and `--revision`, on two nodes and a Hub that has several commits."""
+
+import filecmp
+import json
+import shutil
+import signal
+import subprocess
+import threading
+from contextlib import closing
+
+import pytest
+
+from models.cases import SMALL
+from support import tiny
+from support.hub import History, MockHub
+from support.models import QUESTION, folder_name
+from support.nodes import EXO, Cluster, ok, variant
+from support.waiting import wait_for
+
+CONFIG = SMALL | {"model_type": "llama", "tie_word_embeddings": False}
+
+
+def other_head(name, values):
+    return -values if name.startswith("lm_head") else values
+
+
+@pytest.fixture(scope="module")
+def versions(tmp_path_factory):
+    """The second has another head, in a file of the same size, and another generation config. The
+    third has one more layer."""
+    root = tmp_path_factory.mktemp("versions")
+    deeper = CONFIG | {"num_hidden_layers": CONFIG["num_hidden_layers"] + 1}
+    folders = [
+        tiny.write(root / "1", CONFIG, shards=2, index=True),
+        tiny.write(root / "2", CONFIG, shards=2, index=True, adjust=other_head),
+        tiny.write(root / "3", deeper),
+    ]
+    for number, folder in enumerate(folders):
+        (folder / "generation_config.json").write_text(json.dumps({"top_k": 10 + number}))
+    return folders
+
+
+@pytest.fixture(scope="module")
+def hub():
+    with closing(MockHub()) as hub:
+        yield hub
+
+
+@pytest.fixture(scope="module")
+def nodes(tmp_path_factory, hub):
+    with closing(Cluster(tmp_path_factory.mktemp("upgrades"))) as cluster:
+        yield cluster.form(2, hub=hub.url)
+
+
+@pytest.fixture
+def model(request, nodes, hub, versions):
+    """Its first version, tagged v1, is on the Hub and on both nodes."""
+    model = f"acme/{request.node.name[5:45].strip('_')}"
+    hub.models[model] = History()
+    hub.models[model].push(versions[0], "v1")
+    for node in nodes:
+        node.post("/api/pull", model=model, stream=False)
+    yield model
+    nodes[0].http.delete(f"/v1/downloads/{model}")
+
+
+def folder(node, model):
+    return node.home / "models" / folder_name(model)
+
+
+def differing(one, other):
+    """The files of `one` that `other` lacks or has in another form."""
+    names = sorted(path.name for path in one.iterdir())
+    return [name for name in names if name not in filecmp.cmpfiles(one, other, names, False)[0]]
+
+
+def has(node, model, version):
+    filecmp.clear_cache()
+    return not differing(version, folder(node, model))
+
+
+def leftovers(node):
+    return list((node.home / "models").glob(".exo-*/*"))
+
+
+def upgrade(node, model, **fields):
+    body = {"model": model, "upgrade": True, "stream": False} | fields
+    return node.http.post("/api/pull", json=body)
+
+
+def reply(node, model):
+    return node.reply(QUESTION, model, max_tokens=8)
+
+
+def header_bytes(path):
+    return 8 + int.from_bytes(path.read_bytes()[:8], "little")
+
+
+def test_an_upgrade_fetches_only_changes_keeps_edits_and_reloads(nodes, hub, versions, model):
+    (first, second), (old, new, _) = nodes, versions
+    first.place(model, min_nodes=2)
+    before = reply(first, model)
+    assert "already up to date" in first.command("pull", model, "--upgrade").stdout
+
+    mine = folder(second, model)
+    edited = (old / "tokenizer_config.json").read_text() + "\n"
+    (mine / "tokenizer_config.json").write_text(edited)
+    (mine / "generation_config.json").write_text('{"top_k": 3}')
+    (mine / "notes").mkdir()
+    (mine / "notes" / "läs mig.txt").write_text("mine")
+    commit = hub.models[model].push(new)
+    first.post("/api/pull", model=model, stream=False)
+    assert has(first, model, old)
+
+    hub.sent.clear()
+    said = first.command("pull", model, "--upgrade")
+    assert f"now at {commit[:12]} on 2 nodes" in said.stdout, said.stderr
+    assert f"kept as {mine / 'generation_config.json.old'}" in said.stdout
+    changed = differing(new, old)
+    assert len(changed) == 2 and hub.bytes_sent("tokenizer.json") == 0
+    for path in new.glob("*.safetensors"):
+        fetched = path.stat().st_size if path.name in changed else 0
+        assert hub.bytes_sent(path.name) == header_bytes(path) + fetched
+    assert has(first, model, new) and differing(new, mine) == ["tokenizer_config.json"]
+    assert (mine / "tokenizer_config.json").read_text() == edited
+    assert (mine / "generation_config.json.old").read_text() == '{"top_k": 3}'
+    assert (mine / "notes" / "läs mig.txt").read_text() == "mine"
+    assert not leftovers(first) and not leftovers(second)
+    assert reply(first, model) != before
+
+    assert "pinned to v1" in second.command("pull", model, "--revision", "v1").stdout
+    assert has(first, model, old) and reply(second, model) == before
+    again = ok(upgrade(first, model))
+    assert (again["nodes"], again["pin"]) == ([], "v1")
+    assert ok(upgrade(first, model, revision="main"))["pin"] is None and has(first, model, new)
+
+
+def test_a_new_shape_renews_the_card_and_the_placement(nodes, hub, versions, model):
+    first, second = nodes
+    first.post("/models/add", model_id=model)
+    instance = first.place(model, min_nodes=2)
+    hub.models[model].push(versions[2])
+    assert ok(upgrade(second, model))["instances"] == [instance]
+
+    layers = CONFIG["num_hidden_layers"] + 1
+    second.wait_until_ready(instance)
+    assigned = variant(second.get(f"/instance/{instance}"))[1]["shardAssignments"]
+    assert max(variant(it)[1]["endLayer"] for it in assigned["runnerToShard"].values()) == layers
+    assert second.get("/state/customModelCards")[model]["nLayers"] == layers
+    assert reply(first, model) is not None
+    assert differing(folder(first, model), versions[2]) == [".exo-manifest.json"]
+
+
+def test_a_node_that_was_away_catches_up_from_its_peer(nodes, hub, versions, model):
+    first, second = nodes
+    instance = first.place(model, min_nodes=2)
+    second.stop(signal.SIGKILL)
+    wait_for(lambda: first.get("/v1/cluster")["nodes"] == [first.id], "the node to be gone")
+    hub.models[model].push(versions[1])
+    ok(upgrade(first, model))
+    expected = reply(first, model)
+
+    # As a crash between the two renames leaves it, where folders cannot be exchanged.
+    replaced = second.home / "models" / ".exo-replaced"
+    replaced.mkdir(exist_ok=True)
+    folder(second, model).rename(replaced / folder_name(model))
+    del hub.models[model]
+    Cluster.wait_until_joined([first, second.start()])
+    wait_for(lambda: len(first.runners(instance)) == 2, "the split")
+    first.wait_until_ready(instance)
+    assert has(second, model, versions[1]) and reply(second, model) == expected
+
+
+def test_ranks_with_different_revisions_refuse_to_start(nodes, hub, versions, model):
+    first, second = nodes
+    hub.models[model].push(versions[1])
+    # Each is downloaded while no peer has the model, as on two machines that meet later.
+    aside = folder(first, model).rename(first.home / folder_name(model))
+    ok(second.http.delete(f"/download/{second.id}/{model}"))
+    second.post("/api/pull", model=model, stream=False)
+    aside.rename(folder(first, model))
+    assert has(first, model, versions[0]) and has(second, model, versions[1])
+
+    instance = first.post("/place_instance", model_id=model, min_nodes=2)["instance_id"]
+    wait_for(lambda: "--upgrade` makes them agree" in first.http.get("/events").text, "a refusal")
+    assert [node["node_id"] for node in ok(upgrade(first, model))["nodes"]] == [first.id]
+    assert reply(first, model) is not None and first.runners(instance)
+
+
+def test_a_failed_or_interrupted_upgrade_changes_nothing(nodes, hub, versions, model, tmp_path):
+    (first, second), (old, new, _) = nodes, versions
+    for revision, status in [("nowhere", 404), ("refs/pr/1", 400), ("", 400)]:
+        assert upgrade(first, model, revision=revision).status_code == status, revision
+    assert "model of its own" in upgrade(first, f"{model}@v1", revision="v1").text
+
+    broken = shutil.copytree(new, tmp_path / "broken")
+    (broken / "tokenizer.json").write_text("{")
+    hub.models[model].push(broken)
+    assert "tokenizer.json" in upgrade(first, model).text
+
+    large = shutil.copytree(new, tmp_path / "large")
+    (large / "vocab.txt").write_text("word\n" * 500_000)
+    hub.models[model].push(large)
+    hub.hold_at, hub.released = 2 << 20, threading.Event()
+    command = [*EXO, *first.flags, "pull", model, "--upgrade", "--json"]
+    with subprocess.Popen(command, env=first.env, stdout=subprocess.PIPE) as pull:
+        wait_for(lambda: hub.bytes_sent("vocab.txt") >= hub.hold_at, "the upgrade to stall")
+        assert reply(first, model) is not None
+        second.stop(signal.SIGKILL)
+        pull.communicate()
+    assert pull.returncode == 1 and has(first, model, old) and has(second, model, old)
+
+    hub.released.set()
+    Cluster.wait_until_joined([first, second.start()])
+    ok(upgrade(first, model))
+    assert all(has(node, model, large) and not leftovers(node) for node in nodes)
+
+
+def test_copies_that_exo_did_not_download(nodes, hub, versions, model, tmp_path):
+    (first, second), (old, new, _) = nodes, versions
+    ok(first.http.delete(f"/v1/downloads/{model}"))
+    cached = first.home / "hf" / f"models--{folder_name(model)}" / "snapshots" / "0123"
+    shutil.copytree(old, cached)
+    own = shutil.copytree(old, tmp_path / "own")
+    folder(second, model).symlink_to(own)
+    assert ok(upgrade(first, model))["nodes"] == []
+
+    hub.models[model].push(new)
+    assert "is a link" in upgrade(first, model).text and not differing(own, old)
+    folder(second, model).unlink()
+    own.rename(folder(second, model))
+    kept = {node["node_id"]: node["set_aside"] for node in ok(upgrade(first, model))["nodes"]}
+    expected = [f"{folder(second, model) / name}.old" for name in differing(new, old)]
+    assert kept == {first.id: [], second.id: expected}
+    assert has(first, model, new) and has(second, model, new) and not differing(cached, old)
+
+
+def test_a_pin_holds_for_new_downloads_until_the_model_is_removed(nodes, hub, versions, model):
+    first, second = nodes
+    ok(first.http.delete(f"/v1/downloads/{model}"))
+    hub.models[model].push(versions[1])
+    assert ok(upgrade(first, model, revision="v1"))["downloaded"]
+    assert has(first, model, versions[0]) and not folder(second, model).exists()
+
+    ok(first.http.delete(f"/v1/downloads/{model}"))
+    first.post("/api/pull", model=model, stream=False)
+    assert has(first, model, versions[1])
