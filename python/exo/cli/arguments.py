@@ -189,7 +189,7 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     model_help = "a Hub id, or a short name such as llama-3.2-1b"
     own_node = "If no node is up, one runs until this ends, with the cluster and model flags below."
     add = command("run", own_node, api, node).add_argument
-    add("model", metavar="MODEL", help=model_help)
+    add("model", metavar="MODEL", help=f"{model_help}; or a folder or a .gguf file")
     prompt_help = "piped input is added; with neither, converse"
     add("prompt", metavar="PROMPT", nargs="*", default=[], help=prompt_help)
     add("--system", metavar="TEXT", help="the system prompt")

@@ -1,5 +1,6 @@
 """Looks a model up for a command, and downloads it if the cluster lacks it."""
 
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from urllib.parse import quote
@@ -18,7 +19,9 @@ from exo import state
 from exo.cli.client import ApiFailure, Client
 from exo.cli.error import CliError
 from exo.cli.local_node import instances_of
+from exo.cli.terminal import printable
 from exo.state import JsonObject
+from exo_rs import _native
 
 
 def model_listing(client: Client, name: str) -> JsonObject:
@@ -65,6 +68,29 @@ def _require_chat(model_id: str, tasks: list[str]) -> None:
         raise CliError(f"{model_id} is a reranker, and cannot chat; {remedy}")
     if {"TextToImage", "ImageToImage"} & set(tasks) and "TextGeneration" not in tasks:
         raise CliError(f"{model_id} is an image model, and cannot chat; `exo image` uses it")
+
+
+def link_if_path(client: Client, name: str) -> str:
+    """The id of the model at this path, or else the name as it is. No route takes a path: the node
+    finds a link in its home folder."""
+    try:
+        linked = _native._link_model(name)
+    except UnicodeEncodeError:
+        raise CliError(f"{name!r} is not UTF-8") from None
+    if linked is None:
+        return name
+    model = str(linked["model_id"])
+    try:
+        client.call("GET", f"/v1/downloads/{model}")
+    except ApiFailure as failure:
+        if failure.status != 404:
+            raise
+        problem = f"the node cannot see {name}: a path needs a node on this machine"
+        raise CliError(f"{problem}, run by this user with the same EXO_HOME") from None
+    for outdated in linked["outdated"]:
+        client.call("DELETE", f"/v1/downloads/{outdated}")
+    print(printable(f"using the files at {name}, as {model}"), file=sys.stderr)
+    return model
 
 
 def obtain(

@@ -175,6 +175,7 @@ impl HubConfig {
                 env.paths("EXO_MODELS_DIRS"),
                 env.paths("EXO_MODELS_READ_ONLY_DIRS"),
                 hf_cache.unwrap_or_else(|| hf_home.join("hub")),
+                data_dir.join("linked_models"),
             ),
             endpoint: env.text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into()),
             token,

@@ -194,7 +194,7 @@ pub(crate) fn expanded(name: &str) -> PathBuf {
 }
 
 /// Such a path wins over a model of the same name.
-fn is_model_path(path: &Path) -> bool {
+pub(crate) fn is_model_path(path: &Path) -> bool {
     is_gguf(path)
         || is_pipeline_folder(path)
         || ["config.json", ADAPTER_CONFIG].iter().any(|name| path.join(name).exists())

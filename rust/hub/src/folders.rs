@@ -25,6 +25,7 @@ pub struct Folders {
     writable: Vec<PathBuf>,
     read_only: Vec<PathBuf>,
     hf_cache: PathBuf,
+    links_root: PathBuf,
 }
 
 /// A model's folder.
@@ -52,6 +53,7 @@ impl Folders {
         more: Vec<PathBuf>,
         read_only: Vec<PathBuf>,
         hf_cache: PathBuf,
+        links_root: PathBuf,
     ) -> Self {
         let real = |path: &PathBuf| path.canonicalize().unwrap_or_else(|_| path.clone());
         let mut seen: BTreeSet<PathBuf> = read_only.iter().map(real).collect();
@@ -61,12 +63,17 @@ impl Folders {
             default_root,
             read_only,
             hf_cache,
+            links_root,
         }
     }
 
     /// It may not exist yet.
     pub fn default_root(&self) -> &Path {
         &self.default_root
+    }
+
+    pub(crate) fn links_root(&self) -> &Path {
+        &self.links_root
     }
 
     /// The first folder that holds the whole model.
@@ -104,7 +111,10 @@ impl Folders {
     pub fn models(&self) -> BTreeSet<ModelId> {
         let entries =
             self.roots().flat_map(layouts::in_root).chain(layouts::in_cache(&self.hf_cache));
-        let models: BTreeSet<_> = entries.filter_map(|(_, model)| model.ok()).collect();
+        let linked =
+            self.linked_models().filter(|it| self.linked(it).is_some_and(|to| to.exists()));
+        let models: BTreeSet<_> =
+            entries.filter_map(|(_, model)| model.ok()).chain(linked).collect();
         models.into_iter().flat_map(|model| self.with_tags(model)).collect()
     }
 
@@ -128,12 +138,14 @@ impl Folders {
         folders.map(|Located { dir, .. }| (dir.clone(), last_change(&dir))).collect()
     }
 
-    /// Removes the model from every writable root. Fails if the only copy is read-only.
+    /// Removes the model from every writable root, and its link. Fails if there is nothing else
+    /// than a read-only copy.
     pub fn delete(&self, model: &ModelId) -> Result<()> {
+        let had_link = self.unlink(model)?;
         let (kept, mut doomed): (Vec<_>, Vec<_>) =
             self.existing(model).into_iter().partition(|folder| folder.read_only);
         doomed.extend(self.upgrade_folders(model).map(|dir| Located { dir, read_only: false }));
-        if let (Some(folder), []) = (kept.first(), &doomed[..]) {
+        if let (Some(folder), [], false) = (kept.first(), &doomed[..], had_link) {
             let dir = folder.dir.display();
             return Err(HubError::invalid(format!(
                 "{model} is in {dir}, which exo only reads; remove it there"
@@ -152,7 +164,8 @@ impl Folders {
 
     /// Whether this copy would be loaded even if there were a downloaded one.
     pub(crate) fn outranks_downloads(&self, model: &ModelId, dir: &Path) -> bool {
-        self.read_only.iter().any(|root| root.join(model.folder_name()) == dir)
+        self.linked(model).is_some_and(|target| target == dir)
+            || self.read_only.iter().any(|root| root.join(model.folder_name()) == dir)
     }
 
     pub(crate) fn writable_roots(&self) -> impl Iterator<Item = &PathBuf> {
@@ -162,7 +175,8 @@ impl Folders {
     /// The model's folders in search order, whatever they hold.
     pub(crate) fn existing(&self, model: &ModelId) -> Vec<Located> {
         let own = |root: &PathBuf| layouts::own_folder(root, model);
-        let read_only = self.read_only.iter().filter_map(own).map(|dir| (dir, true));
+        let linked = self.linked(model).filter(|target| target.exists()).into_iter();
+        let read_only = linked.chain(self.read_only.iter().filter_map(own)).map(|dir| (dir, true));
         let writable = self.writable.iter().filter_map(own).map(|dir| (dir, false));
         let others: Vec<PathBuf> = if let Some(tag) = model.tag() {
             let shared = self.existing(&model.without_tag());

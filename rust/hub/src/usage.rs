@@ -40,7 +40,14 @@ impl Folders {
             })
         };
         let unfinished = self.upgrade_folders(model).map(|dir| Located { dir, read_only: false });
-        self.existing(model).into_iter().chain(unfinished).filter_map(describe).collect()
+        let target = self.linked(model);
+        let own = self.existing(model).into_iter().filter(|it| target.as_ref() != Some(&it.dir));
+        let link = target.as_ref().map(|target| LocalCopy {
+            path: target.to_string_lossy().into_owned(),
+            linked: true,
+            ..Default::default()
+        });
+        link.into_iter().chain(own.chain(unfinished).filter_map(describe)).collect()
     }
 }
 

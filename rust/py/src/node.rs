@@ -37,6 +37,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.setattr("_ImageStore", module.py().get_type::<image_store::ImageStore>())?;
     module.setattr("_Responses", module.py().get_type::<responses::Responses>())?;
     add_private(module, wrap_pyfunction!(_private_bytes, module)?)?;
+    add_private(module, wrap_pyfunction!(downloads::_link_model, module)?)?;
     add_private(module, wrap_pyfunction!(_clear_disk_cache, module)?)?;
     add_private(module, wrap_pyfunction!(logs::_read_log, module)?)?;
     add_private(module, wrap_pyfunction!(_seconds, module)?)?;

@@ -12,7 +12,7 @@ from rich.table import Table
 
 from exo.cli.client import Client
 from exo.cli.local_node import connect
-from exo.cli.models import obtain
+from exo.cli.models import link_if_path, obtain
 from exo.state import JsonObject
 
 #: With a space before it, each is one token in the common vocabularies.
@@ -69,5 +69,6 @@ def measure(client: Client, arguments: Namespace) -> None:
 
 def bench(arguments: Namespace) -> None:
     with connect(arguments) as client:
+        arguments.model = link_if_path(client, arguments.model)
         obtain(client, arguments.model)
         measure(client, arguments)

@@ -19,7 +19,7 @@ from exo import state
 from exo.cli.client import Client
 from exo.cli.error import CliError
 from exo.cli.local_node import connect
-from exo.cli.models import obtain
+from exo.cli.models import link_if_path, obtain
 from exo.cli.pictures import read_pictures
 from exo.state import JsonObject
 
@@ -198,5 +198,6 @@ def _require_edits(model_id: str, tasks: list[str]) -> None:
 def image(arguments: Namespace) -> None:
     inputs, output = read_pictures(arguments.inputs), Output(arguments)
     with connect(arguments) as client:
+        arguments.model = link_if_path(client, arguments.model)
         require = _require_edits if inputs else _require_generation
         draw(client, arguments, obtain(client, arguments.model, require), inputs, output)

@@ -7,7 +7,7 @@ from argparse import Namespace
 from exo.cli.chat import Chat
 from exo.cli.error import CliError
 from exo.cli.local_node import connect
-from exo.cli.models import obtain
+from exo.cli.models import link_if_path, obtain
 from exo.cli.pictures import read_pictures
 
 #: After this, a pipe that has brought nothing is mentioned, since it may never end.
@@ -28,6 +28,7 @@ def run(arguments: Namespace) -> None:
         raise CliError("there is no prompt; give one as an argument or on standard input")
     pictures = read_pictures(arguments.images)
     with connect(arguments) as client:
+        arguments.model = link_if_path(client, arguments.model)
         obtain(client, arguments.model)
         chat = Chat(client, arguments, pictures)
         if prompt:

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use exo_types::ModelId;
 
+use crate::links::is_of_link;
 use crate::{HubError, Result};
 
 /// How many candidates an error lists.
@@ -30,9 +31,10 @@ pub(super) fn resolve<'a>(name: &str, ids: &'a BTreeSet<ModelId>) -> Result<Opti
             fits(id) && wanted.iter().all(|word| own.any(|other| other == *word))
         },
     ];
-    // Nor must a folder of GGUF files, so those are tried last.
-    let among = |is_tagged: bool| {
-        let ids = move || ids.iter().filter(move |id| id.tag().is_some() == is_tagged);
+    // Nor must a folder of GGUF files, or a path that was run, so those are tried last.
+    let among = |is_last: bool| {
+        let comes_last = |id: &ModelId| id.tag().is_some() || is_of_link(id);
+        let ids = move || ids.iter().filter(move |id| comes_last(id) == is_last);
         rules.iter().map(move |rule| ids().filter(|id| rule(id)).collect::<Vec<_>>())
     };
     let mut matches = among(false).chain(among(true));

@@ -1,12 +1,26 @@
 //! `Node`'s methods for downloads.
 
+use exo_hub::{Dirs, HubConfig};
+use exo_node::NodeError;
 use exo_types::NodeId;
 use exo_types::json::Camel;
 use pyo3::prelude::*;
-use pyo3_stub_gen::derive::gen_stub_pymethods;
+use pyo3_stub_gen::derive::{gen_stub_pyfunction, gen_stub_pymethods};
+use serde_json::{Value, json};
 
 use super::{Node, Reply};
-use crate::json::{parse, to_value};
+use crate::error::Error;
+use crate::json::{Json, parse, to_value};
+
+/// Links a folder or a GGUF file into the home folder that the environment names, where a node finds
+/// it. None if `name` is not a path.
+#[gen_stub_pyfunction]
+#[pyfunction]
+pub(super) fn _link_model(py: Python<'_>, name: String) -> PyResult<Json<Value>> {
+    let linked =
+        py.detach(|| HubConfig::from_env(&Dirs::from_env().data, true).folders.link(&name));
+    Ok(Json(json!(linked.map_err(|error| Error::from(NodeError::from(error)))?)))
+}
 
 #[gen_stub_pymethods]
 #[pymethods]
