@@ -37,7 +37,8 @@ def run(node, path):
 
 def expected(path):
     question = [{"role": "user", "content": "Hi"}]
-    return exo_rs.Model.load(path).chat(question, max_tokens=8, temperature=0).text
+    reply = exo_rs.Model.load(path).chat(question, max_tokens=8, temperature=0)
+    return "".join(token.text for token in reply)
 
 
 def snapshot(folder):

@@ -11,7 +11,7 @@ from contextlib import closing
 import pytest
 
 from models.cases import SMALL
-from support import tiny
+from support import gguf_files, tiny
 from support.hub import History, MockHub
 from support.models import QUESTION, folder_name
 from support.nodes import EXO, Cluster, ok, variant
@@ -245,3 +245,35 @@ def test_a_pin_holds_for_new_downloads_until_the_model_is_removed(nodes, hub, ve
     ok(first.http.delete(f"/v1/downloads/{model}"))
     first.post("/api/pull", model=model, stream=False)
     assert has(first, model, versions[1])
+
+
+def test_a_gguf_file_is_replaced(nodes, hub, tmp_path):
+    model, history = "acme/Tiny-GGUF:F32", History()
+    hub.models["acme/Tiny-GGUF"] = history
+    for number, adjust in enumerate([None, other_head]):
+        version = tiny.write(tmp_path / f"source{number}", CONFIG, adjust=adjust)
+        (commit := tmp_path / str(number)).mkdir()
+        gguf_files.write(version, commit / "tiny-F32.gguf")
+        history.push(commit)
+        ok(upgrade(nodes[0], model))
+        ours = nodes[0].home / "models" / "acme--Tiny-GGUF+F32"
+        assert not differing(commit, ours) and not list(ours.glob("*.old"))
+        filecmp.clear_cache()
+
+
+def test_a_download_in_progress_goes_on_at_the_new_revision(nodes, hub, versions, model):
+    first, _ = nodes
+    ok(first.http.delete(f"/v1/downloads/{model}"))
+    large = tiny.write(versions[0].with_name("large"), CONFIG | {"vocab_size": 8192})
+    hub.models[model].push(large)
+    hub.hold_at, hub.released = 1 << 20, threading.Event()
+    hub.sent.clear()
+    first.post("/place_instance", model_id=model)
+    wait_for(lambda: hub.bytes_sent("model.safetensors") >= hub.hold_at, "the download to stall")
+
+    ok(upgrade(first, model, revision="v1"))
+    assert reply(first, model) is not None
+    hub.released.set()
+    holders = [node for node in nodes if folder(node, model).exists()]
+    wait_for(lambda: all(has(node, model, versions[0]) for node in holders), "the old revision")
+    assert not any(list(folder(node, model).glob("*.partial")) for node in holders)

@@ -6,14 +6,12 @@ from argparse import Namespace
 from collections.abc import Iterator
 from urllib.parse import quote, urlencode
 
-from rich.filesize import decimal
-
 from exo.cli.client import Client
 from exo.cli.error import CliError
 from exo.cli.local_node import connect
 from exo.cli.names import node_names, shown_name
 from exo.cli.settings import is_alias, path_of, stored_settings
-from exo.cli.terminal import printable
+from exo.cli.terminal import printable, size
 from exo.state import JsonObject
 
 
@@ -40,7 +38,7 @@ def _describe(files: JsonObject, names: dict[str, str]) -> Iterator[str]:
             yield f"  unlink  {place}; its files stay"
         else:
             running = ", still downloading" if copy["downloading"] else ""
-            yield f"  delete  {place} ({decimal(copy['bytes'])}{running})"
+            yield f"  delete  {place} ({size(copy['bytes'])}{running})"
     for instance in files["instances"]:
         yield f"  stop    instance {instance[:8]}"
 
@@ -94,5 +92,5 @@ def rm(arguments: Namespace) -> None:
             print(json.dumps(entry) if arguments.json else f"removed the alias {alias}", flush=True)
         for model in models:
             files = client.call("DELETE", _route(model, node))
-            freed = decimal(sum(copy["bytes"] for copy in _doomed(files)))
+            freed = size(sum(copy["bytes"] for copy in _doomed(files)))
             print(json.dumps(files) if arguments.json else f"removed {model} ({freed})", flush=True)
