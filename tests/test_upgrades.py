@@ -138,7 +138,7 @@ def test_an_upgrade_fetches_only_changes_keeps_edits_and_reloads(nodes, hub, ver
 def test_a_new_shape_renews_the_card_and_the_placement(nodes, hub, versions, model):
     first, second = nodes
     first.post("/models/add", model_id=model)
-    instance = first.place(model, min_nodes=2)
+    instance = first.place(model, min_nodes=2, context_length=100)
     hub.models[model].push(versions[2])
     assert ok(upgrade(second, model))["instances"] == [instance]
 
@@ -146,6 +146,7 @@ def test_a_new_shape_renews_the_card_and_the_placement(nodes, hub, versions, mod
     second.wait_until_ready(instance)
     assigned = variant(second.get(f"/instance/{instance}"))[1]["shardAssignments"]
     assert max(variant(it)[1]["endLayer"] for it in assigned["runnerToShard"].values()) == layers
+    assert [it["context_length"] for it in second.get("/v1/instances")["instances"]] == [100]
     assert second.get("/state/customModelCards")[model]["nLayers"] == layers
     assert reply(first, model) is not None
     assert differing(folder(first, model), versions[2]) == [".exo-manifest.json"]

@@ -478,6 +478,14 @@ class Node:
         r"""
         Stops and deletes what `model_files` lists, but for read-only copies, and returns that list.
         """
+    def upgrade(self, model: builtins.str, *, revision: typing.Optional[builtins.str] = None) -> typing.Coroutine[typing.Any, typing.Any, types.Upgraded]:
+        r"""
+        Brings a model to its newest commit on every node that has it, or pins it to a `revision`.
+        """
+    def _upgrade_progress(self, model: builtins.str) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
+        r"""
+        The bytes that the nodes have of the revision that `upgrade` fetches, and need in all.
+        """
     def place(self, model: builtins.str, *, sharding: builtins.str = 'Pipeline', instance_meta: builtins.str = 'MlxRing', min_nodes: builtins.int = 1, context_length: typing.Optional[builtins.int] = None) -> typing.Coroutine[typing.Any, typing.Any, typing.Any]:
         r"""
         Places a model, which the chosen nodes then download and load. Returns `command_id`,
@@ -1147,6 +1155,12 @@ def _gguf_tokenizer_config(path: builtins.str | os.PathLike | pathlib.Path) -> t
 def _libraries(mlx: builtins.str | os.PathLike | pathlib.Path, shim: builtins.str | os.PathLike | pathlib.Path) -> builtins.list[pathlib.Path]:
     r"""
     The libraries that are opened for this `libmlx`, in order.
+    """
+
+def _link_model(name: builtins.str) -> typing.Any:
+    r"""
+    Links a folder or a GGUF file into the home folder that the environment names, where a node finds
+    it. None if `name` is not a path.
     """
 
 def _models_folders() -> builtins.list[pathlib.Path]:

@@ -252,11 +252,13 @@ impl Instances {
         }
     }
 
-    /// Places the instance again by another card, under its own id. One that was loaded on demand
-    /// goes, and the next request loads it.
-    pub(crate) async fn replace_card(&self, intent: &Intent, card: Arc<ModelCard>) -> Result<()> {
+    /// Places the instance again by another card, with its own id and context. One that was loaded on
+    /// demand goes, and the next request loads it.
+    pub(crate) async fn replace_card(&self, intent: &Intent, card: &ModelCard) -> Result<()> {
         // The master takes this up once the instance's id is free.
         if !intent.on_demand {
+            let card =
+                Arc::new(ModelCard { context_limit: intent.card.context_limit, ..card.clone() });
             let successor = Intent { command_id: new_command_id(), card, ..intent.clone() };
             self.store.put_intent(&successor).await?;
         }

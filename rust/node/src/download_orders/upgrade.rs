@@ -71,9 +71,7 @@ impl DownloadOrders {
         let nodes: Vec<_> = try_join_all(staging).await?.into_iter().flatten().collect();
 
         let profile = ModelProfile::clone(&card.profile_or_estimate());
-        let mut bounded = card.clone();
-        self.catalog.store.settings().bound_context(&mut bounded);
-        let exact = self.catalog.with_profile_from(bounded, async { Ok(profile) }).await;
+        let exact = self.catalog.with_profile_from(card.clone(), async { Ok(profile) }).await;
         let changed = nodes.iter().map(|node| self.instances_using(&model, Some(&node.node_id)));
         let instances = changed.flatten().collect::<BTreeSet<_>>().into_iter().collect();
         let commit = revision.commit().to_owned();
@@ -139,7 +137,7 @@ impl DownloadOrders {
             if intent.card.n_layers != exact.n_layers
                 || has_changed && figures(&intent.card) != figures(&exact)
             {
-                self.instances.replace_card(&intent, exact.clone()).await?;
+                self.instances.replace_card(&intent, &exact).await?;
             }
         }
         self.catalog.refresh_custom(&choice.card).await?;
@@ -184,7 +182,7 @@ impl DownloadOrders {
 
 /// What placement and routing take from a model's files.
 fn figures(card: &ModelCard) -> impl PartialEq {
-    (&card.profile, card.longest_context(), &card.tasks, &card.vision, &card.adapter_base)
+    (&card.profile, card.model_context(), &card.tasks, &card.vision, &card.adapter_base)
 }
 
 fn checked_pin(model: &ModelId, pin: String) -> Result<String> {
