@@ -6,11 +6,12 @@ from collections.abc import Iterator
 
 from exo.cli.local_node import connect
 from exo.cli.models import download, look_up
+from exo.cli.names import node_names, shown_name
 from exo.cli.terminal import printable
 from exo.state import JsonObject
 
 
-def _summary(upgraded: JsonObject) -> Iterator[str]:
+def _summary(upgraded: JsonObject, names: dict[str, str]) -> Iterator[str]:
     model, commit, nodes = upgraded["model_id"], upgraded["revision"][:12], upgraded["nodes"]
     if upgraded["downloaded"]:
         yield f"{model} is downloaded, at {commit}"
@@ -22,7 +23,7 @@ def _summary(upgraded: JsonObject) -> Iterator[str]:
         yield f"it is pinned to {pin}; `--revision main` ends that"
     for node in nodes:
         for path in node["set_aside"]:
-            yield f"your own file is kept as {path} on node {node['node_id'][:8]}"
+            yield f"your own file is kept as {path} on {shown_name(names, node['node_id'])}"
     for instance in upgraded["instances"]:
         yield f"instance {instance[:8]} loads the new revision"
 
@@ -35,7 +36,8 @@ def pull(arguments: Namespace) -> None:
             for progress in client.stream("/api/pull", {"model": arguments.model} | options):
                 print(json.dumps(progress), flush=True)
         elif upgrades:
-            print(printable("\n".join(_summary(download(client, arguments.model, **options)))))
+            upgraded = download(client, arguments.model, **options)
+            print(printable("\n".join(_summary(upgraded, node_names(client)))))
         else:
             download(client, arguments.model)
             listing = look_up(client, arguments.model)

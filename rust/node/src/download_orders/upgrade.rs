@@ -109,7 +109,8 @@ impl DownloadOrders {
             outcome = staged => outcome,
             _ = left => Err(NodeError::Unavailable("it has left the cluster".into())),
         };
-        let context = format!("{model} stays as it is, since node {node:.8} cannot upgrade it");
+        let name = self.cluster.name(node);
+        let context = format!("{model} stays as it is, since node {name} cannot upgrade it");
         let set_aside = outcome.map_err(|error| error.prefixed(&context))?;
         Ok(set_aside.map(|set_aside| UpgradedNode { node_id: node.clone(), set_aside }))
     }
@@ -146,7 +147,8 @@ impl DownloadOrders {
         let switch = |node| async move {
             let order = Order::Switch(model.clone(), commit.to_owned());
             self.ask::<()>(node, order, SWITCH_LIMIT).await.map_err(|error| {
-                error.prefixed(&format!("node {node:.8} has yet to switch, and will try again"))
+                let name = self.cluster.name(node);
+                error.prefixed(&format!("node {name} has yet to switch, and will try again"))
             })
         };
         join_all(holders.iter().map(switch).collect::<Vec<_>>()).await.into_iter().collect()

@@ -110,17 +110,18 @@ impl Revisions {
         node: &NodeId,
         runner: &RunnerId,
     ) -> Result<(), String> {
+        let name = self.cluster.name(node);
         let ask = async {
             decode(&self.net.request(node.as_str(), SERVICE, encode(runner), ANSWER_LIMIT).await?)
         };
         let theirs: BTreeMap<ModelId, Revision> = ask.await.map_err(|cause: Interruption| {
-            format!("node {node:.8} does not say which revision it has: {cause}")
+            format!("node {name} does not say which revision it has: {cause}")
         })?;
         for (model, ours) in own {
             if let Some(other) = theirs.get(model).filter(|other| !other.is_same(ours)) {
                 return Err(format!(
-                    "node {:.8} has revision {:.12} of {model}, and node {node:.8} has {:.12}; {}",
-                    self.cluster.id,
+                    "node {} has revision {:.12} of {model}, and node {name} has {:.12}; {}",
+                    self.cluster.name(&self.cluster.id),
                     ours.commit(),
                     other.commit(),
                     remedy(model)
