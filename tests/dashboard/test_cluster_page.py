@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 
 from support.models import MODEL
 from support.nodes import environment
-from support.pages import PHONE, answer
+from support.pages import PHONE, answer, overflows
 
 MARKUP = '<img src=x onerror="alert(1)"><b id=injected>'
 
@@ -50,17 +50,40 @@ def test_two_nodes_their_link_and_their_layers(visit, pair):
     expect(page.get_by_role("article").filter(has_text="this node")).to_contain_text(pair[1].id[:4])
     expect(page.locator(".instance")).to_contain_text("Ready")
     expect(page.get_by_role("table")).to_contain_text("Same machine")
+    names = pair[1].get("/v1/cluster")["names"]
+    expect(page.locator(".spot bdi")).to_have_text([name for _, name in sorted(names.items())])
 
 
 def test_nodes_come_and_go_and_so_does_the_pages_own(visit, cluster):
-    first = cluster.start()
-    page = visit(first)
+    first = cluster.start("--node-name", "desk")
+    page = visit(first, viewport=PHONE)
     expect(page.get_by_text("Start exo on another machine")).to_be_visible()
-    second = cluster.start("--no-worker")
-    expect(page.get_by_role("article").filter(has_text="Runs no models")).to_be_visible()
-    expect(page.locator(".spot").filter(has_text="Runs no models")).to_contain_text("API")
+    second = cluster.start("--no-worker", "--node-name", MARKUP)
+    expect(page.get_by_role("article").filter(has_text="Runs no models")).to_contain_text(MARKUP)
+    expect(page.locator(".spot").filter(has_text=MARKUP)).to_contain_text("API")
+    assert page.locator(".spot bdi, .spot span").evaluate_all(IS_WHOLE) == [True] * 4
+
+    notices, lost = page.locator(".notices"), f"{MARKUP} has left"
     second.stop(signal.SIGKILL)
     expect(page.get_by_role("img", name="1 node and 0 links")).to_be_visible()
+    history = page.get_by_role("list", name="History").get_by_role("listitem")
+    expect(history).to_contain_text([lost, "has joined"])
+    expect(page.locator("#injected")).to_have_count(0)
+    for name in ("Models", "Chat", "Images", "Traces", "Connect", "Cluster"):
+        page.get_by_role("navigation", name="Pages").get_by_role("link", name=name).click()
+        expect(page).to_have_title(f"{name} · exo")
+        expect(notices).to_contain_text(lost)
+        assert not overflows(page), name
+    assert page.evaluate(WORST_CONTRAST) >= 4.5
+    second.start()
+    expect(notices).to_be_empty()
+    second.stop(signal.SIGKILL)
+    expect(notices.locator("p")).to_have_count(1)
+    notices.get_by_role("button", name="Dismiss").click()
+    page.reload()
+    expect(history.filter(has_text=lost).first).to_be_visible()
+    expect(notices).to_be_empty()
+
     first.stop()
     expect(page.get_by_text("The node does not answer")).to_be_visible()
     first.start()
@@ -77,16 +100,16 @@ def test_a_refused_peers_words_are_a_warning_and_not_markup(visit, cluster):
     expect(page.locator("#injected")).to_have_count(0)
 
 
-def test_a_nodes_name_is_not_markup(visit, pair):
+def test_a_nodes_hardware_is_not_markup(visit, pair):
     def rename(route):
         state = route.fetch().json()
         for identity in state["nodeIdentities"].values():
-            identity.update(friendlyName=MARKUP, chipId=MARKUP)
+            identity.update(chipId=MARKUP)
         route.fulfill(json=state)
 
     page = visit(pair[0])
     page.route("**/state", rename)
-    expect(page.locator(".instance")).to_contain_text(MARKUP)
+    expect(page.get_by_role("article").filter(has_text="this node")).to_contain_text(MARKUP)
     expect(page.locator("#injected, main img")).to_have_count(0)
     page.unroute_all(behavior="ignoreErrors")
 

@@ -86,14 +86,14 @@ def test_a_closed_row_shows_a_paused_or_failed_download(visit, shop):
     paused, failed = shop.add("rows/halted"), shop.add("rows/vanished")
     shop.add("rows/untouched")
     del shop.hub.models[failed]
-    shop.download(failed, shop.node, until="DownloadFailed")
+    shop.node.post("/download/start", targetNodeId=shop.node.id, modelId=failed)
     shop.hold()
     page = visit(shop.node, "models")
     page.get_by_label("Search models").fill("rows/")
     expect(catalogue(page)).to_have_count(3)
+    expect(catalogue(page).first).to_contain_text("vanished")
     row = open_model(page, paused)
     order = catalogue(page).locator(".title b").all_inner_texts()
-    assert order[0] == "vanished"
     on(row, "Download", shop.node).dblclick()
     expect(row.locator(".summary")).to_contain_text(re.compile(r"Downloading [1-9]\d%"))
     on(row, "Pause", shop.node).click()

@@ -67,7 +67,7 @@ def test_a_model_from_the_hub_from_search_to_deletion(visit, cluster, hub, model
     page = visit(first, "models")
 
     def on_second(action):
-        return page.get_by_role("button", name=re.compile(f"{action} on .* {second.id[:4]}"))
+        return page.get_by_role("button", name=re.compile(f"{action} on .*{second.id[:4]}"))
 
     page.get_by_label("Search models").fill("found")
     page.keyboard.press("Enter")

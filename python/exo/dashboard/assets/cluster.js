@@ -16,6 +16,7 @@ export { makesImages } from "./cluster/json.js";
 /** @typedef {import("./cluster/instances.js").Status} Status */
 /** @typedef {import("./cluster/nodes.js").Link} Link */
 /** @typedef {import("./cluster/nodes.js").Machine} Machine */
+/** @typedef {{ time: string, level: "info" | "warning", kind: string, message: string }} Happening */
 /**
  * @typedef {object} Cluster
  * @property {Machine[]} nodes
@@ -25,15 +26,16 @@ export { makesImages } from "./cluster/json.js";
  * @property {{ linkId: string, prefillInstances: string[], decodeInstances: string[] }[]} instanceLinks
  * @property {Map<string, Json>} cards Those of the models that have an instance or a download.
  * @property {string[]} warnings
+ * @property {Happening[]} history The oldest first.
  */
 
-export const SOURCES = ["state", "v1/cluster", "node_id", "v1/instances"];
+export const SOURCES = ["state", "v1/cluster", "node_id", "v1/instances", "v1/cluster/history"];
 
 /**
  * @param {any[]} answers One for each of `SOURCES`.
  * @returns {Cluster}
  */
-export function readCluster([state, summary, self, { instances: listings }]) {
+export function readCluster([state, summary, self, { instances: listings }, { history }]) {
   const nodes = readNodes(state, summary, self);
   const downloads = nodes.flatMap((node) =>
     (state.downloads[node.id] ?? []).map((/** @type {Json} */ it) => readDownload(node, it)),
@@ -53,6 +55,7 @@ export function readCluster([state, summary, self, { instances: listings }]) {
     instances,
     instanceLinks: Object.values(state.instanceLinks),
     warnings: warnings.filter((it) => !isPaused(it)).map(({ message }) => message),
+    history,
   };
 }
 

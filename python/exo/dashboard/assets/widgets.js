@@ -123,8 +123,11 @@ export function strip(ranks) {
 
 /** A message from the node, whose commands are in backticks. @param {string} text */
 export function sentence(text) {
-  // A first word that is a name, such as a model's id or exo, keeps its case.
-  const capitalised = text.replace(/^(?!exo )[a-z](?=[a-z]* )/, (first) => first.toUpperCase());
+  // A first word that is a name, such as a node's, a model's id or exo, keeps its case.
+  const isNode = store.cluster?.nodes.some(({ name }) => text.startsWith(`${name} `));
+  const capitalised = isNode
+    ? text
+    : text.replace(/^(?!exo )[a-z](?=[a-z]* )/, (first) => first.toUpperCase());
   const parts = capitalised.split(/`([^`]+)`/);
   return parts.map((part, index) => (index % 2 ? h("code", {}, part) : part));
 }

@@ -43,18 +43,14 @@ const INTERFACES = {
  */
 export function readNodes(state, summary, self) {
   const ids = [...new Set([...summary.nodes, ...state.topology.nodes])].sort();
-  const names = ids.map((id) => state.nodeIdentities[id]?.friendlyName ?? "Node");
-  return ids.map((id, index) => {
-    const isShared = names.filter((name) => name === names[index]).length > 1;
-    return {
-      ...readNode(state, id),
-      name: isShared ? `${names[index]} ${id.slice(0, 4)}` : names[index],
-      colour: `var(--node-${index % COLOURS})`,
-      roles: [id === self && "this node", id === summary.master && "master"].filter(
-        (it) => it !== false,
-      ),
-    };
-  });
+  return ids.map((id, index) => ({
+    ...readNode(state, id),
+    name: summary.names[id] ?? id.slice(0, 8),
+    colour: `var(--node-${index % COLOURS})`,
+    roles: [id === self && "this node", id === summary.master && "master"].filter(
+      (it) => it !== false,
+    ),
+  }));
 }
 
 /**

@@ -1,9 +1,10 @@
-// The first page: warnings, the picture, and the figures of every node, link and instance.
+// The first page: warnings, the picture, the figures of every node, link and instance, and history.
 
 import { h } from "../dom.js";
 import { bytes, duration, figure, joined, linkSpeed, percent, shortName } from "../format.js";
 import { store } from "../store.js";
 import { bar, nodeName, sentence } from "../widgets.js";
+import { historyView } from "./history.js";
 import { instanceCard } from "./instance.js";
 import { instanceLinks } from "./instance-links.js";
 import { topology } from "./topology.js";
@@ -51,6 +52,7 @@ export function clusterView(cluster) {
       ),
     ),
     links.length > 0 && h("section.stack", {}, h("h2", {}, "Links"), linkTable(links)),
+    historyView(cluster),
   );
 }
 

@@ -3,6 +3,7 @@
 import { h } from "../dom.js";
 import { dismiss, store } from "../store.js";
 import { button, sentence } from "../widgets.js";
+import { lossNotice } from "./history.js";
 
 export function notices() {
   const errors = store.notices.map((text) =>
@@ -13,5 +14,6 @@ export function notices() {
       button("Dismiss", () => dismiss(text), { class: "quiet" }),
     ),
   );
-  return h("div.notices", { role: "alert" }, errors);
+  const { cluster, needsKey } = store;
+  return h("div.notices", { role: "alert" }, errors, cluster && !needsKey && lossNotice(cluster));
 }

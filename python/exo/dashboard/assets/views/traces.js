@@ -97,7 +97,7 @@ function namesOf(recorded, { nodes }) {
   return recorded.map(({ id, name }) => {
     const isShared = recorded.some((it) => it.name === name && it.id !== id);
     return (
-      nodes.find((it) => it.id === id)?.name ?? (isShared ? `${name} ${id.slice(0, 4)}` : name)
+      nodes.find((it) => it.id === id)?.name ?? (isShared ? `${name} (${id.slice(0, 8)})` : name)
     );
   });
 }
