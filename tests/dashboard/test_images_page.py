@@ -206,7 +206,8 @@ def test_the_other_pages_know_an_image_model(visit, cluster, image_models):
     expect(row).to_have_count(1)
     row.get_by_role("button").click()
     expect(row.locator(".placement").first).to_contain_text("blocks 1–4")
-    expect(row).not_to_contain_text(re.compile("tok/s|context"))
+    expect(row.get_by_label("New alias")).to_be_attached()
+    expect(row).not_to_contain_text(re.compile("tok/s|context|system prompt", re.IGNORECASE))
 
     page.get_by_role("link", name="Cluster").click()
     instance = page.locator(".instance")

@@ -35,6 +35,8 @@ def test_a_trace_is_drawn_downloaded_and_deleted(visit, cluster, models_root):
     expect(lanes).to_contain_text(["Rank 0", "Link from rank 0", "Rank 1", "Link from rank 1"])
     expect(lanes.filter(has_text="Takes longest")).to_have_count(1)
     expect(lanes.nth(2).locator("rect.prefill")).to_have_count(1)
+    expect(page.locator(".legend").filter(has_text="prefill")).to_have_count(1)
+    expect(page.locator(".legend").filter(has_text="compute")).to_have_count(0)
 
     for each in (node, other):
         expect(lanes.filter(has_text=each.id[:4])).to_have_count(1)

@@ -200,7 +200,7 @@ def test_an_instance_has_the_context_that_was_chosen_and_says_how_long_it_stays(
     expect(placement).to_contain_text("2,048 tokens")
     placement.get_by_role("button", name="Launch").click()
     instance = page.locator(".instance")
-    expect(instance).to_contain_text(re.compile("Ready.*MiB of memory · Context of 2,048 tokens"))
+    expect(instance).to_contain_text(re.compile("Ready.*Reserves .*MiB · Context of 2,048 tokens"))
     expect(instance).to_contain_text("stays until it is stopped")
     assert not overflows(page)
     page.get_by_role("link", name="Connect").click()

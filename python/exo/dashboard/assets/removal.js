@@ -31,7 +31,7 @@ export function stopping(instance, { instanceLinks }) {
     [...it.prefillInstances, ...it.decodeInstances].includes(id),
   );
   const details = [
-    status.tone === "good" && "It leaves memory, and stops any reply that it is writing.",
+    status.tone === "good" && "It is unloaded, even in the middle of a reply.",
     isLinked && "Its link with the other instance ends.",
     "Its files stay on disk.",
   ];

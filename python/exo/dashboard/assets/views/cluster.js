@@ -75,7 +75,9 @@ function nodeCard(node, { instances }) {
   const held = instances.flatMap(({ model, ranks }) =>
     ranks.filter((rank) => rank.node === node).map(({ part }) => `${shortName(model)}, ${part}`),
   );
-  const backend = node.isWorker ? node.backend || "No MLX" : "Runs no models";
+  const backend = node.isWorker
+    ? node.backend || "No MLX"
+    : "Runs no models, and only answers clients";
   return h(
     "article.card.stack",
     { key: node.id, style: { "--fill": node.colour } },

@@ -28,7 +28,7 @@ export function instanceCard(instance, cluster) {
         "div.row.apart",
         {},
         nodeName(node),
-        h("span.row.muted", {}, part, ["busy", "still"].includes(own.tone) && badge(own)),
+        h("span.row.muted.part", {}, part, ["busy", "still"].includes(own.tone) && badge(own)),
       ),
       own.fraction !== undefined && bar(`${own.label} on ${node.name}`, own.fraction),
     ),
@@ -65,7 +65,7 @@ export function instanceCard(instance, cluster) {
 /** @param {import("../cluster/instances.js").Listing} listing */
 function facts({ memory_bytes, context_length, on_demand, expires_at }) {
   const size = joined(
-    memory_bytes && `${bytes(memory_bytes)} of memory`,
+    memory_bytes && `Reserves ${bytes(memory_bytes)}`,
     context_length && `Context of ${count(context_length, "token")}`,
   );
   const until = expires_at ? `${moment(expires_at)} unless it is used` : "its memory is needed";

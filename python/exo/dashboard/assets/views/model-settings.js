@@ -106,6 +106,7 @@ function entryForm(entry, own, model, isRunning) {
     ...(hasContext ? [number(settings.CONTEXT, longest ? `Up to ${longest}` : "Default")] : []),
     ...(generates ? settings.SAMPLING_DEFAULTS.map((it) => number(it)) : []),
   ];
+  if (!numbers.length && !isAlias) return null;
   const prompt = h("textarea", { ...field("system", "None"), rows: 2, dir: "auto" });
   const saving = `save ${entry.name}`;
   const discard = () => {
@@ -113,7 +114,11 @@ function entryForm(entry, own, model, isRunning) {
     page.fault = "";
   };
   const controls = numbers.length > 0 && [
-    h("button.primary", { disabled: !draft, "aria-busy": store.busy.has(saving) }, "Save"),
+    h(
+      "button",
+      { class: draft && "primary", disabled: !draft, "aria-busy": store.busy.has(saving) },
+      "Save",
+    ),
     draft && button("Discard changes", discard),
   ];
   return h(

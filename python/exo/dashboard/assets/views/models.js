@@ -83,7 +83,8 @@ function matching({ instances, downloads }) {
       .toLowerCase();
   const place = (/** @type {Json} */ { id }) =>
     page.held.includes(id) ? page.held.indexOf(id) : page.held.length;
-  const tier = (/** @type {Json} */ model) => (here.has(model.id) ? 0 : fits(model) ? 1 : 2);
+  const tier = (/** @type {Json} */ model) =>
+    [running.has(model.id), here.has(model.id), fits(model), true].indexOf(true);
   const models = (store.models ?? [])
     .filter(
       (model) =>

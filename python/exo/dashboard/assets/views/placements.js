@@ -134,7 +134,7 @@ function nodeChooser(workers) {
     const box = h("input", { type: "checkbox", checked: chosen.nodes.has(node.id), onchange });
     return h("label.row", { key: node.id }, box, nodeName(node));
   });
-  return h("div.row.small", {}, h("span.muted", {}, "Must use"), boxes);
+  return h("div.row.small.must-use", {}, h("span.muted", {}, "Must use"), boxes);
 }
 
 /**
@@ -191,7 +191,7 @@ function placement(preview, model, { nodes, downloads }, buttonProps) {
       "li.row.apart",
       {},
       nodeName(node),
-      h("span.muted", {}, joined(part, bytes(preview.memory_delta_by_node[node.id]))),
+      h("span.muted.part", {}, joined(part, bytes(preview.memory_delta_by_node[node.id]))),
     ),
   );
   const speed = predictedSpeed(model.tasks, preview);

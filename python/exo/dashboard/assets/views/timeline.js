@@ -43,15 +43,16 @@ export function readTimeline(events) {
         picture: h("svg", { "aria-hidden": true }, boxes),
       };
     });
-  return { lanes, length };
+  const categories = CATEGORIES.filter((it) => spans.some(({ cat }) => cat === it));
+  return { lanes, length, categories };
 }
 
 /**
  * @param {string} model
- * @param {{ lanes: Lane[], length: number }} trace
+ * @param {{ lanes: Lane[], length: number, categories: string[] }} trace
  * @param {string[]} nodes The name of each rank's node. A rank's thread has its number.
  */
-export function timeline(model, { lanes, length }, nodes) {
+export function timeline(model, { lanes, length, categories }, nodes) {
   const nameOf = (/** @type {Lane} */ { thread, name }) =>
     nodes[thread] ? `Rank ${thread}: ${nodes[thread]}` : name;
   const [slowest] = lanes.toSorted((a, b) => b.work - a.work);
@@ -85,7 +86,7 @@ export function timeline(model, { lanes, length }, nodes) {
       h(
         "div.row.small",
         {},
-        CATEGORIES.map((it) => h("span.legend", { class: it }, it)),
+        categories.map((it) => h("span.legend", { class: it }, it)),
       ),
     ),
     h("ul.stack", { "aria-label": "Ranks and links" }, rows),
