@@ -25,6 +25,11 @@ SPANS = {
     ),
     "**L**ight, *n*th, **2*3*4**": "<strong>L</strong>ight, <em>n</em>th, <strong>2*3*4</strong>",
     "这是**重点**内容": "这是<strong>重点</strong>内容",
+    "**重要：**内容，**B：**c": "<strong>重要：</strong>内容，<strong>B：</strong>c",
+    "是**“甲*乙*”**和**CPU**(丙)": "是<strong>“甲<em>乙</em>”</strong>和<strong>CPU</strong>(丙)",
+    "**(a)**, 是**한국어(K)**는": "<strong>(a)</strong>, 是<strong>한국어(K)</strong>는",
+    "**结果**是x**y**z，2**3和4**2": "<strong>结果</strong>是x**y**z，2**3和4**2",
+    "**src/**, **src/*.py**": "<strong>src/</strong>, <strong>src/*.py</strong>",
     "`a * b`, `` a ` b `` and `open": "<code>a * b</code>, <code>a ` b</code> and `open",
     r"\*kept\*, 1\. and \$5": "*kept*, 1. and $5",
     "one\r\ntwo  \nthree": "one\ntwo\nthree",
@@ -52,6 +57,7 @@ AS_WRITTEN = [
     "2*3*4 = 24",
     "2**3 + 4**2",
     "a*b*c, x**2 + y**2, (a+b)*(c+d)*2, 2*π*r and 2 * 3 * 4",
+    "src/**/*.py and lib/**/*.js, a/*.c or b/*.h, (*.png) and (*.jpg)",
     "snake_case_name, __name__ and __init__.py",
     r"C:\Users\me\.config, D:\_build\(old), .\.venv and \\server\share",
     "main.py, example.com and git@example.com",
@@ -133,6 +139,7 @@ BLOCKS = {
 }
 HALF_WRITTEN = {
     "Some **bold wo": "<p>Some <strong>bold wo</strong></p>",
+    "是**重要：**内": "<p>是<strong>重要：</strong>内</p>",
     "Some **": "<p>Some</p>",
     "**Done** and `a * b": "<p><strong>Done</strong> and <code>a * b</code></p>",
     "**Run `ls": "<p><strong>Run <code>ls</code></strong></p>",

@@ -11,6 +11,8 @@ _LITERAL = re.compile(
     | (?<!\S)\\\\(?=\w)                 # \\server
     | \\\.(?=\S) | (?<!\d)\\\.          # me\.config, but "1\. " escapes a list's number
     | __[a-z][a-z\d_]{0,60}__           # __init__
+    | (?<=[/("'])\*(?=\.\w)             # src/*.py
+    | (?<=/)\*\*(?=/)                   # src/**/tests
     """,
     re.VERBOSE | re.ASCII,
 )

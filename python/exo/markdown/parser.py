@@ -6,7 +6,7 @@ from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock
 from markdown_it.token import Token
 
-from exo.markdown import formulas, literals, tables, unfinished
+from exo.markdown import cjk, formulas, literals, tables, unfinished
 
 #: Elements within each other. Deeper markup is shown as text.
 MAX_DEPTH = 32
@@ -51,7 +51,7 @@ def _shallow_sublist(state: StateBlock, line: int, limit: int, silent: bool) -> 
 
 def _parser() -> MarkdownIt:
     parser = _Parser("js-default", {"html": False, "linkify": True, "maxNesting": MAX_DEPTH + 4})
-    for module in (formulas, literals, unfinished, tables):
+    for module in (formulas, literals, cjk, unfinished, tables):
         parser.use(module.plugin)
     parser.block.ruler.before("table", "too_deep", _too_deep)
     parser.block.ruler.before("table", "shallow_sublist", _shallow_sublist)
