@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import Page, expect
 
 from support.markdown import HALF_WRITTEN, WHOLE
+from support.waiting import wait_for
 
 ROUTE = "**/dashboard/markdown"
 #: A `Reply` is drawn in #replies. `outline` leaves out the attributes, the MathML and the Copy
@@ -142,7 +143,11 @@ def test_a_selection_outlasts_the_stream(page: Page) -> None:
 
 
 def test_code_grows_without_waiting_for_its_colours(page: Page) -> None:
-    draw(page, "```py\nreturn", is_streaming=True)
+    # While the clock stands, no answer counts as late, and the stream sends nothing more.
+    page.clock.install(time=0)
+    page.clock.pause_at(3600)
+    show(page, "```py\nreturn", is_streaming=True)
+    expect(page.locator("#replies .keyword")).to_have_text("return")
     assert show(page, "```py\nreturn 1\npass\n``", is_streaming=True) == "pyCopyreturn 1\npass"
 
 
@@ -152,6 +157,8 @@ def test_a_slow_node_hides_no_text(page: Page) -> None:
     page.route(ROUTE, lambda route: held.append(route))
     show(page, "*One* *two*", is_streaming=True)
     expect(page.locator("#replies p")).to_have_text(["One", "*two*"])
+    # Playwright calls a route's handler only during a call of its own.
+    wait_for(lambda: page.title() and held, "the request")
     held[0].continue_()
     expect(page.locator("#replies em")).to_have_text(["One", "two"])
 
@@ -174,6 +181,20 @@ def test_without_the_node_the_text_shows_whole_until_it_is_back(page: Page) -> N
 def test_a_text_that_is_too_long_shows_as_written(page: Page) -> None:
     text = "*a* " * 150_001
     assert outlines(page, [text])[text] == f'<p class="plain">{text}</p>'
+
+
+def test_a_proxy_that_refuses_large_requests_holds_up_no_other_text(page: Page) -> None:
+    def proxy(route):
+        if len(route.request.post_data) > 1000:
+            route.fulfill(status=413, body="<h1>Too large</h1>")
+        else:
+            route.continue_()
+
+    page.route(ROUTE, proxy)
+    large = "*a* " * 300
+    texts = {f"*{word}*": f"<p><em>{word}</em></p>" for word in ("b" * 600, "c" * 600, "d")}
+    texts = {large: f'<p class="plain">{large}</p>'} | texts
+    assert outlines(page, texts) == texts
 
 
 def test_a_model_that_repeats_itself_loses_no_text_and_overflows_nothing(page: Page) -> None:

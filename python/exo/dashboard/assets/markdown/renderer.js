@@ -1,6 +1,6 @@
 // Has the node render Markdown. One request is in flight, and it takes all the texts that wait.
 
-import { call } from "../api.js";
+import { Refusal, call } from "../api.js";
 
 /** @typedef {import("./elements.js").Tree} Tree */
 /**
@@ -24,6 +24,8 @@ const RETRY_MS = 1000;
 /** @type {Job[]} */
 const waiting = [];
 let isSending = false;
+/** Of one request. A proxy may take less than the node does. */
+let maxCharacters = MAX_CHARACTERS;
 
 /** @param {number} milliseconds */
 export function sleep(milliseconds) {
@@ -34,17 +36,24 @@ function batch() {
   let characters = 0;
   return waiting
     .slice(0, MAX_TEXTS)
-    .filter(({ text }) => (characters += text.length) <= MAX_CHARACTERS)
+    .filter(({ text }, at) => (characters += text.length) <= maxCharacters || at === 0)
     .map(({ text, streaming }) => ({ text: text.replace(/\p{Cs}/gu, "\ufffd"), streaming }));
 }
 
 async function send() {
   while (waiting.length > 0) {
+    const texts = batch();
     try {
       // The node may answer only the first few.
-      const answers = await call("POST", "dashboard/markdown", { texts: batch() });
+      const answers = await call("POST", "dashboard/markdown", { texts });
       for (const answer of answers) waiting.shift()?.resolve(answer);
-    } catch {
+    } catch (error) {
+      if (error instanceof Refusal && error.status === 413) {
+        // The same request would be refused for ever, and hold up every text behind it.
+        if (texts.length === 1) waiting.shift()?.resolve(null);
+        else maxCharacters = texts.reduce((sum, { text }) => sum + text.length, 0) / 2 - 1;
+        continue;
+      }
       // The frame says so if the node has gone.
       waiting.forEach((job) => job.onFailure());
       await sleep(RETRY_MS);
