@@ -1,5 +1,6 @@
 """The renderer behind the dashboard, and the helper process that it runs in."""
 
+import asyncio
 import json
 import os
 import random
@@ -13,13 +14,14 @@ from contextlib import closing
 import pytest
 
 from exo.api import markdown
+from exo.api.errors import ApiError
 from exo.markdown import code
 from exo.markdown.document import render
 from exo.markdown.mathml import typeset
 from support.markdown import WHOLE
 from support.nodes import Cluster, ok
 from support.raw import node_with
-from support.waiting import wait_for
+from support.waiting import DEADLINE_SECONDS, wait_for
 
 NOISE = [
     *"*_~`$[]()<>|\\#-=!:\n\n\n\n\r\t  a1\"'",
@@ -143,6 +145,53 @@ def test_the_node_imports_no_parser():
     assert not {"exo.markdown", "markdown_it", "math_core", "pygments.lexers"} & set(modules)
 
 
+@pytest.fixture
+def renderer(monkeypatch):
+    """No text runs out of CPU time here, so only another limit can end it."""
+    monkeypatch.setattr(markdown, "CPU_SECONDS", 3600)
+    monkeypatch.setattr(markdown, "DEADLINE_SECONDS", DEADLINE_SECONDS)
+    renderer = markdown.Renderer()
+    yield renderer
+    renderer._thread.submit(renderer._helper.stop).result(DEADLINE_SECONDS)
+
+
+async def rendered(renderer, text):
+    (answer,) = await renderer.render([markdown.Text(text=text, streaming=False)])
+    answer = json.loads(answer)
+    return answer and text_of(answer["rest"])
+
+
+async def test_a_text_that_takes_too_much_memory_affects_only_itself(renderer, monkeypatch):
+    monkeypatch.setattr(markdown, "MAX_MEMORY_BYTES", 80 * markdown.MIB)
+    assert await rendered(renderer, "*a* " * 150_000) is None
+    assert await rendered(renderer, "*a* " * 2) == "a a"
+
+
+async def test_a_request_past_its_deadline_frees_the_helper(renderer, monkeypatch):
+    await rendered(renderer, "")
+    helper = renderer._helper._child
+    helper.send_signal(signal.SIGSTOP)
+    with monkeypatch.context() as patch:
+        patch.setattr(markdown, "DEADLINE_SECONDS", 0.2)
+        # A busy machine may reach the deadline before the helper has been asked.
+        for _ in range(100):
+            with pytest.raises(ApiError, match=r"did not answer within 0\.2 s") as refusal:
+                await rendered(renderer, "a")
+            await asyncio.wrap_future(renderer._thread.submit(int))
+            if helper.returncode is not None:
+                break
+    assert (refusal.value.status_code, helper.returncode) == (503, -signal.SIGKILL)
+    assert await rendered(renderer, "after") == "after"
+
+
+async def test_a_full_queue_refuses_at_once_and_then_takes_more(renderer):
+    texts = [str(number) for number in range(markdown.MAX_WAITING + 1)]
+    requests = (rendered(renderer, text) for text in texts)
+    *answers, refusal = await asyncio.gather(*requests, return_exceptions=True)
+    assert answers == texts[:-1] and refusal.status_code == 429
+    assert await rendered(renderer, "after") == "after"
+
+
 @pytest.fixture(scope="module")
 def node(tmp_path_factory):
     with closing(Cluster(tmp_path_factory.mktemp("markdown"))) as cluster:
@@ -175,8 +224,11 @@ def test_a_text_past_the_limits_affects_only_itself_and_an_idle_helper_ends(clus
 
 def test_a_helper_that_hangs_or_dies_does_not_hold_up_the_node(node):
     ok(send(node, "secret"))
-    os.kill(*helpers(node), signal.SIGKILL)
-    wait_for(lambda: not helpers(node), "the helper to end")
+    (helper,) = helpers(node)
+    os.kill(helper, signal.SIGKILL)
+    # Its arguments leave the listing before the node can learn that it has ended.
+    state = ["ps", "-o", "stat=", "-p", str(helper)]
+    wait_for(lambda: subprocess.check_output(state).strip().startswith(b"Z"), "the helper to end")
     with ThreadPoolExecutor() as threads:
         response = threads.submit(send, node, ENDLESS)
         (helper,) = wait_for(lambda: helpers(node), "the helper to start")
