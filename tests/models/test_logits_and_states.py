@@ -180,5 +180,5 @@ def test_bad_sequences_are_refused(llama):
 
 
 def test_a_result_that_memory_cannot_hold_is_refused(llama):
-    with pytest.raises(exo_rs.UnavailableError, match=r"would take 50000\.0 GiB"):
+    with pytest.raises(exo_rs.UnavailableError, match=r"take 50000\.0 GiB, with 500\.0 GiB more"):
         llama.hidden_states([[1] * 2048] * 100, layers=[0] * 1_024_000)

@@ -42,10 +42,11 @@ impl Probing {
             })?;
         }
         let (matrices, width) = output.shape(info);
-        let tokens: usize = sequences.iter().map(Vec::len).sum();
-        let factors = [matrices, tokens, width, size_of::<f32>()];
-        check_room(factors.iter().map(|&factor| factor as f64).product())?;
+        let token_bytes = matrices as f64 * (width * size_of::<f32>()) as f64;
         let groups = groups(sequences, &info.cache, info.cache.bytes(context));
+        let tokens = groups.iter().map(|group| group.iter().map(Vec::len).sum::<usize>() as f64);
+        let (all, most) = (tokens.clone().sum::<f64>(), tokens.fold(0.0, f64::max));
+        check_room(all * token_bytes, most * token_bytes)?;
         Ok(Self { client, output, groups, in_progress: None, wanted: Arc::new(()) })
     }
 
@@ -102,8 +103,10 @@ fn check_sequence(
     check_tokens("tokens", tokens, vocab_size)
 }
 
-/// Refuses a result that would get the process killed.
-fn check_room(bytes: f64) -> Result<(), GenerationError> {
+/// Refuses a result that would get the process killed. The caller copies each group's part, so the
+/// largest is held twice.
+fn check_room(result_bytes: f64, copy_bytes: f64) -> Result<(), GenerationError> {
+    let bytes = result_bytes + copy_bytes;
     if bytes <= SMALL_RESULT_BYTES {
         return Ok(());
     }
@@ -113,9 +116,10 @@ fn check_room(bytes: f64) -> Result<(), GenerationError> {
         return Ok(());
     }
     let message = format!(
-        "not enough memory: the result would take {:.1} GiB, and {:.1} GiB is free; ask for fewer \
-         tokens at a time",
-        bytes / GIB,
+        "not enough memory: the result would take {:.1} GiB, with {:.1} GiB more to copy it, and \
+         {:.1} GiB is free; ask for fewer tokens at a time",
+        result_bytes / GIB,
+        copy_bytes / GIB,
         free / GIB
     );
     Err(GenerationError::new(ErrorKind::Unavailable, message))
