@@ -28,7 +28,7 @@ class Client:
         host = arguments.api_host
         self._host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         self._port: int = arguments.api_port
-        self._where = f"{self._host}, port {self._port}"
+        self.where = f"{self._host}, port {self._port}"
         self._deadline = deadline
         key = arguments.api_key
         self._headers = {"Authorization": f"Bearer {key}".encode()} if key else {}
@@ -44,7 +44,7 @@ class Client:
         return self._host in ("127.0.0.1", "::1", "localhost")
 
     def not_exo(self) -> CliError:
-        return CliError(f"the server at {self._where} is not exo; see --api-port")
+        return CliError(f"the server at {self.where} is not exo; see --api-port")
 
     def _refusal(self, response: HTTPResponse) -> ApiFailure:
         if response.status != 401:
@@ -56,7 +56,7 @@ class Client:
     def _open(
         self, method: str, path: str, body: object, deadline: float | None
     ) -> Iterator[HTTPResponse]:
-        where = self._where
+        where = self.where
         payload = None if body is None else json.dumps(body).encode()
         try:
             with closing(HTTPConnection(self._host, self._port, deadline)) as connection:

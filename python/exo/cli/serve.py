@@ -30,12 +30,11 @@ CONNECT_SECONDS = 1
 logger = logging.getLogger("exo")
 
 
-def _lock_home() -> Pidfile:
+def _lock_home(remedy: str) -> Pidfile:
     path, _ = _native._files()
     try:
         return Pidfile(path, 0o600)
     except PidfileError as cause:
-        remedy = "a second node needs its own EXO_HOME, --api-port and --zenoh-port"
         raise CliError(f"cannot use the home folder {path.parent}: {cause}; {remedy}") from None
 
 
@@ -104,9 +103,10 @@ async def _run(
     listener: socket.socket | None,
     stop: asyncio.Event,
     started: Callable[[Node], None],
+    is_visitor: bool = False,
 ) -> None:
     settings = {name: getattr(arguments, name) for name in NODE_SETTINGS}
-    starting = asyncio.create_task(Node.start(**settings))
+    starting = asyncio.create_task(Node.start(**settings, _visitor=is_visitor))
     await asyncio.sleep(0)
     if listener is not None:
         # The node starts on its own threads meanwhile.
@@ -130,9 +130,11 @@ async def _run(
         await node.shutdown()
 
 
-def _prepare(arguments: Namespace, cleanup: ExitStack) -> tuple[Pidfile, socket.socket | None]:
+def _prepare(
+    arguments: Namespace, cleanup: ExitStack, if_locked: str
+) -> tuple[Pidfile, socket.socket | None]:
     """Claims the home folder and the API's port, before any slow work."""
-    pidfile = _lock_home()
+    pidfile = _lock_home(if_locked)
     cleanup.callback(pidfile.close)
     if arguments.no_api:
         return pidfile, None
@@ -183,7 +185,8 @@ def serve(arguments: Namespace) -> None:
                 sys.stderr.write(banner)
 
         try:
-            pidfile, listener = _prepare(arguments, cleanup)
+            remedy = "a second node needs its own EXO_HOME, --api-port and --zenoh-port"
+            pidfile, listener = _prepare(arguments, cleanup, remedy)
             warnings = _begin(arguments, pidfile, is_brief=False)
             runner = cleanup.enter_context(asyncio.Runner(loop_factory=uvloop.new_event_loop))
             stop = asyncio.Event()
@@ -196,10 +199,11 @@ def serve(arguments: Namespace) -> None:
 
 
 @contextmanager
-def in_background(arguments: Namespace) -> Iterator[None]:
+def in_background(arguments: Namespace, *, is_visitor: bool) -> Iterator[None]:
     """Runs a node for as long as the block. It is in this process, so it cannot be left behind."""
     with ExitStack() as cleanup:
-        pidfile, listener = _prepare(arguments, cleanup)
+        remedy = "give the running node's --api-port; one with --no-api takes no commands"
+        pidfile, listener = _prepare(arguments, cleanup, remedy)
         _begin(arguments, pidfile, is_brief=True)
         loop, stop = uvloop.new_event_loop(), asyncio.Event()
         cleanup.callback(loop.close)
@@ -207,7 +211,8 @@ def in_background(arguments: Namespace) -> Iterator[None]:
 
         def run() -> None:
             try:
-                loop.run_until_complete(_run(arguments, listener, stop, ready.set_result))
+                running = _run(arguments, listener, stop, ready.set_result, is_visitor)
+                loop.run_until_complete(running)
             except Exception as error:
                 if ready.done():
                     raise

@@ -134,6 +134,9 @@ pub struct Report {
     pub downloads: Vec<Arc<Download>>,
     pub runners: BTreeMap<RunnerId, RunnerReport>,
     pub access: NodeAccess,
+    /// See [`crate::Config::is_visitor`].
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_visitor: bool,
     /// How often each model's files have arrived or been repaired since the node started.
     pub arrivals: BTreeMap<ModelId, u32>,
     /// This node's ranks of successors: those that have their files, and those that will not.

@@ -74,6 +74,7 @@ impl Cluster {
             introduction: Introduction { name, is_worker: config.worker },
             force_master: config.force_master,
             file_source,
+            is_visitor: config.visitor,
             idle_unload: config.idle_unload,
             started_at: wall_clock(),
             seed: rand::random(),

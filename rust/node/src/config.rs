@@ -73,6 +73,9 @@ pub struct NodeConfig {
     pub force_master: bool,
     /// Without it the node runs no model and is absent from the topology.
     pub worker: bool,
+    /// See `exo_cluster::Config::is_visitor`. Only exo's own commands set it.
+    #[serde(rename = "_visitor", default, skip_serializing_if = "std::ops::Not::not")]
+    pub visitor: bool,
     pub downloads: bool,
     pub offline: bool,
     pub batch: bool,
@@ -161,6 +164,7 @@ impl NodeConfig {
             cluster_key: text("EXO_CLUSTER_KEY"),
             force_master: false,
             worker: true,
+            visitor: false,
             downloads: true,
             offline: exo_hub::is_offline(|name| lookup(name).map(Into::into)),
             speculation: true,

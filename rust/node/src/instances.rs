@@ -138,6 +138,8 @@ impl Instances {
     /// One for each known model. They go by the cards alone, since reading a hundred checkpoints'
     /// headers from the Hub would take minutes.
     pub async fn estimates(&self) -> Result<Vec<Estimate>> {
+        // A node that has just started would count only its own memory and models.
+        self.cluster.settle().await;
         let cards = self.catalog.all().await?;
         let capacity = self.capacity().await;
         blocking(move || {

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use exo_cluster::Machine;
-use exo_cluster::timing::{COMMAND_DEADLINE, DISCOVERY_WAIT};
 use exo_types::ModelId;
 use exo_types::settings::{
     ModelSettings, SamplingSettings, SettingsTable, alias_key, check_alias, without_latest,
@@ -146,9 +144,6 @@ impl Settings {
 
     /// A node that has just started, as for one command, may have an old copy of the storage.
     async fn await_peers(&self) {
-        let cluster = &self.catalog.cluster;
-        let is_settled =
-            |machine: &Machine| machine.is_synced() && cluster.uptime() >= DISCOVERY_WAIT;
-        cluster.wait_for(COMMAND_DEADLINE, is_settled).await;
+        self.catalog.cluster.settle().await;
     }
 }

@@ -23,7 +23,7 @@ def _row(entry: Entry) -> tuple[str, ...]:
 
 
 def list_(arguments: Namespace) -> None:
-    with connect(arguments) as client:
+    with connect(arguments, runs_models=False) as client:
         entries = inventory(client)
     held = [entry for entry in entries if entry["nodes"]]
     others = [entry for entry in entries if entry["fits"] and not entry["nodes"]]

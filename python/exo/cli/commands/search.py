@@ -28,7 +28,7 @@ def _row(result: JsonObject, known: Entry | None) -> tuple[str, ...]:
 def search(arguments: Namespace) -> None:
     """The known models come first, since exo can say whether they fit."""
     query = " ".join(arguments.words)
-    with connect(arguments) as client:
+    with connect(arguments, runs_models=False) as client:
         known = {entry["id"]: entry for entry in inventory(client)}
         words = query.casefold().split()
         matches = [name for name in known if all(word in name.casefold() for word in words)]

@@ -33,6 +33,9 @@ pub struct Config {
     pub introduction: Introduction,
     pub force_master: bool,
     pub file_source: FileSource,
+    /// The node is up only to answer one question. Its files and memory count in estimates, but no
+    /// rank is placed on it: a load would be wasted, and a handover would interrupt what serves.
+    pub is_visitor: bool,
     /// For the instances loaded on demand whose rank 0 is here, unless their intents say.
     pub idle_unload: Option<KeepAlive>,
     /// The wall clock at time zero. It is only shown, and decides nothing.
@@ -121,8 +124,16 @@ pub struct Machine {
 
 impl Machine {
     pub fn new(config: Config) -> Self {
-        let Config { id, introduction, force_master, file_source, idle_unload, started_at, seed } =
-            config;
+        let Config {
+            id,
+            introduction,
+            force_master,
+            file_source,
+            is_visitor,
+            idle_unload,
+            started_at,
+            seed,
+        } = config;
         let mut rng = StdRng::seed_from_u64(seed);
         Self {
             started_at,
@@ -144,7 +155,7 @@ impl Machine {
             stored: StoredState::default(),
             telemetry: BTreeMap::new(),
             worker: Worker::new(id.clone(), file_source, idle_unload, started_at),
-            report: Report::default(),
+            report: Report { is_visitor, ..Report::default() },
             commands: BTreeMap::new(),
             loopback: VecDeque::new(),
             needs_reconcile: true,

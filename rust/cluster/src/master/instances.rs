@@ -269,6 +269,9 @@ impl Round<'_> {
             }
             Ok(found) => self.commit(found),
             Err(_) if intent.on_demand => self.remove(&intent.instance_id),
+            Err(_) if due == SearchDue::ClusterChanged && self.has_only_visitors() => {
+                self.set_waiting(intent, "no node that runs models is up".into());
+            }
             Err(error) if due == SearchDue::ClusterChanged => {
                 let error = capacity.explain(goal, candidates, error);
                 let loss = self.note_on_loss(&intent.instance_id);

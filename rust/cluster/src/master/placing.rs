@@ -1,5 +1,6 @@
 //! Searches for a placement, and carries it out.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use exo_types::{EventKind, Instance, InstanceId, NodeId, RunnerStatus};
@@ -117,12 +118,23 @@ impl Round<'_> {
         self.emit(EventKind::InstanceCreated { instance: Arc::new(instance) });
     }
 
-    /// Of the admitted nodes only.
+    /// Of the admitted nodes only, and of no visitor.
     pub(super) fn capacity(&self) -> Capacity {
         let is_admitted = |node| self.master.followers.get(node).is_some_and(|it| it.admitted);
         let admitted = self.view.telemetry.iter().filter(|&(node, _)| is_admitted(node));
         Capacity::new(&self.log.replica, admitted.map(|(node, (_, telemetry))| (node, telemetry)))
+            .without_nodes(&self.visitors())
             .with_names(self.view.names)
+    }
+
+    pub(super) fn has_only_visitors(&self) -> bool {
+        let (visitors, workers) = (self.visitors(), &self.state().topology.nodes);
+        !workers.is_empty() && workers.iter().all(|node| visitors.contains(node))
+    }
+
+    fn visitors(&self) -> BTreeSet<NodeId> {
+        let visitors = self.master.followers.iter().filter(|(_, it)| it.report.is_visitor);
+        visitors.map(|(node, _)| node.clone()).collect()
     }
 
     /// The idle on-demand instances, least recently used first.

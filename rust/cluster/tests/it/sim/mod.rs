@@ -176,6 +176,7 @@ impl Sim {
             introduction: Introduction { name: name.clone(), is_worker: true },
             force_master: *force_master,
             file_source: library.source,
+            is_visitor: false,
             idle_unload: *idle_unload,
             started_at: Timestamp::from_unix_micros(micros as i64),
             seed: self.rng.r#gen(),
