@@ -165,6 +165,7 @@ def test_a_bad_entry_is_refused_and_changes_nothing(node, name, fields, status, 
 def test_ollama_creates_copies_shows_and_deletes(node):
     llama = ollama.Client(node.url)
     parameters = {"temperature": 0.25, "repeat_penalty": 1.5, "repeat_last_n": -1, "num_gpu": 9}
+    parameters["num_ctx"] = 32768
     assert llama.create("mario", from_=MODEL, system=MARIO, parameters=parameters).status
     sampling = {"temperature": 0.25, "repetition_penalty": 1.5, "repetition_context_size": 0}
     assert llama.copy("mario:latest", "luigi").status == "success"
@@ -188,6 +189,11 @@ def test_ollama_creates_copies_shows_and_deletes(node):
     assert shown.modelfile.startswith(f'FROM {MODEL}\nSYSTEM """{MARIO}"""\nPARAMETER temp')
     assert node.post("/api/show", model="mario")["system"] == MARIO
 
+    llama.create("mario", from_="mario", parameters={"num_ctx": 512})
+    with pytest.raises(ollama.ResponseError, match=f"exo set {MODEL} --context-length 513"):
+        llama.create("mario", from_=MODEL, parameters={"num_ctx": 513})
+    assert node.get(f"{ROUTE}/mario") == entry("mario", system=MARIO, **sampling)
+
     assert llama.delete("Mario:latest").status == "success"
     listed = {it.model for it in llama.list().models}
     assert {MODEL, "luigi:latest", "peach:v2"} <= listed and "mario:latest" not in listed
@@ -207,7 +213,6 @@ def test_ollama_creates_copies_shows_and_deletes(node):
         ({"parameters": {"stop": ["x"]}}, "stop"),
         ({"parameters": {"seed": 42}}, "seed"),
         ({"parameters": {"mirostat": 1}}, "mirostat"),
-        ({"parameters": {"num_ctx": 512}}, "context length"),
         ({"from_": None}, "from"),
     ],
 )
@@ -278,6 +283,7 @@ def test_set_changes_only_what_is_named_and_show_tells_it(node):
     assert json.loads(run("set", "mario", "--unset", "all", "--json")) == entry("mario")
     assert "--from MODEL" in node.command("set", "luigi", "--top-k", "1").stderr
     assert node.command("set", "mario").returncode == 2
+    assert "keeps its context" in run("set", MODEL, "--unset", "all")
 
 
 def test_show_gives_the_revision_of_a_copy_with_no_node_up(cluster):

@@ -96,12 +96,20 @@ async def _derive(
     given.pop("seed", None)
     given.pop("logit_bias", None)
     sampling: Sampling = {**base["sampling"], **given}
+    asked, bound = parameters.num_ctx, base["context_length"]
+    if not is_the_model and asked and bound and asked > bound:
+        raise invalid(
+            "parameters.num_ctx",
+            f"num_ctx is {asked}, but an alias has its model's context, which is set to {bound}; "
+            f"raise that with `exo set {base['model']} --context-length {asked}`",
+        )
     await node.set_model_settings(
         name,
         model=base["model"],
         system=system or base["system"],
         sampling=sampling,
-        context_length=parameters.num_ctx or (base["context_length"] if is_the_model else None),
+        # A Modelfile's raises Ollama's short default, and an alias has all of its model's anyway.
+        context_length=(asked or bound) if is_the_model else None,
     )
 
 

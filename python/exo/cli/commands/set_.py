@@ -30,8 +30,9 @@ def _changed(values: JsonObject, arguments: Namespace) -> JsonObject:
 
 def set_(arguments: Namespace) -> None:
     name, source = arguments.name, arguments.source
-    with connect(arguments) as client:
-        values = _changed(_current(client, name, source and source.lower()), arguments)
+    with connect(arguments, runs_models=False) as client:
+        before = _current(client, name, source and source.lower())
+        values = _changed(before, arguments)
         body = {field: values.pop(field, None) for field in ("system", "context_length")}
         try:
             entry = client.call("PUT", path_of(name), body | {"model": source, "sampling": values})
@@ -44,5 +45,5 @@ def set_(arguments: Namespace) -> None:
     heading = "alias" if is_alias(entry) else "model"
     rows = [(heading, entry["name"]), *([("of", entry["model"])] if is_alias(entry) else [])]
     print_fields([*rows, *(rows_of(entry) or [("settings", "none")])])
-    if arguments.context_length is not None:
+    if entry["context_length"] != before.get("context_length"):
         print("An instance that exists keeps its context until `exo stop` removes it.")
