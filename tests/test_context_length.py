@@ -138,6 +138,25 @@ def test_a_built_in_card_does_not_cut_its_checkpoint(node):
     assert [one["context_length"] for one in listed(node).values()] == [CONTEXT]
 
 
+def test_it_bounds_a_split_instance(cluster, running):
+    first, second = cluster.form(2, models=running.env["EXO_MODELS_READ_ONLY_DIRS"])
+    for sharding in ("Pipeline", "Tensor"):
+        options = {"min_nodes": 2, "sharding": sharding}
+        instance_id = first.place(TINY, context_length=600, **options)
+        second.wait_until_ready(instance_id)
+        assert_bounded(first, 600)
+        filled = ok(complete(second, 590, max_tokens=100))
+        assert filled["usage"]["total_tokens"] == 600
+        assert filled["choices"][0]["finish_reason"] == "length"
+
+        whole = first.post("/place_instance", model_id=TINY, **options)["instance_id"]
+        short, long = (listed(first)[it] for it in (instance_id, whole))
+        assert (len(short["nodes"]), short["context_length"]) == (2, 600)
+        assert short["memory_bytes"] < long["memory_bytes"]
+        for it in (instance_id, whole):
+            ok(first.http.delete(f"/instance/{it}"))
+
+
 def test_a_plan_takes_one():
     state, model = exo_rs.State.synthetic({"studio": 96}), "llama-3.2-1b"
     short = state.plan(model, context_length=1024)
