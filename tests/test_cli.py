@@ -214,6 +214,8 @@ def test_run_holds_a_conversation_on_a_terminal(served):
         assert ANSWER in say(ASK.encode() + b"\n")
         assert "Madrid" in say(b"And of Spain?\n")
         assert "/clear" in say(b"/help\n")
+        assert "next message" in say(f"/image {__file__}\n".encode())
+        assert "pictures are dropped" in say(b"What is this?\n")
         assert "forgotten" in say(b"/clear\n")
         assert ANSWER in say(b'"""\n' + ASK.encode() + b'\n"""\n')
         os.write(ours, b"/bye\n")

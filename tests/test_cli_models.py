@@ -11,7 +11,7 @@ from PIL import Image
 
 from exo.cli.chat import _paths
 from support.models import MODEL
-from support.nodes import EXO, free_port
+from support.nodes import EXO, free_port, ok
 from support.scripted import STARTED, finished, script, token
 from support.waiting import wait_for
 
@@ -68,12 +68,22 @@ def test_list_and_search(cluster, hub, model_dir, one_model):
     assert re.match(r"\d+ more would fit", result.stderr)
     assert fitting and all(it["fits"] and not it["nodes"] for it in fitting)
     assert not [it for it in fitting if "Kimi-K2" in it["id"]]
+    speeds = {(it["tasks"][0], it["tokens_per_second"] is None) for it in fitting}
+    assert ("TextEmbedding", True) in speeds
+    assert all(is_unset != (task == "TextGeneration") for task, is_unset in speeds)
 
     found = {it["id"]: it for it in printed(other.command("search", "smollm2", "--json"))}
     assert found[MODEL]["downloaded"] and found[MODEL]["hub_downloads"] == 0
     assert list(found)[-1] == "someone/SmolLM2-tuned"
     assert found["someone/SmolLM2-tuned"]["fits"] is None
     assert "no model matches" in other.command("search", "nothing", "like&it").stderr
+
+    shown = other.command("show", "someone/SmolLM2-tuned")
+    lines = dict(re.split(r"  +", line, maxsplit=1) for line in shown.stdout.splitlines())
+    assert (lines["context"], lines["files"]) == ("8192 tokens", "not downloaded"), shown
+    assert lines["fits"].startswith("yes, on 1 node, at about ")
+    assert other.http.get("/v1/models/someone/SmolLM2-tuned").status_code == 404
+    assert other.command("show", "someone/Nothing").returncode == 1
 
 
 def test_with_no_node_and_no_hub(cluster, one_model):
@@ -82,6 +92,54 @@ def test_with_no_node_and_no_hub(cluster, one_model):
     result = node.command("search", "135M", "smol")
     assert MODEL in result.stdout and "the Hub was not searched" in result.stderr
     assert node.command("search", "nothing-like-it").returncode == 1
+    assert "from 1 to 100" in node.command("search", "smol", "--limit", "101").stderr
+
+
+def test_a_node_that_only_answers_a_question_is_given_no_model(cluster, one_model):
+    laptop = cluster.start(models=one_model)
+    instance_id = laptop.post("/place_instance", model_id=MODEL)["instance_id"]
+    laptop.stop()
+
+    def is_explained():
+        (alone,) = printed(laptop.command("show", MODEL, "--json"))["instances"]
+        assert (alone["id"], alone["nodes"]) == (instance_id, [])
+        return alone["status"] == "waiting: no node that runs models is up"
+
+    def entries_if_joined():
+        entries = printed(laptop.command("list", "--all", "--json"))
+        return any(it["aliases"] == ["mario"] for it in entries) and entries
+
+    wait_for(is_explained, "the reason that it waits")
+    front = cluster.start("--no-worker")
+    ok(front.http.put("/v1/model-settings/mario", json={"model": "llama-3.2-1b"}))
+    held, *_ = wait_for(entries_if_joined, "the peer's alias")
+    assert (held["id"], held["fits"], held["loaded"]) == (MODEL, True, False)
+    assert "is placed on" not in front.output()
+
+
+def test_list_has_the_files_of_a_node_that_runs_no_models(cluster, one_model):
+    node = cluster.start("--no-worker", models=one_model)
+    (held,) = printed(node.command("list", "--json"))
+    assert (held["id"], [it["id"] for it in held["nodes"]]) == (MODEL, [node.id])
+
+    elsewhere = node.command("list", "--api-port", str(free_port()))
+    assert elsewhere.returncode == 1 and "no node answers at 127.0.0.1" in elsewhere.stderr
+    assert "give the running node's --api-port; one with --no-api" in elsewhere.stderr
+
+
+def test_show_says_why_a_model_on_the_hub_does_not_fit(cluster, hub, model_dir):
+    hub.models["someone/Tuned"] = model_dir
+    node = cluster.start(hub=hub.url, env={"OVERRIDE_MEMORY_MB": 1})
+    shown = node.command("show", "someone/Tuned")
+    assert re.search(r"^fits +no: \S", shown.stdout, re.MULTILINE), shown
+
+
+def test_a_model_that_has_failed_is_not_listed_as_loaded(cluster):
+    node = cluster.start()
+    node.post("/place_instance", model_id="llama-3.2-1b")
+    wait_for(lambda: '"failed: ' in node.http.get("/v1/instances").text, "the load to fail")
+    (entry,) = printed(node.command("list", "--json"))
+    assert (entry["nodes"][0]["status"], entry["loaded"]) == ("failed", False)
 
 
 def test_run_follows_a_format(served, tmp_path):
@@ -150,6 +208,7 @@ def test_bash_completes_commands_flags_models_and_files(served, tmp_path):
     assert completions("exo run --temp") == ["--temperature"]
     assert completions("exo run m --image ph") == ["photo.png"]
     assert completions(f"exo stop --api-port {served.api_port} ") == [MODEL]
+    assert completions(f"exo stop --api-port {served.api_port} Smol") == ["Smollm2-135m-instruct"]
     assert len(completions(f"exo --api-port {served.api_port} pull mlx-community/Qw")) > 1
     assert completions(f"exo stop --api-port {free_port()} ") == []
 

@@ -236,7 +236,7 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     add("--json", action="store_true", help="print progress as lines of JSON")
 
     add = command("show", own_node, api, node).add_argument
-    add("model", metavar="MODEL", help="a known model's id, short name or alias")
+    add("model", metavar="MODEL", help="a Hub id, a short name or an alias")
     add("--json", action="store_true", help="print JSON")
 
     add = command("set", f"Only what is named changes. {own_node}", api, node).add_argument
@@ -268,7 +268,7 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
 
     add = command("search", own_node, api, node).add_argument
     add("words", metavar="WORDS", nargs="+", help="parts of a name, such as: qwen 4bit")
-    add("--limit", metavar="N", type=values.count, default=20, help="from the Hub; default 20")
+    add("--limit", metavar="N", type=values.results, default=20, help="from the Hub; default 20")
     add("--json", action="store_true", help="print JSON")
 
     add = command("bench", own_node, api, node).add_argument

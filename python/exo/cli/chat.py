@@ -171,8 +171,10 @@ class Chat:
             except (UnreadablePicture, CutShort) as failure:
                 self._console.print(printable(str(failure)), style="red")
             except ApiFailure as failure:
-                # Or a picture that the model refuses would fail every later message.
-                self._pictures = []
                 is_full = failure.code == "context_length_exceeded"
                 advice = "; /clear starts afresh" if is_full else ""
                 self._console.print(printable(f"{failure}{advice}"), style="red")
+                if self._pictures:
+                    # Or one that the model refuses would fail every later message.
+                    self._pictures = []
+                    self._console.print("Its pictures are dropped; /image adds one.", style="dim")

@@ -1,6 +1,7 @@
 """Answers the shell when Tab is pressed. `exo completion` prints the script that asks."""
 
 from argparse import Action, ArgumentParser, Namespace
+from collections import Counter
 
 from argcomplete import CompletionFinder
 from argcomplete.completers import BaseCompleter, FilesCompleter
@@ -19,6 +20,13 @@ def _models(client: Client, command: str) -> list[str]:
     return [one["id"] for one in client.call("GET", f"/v1/models{query}")["data"]]
 
 
+def _short_names(ids: list[str], typed: str) -> list[str]:
+    """What follows the owner, in any case, where no other owner has a model of that name."""
+    names = Counter(it.partition("/")[2].lower() for it in ids if "/" in it)
+    fitting = [name for name in names if names[name] == 1 and name.startswith(typed.lower())]
+    return [typed + name[len(typed) :] for name in fitting]
+
+
 class _Values(BaseCompleter):
     """Goes by the word that stands for a value in the help."""
 
@@ -35,7 +43,8 @@ class _Values(BaseCompleter):
         client = Client(Namespace(**vars(self._defaults) | given), DEADLINE_SECONDS)
         try:
             if action.metavar == "MODEL" or (parser.prog, action.dest) == ("exo set", "name"):
-                return _models(client, parser.prog.split()[-1])
+                ids = _models(client, parser.prog.split()[-1])
+                return ids + _short_names(ids, prefix) if prefix else ids
             if action.metavar == "NODE":
                 return list(client.call("GET", "/v1/cluster")["names"].values())
         except CliError:

@@ -62,6 +62,8 @@ def inventory(client: Client) -> list[Entry]:
     # First, since it waits until a node that has just started has heard from the cluster.
     estimates = client.call("GET", "/instance/estimates")["estimates"]
     listings = client.call("GET", "/v1/models")["data"]
+    downloaded = client.call("GET", "/v1/models?status=downloaded")["data"]
+    own_id = client.call("GET", "/node_id")
     cluster, names = client.call("GET", "/state"), node_names(client)
 
     entries = {
@@ -81,6 +83,11 @@ def inventory(client: Client) -> list[Entry]:
             entry["nodes"].append(Copy(id=node, name=name, status=status, bytes=size))
             if status == "downloaded":
                 entry["size_bytes"] = size
+    for one in downloaded:
+        # The state has no files of a node that runs no models, nor a folder that has just come.
+        if (held := entries.get(one["id"])) and not held["nodes"]:
+            name, size = shown_name(names, own_id), held["size_bytes"]
+            held["nodes"].append(Copy(id=own_id, name=name, status="downloaded", bytes=size))
     for one in listings:
         if one.get("alias_of") in entries:
             entries[one["alias_of"]]["aliases"].append(one["id"])
@@ -92,7 +99,8 @@ def inventory(client: Client) -> list[Entry]:
     for instance in instances_of(client, cluster):
         if instance["nodes"] and (placed := entries.get(instance["model"])):
             # The estimate is for one more instance, for which there may be no room.
-            placed["loaded"] = placed["fits"] = True
+            placed["fits"] |= not instance["status"].startswith("failed")
+            placed["loaded"] |= instance["status"] in ("ready", "generating")
     return sorted(entries.values(), key=lambda entry: entry["id"].casefold())
 
 

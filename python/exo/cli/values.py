@@ -13,6 +13,8 @@ from exo_rs import InvalidRequestError, _native
 MAX_STREAMS = 16
 #: And on the lines of a log.
 MAX_LOG_LINES = 10_000
+#: And on the Hub's answers to a search.
+MAX_SEARCH_RESULTS = 100
 _DECIMAL = r"[0-9]{1,9}(\.[0-9]*)?|\.[0-9]+"
 
 
@@ -38,6 +40,10 @@ def reply_length(text: str) -> int:
 
 def streams(text: str) -> int:
     return _whole_number(text, MAX_STREAMS, "a number")
+
+
+def results(text: str) -> int:
+    return _whole_number(text, MAX_SEARCH_RESULTS, "a number")
 
 
 def lines(text: str) -> int:

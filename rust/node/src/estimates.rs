@@ -22,7 +22,8 @@ impl Estimate {
             Ok(placement) => Self {
                 model_id,
                 nodes: Some(placement.memory_by_node.len()),
-                tokens_per_second: placement.text_figures().0,
+                // It is the speed of decoding, which a model that pools never does.
+                tokens_per_second: placement.text_figures().0.filter(|_| !pools(&placement)),
                 context_tokens: placement.text_figures().1,
                 seconds_per_image: placement.seconds_per_image,
                 error: None,
@@ -37,4 +38,8 @@ impl Estimate {
             },
         }
     }
+}
+
+fn pools(placement: &Placement) -> bool {
+    placement.instance.card().is_some_and(|card| card.pools())
 }

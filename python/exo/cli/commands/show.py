@@ -8,13 +8,14 @@ from urllib.parse import quote
 from exo.cli.client import ApiFailure, Client
 from exo.cli.inventory import progress_of
 from exo.cli.local_node import connect
-from exo.cli.models import model_listing
+from exo.cli.models import look_up, model_listing
 from exo.cli.names import node_names, shown_name
 from exo.cli.settings import ROUTE, is_alias, path_of, rows_of, stored_settings
 from exo.cli.terminal import print_fields, size
-from exo.state import JsonObject, download_of
+from exo.state import JsonObject, card_of, download_of, variant
 
 _FROM_LISTING = ("base_model", "family", "quantization", "tasks", "capabilities", "context_length")
+_NO_SETTINGS: JsonObject = {"system": None, "sampling": {}, "context_length": None}
 
 
 def _copies(client: Client, state: JsonObject, model: str) -> Iterator[JsonObject]:
@@ -31,11 +32,42 @@ def _copies(client: Client, state: JsonObject, model: str) -> Iterator[JsonObjec
         yield copy | {"status": progress_of(*download)[0] if download and is_known else None}
 
 
+def _hub_facts(client: Client, name: str) -> JsonObject:
+    """Of a model that the cluster does not know. A preview reads its headers and stores nothing,
+    but has a card only if the model fits."""
+    query = f"model_id={quote(name, errors='replace')}"
+    previews = client.call("GET", f"/instance/previews?{query}")["previews"]
+    preview = next((one for one in previews if one["instance"]), previews[0])
+    card: JsonObject = {}
+    model, nodes = preview["model_id"], None
+    if preview["instance"]:
+        shards = variant(preview["instance"])[1]["shardAssignments"]["runnerToShard"]
+        card, nodes = card_of(next(iter(shards.values()))), len(shards)
+    figures = ("model_id", "tokens_per_second", "context_tokens", "seconds_per_image", "error")
+    estimate = {field: preview[field] for field in figures if field in preview}
+    if "TextGeneration" not in card.get("tasks", ()):
+        estimate["tokens_per_second"] = None
+    return {
+        "name": model,
+        "model": model,
+        "base_model": card.get("baseModel", ""),
+        **{field: card.get(field, "") for field in ("family", "quantization")},
+        **{field: card.get(field, []) for field in ("tasks", "capabilities")},
+        **dict.fromkeys(("context_length", "max_context_length"), card.get("contextLength", 0)),
+        "storage_size_megabytes": round(card["storageSize"]["inBytes"] / 2**20) if card else None,
+        **{field: [] for field in ("files", "instances", "aliases")},
+        "estimate": estimate | {"nodes": nodes},
+        "settings": {"name": model, "model": model, **_NO_SETTINGS},
+    }
+
+
 def _facts(client: Client, name: str) -> JsonObject:
     """What `--json` prints."""
     # On a node that has just started, this waits for the peers, which may know the name.
     stored_settings(client, name)
-    listing = model_listing(client, name)
+    listing = look_up(client, name) if "/" in name else model_listing(client, name)
+    if listing is None:
+        return _hub_facts(client, name)
     model = str(listing.get("alias_of", listing["id"]))
     estimates = client.call("GET", "/instance/estimates")["estimates"]
     entries = client.call("GET", ROUTE)["settings"]
@@ -90,23 +122,25 @@ def _fit(estimate: JsonObject | None) -> str:
 
 
 def show(arguments: Namespace) -> None:
-    with connect(arguments) as client:
+    with connect(arguments, runs_models=False) as client:
         facts, names = _facts(client, arguments.model), node_names(client)
     if arguments.json:
         return print(json.dumps(facts))
+    megabytes = facts["storage_size_megabytes"]
+    is_placed = any(one["nodes"] for one in facts["instances"])
     rows = [
         ("alias", facts["name"] if is_alias(facts) else ""),
         ("model", facts["model"]),
         ("base model", facts["base_model"]),
         ("family", facts["family"]),
         ("quantization", facts["quantization"]),
-        ("size", size(facts["storage_size_megabytes"] << 20)),
+        ("size", "" if megabytes is None else size(megabytes << 20)),
         ("tasks", ", ".join(facts["tasks"])),
         ("capabilities", ", ".join(facts["capabilities"])),
         ("context", _context(facts)),
         ("files", "\n".join(_copy(names, copy) for copy in facts["files"]) or "not downloaded"),
         ("instances", "\n".join(_instance(names, one) for one in facts["instances"]) or "none"),
-        ("fits again" if facts["instances"] else "fits", _fit(facts["estimate"])),
+        ("fits again" if is_placed else "fits", _fit(facts["estimate"])),
         ("aliases", ", ".join(facts["aliases"])),
         *rows_of(facts["settings"]),
     ]
