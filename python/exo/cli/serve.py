@@ -19,9 +19,9 @@ import uvloop
 
 import exo_rs
 from exo.cli import log, nvidia
-from exo.cli.arguments import NODE_SETTINGS
 from exo.cli.daemon import detach
 from exo.cli.error import CliError
+from exo.cli.flags import NODE_SETTINGS
 from exo_rs import ExoError, Node, Pidfile, PidfileError, _native
 
 LISTEN_BACKLOG = 2048

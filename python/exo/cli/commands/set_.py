@@ -3,11 +3,11 @@
 import json
 from argparse import Namespace
 
-from exo.cli.arguments import MODEL_SETTINGS
 from exo.cli.client import ApiFailure, Client
 from exo.cli.error import CliError
 from exo.cli.local_node import connect
 from exo.cli.settings import is_alias, path_of, rows_of, stored_settings, values_of
+from exo.cli.subcommands import MODEL_SETTINGS
 from exo.cli.terminal import print_fields
 from exo.state import JsonObject
 

@@ -16,11 +16,11 @@ from typing import TypeVar
 from rich.console import Console
 from rich.text import Text
 
-from exo.cli.arguments import NODE_SETTINGS
 from exo.cli.doctor import backend, disk, peers, ports, rdma, report, self_test
 from exo.cli.doctor.finding import Finding
 from exo.cli.doctor.running import Running, ask
 from exo.cli.error import CliError
+from exo.cli.flags import NODE_SETTINGS
 from exo.cli.terminal import printable
 from exo_rs import ExoError, _native
 
