@@ -1,6 +1,7 @@
 """Real Chromium. Every page fails its test if it logs a fault or reaches for another host."""
 
 import os
+import re
 import shutil
 from contextlib import closing
 from urllib.parse import urlsplit
@@ -14,17 +15,32 @@ from support.waiting import DEADLINE_SECONDS
 
 #: Chromium logs these itself for any refused request, which a test may well make.
 FAILED_REQUEST = "Failed to load resource"
+#: Chromium loads the address bar's pop-ups for each window, which costs more than the dashboard.
+SLOW_FEATURES = "WebUIOmniboxPopup,WebUIOmniboxAimPopup"
+
+
+def _launch(playwright, *flags):
+    found = filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome")))
+    path = os.environ.get("EXO_TEST_BROWSER") or next(found, None)
+    return playwright.chromium.launch(executable_path=path, args=flags)
+
+
+@pytest.fixture(scope="session")
+def without_slow_features():
+    """Chromium heeds only the last such flag, so this one repeats Playwright's."""
+    with sync_playwright() as playwright:
+        system = _launch(playwright).new_browser_cdp_session().send("SystemInfo.getInfo")
+    given = re.findall(r"--disable-features=(\S+)", system["commandLine"])
+    return "--disable-features=" + ",".join([*given, SLOW_FEATURES])
 
 
 # Playwright keeps an event loop running, which must be gone before the asyncio tests.
 @pytest.fixture(scope="module")
-def browser():
-    found = filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome")))
+def browser(without_slow_features):
     expect.set_options(timeout=DEADLINE_SECONDS * 1000)
     with sync_playwright() as playwright:
-        path = os.environ.get("EXO_TEST_BROWSER") or next(found, None)
         flags = [f"--host-resolver-rules=MAP {FAR_HOST} 127.0.0.1", "--no-proxy-server"]
-        yield playwright.chromium.launch(executable_path=path, args=flags)
+        yield _launch(playwright, *flags, without_slow_features)
 
 
 @pytest.fixture
