@@ -300,6 +300,43 @@ def test_search_export_and_import(chat):
     expect(tab.titles).to_have_text(["Other", "Where/when?"])
 
 
+def test_the_place_in_a_conversation_outlasts_the_rendering_of_its_replies(chat):
+    shrinks, grows = f"[a](http://x.y/{'z' * 900})", "# H\n```py\nx\n```\n" * 12
+    texts = [text for n in range(12) for text in (f"Question {n}.", shrinks if n < 11 else grows)]
+    messages = [
+        {"id": f"m{n}", "parent": f"m{n - 1}" if n else "", "content": text}
+        | {"role": ("user", "assistant")[n % 2]}
+        for n, text in enumerate(texts)
+    ]
+    tab = chat.open()
+    tab.import_conversation("Long", messages)
+    tab.titles.click()
+    expect(tab.replies.last.locator("pre")).to_have_count(12)
+    expect(tab.replies.last.locator("footer")).to_be_in_viewport()
+
+    tab.button("Regenerate", tab.replies.last).click()
+    expect(tab.replies.last).to_contain_text("Reply 1")
+    tab.button("Previous version").click()
+    expect(tab.log.locator(".versions")).to_contain_text("1/2")
+    tab.new_chat()
+    tab.page.reload()
+    # Safari has no scroll anchoring.
+    tab.page.evaluate("""() => {
+      document.adoptedStyleSheets = [new CSSStyleSheet()];
+      document.adoptedStyleSheets[0].replaceSync("* { overflow-anchor: none }");
+    }""")
+    tab.page.get_by_label("Search conversations").fill("question 5.")
+    tab.titles.filter(has=tab.page.locator("mark")).click()
+    expect(tab.replies.last.locator("pre")).to_have_count(12)
+    expect(tab.questions.nth(5)).to_be_in_viewport()
+    expect(tab.log.locator(".versions")).to_contain_text("1/2")
+
+    tab.log.evaluate("it => it.scrollTo(0, 0)")
+    tab.box.fill("Next")
+    tab.page.evaluate("new Promise(requestAnimationFrame)")
+    assert tab.log.evaluate("it => it.scrollTop") == 0
+
+
 def test_a_phone_reaches_everything_by_touch(chat):
     tab = chat.open(**PHONE)
 

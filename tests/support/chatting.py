@@ -94,6 +94,16 @@ class Tab:
     def export_all(self, kind="JSON"):
         return self.download(self.button(kind, self.list))[1]
 
+    def asks_before_closing(self):
+        event = "new Event('beforeunload', { cancelable: true })"
+        return not self.page.evaluate(f"dispatchEvent({event})")
+
+    def import_conversation(self, title, messages):
+        conversations = [{"id": "a", "title": title, "updated": 1, "messages": messages}]
+        file = {"format": "exo-chat", "version": 1, "conversations": conversations}
+        self.choose_files("Import", {"chat.json": json.dumps(file).encode()})
+        expect(self.list).to_contain_text("Imported 1 conversation.")
+
     def database(self):
         """Every record, once this tab has tried to save its changes."""
         return json.loads(self.page.evaluate(_DUMP))

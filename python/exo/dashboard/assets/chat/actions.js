@@ -46,6 +46,16 @@ export function show(id, message) {
 }
 
 /**
+ * Changes to another branch only if the one that is shown lacks the message.
+ * @param {string} id
+ * @param {string} messageId
+ */
+export async function bringIntoBranch(id, messageId) {
+  const path = (await treeOf(id)).branch(header(id).shown);
+  if (!path.some((it) => it.id === messageId)) show(id, { id: messageId });
+}
+
+/**
  * @param {string} id
  * @param {File[]} files
  * @param {string} model

@@ -1,6 +1,6 @@
 // The list of conversations, with search, import and export.
 
-import { deleteConversation, goTo, show } from "../../chat/actions.js";
+import { bringIntoBranch, deleteConversation, goTo } from "../../chat/actions.js";
 import { conversations } from "../../chat/history.js";
 import { NEW } from "../../chat/records.js";
 import { searchQuery, searchResults, setSearchQuery } from "../../chat/search.js";
@@ -54,7 +54,7 @@ function rowView({ header, message, excerpt }, currentId, leave) {
   const title = header.title || "Untitled";
   const onclick = () => {
     if (message) {
-      show(id, { id: message });
+      bringIntoBranch(id, message);
       reveal(message);
     }
     leave();

@@ -2,15 +2,18 @@
 
 /** A reader who has scrolled further than this from the end is left where they are. */
 const FOLLOW_PIXELS = 40;
+const PIXELS_ABOVE_FOUND = 12;
 
 /** @type {Element | null} */
 let shownLog = null;
 let follows = true;
 let scrolledTo = 0;
 let sought = "";
+/** Held in place until the reader scrolls, since the replies above it are rendered later. @type {HTMLElement | null} */
+let found = null;
 
 export function followAgain() {
-  [follows, scrolledTo, sought] = [true, 0, ""];
+  [follows, scrolledTo, sought, found] = [true, 0, "", null];
 }
 
 /** Scrolls to a message once it has been drawn. @param {string} messageId */
@@ -18,18 +21,21 @@ export function reveal(messageId) {
   sought = messageId;
 }
 
-/** Keeps the end of the conversation in sight. Called after each drawing. */
+/** Keeps the end of the conversation in sight, or a message that was sought. Called after each drawing. */
 export function followReply() {
   const log = document.querySelector(".log");
-  if (log !== shownLog) [shownLog, follows, scrolledTo] = [log, true, 0];
+  if (log !== shownLog) [shownLog, follows, scrolledTo, found] = [log, true, 0, null];
   if (!log) return;
-  const found = sought && log.querySelector(`[data-id="${CSS.escape(sought)}"]`);
-  if (found) {
-    found.scrollIntoView({ block: "start" });
-    [follows, sought] = [false, ""];
-  }
   const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < FOLLOW_PIXELS;
-  follows = isAtEnd || (follows && log.scrollTop >= scrolledTo);
-  if (follows) log.scrollTop = log.scrollHeight;
+  // A conversation that gets shorter also moves back, but then to its end.
+  const hasGoneBack = log.scrollTop < scrolledTo && !isAtEnd;
+  if (hasGoneBack || log.scrollTop > scrolledTo || !found?.isConnected) found = null;
+  const drawn = sought && log.querySelector(`[data-id="${CSS.escape(sought)}"]`);
+  if (drawn instanceof HTMLElement) [found, sought] = [drawn, ""];
+  follows = !found && (isAtEnd || (follows && !hasGoneBack));
+  if (found) log.scrollTop = found.offsetTop - PIXELS_ABOVE_FOUND;
+  else if (follows) log.scrollTop = log.scrollHeight;
   scrolledTo = log.scrollTop;
+  // The browser's own scroll anchoring would pass for the reader.
+  log.classList.toggle("held", follows || Boolean(found));
 }
