@@ -31,6 +31,7 @@ IDBObjectStore.prototype.delete = function (key) {
   return remove.call(this, key);
 };
 """
+PERSISTING = "navigator.storage = { persist: async () => (window.persisted = true) };"
 FILL_LOCAL_STORAGE = """() => {
   for (let size = 1 << 22, n = 0; size; n++) {
     try { localStorage.setItem(n, "x".repeat(size)); } catch { size >>= 1; }
@@ -168,6 +169,43 @@ def test_a_failed_save_is_said_and_tried_again(chat):
     assert tab.page.evaluate("Object.keys(localStorage)") == []
 
 
+def test_the_browser_asks_before_closing_loses_anything(chat):
+    tab = chat.open(script=LIMITED + PERSISTING)
+    tab.ask("One")
+    assert tab.page.evaluate("window.persisted")
+    tab.button("Edit", tab.questions).click()
+    assert not tab.asks_before_closing()
+    tab.page.get_by_label("New version").fill("Half typed")
+    assert tab.asks_before_closing()
+    tab.button("Cancel").click()
+
+    tab.database()
+    tab.page.evaluate("localStorage.room = 0")
+    tab.ask("Two")
+    expect(tab.storage_alert).to_be_visible()
+    assert not tab.asks_before_closing()
+    tab.page.reload()
+    expect(tab.storage_alert).to_be_visible()
+    # Now only sessionStorage has room, and it goes with the tab.
+    tab.page.evaluate(FILL_LOCAL_STORAGE)
+    tab.ask("Three")
+    assert tab.asks_before_closing()
+    other = chat.beside(tab)
+    expect(other.texts).to_have_text(["One", "Reply 1", "Two", "Reply 2"])
+
+
+def test_a_large_file_that_is_still_being_saved_keeps_the_page_open(chat):
+    asked = chat.open().page.evaluate("""async () => {
+      const { change } = await import("./assets/chat/history.js");
+      const asks = () => !dispatchEvent(new Event("beforeunload", { cancelable: true }));
+      const saved = change({ id: "", unsent: [{ name: "a", data: "data:," + "x".repeat(6e6) }] });
+      const early = asks();
+      await saved;
+      return [early, asks()];
+    }""")
+    assert asked == [True, False]
+
+
 def test_a_dropped_connection_is_made_again_and_a_later_version_is_left_alone(chat):
     tab = chat.open()
     tab.ask("One")
@@ -204,10 +242,7 @@ def test_conversations_outgrow_five_megabytes(chat):
     data = "data:application/octet-stream;base64," + "QUJD" * 1_500_000
     attachments = [{"name": "large.txt", "data": data}]
     message = {"id": "m", "parent": "", "role": "user", "content": "", "attachments": attachments}
-    conversations = [{"id": "a", "title": "Large", "updated": 1, "messages": [message]}]
-    file = {"format": "exo-chat", "version": 1, "conversations": conversations}
-    tab.choose_files("Import", {"large.json": json.dumps(file).encode()})
-    expect(tab.list).to_contain_text("Imported 1 conversation.")
+    tab.import_conversation("Large", [message])
     tab.page.reload()
     assert json.loads(tab.export_all())["conversations"][0]["messages"] == [message]
 

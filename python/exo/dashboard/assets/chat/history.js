@@ -30,6 +30,8 @@ let hasTriedListing = false;
 let hasListed = false;
 let readFault = "";
 let retryTimer = 0;
+/** @type {Promise<boolean> | undefined} */
+let persisting;
 
 export function isReady() {
   return hasTriedListing;
@@ -83,6 +85,8 @@ export function change(it) {
 
 /** Begins a conversation that no database can have. @param {Change} first */
 export function create(first) {
+  // Otherwise a browser may evict the database when the disk is nearly full, as models make it.
+  persisting ??= navigator.storage?.persist?.().catch(() => false);
   hold(first.id, blankBody());
   return change(first);
 }

@@ -27,33 +27,42 @@ function isThere({ storage, key, text }) {
   return storage.getItem(key) === text;
 }
 
+/** @param {Entry} entry */
+function remove(entry) {
+  if (isThere(entry)) entry.storage.removeItem(entry.key);
+}
+
 /** Removes a conversation's entries, once their changes are safe elsewhere. @param {string} id */
 export function release(id) {
-  for (const entry of held.get(id) ?? []) if (isThere(entry)) entry.storage.removeItem(entry.key);
+  held.get(id)?.forEach(remove);
   held.delete(id);
 }
 
 /**
  * @param {Change} change All that is unsaved of its conversation.
- * @returns {boolean} Whether there was room.
+ * @returns {"close" | "reload" | "nothing"} What it will outlast.
  */
 export function record(change) {
   const key = `${JOURNAL_PREFIX}${PAGE}.${change.id}`;
   // What was migrated is still where it came from.
   const entry = { version: VERSION, at: Date.now(), change: { ...change, migrated: undefined } };
   const text = JSON.stringify(entry);
-  return storages().some((storage) => {
+  const storage = storages().find((it) => {
     try {
-      storage.setItem(key, text);
+      it.setItem(key, text);
+      return true;
     } catch {
       return false;
     }
-    const isOlder = (/** @type {Entry} */ it) => it.storage !== storage || it.key !== key;
-    held.set(change.id, held.get(change.id)?.filter(isOlder) ?? []);
-    release(change.id);
-    held.set(change.id, [{ storage, key, text }]);
-    return true;
   });
+  if (!storage) return "nothing";
+  const isLasting = storage === localStorage;
+  const older = held.get(change.id)?.filter((it) => it.storage !== storage || it.key !== key) ?? [];
+  // An entry that goes with the tab replaces none that would outlast it.
+  const stays = (/** @type {Entry} */ it) => !isLasting && it.storage !== storage;
+  older.filter((it) => !stays(it)).forEach(remove);
+  held.set(change.id, [...older.filter(stays), { storage, key, text }]);
+  return isLasting ? "close" : "reload";
 }
 
 /** Whether another tab has saved what this page left of a conversation. @param {string} id */

@@ -78,14 +78,16 @@ async function tryEach() {
   return failure;
 }
 
-/** For a page that is closing. Returns whether there was room for everything. */
+/** For a page that is closing. Returns what each conversation's changes will outlast. */
 export function keepUnsaved() {
-  return unsaved().map(record).every(Boolean);
+  return unsaved().map(record);
 }
 
 addEventListener("pagehide", keepUnsaved);
 addEventListener("beforeunload", (event) => {
-  if (fault && !keepUnsaved()) event.preventDefault();
+  const kept = keepUnsaved();
+  // A page is not told whether it is being reloaded or closed.
+  if (kept.includes("nothing") || (fault && kept.includes("reload"))) event.preventDefault();
 });
 // Back from the browser's cache of pages, what another tab has since saved may be out of date.
 addEventListener("pageshow", ({ persisted }) => {

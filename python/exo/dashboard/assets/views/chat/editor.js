@@ -9,13 +9,20 @@ import { fileList } from "./files.js";
 import { followAgain } from "./scroll.js";
 
 /** @typedef {import("../../chat/records.js").Message} Message */
+/** @typedef {Pick<Message, "content" | "attachments">} Said */
 
-/** By message. @type {Map<string, Pick<Message, "content" | "attachments">>} */
+/** By message. @type {Map<string, { said: Said, original: string }>} */
 const edits = new Map();
+
+// Unlike a draft, an edit is not stored.
+addEventListener("beforeunload", (event) => {
+  const isTyped = [...edits.values()].some(({ said, original }) => said.content !== original);
+  if (isTyped) event.preventDefault();
+});
 
 /** @param {Message} message */
 export function startEditing({ id, content, attachments }) {
-  if (!edits.has(id)) edits.set(id, { content, attachments });
+  if (!edits.has(id)) edits.set(id, { said: { content, attachments }, original: content });
   redraw();
 }
 
@@ -26,7 +33,7 @@ export function startEditing({ id, content, attachments }) {
  * @param {string | undefined} model
  */
 export function editor(id, message, model) {
-  const said = edits.get(message.id);
+  const said = edits.get(message.id)?.said;
   if (!said) return undefined;
   const close = () => {
     edits.delete(message.id);
