@@ -32,7 +32,7 @@ impl NodeNames {
         loop {
             let mut alike: BTreeMap<String, Vec<&mut IdShown>> = BTreeMap::new();
             for (node, (name, id)) in &mut nodes {
-                alike.entry(shown(node, name, *id).to_lowercase()).or_default().push(id);
+                alike.entry(as_typed(&shown(node, name, *id))).or_default().push(id);
             }
             let mut is_settled = true;
             for id in alike.into_values().filter(|group| group.len() > 1).flatten() {
@@ -84,19 +84,21 @@ impl NodeNames {
         }
     }
 
-    /// Those of `among` that a user may mean by a name or an id, or else by the start of one.
+    /// Those of `among` that a user may mean by a name or an id, or else by the start of one, or
+    /// else by a part of a name: one person's Macs all begin with that person's name.
     pub fn matching<'a>(&self, query: &str, among: &[&'a NodeId]) -> Vec<&'a NodeId> {
-        let query = query.trim().to_lowercase();
-        let select = |matches: &dyn Fn(&str) -> bool| -> Vec<&'a NodeId> {
-            let is_meant =
-                |node: &&NodeId| matches(node.as_str()) || matches(&self.of(node).to_lowercase());
-            among.iter().copied().filter(is_meant).collect()
+        let Some(query) = one_line(query).map(|it| as_typed(&it)) else { return Vec::new() };
+        let closeness = |node: &NodeId| {
+            let (id, name) = (node.as_str(), as_typed(&self.of(node)));
+            let is_start = id.starts_with(&query) || name.starts_with(&query);
+            [id == query || name == query, is_start, name.contains(&query)]
+                .iter()
+                .position(|&matches| matches)
         };
-        let exact = select(&|text| text == query);
-        if !exact.is_empty() || query.is_empty() {
-            return exact;
-        }
-        select(&|text| text.starts_with(&query))
+        let Some(best) = among.iter().filter_map(|node| closeness(node)).min() else {
+            return Vec::new();
+        };
+        among.iter().copied().filter(|node| closeness(node) == Some(best)).collect()
     }
 }
 
@@ -115,11 +117,21 @@ fn shown(node: &NodeId, name: &str, id: IdShown) -> String {
     }
 }
 
-/// One line of bounded length, whatever a peer has sent. Unset if there is no name in it.
+/// Whatever a peer has sent. Unset if there is no name in it.
 fn legible(name: &str) -> Option<String> {
-    let name: String = name.chars().filter(|it| !it.is_control()).take(MAX_SHOWN_CHARS).collect();
-    let name = name.trim();
-    (!name.is_empty() && name != NodeIdentity::default().friendly_name).then(|| name.to_owned())
+    one_line(name).filter(|name| *name != NodeIdentity::default().friendly_name)
+}
+
+/// Of bounded length, and with plain spaces in place of no-break ones. Unset if it is blank.
+fn one_line(text: &str) -> Option<String> {
+    let kept = text.chars().filter(|it| !it.is_control()).take(MAX_SHOWN_CHARS);
+    let line: String = kept.map(|it| if it.is_whitespace() { ' ' } else { it }).collect();
+    Some(line.trim().to_owned()).filter(|line| !line.is_empty())
+}
+
+/// A Mac's default name has a curly apostrophe, and a keyboard a straight one.
+fn as_typed(name: &str) -> String {
+    name.to_lowercase().replace('’', "'")
 }
 
 /// The ids of a synthetic cluster are words, and stay whole.
@@ -180,6 +192,24 @@ mod tests {
             ("bbbbbbbb3333", &[2]),
             ("Studio", &[]),
             (" ", &[]),
+        ] {
+            let expected: Vec<_> = expected.iter().map(|&index| &ids[index]).collect();
+            assert_eq!(names.matching(query, &ids.each_ref()), expected, "{query}");
+        }
+    }
+
+    #[test]
+    fn a_macs_default_name_is_found_as_it_is_typed() {
+        let names = names(&["Zoë’s Mac\u{a0}Studio", "Zoë’s Mac mini", "Minitel"]);
+        let ids = IDS.map(NodeId::from);
+        assert_eq!(names.of(&ids[0]), "Zoë’s Mac Studio");
+        for (query, expected) in [
+            ("zoë's mac studio", &[0][..]),
+            ("Zoë’s Mac\u{a0}Studio", &[0]),
+            ("studio", &[0]),
+            ("mac", &[0, 1]),
+            ("mini", &[2]),
+            ("1111", &[]),
         ] {
             let expected: Vec<_> = expected.iter().map(|&index| &ids[index]).collect();
             assert_eq!(names.matching(query, &ids.each_ref()), expected, "{query}");
