@@ -82,6 +82,11 @@ impl Membership {
         now - self.awake_since
     }
 
+    /// Whether it may still be finding out which peers gave it up during its pause.
+    pub fn has_just_woken(&self, now: Time) -> bool {
+        self.awake_since > Time::ZERO && self.uptime(now) <= OTHER_MASTER_LIMIT + 2 * TICK
+    }
+
     pub fn on_beacon(&mut self, now: Time, from: &NodeId, beacon: Beacon) -> BeaconOutcome {
         let outcome = self.record(now, from, beacon);
         let peer = &self.peers[from];
@@ -179,6 +184,10 @@ impl Membership {
     pub fn new_peers(&self, now: Time) -> impl Iterator<Item = &NodeId> {
         let recent = self.peers.iter().filter(move |(_, peer)| peer.is_new(now));
         recent.map(|(id, _)| id)
+    }
+
+    pub fn last_arrival(&self) -> Option<Time> {
+        self.peers.values().map(|peer| peer.first_heard).max()
     }
 
     /// This node and the live peers that share its master, or soon will.

@@ -22,6 +22,8 @@ pub(crate) enum Exit {
     /// Its connection closed without a word.
     Closed,
     Silent,
+    /// It went missing as this node woke, so the absence was probably this node's.
+    Unwatched,
 }
 
 pub(crate) enum Movement {
@@ -92,7 +94,9 @@ impl Roster {
             for (node, peer) in &mut self.peers {
                 if peer.left_at.is_none() && !present.contains(node) {
                     peer.left_at = Some(now);
-                    movements.push(Movement::Left(node.clone(), peer.exit));
+                    let is_unwatched = peer.exit != Exit::ShutDown && members.has_just_woken(now);
+                    let exit = if is_unwatched { Exit::Unwatched } else { peer.exit };
+                    movements.push(Movement::Left(node.clone(), exit));
                 }
             }
         }

@@ -57,8 +57,11 @@ pub const PASS_OVER_TRANSIENT: Duration = Duration::from_secs(60);
 /// How long an instance that serves waits for a new node's speed before it spreads onto it.
 pub const MEASUREMENT_WAIT: Duration = Duration::from_secs(30);
 
-/// The same for an instance that is down, and would be split. A request waits twice as long.
+/// The same for an instance that is down, and would be split.
 pub const BRIEF_MEASUREMENT_WAIT: Duration = Duration::from_secs(5);
+
+/// A waiting instance that a new node has room for is placed within this time of its arrival.
+pub const ARRIVAL_TIME: Duration = BRIEF_MEASUREMENT_WAIT.saturating_add(TICK.saturating_mul(2));
 
 /// How long an instance keeps off the nodes that its failed successors added. Each try takes the
 /// model down for two loads.

@@ -62,7 +62,8 @@ impl Instances {
             }
         }
         for (id, instance) in &state.instances {
-            let cause = causes.unplaced.get(id).copied();
+            // An upgrade deletes an instance and makes it again under its id, which is no fault.
+            let cause = causes.unplaced.get(id).copied().filter(|_| !causes.deleted.contains(id));
             self.entry(id, instance.model_id()).on_placed(state, instance, cause, news);
         }
     }
@@ -105,6 +106,9 @@ impl Told {
                 news.info(ModelUnloaded, format!("{model} is unloaded, since it was idle"));
             }
             Some(cause) => news.warn(ModelUnloaded, format!("{model} is unloaded: {cause}")),
+            None if self.stage == Stage::GivenUp => {
+                news.info(ModelUnloaded, format!("{model} had failed, and is removed"));
+            }
             None if self.served_on.is_empty() => {
                 news.info(ModelUnloaded, format!("{model} was stopped before it had loaded"));
             }

@@ -116,6 +116,10 @@ impl News<'_> {
                         HistoryLevel::Warning,
                         "it stopped answering, so it may be asleep or cut off",
                     ),
+                    Exit::Unwatched => (
+                        HistoryLevel::Warning,
+                        "this node was itself asleep or frozen, and lost touch with it",
+                    ),
                 };
                 self.add(level, NodeLeft, format!("{} has left: {how}", names.of(node)));
             }

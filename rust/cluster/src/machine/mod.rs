@@ -25,7 +25,7 @@ use crate::protocol::{Command, Introduction, Message, Outcome, Report, ReportId,
 use crate::replica::{Replica, ReplicaLog};
 use crate::roster::{Movement, Roster};
 use crate::telemetry::Telemetry;
-use crate::timing::{PAUSE_THRESHOLD, SILENCE_LIMIT, Time};
+use crate::timing::{ARRIVAL_TIME, PAUSE_THRESHOLD, SILENCE_LIMIT, Time};
 use crate::worker::{RunnerEvent, Worker};
 
 pub struct Config {
@@ -229,6 +229,11 @@ impl Machine {
         let topology = &self.log.replica.state.topology;
         let is_known = |node| self.telemetry.contains_key(node) && is_linked(topology, node);
         self.is_synced() && self.membership.new_peers(self.now).all(is_known)
+    }
+
+    /// Whether a node joined so lately that a waiting instance may be about to be placed on it.
+    pub fn has_newcomer(&self) -> bool {
+        self.membership.last_arrival().is_some_and(|at| self.now <= at + ARRIVAL_TIME)
     }
 
     pub fn replica(&self) -> &Replica {

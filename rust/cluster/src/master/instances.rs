@@ -8,7 +8,7 @@ use exo_types::{
 };
 
 use super::Round;
-use super::placing::{LastSearch, SearchDue};
+use super::placing::{Found, LastSearch, SearchDue};
 use crate::PlacementGoal;
 use crate::files::Candidates;
 use crate::intent::Intent;
@@ -265,7 +265,10 @@ impl Round<'_> {
         let candidates = capacity.candidates_for(goal);
         match self.search(&capacity, goal, candidates) {
             Ok(found) if self.has_guessed_shares(&found.instance) => {
-                self.tracker(&intent.instance_id).last_search = None;
+                match self.search_without_newcomers(intent) {
+                    Some(found) => self.commit(found),
+                    None => self.tracker(&intent.instance_id).last_search = None,
+                }
             }
             Ok(found) => self.commit(found),
             Err(_) if intent.on_demand => self.remove(&intent.instance_id),
@@ -286,6 +289,19 @@ impl Round<'_> {
     fn has_guessed_shares(&self, instance: &Instance) -> bool {
         instance.nodes().count() > 1
             && instance.nodes().any(|node| self.is_being_measured(node, BRIEF_MEASUREMENT_WAIT))
+    }
+
+    /// Recovery from a fault does not wait for a node that only happens to be joining.
+    fn search_without_newcomers(&mut self, intent: &Intent) -> Option<Found> {
+        let mut newcomers = self.view.members.clone();
+        newcomers.retain(|node| self.is_being_measured(node, BRIEF_MEASUREMENT_WAIT));
+        let ran_on = &self.tracker(&intent.instance_id).ran_on;
+        if ran_on.is_empty() || ran_on.iter().any(|node| newcomers.contains(node)) {
+            return None;
+        }
+        let capacity = self.capacity().without_nodes(&newcomers);
+        let goal = PlacementGoal::Nearest(intent);
+        self.search(&capacity, goal, capacity.candidates_for(goal)).ok()
     }
 
     /// Begins the reason for waiting with its real cause, of which a lack of room only follows.

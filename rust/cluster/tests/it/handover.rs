@@ -193,6 +193,39 @@ fn a_split_has_the_same_shares_after_either_node_is_killed_and_restarted() {
 }
 
 #[test]
+fn recovery_does_not_wait_for_a_node_that_happens_to_be_joining() {
+    let mut sim = Sim::formed(&[8, 8, 8]);
+    let intent = run_on(&mut sim, "a/model", 2, &[0, 1]);
+    sim.set_files(2, &intent.card, Files::Intact);
+    sim.kill(2);
+    sim.run(5.0);
+    sim.start(2);
+    // It is linked by now, and not measured.
+    sim.run(1.6);
+    sim.kill(1);
+    sim.run(0.05);
+    assert_eq!(sim.state(0).instances[&intent.instance_id].nodes().count(), 1);
+    sim.run(10.0);
+    assert_eq!(hosts_of(&sim, &intent), [0, 2]);
+}
+
+#[test]
+fn requests_are_told_to_hold_on_while_a_split_waits_for_a_speed() {
+    let mut sim = Sim::formed(&[8, 8, 0]);
+    let intent = run_on(&mut sim, "a/model", 9, &[0, 1]);
+    sim.kill(1);
+    sim.run(9.0);
+    assert!(!sim.machine(2).has_newcomer());
+    sim.start(1);
+    sim.run(1.6);
+    assert!(sim.state(2).waiting_instances.contains_key(&intent.instance_id));
+    assert!(sim.machine(0).has_newcomer() && sim.machine(2).has_newcomer());
+    sim.run(6.0);
+    assert_eq!(hosts_of(&sim, &intent), [0, 1]);
+    assert!(!sim.machine(2).has_newcomer());
+}
+
+#[test]
 fn files_that_are_deleted_before_the_takeover_are_fetched_again_first() {
     let (mut sim, intent) = shrunk();
     sim.set_busy(HOST, &intent.instance_id, true);

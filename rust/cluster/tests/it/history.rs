@@ -1,6 +1,6 @@
 //! Every node tells what happened, by name, whoever was lost.
 
-use exo_cluster::{HISTORY_LENGTH, HistoryKind, HistoryLevel};
+use exo_cluster::{HISTORY_LENGTH, HistoryKind, HistoryLevel, Intent};
 
 use crate::scenarios::run_on;
 use crate::sim::{BROKEN, Files, Sim, seconds};
@@ -58,6 +58,27 @@ fn each_way_of_leaving_is_told_apart() {
             let entry = sim.machine(witness).history().entries_since(count).next().unwrap();
             assert_eq!((entry.kind, entry.level), (HistoryKind::NodeLeft, level));
         }
+    }
+}
+
+#[test]
+fn a_node_that_wakes_does_not_blame_the_others() {
+    // Its connections are found closed or only silent, as the system's clocks have it.
+    let ways: [fn(&mut Sim); 2] = [|sim| sim.kill(0), |sim| sim.split(&[0])];
+    for lose_touch in ways {
+        let mut sim = Sim::formed(&[8, 8, 8]);
+        let news = told(&mut sim, 1, |sim| {
+            sim.freeze(1, 60.0);
+            lose_touch(sim);
+            sim.run(70.0);
+        });
+        let own_fault = "host0 has left: this node was itself asleep or frozen, and lost touch";
+        assert!(news.iter().any(|it| it.starts_with(own_fault)), "{news:#?}");
+        let news = told(&mut sim, 1, |sim| {
+            sim.kill(2);
+            sim.run(1.0);
+        });
+        assert_eq!(news[0], "host2 has left: its connection closed, so it may have crashed");
     }
 }
 
@@ -124,6 +145,25 @@ fn failures_say_where_and_why() {
         sim.run(20.0);
     });
     assert_eq!(news, [format!("{BROKEN} has failed on host1: bad tensor")]);
+    let news = told(&mut sim, 0, |sim| {
+        sim.delete(0, &broken);
+        sim.run(1.0);
+    });
+    assert_eq!(news, [format!("{BROKEN} had failed, and is removed")]);
+}
+
+#[test]
+fn an_upgrade_that_replaces_an_instance_is_no_failure() {
+    for witness in [0, 1] {
+        let mut sim = Sim::formed(&[0, 8]);
+        let old = run_on(&mut sim, "a/model", 2, &[1]);
+        let new = Intent { command_id: "upgraded".into(), ..old.clone() };
+        let news = told(&mut sim, witness, |sim| {
+            sim.replace(0, &old, new);
+            sim.run(10.0);
+        });
+        assert_eq!(news, ["a/model is loaded again on host1"]);
+    }
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Instances that were loaded on demand go once they have been idle for their keep-alive.
 
-use exo_cluster::Intent;
 use exo_cluster::timing::FIRST_USE_GRACE;
+use exo_cluster::{HistoryKind, HistoryLevel, Intent};
 use exo_types::{EventKind, KeepAlive};
 use rand::Rng;
 
@@ -45,13 +45,21 @@ fn assert_goes_in(sim: &mut Sim, intent: &Intent, count: f64) {
 }
 
 #[test]
-fn the_history_says_that_it_was_idle() {
-    let mut sim = Sim::formed(&[8, 8]);
-    let intent = load_on(&mut sim, &[0], Some(after(5.0)));
-    ask(&mut sim, &intent, None);
-    assert_goes_in(&mut sim, &intent, 5.0);
-    let last = sim.machine(1).history().entries().last().unwrap();
-    assert_eq!(last.message, "a/model is unloaded, since it was idle");
+fn every_history_says_only_that_it_was_idle() {
+    for hosts in [&[0][..], &[1], &[0, 1], &[1, 2]] {
+        let mut sim = Sim::formed(&[8, 8, 8]);
+        let intent = load_on(&mut sim, hosts, Some(after(5.0)));
+        let counts = [0, 1, 2].map(|host| sim.machine(host).history().count());
+        ask(&mut sim, &intent, None);
+        assert_goes_in(&mut sim, &intent, 5.0);
+        sim.run(10.0);
+        for (host, count) in counts.into_iter().enumerate() {
+            let news = sim.machine(host).history().entries_since(count);
+            let news: Vec<_> = news.map(|it| (it.level, it.kind, it.message.as_str())).collect();
+            let message = "a/model is unloaded, since it was idle";
+            assert_eq!(news, [(HistoryLevel::Info, HistoryKind::ModelUnloaded, message)]);
+        }
+    }
 }
 
 #[test]

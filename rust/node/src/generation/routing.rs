@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use exo_cluster::timing::{COMMAND_DEADLINE, DISCOVERY_WAIT, TICK};
+use exo_cluster::timing::{ARRIVAL_TIME, COMMAND_DEADLINE, DISCOVERY_WAIT, TICK};
 use exo_cluster::{Command, Intent, Machine, Refusal};
 use exo_types::generation::{ErrorKind, GenerationError, GenerationRequest};
 use exo_types::{CommandId, InstanceId, KeepAlive, ModelCard, ModelId, ModelTask};
@@ -126,7 +126,7 @@ impl<'a> Router<'a> {
                 }
                 Some(Availability::Unplaced(reason)) => Obstacle {
                     reason: format!("{model} is waiting for nodes: {reason}"),
-                    unplaced_limit: Some(ROOM_LIMIT),
+                    unplaced_limit: Some(self.cluster.read(room_limit)),
                 },
                 None => self.place_on_demand().await?,
             };
@@ -237,6 +237,11 @@ impl<'a> Router<'a> {
             Err(refusal) => Err(refusal.into()),
         }
     }
+}
+
+/// A node that is back in time must not lose a request to the wait for its speed.
+fn room_limit(machine: &Machine) -> Duration {
+    if machine.has_newcomer() { ROOM_LIMIT + ARRIVAL_TIME } else { ROOM_LIMIT }
 }
 
 /// The context that a user gave the card's instances, if that is less than the model's.

@@ -279,6 +279,12 @@ impl Sim {
         self.input(host, Input::Stored(self.hosts[host].disk.clone()));
     }
 
+    /// As an upgrade does.
+    pub fn replace(&mut self, host: usize, old: &Intent, new: Intent) {
+        self.hosts[host].disk.intents.insert(new.command_id.clone(), Arc::new(new));
+        self.delete(host, old);
+    }
+
     pub fn run(&mut self, duration: f64) {
         let end = self.now + seconds(duration);
         while let Some(entry) = self.queue.first_entry().filter(|entry| entry.key().0 <= end) {
