@@ -150,6 +150,9 @@ impl Report {
     }
 }
 
+/// Why an instance waits once a rank [is outdated](RunnerReport::is_outdated).
+pub(crate) const OUTDATED: &str = "its files are of another revision now";
+
 /// Carries enough for a master that has never heard of the instance to take it over.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RunnerReport {
@@ -164,6 +167,9 @@ pub struct RunnerReport {
     pub handover: Option<Arc<Handover>>,
     /// Since it failed, the model's files have arrived or the disk has gained room for them.
     pub is_worth_retrying: bool,
+    /// Its files have been replaced by another revision's, so its instance is to be placed again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_outdated: bool,
     /// From rank 0 of an instance that was loaded on demand and has a keep-alive.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lease: Option<Lease>,

@@ -6,6 +6,7 @@ use exo_types::{EventKind, Instance, InstanceId, ModelId, NodeId, RunnerId, Stat
 
 use super::HistoryKind::{ModelFailed, ModelLoaded, ModelMoved, ModelUnloaded, ModelWaiting};
 use super::{Knowledge, News};
+use crate::protocol::OUTDATED;
 use crate::replica::{ReplicaLog, failure};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -118,7 +119,9 @@ impl Told {
 
     /// Only the first reason, since the sums in the later ones change with every other instance.
     fn on_waiting(&mut self, reason: &str, news: &mut News<'_>) {
-        if self.stage != Stage::Waiting {
+        if self.stage != Stage::Waiting && reason == OUTDATED {
+            news.info(ModelUnloaded, format!("{} reloads, since {OUTDATED}", self.model));
+        } else if self.stage != Stage::Waiting {
             news.warn(ModelWaiting, format!("{} is waiting: {reason}", self.model));
         }
         self.stage = Stage::Waiting;
@@ -136,8 +139,12 @@ impl Told {
         if !instance.runners().eq(&self.runners) {
             let was_alive =
                 matches!(self.stage, Stage::Loading | Stage::Ready) && !self.runners.is_empty();
-            if let Some(cause) = cause.filter(|_| was_alive) {
-                news.warn(ModelFailed, format!("{model} was interrupted: {cause}"));
+            match cause.filter(|_| was_alive) {
+                Some(OUTDATED) => {
+                    news.info(ModelUnloaded, format!("{model} reloads, since {OUTDATED}"));
+                }
+                Some(cause) => news.warn(ModelFailed, format!("{model} was interrupted: {cause}")),
+                None => {}
             }
             self.runners = instance.runners().cloned().collect();
             self.stage = Stage::Loading;

@@ -12,7 +12,7 @@ use super::placing::{Found, LastSearch, SearchDue};
 use crate::PlacementGoal;
 use crate::files::Candidates;
 use crate::intent::Intent;
-use crate::protocol::Change;
+use crate::protocol::{Change, OUTDATED, RunnerReport};
 use crate::replica::{Failure, failure};
 use crate::timing::{
     BRIEF_MEASUREMENT_WAIT, DISCOVERY_WAIT, MAX_FAILED_STARTS, STABLE_AFTER, Time, backoff,
@@ -102,11 +102,20 @@ impl Round<'_> {
             self.on_loss(intent, "another instance has taken its room".into());
         } else if let Some(reason) = self.dead_link(instance) {
             self.on_dead_link(intent, reason);
+        } else if self.any_rank_reports(instance, |runner| runner.is_outdated) {
+            self.place_again(intent, OUTDATED.into());
         } else if let Some(failure) = failure(self.state(), instance) {
             self.on_failure(intent, instance, failure);
         } else if self.state().is_serving(instance) {
             self.on_serving(intent, instance);
         }
+    }
+
+    fn any_rank_reports(&self, instance: &Instance, fact: impl Fn(&RunnerReport) -> bool) -> bool {
+        instance.ranks().iter().any(|rank| {
+            let follower = self.master.followers.get(rank.node);
+            follower.and_then(|it| it.report.runners.get(rank.runner)).is_some_and(&fact)
+        })
     }
 
     fn on_serving(&mut self, intent: &Intent, instance: &Arc<Instance>) {
@@ -197,12 +206,7 @@ impl Round<'_> {
     fn on_permanent_failure(&mut self, intent: &Intent, instance: &Instance, failure: Failure) {
         let (id, model) = (&intent.instance_id, &intent.card.model_id);
         let ranks = instance.ranks();
-        let is_worth_retrying = ranks.iter().any(|rank| {
-            let follower = self.master.followers.get(rank.node);
-            let runner = follower.and_then(|follower| follower.report.runners.get(rank.runner));
-            runner.is_some_and(|runner| runner.is_worth_retrying)
-        });
-        if is_worth_retrying {
+        if self.any_rank_reports(instance, |runner| runner.is_worth_retrying) {
             self.tracker(id).failed_starts = 0;
             self.place_again(intent, failure.message);
             return;

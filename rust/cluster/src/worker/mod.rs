@@ -38,6 +38,8 @@ pub enum RunnerEvent {
     TaskEnded(TaskId),
     /// A use of rank 0, with the keep-alive that it gives. It follows a request's `TaskStarted`.
     Renewed(Option<KeepAlive>),
+    /// Its files have been replaced by another revision's.
+    Outdated,
     /// Holds a `RunnerStatus::Failed`.
     Failed(RunnerStatus),
     /// Always the last, whether or not a process was started.
@@ -228,6 +230,17 @@ impl Worker {
                     timer.renew(keep_alive);
                 }
             }
+            // The master stops every rank at once. To stop this one first would fail the others.
+            (RunnerEvent::Outdated, Stage::Launched(_)) if *has_been_ready => {
+                report.is_outdated = true;
+                self.has_urgent_change = true;
+            }
+            // It could load some files of each revision.
+            (RunnerEvent::Outdated, Stage::Preparing | Stage::Prepared | Stage::Launched(_)) => {
+                report.is_outdated = true;
+                self.halt(id, RunnerStatus::ShuttingDown, out);
+                return;
+            }
             // A rank that was halted for its partner's failure may yet turn out to be the cause.
             (RunnerEvent::Failed(status), Stage::Halted) if !is_permanent(&status) => {}
             (RunnerEvent::Failed(status), _) => {
@@ -271,7 +284,7 @@ impl Worker {
     }
 
     pub fn admits_requests(&self, id: &RunnerId) -> bool {
-        self.runners.get(id).is_some_and(|runner| !runner.report.has_expired())
+        self.runners.get(id).is_some_and(|it| !it.report.has_expired() && !it.report.is_outdated)
     }
 
     /// Call when this node was frozen, before the next [`Worker::stop_hung`].
@@ -367,6 +380,7 @@ impl Worker {
                 edits: BTreeSet::new(),
                 handover: None,
                 is_worth_retrying: false,
+                is_outdated: false,
                 lease: timer.as_ref().and_then(|timer| timer.lease(self.started_at)),
             };
             self.runners.insert(

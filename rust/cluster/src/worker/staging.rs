@@ -64,6 +64,9 @@ impl Worker {
                     .add(now, FailedStart { runner: id, card, status, was_fetching: true });
                 self.abandon(id, out);
             }
+            (RunnerEvent::Outdated, Progress::Fetching | Progress::Fetched) => {
+                self.abandon(id, out)
+            }
             (RunnerEvent::Exited, _) => rank.progress = Progress::Abandoned,
             _ => return,
         }
