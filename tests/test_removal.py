@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import shutil
 import subprocess
 from contextlib import closing
@@ -32,10 +33,16 @@ def hub():
 
 
 @pytest.fixture(scope="module")
-def nodes(tmp_path_factory, hub, original):
+def shared(tmp_path_factory):
+    return tmp_path_factory.mktemp("shared")
+
+
+@pytest.fixture(scope="module")
+def nodes(tmp_path_factory, hub, original, shared):
     """The first also reads the original's folder."""
+    options = {"hub": hub.url, "env": {"EXO_MODELS_DIRS": shared}}
     with closing(Cluster(tmp_path_factory.mktemp("removal"))) as cluster:
-        nodes = [cluster.prepare(hub=hub.url, models=root) for root in (original.parent, None)]
+        nodes = [cluster.prepare(models=root, **options) for root in (original.parent, None)]
         for node in nodes:
             node.start(wait=False)
         cluster.wait_until_joined([node.wait_until_up() for node in nodes])
@@ -110,6 +117,24 @@ def test_rm_from_one_node_and_then_ollamas_delete_from_the_other(nodes, hub, ori
         assert again.status_code == 404 and "not downloaded" in again.text, route
 
 
+def test_a_shared_folder_is_counted_once(nodes, original, shared):
+    model = "acme/Shared"
+    own = shutil.copytree(original, shared / folder_name(model))
+    removed = nodes[0].command("rm", model, "--yes")
+    (size,) = re.findall(r"\(([^()]+), not from the Hub\)", removed.stderr)
+    assert removed.stdout == f"removed {model} ({size})\n" and not own.exists()
+    assert removed.stderr.count("(shared with a node above)") == 1
+
+
+def test_an_id_in_another_case_stops_the_models_instances(nodes, hub, original):
+    model = "acme/MixedCase"
+    download(nodes, hub, original, model)
+    instance = nodes[0].place(model)
+    removed = ok(nodes[0].http.delete(f"/v1/downloads/{model.lower()}"))
+    assert (removed["model_id"], removed["instances"]) == (model, [instance])
+    assert not any(folder(node, model).exists() for node in nodes)
+
+
 def test_a_read_only_copy_is_named_and_stays(nodes, original):
     first, second = nodes
     shutil.copytree(original, folder(second, SHELVED))
@@ -154,3 +179,20 @@ def test_files_outlive_their_card_and_can_be_resumed_and_removed(nodes, hub, ori
         assert not folder(second, model).exists()
     hub.released.set()
     wait_for(lambda: not listed(), "both to leave the list")
+
+
+def test_with_no_node_up_nothing_loads_and_stored_placements_go(cluster, hub, original):
+    model, other = "acme/Stored", "acme/Other"
+    hub.models[model] = hub.models[other] = original
+    node = cluster.start("--node-name", "solo", hub=hub.url)
+    instance = node.place(model)
+    node.stop()
+    log = next(path for path in node.home.rglob("*.log") if "is placed on" in path.read_text())
+
+    assert node.command("pull", other).returncode == 0 and folder(node, other).is_dir()
+    removed = node.command("rm", model, "--yes", "--node", "solo")
+    assert removed.returncode == 0 and f"stop    instance {instance[:8]}" in removed.stderr
+    assert log.read_text().count("is placed on") == 1
+    # It answers once the stored placements have been restored.
+    assert node.start().get(f"/v1/downloads/{other}") and not node.get("/v1/instances")["instances"]
+    assert not folder(node, model).exists()

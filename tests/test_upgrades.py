@@ -2,6 +2,7 @@
 
 import filecmp
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -99,7 +100,7 @@ def header_bytes(path):
 def test_an_upgrade_fetches_only_changes_keeps_edits_and_reloads(nodes, hub, versions, model):
     (first, second), (old, new, _) = nodes, versions
     first.place(model, min_nodes=2)
-    before = reply(first, model)
+    before, logged = reply(first, model), len(first.output())
     assert "already up to date" in first.command("pull", model, "--upgrade").stdout
 
     mine = folder(second, model)
@@ -127,6 +128,9 @@ def test_an_upgrade_fetches_only_changes_keeps_edits_and_reloads(nodes, hub, ver
     assert (mine / "notes" / "läs mig.txt").read_text() == "mine"
     assert not leftovers(first) and not leftovers(second)
     assert reply(first, model) != before
+    history = [it for it in first.get("/v1/cluster/history")["history"] if model in it["message"]]
+    assert {it["level"] for it in history} == {"info"} and "reloads" in str(history), history
+    assert " failed: " not in first.output()[logged:]
 
     assert "pinned to v1" in second.command("pull", model, "--revision", "v1").stdout
     assert has(first, model, old) and reply(second, model) == before
@@ -162,26 +166,47 @@ def test_a_node_that_was_away_catches_up_from_its_peer(nodes, hub, versions, mod
     expected = reply(first, model)
 
     # As a crash between the two renames leaves it, where folders cannot be exchanged.
-    replaced = second.home / "models" / ".exo-replaced"
-    replaced.mkdir(exist_ok=True)
-    folder(second, model).rename(replaced / folder_name(model))
+    root = second.home / "models"
+    (root / ".exo-parked").mkdir(exist_ok=True)
+    folder(second, model).rename(root / ".exo-parked" / folder_name(model))
+    # One swap was finished. After another crash, a new download has taken the folder's name.
+    for name in ["a--done", "a--taken", ".exo-upgrade/a--taken"]:
+        (root / name).mkdir(parents=True)
+    for name in ["a--done", "a--taken"]:
+        (root / ".exo-parked" / name).mkdir()
+        (root / ".exo-parked" / name / "notes.txt").write_text("mine")
     del hub.models[model]
     Cluster.wait_until_joined([first, second.start()])
     wait_for(lambda: len(first.runners(instance)) == 2, "the split")
     first.wait_until_ready(instance)
     assert has(second, model, versions[1]) and reply(second, model) == expected
+    (root / ".exo-upgrade" / "a--taken").rmdir()
+    assert list(root.rglob("notes.txt")) == [root / "a--taken.old" / "notes.txt"]
 
 
-def test_ranks_with_different_revisions_refuse_to_start(nodes, hub, versions, model):
+def download_apart(nodes, hub, model, version):
+    """Gives the second node another version, as on two machines that meet later."""
     first, second = nodes
-    hub.models[model].push(versions[1])
-    # Each is downloaded while no peer has the model, as on two machines that meet later.
+    hub.models[model].push(version)
     aside = folder(first, model).rename(first.home / folder_name(model))
     ok(second.http.delete(f"/download/{second.id}/{model}"))
     second.post("/api/pull", model=model, stream=False)
     aside.rename(folder(first, model))
-    assert has(first, model, versions[0]) and has(second, model, versions[1])
+    assert has(second, model, version) and not has(first, model, version)
 
+
+def test_ranks_that_differ_only_in_settings_start(nodes, hub, versions, model, tmp_path):
+    later = shutil.copytree(versions[0], tmp_path / "later")
+    (later / "generation_config.json").write_text('{"top_k": 3}')
+    (later / "chat_template.jinja").write_text(tiny.TEMPLATE)
+    download_apart(nodes, hub, model, later)
+    nodes[0].place(model, min_nodes=2)
+    assert reply(nodes[0], model) is not None
+
+
+def test_ranks_with_different_revisions_refuse_to_start(nodes, hub, versions, model):
+    first, _ = nodes
+    download_apart(nodes, hub, model, versions[1])
     instance = first.post("/place_instance", model_id=model, min_nodes=2)["instance_id"]
     wait_for(lambda: "--upgrade` makes them agree" in first.http.get("/events").text, "a refusal")
     assert [node["node_id"] for node in ok(upgrade(first, model))["nodes"]] == [first.id]
@@ -215,6 +240,69 @@ def test_a_failed_or_interrupted_upgrade_changes_nothing(nodes, hub, versions, m
     Cluster.wait_until_joined([first, second.start()])
     ok(upgrade(first, model))
     assert all(has(node, model, large) and not leftovers(node) for node in nodes)
+
+
+def test_what_an_earlier_try_left_is_not_trusted(nodes, hub, versions, model):
+    first, new = nodes[0], versions[1]
+    mine = folder(first, model)
+    before = sum(it["bytes"] for it in first.get(f"/v1/downloads/{model}")["copies"])
+    # The old files with no manifest, as after a crash in a swap, and one that was since deleted.
+    staged = mine.parent / ".exo-upgrade" / mine.name
+    shutil.copytree(mine, staged, copy_function=os.link, ignore=shutil.ignore_patterns(".exo-*"))
+    assert sum(it["bytes"] for it in first.get(f"/v1/downloads/{model}")["copies"]) == before
+    (staged / "chat_template.jinja").write_text("deleted")
+    # On a Mac, this name would pass for the new file's.
+    (mine / "generation_config.json").rename(mine / "Generation_Config.json")
+
+    hub.models[model].push(new)
+    ok(upgrade(first, model))
+    assert has(first, model, new)
+    assert differing(mine, new) == [".exo-manifest.json", "Generation_Config.json.old"]
+
+
+def test_a_reply_in_flight_goes_on_unless_the_vocabulary_changes(nodes, hub, model, tmp_path):
+    first, _ = nodes
+    endless = CONFIG | {"max_position_embeddings": 200_000}
+    hub.models[model].push(tiny.write(tmp_path / "1", endless))
+    ok(upgrade(first, model))
+    instance = first.place(model, min_nodes=2)
+    body = {"model": model, "messages": QUESTION, "ignore_eos": True, "max_tokens": 190_000}
+    with first.http.stream("POST", "/v1/chat/completions", json=body | {"stream": True}) as stream:
+        lines = (line for line in stream.iter_lines() if line.startswith("data: {"))
+        next(line for line in lines if json.loads(line[6:])["choices"][0]["delta"].get("content"))
+        stopped = set(first.get("/state/runners"))
+        hub.models[model].push(tiny.write(tmp_path / "2", endless, adjust=other_head))
+        assert ok(upgrade(first, model))["instances"] == [instance]
+
+        def goes_on():
+            runners = first.get("/state/runners").items()
+            return any(it not in stopped and "RunnerRunning" in status for it, status in runners)
+
+        wait_for(goes_on, "the reply to go on")
+        last = shutil.copytree(tmp_path / "2", tmp_path / "3")
+        (last / "tokenizer.json").write_text((last / "tokenizer.json").read_text() + "\n")
+        hub.models[model].push(last)
+        ok(upgrade(first, model))
+        *_, ending = lines
+    assert "cannot continue this reply" in ending
+
+
+def test_a_path_whose_files_have_changed_is_not_split_with_old_copies(nodes, versions, tmp_path):
+    (first, second), (old, new, _) = nodes, versions
+    path = shutil.copytree(old, tmp_path / "trained")
+    ran = first.command("run", str(path), "Hi", "--max-tokens", "1", "--json")
+    model = json.loads(ran.stdout)["model"]
+    second.post("/api/pull", model=model, stream=False)
+    shutil.copytree(new, path, dirs_exist_ok=True)
+    first.post("/place_instance", model_id=model, min_nodes=2)
+    wait_for(lambda: "`exo run` that path again" in first.http.get("/events").text, "a refusal")
+
+    ran = first.command("run", str(path), "Hi", "--max-tokens", "1", "--json")
+    renewed = json.loads(ran.stdout)["model"]
+    listed = [it["id"] for it in json.loads(first.command("list", "--json").stdout)]
+    assert [it for it in listed if it.startswith("local/")] == [renewed] != [model]
+    assert not folder(second, model).exists()
+    ok(first.http.delete(f"/v1/downloads/{renewed}"))
 
 
 def test_copies_that_exo_did_not_download(nodes, hub, versions, model, tmp_path):

@@ -370,6 +370,8 @@ class ModelCopy(TypedDict):
     #: The Hub's commit, if exo downloaded it.
     revision: str | None
     downloading: bool
+    #: An earlier copy is the same folder, as another node sees it.
+    shared: bool
 
 
 class ModelFiles(TypedDict):

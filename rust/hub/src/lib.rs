@@ -46,7 +46,7 @@ pub use need::Need;
 pub use peers::Peers;
 pub use revision::Revision;
 pub use tokenizer::{TokenizerFiles, fetch_tokenizer_blocking, gguf_of_headers};
-pub use usage::LocalCopy;
+pub use usage::{FolderId, LocalCopy};
 
 /// One machine's view of models. Cheap to make and to clone; its async methods need tokio.
 #[derive(Clone)]

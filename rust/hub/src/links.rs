@@ -56,6 +56,11 @@ impl Folders {
         is_of_link(model).then(|| self.link_of(model).read_link().ok())?
     }
 
+    /// The link's target, if its files are no longer those that the id was made from.
+    pub fn outdated_link(&self, model: &ModelId) -> Option<PathBuf> {
+        self.linked(model).filter(|target| target.exists() && id_of(target) != *model)
+    }
+
     pub(crate) fn linked_models(&self) -> impl Iterator<Item = ModelId> {
         names_in(self.links_root()).filter_map(|name| ModelId::from_folder_name(&name).ok())
     }

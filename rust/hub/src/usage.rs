@@ -1,5 +1,8 @@
 //! Where a model takes room on this machine, and how much. All of it blocks.
 
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use exo_types::ModelId;
@@ -21,15 +24,30 @@ pub struct LocalCopy {
     pub revision: Option<String>,
 }
 
+/// The same on every machine that mounts a folder, under whatever path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct FolderId {
+    inode: u64,
+    changed: (i64, i64),
+}
+
+impl LocalCopy {
+    pub fn folder_id(&self) -> Option<FolderId> {
+        let folder = Path::new(&self.path).metadata().ok()?;
+        Some(FolderId { inode: folder.ino(), changed: (folder.ctime(), folder.ctime_nsec()) })
+    }
+}
+
 impl Folders {
     /// In search order. Another program's folder counts only if it has weights.
     pub fn copies(&self, model: &ModelId) -> Vec<LocalCopy> {
+        let counted = RefCell::default();
         let describe = |Located { dir, read_only }| {
             let link = dir.read_link().ok().filter(|_| !read_only);
             let bytes = if read_only {
                 Manifest::of_folder(&dir).ok()?.total_bytes()
             } else {
-                bytes_under(&dir)
+                bytes_under(&dir, &mut counted.borrow_mut())
             };
             Some(LocalCopy {
                 bytes,
@@ -51,9 +69,12 @@ impl Folders {
     }
 }
 
-/// What deleting `dir` frees.
-fn bytes_under(dir: &Path) -> u64 {
-    let size = |name: PathBuf| Some(dir.join(name).symlink_metadata().ok()?.len());
+/// What deleting `dir` frees. An unfinished upgrade has hard links to files that are `counted`.
+fn bytes_under(dir: &Path, counted: &mut HashSet<(u64, u64)>) -> u64 {
+    let size = |name: PathBuf| {
+        let file = dir.join(name).symlink_metadata().ok()?;
+        (file.nlink() == 1 || counted.insert((file.dev(), file.ino()))).then_some(file.len())
+    };
     let names = if dir.is_symlink() { Vec::new() } else { files_under(dir).unwrap_or_default() };
     names.into_iter().filter_map(size).sum()
 }

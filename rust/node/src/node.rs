@@ -198,6 +198,7 @@ impl Node {
             catalog.clone(),
             relay.clone(),
             renewals.clone(),
+            revisions.clone(),
             tasks.clone(),
         ));
         let responses =

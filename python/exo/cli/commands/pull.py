@@ -31,7 +31,7 @@ def _summary(upgraded: JsonObject, names: dict[str, str]) -> Iterator[str]:
 def pull(arguments: Namespace) -> None:
     upgrades = arguments.upgrade or arguments.revision is not None
     options = {"upgrade": True, "revision": arguments.revision} if upgrades else {}
-    with connect(arguments) as client:
+    with connect(arguments, runs_models=False) as client:
         if arguments.json:
             for progress in client.stream("/api/pull", {"model": arguments.model} | options):
                 print(json.dumps(progress), flush=True)

@@ -28,6 +28,13 @@ def _route(model: str, node: str | None = None) -> str:
     return f"/v1/downloads/{quote(model, errors='replace')}{query}"
 
 
+def _remark(copy: JsonObject) -> str:
+    if copy["downloading"]:
+        return ", still downloading"
+    # It may be the user's only copy.
+    return ", not from the Hub" if copy["bytes"] and not copy["revision"] else ""
+
+
 def _describe(files: JsonObject, names: dict[str, str]) -> Iterator[str]:
     yield files["model_id"]
     for copy in files["copies"]:
@@ -36,9 +43,10 @@ def _describe(files: JsonObject, names: dict[str, str]) -> Iterator[str]:
             yield f"  keep    {place}, which is read-only"
         elif copy["linked"]:
             yield f"  unlink  {place}; its files stay"
+        elif copy["shared"]:
+            yield f"  delete  {place} (shared with a node above)"
         else:
-            running = ", still downloading" if copy["downloading"] else ""
-            yield f"  delete  {place} ({size(copy['bytes'])}{running})"
+            yield f"  delete  {place} ({size(copy['bytes'])}{_remark(copy)})"
     for instance in files["instances"]:
         yield f"  stop    instance {instance[:8]}"
 
@@ -61,7 +69,7 @@ def _alias(client: Client, name: str) -> JsonObject | None:
 
 
 def rm(arguments: Namespace) -> None:
-    with connect(arguments) as client:
+    with connect(arguments, runs_models=False) as client:
         entries = {name: _alias(client, name) for name in arguments.models}
         aliases = {entry["name"]: entry["model"] for entry in entries.values() if entry}
         if aliases and arguments.node is not None:
@@ -92,5 +100,5 @@ def rm(arguments: Namespace) -> None:
             print(json.dumps(entry) if arguments.json else f"removed the alias {alias}", flush=True)
         for model in models:
             files = client.call("DELETE", _route(model, node))
-            freed = size(sum(copy["bytes"] for copy in _doomed(files)))
+            freed = size(sum(copy["bytes"] for copy in _doomed(files) if not copy["shared"]))
             print(json.dumps(files) if arguments.json else f"removed {model} ({freed})", flush=True)

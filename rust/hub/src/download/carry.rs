@@ -1,7 +1,7 @@
 //! Brings into a new revision's folder what it keeps of the old one: the files that have not
 //! changed, and all that is the user's.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -21,6 +21,22 @@ enum Fate {
     Kept(PathBuf),
     /// It is the user's, and must not be loaded with the new files.
     SetAside(PathBuf),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Carried {
+    All,
+    /// One of the new revision's files came from a file that has since changed, and is gone again.
+    Retracted,
+}
+
+impl Fate {
+    fn new_name(&self) -> Option<&PathBuf> {
+        match self {
+            Self::Dropped => None,
+            Self::Kept(name) | Self::SetAside(name) => Some(name),
+        }
+    }
 }
 
 /// A file's size and the time of its last change.
@@ -46,27 +62,75 @@ impl Carrier {
         })
     }
 
+    /// Whether the new folder has the old one's file of this name.
+    pub fn keeps(&self, name: &str) -> bool {
+        self.carried.get(Path::new(name)).is_some_and(|(_, fate)| *fate == Fate::Kept(name.into()))
+    }
+
     /// The first call reads every file. A later one reads only those that have changed since.
-    pub async fn carry(&mut self) -> Result<()> {
-        if !self.from.is_dir() {
-            return Ok(());
-        }
-        let (from, old) = (self.from.clone(), Manifest::stored(&self.from));
-        let names = blocking(move || files_under(&from).map_err(HubError::disk(&from))).await?;
-        for name in names {
+    pub async fn carry(&mut self) -> Result<Carried> {
+        let old = Manifest::stored(&self.from);
+        let before = std::mem::take(&mut self.carried);
+        for name in list(&self.from).await? {
             let path = self.from.join(&name);
             let stamp = path.metadata().and_then(|it| Ok((it.len(), it.modified()?))).ok();
-            if self.carried.get(&name).is_some_and(|(carried, _)| *carried == stamp) {
-                continue;
-            }
-            let fate = self.fate(&name, old.as_ref()).await;
-            if let Fate::Kept(new_name) | Fate::SetAside(new_name) = &fate {
-                let (from, to) = (self.from.clone(), self.to.join(new_name));
+            let known = before.get(&name).filter(|(carried, _)| *carried == stamp);
+            let fate = match known {
+                Some((_, fate)) => fate.clone(),
+                None => self.fate(&name, old.as_ref()).await,
+            };
+            if let Some(to) = fate.new_name().map(|name| self.to.join(name))
+                && (known.is_none() || to.symlink_metadata().is_err())
+            {
+                let from = self.from.clone();
                 blocking(move || link(&from, &path, &to).map_err(HubError::disk(&to))).await?;
             }
             self.carried.insert(name, (stamp, fate));
         }
+        let mut outcome = Carried::All;
+        let wanted = self.new_names();
+        let unwanted: Vec<PathBuf> =
+            before.into_values().filter_map(|it| it.1.new_name().cloned()).collect();
+        for name in unwanted {
+            if !wanted.contains(&name) && self.discard_unless_new(&name).await? {
+                outcome = Carried::Retracted;
+            }
+        }
+        Ok(outcome)
+    }
+
+    /// After [`Self::carry`], deletes what an earlier try has left in the new folder and is of no
+    /// use: files that the user has since changed or deleted, and those of another revision.
+    pub async fn discard_strays(&self) -> Result<()> {
+        let wanted = self.new_names();
+        for name in list(&self.to).await? {
+            let is_unfinished = name.extension().is_some_and(|it| it == "partial");
+            if !wanted.contains(&name) && !is_unfinished && name != Path::new(MANIFEST_FILE) {
+                self.discard_unless_new(&name).await?;
+            }
+        }
         Ok(())
+    }
+
+    fn new_names(&self) -> BTreeSet<PathBuf> {
+        self.carried.values().filter_map(|(_, fate)| fate.new_name().cloned()).collect()
+    }
+
+    /// True if the new revision then lacks a file.
+    async fn discard_unless_new(&self, name: &Path) -> Result<bool> {
+        let listed = name.to_str().and_then(|name| self.new.file(name));
+        if let Some(file) = listed
+            && holds(&self.to, file).await
+        {
+            return Ok(false);
+        }
+        let path = self.to.join(name);
+        match fs::remove_file(&path) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                Err(HubError::disk(&path)(error))
+            }
+            _ => Ok(listed.is_some()),
+        }
     }
 
     async fn fate(&self, path: &Path, old: Option<&Manifest>) -> Fate {
@@ -100,8 +164,11 @@ impl Carrier {
         }
         // In a folder with no manifest, any of a model's files may be of the old revision.
         let may_be_stale = listed.is_some() || (old.is_none() && is_model_file(name));
-        // A download must not write through a link to a folder.
-        let is_in_the_way = self.new.files.iter().any(|it| Path::new(&it.name).starts_with(path));
+        // A download must not write through a link to a folder, and on a Mac, `Config.json` would
+        // pass for the new `config.json`.
+        let folded = PathBuf::from(name.to_lowercase());
+        let is_in_the_way =
+            self.new.files.iter().any(|it| Path::new(&it.name.to_lowercase()).starts_with(&folded));
         if may_be_stale || is_in_the_way { self.aside(path) } else { kept }
     }
 
@@ -112,6 +179,15 @@ impl Carrier {
         }
         Fate::SetAside(aside)
     }
+}
+
+/// Empty if there is no such folder.
+async fn list(dir: &Path) -> Result<Vec<PathBuf>> {
+    if !dir.is_dir() {
+        return Ok(Vec::new());
+    }
+    let dir = dir.to_owned();
+    blocking(move || files_under(&dir).map_err(HubError::disk(&dir))).await
 }
 
 /// Makes `to` the same as `path`, which is in the folder `dir`, with no copy if the file system has

@@ -7,11 +7,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
-use exo_checkpoint::{DRAFT_HEAD_FILE, check_folder};
+use exo_checkpoint::{DRAFT_HEAD_FILE, GGUF_SUFFIX, check_folder};
 use exo_types::{DownloadProgress, ModelId};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
-use super::carry::{Carrier, copy};
+use super::carry::{Carried, Carrier, copy};
 use super::job::{Job, Plan};
 use super::partial::Staging;
 use crate::folders::{has_usable_weights, remove_folder};
@@ -24,6 +24,8 @@ use crate::{Folders, Hub, HubError, Located, Need, Result, Revision, blocking, g
 /// is what makes their manifests valid.
 const STAGED: &str = ".exo-upgrade";
 const REPLACED: &str = ".exo-replaced";
+/// Holds the folder in use between the two steps of a swap, apart from those that may be deleted.
+const PARKED: &str = ".exo-parked";
 
 /// A revision that is ready to take the place of the one in use. Peers can copy from it meanwhile.
 pub struct Staged {
@@ -54,7 +56,7 @@ impl Hub {
         let Some(in_use) = in_use else { return Ok(None) };
         let is_current = match Manifest::stored(&in_use.dir) {
             Some(own) => own.is_same(manifest),
-            None => revision.first_difference(&in_use.dir).await.is_none(),
+            None => revision.is_in(&in_use.dir).await,
         };
         if is_current {
             relabel(model, &in_use, manifest).await?;
@@ -70,6 +72,7 @@ impl Hub {
 
         let mut carrier = Carrier::new(home.clone(), dir.clone(), manifest.clone());
         carrier.carry().await?;
+        carrier.discard_strays().await?;
         // A node that has only a share, or a paused download, gets no more than it had.
         let is_needed = |file: &&FileEntry| {
             is_whole || !manifest.is_own_weights(file) || home.join(&file.name).exists()
@@ -131,6 +134,12 @@ impl Staged {
         self.carrier.set_aside().map(|name| self.home.join(name)).collect()
     }
 
+    /// Whether a token's id means in the new revision what it did in the old one.
+    pub fn keeps_vocabulary(&self) -> bool {
+        let mut files = self.revision.0.files.iter();
+        files.all(|file| !has_vocabulary(&file.name) || self.carrier.keeps(&file.name))
+    }
+
     /// Puts the new revision in use. The old files stay until [`Folders::end_upgrade`].
     pub async fn switch(mut self) -> Result<()> {
         let (root, name) = (self.home.with_file_name(STAGED), self.model.folder_name());
@@ -144,7 +153,10 @@ impl Staged {
                 return Err(HubError::unavailable(format!("{} is gone", staged.display())));
             }
             // The user may have edited a file while the others were fetched.
-            self.carrier.carry().await?;
+            if self.carrier.carry().await? == Carried::Retracted {
+                let home = self.home.display();
+                return Err(HubError::unavailable(format!("{home} changed during the upgrade")));
+            }
         }
         for path in self.set_aside() {
             tracing::warn!("the upgrade of {} keeps your file as {}", self.model, path.display());
@@ -173,12 +185,19 @@ impl Folders {
     /// Finishes or undoes any swap that a crash interrupted. Blocks.
     pub fn recover_upgrades(&self) {
         for root in self.writable_roots() {
+            for name in names_in(&root.join(PARKED)) {
+                let home = root.join(&name);
+                let parked = beside(&home, PARKED);
+                if let Err(error) = unpark(&home) {
+                    let parked = parked.display();
+                    tracing::warn!(
+                        "an interrupted upgrade has left your files in {parked}: {error}"
+                    );
+                }
+            }
             for name in names_in(&root.join(REPLACED)) {
-                let (old, home) = (root.join(REPLACED).join(&name), root.join(&name));
-                let outcome =
-                    if home.exists() { fs::remove_dir_all(&old) } else { fs::rename(&old, &home) };
-                if let Err(error) = outcome {
-                    tracing::warn!("cannot tidy {} after an upgrade: {error}", old.display());
+                if let Err(error) = remove_folder(&root.join(REPLACED).join(name)) {
+                    tracing::warn!("cannot tidy up after an upgrade: {error}");
                 }
             }
         }
@@ -228,6 +247,11 @@ fn is_converted(dir: &Path) -> bool {
         && has_usable_weights(dir)
 }
 
+fn has_vocabulary(name: &str) -> bool {
+    ["tokenizer.json", "tekken.json", "vocab.json", "vocab.txt"].contains(&name)
+        || [".model", ".tiktoken", GGUF_SUFFIX].iter().any(|suffix| name.ends_with(suffix))
+}
+
 fn beside(home: &Path, place: &str) -> PathBuf {
     home.with_file_name(place).join(home.file_name().expect("a model's folder has a name"))
 }
@@ -268,6 +292,24 @@ fn swap(staged: &Path, home: &Path) -> std::io::Result<()> {
         let _ = fs::rename(staged, &replaced);
         return Ok(());
     }
-    fs::rename(home, &replaced)?;
-    fs::rename(staged, home).inspect_err(|_| drop(fs::rename(&replaced, home)))
+    fs::create_dir_all(home.with_file_name(PARKED))?;
+    fs::rename(home, beside(home, PARKED))?;
+    let swapped = fs::rename(staged, home);
+    // If it fails, a restart tries again.
+    let _ = unpark(home);
+    swapped
+}
+
+/// Puts a parked folder with the replaced ones if its swap was finished, and otherwise back, or
+/// beside a new download that has taken its name.
+fn unpark(home: &Path) -> std::io::Result<()> {
+    let mut place = home.to_owned();
+    if home.exists() && !beside(home, STAGED).exists() {
+        fs::create_dir_all(home.with_file_name(REPLACED))?;
+        place = beside(home, REPLACED);
+    }
+    while place.exists() {
+        place.add_extension("old");
+    }
+    fs::rename(beside(home, PARKED), place)
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use exo_cluster::Machine;
 use exo_cluster::timing::COMMAND_DEADLINE;
-use exo_hub::LocalCopy;
+use exo_hub::{FolderId, LocalCopy};
 use exo_types::{InstanceId, ModelId, NodeId};
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
@@ -20,7 +20,12 @@ pub struct ModelCopy {
     #[serde(flatten)]
     pub local: LocalCopy,
     pub downloading: bool,
+    /// An earlier copy is the same folder, as another node sees it.
+    pub shared: bool,
 }
+
+/// A copy as its node reports it.
+pub(super) type Found = (ModelCopy, Option<FolderId>);
 
 /// A model's files, and the instances that deleting them stops.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -46,7 +51,14 @@ impl DownloadOrders {
         model_id: &str,
         node: Option<NodeId>,
     ) -> Result<ModelFiles> {
-        let files = self.files_of(model_id.parse()?, node.as_ref()).await?;
+        let mut model: ModelId = model_id.parse()?;
+        // A Mac finds the folder by an id in any case, which no instance has.
+        if let Ok(known) = self.identify(model_id).await
+            && known.as_str().eq_ignore_ascii_case(model_id)
+        {
+            model = known;
+        }
+        let files = self.files_of(model, node.as_ref()).await?;
         let orders = self.clone();
         self.tasks
             .run_detached(async move { orders.delete_all(&files).await.map(|()| files) })
@@ -96,12 +108,14 @@ impl DownloadOrders {
     /// Never with no copy.
     async fn files_of(&self, model: ModelId, node: Option<&NodeId>) -> Result<ModelFiles> {
         let members = self.members().await;
+        // An instance that is waiting has no rank yet, but would get one on the only node.
+        let host = node.filter(|_| members.len() > 1);
         let nodes = node.map_or(members, |node| BTreeSet::from([node.clone()]));
         let copies = self.copies_on(&nodes, &model).await?;
         if copies.is_empty() {
             return Err(not_downloaded(&model, node.map(|node| self.cluster.name(node))));
         }
-        Ok(ModelFiles { instances: self.instances_using(&model, node), model_id: model, copies })
+        Ok(ModelFiles { instances: self.instances_using(&model, host), model_id: model, copies })
     }
 
     /// A model that is not known here, or too broken for a card, has an id all the same.
@@ -144,24 +158,41 @@ impl DownloadOrders {
         nodes: &BTreeSet<NodeId>,
         model: &ModelId,
     ) -> Result<Vec<ModelCopy>> {
-        let ask = |node| self.ask::<Vec<ModelCopy>>(node, Order::List(model.clone()), ANSWER_LIMIT);
+        let ask = |node| self.ask::<Vec<Found>>(node, Order::List(model.clone()), ANSWER_LIMIT);
         let answers = join_all(nodes.iter().map(ask).collect::<Vec<_>>()).await;
-        Ok(answers.into_iter().collect::<Result<Vec<_>>>()?.concat())
+        let mut seen = BTreeSet::new();
+        let mark = |(copy, folder): Found| {
+            // Only what is deleted is counted.
+            let is_freed = !copy.local.read_only && !copy.local.linked;
+            ModelCopy { shared: is_freed && folder.is_some_and(|it| !seen.insert(it)), ..copy }
+        };
+        Ok(answers
+            .into_iter()
+            .collect::<Result<Vec<_>>>()?
+            .into_iter()
+            .flatten()
+            .map(mark)
+            .collect())
     }
 
-    pub(super) async fn copies_here(&self, model: &ModelId) -> Result<Vec<ModelCopy>> {
+    pub(super) async fn copies_here(&self, model: &ModelId) -> Result<Vec<Found>> {
         let (hub, id) = (self.catalog.hub.clone(), model.clone());
-        let mut copies = blocking(move || hub.folders().copies(&id)).await?;
+        let find = move || {
+            hub.folders().copies(&id).into_iter().map(|it| (it.folder_id(), it)).collect::<Vec<_>>()
+        };
+        let mut copies = blocking(find).await?;
         let downloading = self.downloads.is_running(model);
         // A download may run or fail before it has a folder.
         if copies.is_empty() && (downloading || self.downloads.has_failed(model)) {
             let dir = self.catalog.hub.folders().default_root().join(model.folder_name());
-            copies.push(LocalCopy { path: dir.to_string_lossy().into(), ..Default::default() });
+            copies.push((
+                None,
+                LocalCopy { path: dir.to_string_lossy().into(), ..Default::default() },
+            ));
         }
-        let describe = |local: LocalCopy| ModelCopy {
-            node_id: self.cluster.id.clone(),
-            downloading: downloading && !local.read_only,
-            local,
+        let describe = |(folder, local): (_, LocalCopy)| {
+            let (node_id, downloading) = (self.cluster.id.clone(), downloading && !local.read_only);
+            (ModelCopy { node_id, local, downloading, shared: false }, folder)
         };
         Ok(copies.into_iter().map(describe).collect())
     }

@@ -16,7 +16,7 @@ use serde::Serialize;
 
 use super::{DownloadOrders, Order};
 use crate::error::{NodeError, Result};
-use crate::revisions::Choice;
+use crate::revisions::{Choice, Effects};
 
 /// A node's own waits for the Hub and for peers end far sooner, unless data keeps arriving.
 const STAGE_LIMIT: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -68,7 +68,12 @@ impl DownloadOrders {
         let holders: BTreeSet<NodeId> = copies.into_iter().map(|copy| copy.node_id).collect();
         let staging: Vec<_> =
             holders.iter().map(|it| self.stage_on(it, &model, &revision)).collect();
-        let nodes: Vec<_> = try_join_all(staging).await?.into_iter().flatten().collect();
+        let (mut nodes, mut keeps_vocabulary) = (Vec::new(), true);
+        for (node, effects) in holders.iter().zip(try_join_all(staging).await?) {
+            let Some(effects) = effects else { continue };
+            keeps_vocabulary &= effects.keeps_vocabulary;
+            nodes.push(UpgradedNode { node_id: node.clone(), set_aside: effects.set_aside });
+        }
 
         let profile = ModelProfile::clone(&card.profile_or_estimate());
         let exact = self.catalog.with_profile_from(card.clone(), async { Ok(profile) }).await;
@@ -77,7 +82,8 @@ impl DownloadOrders {
         let commit = revision.commit().to_owned();
         let upgraded =
             Upgraded { model_id: model, revision: commit, pin: pin.clone(), nodes, instances };
-        let choice = Choice { card: Arc::new(ModelCard { profile: None, ..card }), revision, pin };
+        let card = Arc::new(ModelCard { profile: None, ..card });
+        let choice = Choice { card, revision, pin, keeps_vocabulary };
         let (orders, has_changed) = (self.clone(), !upgraded.nodes.is_empty());
         let commit = async move { orders.commit(choice, exact, holders, has_changed).await };
         self.tasks.run_detached(commit).await?;
@@ -101,18 +107,17 @@ impl DownloadOrders {
         node: &NodeId,
         model: &ModelId,
         revision: &Revision,
-    ) -> Result<Option<UpgradedNode>> {
+    ) -> Result<Option<Effects>> {
         let staged = self.ask(node, Order::Stage(model.clone(), revision.clone()), STAGE_LIMIT);
         // A frozen node closes no stream.
         let left = self.cluster.wait_for(STAGE_LIMIT, |machine| !machine.members().contains(node));
-        let outcome: Result<Option<Vec<String>>> = tokio::select! {
+        let outcome: Result<Option<Effects>> = tokio::select! {
             outcome = staged => outcome,
             _ = left => Err(NodeError::Unavailable("it has left the cluster".into())),
         };
         let name = self.cluster.name(node);
         let context = format!("{model} stays as it is, since node {name} cannot upgrade it");
-        let set_aside = outcome.map_err(|error| error.prefixed(&context))?;
-        Ok(set_aside.map(|set_aside| UpgradedNode { node_id: node.clone(), set_aside }))
+        outcome.map_err(|error| error.prefixed(&context))
     }
 
     /// `exact` is the choice's card as placement takes it.

@@ -31,6 +31,7 @@ use crate::renewal::Renewals;
 use crate::request_memory::{
     LARGE_REQUEST_BYTES, REQUEST_COPIES, RequestMemory, Reservation, without_stalling,
 };
+use crate::revisions::Revisions;
 use crate::target::is_on_demand;
 use crate::tasks::Tasks;
 
@@ -50,6 +51,7 @@ pub struct Generator {
     catalog: Arc<Catalog>,
     relay: Arc<Relay>,
     renewals: Arc<Renewals>,
+    revisions: Arc<Revisions>,
     tasks: Tasks,
     requests: Requests,
     reply_memory: Arc<RequestMemory>,
@@ -95,6 +97,7 @@ impl Generator {
         catalog: Arc<Catalog>,
         relay: Arc<Relay>,
         renewals: Arc<Renewals>,
+        revisions: Arc<Revisions>,
         tasks: Tasks,
     ) -> Self {
         Self {
@@ -103,6 +106,7 @@ impl Generator {
             catalog,
             relay,
             renewals,
+            revisions,
             tasks,
             requests: Requests::default(),
             reply_memory: Arc::default(),
@@ -277,6 +281,7 @@ impl Generator {
         let session = Session {
             cluster: &self.cluster,
             relay: &self.relay,
+            revisions: &self.revisions,
             command: id,
             traced: self.config.tracing,
             request,

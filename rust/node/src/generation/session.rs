@@ -4,7 +4,7 @@ use exo_cluster::timing::TICK;
 use exo_types::generation::{
     ErrorKind, Finish, GenerationError, GenerationEvent, GenerationRequest,
 };
-use exo_types::{CommandId, RunnerId};
+use exo_types::{CommandId, ModelId, ModelTask, RunnerId};
 
 use super::images::ImagesSent;
 use super::routing::{Router, name_the_limit};
@@ -13,6 +13,7 @@ use crate::error::NodeError;
 use crate::event_queue::Sender;
 use crate::peer::Interruption;
 use crate::relay::{Attempt, Call, Relay};
+use crate::revisions::Revisions;
 use crate::target::Target;
 
 /// A runner's node refuses a request that has crashed it. This is for the deaths that it cannot put
@@ -26,6 +27,7 @@ type Ending = Result<Finish, GenerationError>;
 pub(super) struct Session<'a> {
     pub cluster: &'a Cluster,
     pub relay: &'a Relay,
+    pub revisions: &'a Revisions,
     pub command: &'a CommandId,
     pub traced: bool,
     /// Its `resume` holds the tokens that the client has.
@@ -66,8 +68,15 @@ impl Session<'_> {
     pub async fn run(mut self, mut router: Router<'_>) -> Ending {
         let mut setbacks = Setbacks::default();
         let mut last_runner = None;
+        let mut commit = None;
         loop {
             let target = router.find().await?;
+            let model = &router.card.model_id;
+            if self.request.resume.is_empty() {
+                commit = self.revisions.chosen_commit(model);
+            } else {
+                self.check_revision(model, commit.as_deref())?;
+            }
             let before = (self.request.resume.len(), self.images);
             let runners_reached = setbacks.runners.len();
             let cause = match self.attempt(&target, &mut setbacks).await {
@@ -108,6 +117,21 @@ impl Session<'_> {
                 return Err(GenerationError::new(ErrorKind::Unavailable, message));
             }
         }
+    }
+
+    /// For a reply that began while `commit` was chosen. Another revision can continue a text whose
+    /// tokens it reads alike, but its vectors and scores do not compare with those already given.
+    fn check_revision(&self, model: &ModelId, commit: Option<&str>) -> Result<(), GenerationError> {
+        let upgrade =
+            self.revisions.choice(model).filter(|it| Some(it.revision.commit()) != commit);
+        let is_text = self.request.prompt.task() == ModelTask::TextGeneration;
+        if upgrade.is_none_or(|choice| is_text && choice.keeps_vocabulary) {
+            return Ok(());
+        }
+        let message = format!(
+            "{model} was upgraded to a revision that cannot continue this reply; send it again"
+        );
+        Err(GenerationError::new(ErrorKind::Unavailable, message))
     }
 
     /// Fails if another attempt may do better.

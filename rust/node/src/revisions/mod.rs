@@ -36,6 +36,16 @@ pub(crate) struct Choice {
     pub revision: Revision,
     /// The branch, tag or commit that later upgrades follow, if not the id's own.
     pub pin: Option<String>,
+    /// Whether every node's token ids mean what they did before the upgrade.
+    pub keeps_vocabulary: bool,
+}
+
+/// What a switch to a staged revision will do on its node.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Effects {
+    /// Where the user's files will be that it displaces.
+    pub set_aside: Vec<String>,
+    pub keeps_vocabulary: bool,
 }
 
 pub(crate) struct Revisions {
@@ -88,6 +98,10 @@ impl Revisions {
         self.choices.lock().get(model).cloned()
     }
 
+    pub fn chosen_commit(&self, model: &ModelId) -> Option<String> {
+        self.choices.lock().get(model).map(|choice| choice.revision.commit().to_owned())
+    }
+
     /// For the whole cluster. With `None`, new downloads take the newest revision again.
     pub async fn choose(&self, model: &ModelId, choice: Option<&Choice>) -> Result<()> {
         self.store.put_revision(model, choice).await?;
@@ -95,15 +109,16 @@ impl Revisions {
         Ok(())
     }
 
-    /// Readies a revision beside the one in use. Gives the user's files that it would set aside, or
-    /// `None` if there is nothing to change.
-    pub async fn stage(&self, model: &ModelId, revision: &Revision) -> Result<Option<Vec<String>>> {
+    /// Readies a revision beside the one in use. Unset if there is nothing to change.
+    pub async fn stage(&self, model: &ModelId, revision: &Revision) -> Result<Option<Effects>> {
         let upgrade = self.upgrade(model);
         let mut staged = upgrade.staged.lock().await;
         *staged = None;
         *staged = self.build(&upgrade, model, revision).await?;
-        let paths = staged.as_ref().map(Staged::set_aside);
-        Ok(paths.map(|paths| paths.iter().map(|it| it.to_string_lossy().into()).collect()))
+        Ok(staged.as_ref().map(|staged| Effects {
+            set_aside: staged.set_aside().iter().map(|it| it.to_string_lossy().into()).collect(),
+            keeps_vocabulary: staged.keeps_vocabulary(),
+        }))
     }
 
     /// Puts the chosen revision in use, and has the runners that use another load again.

@@ -1,17 +1,17 @@
 //! Sees to it that the ranks of an instance run one revision, and that none stays on an old one.
 
 use std::collections::{BTreeMap, HashMap};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use exo_cluster::{Input, RunnerEvent};
-use exo_hub::Revision;
+use exo_hub::{Need, Revision, blocking};
 use exo_types::{Instance, ModelCard, ModelId, NodeId, RunnerId, RunnerStatus};
 use futures::future::join_all;
 
-use super::Revisions;
+use super::{Choice, Revisions};
 use crate::error::Result;
 use crate::peer::{Interruption, decode, encode};
 
@@ -23,21 +23,10 @@ const ANSWER_LIMIT: Duration = Duration::from_secs(10);
 pub(super) type Ranks = tokio::sync::Mutex<HashMap<RunnerId, BTreeMap<ModelId, InUse>>>;
 
 /// Of a model or an adapter.
-pub(super) enum InUse {
-    /// Going by the folder's manifest.
-    Downloaded(Revision),
-    /// The folder has none, but its files have this revision's hashes.
-    Matched(Revision),
-    Unknown,
-}
-
-impl InUse {
-    fn revision(&self) -> Option<&Revision> {
-        match self {
-            Self::Downloaded(revision) | Self::Matched(revision) => Some(revision),
-            Self::Unknown => None,
-        }
-    }
+pub(super) struct InUse {
+    dir: PathBuf,
+    /// Going by the folder's manifest, or else by its hashes.
+    revision: Option<Revision>,
 }
 
 impl Revisions {
@@ -64,24 +53,43 @@ impl Revisions {
         dir: &Path,
         is_split: bool,
     ) -> Result<(), RunnerStatus> {
-        let mut unlabelled = InUse::Unknown;
-        if let Some(choice) = self.choice(model).filter(|_| is_split)
-            && self.hub.revision_here(model).await.is_none()
-        {
-            if let Some(file) = choice.revision.first_difference(dir).await {
-                let message = format!(
-                    "{file} in {} is not that of the cluster's revision of {model}; {}",
-                    dir.display(),
-                    remedy(model)
-                );
-                return Err(RunnerStatus::failed(message, false));
-            }
-            unlabelled = InUse::Matched(choice.revision);
-        }
+        let matched = if is_split { self.vet_share(model, dir).await? } else { None };
         let mut ranks = self.ranks.lock().await;
-        let in_use = self.hub.revision_here(model).await.map_or(unlabelled, InUse::Downloaded);
+        let revision = Revision::of_folder(dir).await.or(matched);
+        let in_use = InUse { dir: dir.to_owned(), revision };
         ranks.entry(runner.clone()).or_default().insert(model.clone(), in_use);
         Ok(())
+    }
+
+    /// Refuses a rank's folder that is not a download, and is known to differ from its peers'. Gives
+    /// the revision that it was found to have.
+    async fn vet_share(
+        &self,
+        model: &ModelId,
+        dir: &Path,
+    ) -> Result<Option<Revision>, RunnerStatus> {
+        let (hub, id) = (self.hub.clone(), model.clone());
+        if let Some(path) = blocking(move || hub.folders().outdated_link(&id)).await {
+            let message = format!(
+                "the files at {} have changed since they became {model}, and other nodes may have \
+                 the old ones; `exo run` that path again",
+                path.display()
+            );
+            return Err(RunnerStatus::failed(message, true));
+        }
+        let Some(Choice { revision, .. }) = self.choice(model) else { return Ok(None) };
+        if Revision::of_folder(dir).await.is_some() {
+            return Ok(None);
+        }
+        if let Some(file) = revision.conflict_in(dir).await {
+            let message = format!(
+                "{file} in {} is not that of the cluster's revision of {model}; {}",
+                dir.display(),
+                remedy(model)
+            );
+            return Err(RunnerStatus::failed(message, false));
+        }
+        Ok(Some(revision))
     }
 
     pub async fn dismiss(&self, runner: &RunnerId) {
@@ -118,9 +126,12 @@ impl Revisions {
             format!("node {name} does not say which revision it has: {cause}")
         })?;
         for (model, ours) in own {
-            if let Some(other) = theirs.get(model).filter(|other| !other.is_same(ours)) {
+            if let Some(other) = theirs.get(model)
+                && let Some(file) = ours.conflict_with(other)
+            {
                 return Err(format!(
-                    "node {} has revision {:.12} of {model}, and node {name} has {:.12}; {}",
+                    "node {} has revision {:.12} of {model}, and node {name} has {:.12}, with \
+                     another {file}; {}",
                     self.cluster.name(&self.cluster.id),
                     ours.commit(),
                     other.commit(),
@@ -133,21 +144,24 @@ impl Revisions {
 
     /// The master then places their instances again, and the replies in flight go on there.
     pub(super) async fn restart_outdated(&self, model: &ModelId) {
-        let mut ranks = self.ranks.lock().await;
-        if !ranks.values().any(|models| models.contains_key(model)) {
-            return;
-        }
-        let Some(current) = self.hub.revision_here(model).await else { return };
-        ranks.retain(|runner, models| {
-            let is_current = |it: &InUse| it.revision().is_some_and(|it| it.is_same(&current));
-            let stays = models.get(model).is_none_or(is_current);
-            if !stays {
-                let message = format!("{model} has another revision now, and loads again");
-                let failure = RunnerEvent::Failed(RunnerStatus::failed(message, false));
-                self.cluster.input(Input::Runner(runner.clone(), failure));
+        let ranks = self.ranks.lock().await;
+        for (runner, models) in ranks.iter() {
+            let Some(in_use) = models.get(model) else { continue };
+            if self.is_outdated(model, in_use).await {
+                self.cluster.input(Input::Runner(runner.clone(), RunnerEvent::Outdated));
             }
-            stays
-        });
+        }
+    }
+
+    /// Whether its folder has been swapped, or a download has taken its place.
+    async fn is_outdated(&self, model: &ModelId, in_use: &InUse) -> bool {
+        if let Some(now) = Revision::of_folder(&in_use.dir).await {
+            return !in_use.revision.as_ref().is_some_and(|then| then.is_same(&now));
+        }
+        match self.hub.present(model, &Need::All).await {
+            Some(dir) => Revision::of_folder(&dir).await.is_some(),
+            None => false,
+        }
     }
 
     pub(super) fn serve_ranks(self: &Arc<Self>) -> Result<()> {
@@ -168,7 +182,7 @@ impl Revisions {
     async fn revisions_of(&self, runner: &RunnerId) -> BTreeMap<ModelId, Revision> {
         let ranks = self.ranks.lock().await;
         let models = ranks.get(runner).into_iter().flatten();
-        models.filter_map(|(model, it)| Some((model.clone(), it.revision()?.clone()))).collect()
+        models.filter_map(|(model, it)| Some((model.clone(), it.revision.clone()?))).collect()
     }
 }
 
