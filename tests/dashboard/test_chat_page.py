@@ -3,11 +3,12 @@
 import json
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 from support import pictures
 from support.models import MODEL
-from support.scripted import STARTED, failed, finished, pause, script, token
+from support.scripted import STARTED, failed, finished, pause, script, token, until
 from support.waiting import wait_for
 
 LONG_STORY = "Write a story of 2,000 words about a lighthouse keeper."
@@ -17,6 +18,15 @@ MARKUP = [
     "![picture](http://127.0.0.1:1/secret)",
     '```"><b id=injected>\n</code></pre><script>alert(1)</script>\n```',
 ]
+
+
+@pytest.fixture
+def gates(tmp_path):
+    """Files that a script may wait for. A failed test must not leave the shared runner waiting."""
+    files = [tmp_path / f"gate-{index}" for index in range(3)]
+    yield files
+    for file in files:
+        file.touch()
 
 
 def say(page, text):
@@ -77,15 +87,19 @@ def test_stopping_ends_the_nodes_work_and_keeps_the_text(visit, pair):
     wait_for(lambda: '"abandoned"} 1' in pair[1].http.get("/metrics").text, "the node to notice")
 
 
-def test_a_reply_shows_its_stages(visit, scripted):
+def test_a_reply_shows_its_stages(visit, scripted, gates):
     page = visit(scripted, "chat")
     half = {"type": "prefill_progress", "processed_tokens": 5, "total_tokens": 10}
     thought, code = token(reasoning="Let me see."), token("**Here**:\n```python\nreturn 1")
-    reply = play(page, half, pause(2), thought, pause(2), code, pause(2), finished("length"))
+    first, second, third = map(until, gates)
+    reply = play(page, half, first, thought, second, code, third, finished("length"))
     expect(reply.get_by_role("progressbar")).to_have_attribute("aria-valuenow", "50")
+    gates[0].touch()
     reply.get_by_text("Thinking…").click()
+    gates[1].touch()
     expect(reply.locator("pre")).to_have_text("return 1")
     expect(reply.locator("strong")).to_have_text("Here")
+    gates[2].touch()
     expect(reply.locator("footer")).to_contain_text(re.compile("10 tok/s · 5 tokens.*cut off"))
     expect(reply.get_by_text("Let me see.")).to_be_visible()
     page.reload()
@@ -133,14 +147,16 @@ def test_each_line_runs_in_its_own_direction_and_code_left_to_right(visit, scrip
     assert edges == sorted(edges)
 
 
-def test_a_reader_who_scrolls_back_is_left_there(visit, scripted):
+def test_a_reader_who_scrolls_back_is_left_there(visit, scripted, gates):
     page = visit(scripted, "chat")
     lines = token("line\n\n" * 100)
-    reply = play(page, lines, pause(2), lines, finished())
+    reply = play(page, lines, until(gates[0]), lines, finished())
     expect(reply.locator("footer")).to_contain_text("1 token")
     expect(reply.locator(".prose p").nth(99)).to_be_attached()
     expect(reply.locator("footer")).to_be_in_viewport()
     page.get_by_role("log").evaluate("it => it.scrollTo(0, 100)")
+    gates[0].touch()
+    expect(reply.locator(".prose p").nth(199)).to_be_attached()
     expect(reply.get_by_role("button", name="Regenerate")).to_be_attached()
     assert page.get_by_role("log").evaluate("it => it.scrollTop") == 100
 
