@@ -64,7 +64,7 @@ pub use crate::stream::{Listener, Stream, StreamReceiver, StreamSender};
 pub use crate::values::{LastValue, LastValues};
 
 /// Nodes join only peers with the same version. Raise it when old nodes could misread new ones.
-pub const PROTOCOL_VERSION: u32 = 3;
+pub const PROTOCOL_VERSION: u32 = 4;
 
 /// The largest message, on a topic or a stream.
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
