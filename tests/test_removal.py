@@ -43,7 +43,8 @@ def nodes(tmp_path_factory, hub, original, shared):
     options = {"hub": hub.url, "env": {"EXO_MODELS_DIRS": shared}}
     with closing(Cluster(tmp_path_factory.mktemp("removal"))) as cluster:
         nodes = [cluster.prepare(models=root, **options) for root in (original.parent, None)]
-        for node in nodes:
+        for node, name in zip(nodes, ("Ann's Mac Studio", "MacBook"), strict=True):
+            node.env["EXO_NODE_NAME"] = name
             node.start(wait=False)
         cluster.wait_until_joined([node.wait_until_up() for node in nodes])
         yield nodes
@@ -103,7 +104,12 @@ def test_rm_from_one_node_and_then_ollamas_delete_from_the_other(nodes, hub, ori
     model, (first, second) = "acme/Twice", nodes
     download(nodes, hub, original, model)
     size = sum(path.stat().st_size for path in folder(first, model).iterdir())
-    assert "names no one node" in second.command("rm", model, "-y", "--node", "nobody").stderr
+    assert 'no node "nobody"' in second.command("rm", model, "-y", "--node", "nobody").stderr
+    ambiguous = second.command("rm", model, "-y", "--node", "mac")
+    assert ambiguous.returncode == 1 and "MacBook and Ann's Mac Studio" in ambiguous.stderr
+    asked = answering(second, b"n\n", "rm", model, "--node", "STUDIO").stderr
+    assert f"{folder(first, model)} on Ann's Mac Studio (" in asked and "MacBook" not in asked
+    assert folder(first, model).is_dir() and folder(second, model).is_dir()
 
     removed = second.command("rm", model, "--yes", "--json", "--node", first.id[:8])
     (copy,) = json.loads(removed.stdout)["copies"]

@@ -124,7 +124,7 @@ def add_subcommands(
     note = f"It stops the model's instances and downloads, and asks first. {own_node}"
     add = command("rm", note, api, node).add_argument
     add("models", metavar="MODEL", nargs="+", help=model_help)
-    add("--node", metavar="NODE", help="only from the node with this name or id")
+    add("--node", metavar="NODE", help="only from this node: its name, a part of that, or its id")
     add("-y", "--yes", action="store_true", help="do not ask")
     add("--json", action="store_true", help="print a line of JSON for each model")
 

@@ -15,12 +15,19 @@ from exo.cli.terminal import printable, size
 from exo.state import JsonObject
 
 
-def _node_called(wanted: str, names: dict[str, str]) -> str:
-    found = [node for node, name in names.items() if wanted in (node, node[:8], name)]
-    if len(found) != 1:
-        known = ", ".join(names.values())
-        raise CliError(printable(f"{wanted!r} names no one node; the cluster has {known}"))
-    return found[0]
+def _node_called(client: Client, wanted: str, names: dict[str, str]) -> str:
+    """As `exo logs` finds it. But where that prefers the start of one name to the middle of
+    another, a removal does not choose."""
+    query = urlencode({"node": wanted, "lines": 0}, errors="replace")
+    found = client.call("GET", f"/v1/cluster/logs?{query}")
+    text = wanted.strip().lower()
+    others = [
+        name for node, name in names.items() if node != found["node"] and text in name.lower()
+    ]
+    if others and text != found["name"].lower() and not text.startswith(found["node"][:8]):
+        matches = " and ".join([found["name"], *others])
+        raise CliError(printable(f"{wanted!r} matches {matches}; give a whole name, or an id"))
+    return str(found["node"])
 
 
 def _route(model: str, node: str | None = None) -> str:
@@ -77,7 +84,7 @@ def rm(arguments: Namespace) -> None:
         # Before the names, since it waits for a node that has just started to find its peers.
         listed = [client.call("GET", _route(name)) for name, alias in entries.items() if not alias]
         names = node_names(client)
-        node = None if arguments.node is None else _node_called(arguments.node, names)
+        node = None if arguments.node is None else _node_called(client, arguments.node, names)
         models = {files["model_id"]: files for files in listed}
         if node:
             models = {model: client.call("GET", _route(model, node)) for model in models}
