@@ -86,6 +86,16 @@ def test_list_and_search(cluster, hub, model_dir, one_model):
     assert other.command("show", "someone/Nothing").returncode == 1
 
 
+def test_a_text_model_is_not_downloaded_for_a_picture(cluster, hub, model_dir, tmp_path):
+    hub.models |= {"someone/SmolLM2-tuned": model_dir, MODEL: model_dir}
+    node = cluster.start(hub=hub.url)
+    Image.new("RGB", (8, 8)).save(tmp_path / "a.png")
+    for model in (MODEL, "someone/SmolLM2-tuned"):
+        result = node.command("run", model, "What is it?", "--image", tmp_path / "a.png")
+        assert result.returncode == 1 and f"{model} takes only text" in result.stderr
+    assert not list(node.home.rglob("*.safetensors*"))
+
+
 def test_with_no_node_and_no_hub(cluster, one_model):
     node = cluster.prepare("--offline", models=one_model)
     assert [it["id"] for it in printed(node.command("list", "--json"))] == [MODEL]

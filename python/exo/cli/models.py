@@ -94,7 +94,10 @@ def link_if_path(client: Client, name: str) -> str:
 
 
 def obtain(
-    client: Client, name: str, require: Callable[[str, list[str]], None] = _require_chat
+    client: Client,
+    name: str,
+    require: Callable[[str, list[str]], None] = _require_chat,
+    needs_vision: bool = False,
 ) -> str:
     """Downloads a model that the cluster lacks, once it is known to do the job and to fit. Returns
     its id."""
@@ -110,5 +113,9 @@ def obtain(
     shards = state.variant(trial)[1]["shardAssignments"]["runnerToShard"]
     card = state.card_of(next(iter(shards.values())))
     require(card["modelId"], card["tasks"])
+    # Once the files are here, they decide rather than the card.
+    if needs_vision and not (card["vision"] or "vision" in card["capabilities"]):
+        remedy = "leave --image out, or use a vision model"
+        raise CliError(f"{card['modelId']} takes only text; {remedy}")
     download(client, card["modelId"])
     return str(card["modelId"])

@@ -29,7 +29,7 @@ def run(arguments: Namespace) -> None:
     pictures = read_pictures(arguments.images)
     with connect(arguments) as client:
         arguments.model = link_if_path(client, arguments.model)
-        obtain(client, arguments.model)
+        obtain(client, arguments.model, needs_vision=bool(pictures))
         chat = Chat(client, arguments, pictures)
         if prompt:
             chat.ask(prompt)
