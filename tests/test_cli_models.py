@@ -5,11 +5,13 @@ import os
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image
 
 from exo.cli.chat import _paths
+from exo.cli.models import download
 from support.models import MODEL
 from support.nodes import EXO, free_port, ok
 from support.scripted import STARTED, finished, script, token
@@ -94,6 +96,14 @@ def test_a_text_model_is_not_downloaded_for_a_picture(cluster, hub, model_dir, t
         result = node.command("run", model, "What is it?", "--image", tmp_path / "a.png")
         assert result.returncode == 1 and f"{model} takes only text" in result.stderr
     assert not list(node.home.rglob("*.safetensors*"))
+
+
+def test_a_downloads_name_and_figures_are_whole_in_80_columns(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    reports = [{"status": f"pulling {MODEL}", "total": 260 << 20, "completed": 0}]
+    download(SimpleNamespace(stream=lambda *_: [*reports, {"status": "success"}]), MODEL)
+    name, figures = capsys.readouterr().err.splitlines()
+    assert name == f"pulling {MODEL}" and " 260.0/260.0 MiB " in figures
 
 
 def test_with_no_node_and_no_hub(cluster, one_model):

@@ -10,7 +10,6 @@ from rich.progress import (
     BarColumn,
     DownloadColumn,
     Progress,
-    TextColumn,
     TimeRemainingColumn,
     TransferSpeedColumn,
 )
@@ -40,8 +39,8 @@ def look_up(client: Client, name: str) -> JsonObject | None:
 
 def download(client: Client, model: str, **options: object) -> JsonObject:
     """Shows the progress of `/api/pull`, and returns its last line."""
-    name = TextColumn("{task.description}", markup=False)
-    columns = (name, BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())
+    amount = DownloadColumn(binary_units=True)
+    columns = (BarColumn(), amount, TransferSpeedColumn(), TimeRemainingColumn())
     bar = Progress(*columns, console=Console(stderr=True))
     task, total = None, 0
     report: JsonObject = {}
@@ -49,6 +48,8 @@ def download(client: Client, model: str, **options: object) -> JsonObject:
         for report in client.stream("/api/pull", {"model": model} | options):
             if "total" in report:
                 if task is None:
+                    # On a line of its own, since beside the figures it would not fit 80 columns.
+                    bar.console.out(printable(report["status"]), highlight=False)
                     task = cleanup.enter_context(bar).add_task(report["status"])
                 total = report["total"]
                 bar.update(task, total=total, completed=report["completed"])
