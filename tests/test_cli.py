@@ -58,6 +58,10 @@ def test_bad_usage(cluster, words):
     ("words", "status", "expected"),
     [
         (["rnu"], 2, "did you mean run?"),
+        (["ls"], 2, "use `exo list`"),
+        (["serve"], 2, "use `exo`"),
+        (["rm", "one", "./two"], 2, "'./two' is a path; give the id"),
+        (["set", "mine", "--from", "/models/a.gguf"], 2, "'/models/a.gguf' is a path"),
         (["stop"], 2, "MODEL --all is required"),
         (["stop", "x", "--all"], 2, "not allowed with"),
         (["--idle-unload", "soon"], 2, "is not a duration"),
@@ -214,6 +218,7 @@ def test_run_holds_a_conversation_on_a_terminal(served):
         assert ANSWER in say(ASK.encode() + b"\n")
         assert "Madrid" in say(b"And of Spain?\n")
         assert "/clear" in say(b"/help\n")
+        assert "Ctrl-D" in say(b"/set parameter temperature 0\n")
         assert "next message" in say(f"/image {__file__}\n".encode())
         assert "pictures are dropped" in say(b"What is this?\n")
         assert "forgotten" in say(b"/clear\n")

@@ -23,6 +23,16 @@ EXAMPLES = """examples:
 
 The exit status is 1 for a failure and 2 for bad usage."""
 
+#: What to type for the commands that people bring from Ollama and other tools.
+_EQUIVALENTS = {
+    "ls": "exo list",
+    "serve": "exo",
+    "start": "exo",
+    "cp": "exo set NAME --from MODEL",
+    "create": "exo set NAME --from MODEL",
+    "version": "exo --version",
+}
+
 
 class _Parser(ArgumentParser):
     def __init__(self, **settings: Any) -> None:
@@ -70,6 +80,14 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     return parser, add_subcommands(parser, api, node)
 
 
+def _refuse_paths(command: ArgumentParser, arguments: Namespace) -> None:
+    given = vars(arguments)
+    for name in [*given.get("models", ()), *map(given.get, ("model", "name", "source"))]:
+        if name and name.startswith(("/", "./", "../", "~/")):
+            remedy = "give the id that `exo run PATH` prints, which `exo list` also shows"
+            command.error(f"{name!r} is a path; {remedy}")
+
+
 def parse(words: list[str]) -> Namespace:
     # Defaults live here, since a subcommand's own would overwrite flags that came before it.
     defaults = Namespace(
@@ -88,7 +106,9 @@ def parse(words: list[str]) -> Namespace:
     if words[:1] == ["help"]:
         words = [*words[1:2], "--help"]
     if words and not words[0].startswith("-") and words[0] not in commands:
-        parser.error(f"{words[0]!r} is not a command{_suggestion(words[0], commands)}")
+        equivalent = _EQUIVALENTS.get(words[0])
+        hint = f"; use `{equivalent}`" if equivalent else _suggestion(words[0], commands)
+        parser.error(f"{words[0]!r} is not a command{hint}")
     arguments, rest = parser.parse_known_args(words, defaults)
     # argparse leaves over the words of a prompt that follows a flag.
     flag = {"run": "--", "image": "-"}.get(arguments.command)
@@ -101,6 +121,8 @@ def parse(words: list[str]) -> Namespace:
         parser.error(f"unrecognized argument {word}{_suggestion(word, flags)}")
     if arguments.command == "image" and not "".join(arguments.prompt).strip():
         commands["image"].error("the following arguments are required: PROMPT")
+    if arguments.command in ("pull", "show", "set", "rm", "stop"):
+        _refuse_paths(commands[arguments.command], arguments)
     if arguments.command == "set":
         changes = [getattr(arguments, name) for name in ("source", *MODEL_SETTINGS)]
         if not arguments.unset and all(change is None for change in changes):

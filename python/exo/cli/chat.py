@@ -23,9 +23,11 @@ HELP = f"""Ctrl-C        stops a reply
 {FENCE}           begins and ends a message of several lines
 /image FILE   adds a picture to the next message
 /clear        forgets the conversation so far
-/bye, Ctrl-D  quits"""
+/bye, Ctrl-D  quits
+Settings are flags of `exo run`, and `exo set` keeps them."""
 
-_COMMAND = re.compile(r"/[a-z?]*")
+#: Any one word, or a command of Ollama's, which a model would pretend to obey.
+_COMMAND = re.compile(r"/[a-z?]*|/(set|show|load|save|help|\?) .*")
 
 
 class CutShort(CliError):
