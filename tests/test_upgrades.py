@@ -132,6 +132,8 @@ def test_an_upgrade_fetches_only_changes_keeps_edits_and_reloads(nodes, hub, ver
     assert {it["level"] for it in history} == {"info"} and "reloads" in str(history), history
     assert " failed: " not in first.output()[logged:]
 
+    typo = second.command("pull", model, "--revision", "v9")
+    assert typo.returncode == 1 and 'has a branch, tag or commit "v9"' in typo.stderr
     assert "pinned to v1" in second.command("pull", model, "--revision", "v1").stdout
     assert has(first, model, old) and reply(second, model) == before
     again = ok(upgrade(first, model))

@@ -192,7 +192,10 @@ impl Hub {
 
     /// A known model's id, or any well-formed `OWNER/NAME`.
     pub(crate) fn identify(&self, name: &str, cards: &[ModelCard]) -> Result<ModelId> {
-        if let Some(model) = names::resolve(name, &self.known_ids(cards))? {
+        let known = self.known_ids(cards);
+        // A GGUF file's tag may be `latest`.
+        let name = if known.contains(name) { name } else { names::bare(name) };
+        if let Some(model) = names::resolve(name, &known)? {
             return Ok(model.clone());
         }
         let is_path = name.contains(['/', '\\']) || name.starts_with(['.', '~']) || name.is_empty();
@@ -216,15 +219,16 @@ impl Hub {
         name: &str,
         custom: &[ModelCard],
     ) -> HubError {
-        let mut others = self.known_ids(&self.all_cards(custom));
+        let (name, others) = (names::bare(name), self.known_ids(&self.all_cards(custom)));
+        let meant = names::resolve(name, &others).ok().flatten();
         // The user may have meant a folder of their own, which the Hub knows nothing of.
-        if let Ok(Some(model)) = names::resolve(name, &others)
+        if let Some(model) = meant
             && let Some(fault) = self.fault(model)
             && !error.to_string().contains(&fault)
         {
             return HubError::new(error.kind(), format!("{error}. In its folder here, {fault}"));
         }
-        if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Denied) || others.remove(name) {
+        if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Denied) || meant.is_some() {
             return error;
         }
         HubError::new(error.kind(), format!("{error}{}", names::suggestion(name, &others)))

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use exo_types::ModelId;
+use exo_types::settings::without_latest;
 
 use crate::links::is_of_link;
 use crate::{HubError, Result};
@@ -12,6 +13,15 @@ const MAX_LISTED: usize = 8;
 const MAX_SUGGESTIONS: usize = 3;
 /// Longer than any id.
 const MAX_NAME_BYTES: usize = 200;
+
+/// Without what Ollama's users and a browser's address bar add to a name.
+pub(super) fn bare(name: &str) -> &str {
+    let address = name.strip_prefix("https://").unwrap_or(name);
+    let mut paths = ["hf.co/", "huggingface.co/"].iter().filter_map(|it| address.strip_prefix(it));
+    // With one slash in all, the host's name is an owner's.
+    let path = paths.next().map(|path| path.trim_end_matches('/')).filter(|it| it.contains('/'));
+    without_latest(path.unwrap_or(name))
+}
 
 /// The one id that `name` stands for. The closest kind of match wins, ignoring case: the id, what
 /// follows its slash, a run of that name's words, or some of its words in order.

@@ -318,8 +318,12 @@ impl Lister<'_> {
             return Ok(first);
         }
         let remedy = self.client.tokens.remedy()?;
+        let advice = match self.revision {
+            DEFAULT_REVISION => String::new(),
+            other => format!("check that it has a branch, tag or commit {other:?}, and "),
+        };
         Ok(HubError::not_found(format!(
-            "{} was not found on the Hub ({first}); if it is private, {remedy}",
+            "{} was not found on the Hub ({first}); {advice}if it is private, {remedy}",
             self.model
         )))
     }

@@ -95,6 +95,12 @@ fn short_names_resolve_only_when_unambiguous() {
         ("smollm2-135m", "HuggingFaceTB/SmolLM2-135M-Instruct"),
         ("smollm2:1.7b", "HuggingFaceTB/SmolLM2-1.7B-Instruct"),
         ("huggingfacetb/smollm2-360m-instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"),
+        ("smollm2-135m:latest", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+        ("hf.co/HuggingFaceTB/SmolLM2-135M-Instruct:latest", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+        (
+            "https://huggingface.co/HuggingFaceTB/SmolLM2-360M-Instruct/",
+            "HuggingFaceTB/SmolLM2-360M-Instruct",
+        ),
         ("llama-3.2-1b", "mlx-community/Llama-3.2-1B-Instruct-4bit"),
         ("llama-3.2-3b-8bit", "mlx-community/Llama-3.2-3B-Instruct-8bit"),
     ] {
@@ -110,7 +116,7 @@ fn short_names_resolve_only_when_unambiguous() {
         hub.resolve("someone/SmolLM2-135M-Instruct", &[]).unwrap_err().kind(),
         ErrorKind::NotFound
     );
-    for path in ["", "..", "../x", "/srv/model", "a/b/c", "~/model", "a\\b"] {
+    for path in ["", "..", "../x", "/srv/model", "a/b/c", "example.com/a/b", "~/model", "a\\b"] {
         assert_eq!(hub.resolve(path, &[]).unwrap_err().kind(), ErrorKind::Invalid, "{path}");
     }
 }
