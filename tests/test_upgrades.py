@@ -8,6 +8,7 @@ import signal
 import subprocess
 import threading
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -18,6 +19,7 @@ from support.models import QUESTION, folder_name
 from support.nodes import EXO, Cluster, ok, variant
 from support.waiting import wait_for
 
+FIXTURE = Path(__file__).with_name("fixtures") / "revisions-1" / "storage.json"
 CONFIG = SMALL | {"model_type": "llama", "tie_word_embeddings": False}
 
 
@@ -368,3 +370,24 @@ def test_a_download_in_progress_goes_on_at_the_new_revision(nodes, hub, versions
     holders = [node for node in nodes if folder(node, model).exists()]
     wait_for(lambda: all(has(node, model, versions[0]) for node in holders), "the old revision")
     assert not any(list(folder(node, model).glob("*.partial")) for node in holders)
+
+
+def test_a_pin_and_a_bounded_placement_in_format_1_keep_opening(cluster, hub, versions):
+    """A node wrote the fixture after `--revision v1`, and a placement with a context of 100."""
+    model = "acme/pinned"
+    hub.models[model] = History()
+    hub.models[model].push(versions[0], "v1")
+    hub.models[model].push(versions[1])
+    node = cluster.prepare(hub=hub.url)
+    shutil.copytree(versions[0], folder(node, model))
+    shutil.copy(FIXTURE, node.home)
+    node.start()
+
+    assert ok(upgrade(node, model))["pin"] == "v1" and has(node, model, versions[0])
+
+    def contexts():
+        return [
+            (it["model"], it["context_length"]) for it in node.get("/v1/instances")["instances"]
+        ]
+
+    wait_for(lambda: contexts() == [(model, 100)], contexts)
