@@ -86,7 +86,7 @@ mod tests {
     /// A change that fails this needs a new protocol version, or mixed clusters fail every split.
     #[test]
     fn the_names_on_the_wire_are_those_of_the_protocol_version() {
-        assert_eq!(exo_net::PROTOCOL_VERSION, 3);
+        assert_eq!(exo_net::PROTOCOL_VERSION, 4);
         let params = json!({
             "temperature": 0.5, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0,
             "repetition_window": 20, "presence_penalty": 0.0, "frequency_penalty": 0.0, "seed": 1,
