@@ -264,6 +264,7 @@ class Reply(Work):
             await events.wait()
         events.raise_failure()
         await send_success(send, STREAM_HEADERS | {"Content-Type": self._writer.media_type})
+        deadline = time.monotonic() + KEEP_ALIVE_SECONDS
 
         try:
             while not events.have_finished:
