@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import openai
@@ -133,12 +134,20 @@ def test_a_daemon_that_cannot_start_says_so(cluster):
 
 
 def test_run_starts_a_node_and_downloads_the_model(cluster, hub, model_dir):
-    hub.models[MODEL] = model_dir
+    # A download that ends before the node next looks is logged only as done.
+    hub.models[MODEL], hub.hold_at = model_dir, 100 << 20
     node = cluster.prepare(hub=hub.url)
-    result = node.command("run", MODEL, *GREEDY, ASK)
+    path = node.home / "exo_log/exo.log"
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(node.command, "run", MODEL, *GREEDY, ASK)
+        try:
+            wait_for(lambda: path.exists() and "downloading" in path.read_text(), "the download")
+        finally:
+            hub.released.set()
+    result = running.result()
     assert (result.returncode, result.stdout) == (0, ANSWER + "\n"), result.stderr
     assert not (node.home / "exo.pid").exists()
-    log = (node.home / "exo_log/exo.log").read_text()
+    log = path.read_text()
     lines = (f"downloading {MODEL}", f"{MODEL} is downloaded", "is placed on", f"{MODEL} is ready")
     assert [log.count(line) for line in lines] == [1] * 4, log
     assert "nope/nope" in one_line(node.command("run", "nope/nope", "Hi"))
