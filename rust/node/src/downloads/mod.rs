@@ -158,6 +158,7 @@ impl Downloads {
     pub fn begin(&self, shard: Shard, on_fetched: impl FnOnce() + Send + 'static) {
         // Now, so that whoever asked cannot take an earlier failure for this download's.
         self.service.set_failure(&shard.model_card.model_id, None);
+        self.service.with_model(&shard, |model| model.is_cancelled = false);
         let pull = |service: Arc<Service>, shard| service.pull(shard, on_fetched);
         self.spawn_once(&shard, |model| &mut model.manual, pull);
     }
@@ -198,8 +199,13 @@ impl Downloads {
     }
 
     pub fn is_paused(&self, model: &ModelId) -> bool {
-        let statuses = self.service.statuses.borrow();
-        statuses.get(model).is_some_and(|it| matches!(it.kind, DownloadKind::Pending { .. }))
+        let is_cancelled = self.service.models.lock().get(model).is_some_and(|it| it.is_cancelled);
+        self.service.statuses.borrow().get(model).is_some_and(|it| match it.kind {
+            DownloadKind::Pending { .. } => true,
+            // The status lags a cancel by a scan.
+            DownloadKind::Ongoing { .. } => is_cancelled,
+            DownloadKind::Completed { .. } | DownloadKind::Failed { .. } => false,
+        })
     }
 
     /// Stops fetching the rest of a model that no runner here uses any more.
@@ -216,6 +222,7 @@ impl Downloads {
         if let Some(model) = self.service.models.lock().get_mut(model) {
             std::mem::replace(&mut model.cancel, self.service.stop.child_token()).cancel();
             model.failure = None;
+            model.is_cancelled = true;
         }
         self.service.changed.notify_one();
     }

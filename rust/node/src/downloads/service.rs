@@ -41,6 +41,8 @@ pub(super) struct Service {
 pub(super) struct Model {
     pub shard: Shard,
     pub failure: Option<String>,
+    /// From a cancel until a user starts it again.
+    pub is_cancelled: bool,
     /// Stops everything that is downloading it.
     pub cancel: CancellationToken,
     /// The download that a user started, the one that fetches what a rank did without, and that of
@@ -72,6 +74,7 @@ impl Service {
         let new = || Model {
             shard: shard.clone(),
             failure: None,
+            is_cancelled: false,
             cancel: self.stop.child_token(),
             manual: None,
             fill: None,
