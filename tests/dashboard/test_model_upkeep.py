@@ -204,7 +204,7 @@ def test_an_instance_has_the_context_that_was_chosen_and_says_how_long_it_stays(
     expect(instance).to_contain_text("stays until it is stopped")
     assert not overflows(page)
     page.get_by_role("link", name="Connect").click()
-    page.get_by_label("Model").select_option(model)
+    page.get_by_role("combobox", name="Model").select_option(model)
     expect(page.locator("pre")).to_contain_text("CONTEXT_TOKENS=2048")
 
     page.get_by_role("link", name="Cluster").click()

@@ -48,6 +48,6 @@ def test_the_releases_conversations_and_settings_open(
     )
 
     titles.last.click()
-    expect(replies.locator(".prose")).to_have_text("Red")
+    expect(replies.locator(".prose")).to_have_text(["Red"])
     expect(page.get_by_role("img", name="Attached picture")).to_have_js_property("naturalWidth", 64)
     assert page.evaluate("({ ...localStorage })") == STORED
