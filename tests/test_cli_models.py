@@ -158,8 +158,13 @@ def test_a_model_that_has_failed_is_not_listed_as_loaded(cluster):
     node = cluster.start()
     node.post("/place_instance", model_id="llama-3.2-1b")
     wait_for(lambda: '"failed: ' in node.http.get("/v1/instances").text, "the load to fail")
-    (entry,) = printed(node.command("list", "--json"))
-    assert (entry["nodes"][0]["status"], entry["loaded"]) == ("failed", False)
+
+    def is_listed_as_failed():
+        entries = printed(node.command("list", "--json"))
+        assert not any(it["loaded"] for it in entries), entries
+        return [it["nodes"][0]["status"] for it in entries] == ["failed"]
+
+    wait_for(is_listed_as_failed, "the download to be listed as failed")
 
 
 def test_run_follows_a_format(served, tmp_path):

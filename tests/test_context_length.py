@@ -9,6 +9,7 @@ from models.cases import SMALL
 from support import tiny
 from support.models import folder_name
 from support.nodes import Cluster, ok
+from support.waiting import wait_for
 
 TINY, CARDED, BUILT_IN = "acme/Tiny", "acme/Carded", "mlx-community/Qwen3-0.6B-4bit"
 CONTEXT = 40960
@@ -128,6 +129,7 @@ def test_a_setting_replaces_the_cards_from_the_next_load(node):
     assert_bounded(node, 80, CARDED)
     ok(node.http.delete(f"/v1/model-settings/{CARDED}"))
     node.post("/api/generate", model=CARDED, keep_alive=0)
+    wait_for(lambda: CARDED not in str(node.get("/v1/instances")), "the model to be unloaded")
     assert_bounded(node, 48, CARDED)
 
 

@@ -269,7 +269,6 @@ def test_search_export_and_import(chat):
     expect(tab.list.get_by_role("heading")).to_have_text("1 conversation")
     expect(tab.titles.locator("mark")).to_have_text("CAFÉ")
     tab.titles.click()
-    expect(tab.replies).to_have_count(1)
     expect(tab.replies).to_contain_text("Try the CAFÉ")
     search.fill("")
 

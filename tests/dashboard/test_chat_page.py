@@ -199,6 +199,7 @@ def test_version_1_opens_and_what_is_not_understood_is_left_alone(visit, scripte
 def test_a_picture_is_attached_seen_and_kept(visit, cluster, smolvlm_dir):
     page = visit(cluster.start(models=smolvlm_dir.parent, env={"EXO_THREADS": None}), "chat")
     page.get_by_label("Model").select_option(pictures.SMOLVLM)
+    page.evaluate("new Promise(requestAnimationFrame)")
     files = {"notes.png": b"text", "disc.png": pictures.file_of(pictures.disc("red", (4000, 1000)))}
     with page.expect_file_chooser() as chooser:
         page.get_by_role("button", name="Attach files").click()

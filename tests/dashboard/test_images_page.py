@@ -36,6 +36,9 @@ def ask(page, prompt, model=None):
     jobs = page.get_by_role("article")
     if model:
         page.get_by_label("Model", exact=True).select_option(model)
+        # Until the next drawing, the form sends the model that it had.
+        page.evaluate("new Promise(requestAnimationFrame)")
+    expect(page.locator("form button.primary")).to_have_attribute("aria-busy", "false")
     before = jobs.count()
     page.get_by_label("Prompt", exact=True).fill(prompt)
     page.keyboard.press("Enter")

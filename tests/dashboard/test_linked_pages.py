@@ -59,6 +59,8 @@ def test_a_trace_is_drawn_downloaded_and_deleted(visit, cluster, models_root):
     (newer,) = node.get("/v1/traces")["traces"]
     assert newer["taskId"] != trace["taskId"]
     expect(chosen).to_have_value(newer["taskId"])
-    page.get_by_role("button", name="Delete").click()
+    delete = page.get_by_role("button", name="Delete")
+    expect(delete).to_have_attribute("aria-busy", "false")
+    delete.click()
     answer(page, "Delete")
     expect(page.get_by_text("There are no traces")).to_be_visible()
